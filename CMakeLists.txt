@@ -1,0 +1,39 @@
+cmake_minimum_required(VERSION 3.25)
+project(Wavesmith VERSION 0.1.0 LANGUAGES C CXX)
+
+option(WAVESMITH_BUILD_CLI "Build the command line" ${PROJECT_IS_TOP_LEVEL})
+option(WAVESMITH_BUILD_TESTS "Build the tests, the examples and the benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(WAVESMITH_WERROR "Treat warnings as errors" OFF)
+
+include(GNUInstallDirs)
+include(cmake/CompileOptions.cmake)
+include(cmake/StaticLLVM.cmake)
+find_package(fmt 9 REQUIRED)
+find_package(Threads REQUIRED)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+add_library(wavesmith SHARED ${sources})
+add_library(Wavesmith::wavesmith ALIAS wavesmith)
+wavesmith_compile_options(wavesmith)
+target_include_directories(wavesmith
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
+  PRIVATE src)
+target_link_libraries(wavesmith PRIVATE wavesmith_llvm fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
+target_link_options(wavesmith PRIVATE
+  "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map" "LINKER:--gc-sections" "LINKER:--as-needed")
+set_target_properties(wavesmith PROPERTIES
+  CXX_VISIBILITY_PRESET hidden
+  VISIBILITY_INLINES_HIDDEN ON
+  VERSION ${PROJECT_VERSION}
+  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+  LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cmake/exports.map)
+
+if(WAVESMITH_BUILD_CLI)
+  add_subdirectory(cli)
+endif()
+if(WAVESMITH_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(examples)
+  add_subdirectory(tests)
+endif()
+include(cmake/Install.cmake)

@@ -1,0 +1,1 @@
+# Filled in with the command line's sources.

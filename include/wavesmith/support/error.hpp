@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <source_location>
+#include <stdexcept>
+#include <string>
+
+#include "wavesmith/support/api.hpp"
+
+namespace WAVESMITH_API wavesmith {
+
+/// A line of the user's program. `file` must outlive every kernel that names it.
+struct SourceLocation {
+  const char* file = "";
+  int line = 0;
+
+  /// "gemm.cpp:41". The folders are left out, so that text does not depend on where a program was built.
+  [[nodiscard]] std::string to_string() const;
+};
+
+/// As a default argument, the caller's line.
+constexpr SourceLocation here(std::source_location location = std::source_location::current()) {
+  return {location.file_name(), static_cast<int>(location.line())};
+}
+
+/// The one exception that Wavesmith throws. Its message names the values, the rule and the way out.
+class Error : public std::runtime_error {
+ public:
+  enum class Kind : std::uint8_t {
+    invalid,  ///< The request cannot be met. Nothing ran.
+    fault,    ///< A kernel did something wrong while it ran.
+  };
+
+  explicit Error(const std::string& message, Kind kind = Kind::invalid);
+  Error(SourceLocation where, const std::string& message, Kind kind = Kind::invalid);
+
+  [[nodiscard]] Kind kind() const { return kind_; }
+
+ private:
+  Kind kind_;
+};
+
+}  // namespace wavesmith

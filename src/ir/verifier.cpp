@@ -1,0 +1,344 @@
+#include "ir/verifier.hpp"
+
+#include <algorithm>
+
+#include "support/bits.hpp"
+#include "support/fail.hpp"
+#include "wavesmith/ir/memory_model.hpp"
+
+namespace wavesmith::ir {
+namespace {
+
+struct RuleCheck {
+  bool holds;
+  std::string_view wanted;
+};
+
+RuleCheck check_rule(Rule rule, Type type) {
+  const Scalar element = type.element;
+  const bool number = type.is_number();
+  const bool single = number && type.length == 1;
+  switch (rule) {
+    case Rule::storable: return {number || type.is_pointer(), "a number or a pointer"};
+    case Rule::number: return {number, "a number"};
+    case Rule::arithmetic:
+      return {number && element != i1 && !is_fp8(element), "an integer or a float of 16 bits or more"};
+    case Rule::comparable: return {number && !is_fp8(element), "an integer or a float of 16 bits or more"};
+    case Rule::integer: return {number && is_integer(element), "an integer"};
+    case Rule::bitwise: return {number && !is_float(element), "an integer or i1"};
+    case Rule::wide_float: return {number && (element == f32 || element == f64), "a float"};
+    case Rule::single_float: return {number && element == f32, "f32"};
+    case Rule::flags: return {number && element == i1, "i1, such as a comparison"};
+    case Rule::flag: return {type == i1, "i1, such as a comparison"};
+    case Rule::index:
+      return {single && is_integer(element) && bit_width(element) >= 32, "a 32- or 64-bit integer"};
+    case Rule::word: return {single && bit_width(element) == 32, "a 32-bit number"};
+    case Rule::int32: return {type == i32, "i32"};
+    case Rule::uint32: return {type == u32, "u32"};
+    case Rule::uint64: return {type == u64, "u64"};
+    case Rule::pointer: return {type.is_pointer(), "a pointer"};
+    case Rule::global_pointer: return {type.is_pointer(AddressSpace::global), "a global pointer"};
+    case Rule::shared_pointer: return {type.is_pointer(AddressSpace::shared), "a shared pointer"};
+    case Rule::mbarrier: return {type == pointer_to(u64, AddressSpace::shared), "an mbarrier (shared u64*)"};
+    case Rule::tensor_map: return {type.kind == Type::Kind::tensor_map, "a tensor map"};
+    default: return {true, ""};
+  }
+}
+
+class Verifier {
+ public:
+  Verifier(const Function& function, const Operation& operation, std::span<const Type> results)
+      : function_(function),
+        target_(*function.target),
+        operation_(operation),
+        name_(info(operation.opcode).name),
+        results_(results) {}
+
+  void verify() const {
+    check_chip();
+    for (const Type result : results_) verify_type(result, operation_.where);
+    check_operands();
+    check_portable();
+    if (target_.is_amd()) {
+      check_amd();
+    } else {
+      check_hopper();
+    }
+  }
+
+ private:
+  template <typename... Args>
+  void require(bool holds, fmt::format_string<Args...> format, Args&&... args) const {
+    if (!holds) throw Error(operation_.where, fmt::vformat(format, fmt::make_format_args(args...)));
+  }
+
+  [[nodiscard]] Type operand(std::size_t index) const {
+    return function_.types[operation_.operands.at(index)];
+  }
+
+  void require_operand(std::size_t index, Type wanted) const {
+    require(operand(index) == wanted, "operand {} of `{}` must be {}, not {}.", index + 1, name_,
+            wanted.to_string(), operand(index).to_string());
+  }
+
+  void require_attribute(int index, std::string_view what, std::int64_t lowest, std::int64_t highest) const {
+    const std::int64_t value = operation_.attributes.at(index);
+    require(value >= lowest && value <= highest, "{} of `{}` must be {} to {}, not {}.", what, name_, lowest,
+            highest, value);
+  }
+
+  void require_whole(int threads, std::string_view group) const {
+    require(function_.options.threads % threads == 0,
+            "`{}` needs whole {}s of {} threads, and the block has {}.\n  Change `threads`.", name_, group,
+            threads, function_.options.threads);
+  }
+
+  void require_native(Scalar scalar) const {
+    require(!is_fp8(scalar) || scalar == target_.native_e4m3 || scalar == target_.native_e5m2,
+            "{} cannot compute with {}; its fp8 formats are {} and {}.\n"
+            "  The two families give the same bytes different values, so convert the data.",
+            target_.name, name_of(scalar), name_of(target_.native_e4m3), name_of(target_.native_e5m2));
+  }
+
+  void check_chip() const {
+    const OpcodeInfo& entry = info(operation_.opcode);
+    if (entry.exists_on(target_.chip)) return;
+    std::vector<std::string_view> chips;
+    for (const Target& target : Target::all()) {
+      if (entry.exists_on(target.chip)) chips.push_back(target.name);
+    }
+    fail(operation_.where,
+         "{} has no `{}`; it exists on {}.\n  Use the tile helpers, or branch on the target.", target_.name,
+         name_, joined(chips));
+  }
+
+  void check_operands() const {
+    const std::vector<Rule>& rules = info(operation_.opcode).rules;
+    for (std::size_t i = 0; i < rules.size() && rules[i] != Rule::more; ++i) {
+      const Type type = operand(i);
+      if (rules[i] == Rule::same && type != operand(0)) {
+        fail(operation_.where, "`{}` has operands of two types, {} and {}.\n  Convert one with `cast`.",
+             name_, operand(0).to_string(), type.to_string());
+      }
+      if (const RuleCheck check = check_rule(rules[i], type); !check.holds) {
+        fail(operation_.where, "operand {} of `{}` must be {}, not {}.", i + 1, name_, check.wanted,
+             type.to_string());
+      }
+    }
+  }
+
+  void check_portable() const {
+    switch (operation_.opcode) {
+      case Opcode::block_id:
+      case Opcode::grid_size: return require_attribute(0, "the axis", 0, 2);
+      case Opcode::select:
+        return require(operand(2).length == operand(0).length, "`select` has {} flags for {} elements.",
+                       operand(2).length, operand(0).length);
+      case Opcode::cast: require_native(operand(0).element); return require_native(results_[0].element);
+      case Opcode::bitcast: return check_bitcast();
+      case Opcode::concat: return check_concat();
+      case Opcode::slice:
+        return require(
+            operation_.attribute(0) >= 0 && operation_.attribute(0) <= operand(0).length - results_[0].length,
+            "{} has no {} elements from index {}.", operand(0).to_string(), results_[0].length,
+            operation_.attribute(0));
+      case Opcode::store: return check_stored(1);
+      case Opcode::atomic_load:
+      case Opcode::atomic_store:
+      case Opcode::atomic_update:
+      case Opcode::compare_exchange: return check_atomic();
+      case Opcode::fence:
+        return require(operation_.attribute<Order>(0) != Order::relaxed, "a relaxed fence orders nothing.");
+      case Opcode::shuffle:
+      case Opcode::ballot:
+      case Opcode::uniform: return require_whole(target_.wave_size, "wave");
+      case Opcode::mma: return check_mma();
+      default: return;
+    }
+  }
+
+  void check_bitcast() const {
+    const Type from = operand(0);
+    const Type to = results_[0];
+    const bool numbers = from.is_number() && to.is_number() && from.element != i1 && to.element != i1;
+    require(from.is_pointer() ? to.is_pointer(from.space) : numbers && from.bytes() == to.bytes(),
+            "cannot bitcast {} to {}.\n  Numbers keep their size, pointers keep their address space, and i1 "
+            "needs `cast`.",
+            from.to_string(), to.to_string());
+  }
+
+  void check_concat() const {
+    for (std::size_t i = 1; i < operation_.operands.size(); ++i) {
+      require_operand(i, vector_of(operand(0).element, operand(i).length));
+    }
+  }
+
+  void check_stored(std::size_t index) const {
+    require(operand(index).element == operand(0).element,
+            "cannot store {} through {}.\n  Convert the value with `cast`, or the pointer with `bitcast`.",
+            operand(index).to_string(), operand(0).to_string());
+  }
+
+  void check_atomic() const {
+    const Opcode opcode = operation_.opcode;
+    const Scalar element = operand(0).element;
+    require(bit_width(element) >= 32, "atomics work on 32 or 64 bits, not on {}.", name_of(element));
+    for (std::size_t i = 1; i < operation_.operands.size(); ++i) require_operand(i, element);
+    const auto order = operation_.attribute<Order>(0);
+    require(opcode != Opcode::atomic_load || order == Order::relaxed || order == Order::acquire,
+            "an atomic load is relaxed or acquires.");
+    require(opcode != Opcode::atomic_store || order == Order::relaxed || order == Order::release,
+            "an atomic store is relaxed or releases.");
+    const auto update = operation_.attribute<AtomicOp>(2);
+    const bool floats_allowed =
+        opcode != Opcode::compare_exchange && (update == AtomicOp::add || update == AtomicOp::exchange);
+    require(!is_float(element) || floats_allowed,
+            "atomics on {} can only load, store, add and exchange.\n  For the rest, bitcast the pointer to "
+            "an integer's.",
+            name_of(element));
+  }
+
+  void check_mma() const {
+    const MatrixInstruction wanted{operation_.attribute(0), operation_.attribute(1), operation_.attribute(2),
+                                   operand(0).element};
+    const auto describe = [](const MatrixInstruction& entry) {
+      return fmt::format("{}x{}x{} {}", entry.m, entry.n, entry.k, name_of(entry.input));
+    };
+    require_native(wanted.input);
+    if (std::ranges::count(target_.matrix_instructions, wanted) == 0) {
+      fail(operation_.where, "{} has no matrix instruction {}.\n  It has {}.", target_.name, describe(wanted),
+           joined(target_.matrix_instructions, describe));
+    }
+    require_whole(target_.wave_size, "wave");
+    require_operand(0, vector_of(wanted.input, wanted.m * wanted.k / target_.wave_size));
+    require_operand(1, vector_of(wanted.input, wanted.n * wanted.k / target_.wave_size));
+    require_operand(2, vector_of(f32, wanted.m * wanted.n / target_.wave_size));
+  }
+
+  void check_copy_width(int bytes) const {
+    require(std::ranges::count(target_.async_copy_bytes, bytes) > 0,
+            "{} cannot copy {} bytes a lane into shared memory; it copies {}.\n  A tile loader picks the "
+            "width for you.",
+            target_.name, bytes, joined(target_.async_copy_bytes));
+  }
+
+  void check_buffer_access(Type type) const {
+    const int bytes = type.bytes();
+    require(bytes <= 2 || (bytes <= 16 && bytes % 4 == 0),
+            "a buffer access moves 1, 2, 4, 8, 12 or 16 bytes, not {}.", bytes);
+  }
+
+  void check_amd() const {
+    switch (operation_.opcode) {
+      case Opcode::buffer_load: return check_buffer_access(results_[0]);
+      case Opcode::buffer_store: check_stored(3); return check_buffer_access(operand(3));
+      case Opcode::buffer_load_to_lds:
+      case Opcode::global_load_to_lds: return check_copy_width(operation_.attribute(1));
+      case Opcode::wait_lds_copies: return require_attribute(0, "the count", 0, 63);
+      case Opcode::read_transposed:
+        require_whole(target_.wave_size, "wave");
+        return require(byte_size(operand(0).element) <= 2,
+                       "transposed reads move 8- or 16-bit elements, not {}.", name_of(operand(0).element));
+      case Opcode::scaled_mma: return check_scaled_mma();
+      case Opcode::schedule_group: return require_attribute(1, "the count", 1, 1024);
+      case Opcode::set_priority: return require_attribute(0, "the priority", 0, 3);
+      default: return;
+    }
+  }
+
+  void check_scaled_mma() const {
+    const int size = operation_.attribute(0);
+    require(size == 16 || size == 32, "the f8f6f4 instruction is 16 or 32 wide, not {}.", size);
+    require_whole(target_.wave_size, "wave");
+    require_operand(2, vector_of(f32, size * size / target_.wave_size));
+    for (const int side : {1, 2}) {
+      require_attribute(side, "a format", 0, 4);
+      require_attribute(side + 2, "a scale's byte", 0, 3);
+    }
+  }
+
+  void check_hopper() const {
+    constexpr int max_mbarrier_count = (1 << 20) - 1;
+    switch (operation_.opcode) {
+      case Opcode::named_barrier:
+        require_attribute(0, "the thread count", 32, function_.options.threads);
+        return require(operation_.attribute(0) % 32 == 0,
+                       "a named barrier counts whole warps, not {} threads.", operation_.attribute(0));
+      case Opcode::set_registers:
+        require_whole(128, "warpgroup");
+        require_attribute(0, "the count", 24, 256);
+        return require(operation_.attribute(0) % 8 == 0,
+                       "registers are handed out in eights; {} is not a multiple.", operation_.attribute(0));
+      case Opcode::mbarrier_init: return require_attribute(0, "the arrival count", 1, max_mbarrier_count);
+      case Opcode::mbarrier_arrive:
+        require(operand(0).element == u64 && operand(0).space != AddressSpace::global,
+                "an mbarrier is a u64 in shared memory, not {}.", operand(0).to_string());
+        return require_attribute(0, "the byte count", 0, max_mbarrier_count);
+      case Opcode::copy_async: return check_copy_width(operation_.attribute(0));
+      case Opcode::copy_wait:
+      case Opcode::tma_store_wait: return require_attribute(0, "the count", 0, 63);
+      case Opcode::tma_load:
+        require_attribute(0, "the mask of ranks", 0, (1 << function_.options.cluster) - 1);
+        return check_tma(3);
+      case Opcode::tma_store: return check_tma(2);
+      case Opcode::load_matrices: return check_matrices(results_[0]);
+      case Opcode::store_matrices: check_stored(1); return check_matrices(operand(1));
+      case Opcode::wgmma: return check_wgmma();
+      case Opcode::wgmma_wait: require_attribute(0, "the count", 0, 7); [[fallthrough]];
+      case Opcode::wgmma_fence:
+      case Opcode::wgmma_commit: return check_wgmma_ordering();
+      default: return;
+    }
+  }
+
+  void check_tma(std::size_t first_coordinate) const {
+    require_operand(1, pointer_to(operand(0).element, AddressSpace::shared));
+    for (std::size_t i = first_coordinate; i < operation_.operands.size(); ++i) require_operand(i, i32);
+  }
+
+  void check_matrices(Type type) const {
+    require_whole(target_.wave_size, "wave");
+    require(bit_width(type.element) == 16 && (type.length == 2 || type.length == 4 || type.length == 8),
+            "`{}` moves 1, 2 or 4 matrices of 16-bit elements, 2 elements of each in a lane; this is {}.",
+            name_, type.to_string());
+  }
+
+  void check_wgmma_ordering() const {
+    require_whole(128, "warpgroup");
+    for (std::size_t i = 0; i < operation_.operands.size(); ++i) {
+      require(operand(i).is_number() && operand(i).bytes() % 4 == 0 && operand(i).element != i1,
+              "`{}` takes whole registers, not {}.", name_, operand(i).to_string());
+    }
+  }
+
+  void check_wgmma() const {
+    const auto input = operation_.attribute<Scalar>(0);
+    const Type sums = operand(0);
+    require_whole(128, "warpgroup");
+    require_native(input);
+    require(input == f16 || input == bf16 || is_fp8(input), "wgmma multiplies f16, bf16 or fp8, not {}.",
+            name_of(input));
+    require(sums.element == f32 && sums.length % 4 == 0 && sums.length <= 128,
+            "a wgmma accumulator is N/2 f32, for N a multiple of 8 up to 256; this is {}.", sums.to_string());
+    const bool a_transposed = operation_.attribute(1) != 0;
+    require(!is_fp8(input) || (!a_transposed && operation_.attribute(2) == 0),
+            "wgmma reads fp8 only with K contiguous.\n  Store the tile that way round.");
+    if (operand(1) == u64) return;
+    require_operand(1, vector_of(input, 16 / byte_size(input)));
+    require(!a_transposed, "wgmma cannot transpose an A that is in registers.");
+  }
+
+  const Function& function_;
+  const Target& target_;
+  const Operation& operation_;
+  std::string_view name_;
+  std::span<const Type> results_;
+};
+
+}  // namespace
+
+void verify(const Function& function, const Operation& operation, std::span<const Type> results) {
+  Verifier(function, operation, results).verify();
+}
+
+}  // namespace wavesmith::ir

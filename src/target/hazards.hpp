@@ -1,0 +1,23 @@
+#pragma once
+
+#include "wavesmith/target/target.hpp"
+
+namespace wavesmith {
+
+// The wait states that AMD's matrix instructions need around them. `s_nop n` is n + 1 of them, and any other
+// instruction is one. LLVM inserts them for compiled code, but does not look inside inline assembly.
+struct MfmaHazards {
+  int after_operand_write;  // From a vector instruction that writes an operand or EXEC, to the MFMA.
+  int before_result_use;    // From the MFMA to a read or write of its result, except as the next MFMA's sums.
+  int before_other_mfma;    // From the MFMA to one of another kind that takes its result as sums.
+
+  // `passes` of four cycles is how long the instruction takes.
+  static constexpr MfmaHazards of(Chip chip, int passes) {
+    const int extra = chip == Chip::gfx950 ? 1 : 0;
+    return {.after_operand_write = 4,
+            .before_result_use = passes + 3 + extra,
+            .before_other_mfma = passes + 1 + extra};
+  }
+};
+
+}  // namespace wavesmith
