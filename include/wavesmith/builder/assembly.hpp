@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "wavesmith/builder/builder.hpp"
+
+namespace WAVESMITH_API wavesmith {
+
+enum class Register : std::uint8_t {
+  vector,       ///< A VGPR on AMD; on Hopper, the PTX register of the value's size.
+  scalar,       ///< An SGPR, for a value that is the same throughout the wave. AMD only.
+  accumulator,  ///< An AGPR. AMD only.
+};
+
+struct AssemblyResult {
+  Type type;
+  Register place = Register::vector;
+  /// The index of an input that shares this result's register. Other results share with no input.
+  std::optional<int> tied_to = {};
+};
+
+struct AssemblyInput {
+  Value value;
+  Register place = Register::vector;
+};
+
+/// Inline assembly. In the text, `$0`, `$1`, ... are the results and then the inputs, and `$$` is a dollar
+/// sign. The compiler does not look inside: waits and wait states that the text needs belong in the text.
+struct Assembly {
+  std::string text;
+  std::vector<AssemblyResult> results = {};
+  std::vector<AssemblyInput> inputs = {};
+  /// Without this, the compiler may move, merge or drop the block, and assumes that it touches no memory.
+  bool side_effects = true;
+  /// Whether it matters which lanes run it together.
+  bool convergent = true;
+  /// What the text does, written with the builder: it gives the results. The simulator runs this in its
+  /// place, and refuses a block that has none.
+  std::function<std::vector<Value>()> meaning = nullptr;
+};
+
+std::vector<Value> inline_assembly(const Builder& b, const Assembly& assembly, SourceLocation where = here());
+
+}  // namespace wavesmith

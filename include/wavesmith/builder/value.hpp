@@ -1,0 +1,131 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <variant>
+
+#include "wavesmith/ir/type.hpp"
+#include "wavesmith/support/error.hpp"
+#include "wavesmith/support/literal.hpp"
+
+namespace wavesmith::detail {
+class Recorder;
+}
+
+namespace WAVESMITH_API wavesmith {
+
+class Operand;
+
+/// Something that each thread of a kernel computes. It is immutable, and copying it emits no code. It can be
+/// used in the branch or loop body that made it, and in those nested inside.
+class Value {
+ public:
+  Value() = default;
+
+  [[nodiscard]] Type type() const { return type_; }
+  [[nodiscard]] bool empty() const { return recorder_ == nullptr; }
+
+  /// One element of a vector.
+  Value operator[](int index) const;
+
+ private:
+  friend class detail::Recorder;
+
+  std::shared_ptr<detail::Recorder> recorder_;
+  int id_ = 0;
+  Type type_;
+  SourceLocation where_;
+};
+
+/// A variable of a kernel, made by `Builder::var`. Assign to it in branches and loops; it becomes SSA inside.
+class Var {
+ public:
+  Var(const Var&) = delete;
+  Var(Var&&) = default;
+  ~Var() = default;
+
+  Var& operator=(const Operand& value);
+  Var& operator=(const Var& other);
+  Var& operator+=(const Operand& value);
+  Var& operator-=(const Operand& value);
+  Var& operator*=(const Operand& value);
+
+  /// What it holds at this point of the kernel.
+  [[nodiscard]] Value value() const;
+  operator Value() const { return value(); }
+
+ private:
+  friend class detail::Recorder;
+  explicit Var(std::shared_ptr<Value> current) : current_(std::move(current)) {}
+
+  std::shared_ptr<Value> current_;
+};
+
+/// A Value, a Var or a C++ number, with the line that named it. Operators cannot take default arguments, so
+/// this is how they learn their caller's line. A number takes the type of the other operand, and must fit it.
+class Operand {
+ public:
+  Operand(Value value, SourceLocation where = here()) : content_(std::move(value)), where_(where) {}
+  Operand(const Var& var, SourceLocation where = here()) : content_(var.value()), where_(where) {}
+  template <typename T>
+    requires std::is_arithmetic_v<T>
+  Operand(T number, SourceLocation where = here()) : content_(Literal(number)), where_(where) {}
+
+  [[nodiscard]] const Value* value() const { return std::get_if<Value>(&content_); }
+  [[nodiscard]] const Literal* literal() const { return std::get_if<Literal>(&content_); }
+  [[nodiscard]] SourceLocation where() const { return where_; }
+
+ private:
+  std::variant<Value, Literal> content_;
+  SourceLocation where_;
+};
+
+// Both operands have one element type; a scalar beside a vector is repeated. Integers wrap, and shift counts
+// are taken modulo the width. Each float operation rounds once, to nearest even, and none is ever fused with
+// another. A pointer plus or minus any integer moves by elements.
+Value operator+(const Operand& a, const Operand& b);
+Value operator-(const Operand& a, const Operand& b);
+Value operator*(const Operand& a, const Operand& b);
+Value operator/(const Operand& a, const Operand& b);
+Value operator%(const Operand& a, const Operand& b);
+Value operator&(const Operand& a, const Operand& b);
+Value operator|(const Operand& a, const Operand& b);
+Value operator^(const Operand& a, const Operand& b);
+Value operator<<(const Operand& a, const Operand& b);
+Value operator>>(const Operand& a, const Operand& b);
+Value operator-(const Operand& a);
+Value operator~(const Operand& a);
+
+// Comparisons give i1. `&&` and `||` take i1, and always compute both sides.
+Value operator==(const Operand& a, const Operand& b);
+Value operator!=(const Operand& a, const Operand& b);
+Value operator<(const Operand& a, const Operand& b);
+Value operator<=(const Operand& a, const Operand& b);
+Value operator>(const Operand& a, const Operand& b);
+Value operator>=(const Operand& a, const Operand& b);
+Value operator&&(const Operand& a, const Operand& b);
+Value operator||(const Operand& a, const Operand& b);
+Value operator!(const Operand& a);
+
+Value select(const Operand& condition, const Operand& if_true, const Operand& if_false);
+
+/// Converts each element, as `encode` describes. Integers wrap into narrower integers. Conversions between
+/// fp8 and any other format, and between integers and 16-bit floats, go by way of f32.
+Value cast(const Operand& value, Scalar to);
+
+/// The same bytes as another type of the same size, or a pointer as one to another element type.
+Value bitcast(const Operand& value, Type to);
+
+/// Joins scalars and vectors of one element type into a vector.
+Value concat(std::span<const Value> parts, SourceLocation where = here());
+Value concat(std::initializer_list<Value> parts, SourceLocation where = here());
+Value slice(const Operand& vector, int first, int length);
+
+/// A global pointer as u64, or a shared one as u32.
+Value address_of(const Operand& pointer);
+
+/// The value of an integer that is known while the kernel is built.
+std::optional<std::int64_t> known_integer(const Operand& value);
+
+}  // namespace wavesmith

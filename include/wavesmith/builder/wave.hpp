@@ -1,0 +1,28 @@
+#pragma once
+
+#include <functional>
+
+#include "wavesmith/builder/value.hpp"
+#include "wavesmith/target/target.hpp"
+
+// Operations across the lanes of a wave (a warp, on NVIDIA). Every lane of the wave must take part.
+namespace WAVESMITH_API wavesmith {
+
+/// The `value` of lane `lane`, taken modulo the wave size. Any number or vector.
+Value shuffle(const Operand& value, const Operand& lane);
+Value shuffle_xor(const Operand& value, int mask);
+
+/// A u64 with a bit set for each lane where `condition` holds.
+Value ballot(const Operand& condition);
+
+/// Tells the compiler that a number is the same in every lane, so that it may live in a scalar register. The
+/// simulator checks that it is.
+Value uniform(const Operand& value);
+
+/// Combines the values of all lanes, in a fixed order, and gives each lane the result.
+Value wave_reduce(const Operand& value, const std::function<Value(Value, Value)>& combine);
+
+/// One of `Target::matrix_instructions`, on fragments laid out as docs/hardware.md gives them.
+Value mma(const MatrixInstruction& instruction, const Operand& a, const Operand& b, const Operand& sums);
+
+}  // namespace wavesmith

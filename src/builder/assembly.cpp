@@ -1,0 +1,114 @@
+#include "wavesmith/builder/assembly.hpp"
+
+#include <algorithm>
+#include <charconv>
+
+#include "builder/recorder.hpp"
+
+namespace wavesmith {
+namespace {
+
+using detail::Call;
+using detail::code;
+
+std::string hopper_constraint(const Call& call, Type type, Register place) {
+  if (place != Register::vector) call.fail("sm_90a has only `Register::vector`.");
+  if (type.is_pointer()) return type.space == AddressSpace::global ? "l" : "r";
+  if (type == f32) return "f";
+  if (type == f64) return "d";
+  switch (type.bytes()) {
+    case 2: return "h";
+    case 4: return "r";
+    case 8: return "l";
+    default:
+      call.fail("a PTX register holds 2, 4 or 8 bytes, and {} has {}.\n  Pass it in parts.", type.to_string(),
+                type.bytes());
+  }
+}
+
+std::string amd_constraint(const Call& call, Type type, Register place) {
+  constexpr std::array register_counts = {1, 2, 3, 4, 6, 8, 16};
+  if (type.is_number() &&
+      (type.bytes() % 4 != 0 || std::ranges::count(register_counts, type.bytes() / 4) == 0)) {
+    call.fail(
+        "an operand fills {} registers of 4 bytes, and {} has {} bytes.\n  Widen it, or pass it in parts.",
+        joined(register_counts), type.to_string(), type.bytes());
+  }
+  return std::array{"v", "s", "a"}.at(static_cast<int>(place));
+}
+
+std::string constraint(const Call& call, Type type, Register place) {
+  if (type.kind == Type::Kind::tensor_map || type.element == i1) {
+    call.fail("inline assembly cannot take or give {}.", type.to_string());
+  }
+  return call.builder().target().is_amd() ? amd_constraint(call, type, place)
+                                          : hopper_constraint(call, type, place);
+}
+
+std::vector<std::string> constraints(const Call& call, const Assembly& assembly) {
+  std::vector<std::string> inputs;
+  for (const AssemblyInput& input : assembly.inputs) {
+    inputs.push_back(constraint(call, call.get(input.value).type(), input.place));
+  }
+  std::vector<std::string> all;
+  std::vector<bool> tied(inputs.size());
+  for (const AssemblyResult& result : assembly.results) {
+    if (result.type.is_pointer())
+      call.fail("inline assembly cannot give a pointer.\n  Give an offset instead.");
+    if (result.tied_to) {
+      const auto index = static_cast<std::size_t>(*result.tied_to);
+      if (index >= inputs.size() || tied[index] || assembly.inputs[index].value.type() != result.type ||
+          assembly.inputs[index].place != result.place) {
+        call.fail(
+            "result {} cannot be tied to input {}.\n  Each needs an input of its own, of its type and "
+            "register.",
+            all.size(), *result.tied_to);
+      }
+      tied[index] = true;
+      inputs[index] = std::to_string(all.size());
+    }
+    // The text may write a result before it has read every input, so the two must not share a register.
+    all.push_back("=&" + constraint(call, result.type, result.place));
+  }
+  all.insert(all.end(), inputs.begin(), inputs.end());
+  return all;
+}
+
+// LLVM ends the process on a bad reference.
+void check_references(const Call& call, std::string_view text, std::size_t operands) {
+  if (text.find('\0') != std::string_view::npos) call.fail("inline assembly cannot hold a NUL character.");
+  for (std::size_t at = text.find('$'); at != std::string_view::npos; at = text.find('$', at + 2)) {
+    const std::string_view rest = text.substr(at + 1);
+    if (rest.starts_with('$')) continue;
+    std::size_t index = 0;
+    if (std::from_chars(rest.begin(), rest.end(), index).ec != std::errc() || index >= operands) {
+      call.fail(
+          "\"${:.8}\" names none of this assembly's {} operands.\n  They count from $0; write $$ for a "
+          "dollar sign.",
+          rest, operands);
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<Value> inline_assembly(const Builder& b, const Assembly& assembly, SourceLocation where) {
+  const Call call(b, where);
+  auto text =
+      std::make_shared<const ir::AssemblyText>(ir::AssemblyText{assembly.text, constraints(call, assembly)});
+  check_references(call, assembly.text, text->constraints.size());
+  std::vector<Type> results(assembly.results.size());
+  std::ranges::transform(assembly.results, results.begin(), &AssemblyResult::type);
+  std::vector<Value> inputs(assembly.inputs.size());
+  std::ranges::transform(assembly.inputs, inputs.begin(), &AssemblyInput::value);
+
+  std::vector<int> regions;
+  if (assembly.meaning) regions = {call.recorder().record_meaning(assembly.meaning, results, call.where())};
+  return call.recorder().emit({.opcode = ir::Opcode::assembly,
+                               .attributes = {code(assembly.side_effects), code(assembly.convergent)},
+                               .assembly = std::move(text),
+                               .where = call.where()},
+                              inputs, results, regions);
+}
+
+}  // namespace wavesmith
