@@ -1,0 +1,310 @@
+#include "codegen/lowering.hpp"
+
+#include <cmath>
+
+#include <fmt/core.h>
+#include <llvm/IR/IntrinsicsAMDGPU.h>
+#include <llvm/IR/MDBuilder.h>
+#include <llvm/IR/Module.h>
+
+#include "codegen/backend.hpp"
+#include "support/bits.hpp"
+#include "wavesmith/ir/memory_model.hpp"
+
+namespace wavesmith::codegen::amdgpu {
+namespace {
+
+using ir::Opcode;
+using ir::Operation;
+using llvm::AtomicOrdering;
+using namespace llvm::Intrinsic;
+
+bool is_e4m3(Scalar format) { return format == e4m3 || format == e4m3fnuz; }
+
+class AmdLowering : public Lowering {
+ public:
+  AmdLowering(const ir::Function& function, llvm::Module& module)
+      : Lowering(function, module),
+        copies_to_lds_(function.uses(Opcode::buffer_load_to_lds) ||
+                       function.uses(Opcode::global_load_to_lds)) {
+    llvm::MDBuilder metadata(module.getContext());
+    llvm::MDNode* domain = metadata.createAliasScopeDomain("lds");
+    copy_scope_ = llvm::MDNode::get(module.getContext(), metadata.createAliasScope("copies", domain));
+    access_scope_ = llvm::MDNode::get(module.getContext(), metadata.createAliasScope("accesses", domain));
+  }
+
+ private:
+  void annotate(llvm::Function& kernel) override {
+    kernel.setCallingConv(llvm::CallingConv::AMDGPU_KERNEL);
+    kernel.setVisibility(llvm::GlobalValue::ProtectedVisibility);
+    kernel.addFnAttr("amdgpu-flat-work-group-size", fmt::format("{0},{0}", function_.options.threads));
+    kernel.addFnAttr("uniform-work-group-size", "true");
+    module_.addModuleFlag(llvm::Module::Error, "amdhsa_code_object_version", 500);
+  }
+
+  llvm::Value* shared_memory() override {
+    auto* type = llvm::ArrayType::get(ir_.getInt8Ty(), function_.shared_bytes());
+    auto* lds = new llvm::GlobalVariable(module_, type, false, llvm::GlobalValue::InternalLinkage,
+                                         llvm::PoisonValue::get(type), "wavesmith.lds", nullptr,
+                                         llvm::GlobalValue::NotThreadLocal, 3);
+    lds->setAlignment(llvm::Align(1024));
+    return lds;
+  }
+
+  [[nodiscard]] bool carries_whole(Type type) const override {
+    return type.element != i1 && type.bytes() <= 64 && is_power_of_two(type.length);
+  }
+
+  // The author's waits order LDS accesses against copies. Unless told so, LLVM waits for every copy before
+  // each read.
+  void annotate_access(llvm::Instruction& access, Type pointer) override {
+    if (!copies_to_lds_ || pointer.space != AddressSpace::shared) return;
+    access.setMetadata(llvm::LLVMContext::MD_alias_scope, access_scope_);
+    access.setMetadata(llvm::LLVMContext::MD_noalias, copy_scope_);
+  }
+
+  llvm::CallInst* call(ID id, llvm::ArrayRef<llvm::Value*> arguments = {}, llvm::Type* result = nullptr) {
+    return ir_.CreateIntrinsic(result != nullptr ? result : ir_.getVoidTy(), id, arguments);
+  }
+  llvm::Value* call_i32(ID id, llvm::ArrayRef<llvm::Value*> arguments = {}) {
+    return call(id, arguments, ir_.getInt32Ty());
+  }
+  llvm::Value* immediate(const Operation& operation, int attribute) {
+    return ir_.getInt32(operation.attribute(attribute));
+  }
+
+  llvm::Value* approximate(Opcode opcode, llvm::Value* x) override {
+    if (opcode == Opcode::approx_exp2) return call(amdgcn_exp2, {x}, x->getType());
+    return call(opcode == Opcode::approx_reciprocal ? amdgcn_rcp : amdgcn_rsq, {x}, x->getType());
+  }
+
+  llvm::Value* to_fp8_pair(Scalar format, llvm::Value* low, llvm::Value* high) override {
+    // The instruction turns an overflow into NaN. Plain comparisons saturate it, and let a NaN through.
+    const auto saturated = [&](llvm::Value* x) {
+      llvm::Value* largest = llvm::ConstantFP::get(x->getType(), decode(format, encode(format, HUGE_VAL)));
+      llvm::Value* lowest = ir_.CreateFNeg(largest);
+      return ir_.CreateSelect(ir_.CreateFCmpOGT(x, largest), largest,
+                              ir_.CreateSelect(ir_.CreateFCmpOLT(x, lowest), lowest, x));
+    };
+    return ir_.CreateTrunc(call_i32(is_e4m3(format) ? amdgcn_cvt_pk_fp8_f32 : amdgcn_cvt_pk_bf8_f32,
+                                    {saturated(low), saturated(high), ir_.getInt32(0), ir_.getFalse()}),
+                           ir_.getInt16Ty());
+  }
+
+  llvm::Value* from_fp8(Scalar format, llvm::Value* byte) override {
+    return call(is_e4m3(format) ? amdgcn_cvt_f32_fp8 : amdgcn_cvt_f32_bf8,
+                {ir_.CreateZExt(byte, ir_.getInt32Ty()), ir_.getInt32(0)}, ir_.getFloatTy());
+  }
+
+  llvm::SyncScope::ID scope_named(llvm::StringRef name) {
+    return ir_.getContext().getOrInsertSyncScopeID(name);
+  }
+
+  void lower_atomic(const Operation& operation) {
+    constexpr std::array orders = {AtomicOrdering::Monotonic, AtomicOrdering::Acquire,
+                                   AtomicOrdering::Release, AtomicOrdering::AcquireRelease};
+    const AtomicOrdering order = orders.at(operation.attribute(0));
+    const auto scope = scope_named(std::array{"workgroup", "agent", ""}.at(operation.attribute(1)));
+    if (operation.opcode == Opcode::fence) {
+      ir_.CreateFence(order, scope);
+      return;
+    }
+    const Scalar element = type_of(operation, 0).element;
+    const llvm::Align alignment(byte_size(element));
+    llvm::Value* pointer = whole(operation, 0);
+    if (operation.opcode == Opcode::atomic_load) {
+      llvm::LoadInst* load = ir_.CreateAlignedLoad(element_type(element), pointer, alignment);
+      load->setAtomic(order, scope);
+      define(operation, load);
+    } else if (operation.opcode == Opcode::atomic_store) {
+      ir_.CreateAlignedStore(whole(operation, 1), pointer, alignment)->setAtomic(order, scope);
+    } else if (operation.opcode == Opcode::compare_exchange) {
+      auto* exchange =
+          ir_.CreateAtomicCmpXchg(pointer, whole(operation, 1), whole(operation, 2), alignment, order,
+                                  llvm::AtomicCmpXchgInst::getStrongestFailureOrdering(order), scope);
+      define(operation, ir_.CreateExtractValue(exchange, 0));
+    } else {
+      using Update = llvm::AtomicRMWInst;
+      const bool has_sign = is_signed_integer(element);
+      const std::array updates = {is_float(element) ? Update::FAdd : Update::Add,
+                                  has_sign ? Update::Min : Update::UMin,
+                                  has_sign ? Update::Max : Update::UMax,
+                                  Update::And,
+                                  Update::Or,
+                                  Update::Xor,
+                                  Update::Xchg};
+      define(operation, ir_.CreateAtomicRMW(updates.at(operation.attribute(2)), pointer, whole(operation, 1),
+                                            alignment, order, scope));
+    }
+  }
+
+  // s_waitcnt. The largest value of a counter means that it is not waited for.
+  void wait_for(unsigned memory_operations, unsigned lds_operations) {
+    call(amdgcn_s_waitcnt, {ir_.getInt32((memory_operations & 15) | 7 << 4 | lds_operations << 8 |
+                                         (memory_operations >> 4) << 14)});
+  }
+
+  void lower_barrier(bool keep_copies) {
+    // Without fences LLVM moves LDS accesses across s_barrier. Those of workgroup scope also drain every
+    // copy, so the other kind of barrier has fences of wave scope, which emit nothing, and its own wait for
+    // LDS.
+    const auto scope = scope_named(keep_copies ? "wavefront" : "workgroup");
+    ir_.CreateFence(AtomicOrdering::Release, scope);
+    if (keep_copies || copies_to_lds_) wait_for(keep_copies ? 63 : 0, 0);
+    call(amdgcn_s_barrier);
+    ir_.CreateFence(AtomicOrdering::Acquire, scope);
+  }
+
+  void lower_mma(const Operation& operation) {
+    const int size = operation.attribute(0);
+    const Type fragment = type_of(operation, 0);
+    llvm::Value* zero = ir_.getInt32(0);
+    if (fragment.bytes() == 32) {  // f8f6f4. Two constant scales of 0 select its unscaled form.
+      llvm::Value* format = ir_.getInt32(is_e4m3(fragment.element) ? 0 : 1);
+      return call_f8f6f4(operation, {format, format, zero, zero, zero, zero});
+    }
+    std::string suffix;
+    llvm::Type* operand = whole_type(fragment);
+    if (is_fp8(fragment.element)) {
+      suffix = is_e4m3(fragment.element) ? ".fp8.fp8" : ".bf8.bf8";
+      operand = ir_.getInt64Ty();
+    } else if (fragment.length == 8) {
+      suffix = fmt::format(".{}", name_of(fragment.element));
+    } else if (fragment.element == bf16) {
+      suffix = "bf16.1k";
+      operand = whole_type(vector_of(i16, 4));
+    } else {
+      suffix = "f16";
+    }
+    const ID id = lookupIntrinsicID(
+        fmt::format("llvm.amdgcn.mfma.f32.{0}x{0}x{1}{2}", size, operation.attribute(2), suffix));
+    llvm::Value* a = ir_.CreateBitCast(whole(operation, 0), operand);
+    llvm::Value* b = ir_.CreateBitCast(whole(operation, 1), operand);
+    llvm::Value* sums = whole(operation, 2);
+    define(operation, call(id, {a, b, sums, zero, zero, zero}, sums->getType()));
+  }
+
+  // `controls` are the two formats, then each scale's byte and register.
+  void call_f8f6f4(const Operation& operation, const Elements& controls) {
+    Elements arguments;
+    for (const int side : {0, 1})
+      arguments.push_back(ir_.CreateBitCast(whole(operation, side), whole_type(vector_of(u32, 8))));
+    arguments.push_back(whole(operation, 2));
+    llvm::append_range(arguments, controls);
+    const ID id = operation.attribute(0) == 16 ? amdgcn_mfma_scale_f32_16x16x128_f8f6f4
+                                               : amdgcn_mfma_scale_f32_32x32x64_f8f6f4;
+    define(operation, call(id, arguments, arguments[2]->getType()));
+  }
+
+  void lower_scaled_mma(const Operation& operation) {
+    // LLVM reads two scales that are, or fold to, the constant 0 as "unscaled", although the byte 0 means
+    // 2^-127. A bit in a byte that the instruction ignores keeps the register from being 0.
+    llvm::Value* a_scale = ir_.CreateOr(whole(operation, 3), operation.attribute(3) == 0 ? 0x100 : 1);
+    call_f8f6f4(operation, {immediate(operation, 1), immediate(operation, 2), immediate(operation, 3),
+                            a_scale, immediate(operation, 4), whole(operation, 4)});
+  }
+
+  llvm::Value* buffer_resource(const Operation& operation) {
+    constexpr std::uint32_t raw_buffer_flags = 0x00027000;
+    llvm::Value* bytes = ir_.CreateZExt(whole(operation, 1), ir_.getInt64Ty());
+    return call(amdgcn_make_buffer_rsrc,
+                {whole(operation, 0), ir_.getInt16(0), bytes, ir_.getInt32(raw_buffer_flags)},
+                ir_.getPtrTy(8));
+  }
+
+  llvm::Type* buffer_data_type(Type type) {
+    return type.bytes() < 4 ? ir_.getIntNTy(8 * type.bytes()) : whole_type(vector_of(u32, type.bytes() / 4));
+  }
+
+  // The scalar offset stays 0, because sources disagree on whether the range check counts it.
+  void lower_buffer_access(const Operation& operation) {
+    llvm::Value* resource = buffer_resource(operation);
+    llvm::Value* offset = whole(operation, 2);
+    llvm::Value* zero = ir_.getInt32(0);
+    llvm::Value* cache = immediate(operation, 0);
+    if (operation.opcode == Opcode::buffer_load) {
+      define(operation, call(amdgcn_raw_ptr_buffer_load, {resource, offset, zero, cache},
+                             buffer_data_type(result_type(operation))));
+    } else if (operation.opcode == Opcode::buffer_store) {
+      llvm::Value* data = ir_.CreateBitCast(whole(operation, 3), buffer_data_type(type_of(operation, 3)));
+      call(amdgcn_raw_ptr_buffer_store, {data, resource, offset, zero, cache});
+    } else {
+      copy_to_lds(amdgcn_raw_ptr_buffer_load_lds,
+                  {resource, whole(operation, 3), immediate(operation, 1), offset, zero, zero, cache});
+    }
+  }
+
+  void copy_to_lds(ID id, llvm::ArrayRef<llvm::Value*> arguments) {
+    call(id, arguments)->setMetadata(llvm::LLVMContext::MD_alias_scope, copy_scope_);
+  }
+
+  void lower_read_transposed(const Operation& operation) {
+    const bool bytes = byte_size(result_type(operation).element) == 1;
+    llvm::CallInst* read =
+        call(bytes ? amdgcn_ds_read_tr8_b64 : amdgcn_ds_read_tr16_b64, {whole(operation, 0)},
+             whole_type(bytes ? vector_of(u32, 2) : vector_of(u16, 4)));
+    annotate_access(*read, type_of(operation, 0));
+    define(operation, read);
+  }
+
+  void lower_for_chip(const Operation& operation) override {
+    switch (operation.opcode) {
+      case Opcode::thread_id: define(operation, call_i32(amdgcn_workitem_id_x)); break;
+      case Opcode::block_id: {
+        constexpr std::array ids = {amdgcn_workgroup_id_x, amdgcn_workgroup_id_y, amdgcn_workgroup_id_z};
+        define(operation, call_i32(ids.at(operation.attribute(0))));
+        break;
+      }
+      case Opcode::grid_size: {  // The first three hidden arguments.
+        llvm::Value* hidden = call(amdgcn_implicitarg_ptr, {}, ir_.getPtrTy(4));
+        define(operation, ir_.CreateLoad(ir_.getInt32Ty(), ir_.CreateConstGEP1_32(ir_.getInt32Ty(), hidden,
+                                                                                  operation.attribute(0))));
+        break;
+      }
+      case Opcode::barrier: lower_barrier(operation.attribute<bool>(0)); break;
+      case Opcode::shuffle:
+        define(operation,
+               call_i32(amdgcn_ds_bpermute,
+                        {ir_.CreateShl(ir_.CreateAnd(whole(operation, 1), 63), 2), whole(operation, 0)}));
+        break;
+      case Opcode::ballot:
+        define(operation, call(amdgcn_ballot, {whole(operation, 0)}, ir_.getInt64Ty()));
+        break;
+      case Opcode::uniform: define(operation, call_i32(amdgcn_readfirstlane, {whole(operation, 0)})); break;
+      case Opcode::mma: lower_mma(operation); break;
+      case Opcode::scaled_mma: lower_scaled_mma(operation); break;
+      case Opcode::buffer_load:
+      case Opcode::buffer_store:
+      case Opcode::buffer_load_to_lds: lower_buffer_access(operation); break;
+      case Opcode::global_load_to_lds:
+        copy_to_lds(amdgcn_global_load_lds,
+                    {whole(operation, 0), whole(operation, 1), immediate(operation, 1), ir_.getInt32(0),
+                     immediate(operation, 0)});
+        break;
+      case Opcode::wait_lds_copies: {
+        // The fences keep LLVM from moving copies or reads across the wait.
+        ir_.CreateFence(AtomicOrdering::Release, scope_named("wavefront"));
+        wait_for(operation.attribute(0), 15);
+        ir_.CreateFence(AtomicOrdering::Acquire, scope_named("wavefront"));
+        break;
+      }
+      case Opcode::read_transposed: lower_read_transposed(operation); break;
+      case Opcode::schedule_barrier: call(amdgcn_sched_barrier, {immediate(operation, 0)}); break;
+      case Opcode::schedule_group:
+        call(amdgcn_sched_group_barrier, {immediate(operation, 0), immediate(operation, 1), ir_.getInt32(0)});
+        break;
+      case Opcode::set_priority: call(amdgcn_s_setprio, {ir_.getInt16(operation.attribute(0))}); break;
+      default: lower_atomic(operation);
+    }
+  }
+
+  bool copies_to_lds_;
+  llvm::MDNode* copy_scope_;
+  llvm::MDNode* access_scope_;
+};
+
+}  // namespace
+
+void lower(const ir::Function& function, llvm::Module& module) { AmdLowering(function, module).run(); }
+
+}  // namespace wavesmith::codegen::amdgpu

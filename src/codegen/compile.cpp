@@ -1,0 +1,164 @@
+#include "wavesmith/codegen/compile.hpp"
+
+#include <mutex>
+
+#include <llvm/IR/DiagnosticHandler.h>
+#include <llvm/IR/DiagnosticInfo.h>
+#include <llvm/IR/DiagnosticPrinter.h>
+#include <llvm/IR/LegacyPassManager.h>
+#include <llvm/IR/Module.h>
+#include <llvm/IR/Verifier.h>
+#include <llvm/MC/MCAsmInfo.h>
+#include <llvm/MC/TargetRegistry.h>
+#include <llvm/Support/CommandLine.h>
+#include <llvm/Support/TargetSelect.h>
+#include <llvm/Target/TargetMachine.h>
+
+#include "codegen/backend.hpp"
+#include "ir/function.hpp"
+#include "support/fail.hpp"
+
+namespace wavesmith {
+namespace codegen {
+namespace {
+
+// What LLVM's fatal errors become. The verifier should keep every such kernel away; this is the net beneath
+// it.
+struct LlvmGaveUp : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// This copy of LLVM is private to the library, so its global settings are ours to change.
+void initialize_llvm() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    LLVMInitializeAMDGPUTargetInfo();
+    LLVMInitializeAMDGPUTarget();
+    LLVMInitializeAMDGPUTargetMC();
+    LLVMInitializeAMDGPUAsmPrinter();
+    LLVMInitializeAMDGPUAsmParser();
+    LLVMInitializeNVPTXTargetInfo();
+    LLVMInitializeNVPTXTarget();
+    LLVMInitializeNVPTXTargetMC();
+    LLVMInitializeNVPTXAsmPrinter();
+    llvm::install_fatal_error_handler([](void*, const char* reason, bool) { throw LlvmGaveUp(reason); });
+    llvm::cl::getRegisteredOptions()["nvptx-short-ptr"]->addOccurrence(0, "nvptx-short-ptr", "true");
+  });
+}
+
+std::unique_ptr<llvm::TargetMachine> make_machine(const Target& target) {
+  const llvm::Triple triple(target.is_amd() ? "amdgcn-amd-amdhsa" : "nvptx64-nvidia-cuda");
+  std::string error;
+  llvm::TargetOptions options;
+  options.AllowFPOpFusion = llvm::FPOpFusion::Strict;
+  // Inline assembly then passes through as text, and is parsed once, with the rest.
+  options.DisableIntegratedAS = true;
+  // PTX 8.0 is the first with sm_90a, so every ptxas and driver that knows the chip takes it.
+  return std::unique_ptr<llvm::TargetMachine>(
+      llvm::TargetRegistry::lookupTarget(triple, error)
+          ->createTargetMachine(triple, target.name, target.is_amd() ? "" : "+ptx80", options,
+                                llvm::Reloc::PIC_, std::nullopt, llvm::CodeGenOptLevel::Default));
+}
+
+// Without a handler, LLVM prints an error and exits.
+struct ErrorCollector : llvm::DiagnosticHandler {
+  explicit ErrorCollector(std::string& errors) : stream(errors) {}
+
+  bool handleDiagnostics(const llvm::DiagnosticInfo& diagnostic) override {
+    if (diagnostic.getSeverity() == llvm::DS_Error) {
+      llvm::DiagnosticPrinterRawOStream printer(stream << "\n  ");
+      diagnostic.print(printer);
+    }
+    return true;
+  }
+
+  llvm::raw_string_ostream stream;
+};
+
+// Everything of LLVM's that one compilation owns.
+struct Workshop {
+  explicit Workshop(const ir::Function& function)
+      : machine(make_machine(*function.target)), module(function.name, context) {
+    context.setDiagnosticHandler(std::make_unique<ErrorCollector>(errors));
+    module.setTargetTriple(machine->getTargetTriple());
+    module.setDataLayout(machine->createDataLayout());
+  }
+
+  std::string errors;
+  llvm::SmallString<0> assembly;
+  llvm::raw_svector_ostream stream{assembly};
+  std::unique_ptr<llvm::TargetMachine> machine;
+  llvm::LLVMContext context;
+  llvm::Module module;
+  llvm::legacy::PassManager passes;
+};
+
+void run_steps(Workshop& shop, CompiledKernel& compiled, const CompileOptions& options) {
+  const ir::Function& function = compiled.kernel.function();
+  const bool amd = function.target->is_amd();
+  const auto check_errors = [&] {
+    if (!shop.errors.empty())
+      fail("LLVM cannot compile kernel \"{}\" for {}:{}", function.name, function.target->name, shop.errors);
+  };
+  Stopwatch stopwatch(compiled);
+
+  (amd ? amdgpu::lower : nvptx::lower)(function, shop.module);
+  llvm::raw_string_ostream errors(shop.errors);
+  llvm::verifyModule(shop.module, &errors);
+  check_errors();
+  stopwatch.lap("lower");
+
+  optimize(shop.module, *shop.machine);
+  if (options.keep_llvm_ir) llvm::raw_string_ostream(compiled.llvm_ir) << shop.module;
+  stopwatch.lap("optimize");
+
+  shop.machine->addPassesToEmitFile(shop.passes, shop.stream, nullptr, llvm::CodeGenFileType::AssemblyFile);
+  shop.passes.run(shop.module);
+  check_errors();
+  compiled.assembly = shop.assembly.str();
+  stopwatch.lap("generate");
+
+  if (amd) {
+    compiled.assembly = amdgpu::insert_missing_wait_states(compiled.assembly, *function.target);
+    const std::string object = amdgpu::assemble(function, compiled.assembly, *shop.machine);
+    stopwatch.lap("assemble");
+    compiled.binary = amdgpu::link(object);
+    record_resources(compiled, amdgpu::read_resources(function, compiled.assembly));
+    stopwatch.lap("link");
+  } else if (auto output = nvptx::run_ptxas(compiled.assembly)) {
+    nvptx::accept(compiled, std::move(*output), options);
+    stopwatch.lap("ptxas");
+  }
+}
+
+}  // namespace
+
+void record_resources(CompiledKernel& compiled, Resources resources) {
+  const Kernel& kernel = compiled.kernel;
+  resources.shared_bytes = kernel.shared_bytes();
+  resources.waves_per_unit = resources.blocks_per_unit *
+                             static_cast<int>(ceil_div(kernel.options().threads, kernel.target().wave_size));
+  if (resources.spilled_bytes > 0) {
+    compiled.warnings.push_back(
+        fmt::format("each thread spills {} bytes of registers to memory", resources.spilled_bytes));
+  }
+  compiled.resources = resources;
+}
+
+}  // namespace codegen
+
+CompiledKernel compile(const Kernel& kernel, const CompileOptions& options) {
+  codegen::initialize_llvm();
+  CompiledKernel compiled{.kernel = kernel};
+  auto shop = std::make_unique<codegen::Workshop>(kernel.function());
+  try {
+    codegen::run_steps(*shop, compiled, options);
+  } catch (const codegen::LlvmGaveUp& error) {
+    // LLVM is built without exceptions, so its objects are in no state to be destroyed.
+    std::ignore = shop.release();
+    fail("LLVM cannot compile kernel \"{}\" for {}: {}", kernel.name(), kernel.target().name, error.what());
+  }
+  return compiled;
+}
+
+}  // namespace wavesmith

@@ -1,0 +1,339 @@
+// Most of Hopper's operations are written as inline PTX: LLVM has no intrinsic for wgmma, and this way each
+// one reads as the manual spells it.
+#include "codegen/lowering.hpp"
+
+#include <llvm/IR/IntrinsicsNVPTX.h>
+#include <llvm/IR/Module.h>
+
+#include "codegen/backend.hpp"
+#include "support/fail.hpp"
+#include "wavesmith/ir/memory_model.hpp"
+
+namespace wavesmith::codegen::nvptx {
+namespace {
+
+using ir::Opcode;
+using ir::Operation;
+using namespace llvm::Intrinsic;
+
+// "{$3, $4, $5}"
+std::string register_list(std::size_t first, std::size_t count) {
+  return "{" + joined(llvm::seq(first, first + count), [](std::size_t i) { return fmt::format("${}", i); }) +
+         "}";
+}
+
+std::string_view space_of(Type pointer) {
+  return std::array{"global", "shared::cta", "shared::cluster"}.at(static_cast<int>(pointer.space));
+}
+
+char constraint_for(const llvm::Type* type) {
+  if (type->isFloatTy()) return 'f';
+  if (type->isDoubleTy()) return 'd';
+  switch (type->getIntegerBitWidth()) {
+    case 1: return 'b';
+    case 16: return 'h';
+    case 32: return 'r';
+    default: return 'l';
+  }
+}
+
+class HopperLowering : public Lowering {
+ public:
+  using Lowering::Lowering;
+
+ private:
+  using Types = std::vector<llvm::Type*>;
+
+  void annotate(llvm::Function& kernel) override {
+    kernel.setCallingConv(llvm::CallingConv::PTX_Kernel);
+    kernel.addFnAttr("nvvm.reqntid", std::to_string(function_.options.threads));
+    // Without this, ptxas does not know the register count at entry, and drops setmaxnreg.
+    kernel.addFnAttr("nvvm.minctasm", "1");
+    if (function_.options.cluster > 1)
+      kernel.addFnAttr("nvvm.cluster_dim", fmt::format("{},1,1", function_.options.cluster));
+    for (llvm::Argument& argument : kernel.args()) {
+      if (function_.slots[argument.getArgNo()].field != ir::ArgumentSlot::Field::tensor_map) continue;
+      // As a grid constant it stays in parameter space. TMA cannot read a copy in local memory.
+      llvm::AttrBuilder attributes(ir_.getContext());
+      attributes.addByValAttr(llvm::ArrayType::get(ir_.getInt8Ty(), 128))
+          .addAlignmentAttr(64)
+          .addAttribute("nvvm.grid_constant");
+      argument.addAttrs(attributes);
+    }
+  }
+
+  // Dynamic, since static shared memory ends at 48 KiB.
+  llvm::Value* shared_memory() override {
+    auto* memory = new llvm::GlobalVariable(module_, llvm::ArrayType::get(ir_.getInt8Ty(), 0), false,
+                                            llvm::GlobalValue::ExternalLinkage, nullptr, "__wavesmith_shared",
+                                            nullptr, llvm::GlobalValue::NotThreadLocal, 3);
+    memory->setAlignment(llvm::Align(1024));
+    return memory;
+  }
+
+  [[nodiscard]] bool carries_whole(Type /*type*/) const override { return false; }
+
+  // In the text, the results are numbered first, then the inputs. The first `tied` inputs share the results'
+  // registers.
+  Elements ptx(const std::string& text, Elements inputs = {}, const Types& results = {}, std::size_t tied = 0,
+               AssemblyFlags flags = {true, true}) {
+    std::vector<std::string> constraints;
+    for (const llvm::Type* result : results) constraints.push_back({'=', constraint_for(result)});
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      llvm::Type* type = inputs[i]->getType();
+      if (type->isPointerTy())
+        inputs[i] = ir_.CreatePtrToInt(inputs[i], module_.getDataLayout().getIntPtrType(type));
+      constraints.push_back(i < tied ? std::to_string(i)
+                                     : std::string(1, constraint_for(inputs[i]->getType())));
+    }
+    return call_assembly(text, llvm::join(constraints, ","), results, inputs, flags);
+  }
+
+  // An instruction that updates `registers` in place.
+  Elements ptx_on(const Elements& registers, const std::string& text, const Elements& more = {}) {
+    Types types;
+    for (const llvm::Value* value : registers) types.push_back(value->getType());
+    Elements inputs = registers;
+    llvm::append_range(inputs, more);
+    return ptx(text, inputs, types, registers.size());
+  }
+
+  llvm::Value* pure_ptx(const std::string& text, Elements inputs, llvm::Type* result) {
+    return ptx(text, std::move(inputs), {result}, 0, {false, false})[0];
+  }
+
+  Elements operands(const Operation& operation) {
+    Elements values;
+    for (std::size_t i = 0; i < operation.operands.size(); ++i) values.push_back(whole(operation, i));
+    return values;
+  }
+
+  llvm::CallInst* call_i32(ID id, llvm::ArrayRef<llvm::Value*> arguments = {}) {
+    return ir_.CreateIntrinsic(ir_.getInt32Ty(), id, arguments);
+  }
+
+  llvm::Value* approximate(Opcode opcode, llvm::Value* x) override {
+    if (opcode == Opcode::approx_exp2) return pure_ptx("ex2.approx.ftz.f32 $0, $1;", {x}, x->getType());
+    return pure_ptx(
+        fmt::format("{}.approx.ftz.f32 $0, $1;", opcode == Opcode::approx_rsqrt ? "rsqrt" : "rcp"), {x},
+        x->getType());
+  }
+
+  llvm::Value* to_fp8_pair(Scalar format, llvm::Value* low, llvm::Value* high) override {
+    return pure_ptx(fmt::format("cvt.rn.satfinite.{}x2.f32 $0, $1, $2;", name_of(format)), {high, low},
+                    ir_.getInt16Ty());
+  }
+
+  llvm::Value* from_fp8(Scalar format, llvm::Value* byte) override {
+    llvm::Value* halves = pure_ptx(fmt::format("cvt.rn.f16x2.{}x2 $0, $1;", name_of(format)),
+                                   {ir_.CreateZExt(byte, ir_.getInt16Ty())}, ir_.getInt32Ty());
+    return ir_.CreateFPExt(ir_.CreateBitCast(ir_.CreateTrunc(halves, ir_.getInt16Ty()), ir_.getHalfTy()),
+                           ir_.getFloatTy());
+  }
+
+  void lower_atomic(const Operation& operation) {
+    const std::string_view scope = std::array{"cta", "gpu", "sys"}.at(operation.attribute(1));
+    if (operation.opcode == Opcode::fence) {
+      ptx(fmt::format("fence.acq_rel.{};", scope));
+      return;
+    }
+    const Scalar element = type_of(operation, 0).element;
+    const int bits = bit_width(element);
+    const std::string how = fmt::format(
+        "{}.{}.{}", std::array{"relaxed", "acquire", "release", "acq_rel"}.at(operation.attribute(0)), scope,
+        space_of(type_of(operation, 0)));
+    std::string text;
+    if (operation.opcode == Opcode::atomic_store) {
+      ptx(fmt::format("st.{}.b{} [$0], $1;", how, bits), operands(operation));
+      return;
+    }
+    if (operation.opcode == Opcode::atomic_load) {
+      text = fmt::format("ld.{}.b{} $0, [$1];", how, bits);
+    } else if (operation.opcode == Opcode::compare_exchange) {
+      text = fmt::format("atom.{}.cas.b{} $0, [$1], $2, $3;", how, bits);
+    } else {
+      const bool has_sign = is_signed_integer(element);
+      const std::array updates = {is_float(element) ? "add.f" : "add.u",
+                                  has_sign ? "min.s" : "min.u",
+                                  has_sign ? "max.s" : "max.u",
+                                  "and.b",
+                                  "or.b",
+                                  "xor.b",
+                                  "exch.b"};
+      text = fmt::format("atom.{}.{}{} $0, [$1], $2;", how, updates.at(operation.attribute(2)), bits);
+    }
+    define(operation, ptx(text, operands(operation), {element_type(element)}));
+  }
+
+  void lower_mma(const Operation& operation) {
+    Elements inputs = to_words(elements(operation, 0));
+    llvm::append_range(inputs, to_words(elements(operation, 1)));
+    llvm::append_range(inputs, elements(operation, 2));
+    const std::string text =
+        fmt::format("mma.sync.aligned.m16n8k{0}.row.col.f32.{1}.{1}.f32 {2}, {3}, {4}, {5};",
+                    operation.attribute(2), name_of(type_of(operation, 0).element), register_list(0, 4),
+                    register_list(4, 4), register_list(8, 2), register_list(10, 4));
+    define(operation, ptx(text, inputs, Types(4, ir_.getFloatTy()), 0, {.side_effects = false}));
+  }
+
+  void lower_matrix_access(const Operation& operation) {
+    const bool loads = operation.opcode == Opcode::load_matrices;
+    const Type type = loads ? result_type(operation) : type_of(operation, 1);
+    const std::size_t count = type.length / 2;
+    const std::string form = fmt::format("sync.aligned.m8n8.x{}{}.shared.b16", count,
+                                         operation.attribute<bool>(0) ? ".trans" : "");
+    if (loads) {
+      const std::string text = fmt::format("ldmatrix.{} {}, [${}];", form, register_list(0, count), count);
+      return define(operation,
+                    from_words(ptx(text, {whole(operation, 0)}, Types(count, ir_.getInt32Ty())), type));
+    }
+    Elements inputs = {whole(operation, 0)};
+    llvm::append_range(inputs, to_words(elements(operation, 1)));
+    ptx(fmt::format("stmatrix.{} [$0], {};", form, register_list(1, count)), inputs);
+  }
+
+  void lower_tma(const Operation& operation) {
+    Elements inputs = operands(operation);
+    if (operation.opcode == Opcode::tma_store) {
+      const std::size_t rank = inputs.size() - 2;
+      ptx(fmt::format("cp.async.bulk.tensor.{}d.global.shared::cta.bulk_group [$0, {}], [$1];", rank,
+                      register_list(2, rank)),
+          inputs);
+      return;
+    }
+    const std::size_t rank = inputs.size() - 3;
+    const bool multicast = operation.attribute(0) != 0;
+    if (multicast) inputs.push_back(ir_.getInt16(operation.attribute(0)));
+    ptx(fmt::format("cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes{} [$1], "
+                    "[$0, {}], [$2]{};",
+                    rank, multicast ? ".multicast::cluster" : "", register_list(3, rank),
+                    multicast ? fmt::format(", ${}", 3 + rank) : ""),
+        inputs);
+  }
+
+  void lower_wgmma(const Operation& operation) {
+    const Elements& sums = elements(operation, 0);
+    const auto input = operation.attribute<Scalar>(0);
+    const bool a_in_registers = type_of(operation, 1) != u64;
+    Elements inputs = a_in_registers ? to_words(elements(operation, 1)) : elements(operation, 1);
+    const std::size_t first = 2 * sums.size();
+    std::string text = fmt::format(
+        "wgmma.mma_async.sync.aligned.m64n{0}k{1}.f32.{2}.{2} {3}, {4}, ${5}, 1, 1, 1", 2 * sums.size(),
+        32 / byte_size(input), name_of(input), register_list(0, sums.size()),
+        a_in_registers ? register_list(first, 4) : fmt::format("${}", first), first + inputs.size());
+    inputs.push_back(whole(operation, 2));
+    if (!is_fp8(input) && !a_in_registers) text += fmt::format(", {}", operation.attribute(1));
+    if (!is_fp8(input)) text += fmt::format(", {}", operation.attribute(2));
+    define(operation, ptx_on(sums, text + ";", inputs));
+  }
+
+  // LLVM takes a wgmma's result as ready at once. Passing registers through an empty block pins what wrote
+  // them before the fence, or what reads them after the wait.
+  void pin_operands(const Operation& operation) {
+    for (std::size_t i = 0; i < operation.operands.size(); ++i) {
+      define(operation, from_words(ptx_on(to_words(elements(operation, i)), ""), type_of(operation, i)), i);
+    }
+  }
+
+  void lower_mbarrier_arrive(const Operation& operation) {
+    const std::string_view space = space_of(type_of(operation, 0));
+    const int bytes = operation.attribute(0);
+    ptx(bytes == 0 ? fmt::format("mbarrier.arrive.{}.b64 _, [$0];", space)
+                   : fmt::format("mbarrier.arrive.expect_tx.{}.b64 _, [$0], {};", space, bytes),
+        operands(operation));
+  }
+
+  // The instruction of an operation whose operands go to it as they are.
+  [[nodiscard]] std::string plain_instruction(const Operation& operation) const {
+    const int number = operation.attribute(0);
+    switch (operation.opcode) {
+      case Opcode::barrier:
+        return number == 0 && uses_copies_ ? "cp.async.wait_all; bar.sync 0;" : "bar.sync 0;";
+      case Opcode::cluster_barrier: return "barrier.cluster.arrive; barrier.cluster.wait;";
+      case Opcode::named_barrier:
+        return fmt::format("bar.{} $0, {};", operation.attribute<bool>(1) ? "sync" : "arrive", number);
+      case Opcode::set_registers:
+        return fmt::format("setmaxnreg.{}.sync.aligned.u32 {};",
+                           number < function_.entry_registers() ? "dec" : "inc", number);
+      case Opcode::fence_async_proxy: return "fence.proxy.async.shared::cta;";
+      case Opcode::fence_mbarrier_init: return "fence.mbarrier_init.release.cluster;";
+      case Opcode::mbarrier_init: return fmt::format("mbarrier.init.shared::cta.b64 [$0], {};", number);
+      case Opcode::mbarrier_wait:  // One try may time out.
+        return "{ .reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done "
+               "bra retry; }";
+      case Opcode::copy_commit: return "cp.async.commit_group;";
+      case Opcode::copy_wait: return fmt::format("cp.async.wait_group {};", number);
+      case Opcode::tma_store_commit: return "cp.async.bulk.commit_group;";
+      case Opcode::tma_store_wait: return fmt::format("cp.async.bulk.wait_group.read {};", number);
+      case Opcode::tma_prefetch: return "prefetch.tensormap [$0];";
+      case Opcode::wgmma_commit: return "wgmma.commit_group.sync.aligned;";
+      default: throw std::logic_error("the verifier admitted an operation that sm_90a lacks");
+    }
+  }
+
+  void lower_for_chip(const Operation& operation) override {
+    llvm::Value* all_lanes = ir_.getInt32(~0U);
+    const int number = operation.attribute(0);
+    switch (operation.opcode) {
+      case Opcode::thread_id: return define(operation, call_i32(nvvm_read_ptx_sreg_tid_x));
+      case Opcode::block_id:
+        return define(operation, call_i32(std::array{nvvm_read_ptx_sreg_ctaid_x, nvvm_read_ptx_sreg_ctaid_y,
+                                                     nvvm_read_ptx_sreg_ctaid_z}
+                                              .at(number)));
+      case Opcode::grid_size:
+        return define(operation, call_i32(std::array{nvvm_read_ptx_sreg_nctaid_x, nvvm_read_ptx_sreg_nctaid_y,
+                                                     nvvm_read_ptx_sreg_nctaid_z}
+                                              .at(number)));
+      case Opcode::cluster_rank: return define(operation, call_i32(nvvm_read_ptx_sreg_cluster_ctarank));
+      case Opcode::map_to_rank:
+        return define(operation, ir_.CreateIntToPtr(pure_ptx("mapa.shared::cluster.u32 $0, $1, $2;",
+                                                             operands(operation), ir_.getInt32Ty()),
+                                                    element_type(result_type(operation))));
+      case Opcode::shuffle:
+      case Opcode::uniform: {  // ptxas takes a broadcast from lane 0 as uniform.
+        llvm::Value* lane = operation.opcode == Opcode::shuffle ? whole(operation, 1) : ir_.getInt32(0);
+        return define(operation, call_i32(nvvm_shfl_sync_idx_i32,
+                                          {all_lanes, whole(operation, 0), lane, ir_.getInt32(31)}));
+      }
+      case Opcode::ballot:
+        return define(operation,
+                      ir_.CreateZExt(call_i32(nvvm_vote_ballot_sync, {all_lanes, whole(operation, 0)}),
+                                     ir_.getInt64Ty()));
+      case Opcode::atomic_load:
+      case Opcode::atomic_store:
+      case Opcode::atomic_update:
+      case Opcode::compare_exchange:
+      case Opcode::fence: return lower_atomic(operation);
+      case Opcode::mma: return lower_mma(operation);
+      case Opcode::load_matrices:
+      case Opcode::store_matrices: return lower_matrix_access(operation);
+      case Opcode::mbarrier_arrive: return lower_mbarrier_arrive(operation);
+      case Opcode::tma_load:
+      case Opcode::tma_store: return lower_tma(operation);
+      case Opcode::wgmma: return lower_wgmma(operation);
+      case Opcode::copy_async: {  // A source size of 0 reads nothing and writes zeros.
+        llvm::Value* source_bytes =
+            ir_.CreateSelect(whole(operation, 2), ir_.getInt32(number), ir_.getInt32(0));
+        ptx(fmt::format("cp.async.{}.shared.global [$0], [$1], {}, $2;", number == 16 ? "cg" : "ca", number),
+            {whole(operation, 0), whole(operation, 1), source_bytes});
+        return;
+      }
+      case Opcode::wgmma_fence:
+        pin_operands(operation);
+        ptx("wgmma.fence.sync.aligned;");
+        return;
+      case Opcode::wgmma_wait:
+        ptx(fmt::format("wgmma.wait_group.sync.aligned {};", number));
+        return pin_operands(operation);
+      default: ptx(plain_instruction(operation), operands(operation));
+    }
+  }
+
+  bool uses_copies_ = function_.uses(Opcode::copy_async);
+};
+
+}  // namespace
+
+void lower(const ir::Function& function, llvm::Module& module) { HopperLowering(function, module).run(); }
+
+}  // namespace wavesmith::codegen::nvptx

@@ -1,0 +1,71 @@
+// Runs ptxas as a child process. LLVM's own helper times out by SIGALRM, which a library must leave alone.
+#include <array>
+
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "codegen/backend.hpp"
+#include "codegen/scratch_folder.hpp"
+#include "support/fail.hpp"
+
+namespace wavesmith::codegen::nvptx {
+namespace {
+
+constexpr int timeout_seconds = 300;
+
+// Everything up to the end of the stream, or nothing if the writer falls silent for too long.
+std::optional<std::string> read_all(int stream) {
+  std::string text;
+  std::array<char, 4096> chunk{};
+  while (true) {
+    pollfd request{.fd = stream, .events = POLLIN};
+    const int ready = poll(&request, 1, timeout_seconds * 1000);
+    if (ready == 0) return std::nullopt;
+    const ssize_t count = ready > 0 ? read(stream, chunk.data(), chunk.size()) : -1;
+    if (count > 0) {
+      text.append(chunk.data(), count);
+    } else if (count == 0 || errno != EINTR) {
+      return text;
+    }
+  }
+}
+
+}  // namespace
+
+std::optional<AssemblerOutput> run_ptxas(const std::string& ptx) {
+  const ScratchFolder folder;
+  std::array<std::string, 6> words = {
+      "ptxas", "-arch=sm_90a", "-v", folder.write("kernel.ptx", ptx), "-o", folder.path_of("kernel.cubin")};
+  std::array<char*, words.size() + 1> arguments{};
+  for (std::size_t i = 0; i < words.size(); ++i) arguments.at(i) = words.at(i).data();
+
+  std::array<int, 2> pipe_ends{};
+  if (pipe2(pipe_ends.data(), O_CLOEXEC) != 0)
+    fail("cannot start ptxas: {}.", std::generic_category().message(errno));
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  for (const int stream : {STDOUT_FILENO, STDERR_FILENO})
+    posix_spawn_file_actions_adddup2(&actions, pipe_ends[1], stream);
+  pid_t child = 0;
+  const int error = posix_spawnp(&child, "ptxas", &actions, nullptr, arguments.data(), environ);
+  posix_spawn_file_actions_destroy(&actions);
+  close(pipe_ends[1]);
+  const std::optional<std::string> log = read_all(pipe_ends[0]);
+  close(pipe_ends[0]);
+  // A folder on the PATH that cannot be searched gives EACCES.
+  if (error == ENOENT || error == EACCES) return std::nullopt;
+  if (error != 0) fail("cannot start ptxas: {}.", std::generic_category().message(error));
+
+  if (!log) kill(child, SIGKILL);
+  int status = 0;
+  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
+  }
+  if (!log) fail("ptxas did not finish within {} seconds.\n  Make the kernel smaller.", timeout_seconds);
+  return AssemblerOutput{status == 0 ? folder.read("kernel.cubin") : std::vector<std::byte>(), *log};
+}
+
+}  // namespace wavesmith::codegen::nvptx
