@@ -1,0 +1,50 @@
+#include "sim/barriers.hpp"
+
+#include "sim/fault.hpp"
+
+namespace wavesmith::sim {
+
+std::uint64_t Barrier::arrive(int expected_waves) {
+  if (arrived_ > 0 && expected_waves != expected_) {
+    fault("this wave expects {} waves at a barrier where others expect {}.", expected_waves, expected_);
+  }
+  expected_ = expected_waves;
+  if (++arrived_ < expected_) return round_;
+  arrived_ = 0;
+  return round_++;
+}
+
+void Mbarrier::end_phase_if_complete() {
+  if (missing_arrivals_ != 0 || missing_bytes_ != 0) return;
+  parity_ ^= 1;
+  missing_arrivals_ = arrivals_;
+}
+
+void Mbarrier::arrive(int expected_bytes) {
+  if (missing_arrivals_ == 0) fault("an mbarrier gets more than its {} arrivals in one phase.", arrivals_);
+  missing_bytes_ += expected_bytes;
+  --missing_arrivals_;
+  end_phase_if_complete();
+}
+
+bool Mbarrier::land_one(GlobalMemory& global, SharedMemory& shared) {
+  if (copies_.empty()) return false;
+  copies_.front().load(global, shared);
+  missing_bytes_ -= copies_.front().bytes();
+  copies_.pop_front();
+  end_phase_if_complete();
+  return true;
+}
+
+bool Mbarrier::try_wait(int parity, GlobalMemory& global, SharedMemory& shared) {
+  while (parity_ == parity && missing_arrivals_ == 0 && land_one(global, shared)) {
+  }
+  return parity_ != parity;
+}
+
+std::string Mbarrier::describe() const {
+  return fmt::format("an mbarrier whose phase of parity {} lacks {} of {} arrivals and {} bytes", parity_,
+                     missing_arrivals_, arrivals_, missing_bytes_);
+}
+
+}  // namespace wavesmith::sim

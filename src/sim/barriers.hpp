@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+
+#include "sim/tensor_map.hpp"
+
+namespace wavesmith::sim {
+
+// A hardware barrier. It counts waves, wherever in the program they arrive.
+class Barrier {
+ public:
+  // Gives the round that the wave has joined.
+  std::uint64_t arrive(int expected_waves);
+  [[nodiscard]] bool has_ended(std::uint64_t round) const { return round < round_; }
+  [[nodiscard]] int arrived() const { return arrived_; }
+  [[nodiscard]] int expected() const { return expected_; }
+
+ private:
+  std::uint64_t round_ = 0;
+  int arrived_ = 0;
+  int expected_ = 0;
+};
+
+class Mbarrier {
+ public:
+  explicit Mbarrier(int arrivals) : arrivals_(arrivals), missing_arrivals_(arrivals) {}
+
+  void arrive(int expected_bytes);
+  void start(const TensorCopy& copy) { copies_.push_back(copy); }
+  // Lands the oldest copy in flight, if there is one.
+  bool land_one(GlobalMemory& global, SharedMemory& shared);
+  // Whether the phase of this parity is over. Copies land only if they are all that it still needs.
+  bool try_wait(int parity, GlobalMemory& global, SharedMemory& shared);
+
+  [[nodiscard]] bool has_copies_in_flight() const { return !copies_.empty(); }
+  [[nodiscard]] std::string describe() const;
+
+ private:
+  void end_phase_if_complete();
+
+  int arrivals_;
+  int missing_arrivals_;
+  std::int64_t missing_bytes_ = 0;
+  int parity_ = 0;
+  std::deque<TensorCopy> copies_;
+};
+
+}  // namespace wavesmith::sim

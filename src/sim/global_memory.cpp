@@ -1,0 +1,94 @@
+#include "sim/global_memory.hpp"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "sim/fault.hpp"
+#include "support/bits.hpp"
+#include "support/fail.hpp"
+
+namespace wavesmith::sim {
+namespace {
+
+// More than any 32-bit byte offset can jump. Addresses keep to the 48 bits of an AMD buffer descriptor.
+constexpr std::uint64_t gap_bytes = 1ULL << 32;
+constexpr std::uint64_t address_limit = 1ULL << 48;
+
+}  // namespace
+
+std::byte* GlobalMemory::Allocation::touch(std::uint64_t offset, std::uint64_t size) {
+  for (std::uint64_t page = offset / page_bytes; page < touched.size() && page * page_bytes < offset + size;
+       ++page) {
+    if (touched[page]) continue;
+    std::memset(host + page * page_bytes, poison, page_bytes);
+    touched[page] = true;
+  }
+  return host + offset;
+}
+
+// Addresses are used again as late as possible, so that a stale pointer faults.
+std::uint64_t GlobalMemory::free_address(std::uint64_t bytes) {
+  for (int laps = 0; laps < 2;) {
+    const std::uint64_t address = next_address_ + gap_bytes;
+    const auto neighbour = allocations_.lower_bound(next_address_);
+    if (address + bytes + gap_bytes > address_limit) {
+      next_address_ = 0;
+      ++laps;
+    } else if (neighbour != allocations_.end() && neighbour->first < address + bytes + gap_bytes) {
+      next_address_ = round_up(neighbour->first + neighbour->second.bytes, page_bytes);
+    } else {
+      next_address_ = round_up(address + bytes + page_bytes, page_bytes);
+      return address;
+    }
+  }
+  fail("the simulator has no addresses left for {} bytes, with {} buffers alive.", bytes,
+       allocations_.size());
+}
+
+std::uint64_t GlobalMemory::allocate(std::uint64_t bytes) {
+  const auto capacity = static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  const auto refuse = [&] {
+    fail("out of memory: the simulator cannot allocate {} bytes. It holds {}, and this computer has {}.",
+         bytes, allocated_bytes_, capacity);
+  };
+  if (bytes > capacity - allocated_bytes_) refuse();
+  const std::uint64_t address = free_address(bytes);
+  const std::uint64_t pages = bytes / page_bytes + 1;
+  void* host = mmap(nullptr, pages * page_bytes, PROT_READ | PROT_WRITE,
+                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (host == MAP_FAILED) refuse();
+  allocations_[address] = {address, bytes, static_cast<std::byte*>(host), std::vector<bool>(pages)};
+  allocated_bytes_ += bytes;
+  return address;
+}
+
+std::uint64_t GlobalMemory::adopt(std::byte* host, std::uint64_t bytes) {
+  const std::uint64_t address = free_address(bytes) + reinterpret_cast<std::uintptr_t>(host) % page_bytes;
+  allocations_[address] = {address, bytes, host, {}};
+  return address;
+}
+
+void GlobalMemory::release(std::uint64_t address) {
+  const Allocation& allocation = allocations_.at(address);
+  if (!allocation.touched.empty()) {
+    munmap(allocation.host, allocation.touched.size() * page_bytes);
+    allocated_bytes_ -= allocation.bytes;
+  }
+  allocations_.erase(address);
+  recent_ = nullptr;
+}
+
+GlobalMemory::Allocation& GlobalMemory::find(std::uint64_t address, std::uint64_t bytes) {
+  auto nearest = allocations_.upper_bound(address + gap_bytes / 2);
+  if (nearest != allocations_.begin()) {
+    Allocation& allocation = (--nearest)->second;
+    if (allocation.holds(address, bytes)) return allocation;
+    if (address < allocation.address + allocation.bytes + gap_bytes / 2) {
+      fault("out of bounds: {} bytes at offset {} of a global buffer of {} bytes.", bytes,
+            static_cast<std::int64_t>(address - allocation.address), allocation.bytes);
+    }
+  }
+  fault("out of bounds: {} bytes at global address {:#x}, which is in no buffer.", bytes, address);
+}
+
+}  // namespace wavesmith::sim

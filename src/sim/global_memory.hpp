@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <vector>
+
+namespace wavesmith::sim {
+
+// A device's memory. Allocations lie gigabytes apart in an address space of their own, so that an access that
+// overruns one does not land in another. Their pages are mapped and poisoned only when first touched.
+class GlobalMemory {
+ public:
+  GlobalMemory() = default;
+  GlobalMemory(const GlobalMemory&) = delete;
+  GlobalMemory& operator=(const GlobalMemory&) = delete;
+
+  std::uint64_t allocate(std::uint64_t bytes);
+  // Gives the caller's own memory an address, with the same alignment.
+  std::uint64_t adopt(std::byte* host, std::uint64_t bytes);
+  void release(std::uint64_t address);
+
+  // Faults unless one allocation holds the whole range.
+  std::byte* access(std::uint64_t address, std::uint64_t bytes) {
+    if (recent_ == nullptr || !recent_->holds(address, bytes)) recent_ = &find(address, bytes);
+    return recent_->touch(address - recent_->address, bytes);
+  }
+
+ private:
+  static constexpr std::uint64_t page_bytes = 4096;
+
+  struct Allocation {
+    std::uint64_t address;
+    std::uint64_t bytes;
+    std::byte* host;
+    std::vector<bool> touched;  // By page. Empty for the caller's memory.
+
+    [[nodiscard]] bool holds(std::uint64_t start, std::uint64_t size) const {
+      return start - address <= bytes && size <= bytes - (start - address);
+    }
+    std::byte* touch(std::uint64_t offset, std::uint64_t size);
+  };
+
+  std::uint64_t free_address(std::uint64_t bytes);
+  Allocation& find(std::uint64_t address, std::uint64_t bytes);
+
+  std::map<std::uint64_t, Allocation> allocations_;
+  Allocation* recent_ = nullptr;
+  std::uint64_t next_address_ = 0;
+  std::uint64_t allocated_bytes_ = 0;
+};
+
+}  // namespace wavesmith::sim

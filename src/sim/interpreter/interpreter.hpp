@@ -1,0 +1,27 @@
+#pragma once
+
+#include "sim/machine.hpp"
+
+namespace wavesmith::sim {
+
+// A kernel, ready to be run from its IR.
+class Interpreter {
+ public:
+  explicit Interpreter(Kernel kernel);
+
+  void launch(GlobalMemory& memory, const SimOptions& options, std::array<int, 3> grid,
+              std::span<const std::byte> arguments) const;
+
+  [[nodiscard]] const ir::Function& function() const { return kernel_.function(); }
+  // A wave has `register_count` registers, each with 64 bits for every lane. A value takes one for each
+  // element.
+  [[nodiscard]] int register_count() const { return register_count_; }
+  [[nodiscard]] int first_register(ir::ValueId value) const { return first_register_[value]; }
+
+ private:
+  Kernel kernel_;
+  std::vector<int> first_register_;
+  int register_count_ = 0;
+};
+
+}  // namespace wavesmith::sim

@@ -1,0 +1,161 @@
+// The matrix instructions: fragments are gathered into whole matrices, multiplied, and dealt out again.
+#include <algorithm>
+#include <cmath>
+
+#include "sim/interpreter/wave.hpp"
+#include "support/bits.hpp"
+#include "support/small_float.hpp"
+
+namespace wavesmith::sim {
+namespace {
+
+using ir::Opcode;
+
+template <typename Visit>
+void for_each_element(const Registers& fragment, Visit visit) {
+  for (int element = 0; element < fragment.type.length; ++element) {
+    for (int lane = 0; lane < fragment.width; ++lane) visit(lane, element);
+  }
+}
+
+template <typename Layout>
+Matrix gather(const Registers& fragment, int rows, int columns, Layout layout) {
+  Matrix matrix(rows, columns);
+  const float* table = fragment.type.element == f32 ? nullptr : decode_table(fragment.type.element);
+  for_each_element(fragment, [&](int lane, int element) {
+    const std::uint64_t bits = fragment(lane, element);
+    matrix[layout(lane, element)] = table != nullptr ? table[bits] : as_float(bits);
+  });
+  return matrix;
+}
+
+// out = sums + a · b
+template <typename Layout>
+void accumulate(const Matrix& a, const Matrix& b, const Registers& sums, const Registers& out,
+                Layout layout) {
+  Matrix total = gather(sums, a.rows, b.columns, layout);
+  multiply_add(a, b, total);
+  for_each_element(
+      out, [&](int lane, int element) { out(lane, element) = bits_of(total[layout(lane, element)]); });
+}
+
+constexpr auto hopper_sums = [](int lane, int element) { return hopper_fragment(2, lane, element); };
+
+Cell transposed(Cell cell) { return {cell.column, cell.row}; }
+
+// One side of an f8f6f4 instruction, with its scales applied.
+Matrix gather_scaled(const Registers& words, const Registers& scales, int size, int format_code,
+                     int scale_byte, bool is_b) {
+  const SmallFloat format =
+      std::array{SmallFloat::of(e4m3), SmallFloat::of(e5m2), fp6_e2m3, fp6_e3m2, fp4_e2m1}.at(format_code);
+  const int depth = 2048 / size;
+  Matrix matrix = is_b ? Matrix(depth, size) : Matrix(size, depth);
+  for (int lane = 0; lane < words.width; ++lane) {
+    std::array<std::byte, 34> bytes{};  // With room to read two bytes from the last.
+    words.write_lane(lane, bytes.data());
+    for (int element = 0; element < 32; ++element) {
+      const int bit = element * format.width();
+      const std::uint64_t code = (read_bits(&bytes.at(bit / 8), 2) >> (bit % 8)) & low_bits(format.width());
+      const Cell cell = mfma_operand(size, 32, format.width(), lane, element);
+      const int scale =
+          static_cast<int>((scales(cell.row + size * (cell.column / 32)) >> (8 * scale_byte)) & 0xFF);
+      matrix[is_b ? transposed(cell) : cell] =
+          scale == 0xFF ? NAN : static_cast<float>(std::ldexp(format.decode(code), scale - 127));
+    }
+  }
+  return matrix;
+}
+
+}  // namespace
+
+void InterpretedWave::execute_mma(const Operation& operation) {
+  require_whole_wave(operation);
+  const int m = operation.attribute(0);
+  const int n = operation.attribute(1);
+  const int k = operation.attribute(2);
+  const Registers a = operand(operation, 0);
+  const Registers b = operand(operation, 1);
+  if (!launch_.target.is_amd()) {
+    return accumulate(gather(a, m, k, hopper_sums), gather(b, k, n, mma_sync_b), operand(operation, 2),
+                      result(operation), hopper_sums);
+  }
+  const auto a_layout = [&, bits = bit_width(a.type.element)](int lane, int element) {
+    return mfma_operand(m, a.type.length, bits, lane, element);
+  };
+  accumulate(gather(a, m, k, a_layout),
+             gather(b, k, n, [&](int lane, int element) { return transposed(a_layout(lane, element)); }),
+             operand(operation, 2), result(operation),
+             [&](int lane, int element) { return mfma_sums(m, lane, element); });
+}
+
+void InterpretedWave::execute_scaled_mma(const Operation& operation) {
+  require_whole_wave(operation);
+  const int size = operation.attribute(0);
+  const auto side = [&](int index) {
+    return gather_scaled(operand(operation, index), operand(operation, 3 + index), size,
+                         operation.attribute(1 + index), operation.attribute(3 + index), index == 1);
+  };
+  accumulate(side(0), side(1), operand(operation, 2), result(operation),
+             [&](int lane, int element) { return mfma_sums(size, lane, element); });
+}
+
+// Each warp computes its own 16 rows, and at once. To be as strict as if it ran late, the result is marked as
+// in flight, and the wait checks that the operands in shared memory still are what was read.
+void InterpretedWave::execute_wgmma(const Operation& operation) {
+  require_whole_wave(operation);
+  if (!wgmma_fenced_) fault("no `wgmma_fence` comes before this wgmma.");
+  const auto input = operation.attribute<Scalar>(0);
+  const int size = byte_size(input);
+  const auto from_shared = [&](int index, int first, int count) {
+    const WgmmaOperand tile{uniform_value(operand(operation, index), "a matrix descriptor"), size,
+                            operation.attribute<bool>(index), first, count};
+    wgmma_reads_.push_back({wgmma_commits_ + 1, tile, tile.gather(block_.shared), operation.where});
+    return tile.decode(wgmma_reads_.back().bytes, input, index == 2);
+  };
+  const Registers sums = operand(operation, 0);
+  const Registers a = operand(operation, 1);
+  const Matrix left = a.type == u64 ? from_shared(1, 16 * (index_ % 4), 16)
+                                    : gather(a, 16, 32 / size, [&](int lane, int element) {
+                                        return hopper_fragment(4 / size, lane, element);
+                                      });
+  accumulate(left, from_shared(2, 0, 2 * sums.type.length), sums, result(operation), hopper_sums);
+  wgmma_group_.resize(types_.size());
+  wgmma_group_[operation.results[0]] = wgmma_commits_ + 1;
+}
+
+void InterpretedWave::order_wgmma(const Operation& operation) {
+  require_whole_wave(operation);
+  move(operation.results, operation.operands, lanes_);
+  if (operation.opcode == Opcode::wgmma_fence) wgmma_fenced_ = true;
+  if (operation.opcode == Opcode::wgmma_commit) ++wgmma_commits_;
+  if (operation.opcode != Opcode::wgmma_wait || wgmma_group_.empty()) return;
+
+  wgmma_finished_ = std::max(
+      wgmma_finished_, wgmma_commits_ - std::min(wgmma_commits_, operation.attribute<std::uint64_t>(0)));
+  for (; !wgmma_reads_.empty() && wgmma_reads_.front().group <= wgmma_finished_; wgmma_reads_.pop_front()) {
+    const WgmmaRead& read = wgmma_reads_.front();
+    if (read.operand.gather(block_.shared) == read.bytes) continue;
+    fault(
+        "shared memory was overwritten while the wgmma at {} read it.\n  Free a tile only after the wait "
+        "that covers it.",
+        read.where.to_string());
+  }
+  for (const ir::ValueId sums : operation.results) {
+    if (wgmma_group_[sums] <= wgmma_finished_) wgmma_group_[sums] = 0;
+  }
+}
+
+void InterpretedWave::check_not_in_flight(const Operation& operation) const {
+  const Opcode opcode = operation.opcode;
+  const bool passes_on = !operation.regions.empty() || opcode == Opcode::yield ||
+                         opcode == Opcode::exit_unless || opcode == Opcode::wgmma ||
+                         opcode == Opcode::wgmma_fence || opcode == Opcode::wgmma_wait;
+  if (passes_on ||
+      std::ranges::none_of(operation.operands, [&](ir::ValueId value) { return wgmma_group_[value] != 0; }))
+    return;
+  fault(
+      "this uses the result of a wgmma that may still be in flight.\n  Commit it, and use what `wgmma_wait` "
+      "returns.");
+}
+
+}  // namespace wavesmith::sim

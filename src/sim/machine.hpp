@@ -1,0 +1,87 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "sim/barriers.hpp"
+#include "wavesmith/sim/options.hpp"
+
+// The simulated chip: memories, barriers, and a scheduler of blocks and waves. What a wave executes is left
+// to an executor, such as the interpreter.
+namespace wavesmith::sim {
+
+struct Block;
+struct Cluster;
+
+class Wave {
+ public:
+  enum class Status : std::uint8_t { ran, blocked, ended };
+
+  Wave() = default;
+  Wave(const Wave&) = delete;
+  Wave& operator=(const Wave&) = delete;
+  virtual ~Wave() = default;
+
+  // Executes up to `steps` operations. `blocked` means that it could execute none.
+  virtual Status run(int steps) = 0;
+  // "file:line: what it is doing", for the report of a launch that cannot end.
+  [[nodiscard]] virtual std::string describe() const = 0;
+};
+
+struct Launch {
+  std::string kernel_name;
+  const Target& target;
+  SimOptions options;
+  std::array<int, 3> grid;
+  KernelOptions shape;
+  std::span<const ir::SharedArray> shared_arrays;
+  int shared_bytes;
+  std::span<const std::byte> arguments;
+  GlobalMemory& memory;
+
+  // Counts writes to memory and arrivals. While it stands still, a loop that changes no value would spin for
+  // ever.
+  std::uint64_t changes = 0;
+  std::int64_t loop_passes = 0;  // Since a wave last ended.
+  bool polled = false;           // A wave has read memory atomically in a loop, so it may need another block.
+
+  [[nodiscard]] int waves_per_block() const {
+    return static_cast<int>(ceil_div(shape.threads, target.wave_size));
+  }
+};
+
+struct Block {
+  Cluster& cluster;
+  std::array<int, 3> id;
+  int rank;
+  SharedMemory shared;
+  int running_waves;
+  std::array<Barrier, 16> barriers{};
+  std::map<int, Mbarrier> mbarriers{};  // By offset.
+  int spare_registers = 0;              // Given back by `setmaxnreg`, summed over warps.
+
+  [[nodiscard]] std::string name() const;
+  // Faults if there is no such block, or if it has ended.
+  [[nodiscard]] Block& peer(int peer_rank) const;
+  Mbarrier& mbarrier(SharedAddress address);
+};
+
+struct Cluster {
+  std::vector<std::unique_ptr<Block>> blocks;
+  Barrier barrier;
+};
+
+// How many blocks the chip holds at once, going by threads and shared memory. Registers are not known here.
+int chip_capacity(const Target& target, const KernelOptions& shape, int shared_bytes);
+
+using WaveFactory = std::function<std::unique_ptr<Wave>(Block& block, int index)>;
+
+// Runs every block to its end, or throws an Error of kind `fault`.
+void run(Launch& launch, const WaveFactory& make_wave);
+
+}  // namespace wavesmith::sim

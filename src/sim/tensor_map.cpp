@@ -1,0 +1,68 @@
+#include "sim/tensor_map.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "sim/fault.hpp"
+
+namespace wavesmith::sim {
+namespace {
+
+constexpr int unit_bytes = 16;
+
+// Visits each 16-byte unit of the box with its place in shared memory, its global address, and how many of
+// its bytes lie inside the tensor.
+template <typename Visit>
+void for_each_unit(const TensorCopy& copy, SharedMemory& shared, Visit visit) {
+  const TensorMap& map = copy.map;
+  const auto element_bytes = static_cast<std::int64_t>(map.stride_bytes[0]);
+  const int row_bytes = map.box[0] * static_cast<int>(element_bytes);
+  for (int row = 0; row < copy.bytes() / row_bytes; ++row) {
+    std::uint64_t row_address = map.base;
+    bool inside = true;
+    for (int axis = 1, rest = row; axis < map.rank; rest /= map.box[axis], ++axis) {
+      const std::int64_t coordinate = std::int64_t{copy.corner[axis]} + rest % map.box[axis];
+      inside = inside && coordinate >= 0 && coordinate < map.extents[axis];
+      row_address += coordinate * map.stride_bytes[axis];
+    }
+    for (int byte = 0; byte < row_bytes; byte += unit_bytes) {
+      const std::int64_t start = copy.corner[0] * element_bytes + byte;
+      const std::int64_t left = inside && start >= 0 ? map.extents[0] * element_bytes - start : 0;
+      visit(shared.access(swizzled(copy.shared.offset() + row * row_bytes + byte, map.swizzle_bytes),
+                          unit_bytes),
+            row_address + start, std::clamp<std::int64_t>(left, 0, unit_bytes));
+    }
+  }
+}
+
+}  // namespace
+
+int TensorCopy::bytes() const {
+  int total = static_cast<int>(map.stride_bytes[0]);
+  for (int axis = 0; axis < map.rank; ++axis) total = std::min(total * map.box[axis], 1 << 22);
+  return total;
+}
+
+void TensorCopy::validate(SharedMemory& memory, bool is_store) const {
+  if (map.rank == 0) fault("a TMA copy uses the map of a tensor that has no elements.");
+  check_alignment(shared.offset(), 128, "a TMA copy's shared memory");
+  check_alignment(corner[0] * map.stride_bytes[0], unit_bytes,
+                  "a TMA box's corner along the contiguous axis");
+  memory.access(shared, bytes());
+  if (is_store && std::ranges::min(corner) < 0) fault("a TMA store cannot start at a negative coordinate.");
+}
+
+void TensorCopy::load(GlobalMemory& from, SharedMemory& to) const {
+  for_each_unit(*this, to, [&](std::byte* unit, std::uint64_t address, std::int64_t inside) {
+    std::memset(unit, 0, unit_bytes);
+    if (inside > 0) std::memcpy(unit, from.access(address, inside), inside);
+  });
+}
+
+void TensorCopy::store(SharedMemory& from, GlobalMemory& to) const {
+  for_each_unit(*this, from, [&](const std::byte* unit, std::uint64_t address, std::int64_t inside) {
+    if (inside > 0) std::memcpy(to.access(address, unit_bytes), unit, unit_bytes);
+  });
+}
+
+}  // namespace wavesmith::sim

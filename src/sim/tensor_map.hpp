@@ -1,0 +1,35 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "sim/global_memory.hpp"
+#include "sim/shared_memory.hpp"
+
+namespace wavesmith::sim {
+
+// What the simulator keeps in a tensor map's 128 bytes. Axes run innermost first.
+struct TensorMap {
+  std::uint64_t base = 0;
+  std::array<std::uint64_t, 5> stride_bytes{};  // The first is the size of an element.
+  std::array<std::uint32_t, 5> extents{};
+  std::array<int, 5> box{};
+  int rank = 0;  // 0 in the map of an empty tensor, which no copy may use.
+  int swizzle_bytes = 0;
+};
+static_assert(sizeof(TensorMap) <= 128);
+
+// One TMA copy of a box.
+struct TensorCopy {
+  TensorMap map;
+  std::array<int, 5> corner{};
+  SharedAddress shared{};
+
+  [[nodiscard]] int bytes() const;
+  // Faults on what the chip refuses.
+  void validate(SharedMemory& memory, bool is_store) const;
+  void load(GlobalMemory& from, SharedMemory& to) const;
+  void store(SharedMemory& from, GlobalMemory& to) const;
+};
+
+}  // namespace wavesmith::sim
