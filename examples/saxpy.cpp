@@ -1,0 +1,39 @@
+// y = a·x + y: the smallest whole program. It runs on a GPU if there is one, and on the simulator otherwise.
+#include <cstdio>
+#include <vector>
+
+#include <wavesmith/wavesmith.hpp>
+
+namespace ws = wavesmith;
+
+namespace {
+
+ws::Kernel saxpy(const ws::Target& target) {
+  ws::Builder b("saxpy", target, {.threads = 256});
+  auto x = b.param("x", ws::pointer_to(ws::f32));
+  auto y = b.param("y", ws::pointer_to(ws::f32));
+  auto a = b.param("a", ws::f32);
+  auto n = b.param("n", ws::i64);
+  auto i = b.global_thread_id();
+  b.when(i < n, [&] { b.store(y + i, a * b.load(x + i) + b.load(y + i)); });
+  return b.finish();
+}
+
+}  // namespace
+
+int main() try {
+  const int n = 1000;
+  auto device = ws::Device::open("auto");
+  auto x = device.upload(std::vector<float>(n, 3.0F));
+  auto y = device.upload(std::vector<float>(n, 1.0F));
+
+  auto program = device.load(saxpy(device.target()));
+  program.launch({.blocks = ws::ceil_div(n, 256)}, x, y, 2.0F, n);
+
+  const bool right = y.download<float>() == std::vector<float>(n, 7.0F);
+  std::printf("saxpy on %s: %s\n", device.name().c_str(), right ? "2 * 3 + 1 = 7 everywhere" : "WRONG");
+  return right ? 0 : 1;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 1;
+}

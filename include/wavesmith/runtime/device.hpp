@@ -1,0 +1,75 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "wavesmith/codegen/compile.hpp"
+#include "wavesmith/runtime/program.hpp"
+#include "wavesmith/sim/options.hpp"
+
+namespace WAVESMITH_API wavesmith {
+
+struct DeviceOptions {
+  SimOptions sim = {};
+  /// Takes the text of kernels' `printf`. By default it goes to stdout.
+  std::function<void(std::string_view text)> print = nullptr;
+};
+
+struct DeviceInfo {
+  std::string name;         ///< For `Device::open`.
+  std::string description;  ///< What it is, or why it is unavailable.
+  const Target* target;     ///< Null if it is unavailable.
+};
+
+/// A GPU, or a simulated one. Copies share it, and any number of threads may use it at once.
+class Device {
+ public:
+  /// "cuda", "cuda:N", "sim:gfx942", "sim:gfx950", "sim:sm_90a", or "auto": the first supported GPU, else
+  /// "sim:gfx950". If the calling thread has a current CUDA context on that GPU, the device works in it, and
+  /// it must outlive the device; otherwise in the GPU's primary context. No call leaves the current context
+  /// changed.
+  static Device open(std::string_view name = "auto", DeviceOptions options = {});
+  static std::vector<DeviceInfo> list();
+
+  [[nodiscard]] const DeviceInfo& info() const;
+  [[nodiscard]] const std::string& name() const { return info().name; }
+  [[nodiscard]] const Target& target() const { return *info().target; }
+  [[nodiscard]] bool is_simulated() const { return name().starts_with("sim:"); }
+  [[nodiscard]] int compute_units() const;
+
+  /// The content is not defined. The simulator fills it with 0xFF.
+  [[nodiscard]] Buffer allocate(Scalar element, std::int64_t count) const;
+  /// The caller's own memory, which stays the caller's to free: a device pointer, or on the simulator a host
+  /// pointer.
+  [[nodiscard]] Buffer wrap(void* pointer, Scalar element, std::int64_t count) const;
+
+  template <typename T>
+  [[nodiscard]] Buffer upload(const std::vector<T>& elements) const {
+    Buffer buffer = allocate(scalar_of<T>(), std::ssize(elements));
+    buffer.write(std::as_bytes(std::span(elements)));
+    return buffer;
+  }
+  /// Rounds the values to `element`.
+  [[nodiscard]] Buffer upload(Scalar element, const std::vector<double>& values) const;
+
+  [[nodiscard]] Stream create_stream() const;
+  /// The caller's own `CUstream`. Null is the default stream.
+  [[nodiscard]] Stream wrap_stream(void* native_handle = nullptr) const;
+
+  /// As `wavesmith::compile`, but where there is no ptxas, the CUDA driver's own compiler makes the binary.
+  [[nodiscard]] CompiledKernel compile(const Kernel& kernel, const CompileOptions& options = {}) const;
+  /// Compiles the kernel, unless the device is simulated.
+  [[nodiscard]] Program load(const Kernel& kernel, const CompileOptions& options = {}) const;
+
+  /// Waits for all work, throws any kernel's fault, and delivers what kernels have printed.
+  void synchronize() const;
+
+ private:
+  Device() = default;
+
+  std::shared_ptr<detail::Backend> backend_;
+};
+
+}  // namespace wavesmith

@@ -1,0 +1,99 @@
+#pragma once
+
+#include <memory>
+
+#include "runtime/print_log.hpp"
+#include "sim/tensor_map.hpp"
+#include "wavesmith/runtime/device.hpp"
+
+namespace wavesmith::detail {
+
+using GridSize = std::array<int, 3>;
+
+class Module {
+ public:
+  Module() = default;
+  Module(const Module&) = delete;
+  Module& operator=(const Module&) = delete;
+  virtual ~Module() = default;
+
+  // `arguments` holds each slot of the kernel at its offset.
+  virtual void launch(GridSize grid, std::span<std::byte> arguments, void* stream) const = 0;
+
+  int resident_blocks = 0;
+};
+
+// What a kind of device must provide. Every argument has been checked by the time that it gets here.
+class Backend : public std::enable_shared_from_this<Backend> {
+ public:
+  explicit Backend(const DeviceOptions& options) : print_logs(options.print) {}
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  // Two backends with the same one can use each other's memory and streams.
+  [[nodiscard]] virtual const void* context() const = 0;
+
+  virtual std::uint64_t allocate(std::uint64_t bytes) = 0;
+  virtual std::uint64_t adopt(void* pointer, std::uint64_t bytes) = 0;
+  virtual void release(std::uint64_t address, bool adopted) noexcept = 0;
+  virtual void write(std::uint64_t address, std::span<const std::byte> bytes) = 0;
+  virtual void read(std::uint64_t address, std::span<std::byte> bytes) = 0;
+  virtual void fill(std::uint64_t address, std::uint64_t bytes, std::uint8_t value, void* stream) = 0;
+
+  virtual std::shared_ptr<void> create_stream() = 0;
+  virtual void wait_for_stream(void* stream) = 0;
+  virtual void wait_for_all() = 0;
+  virtual std::function<void(void*)> capture(void* stream, const std::function<void()>& enqueue) = 0;
+  virtual double time(void* stream, const std::function<void()>& enqueue) = 0;
+
+  virtual CompiledKernel compile(const Kernel& kernel, const CompileOptions& options) = 0;
+  virtual std::unique_ptr<Module> load(const Kernel& kernel, const CompileOptions& options) = 0;
+  // The simulator's form of a tensor map serves as the description of one.
+  virtual void encode_tensor_map(const sim::TensorMap& map, std::byte* to) = 0;
+
+  void synchronize() {
+    wait_for_all();
+    print_logs.deliver(*this);
+  }
+
+  DeviceInfo info;
+  int compute_units = 0;
+  PrintLogs print_logs;
+};
+
+std::shared_ptr<Backend> open_simulator(const Target& target, const DeviceOptions& options);
+DeviceInfo describe_simulator(const Target& target);
+// With no ordinal: the GPU of the current context, else the first that is supported.
+std::shared_ptr<Backend> open_cuda(std::optional<int> ordinal, const DeviceOptions& options);
+std::vector<DeviceInfo> list_cuda();
+
+struct Allocation {
+  Allocation(std::shared_ptr<Backend> device, std::uint64_t start, bool is_adopted)
+      : backend(std::move(device)), address(start), adopted(is_adopted) {}
+  Allocation(const Allocation&) = delete;
+  Allocation& operator=(const Allocation&) = delete;
+  ~Allocation() { backend->release(address, adopted); }
+
+  std::shared_ptr<Backend> backend;
+  std::uint64_t address;
+  bool adopted;
+};
+
+struct LoadedProgram {
+  std::shared_ptr<Backend> backend;
+  Kernel kernel;
+  std::unique_ptr<Module> module;
+  std::shared_ptr<const PrintLog> print_log;
+};
+
+// The runtime's own way into its public classes.
+struct RuntimeAccess {
+  static Buffer make_buffer(std::shared_ptr<Allocation> allocation, Scalar element, std::int64_t count);
+  static Stream make_stream(std::shared_ptr<Backend> backend, std::shared_ptr<void> handle);
+  static bool is_on(const Backend& backend, const Buffer& buffer);
+  // Throws if the stream is another device's.
+  static void* handle_on(const Backend& backend, const Stream& stream);
+};
+
+}  // namespace wavesmith::detail

@@ -1,0 +1,343 @@
+#include <algorithm>
+#include <bit>
+#include <random>
+
+#include "codegen/backend.hpp"
+#include "runtime/backend.hpp"
+#include "runtime/cuda/driver.hpp"
+#include "support/fail.hpp"
+
+namespace wavesmith::detail {
+namespace {
+
+using cuda::driver;
+using cuda::Handle;
+
+// Makes a context current for one call. It also lifts the driver's ban on allocating and loading while some
+// stream is being captured: none of our calls touches a stream but the one that it is given.
+class InContext {
+ public:
+  explicit InContext(Handle context) : pushed_(driver().push_context.unchecked(context) == 0) {
+    driver().exchange_capture_mode.unchecked(&mode_);
+  }
+  InContext(const InContext&) = delete;
+  InContext& operator=(const InContext&) = delete;
+  ~InContext() {
+    driver().exchange_capture_mode.unchecked(&mode_);
+    Handle popped = nullptr;
+    if (pushed_) driver().pop_context.unchecked(&popped);
+  }
+
+ private:
+  bool pushed_;
+  int mode_ = cuda::capture_mode_relaxed;
+};
+
+int device_at(int ordinal) {
+  int device = 0;
+  driver().device_at(&device, ordinal);
+  return device;
+}
+
+int attribute(int device, int which) {
+  int value = 0;
+  driver().device_attribute(&value, which, device);
+  return value;
+}
+
+std::vector<DeviceInfo> describe_gpus() {
+  int count = 0;
+  driver().device_count(&count);
+  if (count == 0) fail("the NVIDIA driver finds no GPU.");
+  std::vector<DeviceInfo> gpus;
+  for (int ordinal = 0; ordinal < count; ++ordinal) {
+    const int device = device_at(ordinal);
+    std::array<char, 256> name{};
+    driver().device_name(name.data(), name.size() - 1, device);
+    const int capability = 10 * attribute(device, cuda::attribute_capability_major) +
+                           attribute(device, cuda::attribute_capability_minor);
+    const bool supported = capability == 90;
+    gpus.push_back({fmt::format("cuda:{}", ordinal),
+                    supported
+                        ? name.data()
+                        : fmt::format("{} is sm_{}, and only sm_90 is supported.", name.data(), capability),
+                    supported ? &Target::named("sm_90a") : nullptr});
+  }
+  return gpus;
+}
+
+// The device of the calling thread's context, if it has one.
+std::optional<int> current_device() {
+  int device = 0;
+  return driver().current_device.unchecked(&device) == 0 ? std::optional(device) : std::nullopt;
+}
+
+class CudaDevice : public Backend {
+ public:
+  CudaDevice(int device, DeviceInfo description, const DeviceOptions& options)
+      : Backend(options), device_(device), holds_primary_(current_device() != device) {
+    info = std::move(description);
+    compute_units = attribute(device, cuda::attribute_multiprocessor_count);
+    if (holds_primary_) {
+      driver().retain_primary_context(&context_, device);
+    } else {
+      driver().current_context(&context_);
+    }
+  }
+  ~CudaDevice() override {
+    print_logs.release_all(*this);
+    if (holds_primary_) driver().release_primary_context.unchecked(device_);
+  }
+
+  [[nodiscard]] const void* context() const override { return context_; }
+
+  std::uint64_t allocate(std::uint64_t bytes) override {
+    const InContext scope(context_);
+    cuda::Address address = 0;
+    const cuda::Result result = bytes == 0 ? 0 : driver().allocate.unchecked(&address, bytes);
+    if (result == cuda::error_out_of_memory) {
+      std::size_t free = 0;
+      std::size_t total = 0;
+      driver().memory_info(&free, &total);
+      fail("out of memory: {} cannot allocate {} bytes; {} of its {} are free.", info.name, bytes, free,
+           total);
+    }
+    if (result != 0) cuda::fail_with(result, "cuMemAlloc");
+    return address;
+  }
+
+  std::uint64_t adopt(void* pointer, std::uint64_t /*bytes*/) override {
+    return reinterpret_cast<std::uintptr_t>(pointer);
+  }
+
+  void release(std::uint64_t address, bool adopted) noexcept override {
+    const InContext scope(context_);
+    if (!adopted && address != 0) driver().free.unchecked(address);
+  }
+
+  void write(std::uint64_t address, std::span<const std::byte> bytes) override {
+    const InContext scope(context_);
+    driver().copy_to_device(address, bytes.data(), bytes.size());
+    // From pageable memory, the call returns once the bytes are staged, and other streams would not wait for
+    // them.
+    driver().synchronize_stream(nullptr);
+  }
+
+  void read(std::uint64_t address, std::span<std::byte> bytes) override {
+    const InContext scope(context_);
+    driver().copy_to_host(bytes.data(), address, bytes.size());
+  }
+
+  void fill(std::uint64_t address, std::uint64_t bytes, std::uint8_t value, void* stream) override {
+    const InContext scope(context_);
+    driver().fill(address, value, bytes, stream);
+  }
+
+  std::shared_ptr<void> create_stream() override {
+    const InContext scope(context_);
+    Handle stream = nullptr;
+    driver().create_stream(&stream, cuda::stream_non_blocking);
+    return owned(stream, [](Handle handle) {
+      // Scratch memory is kept by stream handle, so a handle must not be reused while its work still runs.
+      driver().synchronize_stream.unchecked(handle);
+      driver().destroy_stream.unchecked(handle);
+    });
+  }
+
+  void wait_for_stream(void* stream) override {
+    const InContext scope(context_);
+    driver().synchronize_stream(stream);
+  }
+
+  void wait_for_all() override {
+    const InContext scope(context_);
+    driver().synchronize_context();
+  }
+
+  std::function<void(void*)> capture(void* stream, const std::function<void()>& enqueue) override {
+    const InContext scope(context_);
+    Handle graph = nullptr;
+    driver().begin_capture(stream, cuda::capture_mode_relaxed);
+    try {
+      enqueue();
+    } catch (...) {
+      if (driver().end_capture.unchecked(stream, &graph) == 0) driver().destroy_graph.unchecked(graph);
+      throw;
+    }
+    driver().end_capture(stream, &graph);
+    const auto recorded = owned(graph, [](Handle handle) { driver().destroy_graph.unchecked(handle); });
+    Handle instance = nullptr;
+    driver().instantiate_graph(&instance, graph, 0);
+    return [context = context_, kept = owned(instance, [](Handle handle) {
+                                  driver().destroy_graph_instance.unchecked(handle);
+                                })](void* on) {
+      const InContext replay_scope(context);
+      driver().launch_graph(kept.get(), on);
+    };
+  }
+
+  double time(void* stream, const std::function<void()>& enqueue) override {
+    const InContext scope(context_);
+    std::array<std::shared_ptr<void>, 2> events;
+    for (std::shared_ptr<void>& event : events) {
+      Handle created = nullptr;
+      driver().create_event(&created, 0);
+      event = owned(created, [](Handle handle) { driver().destroy_event.unchecked(handle); });
+    }
+    driver().record_event(events[0].get(), stream);
+    enqueue();
+    driver().record_event(events[1].get(), stream);
+    driver().synchronize_event(events[1].get());
+    float milliseconds = 0;
+    driver().elapsed_milliseconds(&milliseconds, events[0].get(), events[1].get());
+    return milliseconds * 1e-3;
+  }
+
+  CompiledKernel compile(const Kernel& kernel, const CompileOptions& options) override {
+    CompiledKernel compiled = wavesmith::compile(kernel, options);
+    if (!compiled.binary.empty()) return compiled;
+    codegen::Stopwatch stopwatch(compiled);
+    codegen::nvptx::accept(compiled, assemble_in_driver(compiled.assembly), options);
+    stopwatch.lap("driver");
+    return compiled;
+  }
+
+  std::unique_ptr<Module> load(const Kernel& kernel, const CompileOptions& options) override {
+    return std::make_unique<CudaModule>(*this, compile(kernel, options));
+  }
+
+  void encode_tensor_map(const sim::TensorMap& map, std::byte* to) override {
+    // A copy only moves bits, so the size of an element is all that matters: u8, u16, u32 or u64.
+    const int data_type = std::array{0, 1, 2, 4}.at(std::countr_zero(map.stride_bytes[0]));
+    const int swizzle =
+        map.swizzle_bytes == 0 ? 0 : std::countr_zero(static_cast<unsigned>(map.swizzle_bytes)) - 4;
+    constexpr int promote_to_l2_by_256_bytes = 3;
+    constexpr std::array<std::uint32_t, 5> steps = {1, 1, 1, 1, 1};
+    std::array<std::uint64_t, 5> extents{};
+    std::array<std::uint32_t, 5> box{};
+    std::ranges::copy(map.extents, extents.begin());
+    std::ranges::copy(map.box, box.begin());
+    const InContext scope(context_);
+    driver().encode_tensor_map(to, data_type, map.rank, map.base, extents.data(), &map.stride_bytes[1],
+                               box.data(), steps.data(), 0, swizzle, promote_to_l2_by_256_bytes, 0);
+  }
+
+ private:
+  class CudaModule : public Module {
+   public:
+    CudaModule(CudaDevice& device, const CompiledKernel& compiled)
+        : context_(device.context_), kernel_(compiled.kernel) {
+      const InContext scope(context_);
+      Handle module = nullptr;
+      driver().load_module(&module, compiled.binary.data());
+      module_ = device.owned(module, [](Handle handle) { driver().unload_module.unchecked(handle); });
+      driver().find_function(&function_, module, kernel_.name().c_str());
+      driver().set_function_attribute(function_, cuda::function_max_dynamic_shared_bytes,
+                                      kernel_.shared_bytes());
+      if (const int cluster = kernel_.options().cluster; cluster > 1) {
+        const cuda::LaunchConfig one_cluster = config({cluster, 1, 1}, nullptr);
+        driver().resident_clusters(&resident_blocks, function_, &one_cluster);
+        resident_blocks *= cluster;
+      } else {
+        driver().blocks_per_multiprocessor(&resident_blocks, function_, kernel_.options().threads,
+                                           kernel_.shared_bytes());
+        resident_blocks *= device.compute_units;
+      }
+    }
+
+    void launch(GridSize grid, std::span<std::byte> arguments, void* stream) const override {
+      std::vector<void*> pointers;
+      pointers.reserve(kernel_.function().slots.size());
+      for (const ir::ArgumentSlot& slot : kernel_.function().slots)
+        pointers.push_back(&arguments[slot.offset]);
+      const cuda::LaunchConfig launch_config = config(grid, stream);
+      const InContext scope(context_);
+      driver().launch(&launch_config, function_, pointers.data(), nullptr);
+    }
+
+   private:
+    [[nodiscard]] cuda::LaunchConfig config(GridSize grid, Handle stream) const {
+      const auto count = [](int value) { return static_cast<unsigned>(value); };
+      return {count(grid[0]),
+              count(grid[1]),
+              count(grid[2]),
+              count(kernel_.options().threads),
+              1,
+              1,
+              count(kernel_.shared_bytes()),
+              stream,
+              nullptr,
+              0};
+    }
+
+    Handle context_;
+    Kernel kernel_;
+    std::shared_ptr<void> module_;
+    Handle function_ = nullptr;
+  };
+
+  // Keeps the context alive for as long as the handle.
+  std::shared_ptr<void> owned(Handle handle, void (*destroy)(Handle)) {
+    return {handle, [destroy, context = context_, device = shared_from_this()](Handle held) {
+              const InContext scope(context);
+              destroy(held);
+            }};
+  }
+
+  codegen::nvptx::AssemblerOutput assemble_in_driver(std::string ptx) {
+    // A hit in the driver's cache comes with no log, and the log is where a serialised wgmma shows.
+    ptx += fmt::format("// {:x}\n", std::uint64_t{std::random_device()()} << 32 | std::random_device()());
+    constexpr std::size_t log_bytes = 1 << 16;
+    std::vector<char> notes(log_bytes + 1);
+    std::vector<char> errors(log_bytes + 1);
+    std::array options = {cuda::jit_info_log, cuda::jit_info_log_bytes, cuda::jit_error_log,
+                          cuda::jit_error_log_bytes, cuda::jit_log_verbose};
+    const auto number = [](std::uintptr_t value) { return std::bit_cast<void*>(value); };
+    std::array<void*, options.size()> values = {notes.data(), number(log_bytes), errors.data(),
+                                                number(log_bytes), number(1)};
+
+    const InContext scope(context_);
+    Handle linker = nullptr;
+    driver().create_linker(options.size(), options.data(), values.data(), &linker);
+    const auto kept = owned(linker, [](Handle handle) { driver().destroy_linker.unchecked(handle); });
+    void* cubin = nullptr;
+    std::size_t size = 0;
+    const bool assembled =
+        driver().add_to_linker.unchecked(linker, cuda::jit_input_ptx, ptx.data(), ptx.size() + 1,
+                                         "kernel.ptx", 0, nullptr, nullptr) == 0 &&
+        driver().finish_linker.unchecked(linker, &cubin, &size) == 0;
+    const std::span bytes(static_cast<const std::byte*>(cubin), assembled ? size : 0);
+    return {{bytes.begin(), bytes.end()}, fmt::format("{}\n{}", errors.data(), notes.data())};
+  }
+
+  int device_;
+  bool holds_primary_;
+  Handle context_ = nullptr;
+};
+
+}  // namespace
+
+std::vector<DeviceInfo> list_cuda() {
+  try {
+    return describe_gpus();
+  } catch (const Error& error) {
+    return {{"cuda", error.what(), nullptr}};
+  }
+}
+
+std::shared_ptr<Backend> open_cuda(std::optional<int> ordinal, const DeviceOptions& options) {
+  const std::vector<DeviceInfo> gpus = describe_gpus();
+  const int count = static_cast<int>(gpus.size());
+  int chosen = ordinal.value_or(0);
+  for (int i = count; !ordinal && i-- > 0;) {
+    if (gpus[i].target == nullptr) continue;
+    chosen = i;
+    if (device_at(i) == current_device()) break;
+  }
+  if (chosen < 0 || chosen >= count) fail("there is no cuda:{}; the driver finds {} GPUs.", chosen, count);
+  if (gpus[chosen].target == nullptr)
+    fail("{} cannot be used: {}", gpus[chosen].name, gpus[chosen].description);
+  return std::make_shared<CudaDevice>(device_at(chosen), gpus[chosen], options);
+}
+
+}  // namespace wavesmith::detail

@@ -1,0 +1,43 @@
+#include "runtime/cuda/driver.hpp"
+
+#include <dlfcn.h>
+
+#include "support/fail.hpp"
+
+namespace wavesmith::cuda {
+
+void* find_symbol(const char* name) {
+  static void* const library = [] {
+    void* opened = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+    if (opened == nullptr) fail("there is no NVIDIA driver: {}", dlerror());
+    return opened;
+  }();
+  void* symbol = dlsym(library, name);
+  if (symbol == nullptr)
+    fail("the NVIDIA driver is too old: it lacks {}. Wavesmith needs one for CUDA 12.0 or later.", name);
+  return symbol;
+}
+
+void fail_with(Result result, std::string_view call) {
+  const char* name = "an unknown error";
+  const char* description = "no description";
+  const char* text = nullptr;
+  if (Function<Result, const char**>("cuGetErrorName").unchecked(result, &text) == 0) name = text;
+  if (Function<Result, const char**>("cuGetErrorString").unchecked(result, &text) == 0) description = text;
+  // An illegal address, then a timeout, then the range from an assertion to a failed launch.
+  const bool is_fault = result == 700 || result == 702 || result == 710 || (result >= 714 && result <= 719);
+  throw Error(fmt::format("{} gave {} ({}): {}.{}", call, name, result, description,
+                          is_fault ? "\n  A kernel has faulted. Run it on sim:sm_90a to find the line." : ""),
+              is_fault ? Error::Kind::fault : Error::Kind::invalid);
+}
+
+const Driver& driver() {
+  static const Driver instance = [] {
+    Driver opened;
+    opened.init(0);
+    return opened;
+  }();
+  return instance;
+}
+
+}  // namespace wavesmith::cuda

@@ -1,0 +1,119 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+// The part of the CUDA driver's API that we use, declared here so that building needs no toolkit. The names
+// of symbols and the values of constants are those of cuda.h 12.0 and later.
+namespace wavesmith::cuda {
+
+using Result = int;
+using Handle = void*;  // A context, module, function, stream, event, graph or linker.
+using Address = std::uint64_t;
+
+inline constexpr Result error_out_of_memory = 2;
+inline constexpr int attribute_multiprocessor_count = 16;
+inline constexpr int attribute_capability_major = 75;
+inline constexpr int attribute_capability_minor = 76;
+inline constexpr int function_max_dynamic_shared_bytes = 8;
+inline constexpr unsigned stream_non_blocking = 1;
+inline constexpr int capture_mode_relaxed = 2;
+inline constexpr int jit_info_log = 3;
+inline constexpr int jit_info_log_bytes = 4;
+inline constexpr int jit_error_log = 5;
+inline constexpr int jit_error_log_bytes = 6;
+inline constexpr int jit_log_verbose = 12;
+inline constexpr int jit_input_ptx = 1;
+
+struct LaunchConfig {
+  unsigned grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes;
+  Handle stream;
+  void* attributes;
+  unsigned attribute_count;
+};
+
+// Finds a symbol of libcuda, or throws an Error that says why the driver cannot be used.
+void* find_symbol(const char* name);
+[[noreturn]] void fail_with(Result result, std::string_view call);
+
+template <typename... Parameters>
+class Function {
+ public:
+  Function(const char* name)
+      : name_(name), address_(reinterpret_cast<Result (*)(Parameters...)>(find_symbol(name))) {}
+
+  void operator()(Parameters... arguments) const {
+    if (const Result result = unchecked(arguments...); result != 0) fail_with(result, name_);
+  }
+  Result unchecked(Parameters... arguments) const { return address_(arguments...); }
+
+ private:
+  const char* name_;
+  Result (*address_)(Parameters...);
+};
+
+struct Driver {
+  Function<unsigned> init = "cuInit";
+  Function<int*> device_count = "cuDeviceGetCount";
+  Function<int*, int> device_at = "cuDeviceGet";
+  Function<char*, int, int> device_name = "cuDeviceGetName";
+  Function<int*, int, int> device_attribute = "cuDeviceGetAttribute";
+
+  Function<Handle*> current_context = "cuCtxGetCurrent";
+  Function<int*> current_device = "cuCtxGetDevice";
+  Function<Handle*, int> retain_primary_context = "cuDevicePrimaryCtxRetain";
+  Function<int> release_primary_context = "cuDevicePrimaryCtxRelease_v2";
+  Function<Handle> push_context = "cuCtxPushCurrent_v2";
+  Function<Handle*> pop_context = "cuCtxPopCurrent_v2";
+  Function<> synchronize_context = "cuCtxSynchronize";
+
+  Function<Address*, std::size_t> allocate = "cuMemAlloc_v2";
+  Function<Address> free = "cuMemFree_v2";
+  Function<std::size_t*, std::size_t*> memory_info = "cuMemGetInfo_v2";
+  Function<Address, const void*, std::size_t> copy_to_device = "cuMemcpyHtoD_v2";
+  Function<void*, Address, std::size_t> copy_to_host = "cuMemcpyDtoH_v2";
+  Function<Address, unsigned char, std::size_t, Handle> fill = "cuMemsetD8Async";
+
+  Function<Handle*, unsigned> create_stream = "cuStreamCreate";
+  Function<Handle> destroy_stream = "cuStreamDestroy_v2";
+  Function<Handle> synchronize_stream = "cuStreamSynchronize";
+  Function<Handle*, unsigned> create_event = "cuEventCreate";
+  Function<Handle> destroy_event = "cuEventDestroy_v2";
+  Function<Handle, Handle> record_event = "cuEventRecord";
+  Function<Handle> synchronize_event = "cuEventSynchronize";
+  Function<float*, Handle, Handle> elapsed_milliseconds = "cuEventElapsedTime";
+
+  Function<int*> exchange_capture_mode = "cuThreadExchangeStreamCaptureMode";
+  Function<Handle, int> begin_capture = "cuStreamBeginCapture_v2";
+  Function<Handle, Handle*> end_capture = "cuStreamEndCapture";
+  Function<Handle*, Handle, unsigned long long> instantiate_graph = "cuGraphInstantiateWithFlags";
+  Function<Handle, Handle> launch_graph = "cuGraphLaunch";
+  Function<Handle> destroy_graph = "cuGraphDestroy";
+  Function<Handle> destroy_graph_instance = "cuGraphExecDestroy";
+
+  Function<unsigned, int*, void**, Handle*> create_linker = "cuLinkCreate_v2";
+  Function<Handle, int, void*, std::size_t, const char*, unsigned, int*, void**> add_to_linker =
+      "cuLinkAddData_v2";
+  Function<Handle, void**, std::size_t*> finish_linker = "cuLinkComplete";
+  Function<Handle> destroy_linker = "cuLinkDestroy";
+
+  Function<Handle*, const void*> load_module = "cuModuleLoadData";
+  Function<Handle> unload_module = "cuModuleUnload";
+  Function<Handle*, Handle, const char*> find_function = "cuModuleGetFunction";
+  Function<Handle, int, int> set_function_attribute = "cuFuncSetAttribute";
+  Function<int*, Handle, int, std::size_t> blocks_per_multiprocessor =
+      "cuOccupancyMaxActiveBlocksPerMultiprocessor";
+  Function<int*, Handle, const LaunchConfig*> resident_clusters = "cuOccupancyMaxActiveClusters";
+  Function<const LaunchConfig*, Handle, void**, void**> launch = "cuLaunchKernelEx";
+  // The map, the data type, the rank, the base; extents, strides, box and element steps; then interleaving,
+  // swizzle, L2 promotion and the fill for what is out of range.
+  Function<void*, int, unsigned, Address, const std::uint64_t*, const std::uint64_t*, const std::uint32_t*,
+           const std::uint32_t*, int, int, int, int>
+      encode_tensor_map = "cuTensorMapEncodeTiled";
+};
+
+// Opens and initialises the driver on first use.
+const Driver& driver();
+
+}  // namespace wavesmith::cuda

@@ -1,0 +1,109 @@
+#include "wavesmith/runtime/device.hpp"
+
+#include <algorithm>
+#include <charconv>
+
+#include "runtime/backend.hpp"
+#include "support/fail.hpp"
+
+namespace wavesmith {
+namespace {
+
+using detail::RuntimeAccess;
+
+std::shared_ptr<detail::Backend> open_backend(std::string_view name, const DeviceOptions& options) {
+  if (name == "auto") {
+    const bool has_gpu =
+        std::ranges::any_of(detail::list_cuda(), [](const DeviceInfo& gpu) { return gpu.target != nullptr; });
+    name = has_gpu ? "cuda" : "sim:gfx950";
+  }
+  if (name == "cuda") return detail::open_cuda(std::nullopt, options);
+  if (name.starts_with("sim:")) return detail::open_simulator(Target::named(name.substr(4)), options);
+  if (name.starts_with("cuda:")) {
+    int ordinal = 0;
+    const auto [end, error] = std::from_chars(name.begin() + 5, name.end(), ordinal);
+    if (error == std::errc() && end == name.end()) return detail::open_cuda(ordinal, options);
+  }
+  fail("\"{}\" is not a device.\n  The devices are auto, cuda, cuda:N, {}.", name,
+       joined(Target::all(), [](const Target& target) { return detail::describe_simulator(target).name; }));
+}
+
+std::uint64_t size_in_bytes(Scalar element, std::int64_t count) {
+  if (element == i1) fail("i1 has no form in memory.\n  Use u8.");
+  if (count < 0) fail("a buffer cannot have {} elements.", count);
+  if (count > 1LL << 56) fail("out of memory: no device holds {} elements of {}.", count, name_of(element));
+  return count * byte_size(element);
+}
+
+void check_target(const Kernel& kernel, const Device& device) {
+  if (kernel.target().chip == device.target().chip) return;
+  fail("kernel \"{}\" was built for {}, and {} is {}.\n  Build it for `device.target()`.", kernel.name(),
+       kernel.target().name, device.name(), device.target().name);
+}
+
+}  // namespace
+
+Device Device::open(std::string_view name, DeviceOptions options) {
+  Device device;
+  device.backend_ = open_backend(name, options);
+  return device;
+}
+
+std::vector<DeviceInfo> Device::list() {
+  std::vector<DeviceInfo> devices = detail::list_cuda();
+  for (const Target& target : Target::all()) devices.push_back(detail::describe_simulator(target));
+  return devices;
+}
+
+const DeviceInfo& Device::info() const { return backend_->info; }
+int Device::compute_units() const { return backend_->compute_units; }
+
+Buffer Device::allocate(Scalar element, std::int64_t count) const {
+  const std::uint64_t address = backend_->allocate(size_in_bytes(element, count));
+  return RuntimeAccess::make_buffer(std::make_shared<detail::Allocation>(backend_, address, false), element,
+                                    count);
+}
+
+Buffer Device::wrap(void* pointer, Scalar element, std::int64_t count) const {
+  const std::uint64_t bytes = size_in_bytes(element, count);
+  if ((pointer == nullptr && count > 0) ||
+      reinterpret_cast<std::uintptr_t>(pointer) % byte_size(element) != 0) {
+    fail("{} cannot be the address of {} elements of {}.", pointer, count, name_of(element));
+  }
+  const std::uint64_t address = backend_->adopt(pointer, bytes);
+  return RuntimeAccess::make_buffer(std::make_shared<detail::Allocation>(backend_, address, true), element,
+                                    count);
+}
+
+Buffer Device::upload(Scalar element, const std::vector<double>& values) const {
+  Buffer buffer = allocate(element, std::ssize(values));
+  buffer.write(encode(element, values));
+  return buffer;
+}
+
+Stream Device::create_stream() const {
+  return RuntimeAccess::make_stream(backend_, backend_->create_stream());
+}
+
+Stream Device::wrap_stream(void* native_handle) const {
+  return RuntimeAccess::make_stream(backend_, std::shared_ptr<void>(std::shared_ptr<void>(), native_handle));
+}
+
+CompiledKernel Device::compile(const Kernel& kernel, const CompileOptions& options) const {
+  check_target(kernel, *this);
+  return backend_->compile(kernel, options);
+}
+
+Program Device::load(const Kernel& kernel, const CompileOptions& options) const {
+  check_target(kernel, *this);
+  detail::LoadedProgram loaded{backend_, kernel, backend_->load(kernel, options)};
+  if (!kernel.function().print_formats.empty())
+    loaded.print_log = backend_->print_logs.open(*backend_, kernel);
+  Program program;
+  program.loaded_ = std::make_shared<const detail::LoadedProgram>(std::move(loaded));
+  return program;
+}
+
+void Device::synchronize() const { backend_->synchronize(); }
+
+}  // namespace wavesmith

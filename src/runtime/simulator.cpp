@@ -1,0 +1,143 @@
+// The simulator as a device. Work runs as it is queued, on the calling thread, one launch at a time.
+#include <chrono>
+#include <cstring>
+
+#include "runtime/backend.hpp"
+#include "sim/interpreter/interpreter.hpp"
+#include "support/fail.hpp"
+
+namespace wavesmith::detail {
+namespace {
+
+class Simulator : public Backend {
+ public:
+  Simulator(const Target& target, const DeviceOptions& options) : Backend(options), options_(options.sim) {
+    if (options_.resident < 0) fail("`resident` counts blocks, so it cannot be {}.", options_.resident);
+    info = describe_simulator(target);
+    compute_units = target.compute_units;
+  }
+  ~Simulator() override { print_logs.release_all(*this); }
+
+  [[nodiscard]] const void* context() const override { return this; }
+
+  std::uint64_t allocate(std::uint64_t bytes) override {
+    const std::scoped_lock lock(mutex_);
+    return memory_.allocate(bytes);
+  }
+
+  std::uint64_t adopt(void* pointer, std::uint64_t bytes) override {
+    const std::scoped_lock lock(mutex_);
+    return memory_.adopt(static_cast<std::byte*>(pointer), bytes);
+  }
+
+  void release(std::uint64_t address, bool /*adopted*/) noexcept override {
+    const std::scoped_lock lock(mutex_);
+    memory_.release(address);
+  }
+
+  void write(std::uint64_t address, std::span<const std::byte> bytes) override {
+    const std::scoped_lock lock(mutex_);
+    std::memcpy(memory_.access(address, bytes.size()), bytes.data(), bytes.size());
+  }
+
+  void read(std::uint64_t address, std::span<std::byte> bytes) override {
+    const std::scoped_lock lock(mutex_);
+    std::memcpy(bytes.data(), memory_.access(address, bytes.size()), bytes.size());
+  }
+
+  void fill(std::uint64_t address, std::uint64_t bytes, std::uint8_t value, void* stream) override {
+    submit(stream, [=, this] { std::memset(memory_.access(address, bytes), value, bytes); });
+  }
+
+  // A stream is only a name under which work can be captured.
+  std::shared_ptr<void> create_stream() override { return std::make_shared<char>(); }
+  void wait_for_stream(void* /*stream*/) override {}
+  void wait_for_all() override {}
+
+  std::function<void(void*)> capture(void* stream, const std::function<void()>& enqueue) override {
+    const auto end_capture = [&] {
+      const std::scoped_lock lock(mutex_);
+      return std::move(captures_.extract(stream).mapped());
+    };
+    if (const std::scoped_lock lock(mutex_); !captures_.try_emplace(stream).second)
+      fail("this stream is being captured already.");
+    try {
+      enqueue();
+    } catch (...) {
+      end_capture();
+      throw;
+    }
+    return [this, recorded = end_capture()](void* replay_stream) {
+      for (const Work& work : recorded) submit(replay_stream, work);
+    };
+  }
+
+  double time(void* /*stream*/, const std::function<void()>& enqueue) override {
+    const auto start = std::chrono::steady_clock::now();
+    enqueue();
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+
+  CompiledKernel compile(const Kernel& kernel, const CompileOptions& options) override {
+    return wavesmith::compile(kernel, options);
+  }
+
+  std::unique_ptr<Module> load(const Kernel& kernel, const CompileOptions& /*options*/) override {
+    return std::make_unique<InterpretedModule>(*this, kernel);
+  }
+
+  void encode_tensor_map(const sim::TensorMap& map, std::byte* to) override {
+    std::memcpy(to, &map, sizeof(map));
+  }
+
+ private:
+  using Work = std::function<void()>;
+
+  class InterpretedModule : public Module {
+   public:
+    InterpretedModule(Simulator& device, const Kernel& kernel)
+        : device_(device), interpreter_(std::make_shared<const sim::Interpreter>(kernel)) {
+      resident_blocks = sim::chip_capacity(kernel.target(), kernel.options(), kernel.shared_bytes());
+    }
+
+    void launch(GridSize grid, std::span<std::byte> arguments, void* stream) const override {
+      device_.submit(stream, [&device = device_, interpreter = interpreter_, grid,
+                              kept = std::vector(arguments.begin(), arguments.end())] {
+        interpreter->launch(device.memory_, device.options_, grid, kept);
+      });
+    }
+
+   private:
+    Simulator& device_;
+    std::shared_ptr<const sim::Interpreter> interpreter_;
+  };
+
+  void submit(void* stream, const Work& work) {
+    try {
+      const std::scoped_lock lock(mutex_);
+      if (const auto capture = captures_.find(stream); capture != captures_.end())
+        return capture->second.push_back(work);
+      work();
+    } catch (const Error&) {
+      print_logs.deliver(*this);  // What a kernel printed before its fault is what its author wants to see.
+      throw;
+    }
+  }
+
+  SimOptions options_;
+  std::mutex mutex_;
+  sim::GlobalMemory memory_;
+  std::map<void*, std::vector<Work>> captures_;
+};
+
+}  // namespace
+
+DeviceInfo describe_simulator(const Target& target) {
+  return {fmt::format("sim:{}", target.name), fmt::format("{}, simulated on the CPU", target.name), &target};
+}
+
+std::shared_ptr<Backend> open_simulator(const Target& target, const DeviceOptions& options) {
+  return std::make_shared<Simulator>(target, options);
+}
+
+}  // namespace wavesmith::detail

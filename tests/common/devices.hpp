@@ -1,0 +1,41 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include "wavesmith/wavesmith.hpp"
+
+namespace wavesmith::test {
+
+// A suite whose tests run once on each device that it is instantiated with. Those for "cuda" report as
+// skipped where there is no supported GPU.
+class OnDevice : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override;
+
+  [[nodiscard]] const Device& device() const { return device_.value(); }
+  [[nodiscard]] const Target& target() const { return device().target(); }
+
+ private:
+  std::optional<Device> device_;
+};
+
+std::string device_label(const testing::TestParamInfo<std::string>& info);
+
+// The message of the Error that `action` throws. The test fails if it throws none, or one of another kind.
+std::string error_of(const std::function<void()>& action, Error::Kind kind = Error::Kind::invalid);
+
+// Whether `make test-long` is running, so that sweeps should go on for much longer.
+bool is_long_run();
+
+}  // namespace wavesmith::test
+
+#define WAVESMITH_TEST_ON(suite, ...) \
+  INSTANTIATE_TEST_SUITE_P(, suite, testing::Values(__VA_ARGS__), wavesmith::test::device_label)
+#define WAVESMITH_TEST_ON_SIMULATORS(suite) WAVESMITH_TEST_ON(suite, "sim:gfx942", "sim:gfx950", "sim:sm_90a")
+#define WAVESMITH_TEST_EVERYWHERE(suite) \
+  WAVESMITH_TEST_ON(suite, "sim:gfx942", "sim:gfx950", "sim:sm_90a", "cuda")
