@@ -42,7 +42,9 @@ void initialize_llvm() {
     LLVMInitializeNVPTXTargetMC();
     LLVMInitializeNVPTXAsmPrinter();
     llvm::install_fatal_error_handler([](void*, const char* reason, bool) { throw LlvmGaveUp(reason); });
-    llvm::cl::getRegisteredOptions()["nvptx-short-ptr"]->addOccurrence(0, "nvptx-short-ptr", "true");
+    // As the option's default, because every link by LLD puts all options back to their defaults.
+    static_cast<llvm::cl::opt<bool>*>(llvm::cl::getRegisteredOptions()["nvptx-short-ptr"])
+        ->setInitialValue(true);
   });
 }
 
