@@ -1,0 +1,165 @@
+// TMA: boxes of every rank and swizzle, partly outside their tensors.
+#include <algorithm>
+
+#include "conformance/probe.hpp"
+
+namespace wavesmith::test {
+namespace {
+
+using namespace hopper;
+
+// Axes run outermost first.
+struct Copy {
+  Scalar type;
+  std::vector<std::int64_t> extents;
+  std::vector<std::int64_t> strides;
+  std::vector<int> box;
+  std::vector<int> corner;
+  int swizzle_bytes = 0;
+
+  [[nodiscard]] int box_elements() const {
+    int count = 1;
+    for (const int side : box) count *= side;
+    return count;
+  }
+
+  // With room after the last row, for a store that writes more than the row.
+  [[nodiscard]] int tensor_elements() const {
+    std::int64_t count = 16;
+    for (std::size_t axis = 0; axis < box.size(); ++axis) count += (extents[axis] - 1) * strides[axis];
+    return static_cast<int>(count);
+  }
+
+  // Of the element at `index` in shared memory. Rows count as `row_multiple` elements or a multiple of that.
+  [[nodiscard]] std::optional<std::int64_t> tensor_index(int index, int row_multiple = 1) const {
+    int rest = swizzle(index * byte_size(type), swizzle_bytes) / byte_size(type);
+    std::int64_t place = 0;
+    for (const bool contiguous : {true, false}) {
+      for (std::size_t axis = box.size(); axis-- > 0;) {
+        if ((strides[axis] == 1) != contiguous) continue;
+        const int coordinate = corner[axis] + rest % box[axis];
+        const std::int64_t extent =
+            contiguous ? ceil_div(extents[axis], row_multiple) * row_multiple : extents[axis];
+        if (coordinate < 0 || coordinate >= extent) return std::nullopt;
+        place += coordinate * strides[axis];
+        rest /= box[axis];
+      }
+    }
+    return place;
+  }
+
+  [[nodiscard]] std::vector<Operand> coordinates() const { return {corner.begin(), corner.end()}; }
+
+  [[nodiscard]] std::string label(std::string_view verb) const {
+    return fmt::format("TMA {} of {}, rank {}, last extent {}, first coordinate {}, swizzle {}", verb,
+                       name_of(type), box.size(), extents.back(), corner[0], swizzle_bytes);
+  }
+};
+
+// With a multicast mask, the lowest of its ranks sends.
+void load(Probe& p, const Copy& copy, int multicast = 0) {
+  const Builder& b = p.b;
+  const std::vector<Bits> data = p.random_bits(copy.type, copy.tensor_elements());
+  const TensorMap map = tensor_map(p.tensor("a source", copy.type, copy.extents, copy.strides, data, data),
+                                   copy.box, copy.swizzle_bytes);
+  const Value tile = p.shared_input(copy.type, std::vector<Bits>(copy.box_elements(), 9));
+  const Value landed = b.shared("landed", u64, 1);
+  const Value leader = b.thread_id() == 0;
+  b.when(leader, [&] {
+    tma_prefetch(map);
+    mbarrier_init(landed, 1);
+    fence_mbarrier_init(b);
+  });
+  multicast != 0 ? cluster_barrier(b) : b.barrier();
+  const int receivers = std::max(multicast, 1);
+  b.when((receivers >> cluster_rank(b) & 1) == 1, [&] {
+    b.when(leader, [&] { mbarrier_arrive(landed, copy.box_elements() * byte_size(copy.type)); });
+    b.when(leader && cluster_rank(b) == std::countr_zero(static_cast<unsigned>(receivers)),
+           [&] { tma_load(tile, map, copy.coordinates(), landed, multicast); });
+    mbarrier_wait(landed, 0);
+  });
+  if (multicast != 0) cluster_barrier(b);
+  p.expect_shared(copy.label(fmt::format("load with mask {}", multicast)), tile, copy.box_elements(),
+                  [&](int block, int i) -> Bits {
+                    if ((receivers >> block % b.options().cluster & 1) == 0) return 9;
+                    const std::optional<std::int64_t> from = copy.tensor_index(i);
+                    return from ? data.at(*from) : 0;
+                  });
+}
+
+void store(Probe& p, const Copy& copy) {
+  const std::vector<Bits> data = p.random_bits(copy.type, copy.box_elements());
+  const std::vector<Bits> before(copy.tensor_elements(), 9);
+  std::vector<Bits> after = before;
+  for (int i = 0; i < copy.box_elements(); ++i) {
+    if (const auto to = copy.tensor_index(i, 16 / byte_size(copy.type))) after.at(*to) = data[i];
+  }
+  const TensorMap map =
+      tensor_map(p.tensor(copy.label("store"), copy.type, copy.extents, copy.strides, before, after),
+                 copy.box, copy.swizzle_bytes);
+  const Value tile = p.shared_input(copy.type, data);
+  p.b.when(p.thread == 0, [&] {
+    tma_store(tile, map, copy.coordinates());
+    tma_store_commit(p.b);
+    tma_store_wait(p.b, 0);
+  });
+}
+
+// Each of these hangs over the far end of its tensor.
+std::vector<Copy> ranks_and_swizzles() {
+  return {{u32, {100}, {1}, {64}, {48}},
+          {u8, {20, 48}, {64, 1}, {8, 48}, {15, 16}},
+          {u64, {3, 5, 6}, {48, 8, 1}, {2, 4, 4}, {2, 2, 4}},
+          {u16, {3, 4, 5, 16}, {480, 120, 24, 1}, {2, 3, 2, 16}, {1, 2, 4, 8}},
+          {u32, {2, 3, 2, 3, 8}, {144, 48, 24, 8, 1}, {2, 2, 2, 2, 4}, {0, 2, 0, 1, 4}},
+          {u16, {24, 10}, {1, 32}, {16, 4}, {16, 7}},
+          {u16, {40, 72}, {80, 1}, {24, 16}, {19, 64}, 32},
+          {u8, {41, 96}, {96, 1}, {24, 64}, {20, 48}, 64},
+          {u16, {42, 72}, {80, 1}, {24, 64}, {21, 16}, 128},
+          {u32, {3, 9, 32}, {288, 32, 1}, {2, 5, 32}, {1, 5, 0}, 128}};
+}
+
+void loads_at_edges(Probe& p) {
+  load(p, {u16, {20, 32}, {32, 1}, {8, 32}, {-3, -8}});
+  load(p, {u16, {20, 32}, {32, 1}, {8, 32}, {500, 0}});
+  load(p, {u16, {20, 13}, {16, 1}, {8, 64}, {0, 0}, 128});
+  load(p, {u8, {3, 1}, {16, 1}, {64, 16}, {0, 0}});
+}
+
+void loads_with_stride_zero(Probe& p) {
+  load(p, {u16, {4, 8, 16}, {0, 16, 1}, {2, 8, 16}, {1, 0, 0}});
+  load(p, {u16, {6, 32}, {0, 1}, {8, 32}, {0, 0}, 64});
+  load(p, {u32, {1, 8}, {8, 1}, {4, 8}, {0, 0}});  // The launch gives an axis of one element the stride 0.
+}
+
+// The simulator holds that a store fills the last 16 bytes of a row whole. If the chip stops at the row's
+// end, this fails with the padding's 9 as the GPU's result.
+void stores_of_ragged_rows(Probe& p) {
+  store(p, {u8, {4, 21}, {64, 1}, {4, 48}, {0, 0}});
+  store(p, {u16, {4, 13}, {64, 1}, {4, 64}, {0, 0}, 128});
+  store(p, {u32, {4, 5}, {16, 1}, {4, 12}, {0, 0}});
+}
+
+void multicasts(Probe& p) {
+  for (const int mask : {0b1111, 0b0110, 0b1000})
+    load(p, {u16, {42, 72}, {80, 1}, {24, 64}, {21, 16}, 128}, mask);
+}
+
+}  // namespace
+
+std::vector<Recipe> tma_recipes() {
+  return {{"tma_loads",
+           [](Probe& p) {
+             for (const Copy& copy : ranks_and_swizzles()) load(p, copy);
+           }},
+          {"tma_stores",
+           [](Probe& p) {
+             for (const Copy& copy : ranks_and_swizzles()) store(p, copy);
+           }},
+          {"tma_loads_at_edges", loads_at_edges},
+          {"tma_loads_with_stride_zero", loads_with_stride_zero},
+          {"tma_stores_of_ragged_rows", stores_of_ragged_rows},
+          {"tma_multicasts", multicasts, {.threads = 64, .cluster = 4}, 8}};
+}
+
+}  // namespace wavesmith::test
