@@ -50,6 +50,10 @@ void global_load_to_lds(const Operand& wave_base, const Operand& global_from, in
               {cache_bits(cache), bytes});
 }
 
+Value zero_bytes(const Builder& b, Scalar element, SourceLocation where) {
+  return Call(b, where).value(Opcode::zero_bytes, {}, pointer_to(element));
+}
+
 void wait_lds_copies(const Builder& b, int in_flight, SourceLocation where) {
   Call(b, where).effect(Opcode::wait_lds_copies, {}, {in_flight});
 }

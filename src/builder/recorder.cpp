@@ -130,6 +130,11 @@ std::optional<int> Recorder::slot_of(const Value& value) const {
   return static_cast<int>(found - arguments.begin());
 }
 
+std::string Recorder::parameter_name(const Value& slot) const {
+  const std::optional<int> index = slot_of(slot);
+  return index ? trace_.function.parameters[trace_.function.slots[*index].parameter].name : "tensor";
+}
+
 Value Recorder::slot_value(int slot, SourceLocation where) {
   return handle(trace_.regions[0].arguments[slot], where);
 }
@@ -162,7 +167,7 @@ int Recorder::record_region(const std::vector<Type>& arguments, SourceLocation w
 }
 
 ir::Function Recorder::finish(SourceLocation where) {
-  if (open_regions_.size() > 1) fail(where, "`finish` was called inside a loop or a branch.");
+  if (!is_at_top_level()) fail(where, "`finish` was called inside a loop or a branch.");
   emit({.opcode = ir::Opcode::yield, .where = where}, {}, {});
   finished_ = true;
   return arrange(trace_);

@@ -65,6 +65,7 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   Value add_slot(ir::ArgumentSlot slot, SourceLocation where);
   // The slots declared so far have these values.
   [[nodiscard]] std::optional<int> slot_of(const Value& value) const;
+  [[nodiscard]] std::string parameter_name(const Value& slot) const;
   Value slot_value(int slot, SourceLocation where);
 
   // Records a region. `body` gets the region's arguments, and returns what it yields.
@@ -81,6 +82,7 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   int record_meaning(const std::function<Values()>& meaning, const std::vector<Type>& results,
                      SourceLocation where);
 
+  [[nodiscard]] bool is_at_top_level() const { return open_regions_.size() == 1; }
   void check_recording(SourceLocation where) const;
   ir::Function finish(SourceLocation where);
 

@@ -68,6 +68,11 @@ std::uint64_t GlobalMemory::adopt(std::byte* host, std::uint64_t bytes) {
   return address;
 }
 
+std::uint64_t GlobalMemory::zero_bytes() {
+  if (zeros_address_ == 0) zeros_address_ = adopt(zeros_.data(), zeros_.size());
+  return zeros_address_;
+}
+
 void GlobalMemory::release(std::uint64_t address) {
   const Allocation& allocation = allocations_.at(address);
   if (!allocation.touched.empty()) {

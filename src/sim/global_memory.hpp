@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -19,6 +20,8 @@ class GlobalMemory {
   // Gives the caller's own memory an address, with the same alignment.
   std::uint64_t adopt(std::byte* host, std::uint64_t bytes);
   void release(std::uint64_t address);
+  // The address of 16 bytes of zeros, which a code object would carry with it.
+  std::uint64_t zero_bytes();
 
   // Faults unless one allocation holds the whole range.
   std::byte* access(std::uint64_t address, std::uint64_t bytes) {
@@ -46,6 +49,8 @@ class GlobalMemory {
 
   std::map<std::uint64_t, Allocation> allocations_;
   Allocation* recent_ = nullptr;
+  alignas(16) std::array<std::byte, 16> zeros_{};
+  std::uint64_t zeros_address_ = 0;
   std::uint64_t next_address_ = 0;
   std::uint64_t allocated_bytes_ = 0;
 };

@@ -38,6 +38,9 @@ void buffer_load_to_lds(const Operand& wave_base, const BufferResource& buffer, 
                         int bytes, CachePolicy cache = {});
 void global_load_to_lds(const Operand& wave_base, const Operand& global_from, int bytes,
                         CachePolicy cache = {});
+/// A global pointer to 16 bytes of zeros, only for reading: what a masked lane of `global_load_to_lds`
+/// copies.
+Value zero_bytes(const Builder& b, Scalar element, SourceLocation where = here());
 /// Waits until no more than this many of the wave's latest copy instructions are in flight.
 void wait_lds_copies(const Builder& b, int in_flight, SourceLocation where = here());
 

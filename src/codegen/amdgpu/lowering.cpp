@@ -238,6 +238,18 @@ class AmdLowering : public Lowering {
     call(id, arguments)->setMetadata(llvm::LLVMContext::MD_alias_scope, copy_scope_);
   }
 
+  llvm::Value* zero_bytes() {
+    constexpr const char* name = "wavesmith.zeros";
+    auto* type = llvm::ArrayType::get(ir_.getInt8Ty(), 16);
+    return module_.getOrInsertGlobal(name, type, [&] {
+      auto* zeros = new llvm::GlobalVariable(module_, type, true, llvm::GlobalValue::InternalLinkage,
+                                             llvm::Constant::getNullValue(type), name, nullptr,
+                                             llvm::GlobalValue::NotThreadLocal, 1);
+      zeros->setAlignment(llvm::Align(16));
+      return zeros;
+    });
+  }
+
   void lower_read_transposed(const Operation& operation) {
     const bool bytes = byte_size(result_type(operation).element) == 1;
     llvm::CallInst* read =
@@ -281,6 +293,7 @@ class AmdLowering : public Lowering {
                     {whole(operation, 0), whole(operation, 1), immediate(operation, 1), ir_.getInt32(0),
                      immediate(operation, 0)});
         break;
+      case Opcode::zero_bytes: define(operation, zero_bytes()); break;
       case Opcode::wait_lds_copies: {
         // The fences keep LLVM from moving copies or reads across the wait.
         ir_.CreateFence(AtomicOrdering::Release, scope_named("wavefront"));

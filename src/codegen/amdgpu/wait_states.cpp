@@ -2,7 +2,6 @@
 // them, and LLVM 22 inserts none. This adds them to the final assembly, across branches too.
 #include <map>
 
-#include <fmt/core.h>
 #include <llvm/ADT/SmallVector.h>
 #include <llvm/ADT/StringRef.h>
 #include <llvm/ADT/Twine.h>
@@ -96,10 +95,7 @@ std::string insert_missing_wait_states(const std::string& assembly, const Target
 
   std::string result;
   for (const Line& line : lines) {
-    constexpr int longest_nop = 16;
-    for (int left = line.added_wait_states; left > 0; left -= longest_nop) {
-      result += fmt::format("\ts_nop {}\n", std::min(left, longest_nop) - 1);
-    }
+    result += nops(line.added_wait_states);
     result.append(line.text).push_back('\n');
   }
   return result;

@@ -125,6 +125,7 @@ void InterpretedWave::execute_pure(const Operation& operation) {
     case Opcode::thread_id: return per_lane([&](int lane) { return index_ * width_ + lane; });
     case Opcode::block_id: return fill(block_.id.at(attribute));
     case Opcode::grid_size: return fill(launch_.grid.at(attribute));
+    case Opcode::zero_bytes: return fill(launch_.memory.zero_bytes());
     case Opcode::cluster_rank: return fill(block_.rank);
     case Opcode::shared_array:
       return fill(SharedAddress::of(attribute, block_.rank, launch_.shared_arrays[attribute].offset).bits);
