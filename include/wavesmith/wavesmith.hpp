@@ -10,4 +10,11 @@
 #include "wavesmith/codegen/compile.hpp"
 #include "wavesmith/kernels/gemm.hpp"
 #include "wavesmith/runtime/device.hpp"
+#include "wavesmith/tile/mma.hpp"
+#include "wavesmith/tile/operand_reader.hpp"
+#include "wavesmith/tile/persistent.hpp"
+#include "wavesmith/tile/pinned_mma.hpp"
+#include "wavesmith/tile/pipeline.hpp"
+#include "wavesmith/tile/schedule.hpp"
+#include "wavesmith/tile/staged_store.hpp"
 // IWYU pragma: end_exports

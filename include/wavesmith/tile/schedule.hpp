@@ -1,11 +1,97 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
-#include "wavesmith/support/api.hpp"
+#include "wavesmith/tile/pipeline.hpp"
 
 namespace WAVESMITH_API wavesmith {
 
-enum class Reduction : std::uint8_t { ordered, atomic };
+/// How the K steps of a grid of tiles are dealt out among the workers: the blocks along x, or their clusters.
+enum class Split : std::uint8_t {
+  whole_tiles,
+  aligned,        ///< Whole tiles, but those of the last, partial round are each cut into equal parts.
+  stream_k,       ///< All steps are laid end to end, and each worker takes an equal run of them.
+  stream_k_tail,  ///< Whole tiles, then Stream-K over the partial round and one full one.
+};
+
+/// How the partial sums of a shared tile meet. No block ever waits for another: the last to arrive finishes
+/// the tile.
+enum class Reduction : std::uint8_t {
+  ordered,  ///< It adds them in the order of K, so the result is the same in every run, bit for bit.
+  atomic,   ///< They are added with atomics as they come, which takes less memory and is not repeatable.
+};
+
+struct SchedulePolicy {
+  Split split = Split::whole_tiles;
+  int parts = 2;  ///< For `aligned`: at most this many, and no more than there are steps or workers for.
+  Reduction reduction = Reduction::ordered;
+  int band = 8;  ///< As in `banded_order`.
+
+  /// How many workers to launch, where the device runs `resident` at once: no more than will have work.
+  [[nodiscard]] std::int64_t workers(std::int64_t tiles, std::int64_t steps, std::int64_t resident) const;
+  /// The f32 elements of `ScheduleWorkspace::partial_sums`.
+  [[nodiscard]] std::int64_t partial_sums(std::int64_t blocks, Shape tile) const;
+};
+
+/// Global memory for tiles that are shared. Launches that may overlap each need their own.
+struct ScheduleWorkspace {
+  Value counters = {};      ///< i32*, one for each block. They must start at 0, and are left at 0.
+  Value partial_sums = {};  ///< f32*, aligned to 16 bytes. For `Reduction::atomic` the same holds of these.
+};
+
+/// Counts, in any integer type. Each is below 2^31; their product is not limited to that.
+struct TileGrid {
+  Operand rows;
+  Operand columns;
+  Operand steps;
+  Operand batches = 1;
+};
+
+/// Some of the K steps of one tile. The indices are i32.
+struct TileWork {
+  Value row;
+  Value column;
+  Value batch;
+  Steps steps;
+  Value is_first;  ///< Whether the steps include the tile's first.
+  Value is_last;
+  Value tile;  ///< Its i64 place in the order of tiles.
+};
+
+/// A persistent loop over a grid of tiles, with Stream-K's partition and fix-up. It suits any number of
+/// workers.
+class TileSchedule {
+ public:
+  TileSchedule(const Builder& b, const TileGrid& grid, const SchedulePolicy& policy = {},
+               ScheduleWorkspace workspace = {}, SourceLocation where = here());
+
+  /// Runs `body` for each piece of this worker's share. Specialised warps each call it, and see the same
+  /// pieces.
+  void for_each(const std::function<void(const TileWork&)>& body, SourceLocation where = here()) const;
+
+  /// Runs `body` in just one of the workers that share the tile, with the sums of all of them.
+  void when_complete(const TileWork& work, const RegisterTile& sums,
+                     const std::function<void(const RegisterTile&)>& body,
+                     SourceLocation where = here()) const;
+
+  /// The single step at an i64 index into all tiles' steps, laid end to end.
+  [[nodiscard]] TileWork decode(const Operand& index) const;
+
+ private:
+  [[nodiscard]] TileWork work_on(const Value& tile, const Value& begin, const Value& end) const;
+  // The shared tiles' steps are laid end to end, and cut into `runs_` runs, one for each of the first
+  // workers.
+  [[nodiscard]] Value run_start(const Value& run) const;
+  [[nodiscard]] Value run_holding(const Value& step) const;
+  [[nodiscard]] Value arrives_last(const Team& team, const Value& counter, const Value& others) const;
+
+  Builder b_;
+  SchedulePolicy policy_;
+  ScheduleWorkspace workspace_;
+  Value rows_, columns_, steps_, batches_;
+  Value worker_, workers_;
+  Value whole_tiles_, shared_steps_, runs_;
+};
 
 }  // namespace wavesmith

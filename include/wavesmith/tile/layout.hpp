@@ -1,0 +1,88 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "wavesmith/builder/value.hpp"
+
+namespace WAVESMITH_API wavesmith {
+
+struct Shape {
+  int rows = 0;
+  int columns = 0;
+
+  bool operator==(const Shape&) const = default;
+};
+
+/// An element of a tile. T is `int` on the host, and an i32 `Value` in a kernel.
+template <typename T>
+struct Cell {
+  T row{};
+  T column{};
+};
+
+/// Where an element is kept: which of a thread's values it is, or, with thread 0, its offset in shared
+/// memory.
+template <typename T>
+struct Place {
+  T thread{};
+  T slot{};
+};
+
+enum class Axis : std::uint8_t { row, column };
+
+/// Which place holds each element of a tile. It starts from an atom, in which each bit of the thread and of
+/// the slot stands for a cell, and those of the bits that are set are XORed. The atom is then repeated any
+/// number of times along either axis, so a tile need not be a power of two. docs/tiles.md works through one.
+class Layout {
+ public:
+  /// A single element.
+  Layout() = default;
+  /// The bits come lowest first, and must reach each cell of a rectangle exactly once.
+  Layout(const std::vector<Cell<int>>& thread_bits, const std::vector<Cell<int>>& slot_bits,
+         SourceLocation where = here());
+
+  /// `count` copies side by side along `axis`, held by further slots, or by further threads.
+  [[nodiscard]] Layout repeat_slots(int count, Axis axis) const { return repeat(1, count, axis); }
+  [[nodiscard]] Layout repeat_threads(int count, Axis axis) const { return repeat(0, count, axis); }
+  /// With unused slots at the end, so that later repeats lie `slots` apart.
+  [[nodiscard]] Layout padded_to(int slots) const;
+  [[nodiscard]] Layout transposed() const;
+
+  [[nodiscard]] Shape shape() const { return {cells_[0], cells_[1]}; }
+  [[nodiscard]] int threads() const { return places_[0]; }
+  [[nodiscard]] int slots() const { return places_[1]; }
+  /// Moving by a multiple of this moves every element's place by the same amount.
+  [[nodiscard]] Shape period() const;
+  /// How many adjacent columns lie in adjacent slots, in every aligned group of that many. A power of two.
+  [[nodiscard]] int run() const;
+  /// Whether an element's cell is always the sum of its thread's and its slot's.
+  [[nodiscard]] bool is_separable() const;
+
+  [[nodiscard]] Cell<int> element_at(int thread, int slot) const;
+  [[nodiscard]] Cell<Value> element_at(const Value& thread, const Value& slot) const;
+  [[nodiscard]] Place<int> place_of(int row, int column) const;
+  [[nodiscard]] Place<Value> place_of(const Value& row, const Value& column) const;
+
+ private:
+  using Pair = std::array<int, 2>;
+  using Bits = std::array<std::vector<Pair>, 2>;
+  // One digit, shared by a coordinate of the place and one of the cell. Index 0 is the place's side.
+  struct Repeat {
+    int count;
+    Pair coordinate;
+    Pair weight;
+  };
+
+  [[nodiscard]] Layout repeat(int coordinate, int count, Axis axis) const;
+  template <typename T>
+  std::array<T, 2> map(int from, const std::array<T, 2>& input) const;
+
+  std::array<Bits, 2> atom_;  // From place to cell, and back.
+  std::vector<Repeat> repeats_;
+  Pair places_ = {1, 1};
+  Pair cells_ = {1, 1};
+};
+
+}  // namespace wavesmith

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "wavesmith/tile/matrix_view.hpp"
+
+namespace wavesmith::detail {
+struct LoaderPlan;
+}
+
+namespace WAVESMITH_API wavesmith {
+
+enum class CopyMethod : std::uint8_t {
+  automatic,  ///< Asynchronous where that is at least as wide.
+  registers,  ///< Global memory to registers to shared memory, coalesced.
+  async,      ///< Straight into shared memory. It is an error if the chip or the view does not allow it.
+};
+
+enum class CopyInstruction : std::uint8_t {
+  load,
+  buffer_load,
+  buffer_load_to_lds,
+  global_load_to_lds,
+  copy_async,
+  tma
+};
+
+struct LoaderOptions {
+  CopyMethod method = CopyMethod::automatic;
+  /// The bytes that a thread moves at once. Unset, it is the most that is possible, up to `access.max_bytes`.
+  std::optional<int> width = {};
+  AccessOptions access = {};
+  Team team = {};
+  std::optional<int> swizzle_bytes = {};  ///< As in `SharedFormat`.
+  /// All the blocks of a Hopper cluster want the same tiles, so each loads a part for all. Needs TMA.
+  bool multicast = false;
+};
+
+struct TileStrip;
+
+/// Brings tiles of one shape from a view into shared memory. Elements outside the view, or invalid, arrive as
+/// zero.
+class TileLoader {
+ public:
+  TileLoader(const Builder& b, const MatrixView& view, Shape shape, const LoaderOptions& options = {},
+             SourceLocation where = here());
+
+  [[nodiscard]] CopyInstruction instruction() const;
+  [[nodiscard]] bool is_async() const { return instruction() >= CopyInstruction::buffer_load_to_lds; }
+  /// In bytes. For TMA, that of a row of its box.
+  [[nodiscard]] int width() const;
+  /// What its tiles must be allocated with. `format().bytes()` is the shared memory that one needs.
+  [[nodiscard]] const SharedFormat& format() const;
+
+  // Through registers, in two steps, so that other work can hide the wait.
+  [[nodiscard]] std::vector<Value> fetch(const TileIndex& index, SourceLocation where = here()) const;
+  void commit(const std::vector<Value>& fetched, const SharedTile& to, SourceLocation where = here()) const;
+
+  /// Starts the asynchronous copies. Those of TMA finish on `mbarrier`, which must expect `copied_bytes`;
+  /// `barrier` waits for the others. A `Pipeline` derives all this.
+  void start(const TileIndex& index, const SharedTile& to, const Value& mbarrier = {},
+             SourceLocation where = here()) const;
+  [[nodiscard]] int copied_bytes() const;
+  /// The copy instructions that `start` issues in every wave. Some waves may issue one more.
+  [[nodiscard]] int copies() const;
+
+  /// The tiles of one row, from left to right, or of one column, from the top.
+  [[nodiscard]] TileStrip row(const Operand& index, const Operand& batch = 0) const;
+  [[nodiscard]] TileStrip column(const Operand& index, const Operand& batch = 0) const;
+
+  /// For the library's own layers; the type is not public.
+  [[nodiscard]] const detail::LoaderPlan& plan() const { return *plan_; }
+
+ private:
+  std::shared_ptr<const detail::LoaderPlan> plan_;
+};
+
+/// The tiles that a pipeline takes from one loader, a step at a time.
+struct TileStrip {
+  TileLoader loader;
+  Axis along;  ///< The index that the steps count.
+  Operand fixed;
+  Operand batch;
+};
+
+}  // namespace wavesmith

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "wavesmith/builder/amd.hpp"
+#include "wavesmith/tile/tiles.hpp"
+
+namespace wavesmith::detail {
+struct ViewData;
+}
+
+namespace WAVESMITH_API wavesmith {
+
+struct ElementAddress {
+  Operand offset;  ///< In elements, from the view's pointer. Any integer type.
+  Operand valid = true;
+};
+
+/// What the author knows of a view that is not a tensor parameter. The simulator checks the alignment.
+struct ViewPromises {
+  /// Each aligned group of this many columns is contiguous, and is valid or invalid as a whole.
+  int run = 1;
+  /// Each such group starts at a multiple of this many bytes. 0 promises nothing.
+  int alignment = 0;
+  /// Every valid offset, or for a strided view the row stride, lies in [0, limit]. If that keeps a tile
+  /// within 2 GiB, AMD uses buffer instructions.
+  std::optional<std::int64_t> limit = {};
+};
+
+/// A matrix in global memory. Elements outside it read as zero, and are never written.
+class MatrixView {
+ public:
+  /// Takes the i64 row and column of an element, which may lie outside the matrix.
+  using AddressFunction = std::function<ElementAddress(Value row, Value column)>;
+
+  /// A tensor of two axes, or of three, where the first counts batches.
+  MatrixView(const TensorParam& tensor, SourceLocation where = here());
+  static MatrixView strided(const Value& data, const Operand& rows, const Operand& columns,
+                            const Operand& row_stride, ViewPromises promises = {});
+  /// For gathers, im2col and paged caches.
+  static MatrixView gathered(const Value& data, AddressFunction address, ViewPromises promises = {},
+                             SourceLocation where = here());
+
+  [[nodiscard]] MatrixView transposed() const;
+
+  /// For the library's own layers; the type is not public.
+  [[nodiscard]] const detail::ViewData& data() const { return *data_; }
+
+ private:
+  explicit MatrixView(detail::ViewData data);
+
+  std::shared_ptr<const detail::ViewData> data_;
+};
+
+/// A tile of a view. Rows and columns count whole tiles, in any integer type.
+struct TileIndex {
+  Operand row;
+  Operand column;
+  Operand batch = 0;
+  /// A promise that along this axis the tile lies wholly inside a strided view, which saves the check.
+  std::optional<Axis> inside = {};
+};
+
+struct AccessOptions {
+  /// Caps the bytes that a thread moves in one instruction.
+  int max_bytes = 16;
+  /// For AMD's buffer instructions and copies into LDS.
+  amd::CachePolicy cache = {};
+  /// The offset with which AMD's buffer instructions mask an element. It is also the size that the buffer is
+  /// given.
+  std::uint32_t out_of_range = amd::out_of_range;
+};
+
+/// Between global memory and registers, with the widest vectors that the layout and the view allow.
+/// `load_tile` gives the places of `like`.
+RegisterTile load_tile(const Builder& b, const MatrixView& from, const TileIndex& index,
+                       const RegisterTile& like, AccessOptions options = {}, SourceLocation where = here());
+void store_tile(const Builder& b, const MatrixView& to, const TileIndex& index, const RegisterTile& tile,
+                AccessOptions options = {}, SourceLocation where = here());
+/// One row of the view, repeated down the tile, as for a bias. Here `index.row` counts elements, and must be
+/// inside.
+RegisterTile load_row(const Builder& b, const MatrixView& from, const TileIndex& index,
+                      const RegisterTile& like, SourceLocation where = here());
+
+/// From shared to global memory, coalesced. A barrier must come between the tile's writers and this.
+void store_tile(const Builder& b, const MatrixView& to, const TileIndex& index, const SharedTile& tile,
+                Team team = {}, AccessOptions options = {}, SourceLocation where = here());
+
+}  // namespace wavesmith

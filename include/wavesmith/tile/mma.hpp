@@ -1,0 +1,78 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "wavesmith/tile/tiles.hpp"
+
+namespace WAVESMITH_API wavesmith {
+
+struct MmaShape {
+  int m = 0;
+  int n = 0;
+  int k = 0;
+};
+
+struct MmaOptions {
+  Team team = {};
+  /// How the team's waves divide the tile; for wgmma, its warpgroups. Unset, the division that reads least.
+  std::optional<Shape> waves = {};
+  /// One of `Target::matrix_instructions`. Unset, it is wgmma on Hopper, and on AMD the first that fits.
+  std::optional<MatrixInstruction> instruction = {};
+};
+
+/// The f32 sums of an `Mma`. Like a `Var`, it may be updated in loops and branches.
+class Accumulator {
+ private:
+  friend class Mma;
+  std::vector<Var> fragments_;
+};
+
+/// A team's product of two shared tiles, on the chip's matrix instructions: sums[m, n] += a[m, k] · w[n, k]ᵀ.
+/// Either tile may be stored either way round.
+class Mma {
+ public:
+  /// Operands that are in registers already.
+  struct Fragments {
+    std::vector<Value> a;
+    std::vector<Value> w;
+  };
+
+  Mma(const Builder& b, Scalar input, MmaShape shape, const MmaOptions& options = {},
+      SourceLocation where = here());
+
+  /// Of the sums.
+  [[nodiscard]] const Layout& layout() const { return layout_; }
+
+  [[nodiscard]] Accumulator zeros(SourceLocation where = here()) const;
+  /// With wgmma this only starts the work, and the tiles stay in use until `finish` or a pipeline has waited
+  /// for it.
+  void accumulate(Accumulator& sums, const SharedTile& a, const SharedTile& w,
+                  SourceLocation where = here()) const;
+  [[nodiscard]] RegisterTile finish(Accumulator& sums, SourceLocation where = here()) const;
+
+  // `accumulate` in two halves, for authors who schedule them apart. Not for wgmma, which reads shared memory
+  // itself.
+  [[nodiscard]] Fragments read(const SharedTile& a, const SharedTile& w, SourceLocation where = here()) const;
+  void accumulate(Accumulator& sums, const Fragments& fragments, SourceLocation where = here()) const;
+
+ private:
+  void choose_division(const SourceScope& scope, const MmaOptions& options);
+  void check_tiles(const SourceScope& scope, const SharedTile& a, const SharedTile& w) const;
+  void check_sums(const SourceScope& scope, const Accumulator& sums) const;
+  void start_wgmma(const SourceScope& scope, Accumulator& sums, const SharedTile& a,
+                   const SharedTile& w) const;
+  // How many instructions a wave's part of the tile takes, along M and along N.
+  [[nodiscard]] Shape blocks() const;
+  [[nodiscard]] Cell<Value> wave_corner() const;
+
+  Builder b_;
+  MmaShape shape_;
+  Team team_;
+  bool uses_wgmma_;
+  MatrixInstruction instruction_;
+  Shape waves_;
+  Layout layout_;
+};
+
+}  // namespace wavesmith

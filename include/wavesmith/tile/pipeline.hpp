@@ -1,0 +1,64 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "wavesmith/tile/loader.hpp"
+
+namespace wavesmith::detail {
+class Ring;
+}
+
+namespace WAVESMITH_API wavesmith {
+
+/// From `begin` up to `end`, as i32. It may be empty.
+struct Steps {
+  Operand begin;
+  Operand end;
+};
+
+/// Gets a step's tiles, one from each loader, in their order.
+using StepBody = std::function<void(const std::vector<SharedTile>& tiles)>;
+
+/// A ring of `stages` tiles for each loader, which the whole block both fills and reads, so that later steps
+/// load while one is computed. It derives every wait, barrier and fence. Make it once, outside any loop or
+/// branch; it may then run any number of times. A body may leave wgmma in flight, uncommitted.
+class Pipeline {
+ public:
+  Pipeline(const Builder& b, const std::vector<TileLoader>& loaders, int stages,
+           SourceLocation where = here());
+
+  void run(const Steps& steps, const std::vector<TileStrip>& strips, const StepBody& body,
+           SourceLocation where = here()) const;
+
+  /// For AMD, with three or more stages. The block's two halves run a barrier apart, so that of the two waves
+  /// on a SIMD one is in `read` while the other is in `compute`. Only `read` may touch the tiles.
+  void run_ping_pong(const Steps& steps, const std::vector<TileStrip>& strips, const StepBody& read,
+                     const Builder::Body& compute, SourceLocation where = here()) const;
+
+ private:
+  std::shared_ptr<detail::Ring> ring_;
+};
+
+namespace hopper {
+
+/// The same ring for specialised warps: one thread produces through TMA, and a team consumes. They meet only
+/// on mbarriers, and must run the same steps. Make it outside any loop or branch. In a cluster, the kernel
+/// must end with `cluster_barrier`.
+class SplitPipeline {
+ public:
+  SplitPipeline(const Builder& b, const std::vector<TileLoader>& loaders, int stages, Team consumers,
+                SourceLocation where = here());
+
+  /// For one thread alone.
+  void produce(const Steps& steps, const std::vector<TileStrip>& strips, SourceLocation where = here()) const;
+  void consume(const Steps& steps, const StepBody& body, SourceLocation where = here()) const;
+
+ private:
+  std::shared_ptr<detail::Ring> ring_;
+  Value empty_barriers_;
+  int peers_ = 1;
+};
+
+}  // namespace hopper
+}  // namespace wavesmith

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "wavesmith/builder/builder.hpp"
+#include "wavesmith/tile/layout.hpp"
+
+namespace WAVESMITH_API wavesmith {
+
+/// The threads that do a job together. The default is the whole block.
+struct Team {
+  int first_thread = 0;
+  int threads = 0;  ///< 0 is all the rest.
+  int barrier = 1;  ///< The named barrier on which a part of a block meets, which only Hopper allows.
+
+  [[nodiscard]] int size(const Builder& b, SourceLocation where = here()) const;
+  /// Counted from the team's first.
+  [[nodiscard]] Value thread(const Builder& b, SourceLocation where = here()) const;
+  void sync(const Builder& b, SourceLocation where = here()) const;
+};
+
+/// How a tile lies in shared memory.
+struct SharedFormat {
+  Scalar element = f32;
+  Shape shape;
+  /// Whether each column is contiguous, rather than each row.
+  bool transposed = false;
+  /// 32, 64 or 128 cuts the tile into slabs that wide, and permutes the 16-byte units of each row so that
+  /// columns spread over the banks, as TMA and wgmma do. 0 is plain. Unset, it is the widest that the shape
+  /// allows.
+  std::optional<int> swizzle_bytes = {};
+  /// A gap of 4 bytes after every 12, as gfx950's 12-byte copies leave.
+  bool padded = false;
+
+  [[nodiscard]] Layout layout(SourceLocation where = here()) const;
+  /// Of one tile, up to where the next may start.
+  [[nodiscard]] int bytes(SourceLocation where = here()) const;
+};
+
+class SharedTile {
+ public:
+  /// Allocates `count` tiles, one after another, and is the first.
+  SharedTile(const Builder& b, std::string_view name, const SharedFormat& format, int count = 1,
+             SourceLocation where = here());
+
+  /// With the swizzle made explicit.
+  [[nodiscard]] const SharedFormat& format() const { return format_; }
+  [[nodiscard]] const Layout& layout() const { return layout_; }
+  [[nodiscard]] const Value& base() const { return base_; }
+
+  /// The tile `index` places further on in the allocation.
+  [[nodiscard]] SharedTile stage(const Operand& index) const;
+  /// The same memory, with rows and columns swapped.
+  [[nodiscard]] SharedTile transposed() const;
+  /// A pointer to the element at (row, column) + shift. Pointers that differ only in `shift` share their
+  /// arithmetic.
+  [[nodiscard]] Value at(const Operand& row, const Operand& column, Cell<int> shift = {}) const;
+
+ private:
+  SharedFormat format_;
+  Layout layout_;
+  Value base_;
+};
+
+/// A tile, or some of its slots, spread over the registers of a team.
+struct RegisterTile {
+  Layout layout;
+  Team team;
+  Value values;  ///< A vector: this thread's slots, from `first_slot` on.
+  int first_slot = 0;
+
+  [[nodiscard]] int slots() const { return values.type().length; }
+  /// The same places with other values, such as `tile.with(tile.values * 2.0f)`.
+  [[nodiscard]] RegisterTile with(const Operand& others) const;
+  /// `count` of its slots. Working on a part at a time saves registers.
+  [[nodiscard]] RegisterTile part(int first, int count, SourceLocation where = here()) const;
+};
+
+RegisterTile cast(const RegisterTile& tile, Scalar to, SourceLocation where = here());
+
+}  // namespace wavesmith

@@ -1,0 +1,71 @@
+#pragma once
+
+#include "tile/helpers.hpp"
+#include "wavesmith/tile/matrix_view.hpp"
+
+namespace wavesmith::detail {
+
+// A view as it is stored: if any axis is contiguous, it is the columns. So are the shapes and cells in this
+// file.
+struct ViewData {
+  Value pointer;
+  Value rows, columns, row_stride, column_stride, batch_stride;  // i64. Empty for a gathered view.
+  MatrixView::AddressFunction address;
+  ViewPromises promises;
+  bool transposed = false;  // Whether the author sees it the other way round.
+  std::optional<TensorParam> tensor;
+
+  [[nodiscard]] Scalar element() const { return pointer.type().element; }
+  // Whether a thread may move this many bytes of a tile's row at once.
+  [[nodiscard]] bool allows_width(int bytes, Shape tile) const;
+  [[nodiscard]] bool uses_buffer(const Target& target, Shape tile, const AccessOptions& options) const;
+};
+
+// How threads share a tile in chunks of `length` adjacent columns, a pass at a time.
+struct Chunks {
+  Shape tile;
+  int length;
+  int threads;
+
+  [[nodiscard]] int count() const { return tile.rows * (tile.columns / length); }
+  [[nodiscard]] int passes() const { return static_cast<int>(ceil_div(count(), threads)); }
+  // False for the threads that have nothing to do in a last, partial pass.
+  [[nodiscard]] Value has_chunk(const Value& thread, int pass) const;
+  // The chunk's first element, as a part that depends on the thread and one that does not.
+  [[nodiscard]] std::pair<Cell<Value>, Cell<int>> cell(const Value& thread, int pass) const;
+};
+
+// The widest power of two, up to `most` bytes, that the view and the tile allow, and that leaves no thread
+// idle.
+int coalesced_width(const ViewData& view, Shape tile, int threads, int most);
+void check_options(const SourceScope& scope, const AccessOptions& options, Scalar element);
+
+// Reads and writes the elements of one tile of a view, masking those that are not there.
+class TileAccess {
+ public:
+  struct Element {
+    Value offset;  // u32 bytes into the buffer, already masked; or i64 elements from the pointer.
+    Value valid;
+  };
+
+  TileAccess(const Builder& b, const ViewData& view, Shape tile, const TileIndex& index,
+             const AccessOptions& options);
+
+  [[nodiscard]] Element locate(const Cell<Value>& cell, Cell<int> shift, const Operand& wanted) const;
+  [[nodiscard]] Value load(const Element& element, int length) const;
+  void store(const Element& element, const Value& values) const;
+
+  [[nodiscard]] amd::BufferResource buffer() const { return {base_, options_.out_of_range}; }
+  [[nodiscard]] Value pointer(const Element& element) const { return base_ + element.offset; }
+
+ private:
+  Builder b_;
+  const ViewData& view_;
+  AccessOptions options_;
+  bool uses_buffer_;
+  Cell<Value> origin_;  // i64
+  Cell<Value> inside_;  // How many of the tile's rows and columns the view has. Empty where all are promised.
+  Value base_;
+};
+
+}  // namespace wavesmith::detail

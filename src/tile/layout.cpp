@@ -1,0 +1,176 @@
+#include "wavesmith/tile/layout.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "tile/helpers.hpp"
+
+namespace wavesmith {
+namespace {
+
+constexpr int max_atom_bits = 16;
+constexpr std::int64_t max_extent = 1 << 24;
+
+}  // namespace
+
+Layout::Layout(const std::vector<Cell<int>>& thread_bits, const std::vector<Cell<int>>& slot_bits,
+               SourceLocation where) {
+  const std::size_t bit_count = thread_bits.size() + slot_bits.size();
+  if (bit_count > max_atom_bits)
+    fail(where, "an atom has {} bits at most, not {}.\n  Repeat a smaller one.", max_atom_bits, bit_count);
+  Pair reached = {0, 0};
+  for (int side = 0; side < 2; ++side) {
+    for (const Cell<int>& cell : side == 0 ? thread_bits : slot_bits) {
+      atom_[0][side].push_back({cell.row, cell.column});
+      reached = {reached[0] | cell.row, reached[1] | cell.column};
+    }
+    places_[side] = 1 << atom_[0][side].size();
+  }
+
+  // The inverse is linear too, so it is enough to find the place of each single bit of a cell.
+  std::map<Pair, Pair> places;
+  for (int thread = 0; thread < threads(); ++thread) {
+    for (int slot = 0; slot < slots(); ++slot) places[map<int>(0, {thread, slot})] = {thread, slot};
+  }
+  const std::int64_t area = (reached[0] + 1LL) * (reached[1] + 1LL);
+  if (std::min(reached[0], reached[1]) < 0 || area != 1LL << bit_count || std::ssize(places) != area) {
+    fail(where, "these {} bits do not reach each cell of a rectangle exactly once.", bit_count);
+  }
+  cells_ = {reached[0] + 1, reached[1] + 1};
+  for (int row = 1; row < cells_[0]; row *= 2) atom_[1][0].push_back(places.at({row, 0}));
+  for (int column = 1; column < cells_[1]; column *= 2) atom_[1][1].push_back(places.at({0, column}));
+}
+
+Layout Layout::repeat(int coordinate, int count, Axis axis) const {
+  const int along = static_cast<int>(axis);
+  if (count < 1 || std::int64_t{count} * threads() * slots() > max_extent) {
+    fail("a layout cannot be repeated {} times; it holds 1 to {} elements.", count, max_extent);
+  }
+  Layout result = *this;
+  if (count > 1)
+    result.repeats_.push_back({count, {coordinate, along}, {places_[coordinate], cells_[along]}});
+  result.places_[coordinate] *= count;
+  result.cells_[along] *= count;
+  return result;
+}
+
+Layout Layout::padded_to(int slots) const {
+  if (slots < places_[1] || slots > max_extent / threads())
+    fail("a layout of {} slots cannot be padded to {}.", places_[1], slots);
+  Layout result = *this;
+  result.places_[1] = slots;
+  return result;
+}
+
+Layout Layout::transposed() const {
+  Layout result = *this;
+  for (std::vector<Pair>& bits : result.atom_[0]) {
+    for (Pair& cell : bits) std::swap(cell[0], cell[1]);
+  }
+  std::swap(result.atom_[1][0], result.atom_[1][1]);
+  for (Repeat& digit : result.repeats_) digit.coordinate[1] ^= 1;
+  std::swap(result.cells_[0], result.cells_[1]);
+  return result;
+}
+
+Shape Layout::period() const {
+  Pair period = cells_;
+  for (const Repeat& digit : repeats_) period[digit.coordinate[1]] = digit.weight[1];
+  return {period[0], period[1]};
+}
+
+int Layout::run() const {
+  const auto holds = [&](int run) {
+    if (slots() % run != 0 || cells_[1] % run != 0) return false;
+    for (int slot = 1; slot < run; ++slot) {
+      if (map<int>(0, {0, slot}) != Pair{0, slot}) return false;
+    }
+    // Nothing else may shift a group off its alignment, or reorder it.
+    for (int side = 0; side < 2; ++side) {
+      for (std::size_t bit = 0; bit < atom_[0][side].size(); ++bit) {
+        if ((side == 0 || (1 << bit) >= run) && atom_[0][side][bit][1] % run != 0) return false;
+      }
+    }
+    return std::ranges::all_of(repeats_, [&](const Repeat& digit) {
+      const bool within_group = digit.coordinate == Pair{1, 1} && digit.weight[0] < run;
+      if (within_group)
+        return digit.weight[0] * digit.count % run == 0 || run % (digit.weight[0] * digit.count) == 0;
+      return (digit.coordinate[0] == 0 || digit.weight[0] % run == 0) &&
+             (digit.coordinate[1] == 0 || digit.weight[1] % run == 0);
+    });
+  };
+  int run = 1;
+  while (run < 16 && holds(2 * run)) run *= 2;
+  return run;
+}
+
+bool Layout::is_separable() const {
+  std::array<Pair, 2> reached{};
+  for (int side = 0; side < 2; ++side) {
+    for (const Pair& cell : atom_[0][side])
+      reached[side] = {reached[side][0] | cell[0], reached[side][1] | cell[1]};
+  }
+  return (reached[0][0] & reached[1][0]) == 0 && (reached[0][1] & reached[1][1]) == 0;
+}
+
+// `from` is 0 to go from a place to its cell, and 1 to go back.
+template <typename T>
+std::array<T, 2> Layout::map(int from, const std::array<T, 2>& input) const {
+  const T zero = detail::number_like(input[0], 0);
+  std::array<T, 2> output = {zero, zero};
+  for (int out = 0; out < 2; ++out) {
+    for (int in = 0; in < 2; ++in) {
+      // Bits that move by the same distance go together, in one mask and one shift.
+      std::array<int, 64> masks{};
+      const std::vector<Pair>& bits = atom_[from][in];
+      for (int bit = 0; bit < std::ssize(bits); ++bit) {
+        for (auto targets = static_cast<unsigned>(bits[bit][out]); targets != 0; targets &= targets - 1) {
+          masks.at(32 + std::countr_zero(targets) - bit) |= 1 << bit;
+        }
+      }
+      for (int distance = -max_atom_bits; distance < 32; ++distance) {
+        const int mask = masks.at(32 + distance);
+        if (mask != 0)
+          output[out] =
+              output[out] ^ (distance < 0 ? (input[in] & mask) >> -distance : (input[in] & mask) << distance);
+      }
+    }
+  }
+  const int to = 1 - from;
+  for (auto digit = repeats_.begin(); digit != repeats_.end(); ++digit) {
+    // The digit is cut out by the weight of the next one, which padding may have made larger than its own
+    // range.
+    const auto next = std::find_if(digit + 1, repeats_.end(), [&](const Repeat& other) {
+      return other.coordinate[from] == digit->coordinate[from];
+    });
+    const T& whole = input[digit->coordinate[from]];
+    const T value = detail::quotient(
+        next == repeats_.end() ? whole : detail::remainder(whole, next->weight[from]), digit->weight[from]);
+    output[digit->coordinate[to]] = output[digit->coordinate[to]] + value * digit->weight[to];
+  }
+  return output;
+}
+
+Cell<int> Layout::element_at(int thread, int slot) const {
+  const auto [row, column] = map<int>(0, {thread, slot});
+  return {row, column};
+}
+
+Cell<Value> Layout::element_at(const Value& thread, const Value& slot) const {
+  const SourceScope scope(detail::builder_of(thread), detail::Recorder::line_of(thread));
+  const auto [row, column] = map<Value>(0, {thread, slot});
+  return {row, column};
+}
+
+Place<int> Layout::place_of(int row, int column) const {
+  const auto [thread, slot] = map<int>(1, {row, column});
+  return {thread, slot};
+}
+
+Place<Value> Layout::place_of(const Value& row, const Value& column) const {
+  const SourceScope scope(detail::builder_of(row), detail::Recorder::line_of(row));
+  const auto [thread, slot] = map<Value>(1, {row, column});
+  return {thread, slot};
+}
+
+}  // namespace wavesmith

@@ -1,0 +1,174 @@
+#include "wavesmith/tile/loader.hpp"
+
+#include "tile/loader_plan.hpp"
+#include "wavesmith/builder/wave.hpp"
+
+namespace wavesmith {
+
+using namespace detail;
+
+namespace {
+
+// Loaders unroll their passes, so a tile for too few threads would make a kernel that never compiles.
+constexpr int max_passes = 512;
+
+void check_tile(const SourceScope& scope, const LoaderPlan& plan, const SharedTile& tile) {
+  require(scope, same_format(tile.format(), plan.format),
+          "this loader fills tiles of {}, not {}.\n  Allocate them with its `format()`.",
+          describe(plan.format), describe(tile.format()));
+}
+
+void when_wanted(const Builder& b, const Value& wanted, const Builder::Body& body) {
+  if (known_integer(wanted) == 1) return body();
+  b.when(wanted, body);
+}
+
+// An AMD copy fills LDS in the order of the lanes, so each lane works out which element belongs at its place.
+// That is how the swizzle comes to be applied on the side of the source.
+void copy_to_lds(const LoaderPlan& plan, const TileAccess& access, const SharedTile& tile) {
+  const Builder& b = plan.b;
+  const Chunks chunks = plan.chunks();
+  const int lane_slots = (plan.width == 4 ? 4 : 16) / byte_size(plan.format.element);
+  const Value thread = plan.options.team.thread(b);
+  const Value wave_base = tile.base() + uniform(thread & -b.target().wave_size) * lane_slots;
+  for (int pass = 0; pass < chunks.passes(); ++pass) {
+    const int first_slot = pass * chunks.threads * lane_slots;
+    const Cell<Value> cell = tile.layout().element_at(b.constant(i32, 0), thread * lane_slots + first_slot);
+    const TileAccess::Element element = access.locate(cell, {}, true);
+    // Lanes past the tile must be switched off: a masked lane that is active writes zeros.
+    when_wanted(b, chunks.has_chunk(thread, pass), [&] {
+      if (plan.instruction == CopyInstruction::buffer_load_to_lds) {
+        return amd::buffer_load_to_lds(wave_base + first_slot, access.buffer(), element.offset, plan.width,
+                                       plan.options.access.cache);
+      }
+      // Switching an invalid lane off would leave old data, and could skip the instruction and upset the wait
+      // counts.
+      const Value source =
+          select(element.valid, access.pointer(element), amd::zero_bytes(b, plan.format.element));
+      amd::global_load_to_lds(wave_base + first_slot, source, plan.width, plan.options.access.cache);
+    });
+  }
+}
+
+void copy_async(const LoaderPlan& plan, const TileAccess& access, const SharedTile& tile) {
+  const Chunks chunks = plan.chunks();
+  const Value thread = plan.options.team.thread(plan.b);
+  for (int pass = 0; pass < chunks.passes(); ++pass) {
+    const auto [cell, shift] = chunks.cell(thread, pass);
+    const TileAccess::Element element = access.locate(cell, shift, true);
+    const Value to = tile.at(cell.row, cell.column, shift);
+    when_wanted(plan.b, chunks.has_chunk(thread, pass),
+                [&] { hopper::copy_async(to, access.pointer(element), plan.width, element.valid); });
+  }
+}
+
+}  // namespace
+
+void detail::issue_tma(const LoaderPlan& plan, const TileIndex& index, const SharedTile& to,
+                       const Value& mbarrier) {
+  const Builder& b = plan.b;
+  const ViewData& view = plan.view.data();
+  const TensorFormat& format = view.tensor.value().format;
+  const SharedTile tile = as_stored(to);
+  const int sharers = plan.options.multicast ? b.options().cluster : 1;
+  const int own_rows = plan.stored.rows / sharers;
+  const Value first_row = sharers > 1 ? hopper::cluster_rank(b) * own_rows : b.constant(i32, 0);
+  const Cell<Value> tiles =
+      flipped(Cell<Value>{integer(b, index.row, i32), integer(b, index.column, i32)}, view.transposed);
+  const int box_columns = plan.width / byte_size(format.element);
+  for (int column = 0; column < plan.stored.columns; column += box_columns) {
+    for (int row = 0; row < own_rows; row += plan.box_rows) {
+      const Cell<Value> corner = flipped(Cell<Value>{tiles.row * plan.stored.rows + first_row + row,
+                                                     tiles.column * plan.stored.columns + column},
+                                         format.contiguous_axis == format.rank - 2);
+      std::vector<Operand> coordinates = {corner.row, corner.column};
+      if (format.rank == 3) coordinates.insert(coordinates.begin(), integer(b, index.batch, i32));
+      // TMA applies the swizzle itself.
+      const Value place = tile.base() + (first_row + row) * box_columns + column * plan.stored.rows;
+      hopper::tma_load(place, plan.map, coordinates, mbarrier, sharers > 1 ? (1 << sharers) - 1 : 0);
+    }
+  }
+}
+
+TileLoader::TileLoader(const Builder& b, const MatrixView& view, Shape shape, const LoaderOptions& options,
+                       SourceLocation where) {
+  const SourceScope scope(b, where);
+  plan_ = std::make_shared<const LoaderPlan>(plan_loader(b, scope, view, shape, options));
+  require(scope, instruction() == CopyInstruction::tma || plan_->chunks().passes() <= max_passes,
+          "a tile of {}×{} takes {} loads of {} bytes in each thread, and the limit is {}.\n  Use more "
+          "threads, or a smaller tile.",
+          shape.rows, shape.columns, plan_->chunks().passes(), width(), max_passes);
+}
+
+CopyInstruction TileLoader::instruction() const { return plan_->instruction; }
+int TileLoader::width() const { return plan_->width; }
+const SharedFormat& TileLoader::format() const { return plan_->format; }
+int TileLoader::copied_bytes() const {
+  return plan_->stored.rows * plan_->stored.columns * byte_size(format().element);
+}
+
+int TileLoader::copies() const {
+  return is_async() && instruction() != CopyInstruction::tma
+             ? plan_->chunks().count() / plan_->chunks().threads
+             : 0;
+}
+
+std::vector<Value> TileLoader::fetch(const TileIndex& index, SourceLocation where) const {
+  const Builder& b = plan_->b;
+  const SourceScope scope(b, where);
+  require(scope, !is_async(),
+          "this loader copies asynchronously, so it has nothing to fetch.\n  Use `start`, or set `method` to "
+          "`registers`.");
+  const TileAccess access(b, plan_->view.data(), plan_->stored, index, plan_->options.access);
+  const Chunks chunks = plan_->chunks();
+  const Value thread = plan_->options.team.thread(b);
+  std::vector<Value> fetched;
+  for (int pass = 0; pass < chunks.passes(); ++pass) {
+    const auto [cell, shift] = chunks.cell(thread, pass);
+    fetched.push_back(access.load(access.locate(cell, shift, chunks.has_chunk(thread, pass)), chunks.length));
+  }
+  return fetched;
+}
+
+void TileLoader::commit(const std::vector<Value>& fetched, const SharedTile& to, SourceLocation where) const {
+  const Builder& b = plan_->b;
+  const SourceScope scope(b, where);
+  check_tile(scope, *plan_, to);
+  const Chunks chunks = plan_->chunks();
+  require(scope,
+          !is_async() && std::ssize(fetched) == chunks.passes() &&
+              fetched[0].type() == vector_of(format().element, chunks.length),
+          "`commit` takes what the same loader's `fetch` gave.");
+  const SharedTile tile = as_stored(to);
+  const Value thread = plan_->options.team.thread(b);
+  for (int pass = 0; pass < chunks.passes(); ++pass) {
+    const auto [cell, shift] = chunks.cell(thread, pass);
+    b.store_if(chunks.has_chunk(thread, pass), tile.at(cell.row, cell.column, shift), fetched[pass]);
+  }
+}
+
+void TileLoader::start(const TileIndex& index, const SharedTile& to, const Value& mbarrier,
+                       SourceLocation where) const {
+  const Builder& b = plan_->b;
+  const SourceScope scope(b, where);
+  require(scope, is_async(),
+          "this loader goes through registers.\n  Use `fetch` and `commit`, or set `method` to `async`.");
+  check_tile(scope, *plan_, to);
+  if (instruction() == CopyInstruction::tma) {
+    require(scope, !mbarrier.empty(),
+            "this loader uses TMA, so `start` needs an mbarrier.\n  Use a `Pipeline`, or set `width` for "
+            "cp.async.");
+    return b.when(plan_->options.team.thread(b) == 0, [&] { issue_tma(*plan_, index, to, mbarrier); });
+  }
+  const TileAccess access(b, plan_->view.data(), plan_->stored, index, plan_->options.access);
+  (b.target().is_amd() ? copy_to_lds : copy_async)(*plan_, access, as_stored(to));
+}
+
+TileStrip TileLoader::row(const Operand& index, const Operand& batch) const {
+  return {*this, Axis::column, index, batch};
+}
+TileStrip TileLoader::column(const Operand& index, const Operand& batch) const {
+  return {*this, Axis::row, index, batch};
+}
+
+}  // namespace wavesmith

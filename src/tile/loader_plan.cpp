@@ -1,0 +1,125 @@
+// Chooses a loader's instruction, width and shared format.
+#include "tile/loader_plan.hpp"
+
+#include <algorithm>
+
+namespace wavesmith::detail {
+namespace {
+
+constexpr int max_box_side = 256;
+
+// The rows of a TMA box, or 0 if TMA cannot load this tile.
+int tma_box_rows(const LoaderPlan& plan) {
+  const ViewData& view = plan.view.data();
+  const LoaderOptions& options = plan.options;
+  const bool tensor_suits =
+      view.tensor && view.tensor->format.alignment >= 16 && known_integer(view.column_stride) == 1;
+  if (plan.b.target().is_amd() || !tensor_suits || options.width || options.access.max_bytes < 16) return 0;
+  const int swizzle = plan.format.swizzle_bytes.value_or(0);
+  const int row_bytes = swizzle > 0 ? swizzle : plan.stored.columns * byte_size(view.element());
+  if (row_bytes % 16 != 0 || (swizzle == 0 && plan.stored.columns > max_box_side)) return 0;
+  const int sharers = options.multicast ? plan.b.options().cluster : 1;
+  for (int rows = std::min(plan.stored.rows / sharers, max_box_side); rows > 0; --rows) {
+    // Each box must start on a boundary of 128 bytes.
+    if (plan.stored.rows % (rows * sharers) == 0 && (rows == plan.stored.rows || rows * row_bytes % 128 == 0))
+      return rows;
+  }
+  return 0;
+}
+
+void plan_tma(LoaderPlan& plan) {
+  const TensorParam& tensor = plan.view.data().tensor.value();
+  const int size = byte_size(plan.format.element);
+  const int swizzle = plan.format.swizzle_bytes.value_or(0);
+  plan.instruction = CopyInstruction::tma;
+  plan.width = swizzle > 0 ? swizzle : plan.stored.columns * size;
+  const int rank = tensor.format.rank;
+  const Shape sides =
+      flipped(Shape{plan.box_rows, plan.width / size}, tensor.format.contiguous_axis == rank - 2);
+  std::vector<int> box(rank - 2, 1);
+  box.insert(box.end(), {sides.rows, sides.columns});
+  plan.map = hopper::tensor_map(tensor, box, swizzle);
+}
+
+// The widest asynchronous copy that is possible, or 0.
+int async_width(const LoaderPlan& plan) {
+  const LoaderOptions& options = plan.options;
+  int widest = 0;
+  for (const int bytes : plan.b.target().async_copy_bytes) {
+    const bool swizzle_allows = bytes != 12 || options.swizzle_bytes.value_or(0) == 0;
+    if (bytes <= options.access.max_bytes && bytes == options.width.value_or(bytes) && swizzle_allows &&
+        plan.view.data().allows_width(bytes, plan.stored)) {
+      widest = bytes;
+    }
+  }
+  return widest;
+}
+
+[[noreturn]] void refuse(const SourceScope& scope, const LoaderPlan& plan, const std::string& what) {
+  const ViewPromises& promises = plan.view.data().promises;
+  scope.fail(fmt::format(
+      "{} is not possible: the tile's rows are {} {}, and the view promises runs of {} aligned to {} bytes.\n"
+      "  Promise more, or leave `method` and `width` unset and the loader picks them.",
+      what, plan.stored.columns, name_of(plan.format.element), promises.run, promises.alignment));
+}
+
+void plan_async(const SourceScope& scope, LoaderPlan& plan) {
+  const Target& target = plan.b.target();
+  const std::optional<int> asked = plan.options.width;
+  require(scope, !asked || std::ranges::count(target.async_copy_bytes, *asked) > 0,
+          "{} has no {}-byte copy into shared memory; it copies {} bytes a lane.\n  Leave `width` unset and "
+          "the loader picks one.",
+          target.name, asked.value_or(0), joined(target.async_copy_bytes));
+  plan.width = async_width(plan);
+  if (plan.width == 0)
+    refuse(scope, plan, fmt::format("an asynchronous copy of {} bytes", asked.value_or(4)));
+  if (plan.width == 12)
+    plan.format = {plan.format.element, plan.format.shape, plan.format.transposed, 0, true};
+  const bool buffer = plan.view.data().uses_buffer(target, plan.stored, plan.options.access);
+  const CopyInstruction on_amd =
+      buffer ? CopyInstruction::buffer_load_to_lds : CopyInstruction::global_load_to_lds;
+  plan.instruction = target.is_amd() ? on_amd : CopyInstruction::copy_async;
+}
+
+void plan_registers(const SourceScope& scope, LoaderPlan& plan, int widest) {
+  const ViewData& view = plan.view.data();
+  plan.width = plan.options.width.value_or(widest);
+  if (!is_power_of_two(plan.width) || plan.width > 16 || !view.allows_width(plan.width, plan.stored)) {
+    refuse(scope, plan, fmt::format("a load of {} bytes", plan.width));
+  }
+  plan.instruction = view.uses_buffer(plan.b.target(), plan.stored, plan.options.access)
+                         ? CopyInstruction::buffer_load
+                         : CopyInstruction::load;
+}
+
+}  // namespace
+
+LoaderPlan plan_loader(const Builder& b, const SourceScope& scope, const MatrixView& view, Shape shape,
+                       const LoaderOptions& options) {
+  const ViewData& data = view.data();
+  check_options(scope, options.access, data.element());
+  LoaderPlan plan{b, view, options, flipped(shape, data.transposed)};
+  plan.format = resolved({data.element(), shape, data.transposed, options.swizzle_bytes}, blamed(b, {}));
+
+  plan.box_rows = options.method == CopyMethod::registers ? 0 : tma_box_rows(plan);
+  require(scope, plan.box_rows > 0 || !options.multicast,
+          "multicast needs TMA: sm_90a, a tensor parameter aligned to 16 bytes, and a tile whose {} rows "
+          "divide among the cluster.",
+          plan.stored.rows);
+  const int through_registers =
+      coalesced_width(data, plan.stored, options.team.size(b), options.access.max_bytes);
+  // A 12-byte copy pads the tile, which only an author who asks for asynchronous copies expects.
+  const bool prefers_async = async_width(plan) >= options.width.value_or(through_registers) &&
+                             (async_width(plan) != 12 || options.width);
+  if (plan.box_rows > 0) {
+    plan_tma(plan);
+  } else if (options.method == CopyMethod::async ||
+             (options.method == CopyMethod::automatic && prefers_async && async_width(plan) > 0)) {
+    plan_async(scope, plan);
+  } else {
+    plan_registers(scope, plan, through_registers);
+  }
+  return plan;
+}
+
+}  // namespace wavesmith::detail

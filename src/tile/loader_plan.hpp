@@ -1,0 +1,32 @@
+#pragma once
+
+#include "tile/global_access.hpp"
+#include "wavesmith/builder/hopper.hpp"
+#include "wavesmith/tile/loader.hpp"
+
+namespace wavesmith::detail {
+
+// What a loader decided when it was made.
+struct LoaderPlan {
+  Builder b;
+  MatrixView view;
+  LoaderOptions options;
+  Shape stored;  // The tile, the way round that the view stores it.
+  CopyInstruction instruction = CopyInstruction::load;
+  int width = 0;
+  SharedFormat format = {};
+  hopper::TensorMap map = {};
+  int box_rows = 0;
+
+  [[nodiscard]] Chunks chunks() const {
+    return {stored, width / byte_size(format.element), options.team.size(b)};
+  }
+};
+
+LoaderPlan plan_loader(const Builder& b, const SourceScope& scope, const MatrixView& view, Shape shape,
+                       const LoaderOptions& options);
+
+// The TMA copies of one tile, issued by the calling thread.
+void issue_tma(const LoaderPlan& plan, const TileIndex& index, const SharedTile& to, const Value& mbarrier);
+
+}  // namespace wavesmith::detail

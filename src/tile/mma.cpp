@@ -1,0 +1,270 @@
+#include "wavesmith/tile/mma.hpp"
+
+#include <algorithm>
+
+#include "tile/helpers.hpp"
+#include "tile/operand_layouts.hpp"
+#include "wavesmith/builder/hopper.hpp"
+#include "wavesmith/builder/wave.hpp"
+#include "wavesmith/tile/operand_reader.hpp"
+
+namespace wavesmith {
+
+using namespace detail;
+
+namespace {
+
+constexpr int warpgroup_threads = 128;
+constexpr int wgmma_rows = 64;
+constexpr int max_sums_per_thread = 256;
+
+// AMD is given the operands swapped, which transposes the result: a lane then holds runs of four columns, and
+// can store them as one vector.
+Layout mfma_sums_layout(int size) {
+  return Layout()
+      .repeat_slots(4, Axis::column)
+      .repeat_threads(size, Axis::row)
+      .repeat_threads(64 / size, Axis::column)
+      .repeat_slots(size * size / 256, Axis::column);
+}
+
+std::vector<Value> values_of(const std::vector<Var>& variables) {
+  return {variables.begin(), variables.end()};
+}
+
+// The descriptor of the operand at row `first_row` + `corner.row`, column `corner.column`.
+Value descriptor(const SharedTile& tile, const Value& first_row, Cell<int> corner) {
+  const SharedFormat& format = tile.format();
+  const int swizzle = format.swizzle_bytes.value_or(0);
+  const int slab_bytes = swizzle * format.shape.columns;
+  const Value start = hopper::matrix_descriptor(tile.at(first_row, 0),
+                                                {swizzle, format.transposed ? slab_bytes : 16, 8 * swizzle});
+  // The address field counts 16 bytes and never carries, so the low word alone moves on.
+  const Value words = bitcast(start, vector_of(u32, 2));
+  const int distance =
+      tile.layout().place_of(corner.row, corner.column).slot * byte_size(format.element) / 16;
+  return bitcast(concat({words[0] + distance, words[1]}), u64);
+}
+
+}  // namespace
+
+Mma::Mma(const Builder& b, Scalar input, MmaShape shape, const MmaOptions& options, SourceLocation where)
+    : b_(b),
+      shape_(shape),
+      team_(options.team),
+      uses_wgmma_(!b.target().is_amd() && !options.instruction),
+      instruction_{.input = input} {
+  const SourceScope scope(b, where);
+  require(scope, std::min({shape.m, shape.n, shape.k}) > 0 && std::max({shape.m, shape.n, shape.k}) <= 4096,
+          "the sides of a tile are 1 to 4096, not {}×{}×{}.", shape.m, shape.n, shape.k);
+  choose_division(scope, options);
+  const Shape count = blocks();
+  if (uses_wgmma_) {
+    layout_ = hopper_fragment_layout(16, instruction_.n).repeat_threads(4, Axis::row);
+  } else {
+    layout_ = b.target().is_amd() ? mfma_sums_layout(instruction_.m)
+                                  : hopper_fragment_layout(instruction_.m, instruction_.n);
+  }
+  layout_ = layout_.repeat_slots(count.columns, Axis::column)
+                .repeat_slots(count.rows, Axis::row)
+                .repeat_threads(waves_.columns, Axis::column)
+                .repeat_threads(waves_.rows, Axis::row);
+  require(scope, layout_.slots() <= max_sums_per_thread,
+          "a {}×{} tile gives each of {} threads {} sums, and the limit is {}.\n  Use more threads, or a "
+          "smaller tile.",
+          shape.m, shape.n, layout_.threads(), layout_.slots(), max_sums_per_thread);
+}
+
+void Mma::choose_division(const SourceScope& scope, const MmaOptions& options) {
+  const Target& target = b_.target();
+  const Scalar input = instruction_.input;
+  const int unit = uses_wgmma_ ? warpgroup_threads : target.wave_size;
+  require(scope, team_.first_thread % unit == 0 && team_.size(b_) % unit == 0,
+          "matrix instructions on {} need whole groups of {} threads, and the team has {} from thread {}.",
+          target.name, unit, team_.size(b_), team_.first_thread);
+  require(scope, !is_fp8(input) || input == target.native_e4m3 || input == target.native_e5m2,
+          "{} cannot multiply {}; its fp8 formats are {} and {}.\n  The two families give the same bytes "
+          "different values, so convert the data.",
+          target.name, name_of(input), name_of(target.native_e4m3), name_of(target.native_e5m2));
+  std::vector<MatrixInstruction> candidates = target.matrix_instructions;
+  if (uses_wgmma_ && (input == f16 || input == bf16 || is_fp8(input)))
+    candidates = {{wgmma_rows, 8, 32 / byte_size(input), input}};
+  std::erase_if(candidates, [&](const MatrixInstruction& candidate) {
+    return candidate.input != input || candidate != options.instruction.value_or(candidate);
+  });
+  require(scope, !candidates.empty(),
+          "{} has no {}matrix instruction for {}.\n  See `Target::matrix_instructions`.", target.name,
+          options.instruction ? "such " : "", name_of(input));
+
+  const int count = team_.size(b_) / unit;
+  for (const MatrixInstruction& candidate : candidates) {
+    std::optional<int> least_read;
+    for (int down = count; down >= 1 && shape_.k % candidate.k == 0; --down) {
+      const Shape waves{down, count / down};
+      if (count % down != 0 || waves != options.waves.value_or(waves) ||
+          shape_.m % (waves.rows * candidate.m) != 0 || shape_.n % (waves.columns * candidate.n) != 0) {
+        continue;
+      }
+      const Shape part{shape_.m / waves.rows, shape_.n / waves.columns};
+      if (uses_wgmma_ && part.columns > 256) continue;
+      // wgmma reads all of B again for every 64 rows.
+      const int read = part.rows + part.columns * (uses_wgmma_ ? part.rows / wgmma_rows : 1);
+      if (least_read && read >= *least_read) continue;
+      least_read = read;
+      waves_ = waves;
+      instruction_ = {candidate.m, uses_wgmma_ ? part.columns : candidate.n, candidate.k, input};
+    }
+    if (least_read) return;
+  }
+  scope.fail(fmt::format(
+      "{} groups of {} threads cannot divide a {}×{}×{} tile into instructions of {}.\n  Change the tile, "
+      "`threads` or `waves`.",
+      count, unit, shape_.m, shape_.n, shape_.k, joined(candidates, [](const MatrixInstruction& entry) {
+        return fmt::format("{}×{}×{}", entry.m, entry.n, entry.k);
+      })));
+}
+
+Shape Mma::blocks() const {
+  return {shape_.m / waves_.rows / instruction_.m, shape_.n / waves_.columns / instruction_.n};
+}
+
+Cell<Value> Mma::wave_corner() const {
+  // A descriptor must be known to be uniform, or ptxas computes it in every lane.
+  const Value wave = uses_wgmma_ ? uniform(quotient(team_.thread(b_), warpgroup_threads))
+                                 : quotient(team_.thread(b_), b_.target().wave_size);
+  const auto along = [&](const Value& index, int count, int size) {
+    return count == 1 ? b_.constant(i32, 0) : index * (size / count);
+  };
+  return {along(quotient(wave, waves_.columns), waves_.rows, shape_.m),
+          along(remainder(wave, waves_.columns), waves_.columns, shape_.n)};
+}
+
+Accumulator Mma::zeros(SourceLocation where) const {
+  const SourceScope scope(b_, where);
+  const int count = blocks().rows * blocks().columns;
+  std::vector<Value> fragments(count, b_.constant(vector_of(f32, layout_.slots() / count), 0));
+  // Pinned here, the zeros cannot be set on a path that ptxas takes to be in the middle of a wgmma group.
+  if (uses_wgmma_) fragments = hopper::wgmma_fence(b_, fragments);
+  Accumulator sums;
+  for (const Value& fragment : fragments) sums.fragments_.push_back(b_.var(fragment));
+  return sums;
+}
+
+void Mma::check_tiles(const SourceScope& scope, const SharedTile& a, const SharedTile& w) const {
+  const auto suits = [&](const SharedTile& tile, int rows) {
+    return tile.format().element == instruction_.input && tile.format().shape == Shape{rows, shape_.k};
+  };
+  require(scope, suits(a, shape_.m) && suits(w, shape_.n),
+          "this product takes {} tiles of {}×{} and {}×{}, not {} and {}.\n  The columns of both count K; "
+          "`transposed()` swaps a tile's axes.",
+          name_of(instruction_.input), shape_.m, shape_.k, shape_.n, shape_.k, describe(a.format()),
+          describe(w.format()));
+}
+
+void Mma::check_sums(const SourceScope& scope, const Accumulator& sums) const {
+  require(scope, std::ssize(sums.fragments_) == std::int64_t{blocks().rows} * blocks().columns,
+          "the accumulator must come from this `Mma`'s `zeros`.");
+}
+
+void Mma::start_wgmma(const SourceScope& scope, Accumulator& sums, const SharedTile& a,
+                      const SharedTile& w) const {
+  for (const auto& [tile, step, whole] :
+       {std::tuple(&a, wgmma_rows, shape_.m), std::tuple(&w, instruction_.n, shape_.n)}) {
+    const SharedFormat& format = tile->format();
+    const int swizzle = format.swizzle_bytes.value_or(0);
+    require(scope,
+            swizzle > 0 &&
+                (!format.transposed || step == whole || step * byte_size(format.element) % swizzle == 0),
+            "wgmma cannot read parts of {} rows from a tile of {}.\n  The tile needs a swizzle, and if "
+            "transposed, one that divides a part.",
+            step, describe(format));
+  }
+  const Cell<Value> corner = wave_corner();
+  std::vector<Value> fragments = hopper::wgmma_fence(b_, values_of(sums.fragments_));
+  for (int k = 0; k < shape_.k; k += instruction_.k) {
+    for (int i = 0; i < blocks().rows; ++i) {
+      fragments[i] = hopper::wgmma(fragments[i], descriptor(a, corner.row, {i * wgmma_rows, k}),
+                                   descriptor(w, corner.column, {0, k}),
+                                   {instruction_.input, a.format().transposed, w.format().transposed});
+    }
+  }
+  std::ranges::copy(fragments, sums.fragments_.begin());
+}
+
+void Mma::accumulate(Accumulator& sums, const SharedTile& a, const SharedTile& w,
+                     SourceLocation where) const {
+  const SourceScope scope(b_, where);
+  if (!uses_wgmma_) return accumulate(sums, read(a, w));
+  check_tiles(scope, a, w);
+  check_sums(scope, sums);
+  start_wgmma(scope, sums, a, w);
+}
+
+Mma::Fragments Mma::read(const SharedTile& a, const SharedTile& w, SourceLocation where) const {
+  const SourceScope scope(b_, where);
+  require(scope, !uses_wgmma_,
+          "wgmma reads shared memory itself.\n  Pass the tiles to `accumulate`, or choose an `instruction`.");
+  check_tiles(scope, a, w);
+  const Target& target = b_.target();
+  // Any order of K gives the same sum, if both operands have it. So where an MFMA takes only 8 bytes from a
+  // lane, one read of 16 serves two of them.
+  const int length = instruction_.m * instruction_.k / target.wave_size;
+  const int paired =
+      target.is_amd() && length * byte_size(instruction_.input) == 8 && shape_.k % (2 * instruction_.k) == 0
+          ? 2
+          : 1;
+  const auto read_side = [&](const SharedTile& tile, MatrixSide side, const Value& first_row, int count) {
+    const Layout operand = paired == 2
+                               ? mfma_operand_layout(instruction_.m, 2 * instruction_.k, instruction_.input)
+                               : operand_layout(target, instruction_, side);
+    const OperandReader reader(target, operand, tile.format(), where);
+    const int part = operand.slots() / paired;
+    std::vector<Value> fragments(static_cast<std::size_t>(count) * shape_.k / instruction_.k);
+    for (int step = 0; step < shape_.k / instruction_.k; step += paired) {
+      for (int i = 0; i < count; ++i) {
+        const Value values =
+            reader.read(b_, tile, first_row, {i * operand.shape().rows, step * instruction_.k});
+        for (int half = 0; half < paired; ++half)
+          fragments[(step + half) * count + i] = slice(values, half * part, part);
+      }
+    }
+    return fragments;
+  };
+  const Cell<Value> corner = wave_corner();
+  return {read_side(a, MatrixSide::a, corner.row, blocks().rows),
+          read_side(w, MatrixSide::b, corner.column, blocks().columns)};
+}
+
+void Mma::accumulate(Accumulator& sums, const Fragments& fragments, SourceLocation where) const {
+  const SourceScope scope(b_, where);
+  const Shape count = blocks();
+  const int steps = shape_.k / instruction_.k;
+  check_sums(scope, sums);
+  require(scope,
+          std::ssize(fragments.a) == std::int64_t{steps} * count.rows &&
+              std::ssize(fragments.w) == std::int64_t{steps} * count.columns,
+          "the fragments must come from this `Mma`'s `read`.");
+  for (int step = 0; step < steps; ++step) {
+    for (int i = 0; i < count.rows; ++i) {
+      for (int j = 0; j < count.columns; ++j) {
+        const Value& a = fragments.a[step * count.rows + i];
+        const Value& w = fragments.w[step * count.columns + j];
+        Var& fragment = sums.fragments_[i * count.columns + j];
+        fragment =
+            b_.target().is_amd() ? mma(instruction_, w, a, fragment) : mma(instruction_, a, w, fragment);
+      }
+    }
+  }
+}
+
+RegisterTile Mma::finish(Accumulator& sums, SourceLocation where) const {
+  const SourceScope scope(b_, where);
+  check_sums(scope, sums);
+  if (uses_wgmma_) {
+    hopper::wgmma_commit(b_);
+    std::ranges::copy(hopper::wgmma_wait(b_, 0, values_of(sums.fragments_)), sums.fragments_.begin());
+  }
+  return {layout_, team_, concat(values_of(sums.fragments_))};
+}
+
+}  // namespace wavesmith

@@ -1,0 +1,138 @@
+#include "wavesmith/tile/operand_reader.hpp"
+
+#include <algorithm>
+
+#include "tile/helpers.hpp"
+#include "tile/operand_layouts.hpp"
+#include "wavesmith/builder/amd.hpp"
+#include "wavesmith/builder/hopper.hpp"
+
+namespace wavesmith {
+
+using namespace detail;
+
+Layout detail::mfma_operand_layout(int size, int depth, Scalar input) {
+  // A lane holds 16 bytes in a row at most. The lanes cover the rows, then move along K.
+  const int length = size * depth / 64;
+  const int run = std::min(length, 16 / byte_size(input));
+  return Layout()
+      .repeat_slots(run, Axis::column)
+      .repeat_threads(size, Axis::row)
+      .repeat_threads(64 / size, Axis::column)
+      .repeat_slots(length / run, Axis::column);
+}
+
+Layout detail::hopper_fragment_layout(int rows, int columns) {
+  return Layout()
+      .repeat_slots(2, Axis::column)
+      .repeat_threads(4, Axis::column)
+      .repeat_threads(8, Axis::row)
+      .repeat_slots(rows / 8, Axis::row)
+      .repeat_slots(columns / 8, Axis::column);
+}
+
+Layout operand_layout(const Target& target, const MatrixInstruction& instruction, MatrixSide side,
+                      SourceLocation where) {
+  if (std::ranges::count(target.matrix_instructions, instruction) == 0) {
+    fail(where, "{} has no matrix instruction {}x{}x{} {}.\n  Take one from `Target::matrix_instructions`.",
+         target.name, instruction.m, instruction.n, instruction.k, name_of(instruction.input));
+  }
+  if (target.is_amd()) return mfma_operand_layout(instruction.m, instruction.k, instruction.input);
+  return hopper_fragment_layout(side == MatrixSide::a ? instruction.m : instruction.n, instruction.k);
+}
+
+OperandReader::OperandReader(const Target& target, const MatrixInstruction& instruction, MatrixSide side,
+                             const SharedFormat& format, SourceLocation where)
+    : OperandReader(target, operand_layout(target, instruction, side, where), format, where) {
+  if (format.element != instruction.input) {
+    fail(where, "this instruction multiplies {}, and the tile holds {}.", name_of(instruction.input),
+         name_of(format.element));
+  }
+}
+
+OperandReader::OperandReader(const Target& target, Layout layout, const SharedFormat& format,
+                             SourceLocation where)
+    : layout_(std::move(layout)), format_(resolved(format, where)) {
+  const int size = byte_size(format.element);
+  const Layout tile = format_.layout();
+  const int contiguous_bytes = size * (format.transposed ? tile.transposed() : tile).run();
+  if (!target.is_amd() && contiguous_bytes >= 16) {
+    instruction_ =
+        format.transposed ? ReadInstruction::load_matrices_transposed : ReadInstruction::load_matrices;
+    length_ = layout_.slots();
+  } else if (!format.transposed) {
+    instruction_ = ReadInstruction::vector;
+    length_ = std::min({layout_.run(), contiguous_bytes / size, 16 / size});
+  } else if (target.chip == Chip::gfx950 && contiguous_bytes >= 8) {
+    instruction_ = ReadInstruction::read_transposed;
+    length_ = 8 / size;
+  }
+}
+
+// A read that moves data between lanes has each lane point at what some other lane and slot will get.
+template <typename T>
+Cell<T> OperandReader::pointed_at(const T& lane, int read) const {
+  const T first_slot = number_like(lane, read * length_);
+  const T matrix = quotient(lane, 8) & (length_ / 2 - 1);
+  switch (instruction_) {
+    case ReadInstruction::read_transposed: {
+      const int lanes_per_k = 16 / length_;
+      return layout_.element_at((lane & 48) + length_ * remainder(lane, lanes_per_k),
+                                first_slot + quotient(lane & 15, lanes_per_k));
+    }
+    case ReadInstruction::load_matrices: return layout_.element_at(4 * (lane & 7), 2 * matrix);
+    case ReadInstruction::load_matrices_transposed:
+      return layout_.element_at(quotient(lane & 7, 2), 2 * matrix + (lane & 1));
+    default: return layout_.element_at(lane, first_slot);
+  }
+}
+
+Cell<int> OperandReader::address(int lane, int k, int read) const {
+  if (lane < 0 || lane >= layout_.threads() || read < 0 || read >= reads()) {
+    fail("there is no read {} of lane {}; an operand takes {} reads by {} lanes.", read, lane, reads(),
+         layout_.threads());
+  }
+  const Cell<int> cell = pointed_at(lane, read);
+  return {cell.row, cell.column + k};
+}
+
+Cell<Value> OperandReader::address(const Value& lane, const Operand& k, int read) const {
+  const Builder b = builder_of({lane, k.where()});
+  const SourceScope scope(b, k.where());
+  require(scope, read >= 0 && read < reads(), "there is no read {}; an operand takes {}.", read, reads());
+  const Cell<Value> cell = pointed_at(lane, 0);
+  const Cell<int> shift = address(0, 0, read);
+  return {cell.row + shift.row, cell.column + shift.column + integer(b, k, i32)};
+}
+
+Value OperandReader::read(const Builder& b, const SharedTile& tile, const Operand& first_row,
+                          Cell<int> corner) const {
+  const SourceScope scope(b, first_row.where());
+  require(scope, same_format(tile.format(), format_), "this reader was made for tiles of {}, not {}.",
+          describe(format_), describe(tile.format()));
+  const Shape operand = layout_.shape();
+  require(scope,
+          corner.row % operand.rows == 0 && corner.column % operand.columns == 0 &&
+              corner.row + operand.rows <= format_.shape.rows &&
+              corner.column + operand.columns <= format_.shape.columns,
+          "a tile of {}×{} has no {}×{} operand at ({}, {}).", format_.shape.rows, format_.shape.columns,
+          operand.rows, operand.columns, corner.row, corner.column);
+  const Cell<Value> cell = pointed_at(b.lane_id(), 0);
+  const Value row = cell.row + integer(b, first_row, i32);
+  std::vector<Value> parts;
+  for (int read = 0; read < reads(); ++read) {
+    const Cell<int> shift = address(0, corner.column, read);
+    const Value pointer = tile.at(row, cell.column, {corner.row + shift.row, shift.column});
+    switch (instruction_) {
+      case ReadInstruction::read_transposed: parts.push_back(amd::read_transposed(pointer)); break;
+      case ReadInstruction::load_matrices:
+      case ReadInstruction::load_matrices_transposed:
+        parts.push_back(hopper::load_matrices(pointer, length_ / 2, format_.transposed));
+        break;
+      default: parts.push_back(b.load(pointer, length_));
+    }
+  }
+  return concat(parts);
+}
+
+}  // namespace wavesmith

@@ -1,0 +1,210 @@
+#include "wavesmith/tile/pipeline.hpp"
+
+#include <algorithm>
+
+#include "tile/ring.hpp"
+#include "wavesmith/builder/wave.hpp"
+
+namespace wavesmith {
+
+using namespace detail;
+
+namespace {
+
+// One run of a pipeline. Pass j reads step j, and loads step j + lookahead into the stage that was read last:
+//
+//   wait for this wave's copies of step j; barrier; start step j + lookahead; body(j); commit what was
+//   fetched
+//
+// The one barrier says both that step j is there for all, and that all are done with the stage to be
+// refilled.
+class Run {
+ public:
+  Run(Ring& ring, const Steps& steps, const std::vector<TileStrip>& strips)
+      : ring_(ring),
+        b_(ring.b),
+        strips_(strips),
+        begin_(integer(b_, steps.begin, i32)),
+        end_(integer(b_, steps.end, i32)),
+        may_use_wgmma_(!b_.target().is_amd() && b_.options().threads % 128 == 0),
+        // A wgmma goes on reading its stage through the next pass, if there are stages enough to allow that.
+        lag_(may_use_wgmma_ && ring.stages > 2 ? 1 : 0),
+        lookahead_(ring.stages - 1 - lag_) {
+    for (const TileLoader& loader : ring.loaders) {
+      copies_per_step_ += loader.copies();
+      has_copies_ = has_copies_ || (loader.is_async() && loader.instruction() != CopyInstruction::tma);
+      all_tma_ = all_tma_ && loader.instruction() == CopyInstruction::tma;
+    }
+  }
+
+  void run(const StepBody& body) {
+    fill();
+    for_each_step([&](const Value& step, bool steady) {
+      wait_for_copies(steady, lookahead_ - 1);
+      if (may_use_wgmma_) hopper::wgmma_wait(b_, lag_);
+      if (may_use_wgmma_ && !all_tma_) hopper::fence_async_proxy(b_);
+      b_.barrier_keeping_copies();
+      load_around(step + lookahead_, lookahead_, steady, [&] {
+        ring_.wait_for_tma();
+        call_back(b_, body, ring_.tiles(ring_.stage()));
+        if (may_use_wgmma_) hopper::wgmma_commit(b_);
+      });
+    });
+  }
+
+  // Each half's second barrier is the other's first, so a wave waits for the copies of step j + 1 already in
+  // pass j.
+  void run_ping_pong(const StepBody& read, const Builder::Body& compute) {
+    const Value trails = uniform(b_.thread_id() >= b_.options().threads / 2);
+    const auto swap_roles = [&] {
+      amd::schedule_barrier(b_);
+      b_.barrier_keeping_copies();
+      amd::schedule_barrier(b_);
+    };
+    fill();
+    b_.when(
+        end_ - begin_ >= lookahead_, [&] { wait_for_copies(true, lookahead_ - 1); },
+        [&] { wait_for_copies(false, 0); });
+    b_.when(trails, [&] { b_.barrier_keeping_copies(); });
+    for_each_step([&](const Value& step, bool steady) {
+      swap_roles();
+      load_around(step + lookahead_, lookahead_, steady,
+                  [&] { call_back(b_, read, ring_.tiles(ring_.stage())); });
+      wait_for_copies(steady, lookahead_ - 1);
+      swap_roles();
+      amd::set_priority(b_, 1);
+      call_back(b_, compute);
+      amd::set_priority(b_, 0);
+    });
+    b_.when(!trails, [&] { b_.barrier_keeping_copies(); });
+  }
+
+ private:
+  void fill() {
+    for (int distance = 0; distance < lookahead_; ++distance)
+      load_around(begin_ + distance, distance, false, nullptr);
+  }
+
+  // AMD counts copy instructions, not groups, so its waits are exact only while every pass starts a step.
+  // Those passes get a loop of their own, which needs no check of K either.
+  void for_each_step(const std::function<void(const Value& step, bool steady)>& pass) {
+    const auto loop = [&](const Value& from, const Value& to, bool steady) {
+      b_.for_range(from, to, [&](const Value& step) {
+        pass(step, steady);
+        ring_.advance();
+      });
+    };
+    if (!b_.target().is_amd()) return loop(begin_, end_, false);
+    Value whole_steps = cast(end_, i64);
+    for (const TileStrip& strip : strips_) {
+      const ViewData& view = strip.loader.plan().view.data();
+      if (view.address) continue;
+      const Shape tile = strip.loader.plan().stored;
+      const bool along_stored_rows = (strip.along == Axis::row) != view.transposed;
+      whole_steps = min(whole_steps, along_stored_rows ? view.rows / tile.rows : view.columns / tile.columns);
+    }
+    const Value steady_end = max(begin_, cast(whole_steps, i32) - lookahead_);
+    loop(begin_, steady_end, true);
+    loop(steady_end, end_, false);
+  }
+
+  void wait_for_copies(bool steady, int steps_in_flight) const {
+    if (!has_copies_) return;
+    if (!b_.target().is_amd()) return hopper::copy_wait(b_, steps_in_flight);
+    constexpr int counter_limit = 63;
+    amd::wait_lds_copies(b_, steady ? std::min(steps_in_flight * copies_per_step_, counter_limit) : 0);
+  }
+
+  // Starts to load a step, if there is one, runs `meanwhile`, and then stores what came through registers.
+  void load_around(const Value& step, int distance, bool steady, const Builder::Body& meanwhile) const {
+    const Value stage = ring_.stage_ahead(distance);
+    const std::vector<SharedTile> tiles = ring_.tiles(stage);
+    const auto if_there_is_a_step = [&](const Builder::Body& body) {
+      steady ? body() : b_.when(step < end_, body);
+    };
+    std::vector<std::vector<Var>> fetched(strips_.size());
+    for (std::size_t i = 0; i < strips_.size(); ++i) {
+      if (strips_[i].loader.is_async()) continue;
+      const Chunks chunks = strips_[i].loader.plan().chunks();
+      const Value zero = b_.constant(vector_of(tiles[i].format().element, chunks.length), 0);
+      for (int pass = 0; pass < chunks.passes(); ++pass) fetched[i].push_back(b_.var(zero));
+    }
+
+    if_there_is_a_step([&] {
+      if (ring_.tma_bytes > 0) b_.when(b_.thread_id() == 0, [&] { ring_.start_tma(strips_, step, stage); });
+      for (std::size_t i = 0; i < strips_.size(); ++i) {
+        const TileLoader& loader = strips_[i].loader;
+        const TileIndex index = tile_of(strips_[i], step, steady);
+        if (!loader.is_async()) {
+          std::ranges::copy(loader.fetch(index), fetched[i].begin());
+        } else if (loader.instruction() != CopyInstruction::tma) {
+          loader.start(index, tiles[i]);
+        }
+      }
+    });
+    if (has_copies_ && !b_.target().is_amd()) hopper::copy_commit(b_);
+
+    const bool has_fetched =
+        std::ranges::any_of(fetched, [](const std::vector<Var>& values) { return !values.empty(); });
+    // Left alone, AMD's scheduler sinks the loads to their first use, or lifts the stores into the work that
+    // hides them.
+    const bool pins_order = has_fetched && meanwhile && b_.target().is_amd();
+    if (pins_order) amd::schedule_barrier(b_);
+    if (meanwhile) meanwhile();
+    if (pins_order) amd::schedule_barrier(b_);
+    if (!has_fetched) return;
+    if_there_is_a_step([&] {
+      for (std::size_t i = 0; i < strips_.size(); ++i) {
+        if (!fetched[i].empty()) strips_[i].loader.commit({fetched[i].begin(), fetched[i].end()}, tiles[i]);
+      }
+    });
+  }
+
+  Ring& ring_;
+  Builder b_;
+  const std::vector<TileStrip>& strips_;
+  Value begin_;
+  Value end_;
+  bool may_use_wgmma_;
+  int lag_;
+  int lookahead_;
+  int copies_per_step_ = 0;
+  bool has_copies_ = false;
+  bool all_tma_ = true;
+};
+
+}  // namespace
+
+Pipeline::Pipeline(const Builder& b, const std::vector<TileLoader>& loaders, int stages,
+                   SourceLocation where) {
+  const SourceScope scope(b, where);
+  for (const TileLoader& loader : loaders) {
+    const LoaderOptions& options = loader.plan().options;
+    require(scope, options.team.size(b) == b.options().threads && !options.multicast,
+            "a `Pipeline` is run by one whole block, so its loaders have no team and no multicast.\n  Use "
+            "`hopper::SplitPipeline`.");
+  }
+  ring_ = std::make_shared<Ring>(b, scope, loaders, stages);
+  if (ring_->tma_bytes > 0) ring_->initialize_barriers(nullptr, false);
+}
+
+void Pipeline::run(const Steps& steps, const std::vector<TileStrip>& strips, const StepBody& body,
+                   SourceLocation where) const {
+  const SourceScope scope(ring_->b, where);
+  ring_->check_strips(scope, strips);
+  Run(*ring_, steps, strips).run(body);
+}
+
+void Pipeline::run_ping_pong(const Steps& steps, const std::vector<TileStrip>& strips, const StepBody& read,
+                             const Builder::Body& compute, SourceLocation where) const {
+  const Builder& b = ring_->b;
+  const SourceScope scope(b, where);
+  ring_->check_strips(scope, strips);
+  require(scope, b.target().is_amd() && b.options().threads % 128 == 0 && ring_->stages >= 3,
+          "the ping-pong needs an AMD chip, an even number of waves and 3 or more stages; this is {} with {} "
+          "threads and {}.\n  Use `run`.",
+          b.target().name, b.options().threads, ring_->stages);
+  Run(*ring_, steps, strips).run_ping_pong(read, compute);
+}
+
+}  // namespace wavesmith

@@ -1,0 +1,83 @@
+#include "tile/ring.hpp"
+
+#include <algorithm>
+
+namespace wavesmith::detail {
+
+Ring::Ring(const Builder& builder, const SourceScope& scope, const std::vector<TileLoader>& tile_loaders,
+           int stage_count)
+    : b(builder), loaders(tile_loaders), stages(stage_count), stage_(b.var(0)), parity_(b.var(0)) {
+  require(scope, Recorder::of(b).is_at_top_level(),
+          "a pipeline sets up its barriers once, so make it outside any loop or branch.");
+  require(scope, stages >= 2 && stages <= 32, "a pipeline has 2 to 32 stages, not {}.", stages);
+  require(scope, !loaders.empty(), "a pipeline needs at least one loader.");
+  for (const TileLoader& loader : loaders) {
+    const std::optional<TensorParam>& tensor = loader.plan().view.data().tensor;
+    const std::string source =
+        tensor ? Recorder::of(b).parameter_name(tensor->data) : fmt::format("view{}", first_tiles_.size());
+    first_tiles_.emplace_back(b, source + "_tiles", loader.format(), stages);
+    if (loader.instruction() == CopyInstruction::tma) tma_bytes += loader.copied_bytes();
+  }
+  if (tma_bytes > 0) full_barriers_ = b.shared("full_barriers", u64, stages, 8);
+}
+
+void Ring::initialize_barriers(const std::function<void(int)>& others, bool across_cluster) const {
+  b.when(b.thread_id() == 0, [&] {
+    for (const TileLoader& loader : loaders) {
+      if (loader.instruction() == CopyInstruction::tma) hopper::tma_prefetch(loader.plan().map);
+    }
+    for (int stage = 0; stage < stages; ++stage) {
+      hopper::mbarrier_init(full_barriers_ + stage, 1);
+      if (others) others(stage);
+    }
+    hopper::fence_mbarrier_init(b);
+  });
+  if (across_cluster) return hopper::cluster_barrier(b);
+  b.barrier();
+}
+
+void Ring::check_strips(const SourceScope& scope, const std::vector<TileStrip>& strips) const {
+  const auto matches = [](const TileStrip& strip, const TileLoader& loader) {
+    return &strip.loader.plan() == &loader.plan();
+  };
+  require(scope, std::ranges::equal(strips, loaders, matches),
+          "this pipeline needs a strip from each of its {} loaders, in their order.", loaders.size());
+}
+
+Value Ring::stage_ahead(int distance) const {
+  if (is_power_of_two(stages)) return (stage_ + distance) & (stages - 1);
+  return select(stage_ < stages - distance, stage_ + distance, stage_ + (distance - stages));
+}
+
+void Ring::advance() {
+  stage_ = stage_ahead(1);
+  if (tma_bytes > 0) parity_ = parity_ ^ cast(stage_ == 0, i32);
+}
+
+std::vector<SharedTile> Ring::tiles(const Value& stage) const {
+  std::vector<SharedTile> result;
+  result.reserve(first_tiles_.size());
+  for (const SharedTile& first : first_tiles_) result.push_back(first.stage(stage));
+  return result;
+}
+
+void Ring::start_tma(const std::vector<TileStrip>& strips, const Value& step, const Value& stage) const {
+  hopper::mbarrier_arrive(full_barriers_ + stage, tma_bytes);
+  for (std::size_t i = 0; i < strips.size(); ++i) {
+    if (loaders[i].instruction() != CopyInstruction::tma) continue;
+    issue_tma(loaders[i].plan(), tile_of(strips[i], step), first_tiles_[i].stage(stage),
+              full_barriers_ + stage);
+  }
+}
+
+void Ring::wait_for_tma() const {
+  if (tma_bytes > 0) hopper::mbarrier_wait(full_barriers_ + stage_, parity_);
+}
+
+TileIndex tile_of(const TileStrip& strip, const Value& step, bool is_whole) {
+  const std::optional<Axis> inside = is_whole ? std::optional(strip.along) : std::nullopt;
+  if (strip.along == Axis::column) return {strip.fixed, step, strip.batch, inside};
+  return {step, strip.fixed, strip.batch, inside};
+}
+
+}  // namespace wavesmith::detail

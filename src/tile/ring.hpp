@@ -1,0 +1,43 @@
+#pragma once
+
+#include "tile/loader_plan.hpp"
+#include "wavesmith/tile/pipeline.hpp"
+
+namespace wavesmith::detail {
+
+// What both kinds of pipeline are made of: the stages in shared memory, the barriers on which TMA fills them,
+// and where in the ring this thread stands. That position outlasts a run, because the barriers' phases do.
+class Ring {
+ public:
+  Ring(const Builder& builder, const SourceScope& scope, const std::vector<TileLoader>& loaders,
+       int stage_count);
+
+  // Initialises the full barriers, and any others, and waits until the block or the cluster can see them.
+  void initialize_barriers(const std::function<void(int stage)>& others, bool across_cluster) const;
+  void check_strips(const SourceScope& scope, const std::vector<TileStrip>& strips) const;
+
+  [[nodiscard]] Value stage() const { return stage_; }
+  [[nodiscard]] Value parity() const { return parity_; }
+  [[nodiscard]] Value stage_ahead(int distance) const;
+  void advance();
+
+  [[nodiscard]] std::vector<SharedTile> tiles(const Value& stage) const;
+  // For one thread: announces a step's TMA bytes, and starts the copies.
+  void start_tma(const std::vector<TileStrip>& strips, const Value& step, const Value& stage) const;
+  void wait_for_tma() const;
+
+  Builder b;
+  std::vector<TileLoader> loaders;
+  int stages;
+  int tma_bytes = 0;
+
+ private:
+  std::vector<SharedTile> first_tiles_;
+  Value full_barriers_;
+  Var stage_;
+  Var parity_;
+};
+
+TileIndex tile_of(const TileStrip& strip, const Value& step, bool is_whole = false);
+
+}  // namespace wavesmith::detail

@@ -1,0 +1,167 @@
+#include "wavesmith/tile/tiles.hpp"
+
+#include "tile/helpers.hpp"
+#include "wavesmith/builder/hopper.hpp"
+
+namespace wavesmith {
+
+using namespace detail;
+
+namespace {
+
+constexpr int swizzle_rows = 8;
+
+Layout swizzle_atom(int element_bytes, int width) {
+  std::vector<Cell<int>> bits;
+  for (int column = 1; column < width / element_bytes; column *= 2) bits.push_back({0, column});
+  // Address bits 7 and up flip bits 4 and up.
+  for (int row = 1; row < swizzle_rows; row *= 2)
+    bits.push_back({row, row * width / 128 * 16 / element_bytes});
+  return {{}, bits};
+}
+
+// A swizzle acts on the address itself, so a tile starts where the pattern does. TMA wants 128 at least.
+int alignment_of(const SharedFormat& format) {
+  return std::max(128, swizzle_rows * format.swizzle_bytes.value_or(0));
+}
+
+}  // namespace
+
+SharedFormat detail::resolved(SharedFormat format, SourceLocation where) {
+  const Shape stored = flipped(format.shape, format.transposed);
+  if (std::min(stored.rows, stored.columns) < 1 || std::int64_t{stored.rows} * stored.columns > 1 << 20) {
+    fail(where, "a tile has 1 to 2^20 elements, and cannot be {}×{}.", format.shape.rows,
+         format.shape.columns);
+  }
+  const int row_bytes = stored.columns * byte_size(format.element);
+  const auto fits = [&](int width) {
+    const bool exists = width == 32 || width == 64 || width == 128;
+    return width == 0 ||
+           (exists && !format.padded && stored.rows % swizzle_rows == 0 && row_bytes % width == 0);
+  };
+  int width = format.swizzle_bytes.value_or(128);
+  while (!format.swizzle_bytes && !fits(width)) width /= 2;
+  if (!fits(width)) {
+    fail(where,
+         "a tile stored as {} rows of {} bytes cannot have a swizzle of {}.\n"
+         "  That is 32, 64 or 128, divides a row, and needs rows in eights. Leave `swizzle_bytes` unset.",
+         stored.rows, row_bytes, width);
+  }
+  if (format.padded && (row_bytes % 12 != 0 || bit_width(format.element) > 32)) {
+    fail(where, "a padded tile's rows are whole runs of 12 bytes, and these have {}.", row_bytes);
+  }
+  format.swizzle_bytes = width;
+  return format;
+}
+
+bool detail::same_format(const SharedFormat& a, const SharedFormat& b) {
+  return a.element == b.element && a.shape == b.shape && a.transposed == b.transposed &&
+         a.swizzle_bytes == b.swizzle_bytes && a.padded == b.padded;
+}
+
+std::string detail::describe(const SharedFormat& format) {
+  return fmt::format("{}×{} {} ({}swizzle {}{})", format.shape.rows, format.shape.columns,
+                     name_of(format.element), format.transposed ? "transposed, " : "",
+                     format.swizzle_bytes.value_or(0), format.padded ? ", padded" : "");
+}
+
+Layout SharedFormat::layout(SourceLocation where) const {
+  const int width = resolved(*this, where).swizzle_bytes.value_or(0);
+  const int size = byte_size(element);
+  const Shape stored = flipped(shape, transposed);
+  Layout result;
+  if (width > 0) {
+    result = swizzle_atom(size, width)
+                 .repeat_slots(stored.rows / swizzle_rows, Axis::row)
+                 .repeat_slots(stored.columns * size / width, Axis::column);
+  } else {
+    if (padded) result = result.repeat_slots(12 / size, Axis::column).padded_to(16 / size);
+    result = result.repeat_slots(stored.columns / result.shape().columns, Axis::column)
+                 .repeat_slots(stored.rows, Axis::row);
+  }
+  return transposed ? result.transposed() : result;
+}
+
+int SharedFormat::bytes(SourceLocation where) const {
+  const int dense = byte_size(element) * resolved(*this, where).shape.rows * shape.columns;
+  return round_up(padded ? dense / 12 * 16 : dense, 128);
+}
+
+SharedTile::SharedTile(const Builder& b, std::string_view name, const SharedFormat& format, int count,
+                       SourceLocation where)
+    : format_(resolved(format, blamed(b, where))),
+      layout_(format_.layout()),
+      base_(b.shared(name, format.element, std::int64_t{count} * format_.bytes() / byte_size(format.element),
+                     alignment_of(format_), where)) {}
+
+SharedTile SharedTile::stage(const Operand& index) const {
+  const Builder b = builder_of(base_);
+  const SourceScope scope(b, index.where());
+  SharedTile moved = *this;
+  moved.base_ = base_ + integer(b, index, i32) * (format_.bytes() / byte_size(format_.element));
+  return moved;
+}
+
+SharedTile SharedTile::transposed() const {
+  SharedTile swapped = *this;
+  swapped.format_.shape = flipped(format_.shape);
+  swapped.format_.transposed = !format_.transposed;
+  swapped.layout_ = layout_.transposed();
+  return swapped;
+}
+
+Value SharedTile::at(const Operand& row, const Operand& column, Cell<int> shift) const {
+  const Builder b = builder_of(base_);
+  const SourceScope scope(b, row.where());
+  require(scope, shift.row >= 0 && shift.column >= 0, "a shift cannot be negative, as ({}, {}) is.",
+          shift.row, shift.column);
+  // Whole periods become a constant, which the chips take as an immediate offset.
+  const Shape period = layout_.period();
+  const Cell<int> rest{shift.row % period.rows, shift.column % period.columns};
+  const Value offset =
+      layout_.place_of(integer(b, row, i32) + rest.row, integer(b, column, i32) + rest.column).slot;
+  return base_ + offset + layout_.place_of(shift.row - rest.row, shift.column - rest.column).slot;
+}
+
+int Team::size(const Builder& b, SourceLocation where) const {
+  const SourceScope scope(b, where);
+  const int block = b.options().threads;
+  const int wave = b.target().wave_size;
+  const int count = threads == 0 ? block - first_thread : threads;
+  require(scope,
+          first_thread >= 0 && first_thread % wave == 0 && count > 0 && count <= block - first_thread &&
+              (count % wave == 0 || first_thread + count == block),
+          "a block of {} threads has no team of {} from thread {}.\n  A team is whole waves of {}.", block,
+          count, first_thread, wave);
+  return count;
+}
+
+Value Team::thread(const Builder& b, SourceLocation where) const {
+  const SourceScope scope(b, where);
+  return b.thread_id() - first_thread;
+}
+
+void Team::sync(const Builder& b, SourceLocation where) const {
+  const SourceScope scope(b, where);
+  if (size(b) == b.options().threads) return b.barrier();
+  hopper::named_barrier(b, barrier, size(b));
+}
+
+RegisterTile RegisterTile::with(const Operand& others) const {
+  const Call call{others};
+  RegisterTile result = *this;
+  result.values = call.spread(call.get(others), slots());
+  if (result.slots() != slots())
+    call.fail("this tile has {} slots, and the values are {}.", slots(), result.values.type().to_string());
+  return result;
+}
+
+RegisterTile RegisterTile::part(int first, int count, SourceLocation where) const {
+  return {layout, team, slice({values, where}, first, count), first_slot + first};
+}
+
+RegisterTile cast(const RegisterTile& tile, Scalar to, SourceLocation where) {
+  return tile.with({cast(Operand(tile.values, where), to), where});
+}
+
+}  // namespace wavesmith
