@@ -5,6 +5,8 @@ option(WAVESMITH_BUILD_CLI "Build the command line" ${PROJECT_IS_TOP_LEVEL})
 option(WAVESMITH_BUILD_TESTS "Build the tests, the examples and the benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(WAVESMITH_WERROR "Treat warnings as errors" OFF)
 
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+
 include(GNUInstallDirs)
 include(cmake/CompileOptions.cmake)
 include(cmake/StaticLLVM.cmake)

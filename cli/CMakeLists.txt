@@ -1,1 +1,23 @@
-# Filled in with the command line's sources.
+find_package(CLI11 2.1 REQUIRED)
+find_package(nlohmann_json 3.11 REQUIRED)
+
+# Objects, so that the tests can link the same program against a GEMM that is wrong on purpose.
+file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS *.cpp)
+add_library(wavesmith_cli_objects OBJECT ${cli_sources})
+wavesmith_compile_options(wavesmith_cli_objects)
+target_include_directories(wavesmith_cli_objects PRIVATE .)
+target_link_libraries(wavesmith_cli_objects
+  PUBLIC wavesmith
+  PRIVATE fmt::fmt CLI11::CLI11 nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+set_source_files_properties(arguments.cpp PROPERTIES COMPILE_DEFINITIONS WAVESMITH_VERSION="${PROJECT_VERSION}")
+
+add_executable(wavesmith_cli)
+wavesmith_compile_options(wavesmith_cli)
+target_link_libraries(wavesmith_cli PRIVATE wavesmith_cli_objects)
+# The library is found by a relative path, so that the build folder and the installed tree can both be moved.
+file(RELATIVE_PATH library_folder ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set_target_properties(wavesmith_cli PROPERTIES
+  OUTPUT_NAME wavesmith
+  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
+  INSTALL_RPATH $ORIGIN/${library_folder})
+install(TARGETS wavesmith_cli)

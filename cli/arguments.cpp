@@ -1,0 +1,159 @@
+// The grammar of the command line. This is the only file that includes CLI11, which is slow to compile.
+#include "arguments.hpp"
+
+#include <limits>
+
+#include <CLI/CLI.hpp>
+
+#include "configuration.hpp"
+#include "messages.hpp"
+
+namespace wavesmith::cli {
+namespace {
+
+using Text = const std::string&;
+
+CLI::Option* add_text(CLI::App& app, Text name, Text type, Text help, const std::function<void(Text)>& take) {
+  return app.add_option_function<std::string>(name, take, help)->type_name(type);
+}
+
+CLI::Option* add_choice(CLI::App& app, Text name, const std::vector<std::string>& choices, Text help,
+                        const std::function<void(Text)>& take) {
+  return add_text(app, name, "", help, take)->check(CLI::IsMember(choices));
+}
+
+CLI::Option* add_shape(CLI::App& app, Text help, const std::function<void(Shape)>& take) {
+  return add_text(app, "--shape", "MxNxK", help, [take](Text text) {
+    const std::vector<std::int64_t> sizes = parse_extents(text);
+    if (sizes.size() != 3)
+      refuse("--shape takes MxNxK, three whole numbers from 0 to 2^63 - 1 as in 64x48x32, not \"{}\".", text);
+    take({sizes[0], sizes[1], sizes[2]});
+  });
+}
+
+void add_device(CLI::App& app, DeviceChoice& device) {
+  app.add_option("--device", device.name, "auto (default), cuda[:N], sim:gfx942, sim:gfx950 or sim:sm_90a")
+      ->type_name("NAME");
+  add_text(app, "--seed", "N", "On a simulator, picks the order of blocks and waves", [&](Text text) {
+    device.seed = option_count("--seed", text, std::numeric_limits<std::int64_t>::max());
+  });
+  add_text(app, "--resident", "N", "On a simulator, the most blocks that run at once",
+           [&](Text text) { device.resident = static_cast<int>(option_count("--resident", text)); });
+}
+
+void add_types(CLI::App& app, Formats& formats) {
+  add_choice(app, "--dtype", {"bf16", "f16", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"},
+             "The type of A and B (default bf16)", [&](Text name) { formats.input = scalar_named(name); });
+  add_choice(app, "--out-dtype", {"f32", "bf16", "f16"},
+             fmt::format("The type of C (default {})", name_of(formats.output)),
+             [&](Text name) { formats.output = scalar_named(name); });
+}
+
+void add_layout(CLI::App& app, Formats& formats) {
+  add_choice(app, "--layout", {"nt", "nn", "tn", "tt"},
+             "A first t: A is stored KxM. A second t: B is stored NxK (default nt)",
+             [&](Text layout) { formats.layout = layout; });
+}
+
+void add_settings(CLI::App& app, GemmOptions& options) {
+  for (const Setting& setting : settings()) {
+    add_text(app, setting.option, setting.value_name, setting.help,
+             [&](Text text) { setting.apply(options, text); });
+  }
+}
+
+// Each setting takes a list, and the candidates are all their combinations.
+void add_setting_lists(CLI::App& app, std::vector<GemmOptions>& candidates) {
+  candidates = {GemmOptions()};
+  for (const Setting& setting : settings()) {
+    const auto take = [&](const std::vector<std::string>& values) {
+      candidates = combinations(candidates, setting, values);
+    };
+    app.add_option_function<std::vector<std::string>>(setting.option, take, setting.help)
+        ->type_name(setting.value_name)
+        ->delimiter(',');
+  }
+}
+
+void describe(CLI::App& app, GemmRequest& request) {
+  app.add_option("inputs", request.input_paths,
+                 "A.npy (MxK) and B.npy (KxN); a third axis in front is a batch")
+      ->type_name("FILE");
+  add_text(app, "-o,--output", "FILE", "Where to save C, as .npy",
+           [&](Text path) { request.output_path = path; });
+  add_shape(app, "Multiply random inputs instead of files", [&](Shape shape) { request.shape = shape; });
+  app.add_flag("--verify", request.verify, "Compare with f64 on the rounded inputs");
+  add_types(app, request.formats);
+  add_device(app, request.device);
+  add_settings(app, request.options);
+}
+
+void describe(CLI::App& app, CompileRequest& request) {
+  app.add_option("--target", request.target, "gfx942, gfx950 or sm_90a")->type_name("CHIP")->required();
+  add_shape(app, "The sizes to choose a tile for", [&](Shape shape) { request.shape = shape; })->required();
+  add_text(app, "-o,--output", "FILE", "Where to save the code",
+           [&](Text path) { request.output_path = path; });
+  add_choice(app, "--emit", {"ir", "llvm", "asm", "binary"}, "What to save (default binary)",
+             [&](Text form) { request.emit = form; });
+  add_layout(app, request.formats);
+  add_types(app, request.formats);
+  add_settings(app, request.options);
+}
+
+void describe(CLI::App& app, BenchRequest& request) {
+  app.add_option("--shapes", request.shapes_path, "A CSV file with columns m, n, k and, if you like, group")
+      ->type_name("FILE")
+      ->required();
+  app.add_option("--group", request.groups, "Take only the rows of these groups")->type_name("NAME");
+  add_layout(app, request.formats);
+  add_types(app, request.formats);
+  add_device(app, request.device);
+  add_setting_lists(app, request.candidates);
+  app.footer(
+      "The options from --schedule on take lists, as in --stages 3,4. The fastest combination is reported.");
+}
+
+}  // namespace
+
+std::optional<Invocation> parse_arguments(int count, const char* const* words) {
+  CLI::App app("GPU kernels for AMD Instinct and NVIDIA Hopper, and a simulator of both.", "wavesmith");
+  app.set_version_flag("--version", "wavesmith " WAVESMITH_VERSION);
+  app.footer("Exit status: 0 done; 1 a check or a verification failed; 2 bad usage or input.");
+  app.require_subcommand(0, 1);
+
+  bool json = false;
+  const auto add_command = [&](CLI::App& parent, Text name, Text help) {
+    CLI::App* command = parent.add_subcommand(name, help);
+    command->add_flag("--json", json, "Print the result as JSON");
+    return command;
+  };
+  CLI::App* devices = add_command(app, "devices", "List the devices, and why a driver is unavailable");
+  CLI::App* gemm = add_command(app, "gemm", "Multiply two matrices: C = A B");
+  CLI::App* compile = add_command(app, "compile", "Compile a kernel, and report what it takes of the chip");
+  CLI::App* compile_gemm = add_command(*compile, "gemm", "Compile a matrix product");
+  CLI::App* bench = add_command(app, "bench", "Time a kernel beside the vendor's library");
+  CLI::App* bench_gemm = add_command(*bench, "gemm", "Time matrix products beside cuBLASLt");
+
+  GemmRequest gemm_request;
+  CompileRequest compile_request;
+  BenchRequest bench_request;
+  describe(*gemm, gemm_request);
+  describe(*compile_gemm, compile_request);
+  describe(*bench_gemm, bench_request);
+
+  try {
+    app.parse(count, words);
+  } catch (const CLI::Success& answer) {
+    app.exit(answer);
+    return std::nullopt;
+  } catch (const CLI::ParseError& error) {
+    refuse("{}\n  Add --help to see the usage.", error.what());
+  }
+  if (devices->parsed()) return Invocation{DevicesRequest(), json};
+  if (gemm->parsed()) return Invocation{gemm_request, json};
+  if (compile_gemm->parsed()) return Invocation{compile_request, json};
+  if (bench_gemm->parsed()) return Invocation{bench_request, json};
+  refuse("a command is needed: devices, gemm, compile gemm or bench gemm.\n  Add --help to see the usage.");
+}
+
+}  // namespace wavesmith::cli

@@ -1,0 +1,149 @@
+#include "bench/shapes_file.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <set>
+
+#include <fmt/format.h>
+
+#include "io/csv.hpp"
+#include "io/files.hpp"
+#include "messages.hpp"
+
+namespace wavesmith::cli {
+namespace {
+
+constexpr std::size_t most_bytes = 1 << 20;
+constexpr std::size_t most_rows = 10'000;
+constexpr auto size_columns = std::to_array<std::string_view>({"m", "n", "k"});
+constexpr std::string_view group_column = "group";
+constexpr std::string_view default_group = "all";
+
+std::string lower_case(std::string text) {
+  for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return text;
+}
+
+std::vector<std::string> names_in(const CsvRow& row) {
+  std::vector<std::string> names(row.cells.size());
+  std::ranges::transform(row.cells, names.begin(), lower_case);
+  return names;
+}
+
+bool is_header(const CsvRow& row) {
+  const std::vector<std::string> names = names_in(row);
+  return std::ranges::all_of(size_columns,
+                             [&](std::string_view name) { return std::ranges::count(names, name) > 0; });
+}
+
+// Spreadsheets and pandas write 4096.0 for 4096. Three zeros are not taken: in much of the world, 4.000 is
+// 4000.
+std::optional<std::int64_t> parse_size(std::string_view text) {
+  const std::size_t point = text.find_first_of(".,");
+  if (point == std::string_view::npos) return parse_count(text);
+  const std::string_view fraction = text.substr(point + 1);
+  if (fraction.size() == 3 || fraction.find_first_not_of('0') != std::string_view::npos) return std::nullopt;
+  return parse_count(text.substr(0, point));
+}
+
+std::string read_text(const std::string& path) {
+  std::string text = InputFile(path).read(most_bytes + 1);
+  if (text.size() > most_bytes) refuse("\"{}\" is longer than the limit of {} bytes.", path, most_bytes);
+  if (text.find('\0') != std::string::npos)
+    refuse("\"{}\" is not UTF-8 text; it may be UTF-16, or a workbook.\n  Save it as \"CSV UTF-8\".", path);
+  constexpr std::string_view byte_order_mark = "\uFEFF";
+  return text.starts_with(byte_order_mark) ? text.substr(byte_order_mark.size()) : text;
+}
+
+// The header and the rows below it. The delimiter is the one that makes a header of some row.
+std::vector<CsvRow> read_table(const std::string& path) {
+  const std::string text = read_text(path);
+  for (const char delimiter : {',', ';', '\t'}) {
+    const std::vector<CsvRow> rows = split_csv(text, delimiter);
+    const auto header = std::ranges::find_if(rows, is_header);
+    if (header == rows.end()) continue;
+    for (auto title = rows.begin(); title != header; ++title) {
+      if (std::ranges::count_if(title->cells,
+                                [](const std::string& cell) { return parse_size(cell).has_value(); }) >= 3)
+        refuse("{}:{}: this looks like a shape, but the header is below it, on line {}.", path, title->line,
+               header->line);
+    }
+    return {header, rows.end()};
+  }
+  refuse(
+      "\"{}\" has no header that names the columns m, n and k.\n  Start it with a line such as group,m,n,k; "
+      "semicolons or tabs will do too.",
+      path);
+}
+
+class Columns {
+ public:
+  Columns(const CsvRow& header, std::string_view path) : path_(path), names_(names_in(header)) {
+    for (const std::string& name : names_) {
+      if (name != group_column && std::ranges::count(size_columns, name) == 0) {
+        if (!name.empty()) note("{}:{}: ignoring the column \"{}\".", path, header.line, name);
+      } else if (std::ranges::count(names_, name) > 1) {
+        refuse("{}:{}: more than one column is named \"{}\".", path, header.line, name);
+      }
+    }
+  }
+
+  [[nodiscard]] ShapeRow read(const CsvRow& row) const {
+    for (std::size_t i = names_.size(); i < row.cells.size(); ++i) {
+      if (row.cells[i].empty()) continue;
+      refuse("{}:{}: the row has {} cells, and the header {}.\n  Write sizes without thousands separators.",
+             path_, row.line, row.cells.size(), names_.size());
+    }
+    const std::string_view group = cell(row, group_column);
+    return {row.line,
+            std::string(group.empty() ? default_group : group),
+            {size(row, "m"), size(row, "n"), size(row, "k")}};
+  }
+
+ private:
+  [[nodiscard]] std::string_view cell(const CsvRow& row, std::string_view name) const {
+    const std::size_t index = std::ranges::find(names_, name) - names_.begin();
+    return index < std::min(names_.size(), row.cells.size()) ? row.cells[index] : std::string_view();
+  }
+
+  [[nodiscard]] std::int64_t size(const CsvRow& row, std::string_view name) const {
+    const std::string_view text = cell(row, name);
+    if (text.empty()) refuse("{}:{}: the row has no value for {}.", path_, row.line, name);
+    const auto value = parse_size(text);
+    if (!value || *value == 0) {
+      refuse("{}:{}: {} is \"{}\", and must be a whole number from 1 up.\n  Write plain digits, as in 4096.",
+             path_, row.line, name, text);
+    }
+    return *value;
+  }
+
+  std::string_view path_;
+  std::vector<std::string> names_;
+};
+
+}  // namespace
+
+std::vector<ShapeRow> read_shapes(const std::string& path, const std::vector<std::string>& groups) {
+  const std::vector<CsvRow> table = read_table(path);
+  if (table.back().quote_left_open)
+    refuse("{}:{}: a quote is opened and never closed.", path, table.back().line);
+  if (table.size() == 1) refuse("{}:{}: there are no shapes below the header.", path, table.front().line);
+  if (table.size() - 1 > most_rows) refuse("\"{}\" has more than the limit of {} shapes.", path, most_rows);
+
+  const Columns columns(table.front(), path);
+  std::vector<ShapeRow> chosen;
+  std::set<std::string> present;
+  for (const CsvRow& cells : std::span(table).subspan(1)) {
+    const ShapeRow row = columns.read(cells);
+    present.insert(row.group);
+    if (groups.empty() || std::ranges::count(groups, row.group) > 0) chosen.push_back(row);
+  }
+  for (const std::string& group : groups) {
+    if (!present.contains(group))
+      refuse("\"{}\" has no group \"{}\".\n  Its groups are {}.", path, group, fmt::join(present, ", "));
+  }
+  return chosen;
+}
+
+}  // namespace wavesmith::cli

@@ -1,0 +1,124 @@
+// What each command is asked, and what it answers. A command prints no results itself; report.hpp does.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "shape.hpp"
+#include "verify.hpp"
+#include "wavesmith/kernels/gemm.hpp"
+
+namespace wavesmith::cli {
+
+struct DeviceChoice {
+  std::string name = "auto";
+  std::optional<std::int64_t> seed;
+  std::optional<int> resident;
+};
+
+// Says which device `auto` took.
+Device open_device(const DeviceChoice& choice);
+
+struct Formats {
+  Scalar input = bf16;
+  Scalar output = f32;
+  std::string layout = "nt";
+};
+
+struct DevicesRequest {};
+
+struct DevicesResult {
+  std::vector<DeviceInfo> devices;
+  std::string automatic;
+};
+
+struct GemmRequest {
+  DeviceChoice device;
+  std::vector<std::string> input_paths;
+  std::optional<Shape> shape;
+  std::optional<std::string> output_path;
+  Formats formats;
+  GemmOptions options;
+  bool verify = false;
+};
+
+struct GemmResult {
+  std::string device;
+  Shape shape;
+  Formats formats;
+  GemmOptions options;
+  std::optional<Verification> verification;
+  std::optional<std::string> output_path;
+
+  [[nodiscard]] bool failed() const { return verification && verification->wrong > 0; }
+};
+
+struct CompileRequest {
+  std::string target;
+  Shape shape;
+  std::string emit = "binary";
+  std::optional<std::string> output_path;
+  Formats formats;
+  GemmOptions options;
+};
+
+struct CompileResult {
+  CompileRequest request;
+  CompiledKernel compiled;
+  std::size_t emitted_bytes = 0;
+};
+
+struct BenchRequest {
+  DeviceChoice device;
+  std::string shapes_path;
+  std::vector<std::string> groups;  // Empty for all.
+  Formats formats = {.output = bf16};
+  std::vector<GemmOptions> candidates;
+};
+
+struct Timing {
+  GemmOptions options;
+  double seconds = 0;
+};
+
+struct BenchRow {
+  std::string group;
+  Shape shape;
+  Timing ours;
+  std::optional<double> baseline_seconds;
+  std::vector<Timing> candidates;  // The search, if there was more than one.
+
+  // Above 1, we are the faster.
+  [[nodiscard]] std::optional<double> ratio() const {
+    return baseline_seconds ? std::optional(*baseline_seconds / ours.seconds) : std::nullopt;
+  }
+};
+
+// Geometric means.
+struct BenchGroup {
+  std::string name;
+  int rows = 0;
+  double teraflops = 0;
+  std::optional<double> ratio;  // Only if every row has a baseline.
+};
+
+struct BenchResult {
+  DeviceInfo device;
+  bool simulated = false;
+  std::optional<std::string> baseline;
+  Formats formats;
+  std::vector<BenchRow> rows;
+  std::vector<BenchGroup> groups;
+};
+
+using Request = std::variant<DevicesRequest, GemmRequest, CompileRequest, BenchRequest>;
+using Result = std::variant<DevicesResult, GemmResult, CompileResult, BenchResult>;
+
+DevicesResult run(const DevicesRequest& request);
+GemmResult run(const GemmRequest& request);
+CompileResult run(const CompileRequest& request);
+BenchResult run(const BenchRequest& request);
+
+}  // namespace wavesmith::cli

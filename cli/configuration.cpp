@@ -1,0 +1,101 @@
+#include "configuration.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include <fmt/format.h>
+
+#include "messages.hpp"
+#include "shape.hpp"
+
+namespace wavesmith::cli {
+namespace {
+
+// In the order of their enumerations.
+constexpr auto schedule_names = std::to_array<std::string_view>({"auto", "tiles", "persistent", "stream-k"});
+constexpr auto reduction_names = std::to_array<std::string_view>({"ordered", "atomic"});
+
+template <typename Enum>
+Enum option_choice(std::string_view option, std::string_view text, std::span<const std::string_view> names) {
+  const auto found = std::ranges::find(names, text);
+  if (found == names.end()) refuse("{} takes one of {}, not \"{}\".", option, fmt::join(names, ", "), text);
+  return static_cast<Enum>(found - names.begin());
+}
+
+int option_int(std::string_view option, std::string_view text) {
+  return static_cast<int>(option_count(option, text));
+}
+
+void apply_tile(GemmOptions& options, std::string_view text) {
+  const std::vector<std::int64_t> sizes = parse_extents(text);
+  if (sizes.size() != 2 || std::ranges::max(sizes) > std::numeric_limits<int>::max())
+    refuse("--tile takes MxN, as in 128x256, not \"{}\".", text);
+  options.tile_m = static_cast<int>(sizes[0]);
+  options.tile_n = static_cast<int>(sizes[1]);
+}
+
+constexpr auto all_settings = std::to_array<Setting>({
+    {"--schedule", "NAME", "auto (default), tiles, persistent or stream-k",
+     [](GemmOptions& options, std::string_view text) {
+       options.schedule = option_choice<GemmSchedule>("--schedule", text, schedule_names);
+     }},
+    {"--reduction", "NAME", "How Stream-K sums partial tiles: ordered (default, repeatable) or atomic",
+     [](GemmOptions& options, std::string_view text) {
+       options.reduction = option_choice<Reduction>("--reduction", text, reduction_names);
+     }},
+    {"--blocks", "N", "The grid of a persistent or Stream-K launch",
+     [](GemmOptions& options, std::string_view text) { options.blocks = option_int("--blocks", text); }},
+    {"--splits", "N", "Cut every tile's K into this many equal parts; implies stream-k",
+     [](GemmOptions& options, std::string_view text) { options.splits = option_int("--splits", text); }},
+    {"--tile", "MxN", "The part of C that a block computes at a time", apply_tile},
+    {"--stages", "N", "K steps held in shared memory",
+     [](GemmOptions& options, std::string_view text) { options.stages = option_int("--stages", text); }},
+    {"--cluster", "N", "On Hopper, 1 or 2 blocks that share their tile of B",
+     [](GemmOptions& options, std::string_view text) { options.cluster = option_int("--cluster", text); }},
+});
+
+}  // namespace
+
+std::span<const Setting> settings() { return all_settings; }
+
+std::vector<GemmOptions> combinations(const std::vector<GemmOptions>& bases, const Setting& setting,
+                                      const std::vector<std::string>& values) {
+  constexpr std::size_t most_combinations = 256;
+  if (bases.size() * values.size() > most_combinations)
+    refuse("the lists up to {} make more than {} combinations.", setting.option, most_combinations);
+  std::vector<GemmOptions> combined;
+  for (const GemmOptions& base : bases) {
+    for (const std::string& value : values) setting.apply(combined.emplace_back(base), value);
+  }
+  return combined;
+}
+
+std::int64_t option_count(std::string_view option, std::string_view text, std::int64_t most) {
+  const auto count = parse_count(text);
+  if (!count || *count > most)
+    refuse("{} takes a whole number from 0 to {}, not \"{}\".", option, most, text);
+  return *count;
+}
+
+std::string_view schedule_name(GemmSchedule schedule) {
+  return schedule_names.at(static_cast<int>(schedule));
+}
+
+std::string_view reduction_name(Reduction reduction) {
+  return reduction_names.at(static_cast<int>(reduction));
+}
+
+std::string configuration_text(const GemmOptions& options) {
+  std::string text(schedule_name(options.schedule));
+  if (options.schedule == GemmSchedule::stream_k)
+    text += fmt::format(" {}", reduction_name(options.reduction));
+  if (options.tile_m > 0 || options.tile_n > 0)
+    text += fmt::format(", tile {}x{}", options.tile_m, options.tile_n);
+  if (options.stages > 0) text += fmt::format(", stages {}", options.stages);
+  if (options.cluster > 0) text += fmt::format(", cluster {}", options.cluster);
+  if (options.splits > 0) text += fmt::format(", splits {}", options.splits);
+  if (options.blocks > 0) text += fmt::format(", blocks {}", options.blocks);
+  return text;
+}
+
+}  // namespace wavesmith::cli

@@ -1,0 +1,38 @@
+// GemmOptions as the command line spells them.
+#pragma once
+
+#include <limits>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "wavesmith/kernels/gemm.hpp"
+
+namespace wavesmith::cli {
+
+// One option that `gemm`, `compile gemm` and `bench gemm` share.
+struct Setting {
+  const char* option;
+  const char* value_name;
+  const char* help;
+  void (*apply)(GemmOptions& options, std::string_view text);
+};
+
+std::span<const Setting> settings();
+
+// Each of `bases` with each of the values.
+std::vector<GemmOptions> combinations(const std::vector<GemmOptions>& bases, const Setting& setting,
+                                      const std::vector<std::string>& values);
+
+// The value of an option that counts something.
+std::int64_t option_count(std::string_view option, std::string_view text,
+                          std::int64_t most = std::numeric_limits<int>::max());
+
+std::string_view schedule_name(GemmSchedule schedule);
+std::string_view reduction_name(Reduction reduction);
+
+// "persistent, tile 128x256, stages 4". What is left at 0 is left out.
+std::string configuration_text(const GemmOptions& options);
+
+}  // namespace wavesmith::cli

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+
+#include "wavesmith/target/target.hpp"
+
+namespace wavesmith::cli {
+
+// How far a dot product summed in f32 may lie from the exact one.
+//
+// The textbook bound, K · ulp · Σ|a·b|, would hide a dropped K step once K passes about 10,000. But a
+// kernel's accumulator only ever holds a run of neighbouring terms, so each addition errs by at most an ulp
+// of `reach`, the largest sum of any run. Terms within a chunk may come in any order, which makes
+//
+//     reach = (highest - lowest running sum at the chunks' ends) + 2 · (the largest Σ|a·b| of a chunk).
+//
+// Only the partial sums of a split K are added in no order, and those are few.
+struct ErrorBound {
+  static constexpr int chunk = 256;
+
+  ErrorBound(std::int64_t k, Scalar input, const Target& target) {
+    constexpr double ulp = 0x1p-23;  // A whole one, because matrix units truncate.
+    constexpr double shortest_split = 32;
+    const auto terms = static_cast<double>(k);
+    per_reach = (terms + 1) * ulp;
+    per_magnitude = terms / shortest_split * ulp / 2;
+    // Hopper sums fp8 products with 13 bits, 128 at a time.
+    if (is_fp8(input) && !target.is_amd()) per_magnitude += 128 * 0x1p-13;
+    underflow = terms * 0x1p-126;
+  }
+
+  // `magnitude` is Σ|a·b|.
+  [[nodiscard]] double of(double reach, double magnitude) const {
+    return reach * per_reach + magnitude * per_magnitude + underflow;
+  }
+
+  double per_reach;
+  double per_magnitude;
+  double underflow;
+};
+
+}  // namespace wavesmith::cli

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdio>
+#include <filesystem>
+#include <initializer_list>
+#include <memory>
+#include <span>
+#include <string>
+
+namespace wavesmith::cli {
+
+struct CloseFile {
+  void operator()(std::FILE* file) const { std::fclose(file); }
+};
+
+// A file or a pipe, read from front to back.
+class InputFile {
+ public:
+  explicit InputFile(std::string path);
+
+  [[nodiscard]] const std::string& path() const { return path_; }
+  // Gives fewer bytes only at the end of the file.
+  std::string read(std::size_t count);
+
+ private:
+  std::string path_;
+  std::unique_ptr<std::FILE, CloseFile> file_;
+};
+
+// Make one before the work, so that a path that cannot be written is refused at once. Nothing is touched
+// until `replace`.
+class OutputFile {
+ public:
+  explicit OutputFile(std::string path);
+
+  // The file holds either what it held before, or all the parts.
+  void replace(std::initializer_list<std::span<const std::byte>> parts) const;
+
+ private:
+  std::string path_;
+  std::filesystem::path destination_;  // With links followed, so that they stay links.
+  bool is_stream_ = false;             // Such as /dev/null or a pipe, which a rename would destroy.
+};
+
+}  // namespace wavesmith::cli

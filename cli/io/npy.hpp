@@ -1,0 +1,47 @@
+// NumPy's .npy format, versions 1 to 3.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "io/files.hpp"
+#include "wavesmith/support/scalar.hpp"
+
+namespace wavesmith::cli {
+
+struct NpyHeader {
+  Scalar element = f32;
+  bool big_endian = false;
+  bool fortran_order = false;
+  std::vector<std::int64_t> extents;
+
+  // In elements.
+  [[nodiscard]] std::vector<std::int64_t> strides() const;
+  // The index of the element that is stored at `position`.
+  [[nodiscard]] std::vector<std::int64_t> index_of(std::int64_t position) const;
+};
+
+// The elements of a file, in the order that it stores them.
+struct NpyArray {
+  NpyHeader header;
+  std::string data;
+
+  // Exact, but for integers beyond 2^53. Those are rounded to odd, so that rounding the result to a narrow
+  // format gives what rounding the integer would.
+  [[nodiscard]] double value(std::int64_t position) const;
+};
+
+// Reading takes two steps, so that shapes can be judged before any data is held.
+NpyHeader read_npy_header(InputFile& file);
+NpyArray read_npy_data(InputFile& file, const NpyHeader& header);
+
+// `data` is f16 or f32, in C order.
+void write_npy(const OutputFile& file, Scalar element, const std::vector<std::int64_t>& extents,
+               std::span<const std::byte> data);
+
+// The header's text, which is a Python dictionary. `path` is for messages.
+NpyHeader parse_npy_dictionary(std::string_view text, const std::string& path);
+
+}  // namespace wavesmith::cli

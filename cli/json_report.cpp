@@ -1,0 +1,141 @@
+// This is the only file that includes nlohmann/json, which is slow to compile.
+#include <nlohmann/json.hpp>
+
+#include "configuration.hpp"
+#include "report.hpp"
+
+namespace wavesmith::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+template <typename T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+Json json_of(const Shape& shape) {
+  return {{"m", shape.m}, {"n", shape.n}, {"k", shape.k}, {"batches", shape.batches}};
+}
+
+Json json_of(const GemmOptions& options) {
+  return {{"schedule", schedule_name(options.schedule)},
+          {"reduction", reduction_name(options.reduction)},
+          {"tile_m", options.tile_m},
+          {"tile_n", options.tile_n},
+          {"stages", options.stages},
+          {"cluster", options.cluster},
+          {"splits", options.splits},
+          {"blocks", options.blocks}};
+}
+
+Json json_of(const DevicesResult& result) {
+  Json devices = Json::array();
+  for (const DeviceInfo& device : result.devices) {
+    devices.push_back({{"name", device.name},
+                       {"available", device.target != nullptr},
+                       {"target", device.target != nullptr ? Json(device.target->name) : Json()},
+                       {"description", device.description}});
+  }
+  return {{"auto", result.automatic}, {"devices", devices}};
+}
+
+Json json_of(const Verification& check) {
+  Json first_wrong;
+  if (const std::optional<Mismatch>& wrong = check.first_wrong)
+    first_wrong = {
+        {"index", wrong->index}, {"found", wrong->found}, {"exact", wrong->exact}, {"bound", wrong->bound}};
+  return {{"passed", check.wrong == 0}, {"elements", check.elements},           {"compared", check.compared},
+          {"wrong", check.wrong},       {"largest_error", check.largest_error}, {"first_wrong", first_wrong}};
+}
+
+Json json_of(const GemmResult& result) {
+  return {{"device", result.device},
+          {"shape", json_of(result.shape)},
+          {"dtype", name_of(result.formats.input)},
+          {"out_dtype", name_of(result.formats.output)},
+          {"configuration", json_of(result.options)},
+          {"verification", result.verification ? json_of(*result.verification) : Json()},
+          {"output", or_null(result.output_path)}};
+}
+
+Json json_of(const Resources& used) {
+  return {{"registers", used.registers},
+          {"scalar_registers", used.scalar_registers},
+          {"spilled_bytes", used.spilled_bytes},
+          {"blocks_per_unit", used.blocks_per_unit},
+          {"waves_per_unit", used.waves_per_unit}};
+}
+
+Json json_of(const CompileResult& result) {
+  const CompileRequest& request = result.request;
+  const CompiledKernel& compiled = result.compiled;
+  Json times = Json::object();
+  for (const StageTime& time : compiled.times) times[time.stage] = time.milliseconds;
+  return {{"kernel", compiled.kernel.name()},
+          {"target", compiled.kernel.target().name},
+          {"shape", json_of(request.shape)},
+          {"dtype", name_of(request.formats.input)},
+          {"out_dtype", name_of(request.formats.output)},
+          {"layout", request.formats.layout},
+          {"threads", compiled.kernel.options().threads},
+          {"shared_bytes", compiled.kernel.shared_bytes()},
+          {"resources", compiled.resources ? json_of(*compiled.resources) : Json()},
+          {"milliseconds", times},
+          {"warnings", compiled.warnings},
+          {"log", compiled.log},
+          {"emit", request.emit},
+          {"output", or_null(request.output_path)},
+          {"output_bytes", result.emitted_bytes}};
+}
+
+Json speed_json(const Shape& shape, double seconds) {
+  return {{"microseconds", seconds * 1e6}, {"teraflops", shape.flops() / seconds / 1e12}};
+}
+
+Json json_of(const BenchRow& row) {
+  const auto timing_json = [&](const Timing& timing) {
+    Json json = speed_json(row.shape, timing.seconds);
+    json["configuration"] = json_of(timing.options);
+    return json;
+  };
+  Json candidates = Json::array();
+  for (const Timing& timing : row.candidates) candidates.push_back(timing_json(timing));
+  return {{"group", row.group},
+          {"shape", json_of(row.shape)},
+          {"ours", timing_json(row.ours)},
+          {"baseline", row.baseline_seconds ? speed_json(row.shape, *row.baseline_seconds) : Json()},
+          {"ratio", or_null(row.ratio())},
+          {"candidates", candidates}};
+}
+
+Json json_of(const BenchResult& result) {
+  Json rows = Json::array();
+  for (const BenchRow& row : result.rows) rows.push_back(json_of(row));
+  Json groups = Json::array();
+  for (const BenchGroup& group : result.groups) {
+    groups.push_back({{"name", group.name},
+                      {"rows", group.rows},
+                      {"teraflops", group.teraflops},
+                      {"ratio", or_null(group.ratio)}});
+  }
+  return {{"device", result.device.name},
+          {"description", result.device.description},
+          {"simulated", result.simulated},
+          {"baseline", or_null(result.baseline)},
+          {"dtype", name_of(result.formats.input)},
+          {"out_dtype", name_of(result.formats.output)},
+          {"layout", result.formats.layout},
+          {"rows", rows},
+          {"groups", groups}};
+}
+
+}  // namespace
+
+std::string json_report(const Result& result) {
+  const Json json = std::visit([](const auto& held) { return json_of(held); }, result);
+  // A path may be any bytes, and JSON must be UTF-8.
+  return json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
+}
+
+}  // namespace wavesmith::cli

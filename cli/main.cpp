@@ -1,0 +1,47 @@
+#include <cstdio>
+#include <new>
+
+#include "arguments.hpp"
+#include "messages.hpp"
+#include "report.hpp"
+
+namespace wavesmith::cli {
+namespace {
+
+constexpr int status_done = 0;
+constexpr int status_failed_check = 1;
+constexpr int status_bad_input = 2;
+
+int run_command(int count, const char* const* words) {
+  const std::optional<Invocation> invocation = parse_arguments(count, words);
+  if (!invocation) return status_done;
+  const Result result =
+      std::visit([](const auto& request) { return Result(run(request)); }, invocation->request);
+
+  fmt::print("{}", invocation->json ? json_report(result) : text_report(result));
+  if (std::fflush(stdout) != 0) refuse("cannot write the result to standard output.");
+  const auto* product = std::get_if<GemmResult>(&result);
+  return product != nullptr && product->failed() ? status_failed_check : status_done;
+}
+
+int complain(const char* message, int status) {
+  std::fprintf(stderr, "wavesmith: %s\n", message);
+  return status;
+}
+
+}  // namespace
+}  // namespace wavesmith::cli
+
+int main(int argc, char** argv) {
+  using namespace wavesmith::cli;
+  try {
+    return run_command(argc, argv);
+  } catch (const wavesmith::Error& error) {
+    return complain(error.what(),
+                    error.kind() == wavesmith::Error::Kind::fault ? status_failed_check : status_bad_input);
+  } catch (const std::bad_alloc&) {
+    return complain("the problem is too large for memory: an allocation failed.", status_bad_input);
+  } catch (const std::exception& error) {
+    return complain(error.what(), status_bad_input);
+  }
+}

@@ -1,0 +1,141 @@
+#include <algorithm>
+
+#include "configuration.hpp"
+#include "messages.hpp"
+#include "report.hpp"
+
+namespace wavesmith::cli {
+namespace {
+
+using Table = std::vector<std::vector<std::string>>;
+
+// `alignments` has a `<` or a `>` for each column.
+std::string table_text(const Table& table, std::string_view alignments) {
+  std::vector<std::size_t> widths(alignments.size());
+  for (const auto& row : table) {
+    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  }
+  std::string text;
+  for (const auto& row : table) {
+    for (std::size_t i = 0; i < row.size(); ++i) {
+      text += alignments[i] == '<' ? fmt::format("{:<{}}  ", row[i], widths[i])
+                                   : fmt::format("{:>{}}  ", row[i], widths[i]);
+    }
+    text.erase(text.find_last_not_of(' ') + 1);
+    text += '\n';
+  }
+  return text;
+}
+
+std::string types_text(const Formats& formats) {
+  return fmt::format("{} -> {}", name_of(formats.input), name_of(formats.output));
+}
+
+std::string text_of(const DevicesResult& result) {
+  Table table;
+  for (const DeviceInfo& device : result.devices) {
+    table.push_back(
+        {device.name, fmt::format("{}{}{}", device.target == nullptr ? "unavailable: " : "",
+                                  device.description, device.name == result.automatic ? " (auto)" : "")});
+  }
+  return table_text(table, "<<");
+}
+
+std::string text_of(const Verification& check) {
+  std::string scope = fmt::format("all {} elements", check.elements);
+  if (check.compared < check.elements) {
+    scope = fmt::format("{} of {} elements ({} rows by {} columns{}, evenly spread)", check.compared,
+                        check.elements, check.sample[1], check.sample[2],
+                        check.sample[0] > 1 ? fmt::format(" of {} batches", check.sample[0]) : "");
+  }
+  if (!check.first_wrong)
+    return fmt::format("verified against f64: {}; largest error {:.3g}\n", scope, check.largest_error);
+  const auto& [index, found, exact, bound] = *check.first_wrong;
+  return fmt::format(
+      "FAILED against f64: {} wrong among {}\n  batch {}, row {}, column {} is {}, and should be {} within "
+      "{:.3g}\n",
+      check.wrong, scope, index[0], index[1], index[2], found, exact, bound);
+}
+
+std::string text_of(const GemmResult& result) {
+  std::string text =
+      fmt::format("gemm {}{}, {}, on {}: {}\n", result.shape.to_string(),
+                  result.shape.batches == 1 ? "" : fmt::format(", batch of {}", result.shape.batches),
+                  types_text(result.formats), result.device, configuration_text(result.options));
+  if (result.verification) text += text_of(*result.verification);
+  if (result.output_path) text += fmt::format("saved {}\n", *result.output_path);
+  return text;
+}
+
+std::string text_of(const CompileResult& result) {
+  const CompileRequest& request = result.request;
+  const Kernel& kernel = result.compiled.kernel;
+  Table table = {
+      {"kernel", fmt::format("{} for {}", kernel.name(), kernel.target().name)},
+      {"problem", fmt::format("{}, {}, layout {}", request.shape.to_string(), types_text(request.formats),
+                              request.formats.layout)},
+      {"threads", fmt::format("{} a block", kernel.options().threads)},
+      {"shared memory", fmt::format("{} of {} bytes", kernel.shared_bytes(), kernel.target().shared_bytes)}};
+  if (const std::optional<Resources>& used = result.compiled.resources) {
+    const bool amd = kernel.target().is_amd();
+    table.push_back(
+        {"registers", fmt::format("{} a thread{}", used->registers,
+                                  amd ? fmt::format(", {} scalar a wave", used->scalar_registers) : "")});
+    table.push_back({"spills", fmt::format("{} bytes a thread", used->spilled_bytes)});
+    table.push_back({"occupancy", fmt::format("blocks {}, waves {}, on each {}", used->blocks_per_unit,
+                                              used->waves_per_unit, amd ? "CU" : "SM")});
+  }
+  std::string times;
+  for (const auto& [stage, milliseconds] : result.compiled.times)
+    times += fmt::format("{}{} {:.1f}", times.empty() ? "" : ", ", stage, milliseconds);
+  table.push_back({"milliseconds", times});
+  if (request.output_path) {
+    table.push_back({"saved", fmt::format("{} ({}, {} bytes)", *request.output_path, request.emit,
+                                          result.emitted_bytes)});
+  }
+  return table_text(table, "<<");
+}
+
+std::string ratio_text(std::optional<double> ratio) { return ratio ? fmt::format("{:.3f}", *ratio) : "-"; }
+
+std::string teraflops_text(double teraflops) {
+  return teraflops < 1 ? fmt::format("{:.2g}", teraflops) : fmt::format("{:.1f}", teraflops);
+}
+
+std::string text_of(const BenchResult& result) {
+  Table rows = {
+      {"group", "M", "N", "K", "us", "TFLOP/s", "baseline us", "TFLOP/s", "ratio", "configuration"}};
+  for (const BenchRow& row : result.rows) {
+    const auto time = [](std::optional<double> seconds) {
+      return seconds ? fmt::format("{:.1f}", *seconds * 1e6) : "-";
+    };
+    const auto speed = [&](std::optional<double> seconds) {
+      return seconds ? teraflops_text(row.shape.flops() / *seconds / 1e12) : "-";
+    };
+    rows.push_back({row.group, std::to_string(row.shape.m), std::to_string(row.shape.n),
+                    std::to_string(row.shape.k), time(row.ours.seconds), speed(row.ours.seconds),
+                    time(row.baseline_seconds), speed(row.baseline_seconds), ratio_text(row.ratio()),
+                    configuration_text(row.ours.options)});
+  }
+  Table means = {{"geometric mean", "rows", "TFLOP/s", "ratio"}};
+  for (const BenchGroup& group : result.groups)
+    means.push_back(
+        {group.name, std::to_string(group.rows), teraflops_text(group.teraflops), ratio_text(group.ratio)});
+
+  std::string baseline = "There is no baseline.";
+  if (result.baseline)
+    baseline = fmt::format("The baseline is {}; a ratio above 1 means that we are faster.", *result.baseline);
+  if (result.simulated)
+    baseline = "These are the simulator's times on this CPU, and say nothing about a GPU's.";
+  return fmt::format("gemm {}, layout {}, on {} ({})\n{}\n\n{}\n{}", types_text(result.formats),
+                     result.formats.layout, result.device.name, result.device.description, baseline,
+                     table_text(rows, "<>>>>>>>><"), table_text(means, "<>>>"));
+}
+
+}  // namespace
+
+std::string text_report(const Result& result) {
+  return std::visit([](const auto& held) { return text_of(held); }, result);
+}
+
+}  // namespace wavesmith::cli

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+
+#include "wavesmith/kernels/gemm.hpp"
+
+namespace wavesmith::cli {
+
+struct Mismatch {
+  std::array<std::int64_t, 3> index;  // Batch, row and column.
+  double found = 0;
+  double exact = 0;
+  double bound = 0;  // On the f32 sum, before it is rounded to C's type.
+};
+
+struct Verification {
+  std::int64_t elements = 0;
+  std::int64_t compared = 0;
+  std::array<std::int64_t, 3> sample = {};  // How many batches, rows and columns were compared.
+  std::int64_t wrong = 0;
+  double largest_error = 0;  // Among finite results.
+  std::optional<Mismatch> first_wrong;
+};
+
+// Compares C with A·B in f64 on the host. The tensors have three axes. Of a large product it takes evenly
+// spread rows and columns, the first and the last among them, so that it needs a second or two.
+Verification verify_product(const GemmArguments& product, const Target& target);
+
+}  // namespace wavesmith::cli
