@@ -35,6 +35,11 @@ Value Recorder::new_value(Type type, Trace::Origin origin, SourceLocation where)
   return handle(static_cast<ir::ValueId>(trace_.origins.size() - 1), where);
 }
 
+bool Recorder::always_runs(ir::Opcode opcode) const {
+  return std::ranges::any_of(trace_.regions[open_regions_.back()].statements,
+                             [&](int node) { return trace_.nodes[node].operation.opcode == opcode; });
+}
+
 void Recorder::check_recording(SourceLocation where) const {
   if (finished_)
     fail(where, "kernel \"{}\" is finished, and nothing can be added to it.", trace_.function.name);

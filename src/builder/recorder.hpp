@@ -83,6 +83,8 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
                      SourceLocation where);
 
   [[nodiscard]] bool is_at_top_level() const { return open_regions_.size() == 1; }
+  // Whether the region that is being recorded has such an operation of its own, not nested in another.
+  [[nodiscard]] bool always_runs(ir::Opcode opcode) const;
   void check_recording(SourceLocation where) const;
   ir::Function finish(SourceLocation where);
 

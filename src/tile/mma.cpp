@@ -58,6 +58,7 @@ Mma::Mma(const Builder& b, Scalar input, MmaShape shape, const MmaOptions& optio
   require(scope, std::min({shape.m, shape.n, shape.k}) > 0 && std::max({shape.m, shape.n, shape.k}) <= 4096,
           "the sides of a tile are 1 to 4096, not {}×{}×{}.", shape.m, shape.n, shape.k);
   choose_division(scope, options);
+  corner_ = wave_corner();
   const Shape count = blocks();
   if (uses_wgmma_) {
     layout_ = hopper_fragment_layout(16, instruction_.n).repeat_threads(4, Axis::row);
@@ -179,15 +180,15 @@ void Mma::start_wgmma(const SourceScope& scope, Accumulator& sums, const SharedT
             "transposed, one that divides a part.",
             step, describe(format));
   }
-  const Cell<Value> corner = wave_corner();
   std::vector<Value> fragments = hopper::wgmma_fence(b_, values_of(sums.fragments_));
   for (int k = 0; k < shape_.k; k += instruction_.k) {
     for (int i = 0; i < blocks().rows; ++i) {
-      fragments[i] = hopper::wgmma(fragments[i], descriptor(a, corner.row, {i * wgmma_rows, k}),
-                                   descriptor(w, corner.column, {0, k}),
+      fragments[i] = hopper::wgmma(fragments[i], descriptor(a, corner_.row, {i * wgmma_rows, k}),
+                                   descriptor(w, corner_.column, {0, k}),
                                    {instruction_.input, a.format().transposed, w.format().transposed});
     }
   }
+  hopper::wgmma_commit(b_);
   std::ranges::copy(fragments, sums.fragments_.begin());
 }
 
@@ -230,9 +231,8 @@ Mma::Fragments Mma::read(const SharedTile& a, const SharedTile& w, SourceLocatio
     }
     return fragments;
   };
-  const Cell<Value> corner = wave_corner();
-  return {read_side(a, MatrixSide::a, corner.row, blocks().rows),
-          read_side(w, MatrixSide::b, corner.column, blocks().columns)};
+  return {read_side(a, MatrixSide::a, corner_.row, blocks().rows),
+          read_side(w, MatrixSide::b, corner_.column, blocks().columns)};
 }
 
 void Mma::accumulate(Accumulator& sums, const Fragments& fragments, SourceLocation where) const {
@@ -261,7 +261,6 @@ RegisterTile Mma::finish(Accumulator& sums, SourceLocation where) const {
   const SourceScope scope(b_, where);
   check_sums(scope, sums);
   if (uses_wgmma_) {
-    hopper::wgmma_commit(b_);
     std::ranges::copy(hopper::wgmma_wait(b_, 0, values_of(sums.fragments_)), sums.fragments_.begin());
   }
   return {layout_, team_, concat(values_of(sums.fragments_))};

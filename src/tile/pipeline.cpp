@@ -26,9 +26,9 @@ class Run {
         strips_(strips),
         begin_(integer(b_, steps.begin, i32)),
         end_(integer(b_, steps.end, i32)),
-        may_use_wgmma_(!b_.target().is_amd() && b_.options().threads % 128 == 0),
+
         // A wgmma goes on reading its stage through the next pass, if there are stages enough to allow that.
-        lag_(may_use_wgmma_ && ring.stages > 2 ? 1 : 0),
+        lag_(ring.may_use_wgmma() && ring.stages > 2 ? 1 : 0),
         lookahead_(ring.stages - 1 - lag_) {
     for (const TileLoader& loader : ring.loaders) {
       copies_per_step_ += loader.copies();
@@ -41,14 +41,10 @@ class Run {
     fill();
     for_each_step([&](const Value& step, bool steady) {
       wait_for_copies(steady, lookahead_ - 1);
-      if (may_use_wgmma_) hopper::wgmma_wait(b_, lag_);
-      if (may_use_wgmma_ && !all_tma_) hopper::fence_async_proxy(b_);
+      if (ring_.may_use_wgmma()) hopper::wgmma_wait(b_, lag_);
+      if (ring_.may_use_wgmma() && !all_tma_) hopper::fence_async_proxy(b_);
       b_.barrier_keeping_copies();
-      load_around(step + lookahead_, lookahead_, steady, [&] {
-        ring_.wait_for_tma();
-        call_back(b_, body, ring_.tiles(ring_.stage()));
-        if (may_use_wgmma_) hopper::wgmma_commit(b_);
-      });
+      load_around(step + lookahead_, lookahead_, steady, [&] { ring_.read(body); });
     });
   }
 
@@ -68,8 +64,7 @@ class Run {
     b_.when(trails, [&] { b_.barrier_keeping_copies(); });
     for_each_step([&](const Value& step, bool steady) {
       swap_roles();
-      load_around(step + lookahead_, lookahead_, steady,
-                  [&] { call_back(b_, read, ring_.tiles(ring_.stage())); });
+      load_around(step + lookahead_, lookahead_, steady, [&] { ring_.read(read); });
       wait_for_copies(steady, lookahead_ - 1);
       swap_roles();
       amd::set_priority(b_, 1);
@@ -165,7 +160,7 @@ class Run {
   const std::vector<TileStrip>& strips_;
   Value begin_;
   Value end_;
-  bool may_use_wgmma_;
+
   int lag_;
   int lookahead_;
   int copies_per_step_ = 0;

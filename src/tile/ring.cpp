@@ -70,8 +70,12 @@ void Ring::start_tma(const std::vector<TileStrip>& strips, const Value& step, co
   }
 }
 
-void Ring::wait_for_tma() const {
+void Ring::read(const StepBody& body) const {
   if (tma_bytes > 0) hopper::mbarrier_wait(full_barriers_ + stage_, parity_);
+  call_back(b, body, tiles(stage_));
+  // Pipelines free a stage once only the next step's wgmmas are in flight. If a step may commit none, that
+  // proves nothing about the step before.
+  if (may_use_wgmma() && !Recorder::of(b).always_runs(ir::Opcode::wgmma_commit)) hopper::wgmma_wait(b, 0);
 }
 
 TileIndex tile_of(const TileStrip& strip, const Value& step, bool is_whole) {

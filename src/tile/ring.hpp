@@ -16,6 +16,7 @@ class Ring {
   void initialize_barriers(const std::function<void(int stage)>& others, bool across_cluster) const;
   void check_strips(const SourceScope& scope, const std::vector<TileStrip>& strips) const;
 
+  [[nodiscard]] bool may_use_wgmma() const { return !b.target().is_amd() && b.options().threads % 128 == 0; }
   [[nodiscard]] Value stage() const { return stage_; }
   [[nodiscard]] Value parity() const { return parity_; }
   [[nodiscard]] Value stage_ahead(int distance) const;
@@ -24,7 +25,9 @@ class Ring {
   [[nodiscard]] std::vector<SharedTile> tiles(const Value& stage) const;
   // For one thread: announces a step's TMA bytes, and starts the copies.
   void start_tma(const std::vector<TileStrip>& strips, const Value& step, const Value& stage) const;
-  void wait_for_tma() const;
+
+  // Waits for TMA to fill the current stage, and runs the author's body on it.
+  void read(const StepBody& body) const;
 
   Builder b;
   std::vector<TileLoader> loaders;

@@ -22,31 +22,45 @@ class PartialTile {
         slots_(like.slots()),
         length_(std::gcd(slots_, 4)),
         threads_(like.team.size(b)),
-        start_(workspace + index * (threads_ * slots_) + like.team.thread(b) * length_) {}
+        start_(workspace + index * (threads_ * slots_)),
+        own_(like.team.thread(b) * length_) {}
 
   void store(const Value& values) const {
-    for (int slot = 0; slot < slots_; slot += length_)
-      b_.store(start_ + slot * threads_, slice(values, slot, length_));
+    for (int slot = 0; slot < slots_; slot += length_) {
+      const Value part = slice(values, slot, length_);
+      b_.target().is_amd() ? amd::buffer_store(buffer(slot), own_bytes(), part)
+                           : b_.store(pointer(slot), part);
+    }
   }
 
   void add_atomically(const Value& values) const {
     for (int slot = 0; slot < slots_; ++slot)
-      b_.atomic(AtomicOp::add, start_ + (slot / length_ * length_ * threads_ + slot % length_), values[slot]);
+      b_.atomic(AtomicOp::add, pointer(slot - slot % length_) + slot % length_, values[slot]);
   }
 
   [[nodiscard]] Value load() const {
     std::vector<Value> parts;
-    for (int slot = 0; slot < slots_; slot += length_)
-      parts.push_back(b_.load(start_ + slot * threads_, length_));
+    for (int slot = 0; slot < slots_; slot += length_) {
+      parts.push_back(b_.target().is_amd() ? amd::buffer_load(buffer(slot), own_bytes(), length_)
+                                           : b_.load(pointer(slot), length_));
+    }
     return concat(parts);
   }
 
  private:
+  [[nodiscard]] Value pointer(int slot) const { return start_ + own_ + slot * threads_; }
+  // AMD's immediate offsets are short, and a pointer for each access would take two vector registers.
+  [[nodiscard]] amd::BufferResource buffer(int slot) const {
+    return {start_ + slot * threads_, amd::out_of_range};
+  }
+  [[nodiscard]] Value own_bytes() const { return cast(own_ * 4, u32); }
+
   Builder b_;
   int slots_;
   int length_;
   int threads_;
   Value start_;
+  Value own_;
 };
 
 }  // namespace

@@ -52,10 +52,9 @@ void SplitPipeline::consume(const Steps& steps, const StepBody& body, SourceLoca
     });
   };
   b.for_range(begin, end, [&](const Value& step) {
-    ring_->wait_for_tma();
-    call_back(b, body, ring_->tiles(ring_->stage()));
+    ring_->read(body);
     // This step's wgmmas stay in flight, so that the tensor cores never run dry.
-    wgmma_commit(b);
+
     wgmma_wait(b, 1);
     free_previous_stage(step > begin);
     ring_->advance();

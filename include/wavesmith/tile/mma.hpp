@@ -72,6 +72,7 @@ class Mma {
   bool uses_wgmma_;
   MatrixInstruction instruction_;
   Shape waves_;
+  Cell<Value> corner_;  // Of this wave's part.
   Layout layout_;
 };
 

@@ -22,7 +22,7 @@ using StepBody = std::function<void(const std::vector<SharedTile>& tiles)>;
 
 /// A ring of `stages` tiles for each loader, which the whole block both fills and reads, so that later steps
 /// load while one is computed. It derives every wait, barrier and fence. Make it once, outside any loop or
-/// branch; it may then run any number of times. A body may leave wgmma in flight, uncommitted.
+/// branch; it may then run any number of times. A body may leave wgmma in flight, once it has committed it.
 class Pipeline {
  public:
   Pipeline(const Builder& b, const std::vector<TileLoader>& loaders, int stages,
