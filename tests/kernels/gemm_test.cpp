@@ -1,0 +1,245 @@
+#include <cmath>
+
+#include "kernels/gemm_problem.hpp"
+
+namespace wavesmith::test {
+namespace {
+
+using testing::HasSubstr;
+
+class Gemm : public OnDevice {};
+WAVESMITH_TEST_EVERYWHERE(Gemm);
+
+TEST_P(Gemm, IsExactForRaggedSizesFromOneUp) {
+  for (const auto& [m, n, k] : std::vector<std::array<int, 3>>{
+           {1, 1, 1}, {1, 2, 3}, {3, 1, 8}, {2, 9, 1}, {17, 8, 24}, {65, 129, 33}, {130, 264, 72}}) {
+    EXPECT_TRUE((GemmProblem{.m = m, .n = n, .k = k}.is_exact_on(device())));
+  }
+}
+
+TEST_P(Gemm, IsExactInEveryLayoutWithTheLargestTile) {
+  const Shape tile = target().chip == Chip::gfx950 ? Shape{256, 256}
+                     : target().is_amd()           ? Shape{256, 128}
+                                                   : Shape{128, 256};
+  for (const int layout : {0, 1, 2, 3}) {
+    const GemmProblem problem{
+        .m = 392,
+        .n = 328,
+        .k = 328,
+        .input = layout % 3 == 0 ? bf16 : f16,
+        .output = layout < 2 ? bf16 : f32,
+        .a = {.transposed = layout / 2 == 1},
+        .b = {.transposed = layout % 2 == 1},
+        .options = {
+            .blocks = 2, .tile_m = tile.rows, .tile_n = tile.columns, .cluster = target().is_amd() ? 1 : 2}};
+    EXPECT_TRUE(problem.is_exact_on(device()));
+  }
+}
+
+GemmProblem random_problem(const Target& target, unsigned seed) {
+  std::mt19937 random(seed);
+  const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
+  const auto pick = [&]<typename T>(std::initializer_list<T> choices) {
+    return choices.begin()[below(static_cast<int>(choices.size()))];
+  };
+  // Half of the problems keep every pitch aligned, or the fast paths would seldom be taken.
+  const int grain = pick({1, 2, 16, 16});
+  const auto size = [&](int most) { return std::int64_t{grain} * (1 + below(most / grain)); };
+  const auto storage = [&](bool is_input) {
+    const bool odd = grain < 16;
+    return Storage{.transposed = below(is_input ? 2 : 5) == 0,
+                   .padding = std::int64_t{grain} * below(3),
+                   .step = odd && below(6) == 0 ? 3 : 1,
+                   .offset = std::int64_t{grain} * below(3),
+                   .backwards = odd && below(6) == 0,
+                   .one_batch = is_input && below(4) == 0};
+  };
+  GemmProblem problem{.m = size(300),
+                      .n = size(300),
+                      .k = size(400),
+                      .batches = pick({1, 1, 2, 3}),
+                      .input = target.is_amd() ? pick({bf16, f16, target.native_e4m3, target.native_e5m2})
+                                               : pick({bf16, f16}),
+                      .output = pick({f32, bf16, f16}),
+                      .a = storage(true),
+                      .b = storage(true),
+                      .c = storage(false),
+                      .bias = pick({std::optional<Scalar>(), std::optional(f32), std::optional(bf16)}),
+                      .alpha = pick({1.0F, -0.5F}),
+                      .beta = pick({0.0F, 0.0F, 2.0F}),
+                      .seed = seed};
+  if (grain == 16 && below(3) == 0) {  // Ragged sizes within aligned pitches.
+    const int cut = 1 + below(15);
+    problem.m -= cut, problem.n -= cut, problem.k -= cut;
+    for (Storage* stored : {&problem.a, &problem.b, &problem.c}) stored->padding += cut;
+  }
+  GemmOptions& options = problem.options;
+  options.schedule = pick({GemmSchedule::automatic, GemmSchedule::tiles, GemmSchedule::persistent,
+                           GemmSchedule::stream_k, GemmSchedule::stream_k});
+  options.reduction = pick({Reduction::ordered, Reduction::atomic});
+  if (options.schedule != GemmSchedule::tiles) options.blocks = pick({0, 1, 2, 4, 7, 12});
+  if (options.schedule == GemmSchedule::stream_k) options.splits = pick({0, 0, 2, 3});
+  if (below(2) == 0) {
+    options.tile_m = pick({64, 128, 192, 256});
+    options.tile_n = options.tile_m == 128 ? pick({128, 192, 256}) : pick({64, 128});
+  }
+  if (!target.is_amd() && grain == 16 && options.blocks % 2 == 0) options.cluster = pick({1, 2});
+  return problem;
+}
+
+TEST_P(Gemm, IsExactForRandomSizesLayoutsStridesAndSchedules) {
+  for (unsigned seed = 0; seed < (is_long_run() ? 1000 : 60); ++seed) {
+    const Device on =
+        device().is_simulated()
+            ? Device::open(GetParam(), {.sim = {.seed = seed, .copies_land_early = seed % 4 == 0}})
+            : device();
+    ASSERT_TRUE(random_problem(target(), seed).is_exact_on(on)) << "seed " << seed;
+  }
+}
+
+TEST_P(Gemm, OffsetsDoNotWrapAt32Bits) {
+  constexpr std::int64_t pitch = 1LL << 30;
+  const Buffer a = device().allocate(f16, 2 * pitch + 64);
+  for (const int row : {0, 1, 2}) a.slice(row * pitch, 64).write(encode(f16, std::vector(64, row + 1.0)));
+  const Tensor c = filled(device(), f32, 3, 16, NAN);
+  gemm(device(), {{a, {3, 64}, {pitch, 1}}, filled(device(), f16, 16, 64, 1).transposed(), c});
+  for (const int row : {0, 1, 2}) EXPECT_TRUE(all_equal(c.buffer.slice(16LL * row, 16), 64 * (row + 1)));
+}
+
+TEST_P(Gemm, AnOutputOfExactlyFourGibibytesIsWrittenToItsEnd) {
+  constexpr std::int64_t side = 32768;
+  const Buffer c = device().allocate(f32, side * side);
+  const auto check_rows = [&](std::int64_t first, std::int64_t last, std::int64_t column,
+                              std::int64_t count) {
+    for (const std::int64_t row : {first, last})
+      EXPECT_TRUE(all_equal(c.slice(row * side + column, count), 64)) << "row " << row;
+  };
+  if (!device().is_simulated()) {
+    device().wrap_stream().fill(c, 0xFF);
+    gemm(device(), {filled(device(), bf16, side, 64, 1), filled(device(), bf16, side, 64, 1).transposed(),
+                    Tensor::dense(c, {side, side})});
+    return check_rows(0, side - 1, 0, side);
+  }
+  // The first and the last tile alone, as two batches of one view.
+  constexpr std::int64_t tile = 256;
+  const Tensor ones{filled(device(), bf16, tile, 64, 1).buffer, {2, tile, 64}, {0, 64, 1}};
+  gemm(device(), {ones, ones.transposed(), {c, {2, tile, tile}, {(side - tile) * (side + 1), side, 1}}});
+  check_rows(0, tile - 1, 0, tile);
+  check_rows(side - tile, side - 1, side - tile, tile);
+}
+
+TEST_P(Gemm, TheTailOfKIsKeptWithEveryStageCount) {
+  for (const int stages : {2, 3, 4, 5, 6, 7, 8}) {
+    for (const int k : {1, 8, 24, 63, 64, 65, 192, 1152, 3696}) {
+      // The simulator takes fewer rows and columns where K is long, to keep the suite quick.
+      const int side = device().is_simulated() && k > 200 && !is_long_run() ? 64 : 256;
+      const Tensor ones = filled(device(), bf16, side, k, 1);
+      const Tensor c = filled(device(), f32, side, side, NAN);
+      gemm(device(), {ones, ones.transposed(), c},
+           {.schedule = GemmSchedule::persistent, .blocks = 3, .stages = stages});
+      ASSERT_TRUE(all_equal(c.buffer, k)) << "K " << k << ", " << stages << " stages";
+    }
+  }
+}
+
+TEST_P(Gemm, ViewsAreNotTakenAsDense) {
+  const GemmProblem dense{.m = 70, .n = 72, .k = 64, .batches = 2};
+  for (const auto& change : std::vector<std::function<void(GemmProblem&)>>{
+           [](GemmProblem& problem) { problem.a.padding = 1; },
+           [](GemmProblem& problem) { problem.b.offset = 1; },
+           [](GemmProblem& problem) { problem.b.one_batch = true; },
+           [](GemmProblem& problem) { problem.c = {.padding = 24, .offset = 8}; },
+           [](GemmProblem& problem) {
+             problem.n = 69, problem.output = bf16, problem.c = {.padding = 11, .offset = 8};
+           }}) {
+    GemmProblem problem = dense;
+    change(problem);
+    EXPECT_TRUE(problem.is_exact_on(device()));
+  }
+}
+
+TEST_P(Gemm, WithNoKGivesTheBiasOrZero) {
+  for (const GemmSchedule schedule : {GemmSchedule::automatic, GemmSchedule::stream_k}) {
+    for (const std::optional<Scalar> bias : {std::optional<Scalar>(), std::optional(f32)}) {
+      EXPECT_TRUE(
+          (GemmProblem{.m = 70, .n = 72, .k = 0, .bias = bias, .options = {.schedule = schedule}}.is_exact_on(
+              device())));
+    }
+  }
+}
+
+TEST_P(Gemm, WithNoRowsDoesNothingAndTheNextLaunchWorks) {
+  const GemmPlan plan(device(), GemmSpec::dense(0, 16, 64, bf16, f32));
+  const Tensor w = filled(device(), bf16, 16, 64, 1).transposed();
+  plan.run({Tensor::dense({}, {0, 64}), w, Tensor::dense({}, {0, 16})});
+  const Tensor c = filled(device(), f32, 5, 16, NAN);
+  plan.run({filled(device(), bf16, 5, 64, 1), w, c});
+  EXPECT_TRUE(all_equal(c.buffer, 64));
+}
+
+TEST_P(Gemm, DoesNotReadCWhenBetaIsZeroAtRunTime) {
+  GemmArguments arguments{filled(device(), bf16, 65, 64, 1), filled(device(), bf16, 33, 64, 1).transposed(),
+                          filled(device(), f32, 65, 33, NAN)};
+  GemmSpec spec = GemmSpec::of(arguments);
+  spec.reads_c = true;
+  const GemmPlan plan(device(), spec);
+  plan.run(arguments);
+  EXPECT_TRUE(all_equal(arguments.c.buffer, 64));
+  arguments.beta = 1;
+  plan.run(arguments);
+  EXPECT_TRUE(all_equal(arguments.c.buffer, 128));
+}
+
+TEST(GemmFp8, EachChipReadsItsOwnFamilyAndRefusesTheOther) {
+  for (const auto& [name, foreign, expected] :
+       {std::tuple("sim:gfx950", e4m3fnuz, 128), std::tuple("sim:gfx942", e4m3, 32)}) {
+    const Device device = Device::open(name);
+    const Buffer bytes = device.upload(std::vector<std::uint8_t>(16UL * 128, 0x38));
+    const Tensor c = filled(device, f32, 16, 16, NAN);
+    const auto multiply_as = [&](Scalar element) {
+      const Tensor a = Tensor::dense(bytes.as(element), {16, 128});
+      gemm(device, {a, a.transposed(), c});
+    };
+    multiply_as(device.target().native_e4m3);
+    EXPECT_TRUE(all_equal(c.buffer, expected));
+    EXPECT_THAT(error_of([&] { multiply_as(foreign); }),
+                HasSubstr("cannot multiply " + std::string(name_of(foreign)) + ";"));
+  }
+}
+
+TEST(GemmArguments, MistakesAreNamed) {
+  const Device device = Device::open("sim:gfx950");
+  const auto matrix = [&](Scalar element, int rows, int columns) {
+    return filled(device, element, rows, columns, 1);
+  };
+  const GemmArguments right{matrix(bf16, 8, 16), matrix(bf16, 16, 8), matrix(f32, 8, 8)};
+  const GemmPlan plan(device, GemmSpec::of(right));
+  const auto refusal = [&](const std::function<void(GemmArguments&)>& spoil) {
+    GemmArguments arguments = right;
+    spoil(arguments);
+    return error_of([&] { plan.run(arguments); });
+  };
+  EXPECT_THAT(refusal([&](GemmArguments& x) { x.b = matrix(bf16, 8, 8); }),
+              HasSubstr("A is 8×16, B is 8×8 and C is 8×8"));
+  EXPECT_THAT(refusal([&](GemmArguments& x) { x.b = matrix(f16, 16, 8); }),
+              HasSubstr("must hold bf16, not f16"));
+  EXPECT_THAT(refusal([&](GemmArguments& x) { x.a.strides[0] = 24; }), HasSubstr("does not fit its buffer"));
+  EXPECT_THAT(refusal([&](GemmArguments& x) { x.a = {matrix(bf16, 9, 16).buffer, {8, 16}, {16, 1}, 1}; }),
+              HasSubstr("multiple of 16 bytes"));
+  EXPECT_THAT(refusal([&](GemmArguments& x) { x.c.strides[0] = 4; }), HasSubstr("C's elements overlap"));
+  EXPECT_THAT(refusal([&](GemmArguments& x) { x.c.buffer = x.a.buffer.as(f32); }),
+              HasSubstr("same memory as A or B"));
+  EXPECT_THAT(refusal([&](GemmArguments& x) { x.bias = matrix(f32, 1, 7).buffer; }),
+              HasSubstr("bias has 7 elements, and N is 8"));
+  EXPECT_THAT(refusal([&](GemmArguments& x) { x.bias = matrix(f32, 1, 8).buffer; }),
+              HasSubstr("made without a bias"));
+  EXPECT_THAT(refusal([&](GemmArguments& x) { x.beta = 1; }), HasSubstr("never reads C"));
+  EXPECT_THAT(error_of([&] { gemm(device, right, {.tile_m = 100, .tile_n = 64}); }),
+              HasSubstr("100×64 is not such a tile"));
+  EXPECT_THAT(error_of([&] { gemm(device, right, {.stages = 30}); }), HasSubstr("gfx950 has 163840"));
+  EXPECT_THAT(error_of([&] { gemm(device, right, {.cluster = 2}); }),
+              HasSubstr("cannot run in clusters of 2"));
+}
+
+}  // namespace
+}  // namespace wavesmith::test
