@@ -15,9 +15,11 @@ add_executable(wavesmith_cli)
 wavesmith_compile_options(wavesmith_cli)
 target_link_libraries(wavesmith_cli PRIVATE wavesmith_cli_objects)
 # The library is found by a relative path, so that the build folder and the installed tree can both be moved.
+# One path serves both: CMake would pad a separate one with empty entries, which mean the working directory.
 file(RELATIVE_PATH library_folder ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(wavesmith_cli PROPERTIES
   OUTPUT_NAME wavesmith
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
-  INSTALL_RPATH $ORIGIN/${library_folder})
+  BUILD_WITH_INSTALL_RPATH ON
+  INSTALL_RPATH "$ORIGIN;$ORIGIN/${library_folder}")
 install(TARGETS wavesmith_cli)

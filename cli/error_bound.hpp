@@ -2,8 +2,6 @@
 
 #include <cstdint>
 
-#include "wavesmith/target/target.hpp"
-
 namespace wavesmith::cli {
 
 // How far a dot product summed in f32 may lie from the exact one.
@@ -18,14 +16,12 @@ namespace wavesmith::cli {
 struct ErrorBound {
   static constexpr int chunk = 256;
 
-  ErrorBound(std::int64_t k, Scalar input, const Target& target) {
+  explicit ErrorBound(std::int64_t k) {
     constexpr double ulp = 0x1p-23;  // A whole one, because matrix units truncate.
     constexpr double shortest_split = 32;
     const auto terms = static_cast<double>(k);
     per_reach = (terms + 1) * ulp;
     per_magnitude = terms / shortest_split * ulp / 2;
-    // Hopper sums fp8 products with 13 bits, 128 at a time.
-    if (is_fp8(input) && !target.is_amd()) per_magnitude += 128 * 0x1p-13;
     underflow = terms * 0x1p-126;
   }
 

@@ -150,7 +150,7 @@ GemmResult run(const GemmRequest& request) {
   device.synchronize();
 
   GemmResult result = {device.name(), problem.shape, request.formats, plan.options()};
-  if (request.verify) result.verification = verify_product(problem.arguments, device.target());
+  if (request.verify) result.verification = verify_product(problem.arguments);
   if (result.failed()) {
     note("wavesmith: the verification failed, so nothing was saved.");
   } else if (output) {

@@ -103,7 +103,7 @@ std::int64_t spread(std::int64_t i, std::int64_t count, std::int64_t extent) {
 
 }  // namespace
 
-Verification verify_product(const GemmArguments& product, const Target& target) {
+Verification verify_product(const GemmArguments& product) {
   const Index extents = {product.c.extents[0], product.c.extents[1], product.c.extents[2]};
   const std::int64_t k = product.a.extents[2];
   Verification result = {.elements = element_count(extents)};
@@ -114,7 +114,7 @@ Verification verify_product(const GemmArguments& product, const Target& target) 
   const HostTensor a(product.a);
   const HostTensor b_transposed(product.b.transposed());
   const HostTensor c(product.c);
-  const ErrorBound error_bound(k, product.a.buffer.element(), target);
+  const ErrorBound error_bound(k);
   const auto pick = [&](int axis, std::int64_t i) {
     return spread(i, result.sample.at(axis), extents.at(axis));
   };

@@ -89,7 +89,7 @@ DeviceCheck::DeviceCheck(const Device& device, Scalar input, Scalar output)
 std::optional<std::string> DeviceCheck::find_error(const GemmArguments& product) const {
   const Buffer& c = product.c.buffer;
   const std::int64_t run_length = ceil_div(c.size(), most_samples);
-  const ErrorBound bound(product.a.extents[1], product.a.buffer.element(), device_.target());
+  const ErrorBound bound(product.a.extents[1]);
   const Buffer first_wrong = device_.upload(std::vector{c.size()});
   device_.synchronize();
   program_.launch({.blocks = ceil_div(ceil_div(c.size(), run_length), threads)}, product.a, product.b, c,
