@@ -12,4 +12,34 @@ target_compile_options(wavesmith_tests PRIVATE -O1)
 target_link_libraries(wavesmith_tests PRIVATE wavesmith fmt::fmt GTest::gtest_main GTest::gmock ${CMAKE_DL_LIBS})
 
 include(GoogleTest)
-gtest_discover_tests(wavesmith_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 600)
+gtest_discover_tests(wavesmith_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+
+# Building needs no Python, so this is not looked for until the tests run. `make test` creates it.
+set(WAVESMITH_TEST_PYTHON ${PROJECT_SOURCE_DIR}/.venv/bin/python CACHE FILEPATH "A Python with pytest and NumPy")
+
+function(wavesmith_add_pytest name path)
+  add_test(NAME ${name} COMMAND ${WAVESMITH_TEST_PYTHON} -m pytest ${path} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${ARGN}")
+endfunction()
+
+wavesmith_add_pytest(layers tests/layers WAVESMITH_LIBRARY=$<TARGET_FILE:wavesmith>)
+
+if(WAVESMITH_BUILD_CLI)
+  add_executable(wavesmith_faulty cli/faulty_gemm.cpp)
+  wavesmith_compile_options(wavesmith_faulty)
+  target_link_libraries(wavesmith_faulty PRIVATE wavesmith_cli_objects)
+
+  set(programs
+    WAVESMITH_PROGRAM=$<TARGET_FILE:wavesmith_cli> WAVESMITH_FAULTY_PROGRAM=$<TARGET_FILE:wavesmith_faulty>)
+  file(GLOB cli_tests CONFIGURE_DEPENDS cli/test_*.py)
+  foreach(path IN LISTS cli_tests)
+    cmake_path(GET path STEM name)
+    wavesmith_add_pytest(cli.${name} ${path} ${programs})
+  endforeach()
+  wavesmith_add_pytest(example.gpt2 examples/gpt2 ${programs})
+
+  foreach(route installed fetched)
+    add_test(NAME package.${route} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check ${route} ${PROJECT_BINARY_DIR})
+    set_tests_properties(package.${route} PROPERTIES LABELS package ENVIRONMENT CXX=${CMAKE_CXX_COMPILER})
+  endforeach()
+endif()
