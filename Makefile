@@ -1,0 +1,61 @@
+# Short names for the everyday jobs. Beneath them is plain CMake: see CMakePresets.json.
+
+JOBS ?= $(shell nproc)
+VENV := .venv/bin
+CXX_SOURCES = $(shell find include src cli tests examples bench -name '*.cpp' -o -name '*.hpp')
+
+.PHONY: build demo build-all test test-long test-sanitize test-gpu test-gpt2 lint format configure
+.NOTPARALLEL:
+
+# The library, and the command line at build/wavesmith.
+build: configure
+	cmake --build --preset release --parallel $(JOBS) --target wavesmith_cli
+
+demo: build
+	build/wavesmith gemm --shape 512x512x512 --verify
+
+build-all: configure
+	cmake --build --preset release --parallel $(JOBS)
+
+test: build-all .venv/installed
+	ctest --preset release --parallel $(JOBS)
+
+# The same tests, with their sweeps run for much longer.
+test-long: build-all .venv/installed
+	ctest --preset long --parallel $(JOBS)
+
+test-sanitize: .venv/installed
+	@scripts/install-dependencies build sanitize
+	cmake --preset sanitize
+	cmake --build --preset sanitize --parallel $(JOBS)
+	ctest --preset sanitize --parallel $(JOBS)
+
+test-gpu: build-all .venv/installed
+	PYTHON=$(VENV)/python scripts/test-gpu
+
+# Apart from `test`, because it downloads 550 MB.
+test-gpt2: build .venv/installed
+	$(VENV)/pytest examples/gpt2 -m download
+
+lint: configure .venv/installed
+	@scripts/install-dependencies lint
+	@clang-format-22 --dry-run --Werror $(CXX_SOURCES)
+	$(VENV)/ruff format --check
+	$(VENV)/ruff check
+	$(VENV)/mypy
+	run-clang-tidy-22 -p build -j $(JOBS) -quiet '\.cpp$$'
+
+format: .venv/installed
+	@scripts/install-dependencies lint
+	@clang-format-22 -i $(CXX_SOURCES)
+	$(VENV)/ruff format
+
+configure:
+	@scripts/install-dependencies build
+	cmake --preset release --log-level=NOTICE
+
+.venv/installed: requirements-dev.txt examples/gpt2/requirements.txt
+	@scripts/install-dependencies test
+	python3 -m venv .venv
+	$(VENV)/pip install --quiet --requirement requirements-dev.txt
+	@touch $@
