@@ -40,7 +40,7 @@ def save(folder: Path, sentence: str) -> int:
         print(f"cannot fetch {MODEL}: {error}", file=sys.stderr)
         return STATUS_NO_HUB
 
-    tokens = Tokenizer.from_file(tokenizer_path).encode(sentence).ids
+    tokens = Tokenizer.from_file(tokenizer_path).compile().encode(sentence).ids
     with safe_open(model_path, framework="numpy") as model:
         positions = model.get_tensor("wpe.weight")
         if not 1 <= len(tokens) <= len(positions):
