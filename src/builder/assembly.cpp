@@ -1,9 +1,12 @@
 #include "wavesmith/builder/assembly.hpp"
 
 #include <algorithm>
+#include <cctype>
 #include <charconv>
+#include <ranges>
 
 #include "builder/recorder.hpp"
+#include "support/bits.hpp"
 
 namespace wavesmith {
 namespace {
@@ -90,6 +93,55 @@ void check_references(const Call& call, std::string_view text, std::size_t opera
   }
 }
 
+// When the operands cannot all be in registers at once, LLVM's allocator loops for ever.
+void check_register_count(const Call& call, const Assembly& assembly) {
+  std::array<int, 3> counts{};
+  const auto add = [&](Type type, Register place) {
+    const int words = type.is_pointer() ? 2 : type.bytes() / 4;
+    counts.at(code(place)) += words == 1 ? 1 : round_up(words, 2);  // Tuples start at even registers.
+  };
+  for (const AssemblyInput& input : assembly.inputs) add(input.value.type(), input.place);
+  for (const AssemblyResult& result : assembly.results) {
+    if (!result.tied_to) add(result.type, result.place);
+  }
+  constexpr int per_kind = 256;
+  constexpr int for_the_compiler = 16;
+  const int threads = call.builder().options().threads;
+  const int budget = 512 / static_cast<int>(ceil_div(threads, 256)) / 8 * 8 - for_the_compiler;
+  const int vectors = counts[code(Register::vector)];
+  const int accumulators = counts[code(Register::accumulator)];
+  if (vectors <= per_kind - for_the_compiler && accumulators <= per_kind && vectors + accumulators <= budget)
+    return;
+  call.fail(
+      "this assembly needs {} vector and {} accumulator registers. With {} threads it can have {} and {}, "
+      "and {} in all.\n  Split it, or use fewer threads.",
+      vectors, accumulators, threads, std::min(per_kind - for_the_compiler, budget),
+      std::min(per_kind, budget), budget);
+}
+
+// AMD's assembler runs inside this process, where a directive could end the file early, read another, or
+// repeat until memory runs out. Those that only emit words can do no harm.
+void check_directives(const Call& call, std::string_view text) {
+  constexpr std::array harmless = {".byte", ".short", ".long", ".quad"};
+  const auto in_word = [](char c) {
+    return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_' || c == '.';
+  };
+  for (const auto range : std::views::split(text, '\n')) {
+    std::string_view line(range.begin(), range.end());
+    line = line.substr(0, line.find(';'));
+    for (const auto* at = line.begin(); at != line.end();) {
+      const std::string_view word(at, std::find_if_not(at, line.end(), in_word));
+      at += std::max<std::size_t>(word.size(), 1);
+      const bool is_directive = word.size() > 1 && word[0] == '.' && word[1] != 'L' && word[1] > '9';
+      if (!is_directive || std::ranges::count(harmless, word) > 0) continue;
+      call.fail(
+          "inline assembly cannot use the directive `{:.40}`; only {}.\n  Repeat or choose text in C++, and "
+          "start labels with .L.",
+          word, joined(harmless));
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<Value> inline_assembly(const Builder& b, const Assembly& assembly, SourceLocation where) {
@@ -97,6 +149,10 @@ std::vector<Value> inline_assembly(const Builder& b, const Assembly& assembly, S
   auto text =
       std::make_shared<const ir::AssemblyText>(ir::AssemblyText{assembly.text, constraints(call, assembly)});
   check_references(call, assembly.text, text->constraints.size());
+  if (b.target().is_amd()) {
+    check_directives(call, assembly.text);
+    check_register_count(call, assembly);
+  }
   std::vector<Type> results(assembly.results.size());
   std::ranges::transform(assembly.results, results.begin(), &AssemblyResult::type);
   std::vector<Value> inputs(assembly.inputs.size());

@@ -30,6 +30,7 @@ struct AssemblyInput {
 
 /// Inline assembly. In the text, `$0`, `$1`, ... are the results and then the inputs, and `$$` is a dollar
 /// sign. The compiler does not look inside: waits and wait states that the text needs belong in the text.
+/// On AMD, the only directives allowed are `.byte`, `.short`, `.long` and `.quad`.
 struct Assembly {
   std::string text;
   std::vector<AssemblyResult> results = {};

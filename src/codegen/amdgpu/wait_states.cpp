@@ -37,7 +37,7 @@ struct Line {
   [[nodiscard]] int wait_states() const {
     int count = 0;
     if (mnemonic == "s_nop" && !operands.empty()) operands[0].getAsInteger(0, count);
-    return is_instruction() ? count + 1 : 0;
+    return is_instruction() ? (count & 15) + 1 : 0;  // The chip reads four bits.
   }
 };
 
