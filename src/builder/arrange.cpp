@@ -29,24 +29,42 @@ class Arranger {
  private:
   static constexpr int unranked = -1;
 
-  [[nodiscard]] Effect effect(int node) const { return ir::info(trace_.nodes[node].operation.opcode).effect; }
+  // A branch that only computes values, as `sin` has, and assembly without side effects commute as reads do.
+  [[nodiscard]] Effect effect(int index) const {
+    const Trace::Node& node = trace_.nodes[index];
+    const ir::Opcode opcode = node.operation.opcode;
+    const bool may_commute = opcode == ir::Opcode::if_else ||
+                             (opcode == ir::Opcode::assembly && !node.operation.attribute<bool>(0));
+    const auto only_yields = [&](int region) { return trace_.regions[region].statements.size() == 1; };
+    return may_commute && std::ranges::all_of(node.regions, only_yields) ? Effect::reads
+                                                                         : ir::info(opcode).effect;
+  }
 
   [[nodiscard]] ir::ValueId resolve(ir::ValueId value) const {
     while (trace_.origins[value].same_as >= 0) value = trace_.origins[value].same_as;
     return value;
   }
 
-  // Finishes the operands of `root` that are `pending`, each after its own. Chains can be long, so no
+  // The node behind a node's `index`th input, which is -1 for a region's argument. The inputs are the
+  // operands, and then, for a node that commutes, the yields of its regions.
+  [[nodiscard]] std::optional<int> input(int user, std::size_t index, bool with_yields) const {
+    const Trace::Node& node = trace_.nodes[user];
+    const std::vector<ir::ValueId>& operands = node.operation.operands;
+    if (index < operands.size()) return trace_.origins[resolve(operands[index])].node;
+    index -= operands.size();
+    if (!with_yields || index >= node.regions.size() || effect(user) != Effect::reads) return std::nullopt;
+    return trace_.regions[node.regions[index]].statements.back();
+  }
+
+  // Finishes the inputs of `root` that are `pending`, each after its own. Chains can be long, so no
   // recursion.
   template <typename Pending, typename Finish>
-  void finish_operands(int root, Pending pending, Finish finish) const {
+  void finish_inputs(int root, bool with_yields, Pending pending, Finish finish) const {
     std::vector<std::pair<int, std::size_t>> stack = {{root, 0}};
     while (true) {
       auto& [node, next] = stack.back();
-      const std::vector<ir::ValueId>& operands = trace_.nodes[node].operation.operands;
-      if (next < operands.size()) {
-        const int source = trace_.origins[resolve(operands[next++])].node;
-        if (source >= 0 && pending(source)) stack.emplace_back(source, 0);
+      if (const std::optional<int> source = input(node, next++, with_yields)) {
+        if (*source >= 0 && pending(*source)) stack.emplace_back(*source, 0);
       } else if (stack.size() > 1) {
         finish(node);
         stack.pop_back();
@@ -61,9 +79,10 @@ class Arranger {
     const auto finish = [&](int node) { rank_[node] = next_rank_++; };
     for (const int node : trace_.regions[region].statements) {
       if (effect(node) == roots && pending(node)) {
-        finish_operands(node, pending, finish);
+        finish_inputs(node, true, pending, finish);
         finish(node);
       }
+      if (effect(node) == Effect::reads) continue;
       for (const int inner : trace_.nodes[node].regions) rank_by_use(inner, roots);
     }
   }
@@ -98,7 +117,8 @@ class Arranger {
       run = end + 1;
     }
     for (const int node : statements) {
-      finish_operands(node, [&](int source) { return !placed_[source]; }, [&](int source) { place(source); });
+      finish_inputs(
+          node, false, [&](int source) { return !placed_[source]; }, [&](int source) { place(source); });
       place(node);
     }
     return std::move(outputs_[region]);
