@@ -24,9 +24,15 @@ auto declare(const Call& call, Parameter parameter, AddSlots add_slots) {
   if (std::ranges::count(parameters, parameter.name, &Parameter::name) > 0) {
     call.fail("there is already a parameter named \"{}\".", parameter.name);
   }
-  auto result = add_slots(static_cast<int>(parameters.size()));
-  parameters.push_back(std::move(parameter));
-  return result;
+  const std::size_t slots = call.recorder().function().slots.size();
+  try {
+    auto result = add_slots(static_cast<int>(parameters.size()));
+    parameters.push_back(std::move(parameter));
+    return result;
+  } catch (const Error&) {
+    call.recorder().drop_slots_from(slots);  // A tensor has several, and a later one may be refused.
+    throw;
+  }
 }
 
 }  // namespace

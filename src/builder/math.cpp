@@ -31,8 +31,13 @@ Value correctly_rounded(Opcode opcode,
   const SourceScope scope = call.scope();
   std::vector<Value> values = call.unify(operands);
   const Scalar element = values[0].type().element;
-  for (Value& value : values) {
-    if (value.type().element == element && (element == f16 || element == bf16)) value = cast(value, f32);
+  for (const Value& value : values) {
+    if (value.type() == values[0].type()) continue;
+    call.fail("`{}` has operands of two types, {} and {}.\n  Convert one with `cast`.", ir::info(opcode).name,
+              values[0].type().to_string(), value.type().to_string());
+  }
+  if (element == f16 || element == bf16) {
+    for (Value& value : values) value = cast(value, f32);
   }
   return cast(call.value(opcode, values, values[0].type()), element);
 }

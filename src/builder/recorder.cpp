@@ -11,6 +11,8 @@ namespace {
 // Far above real kernels (a GEMM has a few thousand operations), and low enough that a runaway C++ loop or
 // recursion is refused within a second.
 constexpr std::size_t max_operations = 200'000;
+// LLVM gets an instruction for each element of a vector, so long vectors count for more.
+constexpr std::size_t max_elements = 2'000'000;
 constexpr std::size_t max_nesting = 64;
 
 }  // namespace
@@ -88,6 +90,12 @@ Recorder::Values Recorder::emit(ir::Operation operation, const Values& operands,
          "kernel \"{}\" has passed the limit of {} operations.\n  A C++ loop unrolls; use `for_range`.",
          trace_.function.name, max_operations);
   }
+  if (elements_ > max_elements) {
+    fail(
+        where,
+        "kernel \"{}\" has passed the limit of {} computed elements.\n  A C++ loop unrolls; use `for_range`.",
+        trace_.function.name, max_elements);
+  }
 
   // What needs no operand is valid anywhere.
   const int home = pure && operands.empty() ? 0 : open_regions_.back();
@@ -96,6 +104,7 @@ Recorder::Values Recorder::emit(ir::Operation operation, const Values& operands,
   for (const Type type : results) {
     values.push_back(new_value(type, {.node = node, .region = home}, where));
     operation.results.push_back(values.back().id_);
+    elements_ += type.length;
   }
   if (pure) {
     known_[std::move(key)] = values[0].id_;
@@ -126,6 +135,11 @@ Value Recorder::add_slot(ir::ArgumentSlot slot, SourceLocation where) {
   Value value = new_value(slot.type, {}, where);
   trace_.regions[0].arguments.push_back(value.id_);
   return value;
+}
+
+void Recorder::drop_slots_from(std::size_t first) {
+  trace_.function.slots.resize(first);
+  trace_.regions[0].arguments.resize(first);
 }
 
 std::optional<int> Recorder::slot_of(const Value& value) const {

@@ -63,6 +63,7 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   [[nodiscard]] std::optional<std::uint64_t> constant_bits(const Value& value) const;
 
   Value add_slot(ir::ArgumentSlot slot, SourceLocation where);
+  void drop_slots_from(std::size_t first);
   // The slots declared so far have these values.
   [[nodiscard]] std::optional<int> slot_of(const Value& value) const;
   [[nodiscard]] std::string parameter_name(const Value& slot) const;
@@ -104,6 +105,7 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   std::vector<int> open_regions_;
   std::map<PureKey, ir::ValueId> known_;
   std::vector<std::weak_ptr<Value>> variables_;
+  std::size_t elements_ = 0;  // In the results of all operations.
   bool finished_ = false;
 };
 

@@ -46,9 +46,10 @@ void verify_name(std::string_view what, std::string_view name, SourceLocation wh
   const auto is_allowed = [&](char c) { return is_letter(c) || (c >= '0' && c <= '9') || c == '_'; };
   if (name.empty() || name.size() > max_name_length || !is_letter(name[0]) ||
       !std::ranges::all_of(name, is_allowed)) {
-    fail(where,
-         "\"{:.300}\" cannot name a {}.\n  Use a letter, then letters, digits and underscores, {} at most.",
-         name, what, max_name_length);
+    std::string shown(name.substr(0, max_name_length + 1));
+    std::ranges::replace_if(shown, [](char c) { return c < ' ' || c > '~'; }, '?');
+    fail(where, "\"{}\" cannot name a {}.\n  Use a letter, then letters, digits and underscores, {} at most.",
+         shown, what, max_name_length);
   }
 }
 

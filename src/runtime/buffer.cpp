@@ -30,6 +30,7 @@ Buffer Buffer::slice(std::int64_t first, std::int64_t count) const {
 }
 
 Buffer Buffer::as(Scalar element) const {
+  if (element == i1) fail("i1 has no form in memory.\n  Use u8.");
   const int size = byte_size(element);
   if (bytes() % size != 0 || address_ % size != 0) {
     fail("{} bytes at address {:#x} are not a whole number of aligned {}.", bytes(), address_,

@@ -40,6 +40,21 @@ void InterpretedWave::move(std::span<const ir::ValueId> to, std::span<const ir::
   }
 }
 
+void InterpretedWave::start_assembly(const Operation& operation) {
+  if (operation.regions.empty())
+    fault("the simulator cannot run inline assembly.\n  Give the block a `meaning`.");
+  const std::vector<std::string>& constraints = operation.assembly->constraints;
+  for (std::size_t i = 0; i < operation.operands.size(); ++i) {
+    // A tied input has the number of its result in place of a register.
+    const std::string& own = constraints[operation.results.size() + i];
+    if (!(own[0] <= '9' ? constraints[std::stoi(own)] : own).ends_with('s')) continue;
+    const Registers input = operand(operation, i);
+    for (int element = 0; element < input.type.length; ++element)
+      uniform_value(input, "an input in a scalar register", element);
+  }
+  enter(operation, 0, lanes_);
+}
+
 void InterpretedWave::start_if(const Operation& operation) {
   const Lanes taking = lanes_where(operand(operation, 0));
   enter(operation, taking != 0 ? 0 : 1, taking != 0 ? taking : lanes_);

@@ -210,11 +210,7 @@ bool InterpretedWave::execute(const Operation& operation) {
       break;
     case Opcode::exit_unless: exit_unless(operation); break;
     case Opcode::yield: return execute_yield(operation);
-    case Opcode::assembly:
-      if (operation.regions.empty())
-        fault("the simulator cannot run inline assembly.\n  Give the block a `meaning`.");
-      enter(operation, 0, lanes_);
-      break;
+    case Opcode::assembly: start_assembly(operation); break;
     case Opcode::load: execute_load(operation); break;
     case Opcode::store: execute_store(operation); break;
     case Opcode::atomic_load:

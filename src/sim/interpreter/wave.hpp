@@ -106,6 +106,7 @@ class InterpretedWave : public Wave {
   void enter(const Operation& owner, std::size_t region, Lanes lanes);
   void leave();
   void move(std::span<const ir::ValueId> to, std::span<const ir::ValueId> from, Lanes lanes);
+  void start_assembly(const Operation& operation);
   void start_if(const Operation& operation);
   void start_for(const Operation& operation);
   void exit_unless(const Operation& operation);
