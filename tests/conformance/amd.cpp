@@ -54,6 +54,7 @@ void copy_to_lds(Probe& p, int bytes, bool from_buffer) {
 }
 
 void copies_to_lds(Probe& p) {
+  p.expect("zero_bytes", p.b.load(amd::zero_bytes(p.b, u8) + p.thread % 16), [](int, int) { return 0; });
   amd::set_priority(p.b, 3);
   for (const int bytes : p.b.target().async_copy_bytes) {
     copy_to_lds(p, bytes, true);

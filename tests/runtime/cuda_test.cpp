@@ -1,0 +1,191 @@
+// Wavesmith as a guest in a program that uses the CUDA driver itself, and on a machine without ptxas.
+#include <dlfcn.h>
+
+#include "builder/refusal.hpp"
+#include "codegen/samples.hpp"
+
+namespace wavesmith::test {
+namespace {
+
+using Handle = void*;
+
+// The arguments must have exactly the driver's types.
+template <typename... Arguments>
+void call_driver(const char* name, Arguments... arguments) {
+  static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
+  void* symbol = dlsym(library, name);
+  const int result = symbol != nullptr ? reinterpret_cast<int (*)(Arguments...)>(symbol)(arguments...) : -1;
+  if (result != 0) throw std::runtime_error(std::string(name) + " gave " + std::to_string(result));
+}
+
+Handle current_context() {
+  Handle context = nullptr;
+  call_driver("cuCtxGetCurrent", &context);
+  return context;
+}
+
+std::vector<int> rotated() {
+  std::vector<int> values(256);
+  for (int t = 0; t < 256; ++t) values[t] = (t + 64) % 256;
+  return values;
+}
+
+// A context of the caller's own, current for the length of a test, with a stream and 256 zeroed ints in it.
+class CallersContext : public OnDevice {
+ protected:
+  void SetUp() override {
+    OnDevice::SetUp();
+    if (IsSkipped()) return;
+    int gpu = 0;
+    call_driver("cuDeviceGet", &gpu, std::stoi(device().name().substr(5)));
+    call_driver("cuCtxCreate_v2", &context, 0U, gpu);
+    call_driver("cuStreamCreate", &stream, 1U);
+    call_driver("cuMemAlloc_v2", &memory, bytes);
+    call_driver("cuMemsetD8_v2", memory, std::uint8_t{0}, bytes);
+    call_driver("cuCtxSynchronize");
+  }
+
+  void TearDown() override {
+    if (context != nullptr) call_driver("cuCtxDestroy_v2", context);
+  }
+
+  [[nodiscard]] std::vector<int> content() const {
+    std::vector<int> values(256);
+    call_driver("cuStreamSynchronize", stream);
+    call_driver("cuMemcpyDtoH_v2", static_cast<void*>(values.data()), memory, bytes);
+    return values;
+  }
+
+  static constexpr std::size_t bytes = 1024;
+  Handle context = nullptr;
+  Handle stream = nullptr;
+  void* memory = nullptr;
+};
+
+TEST_P(CallersContext, ItsMemoryAndStreamAreUsedAndLeftToIt) {
+  {
+    const Device guest = Device::open("cuda");
+    const Program program = guest.load(rotation(target()));
+    program.launch({.stream = guest.wrap_stream(stream)}, guest.wrap(memory, i32, 256));
+    EXPECT_EQ(current_context(), context);
+    EXPECT_EQ(content(), rotated());
+    EXPECT_INVALID(program.launch({}, device().allocate(i32, 256)), "another device");
+  }
+  EXPECT_EQ(current_context(), context);
+  EXPECT_EQ(content(), rotated());
+}
+
+TEST_P(CallersContext, StaysCurrentWhileAnEarlierDeviceWorksInAnother) {
+  {
+    const Buffer out = device().allocate(i32, 256);
+    const Program program = device().load(rotation(target()));
+    program.launch({.stream = device().create_stream()}, out);
+    EXPECT_EQ(out.download<int>(), rotated());
+    EXPECT_INVALID(device().allocate(u8, 1LL << 50), "out of memory");
+  }
+  EXPECT_EQ(current_context(), context);
+}
+
+TEST_P(CallersContext, ItsGlobalCaptureSurvivesLoadingAllocatingAndLaunching) {
+  constexpr int global_mode = 0;
+  const Device guest = Device::open("cuda");
+  const Builder chatty("chatty", target());
+  chatty.printf("loading this allocates and clears a log\n");
+
+  call_driver("cuStreamBeginCapture_v2", stream, global_mode);
+  const Program program = guest.load(rotation(target()));
+  const Program printer = guest.load(chatty.finish());
+  const Buffer fresh = guest.allocate(i32, 256);
+  program.launch({.stream = guest.wrap_stream(stream)}, guest.wrap(memory, i32, 256));
+  program.launch({.stream = guest.wrap_stream(stream)}, fresh);
+  int mode = global_mode;
+  call_driver("cuThreadExchangeStreamCaptureMode", &mode);
+  EXPECT_EQ(mode, global_mode);
+  Handle graph = nullptr;
+  call_driver("cuStreamEndCapture", stream, &graph);
+
+  EXPECT_THAT(content(), testing::Each(0));
+  Handle instance = nullptr;
+  call_driver("cuGraphInstantiateWithFlags", &instance, graph, 0ULL);
+  call_driver("cuGraphLaunch", instance, stream);
+  EXPECT_EQ(content(), rotated());
+  EXPECT_EQ(fresh.download<int>(), rotated());
+  call_driver("cuGraphExecDestroy", instance);
+  call_driver("cuGraphDestroy", graph);
+}
+
+WAVESMITH_TEST_ON(CallersContext, "cuda");
+
+using Gpu = OnDevice;
+
+TEST_P(Gpu, AThreadWithNoContextIsLeftWithNone) {
+  const Device fresh = Device::open("cuda");
+  const Buffer out = fresh.allocate(i32, 256);
+  const Program program = fresh.load(rotation(target()));
+  program.launch({}, out);
+  EXPECT_EQ(out.download<int>(), rotated());
+  EXPECT_EQ(current_context(), nullptr);
+  EXPECT_INVALID(Device::open("cuda:999"), "no cuda:999");
+}
+
+TEST_P(Gpu, ReportedOccupancyIsTheDrivers) {
+  for (const int threads : {32, 96, 384, 1024}) {
+    for (const int shared_bytes : {1024, 6273, 76800, 76801}) {
+      const Builder b("k", target(), {.threads = threads});
+      b.store(b.shared("bytes", u8, shared_bytes) + b.thread_id(), 1);
+      const Kernel kernel = b.finish();
+      EXPECT_EQ(device().compile(kernel).resources.value().blocks_per_unit * device().compute_units(),
+                device().load(kernel).resident_blocks())
+          << threads << " threads and " << shared_bytes << " bytes";
+    }
+  }
+}
+
+WAVESMITH_TEST_ON(Gpu, "cuda");
+
+class DriversCompiler : public OnDevice {
+  EmptySearchPath hidden_;
+};
+
+TEST_P(DriversCompiler, ReportsResourcesEveryTimeAndItsCodeRuns) {
+  // The second time, the driver could answer from its cache, which keeps no log.
+  for (int time = 0; time < 2; ++time) {
+    const CompiledKernel compiled = device().compile(rotation(target()));
+    EXPECT_EQ(compiled.times.back().stage, "driver");
+    EXPECT_GT(compiled.resources.value().registers, 0) << compiled.log;
+    EXPECT_EQ(compiled.resources.value().blocks_per_unit, 8) << compiled.log;
+  }
+  const Buffer out = device().allocate(i32, 256);
+  const Program program = device().load(rotation(target()));
+  program.launch({}, out);
+  EXPECT_EQ(out.download<int>(), rotated());
+}
+
+TEST_P(DriversCompiler, GivesTheSameBytesEveryTime) {
+  EXPECT_TRUE(device().compile(rotation(target())).binary == device().compile(rotation(target())).binary);
+}
+
+TEST_P(DriversCompiler, StillRefusesASerialisedWgmma) {
+  for (int time = 0; time < 2; ++time)
+    EXPECT_INVALID(device().compile(serialised_wgmma()), "serialized", "allow_degraded");
+  EXPECT_THAT(device().compile(serialised_wgmma(), {.allow_degraded = true}).warnings,
+              testing::Contains(testing::HasSubstr("serialized")));
+}
+
+TEST_P(DriversCompiler, KeepsSetRegisters) {
+  const CompiledKernel compiled = device().compile(register_trade());
+  EXPECT_THAT(compiled.warnings, testing::IsEmpty());
+  EXPECT_EQ(compiled.resources.value().registers, 168) << compiled.log;
+}
+
+TEST_P(DriversCompiler, BlamesBadInlineAssemblyOnItsLine) {
+  const Builder b("k", target());
+  const SourceLocation line = here();
+  inline_assembly(b, {.text = "frobnicate;"}, line);
+  EXPECT_INVALID(device().compile(b.finish()), line.to_string(), "frobnicate");
+}
+
+WAVESMITH_TEST_ON(DriversCompiler, "cuda");
+
+}  // namespace
+}  // namespace wavesmith::test
