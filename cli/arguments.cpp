@@ -19,7 +19,7 @@ CLI::Option* add_text(CLI::App& app, Text name, Text type, Text help, const std:
 
 CLI::Option* add_choice(CLI::App& app, Text name, const std::vector<std::string>& choices, Text help,
                         const std::function<void(Text)>& take) {
-  return add_text(app, name, "", help, take)->check(CLI::IsMember(choices));
+  return add_text(app, name, "NAME", help, take)->check(CLI::IsMember(choices));
 }
 
 CLI::Option* add_shape(CLI::App& app, Text help, const std::function<void(Shape)>& take) {
