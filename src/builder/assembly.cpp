@@ -50,6 +50,7 @@ std::string constraint(const Call& call, Type type, Register place) {
 
 std::vector<std::string> constraints(const Call& call, const Assembly& assembly) {
   std::vector<std::string> inputs;
+  inputs.reserve(assembly.inputs.size());
   for (const AssemblyInput& input : assembly.inputs) {
     inputs.push_back(constraint(call, call.get(input.value).type(), input.place));
   }

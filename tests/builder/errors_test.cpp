@@ -5,7 +5,7 @@ namespace wavesmith::test {
 namespace {
 
 class BuilderErrors : public testing::Test {
- protected:
+ public:
   // Finishes the kernel, runs one block, and gives what `out` then holds.
   float run() {
     const Device device = Device::open("sim:gfx950");

@@ -14,7 +14,7 @@ using testing::HasSubstr;
 using testing::IsEmpty;
 
 class Compile : public testing::TestWithParam<std::string> {
- protected:
+ public:
   void SetUp() override {
     if (!target.is_amd() && !has_ptxas()) GTEST_SKIP() << "no ptxas on the PATH";
   }

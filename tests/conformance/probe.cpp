@@ -101,16 +101,16 @@ Value Probe::shared_input(Scalar type, const std::vector<Bits>& content) {
 
 void Probe::expect_shared(const std::string& label, const Value& pointer, int count, const BitsAt& at) {
   const int block_size = b.options().threads;
-  std::vector<Bits> content;
-  for (int i = 0; i < threads() / block_size * count; ++i) content.push_back(at(i / count, i % count));
+  std::vector<Bits> content(static_cast<std::size_t>(threads() / block_size) * count);
+  for (int i = 0; i < std::ssize(content); ++i) content[i] = at(i / count, i % count);
   const Value to = output(label, pointer.type().element, content) + thread / block_size * count;
   b.for_range(b.thread_id(), count, block_size,
               [&](const Value& i) { b.store(to + i, b.load(pointer + i)); });
 }
 
 std::vector<Bits> Probe::tabulate(int length, const BitsAt& at) const {
-  std::vector<Bits> table;
-  for (int i = 0; i < threads() * length; ++i) table.push_back(at(i / length, i % length));
+  std::vector<Bits> table(static_cast<std::size_t>(threads()) * length);
+  for (int i = 0; i < std::ssize(table); ++i) table[i] = at(i / length, i % length);
   return table;
 }
 

@@ -32,7 +32,7 @@ std::vector<int> rotated() {
 
 // A context of the caller's own, current for the length of a test, with a stream and 256 zeroed ints in it.
 class CallersContext : public OnDevice {
- protected:
+ public:
   void SetUp() override {
     OnDevice::SetUp();
     if (IsSkipped()) return;

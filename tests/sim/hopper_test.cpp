@@ -10,7 +10,7 @@ Bench on_hopper(KernelOptions options) { return Bench(Target::named("sm_90a"), o
 
 // One thread, a barrier for one arrival, and a box of 4 rows of 64 bytes.
 class SimulatedTma : public testing::Test {
- protected:
+ public:
   SimulatedTma() { mbarrier_init(landed, 1); }
 
   Bench k = on_hopper({.threads = 1});
@@ -90,7 +90,7 @@ TEST_F(SimulatedTma, AWaitCoversOnlyCommittedStores) {
 
 // One wgmma has been started.
 class SimulatedWgmma : public testing::Test {
- protected:
+ public:
   SimulatedWgmma() {
     k.b.store(tile + k.t * 16, k.b.constant(vector_of(i32, 16), 0));
     fence_async_proxy(k.b);
