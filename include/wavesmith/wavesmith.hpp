@@ -10,6 +10,7 @@
 #include "wavesmith/codegen/compile.hpp"
 #include "wavesmith/kernels/gemm.hpp"
 #include "wavesmith/runtime/device.hpp"
+#include "wavesmith/target/banks.hpp"
 #include "wavesmith/tile/mma.hpp"
 #include "wavesmith/tile/operand_reader.hpp"
 #include "wavesmith/tile/persistent.hpp"

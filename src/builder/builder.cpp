@@ -226,6 +226,8 @@ void Builder::barrier_keeping_copies(SourceLocation where) const {
   Call(*this, where).effect(Opcode::barrier, {}, {1});
 }
 
+void Builder::wave_barrier(SourceLocation where) const { Call(*this, where).effect(Opcode::wave_barrier); }
+
 Kernel Builder::finish(SourceLocation where) const {
   return Kernel(std::make_shared<const ir::Function>(recorder_->finish(Call(*this, where).where())));
 }

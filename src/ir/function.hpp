@@ -48,6 +48,8 @@ struct SharedArray {
   Scalar element;
   int offset;
   int bytes;
+  // For an array of tiles: the row and column of a range of its elements, for reports.
+  std::function<std::string(int first, int last)> locate = nullptr;
 };
 
 // The part of a tensor that one TMA copy moves. Axes run innermost first, as the hardware has them.

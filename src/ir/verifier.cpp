@@ -149,6 +149,7 @@ class Verifier {
       case Opcode::compare_exchange: return check_atomic();
       case Opcode::fence:
         return require(operation_.attribute<Order>(0) != Order::relaxed, "a relaxed fence orders nothing.");
+      case Opcode::wave_barrier:
       case Opcode::shuffle:
       case Opcode::ballot:
       case Opcode::uniform: return require_whole(target_.wave_size, "wave");

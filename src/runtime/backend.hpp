@@ -52,6 +52,8 @@ class Backend : public std::enable_shared_from_this<Backend> {
   // The simulator's form of a tensor map serves as the description of one.
   virtual void encode_tensor_map(const sim::TensorMap& map, std::byte* to) = 0;
 
+  virtual CheckReport report() { return {}; }
+
   void synchronize() {
     wait_for_all();
     print_logs.deliver(*this);

@@ -12,10 +12,12 @@ namespace {
 using detail::RuntimeAccess;
 
 std::shared_ptr<detail::Backend> open_backend(std::string_view name, const DeviceOptions& options) {
+  if (options.sim.check && name.starts_with("cuda"))
+    fail("the checker runs on a simulated device, not on {}.\n  Use sim:sm_90a.", name);
   if (name == "auto") {
     const bool has_gpu =
         std::ranges::any_of(detail::list_cuda(), [](const DeviceInfo& gpu) { return gpu.target != nullptr; });
-    name = has_gpu ? "cuda" : "sim:gfx950";
+    name = !has_gpu ? "sim:gfx950" : options.sim.check ? "sim:sm_90a" : "cuda";
   }
   if (name == "cuda") return detail::open_cuda(std::nullopt, options);
   if (name.starts_with("sim:")) return detail::open_simulator(Target::named(name.substr(4)), options);
@@ -105,5 +107,18 @@ Program Device::load(const Kernel& kernel, const CompileOptions& options) const 
 }
 
 void Device::synchronize() const { backend_->synchronize(); }
+
+CheckReport Device::report() const { return backend_->report(); }
+
+CheckReport check(const Target& target, const std::function<void(const Device&)>& work, SimOptions options) {
+  options.check = true;
+  const Device device = Device::open(detail::describe_simulator(target).name, {.sim = options});
+  try {
+    work(device);
+  } catch (const Error& error) {
+    if (error.kind() != Error::Kind::fault || device.report().is_clean()) throw;
+  }
+  return device.report();
+}
 
 }  // namespace wavesmith

@@ -37,7 +37,7 @@ class Simulator : public Backend {
 
   void write(std::uint64_t address, std::span<const std::byte> bytes) override {
     const std::scoped_lock lock(mutex_);
-    std::memcpy(memory_.access(address, bytes.size()), bytes.data(), bytes.size());
+    std::memcpy(written(address, bytes.size()), bytes.data(), bytes.size());
   }
 
   void read(std::uint64_t address, std::span<std::byte> bytes) override {
@@ -46,7 +46,7 @@ class Simulator : public Backend {
   }
 
   void fill(std::uint64_t address, std::uint64_t bytes, std::uint8_t value, void* stream) override {
-    submit(stream, [=, this] { std::memset(memory_.access(address, bytes), value, bytes); });
+    submit(stream, [=, this] { std::memset(written(address, bytes), value, bytes); });
   }
 
   // A stream is only a name under which work can be captured.
@@ -90,6 +90,11 @@ class Simulator : public Backend {
     std::memcpy(to, &map, sizeof(map));
   }
 
+  CheckReport report() override {
+    const std::scoped_lock lock(mutex_);
+    return report_;
+  }
+
  private:
   using Work = std::function<void()>;
 
@@ -103,7 +108,7 @@ class Simulator : public Backend {
     void launch(GridSize grid, std::span<std::byte> arguments, void* stream) const override {
       device_.submit(stream, [&device = device_, interpreter = interpreter_, grid,
                               kept = std::vector(arguments.begin(), arguments.end())] {
-        interpreter->launch(device.memory_, device.options_, grid, kept);
+        interpreter->launch(device.memory_, device.options_, grid, kept, device.report_);
       });
     }
 
@@ -111,6 +116,11 @@ class Simulator : public Backend {
     Simulator& device_;
     std::shared_ptr<const sim::Interpreter> interpreter_;
   };
+
+  std::byte* written(std::uint64_t address, std::uint64_t bytes) {
+    memory_.written.add(address, address + bytes);
+    return memory_.access(address, bytes);
+  }
 
   void submit(void* stream, const Work& work) {
     try {
@@ -127,6 +137,7 @@ class Simulator : public Backend {
   SimOptions options_;
   std::mutex mutex_;
   sim::GlobalMemory memory_;
+  CheckReport report_;
   std::map<void*, std::vector<Work>> captures_;
 };
 

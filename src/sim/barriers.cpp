@@ -16,7 +16,7 @@ std::uint64_t Barrier::arrive(int expected_waves) {
 
 void Mbarrier::end_phase_if_complete() {
   if (missing_arrivals_ != 0 || missing_bytes_ != 0) return;
-  parity_ ^= 1;
+  ++phases_;
   missing_arrivals_ = arrivals_;
 }
 
@@ -37,13 +37,13 @@ bool Mbarrier::land_one(GlobalMemory& global, SharedMemory& shared) {
 }
 
 bool Mbarrier::try_wait(int parity, GlobalMemory& global, SharedMemory& shared) {
-  while (parity_ == parity && missing_arrivals_ == 0 && land_one(global, shared)) {
+  while (static_cast<int>(phases_ % 2) == parity && missing_arrivals_ == 0 && land_one(global, shared)) {
   }
-  return parity_ != parity;
+  return static_cast<int>(phases_ % 2) != parity;
 }
 
 std::string Mbarrier::describe() const {
-  return fmt::format("an mbarrier whose phase of parity {} lacks {} of {} arrivals and {} bytes", parity_,
+  return fmt::format("an mbarrier whose phase of parity {} lacks {} of {} arrivals and {} bytes", phases_ % 2,
                      missing_arrivals_, arrivals_, missing_bytes_);
 }
 

@@ -33,7 +33,8 @@ class Mbarrier {
   // Whether the phase of this parity is over. Copies land only if they are all that it still needs.
   bool try_wait(int parity, GlobalMemory& global, SharedMemory& shared);
 
-  [[nodiscard]] bool has_copies_in_flight() const { return !copies_.empty(); }
+  [[nodiscard]] std::size_t copies_in_flight() const { return copies_.size(); }
+  [[nodiscard]] std::uint32_t phases() const { return phases_; }
   [[nodiscard]] std::string describe() const;
 
  private:
@@ -42,7 +43,7 @@ class Mbarrier {
   int arrivals_;
   int missing_arrivals_;
   std::int64_t missing_bytes_ = 0;
-  int parity_ = 0;
+  std::uint32_t phases_ = 0;  // Those that have ended.
   std::deque<TensorCopy> copies_;
 };
 

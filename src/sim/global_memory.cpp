@@ -65,6 +65,7 @@ std::uint64_t GlobalMemory::allocate(std::uint64_t bytes) {
 std::uint64_t GlobalMemory::adopt(std::byte* host, std::uint64_t bytes) {
   const std::uint64_t address = free_address(bytes) + reinterpret_cast<std::uintptr_t>(host) % page_bytes;
   allocations_[address] = {address, bytes, host, {}};
+  written.add(address, address + bytes);
   return address;
 }
 
@@ -79,6 +80,7 @@ void GlobalMemory::release(std::uint64_t address) {
     munmap(allocation.host, allocation.touched.size() * page_bytes);
     allocated_bytes_ -= allocation.bytes;
   }
+  written.forget(address, address + allocation.bytes);
   allocations_.erase(address);
   recent_ = nullptr;
 }

@@ -6,6 +6,8 @@
 #include <map>
 #include <vector>
 
+#include "sim/checker/written_ranges.hpp"
+
 namespace wavesmith::sim {
 
 // A device's memory. Allocations lie gigabytes apart in an address space of their own, so that an access that
@@ -28,6 +30,12 @@ class GlobalMemory {
     if (recent_ == nullptr || !recent_->holds(address, bytes)) recent_ = &find(address, bytes);
     return recent_->touch(address - recent_->address, bytes);
   }
+
+  [[nodiscard]] bool in_one_allocation(std::uint64_t first, std::uint64_t second) const {
+    return allocations_.upper_bound(first) == allocations_.upper_bound(second);
+  }
+
+  WrittenRanges written;  // Complete only while the checker is on.
 
  private:
   static constexpr std::uint64_t page_bytes = 4096;

@@ -10,7 +10,7 @@
 
 namespace wavesmith::sim {
 
-std::string Block::name() const {
+std::string Block::name_of(const std::array<int, 3>& id) {
   return id[1] == 0 && id[2] == 0 ? fmt::format("block {}", id[0]) : fmt::format("block ({})", joined(id));
 }
 
@@ -132,7 +132,7 @@ class Scheduler {
     launch_.loop_passes = 0;
     if (--running.block->running_waves > 0) return;
     for (const auto& [offset, mbarrier] : running.block->mbarriers) {
-      if (!mbarrier.has_copies_in_flight()) continue;
+      if (mbarrier.copies_in_flight() == 0) continue;
       throw Error(fmt::format("{} of kernel \"{}\" ends while a TMA load into it is in flight.\n  Wait on "
                               "the load's mbarrier.",
                               running.block->name(), launch_.kernel_name),

@@ -65,7 +65,8 @@ struct Block {
   std::map<int, Mbarrier> mbarriers{};  // By offset.
   int spare_registers = 0;              // Given back by `setmaxnreg`, summed over warps.
 
-  [[nodiscard]] std::string name() const;
+  [[nodiscard]] std::string name() const { return name_of(id); }
+  static std::string name_of(const std::array<int, 3>& id);
   // Faults if there is no such block, or if it has ended.
   [[nodiscard]] Block& peer(int peer_rank) const;
   Mbarrier& mbarrier(SharedAddress address);

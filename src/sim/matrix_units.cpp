@@ -28,19 +28,16 @@ void multiply_add(const Matrix& a, const Matrix& b, Matrix& sums) {
   }
 }
 
-std::vector<std::byte> WgmmaOperand::gather(SharedMemory& shared) const {
+std::vector<int> WgmmaOperand::units() const {
   const auto field = [&](int shift) { return static_cast<int>((descriptor >> shift) & 0x3FFF) << 4; };
   const int start = field(0);
   const int leading = field(16);
   const int stride = field(32);
   const int width = std::array{0, 128, 64, 32}.at(descriptor >> 62);
 
-  std::vector<std::byte> bytes(static_cast<std::size_t>(count) * k_bytes);
-  std::byte* next = bytes.data();
-  const auto take = [&](int offset) {
-    std::memcpy(next, shared.access(swizzled(start + offset, width), unit_bytes), unit_bytes);
-    next += unit_bytes;
-  };
+  std::vector<int> offsets;
+  offsets.reserve(count * k_bytes / unit_bytes);
+  const auto take = [&](int offset) { offsets.push_back(swizzled(start + offset, width)); };
   if (!transposed) {
     for (int row = first; row < first + count; ++row) {
       for (int k = 0; k < k_bytes; k += unit_bytes) {
@@ -48,7 +45,7 @@ std::vector<std::byte> WgmmaOperand::gather(SharedMemory& shared) const {
              (width == 0 ? row % 8 * unit_bytes + k / unit_bytes * leading : row % 8 * width + k));
       }
     }
-    return bytes;
+    return offsets;
   }
   for (int k = 0; k < k_bytes / element_bytes; ++k) {
     for (int row = first * element_bytes; row < (first + count) * element_bytes; row += unit_bytes) {
@@ -56,6 +53,13 @@ std::vector<std::byte> WgmmaOperand::gather(SharedMemory& shared) const {
                       : row / width * leading + row % width + k % 8 * width + k / 8 * stride);
     }
   }
+  return offsets;
+}
+
+std::vector<std::byte> WgmmaOperand::gather(SharedMemory& shared) const {
+  std::vector<std::byte> bytes(static_cast<std::size_t>(count) * k_bytes);
+  std::byte* next = bytes.data();
+  for (const int offset : units()) next = std::copy_n(shared.access(offset, unit_bytes), unit_bytes, next);
   return bytes;
 }
 

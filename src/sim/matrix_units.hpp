@@ -62,7 +62,8 @@ struct WgmmaOperand {
   int first;
   int count;
 
-  // The bytes as they lie, in units of 16.
+  // The offsets of its units of 16 bytes, and the bytes there.
+  [[nodiscard]] std::vector<int> units() const;
   [[nodiscard]] std::vector<std::byte> gather(SharedMemory& shared) const;
   // What `gather` gave, as rows × K, or as K × rows.
   [[nodiscard]] Matrix decode(std::span<const std::byte> bytes, Scalar type, bool k_first) const;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "sim/fault.hpp"
 
@@ -13,7 +14,7 @@ constexpr int unit_bytes = 16;
 // Visits each 16-byte unit of the box with its place in shared memory, its global address, and how many of
 // its bytes lie inside the tensor.
 template <typename Visit>
-void for_each_unit(const TensorCopy& copy, SharedMemory& shared, Visit visit) {
+void for_each_unit(const TensorCopy& copy, Visit visit) {
   const TensorMap& map = copy.map;
   const auto element_bytes = static_cast<std::int64_t>(map.stride_bytes[0]);
   const int row_bytes = map.box[0] * static_cast<int>(element_bytes);
@@ -28,9 +29,8 @@ void for_each_unit(const TensorCopy& copy, SharedMemory& shared, Visit visit) {
     for (int byte = 0; byte < row_bytes; byte += unit_bytes) {
       const std::int64_t start = copy.corner[0] * element_bytes + byte;
       const std::int64_t left = inside && start >= 0 ? map.extents[0] * element_bytes - start : 0;
-      visit(shared.access(swizzled(copy.shared.offset() + row * row_bytes + byte, map.swizzle_bytes),
-                          unit_bytes),
-            row_address + start, std::clamp<std::int64_t>(left, 0, unit_bytes));
+      visit(swizzled(copy.shared.offset() + row * row_bytes + byte, map.swizzle_bytes), row_address + start,
+            std::clamp<std::int64_t>(left, 0, unit_bytes));
     }
   }
 }
@@ -52,16 +52,30 @@ void TensorCopy::validate(SharedMemory& memory, bool is_store) const {
   if (is_store && std::ranges::min(corner) < 0) fault("a TMA store cannot start at a negative coordinate.");
 }
 
+void TensorCopy::for_each_global_row(bool is_store,
+                                     const std::function<void(std::uint64_t, int)>& visit) const {
+  std::uint64_t start = 0;
+  int bytes = 0;
+  for_each_unit(*this, [&](int /*unit*/, std::uint64_t address, std::int64_t inside) {
+    if (inside == 0) return;
+    if (bytes > 0 && address != start + bytes) visit(start, std::exchange(bytes, 0));
+    if (bytes == 0) start = address;
+    bytes += is_store ? unit_bytes : static_cast<int>(inside);
+  });
+  if (bytes > 0) visit(start, bytes);
+}
+
 void TensorCopy::load(GlobalMemory& from, SharedMemory& to) const {
-  for_each_unit(*this, to, [&](std::byte* unit, std::uint64_t address, std::int64_t inside) {
-    std::memset(unit, 0, unit_bytes);
-    if (inside > 0) std::memcpy(unit, from.access(address, inside), inside);
+  for_each_unit(*this, [&](int unit, std::uint64_t address, std::int64_t inside) {
+    std::byte* place = to.access(unit, unit_bytes);
+    std::memset(place, 0, unit_bytes);
+    if (inside > 0) std::memcpy(place, from.access(address, inside), inside);
   });
 }
 
 void TensorCopy::store(SharedMemory& from, GlobalMemory& to) const {
-  for_each_unit(*this, from, [&](const std::byte* unit, std::uint64_t address, std::int64_t inside) {
-    if (inside > 0) std::memcpy(to.access(address, unit_bytes), unit, unit_bytes);
+  for_each_unit(*this, [&](int unit, std::uint64_t address, std::int64_t inside) {
+    if (inside > 0) std::memcpy(to.access(address, unit_bytes), from.access(unit, unit_bytes), unit_bytes);
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 
 #include "sim/global_memory.hpp"
 #include "sim/shared_memory.hpp"
@@ -28,6 +29,9 @@ struct TensorCopy {
   [[nodiscard]] int bytes() const;
   // Faults on what the chip refuses.
   void validate(SharedMemory& memory, bool is_store) const;
+  // Visits the part of each of the box's rows that lies in the tensor. A store rounds it up to 16 bytes.
+  void for_each_global_row(bool is_store,
+                           const std::function<void(std::uint64_t address, int bytes)>& visit) const;
   void load(GlobalMemory& from, SharedMemory& to) const;
   void store(SharedMemory& from, GlobalMemory& to) const;
 };

@@ -36,4 +36,9 @@ std::string joined(const Range& items) {
   return joined(items, [](const auto& item) { return fmt::format("{}", item); });
 }
 
+// "row 3", or "rows 3-5".
+inline std::string counted(std::string_view noun, std::int64_t first, std::int64_t last) {
+  return first == last ? fmt::format("{} {}", noun, first) : fmt::format("{}s {}-{}", noun, first, last);
+}
+
 }  // namespace wavesmith

@@ -92,7 +92,16 @@ SharedTile::SharedTile(const Builder& b, std::string_view name, const SharedForm
     : format_(resolved(format, blamed(b, where))),
       layout_(format_.layout()),
       base_(b.shared(name, format.element, std::int64_t{count} * format_.bytes() / byte_size(format.element),
-                     alignment_of(format_), where)) {}
+                     alignment_of(format_), where)) {
+  const int slots = format_.bytes() / byte_size(format_.element);
+  Recorder::of(b).function().shared_arrays.back().locate = [layout = layout_, slots, count](int first,
+                                                                                            int last) {
+    const Cell<int> start = layout.element_at(0, first % slots);
+    const Cell<int> end = layout.element_at(0, last % slots);
+    return fmt::format("{}{}, {}", count > 1 ? fmt::format("stage {}, ", first / slots) : "",
+                       counted("row", start.row, end.row), counted("column", start.column, end.column));
+  };
+}
 
 SharedTile SharedTile::stage(const Operand& index) const {
   const Builder b = builder_of(base_);

@@ -89,6 +89,8 @@ class Builder {
   void barrier(SourceLocation where = here()) const;
   /// The same, but asynchronous copies stay in flight. On AMD it orders shared memory alone.
   void barrier_keeping_copies(SourceLocation where = here()) const;
+  /// Orders memory among the lanes of one wave, all of which must be active. Without it, even they may race.
+  void wave_barrier(SourceLocation where = here()) const;
 
   /// As in C, with %d, %i, %u, %x, %e, %f and %g and no length modifiers. The text appears at the next
   /// `Device::synchronize`. It is plain stores to a log, so it disturbs no wgmma as a call would.

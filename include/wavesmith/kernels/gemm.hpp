@@ -12,7 +12,7 @@ namespace WAVESMITH_API wavesmith {
 /// C = alpha · A·B + beta · C + bias, summed in f32. The three tensors all have two axes, or all have a batch
 /// axis in front. Any strides will do; a batch stride of 0 shares A or B. C must not overlap itself, A or B.
 struct GemmArguments {
-  Tensor a;          ///< M×K, of bf16, f16, or the chip's own fp8.
+  Tensor a;          ///< M×K, of bf16, f16, or on AMD the chip's own fp8.
   Tensor b;          ///< K×N, of the same. For weights stored N×K, pass `weights.transposed()`.
   Tensor c;          ///< M×N, of f32, bf16 or f16.
   Buffer bias = {};  ///< N elements of f32, bf16 or f16, or null.

@@ -8,6 +8,7 @@
 #include "wavesmith/codegen/compile.hpp"
 #include "wavesmith/runtime/program.hpp"
 #include "wavesmith/sim/options.hpp"
+#include "wavesmith/sim/report.hpp"
 
 namespace WAVESMITH_API wavesmith {
 
@@ -66,10 +67,20 @@ class Device {
   /// Waits for all work, throws any kernel's fault, and delivers what kernels have printed.
   void synchronize() const;
 
+  /// What the checker has found and counted in all launches so far. See `SimOptions::check`.
+  [[nodiscard]] CheckReport report() const;
+
  private:
   Device() = default;
 
   std::shared_ptr<detail::Backend> backend_;
 };
+
+/// Runs `work` on a fresh simulated device with the checker on, until it ends or a launch has a finding. For
+/// tests:
+///
+///     EXPECT_THAT(ws::check(target, [](const ws::Device& device) { ... }).findings, IsEmpty());
+CheckReport check(const Target& target, const std::function<void(const Device&)>& work,
+                  SimOptions options = {});
 
 }  // namespace wavesmith

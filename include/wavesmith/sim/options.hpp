@@ -8,6 +8,9 @@ namespace WAVESMITH_API wavesmith {
 
 /// How a simulated device schedules a launch. A right kernel gives the same result under all of them.
 struct SimOptions {
+  /// Turns the checker on. A launch in which it finds anything throws an Error of kind `fault` when it is
+  /// over, and `Device::report` has the findings and a profile. Copies then always land late.
+  bool check = false;
   /// Picks the order of blocks and waves. With 0, blocks start in the order of their ids.
   std::uint64_t seed = 0;
   /// The most blocks that run at once, though never less than a cluster. 0 is as many as the chip holds.

@@ -31,6 +31,7 @@ struct Target {
   int shared_bytes;   ///< The most that one block can have.
   int compute_units;  ///< Of the usual card. A `Device` knows its own.
   int chiplets;       ///< Blocks go to them in turn, and each has its own L2.
+  int sector_bytes;   ///< The least that moves between global memory's cache and a compute unit.
   Scalar native_e4m3;
   Scalar native_e5m2;
   std::vector<int> async_copy_bytes;  ///< What a lane can copy straight from global to shared memory.

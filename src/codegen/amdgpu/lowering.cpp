@@ -274,6 +274,11 @@ class AmdLowering : public Lowering {
         break;
       }
       case Opcode::barrier: lower_barrier(operation.attribute<bool>(0)); break;
+      case Opcode::wave_barrier:
+        ir_.CreateFence(AtomicOrdering::Release, scope_named("wavefront"));
+        call(amdgcn_wave_barrier);
+        ir_.CreateFence(AtomicOrdering::Acquire, scope_named("wavefront"));
+        break;
       case Opcode::shuffle:
         define(operation,
                call_i32(amdgcn_ds_bpermute,

@@ -249,6 +249,7 @@ class HopperLowering : public Lowering {
     switch (operation.opcode) {
       case Opcode::barrier:
         return number == 0 && uses_copies_ ? "cp.async.wait_all; bar.sync 0;" : "bar.sync 0;";
+      case Opcode::wave_barrier: return "bar.warp.sync 0xffffffff;";
       case Opcode::cluster_barrier: return "barrier.cluster.arrive; barrier.cluster.wait;";
       case Opcode::named_barrier:
         return fmt::format("bar.{} $0, {};", operation.attribute<bool>(1) ? "sync" : "arrive", number);

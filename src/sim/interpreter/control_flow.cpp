@@ -29,7 +29,7 @@ void InterpretedWave::move(std::span<const ir::ValueId> to, std::span<const ir::
   for (std::size_t i = 0; i < to.size(); ++i) {
     const Registers source = registers(from[i]);
     const Registers destination = registers(to[i]);
-    if (!wgmma_group_.empty()) wgmma_group_[to[i]] = wgmma_group_[from[i]];
+    if (!wgmma_states_.empty()) wgmma_states_[to[i]] = wgmma_states_[from[i]];
     if (lanes == existing_lanes_) {
       std::ranges::copy(source.all(), destination.data);
       continue;

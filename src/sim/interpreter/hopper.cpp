@@ -97,7 +97,8 @@ bool InterpretedWave::execute_hopper(const Operation& operation) {
       if (id < 1 || id > 15) fault("named barriers are 1 to 15, not {}.", sign_extend(id, 32));
       if (operation.attribute<bool>(1)) return wait_at(operation, block_.barriers.at(id), number / width_);
       require_whole_wave(operation);
-      block_.barriers.at(id).arrive(number / width_);
+      const std::uint64_t round = block_.barriers.at(id).arrive(number / width_);
+      if (checker_ != nullptr) observe_arrival(operation, block_.barriers.at(id), round);
       break;
     }
     case Opcode::set_registers: require_whole_wave(operation); return set_registers(number);

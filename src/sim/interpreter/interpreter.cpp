@@ -84,7 +84,7 @@ Interpreter::Interpreter(Kernel kernel) : kernel_(std::move(kernel)) {
 }
 
 void Interpreter::launch(GlobalMemory& memory, const SimOptions& options, std::array<int, 3> grid,
-                         std::span<const std::byte> arguments) const {
+                         std::span<const std::byte> arguments, CheckReport& report) const {
   Launch launch{.kernel_name = kernel_.name(),
                 .target = kernel_.target(),
                 .options = options,
@@ -94,9 +94,24 @@ void Interpreter::launch(GlobalMemory& memory, const SimOptions& options, std::a
                 .shared_bytes = kernel_.shared_bytes(),
                 .arguments = arguments,
                 .memory = memory};
-  run(launch, [&](Block& block, int index) {
-    return std::make_unique<InterpretedWave>(*this, launch, block, index);
+  const auto run_with = [&](Checker* checker) {
+    run(launch, [&](Block& block, int index) {
+      return std::make_unique<InterpretedWave>(*this, launch, block, index, checker);
+    });
+  };
+  if (!options.check) return run_with(nullptr);
+
+  launch.options.copies_land_early = false;
+  Checker checker(launch, report, [&](std::uint64_t address, int bytes) {
+    return name_global_address(function(), arguments, memory, address, bytes);
   });
+  try {
+    run_with(&checker);
+  } catch (const Error& stop) {
+    throw Error(checker.finish(&stop), Error::Kind::fault);
+  }
+  if (const std::string findings = checker.finish(nullptr); !findings.empty())
+    throw Error(findings, Error::Kind::fault);
 }
 
 }  // namespace wavesmith::sim

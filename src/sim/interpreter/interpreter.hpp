@@ -1,6 +1,6 @@
 #pragma once
 
-#include "sim/machine.hpp"
+#include "sim/checker/checker.hpp"
 
 namespace wavesmith::sim {
 
@@ -10,7 +10,7 @@ class Interpreter {
   explicit Interpreter(Kernel kernel);
 
   void launch(GlobalMemory& memory, const SimOptions& options, std::array<int, 3> grid,
-              std::span<const std::byte> arguments) const;
+              std::span<const std::byte> arguments, CheckReport& report) const;
 
   [[nodiscard]] const ir::Function& function() const { return kernel_.function(); }
   // A wave has `register_count` registers, each with 64 bits for every lane. A value takes one for each
@@ -23,5 +23,8 @@ class Interpreter {
   std::vector<int> first_register_;
   int register_count_ = 0;
 };
+
+Place name_global_address(const ir::Function& function, std::span<const std::byte> arguments,
+                          GlobalMemory& memory, std::uint64_t address, int bytes);
 
 }  // namespace wavesmith::sim

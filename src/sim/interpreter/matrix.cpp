@@ -103,7 +103,12 @@ void InterpretedWave::execute_scaled_mma(const Operation& operation) {
 // in flight, and the wait checks that the operands in shared memory still are what was read.
 void InterpretedWave::execute_wgmma(const Operation& operation) {
   require_whole_wave(operation);
-  if (!wgmma_fenced_) fault("no `wgmma_fence` comes before this wgmma.");
+  for (const ir::ValueId value : operation.operands) {
+    if (types_[value] == u64 || (!wgmma_states_.empty() && wgmma_states_[value].is_fenced)) continue;
+    fault(
+        "no `wgmma_fence` comes between this wgmma and what wrote its registers.\n  Pass them through the "
+        "fence, and use what it returns.");
+  }
   const auto input = operation.attribute<Scalar>(0);
   const int size = byte_size(input);
   const auto from_shared = [&](int index, int first, int count) {
@@ -119,16 +124,18 @@ void InterpretedWave::execute_wgmma(const Operation& operation) {
                                         return hopper_fragment(4 / size, lane, element);
                                       });
   accumulate(left, from_shared(2, 0, 2 * sums.type.length), sums, result(operation), hopper_sums);
-  wgmma_group_.resize(types_.size());
-  wgmma_group_[operation.results[0]] = wgmma_commits_ + 1;
+  wgmma_states_[operation.results[0]] = {wgmma_commits_ + 1, true};
 }
 
 void InterpretedWave::order_wgmma(const Operation& operation) {
   require_whole_wave(operation);
   move(operation.results, operation.operands, lanes_);
-  if (operation.opcode == Opcode::wgmma_fence) wgmma_fenced_ = true;
+  if (operation.opcode == Opcode::wgmma_fence) {
+    wgmma_states_.resize(types_.size());
+    for (const ir::ValueId value : operation.results) wgmma_states_[value].is_fenced = true;
+  }
   if (operation.opcode == Opcode::wgmma_commit) ++wgmma_commits_;
-  if (operation.opcode != Opcode::wgmma_wait || wgmma_group_.empty()) return;
+  if (operation.opcode != Opcode::wgmma_wait || wgmma_states_.empty()) return;
 
   wgmma_finished_ = std::max(
       wgmma_finished_, wgmma_commits_ - std::min(wgmma_commits_, operation.attribute<std::uint64_t>(0)));
@@ -141,7 +148,7 @@ void InterpretedWave::order_wgmma(const Operation& operation) {
         read.where.to_string());
   }
   for (const ir::ValueId sums : operation.results) {
-    if (wgmma_group_[sums] <= wgmma_finished_) wgmma_group_[sums] = 0;
+    if (wgmma_states_[sums].group <= wgmma_finished_) wgmma_states_[sums].group = 0;
   }
 }
 
@@ -150,8 +157,8 @@ void InterpretedWave::check_not_in_flight(const Operation& operation) const {
   const bool passes_on = !operation.regions.empty() || opcode == Opcode::yield ||
                          opcode == Opcode::exit_unless || opcode == Opcode::wgmma ||
                          opcode == Opcode::wgmma_fence || opcode == Opcode::wgmma_wait;
-  if (passes_on ||
-      std::ranges::none_of(operation.operands, [&](ir::ValueId value) { return wgmma_group_[value] != 0; }))
+  if (passes_on || std::ranges::none_of(operation.operands,
+                                        [&](ir::ValueId value) { return wgmma_states_[value].group != 0; }))
     return;
   fault(
       "this uses the result of a wgmma that may still be in flight.\n  Commit it, and use what `wgmma_wait` "

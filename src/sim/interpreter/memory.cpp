@@ -46,7 +46,9 @@ void InterpretedWave::execute_store(const Operation& operation) {
   const Registers value = operand(operation, 1);
   const int bytes = value.type.bytes();
   for_each_lane(lanes_where(operand(operation, 2)), [&](int lane) {
-    value.write_lane(lane, access(pointer.type, pointer(lane), bytes, access_alignment(bytes)));
+    std::byte* place = access(pointer.type, pointer(lane), bytes, access_alignment(bytes));
+    if (checker_ != nullptr && value.lane_equals(lane, place)) unchanged_lanes_ |= 1ULL << lane;
+    value.write_lane(lane, place);
     ++launch_.changes;
   });
 }
@@ -102,10 +104,12 @@ bool InterpretedWave::wait_at(const Operation& operation, Barrier& barrier, int 
     require_whole_wave(operation);
     barrier_round_ = barrier.arrive(waves);
     awaited_barrier_ = &barrier;
+    if (checker_ != nullptr) observe_arrival(operation, barrier, *barrier_round_);
     ++launch_.changes;
   }
   if (!barrier.has_ended(*barrier_round_)) return false;
   barrier_round_.reset();
+  if (checker_ != nullptr) checker_->pass_barrier(!launch_.target.is_amd() || !operation.attribute<bool>(0));
   return true;
 }
 

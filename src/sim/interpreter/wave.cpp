@@ -21,7 +21,16 @@ void Registers::write_lane(int lane, std::byte* to) const {
     write_bits(to, size, (*this)(lane, element));
 }
 
-InterpretedWave::InterpretedWave(const Interpreter& program, Launch& launch, Block& block, int index)
+bool Registers::lane_equals(int lane, const std::byte* bytes) const {
+  const int size = byte_size(type.element);
+  for (int element = 0; element < type.length; ++element, bytes += size) {
+    if ((*this)(lane, element) != read_bits(bytes, size)) return false;
+  }
+  return true;
+}
+
+InterpretedWave::InterpretedWave(const Interpreter& program, Launch& launch, Block& block, int index,
+                                 Checker* checker)
     : program_(program),
       types_(program.function().types),
       launch_(launch),
@@ -36,6 +45,7 @@ InterpretedWave::InterpretedWave(const Interpreter& program, Launch& launch, Blo
   const ir::Region& body = program.function().body;
   frames_.push_back({nullptr, &body, body.operations.data(), lanes_});
   load_arguments();
+  if (checker != nullptr) checker_ = std::make_unique<WaveChecker>(*checker, block, index);
 }
 
 void InterpretedWave::load_arguments() {
@@ -53,11 +63,13 @@ Wave::Status InterpretedWave::run(int steps) {
   for (int step = 0; step < steps; ++step) {
     const Operation& operation = *frames_.back().next++;
     try {
-      if (!wgmma_group_.empty()) check_not_in_flight(operation);
+      if (!wgmma_states_.empty()) check_not_in_flight(operation);
       if (!execute(operation)) {
         --frames_.back().next;
         return step == 0 ? Status::blocked : Status::ran;
       }
+      if (checker_ != nullptr) observe(operation);
+      unchanged_lanes_ = 0;
     } catch (const Fault& error) {
       throw Error(operation.where,
                   fmt::format("{}\n  In wave {} of {} of kernel \"{}\".", error.what(), index_, block_.name(),
@@ -224,6 +236,7 @@ bool InterpretedWave::execute(const Operation& operation) {
         wait_for_copies(lanes_, 0);
       }
       return wait_at(operation, block_.barriers[0], launch_.waves_per_block());
+    case Opcode::wave_barrier: require_whole_wave(operation); break;
     case Opcode::shuffle:
     case Opcode::ballot:
     case Opcode::uniform: execute_cross_lane(operation); break;

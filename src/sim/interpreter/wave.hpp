@@ -5,6 +5,7 @@
 #include <deque>
 #include <optional>
 
+#include "sim/checker/wave_checker.hpp"
 #include "sim/fault.hpp"
 #include "sim/interpreter/interpreter.hpp"
 #include "sim/matrix_units.hpp"
@@ -31,13 +32,14 @@ struct Registers {
   // One lane's elements, to and from their form in memory.
   void read_lane(int lane, const std::byte* from) const;
   void write_lane(int lane, std::byte* to) const;
+  [[nodiscard]] bool lane_equals(int lane, const std::byte* bytes) const;
 };
 
 // Executes the IR for all the lanes of one wave at once. Lanes that branch apart take turns under a mask, and
 // meet again where the branch ends.
 class InterpretedWave : public Wave {
  public:
-  InterpretedWave(const Interpreter& program, Launch& launch, Block& block, int index);
+  InterpretedWave(const Interpreter& program, Launch& launch, Block& block, int index, Checker* checker);
 
   Status run(int steps) override;
   [[nodiscard]] std::string describe() const override;
@@ -76,6 +78,17 @@ class InterpretedWave : public Wave {
       std::for_each(pending.begin(), end, land);
       pending.erase(pending.begin(), end);
     }
+  };
+  // Asynchronous work whose end the checker has yet to hear of.
+  struct Watched {
+    AccessId access;
+    AccessKind kind;
+    Lanes lanes;
+    std::uint64_t group;
+  };
+  struct WgmmaState {
+    std::uint64_t group = 0;  // The one, counted from 1, that still computes the value.
+    bool is_fenced = false;   // Whether only wgmma has written it since a fence.
   };
   struct WgmmaRead {
     std::uint64_t group;
@@ -148,6 +161,20 @@ class InterpretedWave : public Wave {
   void order_wgmma(const Operation& operation);
   void check_not_in_flight(const Operation& operation) const;
 
+  // observe.cpp, while the checker is on.
+  void observe(const Operation& operation);
+  void observe_arrival(const Operation& operation, const Barrier& barrier, std::uint64_t round);
+  void observe_lanes(const Registers& pointer, Lanes lanes, int bytes, SharedAccess access,
+                     bool as_one_wave = false);
+  void observe_atomic(const Operation& operation);
+  void observe_buffer(const Operation& operation, AccessKind kind, int bytes);
+  void observe_copy(const Operation& operation);
+  void observe_tma(const Operation& operation, int lane);
+  void observe_wgmma(const Operation& operation);
+  void observe_mbarrier(const Operation& operation);
+  void observe_completions();
+  [[nodiscard]] const Block& owner_of(const Registers& pointer, int lane) const;
+
   const Interpreter& program_;
   const std::vector<Type>& types_;
   Launch& launch_;
@@ -166,11 +193,14 @@ class InterpretedWave : public Wave {
   std::vector<Queue<TensorStore>> tensor_stores_;
   bool has_set_registers_ = false;
 
-  std::vector<std::uint64_t> wgmma_group_;  // By value: the group, counted from 1, that still computes it.
+  std::vector<WgmmaState> wgmma_states_;  // By value, from the first fence on.
   std::deque<WgmmaRead> wgmma_reads_;
   std::uint64_t wgmma_commits_ = 0;
   std::uint64_t wgmma_finished_ = 0;
-  bool wgmma_fenced_ = false;
+
+  std::unique_ptr<WaveChecker> checker_;
+  std::vector<Watched> watched_;
+  Lanes unchanged_lanes_ = 0;  // Those whose store, just now, left memory as it was.
 };
 
 }  // namespace wavesmith::sim

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <iosfwd>
+#include <string>
+#include <vector>
+
+#include "wavesmith/support/error.hpp"
+
+namespace WAVESMITH_API wavesmith {
+
+/// A fault that the checker found. There is one for each kind and pair of lines, however often it happens.
+struct Finding {
+  enum class Kind : std::uint8_t {
+    race,         ///< Two accesses, one of them a write, that nothing orders. Asynchronous ones count too.
+    proxy_fence,  ///< TMA or wgmma uses what an ordinary write left, with no fence between.
+    mbarrier,     ///< Its bytes do not add up, or a waiter could miss its phase.
+    early_exit,   ///< A block may end while another of its cluster can still reach it.
+    unwritten,    ///< A read of memory that nothing has written.
+    stopped,  ///< The launch could not go on: a bad address, a divergent barrier, a deadlock and the like.
+  };
+  struct Event {
+    SourceLocation where;
+    std::string what;  ///< "wave 1 starts an async copy into it"
+  };
+
+  Kind kind = Kind::race;
+  std::string kernel;
+  std::string summary;  ///< `race on shared "a_tile" [row 8, columns 0-7] in block 3`
+  std::string buffer;   ///< The name of the shared array or the parameter, if one is involved.
+  std::vector<Event> events;
+  std::string missing;  ///< What should have come between the events.
+
+  [[nodiscard]] std::string to_string() const;
+};
+
+std::string_view name_of(Finding::Kind kind);
+
+/// What one source line of one kernel did, summed over all its waves.
+struct LineProfile {
+  std::string kernel;
+  SourceLocation where;
+  std::int64_t shared_instructions = 0;
+  std::int64_t shared_phases = 0;   ///< The turns that the banks would take with no conflict.
+  std::int64_t bank_conflicts = 0;  ///< The further turns that they take.
+  bool phases_assumed =
+      false;  ///< No measurement says how the chip groups lanes for one of these instructions.
+  std::int64_t global_bytes_used = 0;
+  std::int64_t global_bytes_moved = 0;  ///< In whole sectors, for each instruction on its own.
+  std::int64_t matrix_instructions = 0;
+};
+
+struct CheckReport {
+  std::vector<Finding> findings;
+  std::vector<LineProfile> profile;  ///< By kernel, file and line.
+
+  [[nodiscard]] bool is_clean() const { return findings.empty(); }
+};
+
+// These let a test framework show them.
+std::ostream& operator<<(std::ostream& stream, const Finding& finding);
+std::ostream& operator<<(std::ostream& stream, const CheckReport& report);
+
+}  // namespace wavesmith

@@ -1,0 +1,173 @@
+// Checks each access against those before it.
+#include <algorithm>
+
+#include "sim/checker/wave_checker.hpp"
+
+namespace wavesmith::sim {
+
+WaveChecker::WaveChecker(Checker& checker, Block& block, int index)
+    : checker_(checker), block_(block), cluster_(checker.state_of(block.cluster)) {
+  current_.cluster = cluster_->number;
+  current_.wave = current_.agent = block.rank * checker.launch().waves_per_block() + index;
+  tick();
+}
+
+void WaveChecker::begin(SourceLocation where, AccessKind kind, Scope scope) {
+  if (where.file != current_line_.file || where.line != current_line_.line || current_.site == 0)
+    current_.site = checker_.site(where);
+  current_line_ = where;
+  current_.kind = kind;
+  current_.scope = scope;
+  current_.time = is_async(kind) ? Access::in_flight : now();
+  shared_id_ = global_id_ = checked_list_ = 0;
+}
+
+void WaveChecker::touch_shared(const Block& owner, int offset, int bytes, int lane, bool changes_nothing) {
+  if (shared_id_ == 0) {
+    shared_id_ = cluster_->history.add(current_);
+    if (is_async(current_.kind) && current_.kind != AccessKind::tma_write) in_flight_.push_back(shared_id_);
+  }
+  if (&owner != &block_) state_of(owner).visits[current_.wave] = shared_id_;
+  if (current_.kind == AccessKind::write || current_.kind == AccessKind::atomic_write) {
+    unfenced_lanes_ |= lane == whole_wave ? ~0ULL : 1ULL << lane;
+  }
+  touch(std::span(state_of(owner).shadow).subspan(offset, bytes),
+        {cluster_->history, shared_id_, &owner, static_cast<std::uint64_t>(offset), bytes,
+         static_cast<std::uint8_t>(lane), changes_nothing});
+}
+
+void WaveChecker::touch_global(std::uint64_t address, int bytes, int lane, bool changes_nothing) {
+  if (global_id_ == 0) global_id_ = checker_.global_history.add(current_);
+  const Touch part{checker_.global_history,         global_id_,     nullptr, address, bytes,
+                   static_cast<std::uint8_t>(lane), changes_nothing};
+  for (std::size_t left = bytes; left > 0;) {
+    const std::span<ShadowByte> page = checker_.global_shadow(address + bytes - left);
+    const std::size_t count = std::min(left, page.size());
+    touch(page.first(count), part);
+    left -= count;
+  }
+}
+
+void WaveChecker::complete(AccessId access, std::uint64_t lanes) {
+  std::erase(in_flight_, access);
+  Access& done = cluster_->history[access];
+  done.time = now();
+  if (done.kind == AccessKind::copy_write) unfenced_lanes_ |= lanes;
+}
+
+// Neighbouring bytes nearly always have the same past, and then the same future.
+void WaveChecker::touch(std::span<ShadowByte> shadow, const Touch& touch) {
+  ShadowByte before = shadow[0];
+  ShadowByte after = updated(before, touch);
+  for (ShadowByte& byte : shadow) {
+    if (byte != before) after = updated(before = byte, touch);
+    byte = after;
+  }
+}
+
+ShadowByte WaveChecker::updated(ShadowByte byte, const Touch& touch) {
+  const AccessKind kind = current_.kind;
+  const bool writes = is_plain_write(kind) || kind == AccessKind::atomic_write;
+  if (byte.writer != 0) {
+    const Access& writer = touch.history[byte.writer];
+    // Both orders of two such writes leave the same bytes. The first stays on record for those that follow.
+    if (touch.changes_nothing && writer.site == current_.site && writer.kind == kind && byte.readers == 0 &&
+        byte.atomics == 0 && !is_own(writer))
+      return byte;
+    if (!touch.changes_nothing || writer.site != current_.site)
+      check_against(byte.writer, byte.writer_lane, touch);
+    if (is_async_read(kind) && touch.owner != nullptr) check_proxy_fence(writer, touch);
+  }
+  if (writes) check_list(byte.readers, byte.reader_lane, touch);
+  if (!is_atomic(kind)) {
+    check_list(byte.atomics, whole_wave, touch);
+  } else if (byte.atomics != 0) {
+    // Atomics are atomic only for the threads within the scope of both.
+    const AccessId newest = touch.history.link(byte.atomics).access;
+    const Access& other = touch.history[newest];
+    if (std::min(other.scope, current_.scope) == Scope::block && !same_block(other))
+      check_against(newest, whole_wave, touch);
+  }
+  if (!byte.is_written && !is_plain_write(kind) && !touch.changes_nothing) {
+    checker_.find(Finding::Kind::unwritten, current_.site, current_.site, [&] {
+      const Place place = place_of(touch);
+      return Finding{.summary = "read of " + place.description + ", which nothing has written",
+                     .buffer = place.buffer,
+                     .events = {event(current_, touch.owner)}};
+    });
+  }
+
+  if (is_plain_write(kind)) return {.writer = touch.id, .writer_lane = touch.lane, .is_written = true};
+  if (is_atomic(kind)) {
+    byte.atomics = with_current(byte.atomics, touch);
+    byte.is_written = byte.is_written || writes;
+    return byte;
+  }
+  const Access& newest = touch.history[touch.history.link(byte.readers).access];
+  const bool joins_other_lanes =
+      byte.readers != 0 && is_own(newest) && newest.time == current_.time && byte.reader_lane != touch.lane;
+  byte.reader_lane = joins_other_lanes && touch.lane != whole_wave ? several_lanes : touch.lane;
+  byte.readers = with_current(byte.readers, touch);
+  return byte;
+}
+
+// A wave's access stands in for its previous one from the same line, which ended no later.
+ListId WaveChecker::with_current(ListId list, const Touch& touch) const {
+  const History::Link head = touch.history.link(list);
+  if (head.access == touch.id) return list;
+  const Access& newest = touch.history[head.access];
+  const bool replaces =
+      list != 0 && is_own(newest) && newest.site == current_.site && newest.kind == current_.kind;
+  return touch.history.prepend(touch.id, replaces ? head.rest : list);
+}
+
+bool WaveChecker::same_block(const Access& access) const {
+  const int waves = checker_.launch().waves_per_block();
+  return access.cluster == current_.cluster && access.wave / waves == current_.wave / waves;
+}
+
+void WaveChecker::check_list(ListId list, std::uint8_t newest_lane, const Touch& touch) {
+  if (list == 0) return;
+  const bool seen = list == checked_list_;
+  checked_list_ = list;
+  for (std::uint8_t lane = newest_lane; list != 0;
+       list = seen ? 0 : touch.history.link(list).rest, lane = whole_wave) {
+    check_against(touch.history.link(list).access, lane, touch);
+  }
+}
+
+void WaveChecker::check_against(AccessId earlier_id, std::uint8_t earlier_lane, const Touch& touch) {
+  const Access& earlier = touch.history[earlier_id];
+  const auto writes = [](AccessKind kind) {
+    return is_plain_write(kind) || kind == AccessKind::atomic_write;
+  };
+  if (!writes(earlier.kind) && !writes(current_.kind)) return;
+  const Known known = earlier.cluster == current_.cluster ? clock_.of(earlier.agent)
+                                                          : clock_.of(earlier.cluster, earlier.agent);
+  bool ordered = (touch.owner != nullptr ? known.shared : known.global) >= earlier.time;
+  // A compiler may reorder one wave's accesses too, if it sees that in each single lane they do not overlap.
+  const bool same_moment =
+      earlier.cluster == current_.cluster && earlier.agent == current_.wave && earlier.time == now();
+  if (same_moment && earlier_lane != touch.lane && earlier_lane != whole_wave && touch.lane != whole_wave)
+    ordered = false;
+  if (ordered) return;
+  checker_.find(Finding::Kind::race, earlier.site, current_.site,
+                [&] { return describe_race(earlier, earlier_lane, touch); });
+}
+
+void WaveChecker::check_proxy_fence(const Access& writer, const Touch& touch) {
+  const Known known = clock_.of(writer.agent);
+  // Without any order between the two it is a race, and has been reported as one.
+  if (writer.kind == AccessKind::tma_write || known.fenced >= writer.time || known.shared < writer.time)
+    return;
+  checker_.find(Finding::Kind::proxy_fence, writer.site, current_.site, [&] {
+    const Place place = place_of(touch);
+    return Finding{
+        .summary = "missing proxy fence on " + place.description,
+        .buffer = place.buffer,
+        .events = {event(writer, touch.owner), event(current_, touch.owner)},
+        .missing = "Each thread that writes must call `fence_async_proxy` afterwards, before the barrier."};
+  });
+}
+
+}  // namespace wavesmith::sim

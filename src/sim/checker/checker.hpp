@@ -1,0 +1,111 @@
+#pragma once
+
+#include <map>
+#include <unordered_map>
+
+#include "sim/checker/history.hpp"
+#include "sim/machine.hpp"
+#include "wavesmith/sim/report.hpp"
+
+// The checker's state for a launch and for its clusters. An executor reports to it through a WaveChecker.
+namespace wavesmith::sim {
+
+// A place in memory, in the author's terms.
+struct Place {
+  std::string buffer;
+  std::string description;  // shared "a_tile" [row 8, columns 0-7] in block 3
+};
+
+// What releases have left at an address, for later acquires.
+struct Published {
+  Clock to_device;
+  std::map<std::pair<std::uint32_t, int>, Clock> to_block;  // By cluster and rank.
+};
+
+struct MbarrierState {
+  std::uint16_t agent = 0;
+  Time phases = 0;
+  Time first_phase = 0;  // What `phases` was at its last initialisation.
+  AccessId init = 0;
+  bool init_is_fenced = false;
+  Clock arriving;  // All that has arrived so far.
+  Clock finished;  // The same, when the last phase ended.
+  std::deque<AccessId> copies;
+  Site last_arrival = 0;
+  std::map<int, AccessId> waits;  // On the last phase, by wave.
+};
+
+struct BlockState {
+  std::vector<ShadowByte> shadow;
+  std::map<int, MbarrierState> mbarriers;  // By offset.
+  std::map<int, Published> published;
+  std::map<int, AccessId> visits;  // Each other block's wave's latest access to this one.
+  Clock ended;                     // What its waves knew as they ended.
+};
+
+struct BarrierState {
+  std::uint64_t round = 0;
+  // Those who wait hold on to their round's, since `arrive` alone can start further rounds before they wake.
+  std::shared_ptr<Clock> clock = std::make_shared<Clock>();
+};
+
+struct ClusterState {
+  std::uint32_t number = 0;
+  std::uint16_t agents = 0;
+  History history;  // Of shared memory.
+  std::vector<BlockState> blocks;
+  std::map<const Barrier*, BarrierState> barriers;
+};
+
+class Checker {
+ public:
+  using NameGlobal = std::function<Place(std::uint64_t address, int bytes)>;
+
+  Checker(const Launch& launch, CheckReport& report, NameGlobal name_global);
+
+  [[nodiscard]] const Launch& launch() const { return launch_; }
+
+  // The waves of a cluster keep its state alive.
+  std::shared_ptr<ClusterState> state_of(const Cluster& cluster);
+  // From the byte at `address` to the end of its page.
+  std::span<ShadowByte> global_shadow(std::uint64_t address);
+
+  Site site(SourceLocation where);
+  [[nodiscard]] SourceLocation line(Site site) const { return lines_[site].where; }
+  LineProfile& profile(Site site) { return lines_[site]; }
+
+  [[nodiscard]] Place shared_place(const Block& block, int offset, int bytes) const;
+  [[nodiscard]] Place global_place(std::uint64_t address, int bytes) const {
+    return name_global_(address, bytes);
+  }
+  // "wave 3", with its block if that is not `beside`'s.
+  [[nodiscard]] std::string wave_name(const Access& access, const Block* beside) const;
+  [[nodiscard]] std::string block_name(const Access& access) const;
+
+  // Calls `describe` unless these lines have had a finding of this kind.
+  void find(Finding::Kind kind, Site first, Site second, const std::function<Finding()>& describe);
+  // Adds the findings and the profile to the report. Gives the findings' text.
+  std::string finish(const Error* stop);
+
+  History global_history;
+  std::unordered_map<std::uint64_t, Published> published;
+
+ private:
+  static constexpr std::uint64_t page_bytes = 1024;
+  using Page = std::array<ShadowByte, page_bytes>;
+
+  void remember_writes() const;
+  void add_profile() const;
+
+  const Launch& launch_;
+  CheckReport& report_;
+  NameGlobal name_global_;
+  std::weak_ptr<ClusterState> newest_cluster_;
+  std::vector<std::array<int, 3>> first_blocks_;  // By cluster.
+  std::unordered_map<std::uint64_t, std::unique_ptr<Page>> pages_;
+  std::map<std::pair<std::string_view, int>, Site> sites_;
+  std::vector<LineProfile> lines_ = {{}};
+  std::map<std::tuple<Finding::Kind, Site, Site>, Finding> findings_;
+};
+
+}  // namespace wavesmith::sim

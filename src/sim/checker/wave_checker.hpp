@@ -1,0 +1,123 @@
+#pragma once
+
+#include <optional>
+
+#include "sim/checker/checker.hpp"
+#include "wavesmith/target/banks.hpp"
+
+namespace wavesmith::sim {
+
+// One wave's view of the checker. An executor tells it what each instruction did: first `begin`, then the
+// bytes.
+class WaveChecker {
+ public:
+  // The lanes' addresses in one instruction, for the profile.
+  struct LaneAddresses {
+    std::uint64_t lanes = 0;
+    std::array<std::uint64_t, 64> addresses{};
+    int bytes = 0;
+  };
+
+  WaveChecker(Checker& checker, Block& block, int index);
+
+  // accesses.cpp
+
+  void begin(SourceLocation where, AccessKind kind, Scope scope = Scope::device);
+  // `lane` may be `whole_wave`. A write that leaves the bytes as they were is harmless beside its own line's
+  // others.
+  void touch_shared(const Block& owner, int offset, int bytes, int lane, bool changes_nothing = false);
+  void touch_global(std::uint64_t address, int bytes, int lane, bool changes_nothing = false);
+  // The asynchronous access to shared memory that was just made, to be passed to `complete` at its wait.
+  [[nodiscard]] AccessId in_flight() const { return shared_id_; }
+  void complete(AccessId access, std::uint64_t lanes);
+
+  // synchronization.cpp. Each belongs to the line of the last `begin`.
+
+  void arrive_at(const Barrier& barrier, std::uint64_t round);
+  void pass_barrier(bool orders_global_memory);
+  void order_lanes() { tick(); }
+  void fence(Order order, Scope scope);
+  // After the bytes of an atomic access have been touched. A store starts the chain of releases afresh.
+  void synchronize_shared(const Block& owner, int offset, Order order, bool reads, bool writes);
+  void synchronize_global(std::uint64_t address, Order order, bool reads, bool writes);
+  void end_atomic(Order order);
+  void fence_async_proxy(std::uint64_t lanes);
+  void fence_mbarrier_init();
+  void end();
+
+  // mbarriers.cpp. Each is called after the barrier itself has been updated.
+
+  void mbarrier_init(int offset, int lane);
+  void mbarrier_arrive(Block& owner, int offset);
+  void mbarrier_wait(int offset);
+  // Ties the TMA load whose bytes were just touched to the barrier on which it finishes.
+  void finishes_on(Block& owner, int offset);
+
+  // profile.cpp
+
+  void count_shared(SharedAccess access, const LaneAddresses& lanes);
+  void count_global(const LaneAddresses& lanes);
+  // For TMA, whose rows are contiguous.
+  void count_global_range(std::uint64_t address, int bytes);
+  void count_matrix_instruction() { ++checker_.profile(current_.site).matrix_instructions; }
+
+ private:
+  // One lane's part of the current access.
+  struct Touch {
+    History& history;
+    AccessId id;
+    const Block* owner;  // Null for global memory.
+    std::uint64_t address;
+    int bytes;
+    std::uint8_t lane;
+    bool changes_nothing;
+  };
+
+  void touch(std::span<ShadowByte> shadow, const Touch& touch);
+  [[nodiscard]] ShadowByte updated(ShadowByte byte, const Touch& touch);
+  void check_against(AccessId earlier, std::uint8_t earlier_lane, const Touch& touch);
+  void check_list(ListId list, std::uint8_t newest_lane, const Touch& touch);
+  void check_proxy_fence(const Access& writer, const Touch& touch);
+  [[nodiscard]] ListId with_current(ListId list, const Touch& touch) const;
+  [[nodiscard]] bool is_own(const Access& access) const {
+    return access.cluster == current_.cluster && access.wave == current_.wave;
+  }
+  [[nodiscard]] bool same_block(const Access& access) const;
+
+  // explain.cpp
+  [[nodiscard]] Place place_of(const Touch& touch) const;
+  [[nodiscard]] Finding::Event event(const Access& access, const Block* beside) const;
+  [[nodiscard]] Finding describe_race(const Access& earlier, std::uint8_t earlier_lane,
+                                      const Touch& touch) const;
+  [[nodiscard]] std::string what_is_missing(const Access& earlier, const Touch& touch) const;
+
+  void synchronize(Published& published, Order order, bool reads, bool writes);
+  MbarrierState& use_mbarrier(Block& owner, int offset, bool needs_fenced_init);
+  void follow_phases(MbarrierState& state, Block& owner, int offset);
+
+  // Starts a new time for this wave, so that what it does next is not covered by what it has just let others
+  // know.
+  void tick();
+  [[nodiscard]] Time now() const { return clock_.of(current_.wave).shared; }
+  [[nodiscard]] BlockState& state_of(const Block& block) const { return cluster_->blocks[block.rank]; }
+
+  Checker& checker_;
+  Block& block_;
+  std::shared_ptr<ClusterState> cluster_;
+  Clock clock_;
+
+  Access current_;
+  SourceLocation current_line_;
+  AccessId shared_id_ = 0;
+  AccessId global_id_ = 0;
+  ListId checked_list_ = 0;  // The last one that the current access went through.
+
+  std::vector<AccessId> in_flight_;
+  std::shared_ptr<Clock> awaited_;
+  std::uint64_t unfenced_lanes_ = 0;  // Those that have written shared memory since their last proxy fence.
+  // Fences lend their order to relaxed atomics. Index 0 is for the block's scope, and 1 for the device's.
+  std::array<Clock, 2> released_by_fence_;
+  std::array<Clock, 2> awaiting_fence_;
+};
+
+}  // namespace wavesmith::sim
