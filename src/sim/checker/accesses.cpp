@@ -16,6 +16,7 @@ void WaveChecker::begin(SourceLocation where, AccessKind kind, Scope scope) {
   if (where.file != current_line_.file || where.line != current_line_.line || current_.site == 0)
     current_.site = checker_.site(where);
   current_line_ = where;
+  source_id_ = current_.kind == AccessKind::copy_read ? global_id_ : 0;
   current_.kind = kind;
   current_.scope = scope;
   current_.time = is_async(kind) ? Access::in_flight : now();
@@ -25,9 +26,10 @@ void WaveChecker::begin(SourceLocation where, AccessKind kind, Scope scope) {
 void WaveChecker::touch_shared(const Block& owner, int offset, int bytes, int lane, bool changes_nothing) {
   if (shared_id_ == 0) {
     shared_id_ = cluster_->history.add(current_);
+    if (source_id_ != 0) cluster_->sources[shared_id_] = source_id_;
     if (is_async(current_.kind) && current_.kind != AccessKind::tma_write) in_flight_.push_back(shared_id_);
   }
-  if (&owner != &block_) state_of(owner).visits[current_.wave] = shared_id_;
+  if (&owner != &block_) state_of(owner).visits[current_.wave] = {shared_id_, offset};
   if (current_.kind == AccessKind::write || current_.kind == AccessKind::atomic_write) {
     unfenced_lanes_ |= lane == whole_wave ? ~0ULL : 1ULL << lane;
   }
@@ -50,9 +52,17 @@ void WaveChecker::touch_global(std::uint64_t address, int bytes, int lane, bool 
 
 void WaveChecker::complete(AccessId access, std::uint64_t lanes) {
   std::erase(in_flight_, access);
-  Access& done = cluster_->history[access];
-  done.time = now();
-  if (done.kind == AccessKind::copy_write) unfenced_lanes_ |= lanes;
+  finish(access, current_.wave, now());
+  if (cluster_->history[access].kind == AccessKind::copy_write) unfenced_lanes_ |= lanes;
+}
+
+void WaveChecker::finish(AccessId access, std::uint16_t agent, Time time) {
+  const auto stamp = [&](Access& done) {
+    done.agent = agent;
+    done.time = time;
+  };
+  stamp(cluster_->history[access]);
+  if (const auto source = cluster_->sources.extract(access)) stamp(checker_.global_history[source.mapped()]);
 }
 
 // Neighbouring bytes nearly always have the same past, and then the same future.
@@ -70,12 +80,16 @@ ShadowByte WaveChecker::updated(ShadowByte byte, const Touch& touch) {
   const bool writes = is_plain_write(kind) || kind == AccessKind::atomic_write;
   if (byte.writer != 0) {
     const Access& writer = touch.history[byte.writer];
-    // Both orders of two such writes leave the same bytes. The first stays on record for those that follow.
-    if (touch.changes_nothing && writer.site == current_.site && writer.kind == kind && byte.readers == 0 &&
-        byte.atomics == 0 && !is_own(writer))
+    // Both orders of two equal writes leave the same bytes, so a read need follow only the first. A later
+    // write must follow them all, so the others are kept among the readers.
+    const Access& newest = touch.history[touch.history.link(byte.readers).access];
+    if (repeats(writer, touch) && byte.atomics == 0 &&
+        (byte.readers == 0 ? !is_own(writer) : repeats(newest, touch))) {
+      byte.readers = with_current(byte.readers, touch);
+      byte.reader_lane = touch.lane;
       return byte;
-    if (!touch.changes_nothing || writer.site != current_.site)
-      check_against(byte.writer, byte.writer_lane, touch);
+    }
+    check_against(byte.writer, byte.writer_lane, touch);
     if (is_async_read(kind) && touch.owner != nullptr) check_proxy_fence(writer, touch);
   }
   if (writes) check_list(byte.readers, byte.reader_lane, touch);
@@ -141,7 +155,7 @@ void WaveChecker::check_against(AccessId earlier_id, std::uint8_t earlier_lane, 
   const auto writes = [](AccessKind kind) {
     return is_plain_write(kind) || kind == AccessKind::atomic_write;
   };
-  if (!writes(earlier.kind) && !writes(current_.kind)) return;
+  if ((!writes(earlier.kind) && !writes(current_.kind)) || repeats(earlier, touch)) return;
   const Known known = earlier.cluster == current_.cluster ? clock_.of(earlier.agent)
                                                           : clock_.of(earlier.cluster, earlier.agent);
   bool ordered = (touch.owner != nullptr ? known.shared : known.global) >= earlier.time;

@@ -35,12 +35,17 @@ struct MbarrierState {
   std::map<int, AccessId> waits;  // On the last phase, by wave.
 };
 
+struct Visit {
+  AccessId access = 0;
+  int offset = 0;
+};
+
 struct BlockState {
   std::vector<ShadowByte> shadow;
   std::map<int, MbarrierState> mbarriers;  // By offset.
   std::map<int, Published> published;
-  std::map<int, AccessId> visits;  // Each other block's wave's latest access to this one.
-  Clock ended;                     // What its waves knew as they ended.
+  std::map<int, Visit> visits;  // Each other block's wave's latest access to this one.
+  Clock ended;                  // What its waves knew as they ended.
 };
 
 struct BarrierState {
@@ -53,6 +58,8 @@ struct ClusterState {
   std::uint32_t number = 0;
   std::uint16_t agents = 0;
   History history;  // Of shared memory.
+                    // From each copy in flight to its read of global memory, which lasts as long.
+  std::unordered_map<AccessId, AccessId> sources;
   std::vector<BlockState> blocks;
   std::map<const Barrier*, BarrierState> barriers;
 };

@@ -10,6 +10,7 @@ std::string_view verb(AccessKind kind) {
   switch (kind) {
     case AccessKind::read: return "reads it";
     case AccessKind::mbarrier_use: return "uses it as an mbarrier";
+    case AccessKind::copy_read: return "starts an async copy from it";
     case AccessKind::tma_read: return "starts a TMA store from it";
     case AccessKind::wgmma_read: return "starts a wgmma that reads it";
     case AccessKind::atomic_read: return "reads it atomically";

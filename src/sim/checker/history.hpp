@@ -15,6 +15,7 @@ namespace wavesmith::sim {
 enum class AccessKind : std::uint8_t {
   read,
   mbarrier_use,
+  copy_read,
   tma_read,
   wgmma_read,
   atomic_read,
@@ -30,7 +31,7 @@ constexpr bool is_atomic(AccessKind kind) {
 }
 constexpr bool is_plain_write(AccessKind kind) { return kind >= AccessKind::write; }
 constexpr bool is_async_read(AccessKind kind) {
-  return kind == AccessKind::tma_read || kind == AccessKind::wgmma_read;
+  return kind == AccessKind::copy_read || kind == AccessKind::tma_read || kind == AccessKind::wgmma_read;
 }
 constexpr bool is_async(AccessKind kind) { return is_async_read(kind) || kind >= AccessKind::copy_write; }
 

@@ -43,11 +43,8 @@ MbarrierState& WaveChecker::use_mbarrier(Block& owner, int offset, bool needs_fe
 
 void WaveChecker::follow_phases(MbarrierState& state, Block& owner, int offset) {
   const Mbarrier& barrier = owner.mbarriers.at(offset);
-  for (; state.copies.size() > barrier.copies_in_flight(); state.copies.pop_front()) {
-    Access& copy = cluster_->history[state.copies.front()];
-    copy.agent = state.agent;
-    copy.time = state.phases + 1;
-  }
+  for (; state.copies.size() > barrier.copies_in_flight(); state.copies.pop_front())
+    finish(state.copies.front(), state.agent, state.phases + 1);
   if (state.first_phase + barrier.phases() == state.phases) return;
   state.phases = state.first_phase + barrier.phases();
   state.arriving.at(state.agent) = {state.phases, state.phases, state.phases};
@@ -97,10 +94,11 @@ void WaveChecker::mbarrier_wait(int offset) {
 
 void WaveChecker::finishes_on(Block& owner, int offset) {
   const AccessId copy = shared_id_;
+  const Visit destination = &owner != &block_ ? state_of(owner).visits.at(current_.wave) : Visit{};
   begin(current_line_, AccessKind::mbarrier_use);
   use_mbarrier(owner, offset, true).copies.push_back(copy);
   // The copy, and not its start, is what the owner must outlast.
-  if (&owner != &block_) state_of(owner).visits[current_.wave] = copy;
+  if (&owner != &block_) state_of(owner).visits[current_.wave] = destination;
 }
 
 }  // namespace wavesmith::sim

@@ -90,12 +90,15 @@ void WaveChecker::end() {
   BlockState& state = state_of(block_);
   state.ended.join(clock_);
   if (block_.running_waves > 1) return;
-  for (const auto& [wave, id] : state.visits) {
-    const Access& visit = cluster_->history[id];
+  for (const auto& [wave, latest] : state.visits) {
+    const Access& visit = cluster_->history[latest.access];
+    const int offset = latest.offset;
     if (state.ended.of(visit.agent).shared >= visit.time) continue;
     checker_.find(Finding::Kind::early_exit, visit.site, current_.site, [&] {
+      const Place place = checker_.shared_place(block_, offset, 1);
       return Finding{
-          .summary = fmt::format("{} may end while its shared memory is still in use", block_.name()),
+          .summary = fmt::format("{} may end while {} is still in use", block_.name(), place.description),
+          .buffer = place.buffer,
           .events = {event(visit, &block_), {current_line_, "its last wave ends"}},
           .missing = "Nothing makes it wait for that. End the kernel with `cluster_barrier`."};
     });

@@ -82,6 +82,10 @@ class WaveChecker {
   [[nodiscard]] bool is_own(const Access& access) const {
     return access.cluster == current_.cluster && access.wave == current_.wave;
   }
+  [[nodiscard]] bool repeats(const Access& earlier, const Touch& touch) const {
+    return touch.changes_nothing && earlier.site == current_.site && earlier.kind == current_.kind;
+  }
+  void finish(AccessId access, std::uint16_t agent, Time time);
   [[nodiscard]] bool same_block(const Access& access) const;
 
   // explain.cpp
@@ -110,6 +114,7 @@ class WaveChecker {
   SourceLocation current_line_;
   AccessId shared_id_ = 0;
   AccessId global_id_ = 0;
+  AccessId source_id_ = 0;   // The `copy_read` that came just before the current access.
   ListId checked_list_ = 0;  // The last one that the current access went through.
 
   std::vector<AccessId> in_flight_;

@@ -71,7 +71,8 @@ void InterpretedWave::observe_buffer(const Operation& operation, AccessKind kind
     access.lanes |= 1ULL << lane;
     access.addresses[lane] = operand(operation, 0)(lane) + offset;
     checker_->touch_global(access.addresses[lane],
-                           static_cast<int>(std::min<std::uint64_t>(bytes, size - offset)), lane);
+                           static_cast<int>(std::min<std::uint64_t>(bytes, size - offset)),
+                           kind == AccessKind::copy_read ? whole_wave : lane);
   });
   checker_->count_global(access);
 }
@@ -80,11 +81,12 @@ void InterpretedWave::observe_copy(const Operation& operation) {
   const bool on_hopper = operation.opcode == Opcode::copy_async;
   const int bytes = operation.attribute(on_hopper ? 0 : 1);
   if (operation.opcode == Opcode::buffer_load_to_lds) {
-    observe_buffer(operation, AccessKind::read, bytes);
+    observe_buffer(operation, AccessKind::copy_read, bytes);
   } else {
-    checker_->begin(operation.where, AccessKind::read);
+    checker_->begin(operation.where, AccessKind::copy_read);
     observe_lanes(operand(operation, on_hopper ? 1 : 0),
-                  on_hopper ? lanes_where(operand(operation, 2)) : lanes_, bytes, SharedAccess::read);
+                  on_hopper ? lanes_where(operand(operation, 2)) : lanes_, bytes, SharedAccess::read,
+                  !on_hopper);
   }
   checker_->begin(operation.where, AccessKind::copy_write);
   if (on_hopper) {
@@ -105,7 +107,10 @@ void InterpretedWave::observe_copy(const Operation& operation) {
 void InterpretedWave::observe_tma(const Operation& operation, int lane) {
   const bool is_store = operation.opcode == Opcode::tma_store;
   const TensorCopy copy = tensor_copy(operation, lane);
-  checker_->begin(operation.where, is_store ? AccessKind::tma_write : AccessKind::read);
+  const Lanes multicast = is_store ? 0 : operation.attribute<Lanes>(0);
+  // A multicast has read its source once any of its barriers says so, which one agent's time cannot express.
+  const AccessKind source = multicast != 0 ? AccessKind::read : AccessKind::copy_read;
+  checker_->begin(operation.where, is_store ? AccessKind::tma_write : source);
   copy.for_each_global_row(is_store, [&](std::uint64_t address, int bytes) {
     checker_->touch_global(address, bytes, whole_wave);
     checker_->count_global_range(address, bytes);
@@ -123,7 +128,7 @@ void InterpretedWave::observe_tma(const Operation& operation, int lane) {
         {checker_->in_flight(), AccessKind::tma_read, 1ULL << lane, tensor_stores_[lane].commits});
     return;
   }
-  const auto multicast = operation.attribute<Lanes>(0);
+
   for_each_lane(multicast != 0 ? multicast : 1ULL << block_.rank, [&](int rank) {
     checker_->begin(operation.where, AccessKind::tma_write);
     touch_box(block_.peer(rank));
