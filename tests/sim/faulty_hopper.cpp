@@ -1,0 +1,294 @@
+// Misuse of TMA, mbarriers, wgmma and clusters.
+#include "sim/faulty_kernels.hpp"
+
+namespace wavesmith::test {
+namespace {
+
+using namespace hopper;
+using enum Finding::Kind;
+
+// A box has one word for each thread of two waves.
+constexpr int box_bytes = 256;
+
+struct Tma {
+  explicit Tma(const Draft& k)
+      : map(tensor_map(k.rows, {4, 16})),
+        tile(k.b.shared("tile", i32, 128, 128)),
+        full(k.b.shared("full", u64, 1)) {}
+
+  TensorMap map;
+  Value tile;
+  Value full;
+};
+
+void initialize(const Draft& k, const Value& barrier) {
+  k.b.when(k.t == 0, [&] {
+    mbarrier_init(barrier, 1);
+    fence_mbarrier_init(k.b);
+  });
+  k.b.barrier();
+}
+
+void load_box(const Draft& k, const Tma& tma, int announced_bytes = box_bytes,
+              SourceLocation where = here()) {
+  const SourceScope scope(k.b, where);
+  k.b.when(k.t == 0, [&] {
+    mbarrier_arrive(tma.full, announced_bytes);
+    tma_load(tma.tile, tma.map, {0, 0}, tma.full);
+  });
+}
+
+void tma_tile_read_early(Draft& k) {
+  const Tma tma(k);
+  initialize(k, tma.full);
+  load_box(k, k.blamed(tma));
+  k.b.barrier();
+  if (k.mended) mbarrier_wait(tma.full, 0);
+  k.b.store(k.out + k.t, k.b.load(k.blamed(tma.tile) + k.t));
+  mbarrier_wait(tma.full, 0);
+  k.expected = {race, "tile", {"starts a TMA copy into it", "has not waited for the mbarrier phase"}};
+  k.mended_result = 1;
+}
+
+void stale_parity(Draft& k) {
+  const Tma tma(k);
+  initialize(k, tma.full);
+  load_box(k, tma);
+  mbarrier_wait(tma.full, 0);
+  k.b.barrier();
+  load_box(k, k.blamed(tma));
+  k.b.barrier();
+  mbarrier_wait(tma.full, k.mended ? 1 : 0);
+  k.b.store(k.out + k.t, k.b.load(k.blamed(tma.tile) + k.t));
+  k.b.barrier();
+  mbarrier_wait(tma.full, 1);
+  k.expected = {race, "tile", {"has not waited for the mbarrier phase"}};
+  k.expected.most_others = 1;  // The stale wait can also miss its phase.
+}
+
+void tma_refills_a_tile_in_use(Draft& k) {
+  const Tma tma(k);
+  initialize(k, tma.full);
+  load_box(k, tma);
+  mbarrier_wait(tma.full, 0);
+  k.b.barrier();
+  k.b.store(k.out + k.t, k.b.load(k.blamed(tma.tile) + k.t));
+  if (k.mended) k.b.barrier();
+  load_box(k, k.blamed(tma));
+  mbarrier_wait(tma.full, 1);
+  k.expected = {race, "tile", {"wave 0 starts a TMA copy into it", "wave 1 reads it"}};
+}
+
+void tma_source_overwritten(Draft& k) {
+  const Tma tma(k);
+  initialize(k, tma.full);
+  load_box(k, k.blamed(tma));
+  k.b.barrier();
+  if (k.mended) mbarrier_wait(tma.full, 0);
+  k.b.when(k.t == 35, [&] { k.b.store(k.blamed(k.rows.data) + k.t, 2); });
+  k.b.barrier();
+  mbarrier_wait(tma.full, 0);
+  k.expected = {
+      race, "rows", {"global \"rows\" [2, 3]", "starts an async copy from it", "wait for that copy"}};
+}
+
+void too_few_bytes(Draft& k) {
+  const Tma tma(k);
+  initialize(k, tma.full);
+  k.b.when(k.t == 0, [&] {
+    mbarrier_arrive(k.blamed(tma.full), k.mended ? 2 * box_bytes : box_bytes);
+    tma_load(tma.tile, tma.map, {0, 0}, tma.full);
+    tma_load(k.blamed(tma.tile) + 64, tma.map, {4, 0}, tma.full);
+  });
+  k.b.barrier();
+  mbarrier_wait(tma.full, 0);
+  k.expected = {mbarrier, "full", {"wrong byte count", "must announce all the bytes"}};
+}
+
+void too_many_bytes(Draft& k) {
+  const Tma tma(k);
+  initialize(k, tma.full);
+  load_box(k, tma, k.mended ? box_bytes : box_bytes + 16);
+  mbarrier_wait(k.blamed(tma.full), 0);
+  k.expected = {stopped, "", {"deadlock", "lacks 0 of 1 arrivals and 16 bytes"}};
+}
+
+void phase_can_be_missed(Draft& k) {
+  const Value ready = k.b.shared("ready", u64, 1);
+  initialize(k, ready);
+  k.b.when(k.t == 0, [&] { mbarrier_arrive(ready); });
+  k.b.when(k.wave == 1, [&] { mbarrier_wait(k.blamed(ready), 0); });
+  if (k.mended) k.b.barrier();
+  k.b.when(k.t == 0, [&] {
+    // A pause usually lets the waiter through, and promises nothing.
+    k.b.for_range(0, 2000, [](const Value&) {});
+    mbarrier_arrive(k.blamed(ready));
+  });
+  k.expected = {mbarrier,
+                "ready",
+                {"a phase can be missed", "wave 1 waits for a phase"},
+                "parity 0 lacks 1 of 1 arrivals"};
+}
+
+void init_without_fence(Draft& k) {
+  const Tma tma(k);
+  k.b.when(k.t == 0, [&] {
+    mbarrier_init(k.blamed(tma.full), 1);
+    if (k.mended) fence_mbarrier_init(k.b);
+  });
+  k.b.barrier();
+  load_box(k, k.blamed(tma));
+  mbarrier_wait(tma.full, 0);
+  k.expected = {proxy_fence, "full", {"initialises it as an mbarrier", "`fence_mbarrier_init`"}};
+}
+
+void init_without_barrier(Draft& k) {
+  const Value ready = k.b.shared("ready", u64, 1);
+  k.b.when(k.t == 0, [&] { mbarrier_init(k.blamed(ready), 1); });
+  if (k.mended) k.b.barrier();
+  k.b.when(k.t == 32, [&] { mbarrier_arrive(k.blamed(ready)); });
+  k.expected = {race, "ready", {"initialises it as an mbarrier", "No barrier"}, "is not initialised"};
+}
+
+void store_box(const Draft& k, const Tma& tma, SourceLocation where = here()) {
+  const SourceScope scope(k.b, where);
+  k.b.when(k.t == 0, [&] {
+    tma_store(tma.tile, tma.map, {0, 0});
+    tma_store_commit(k.b);
+  });
+}
+
+void tma_store_without_proxy_fence(Draft& k) {
+  const Tma tma(k);
+  k.b.store(k.blamed(tma.tile) + k.t, k.t);
+  if (k.mended) fence_async_proxy(k.b);
+  k.b.barrier();
+  store_box(k, k.blamed(tma));
+  tma_store_wait(k.b, 0);
+  k.expected = {proxy_fence, "tile", {"[elements 0-3]", "starts a TMA store from it", "`fence_async_proxy`"}};
+}
+
+void tma_store_buffer_reused(Draft& k) {
+  const Tma tma(k);
+  k.b.store(tma.tile + k.t, k.t);
+  fence_async_proxy(k.b);
+  k.b.barrier();
+  store_box(k, k.blamed(tma));
+  if (k.mended) tma_store_wait(k.b, 0);
+  k.blamed(k.b).barrier();
+  k.b.store(k.blamed(tma.tile) + k.t, 1000);
+  tma_store_wait(k.b, 0);
+  k.expected = {race, "tile", {"Wave 0 does not wait for that store before the barrier at"}};
+}
+
+// 64 rows of 64 ones, which serve as both operands.
+Value fill_with_ones(const Draft& k, SourceLocation where = here()) {
+  const SourceScope scope(k.b, where);
+  Value tile = k.b.shared("tile", bf16, 4096, 1024);
+  k.b.store(tile + k.t * 32, k.b.constant(vector_of(bf16, 32), 1));
+  return tile;
+}
+
+Value start_wgmma(Draft& k, const Value& tile, SourceLocation where = here()) {
+  const SourceScope scope(k.b, where);
+  const Value descriptor = matrix_descriptor(tile, {});
+  Value sums = wgmma(wgmma_fence(k.b, {k.b.constant(vector_of(f32, 4), 0)})[0], descriptor, descriptor);
+  wgmma_commit(k.b);
+  k.mended_result = 16;
+  return sums;
+}
+
+void keep(const Draft& k, const Value& sums, SourceLocation where = here()) {
+  const SourceScope scope(k.b, where);
+  k.b.store(k.out + k.t, cast(sums[0], i32));
+}
+
+void wgmma_without_proxy_fence(Draft& k) {
+  const Value tile = fill_with_ones(k, k.blamed(here()));
+  if (k.mended) fence_async_proxy(k.b);
+  k.b.barrier();
+  keep(k, wgmma_wait(k.b, 0, {start_wgmma(k, k.blamed(tile))})[0]);
+  k.expected = {proxy_fence, "tile", {"starts a wgmma that reads it", "`fence_async_proxy`"}};
+}
+
+void proxy_fence_in_one_thread(Draft& k) {
+  const Value tile = fill_with_ones(k, k.blamed(here()));
+  k.b.when(k.b.lane_id() < (k.mended ? 32 : 1), [&] { fence_async_proxy(k.b); });
+  k.b.barrier();
+  keep(k, wgmma_wait(k.b, 0, {start_wgmma(k, k.blamed(tile))})[0]);
+  k.expected = {proxy_fence, "tile", {"Each thread that writes"}};
+}
+
+void wgmma_tile_overwritten(Draft& k) {
+  const Value tile = fill_with_ones(k);
+  fence_async_proxy(k.b);
+  k.b.barrier();
+  Value sums = start_wgmma(k, k.blamed(tile));
+  if (k.mended) sums = wgmma_wait(k.b, 0, {sums})[0];
+  k.blamed(k.b).barrier();
+  k.b.when(k.t == 0, [&] { k.b.store(k.blamed(tile), 2); });
+  keep(k, k.mended ? sums : wgmma_wait(k.b, 0, {sums})[0]);
+  k.expected = {race, "tile", {"[element 0]", "does not wait for that wgmma before the barrier at"}};
+}
+
+void accumulator_read_in_flight(Draft& k) {
+  const Value tile = fill_with_ones(k);
+  fence_async_proxy(k.b);
+  k.b.barrier();
+  const Value sums = start_wgmma(k, tile);
+  keep(k, k.blamed(wgmma_wait(k.b, k.mended ? 0 : 1, {sums})[0]));
+  wgmma_wait(k.b, 0);
+  k.expected = {stopped, "", {"may still be in flight"}};
+}
+
+void block_exits_early(Draft& k) {
+  const Value slot = k.b.shared("slot", i32, 1);
+  k.b.when(k.t == 0, [&] { k.b.store(slot, 5); });
+  cluster_barrier(k.b);
+  k.b.when(cluster_rank(k.b) == 1, [&] { k.b.store(k.out + k.t, k.b.load(k.blamed(map_to_rank(slot, 0)))); });
+  if (k.mended) cluster_barrier(k.b);
+  k.expected = {
+      early_exit, "slot", {"block 0 may end", "of block 1 reads it", "`cluster_barrier`"}, "which has ended"};
+  k.mended_result = 5;
+}
+
+void block_barrier_for_a_peer(Draft& k) {
+  const Value slot = k.b.shared("slot", i32, 1);
+  const Value peers = map_to_rank(slot, 0);
+  cluster_barrier(k.b);
+  k.b.when(cluster_rank(k.b) == 1 && k.t == 0, [&] { k.b.store(k.blamed(peers), 5); });
+  k.mended ? cluster_barrier(k.b) : k.b.barrier();
+  k.b.when(cluster_rank(k.b) == 0, [&] { k.b.store(k.out + k.t, k.b.load(k.blamed(slot))); });
+  cluster_barrier(k.b);
+  k.expected = {
+      race, "slot", {"in block 0", "wave 0 of block 1 writes it", "No cluster barrier or mbarrier"}};
+  k.mended_result = 5;
+}
+
+}  // namespace
+
+std::vector<FaultyKernel> hopper_faults() {
+  std::vector<FaultyKernel> kernels = {
+      {"tma_tile_read_early", tma_tile_read_early},
+      {.name = "stale_parity", .write = stale_parity, .may_hang = true},
+      {"tma_refills_a_tile_in_use", tma_refills_a_tile_in_use},
+      {"tma_source_overwritten", tma_source_overwritten},
+      {.name = "too_few_bytes", .write = too_few_bytes, .may_hang = true},
+      {.name = "too_many_bytes", .write = too_many_bytes, .may_hang = true},
+      {.name = "phase_can_be_missed", .write = phase_can_be_missed, .may_hang = true},
+      {.name = "init_without_fence", .write = init_without_fence, .may_hang = true},
+      {.name = "init_without_barrier", .write = init_without_barrier, .may_hang = true},
+      {"tma_store_without_proxy_fence", tma_store_without_proxy_fence},
+      {"tma_store_buffer_reused", tma_store_buffer_reused},
+      {.name = "wgmma_without_proxy_fence", .write = wgmma_without_proxy_fence, .waves = 4},
+      {.name = "proxy_fence_in_one_thread", .write = proxy_fence_in_one_thread, .waves = 4},
+      {.name = "wgmma_tile_overwritten", .write = wgmma_tile_overwritten, .waves = 4},
+      {.name = "accumulator_read_in_flight", .write = accumulator_read_in_flight, .waves = 4},
+      {.name = "block_exits_early", .write = block_exits_early, .blocks = 2, .cluster = 2, .may_hang = true},
+      {.name = "block_barrier_for_a_peer", .write = block_barrier_for_a_peer, .blocks = 2, .cluster = 2},
+  };
+  for (FaultyKernel& kernel : kernels) kernel.chips = FaultyKernel::Chips::only_hopper;
+  return kernels;
+}
+
+}  // namespace wavesmith::test
