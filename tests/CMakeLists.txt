@@ -24,6 +24,15 @@ endfunction()
 
 wavesmith_add_pytest(layers tests/layers WAVESMITH_LIBRARY=$<TARGET_FILE:wavesmith>)
 
+# The kernels that vendor_tools/compare.py runs under compute-sanitizer and ncu.
+file(GLOB vendor_tools_sources CONFIGURE_DEPENDS vendor_tools/*.cpp sim/faulty_*.cpp)
+add_executable(wavesmith_vendor_tools ${vendor_tools_sources})
+wavesmith_compile_options(wavesmith_vendor_tools)
+target_include_directories(wavesmith_vendor_tools PRIVATE .)
+target_compile_options(wavesmith_vendor_tools PRIVATE -O0)
+target_link_libraries(wavesmith_vendor_tools PRIVATE wavesmith fmt::fmt)
+wavesmith_add_pytest(vendor_tools tests/vendor_tools WAVESMITH_VENDOR_TOOLS=$<TARGET_FILE:wavesmith_vendor_tools>)
+
 if(WAVESMITH_BUILD_CLI)
   add_executable(wavesmith_faulty cli/faulty_gemm.cpp)
   wavesmith_compile_options(wavesmith_faulty)
