@@ -1,4 +1,4 @@
-# Each example checks its own result, so each is a test too.
+# Each example checks its own result, so each is a test too. Given a simulator, it turns the checker on.
 file(GLOB examples CONFIGURE_DEPENDS *.cpp)
 foreach(source IN LISTS examples)
   cmake_path(GET source STEM name)
@@ -6,4 +6,7 @@ foreach(source IN LISTS examples)
   wavesmith_compile_options(${name})
   target_link_libraries(${name} PRIVATE wavesmith)
   add_test(NAME example.${name} COMMAND ${name})
+  foreach(target gfx942 gfx950 sm_90a)
+    add_test(NAME example.${name}.${target} COMMAND ${name} sim:${target})
+  endforeach()
 endforeach()

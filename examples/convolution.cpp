@@ -3,6 +3,7 @@
 // [DEVICE]
 #include <cstdio>
 #include <random>
+#include <string>
 
 #include <wavesmith/wavesmith.hpp>
 
@@ -88,7 +89,9 @@ bool matches_direct_loop(const ws::Device& device, int channels) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  const auto device = ws::Device::open(argc > 1 ? argv[1] : "auto");
+  const std::string name = argc > 1 ? argv[1] : "auto";
+  // With the checker on, a race or any other finding makes the launch throw.
+  const auto device = ws::Device::open(name, {.sim = {.check = name.starts_with("sim:")}});
   return matches_direct_loop(device, 3) && matches_direct_loop(device, 64) ? 0 : 1;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());

@@ -1,5 +1,7 @@
 // y = a·x + y: the smallest whole program. It runs on a GPU if there is one, and on the simulator otherwise.
+// Usage: saxpy [DEVICE]
 #include <cstdio>
+#include <string>
 #include <vector>
 
 #include <wavesmith/wavesmith.hpp>
@@ -21,9 +23,11 @@ ws::Kernel saxpy(const ws::Target& target) {
 
 }  // namespace
 
-int main() try {
+int main(int argc, char** argv) try {
   const int n = 1000;
-  auto device = ws::Device::open("auto");
+  const std::string name = argc > 1 ? argv[1] : "auto";
+  // With the checker on, a race or any other finding makes the launch throw.
+  auto device = ws::Device::open(name, {.sim = {.check = name.starts_with("sim:")}});
   auto x = device.upload(std::vector<float>(n, 3.0F));
   auto y = device.upload(std::vector<float>(n, 1.0F));
 

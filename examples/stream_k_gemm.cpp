@@ -60,7 +60,9 @@ int main(int argc, char** argv) try {
     return argc > index ? std::stol(argv[index]) : usual;
   };
   const std::int64_t m = size(2, 200), n = size(3, 264), k = size(4, 328);
-  auto device = ws::Device::open(argc > 1 ? argv[1] : "auto");
+  const std::string name = argc > 1 ? argv[1] : "auto";
+  // With the checker on, a race or any other finding makes the launch throw.
+  auto device = ws::Device::open(name, {.sim = {.check = name.starts_with("sim:")}});
   auto program = device.load(stream_k_gemm(device.target()));
 
   const auto a = small_integers(m * k, 1), w = small_integers(n * k, 2);
