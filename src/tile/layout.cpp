@@ -117,6 +117,18 @@ bool Layout::is_separable() const {
 template <typename T>
 std::array<T, 2> Layout::map(int from, const std::array<T, 2>& input) const {
   const T zero = detail::number_like(input[0], 0);
+  // A coordinate without the digits from `first` on, for a caller that goes on to take it modulo `size`.
+  // Outer digits vanish in that by themselves, unless padding has given them an odd weight.
+  const auto without_digits = [&](int coordinate, auto first, int size) {
+    std::vector<int> weights;
+    for (; first != repeats_.end(); ++first) {
+      if (first->coordinate[from] == coordinate && first->weight[from] % size != 0)
+        weights.push_back(size = first->weight[from]);
+    }
+    T rest = input[coordinate];
+    for (; !weights.empty(); weights.pop_back()) rest = detail::remainder(rest, weights.back());
+    return rest;
+  };
   std::array<T, 2> output = {zero, zero};
   for (int out = 0; out < 2; ++out) {
     for (int in = 0; in < 2; ++in) {
@@ -128,11 +140,11 @@ std::array<T, 2> Layout::map(int from, const std::array<T, 2>& input) const {
           masks.at(32 + std::countr_zero(targets) - bit) |= 1 << bit;
         }
       }
+      const T own = without_digits(in, repeats_.begin(), 1 << bits.size());
       for (int distance = -max_atom_bits; distance < 32; ++distance) {
         const int mask = masks.at(32 + distance);
         if (mask != 0)
-          output[out] =
-              output[out] ^ (distance < 0 ? (input[in] & mask) >> -distance : (input[in] & mask) << distance);
+          output[out] = output[out] ^ (distance < 0 ? (own & mask) >> -distance : (own & mask) << distance);
       }
     }
   }
@@ -143,9 +155,12 @@ std::array<T, 2> Layout::map(int from, const std::array<T, 2>& input) const {
     const auto next = std::find_if(digit + 1, repeats_.end(), [&](const Repeat& other) {
       return other.coordinate[from] == digit->coordinate[from];
     });
-    const T& whole = input[digit->coordinate[from]];
-    const T value = detail::quotient(
-        next == repeats_.end() ? whole : detail::remainder(whole, next->weight[from]), digit->weight[from]);
+    T rest = input[digit->coordinate[from]];
+    if (next != repeats_.end()) {
+      const int size = next->weight[from];
+      rest = detail::remainder(without_digits(digit->coordinate[from], next, size), size);
+    }
+    const T value = detail::quotient(rest, digit->weight[from]);
     output[digit->coordinate[to]] = output[digit->coordinate[to]] + value * digit->weight[to];
   }
   return output;
