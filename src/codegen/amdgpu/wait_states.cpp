@@ -1,16 +1,37 @@
-// When one kind of MFMA takes as its sums exactly what another kind wrote, the chip needs wait states between
-// them, and LLVM 22 inserts none. This adds them to the final assembly, across branches too.
+// An MFMA that reads what another wrote needs wait states after it. LLVM 22 inserts none where the two are of
+// different kinds and share their sums, or where either is inline assembly. This adds them to the final
+// assembly, across branches too.
 #include <map>
+#include <tuple>
 
 #include <llvm/ADT/SmallVector.h>
 #include <llvm/ADT/StringRef.h>
-#include <llvm/ADT/Twine.h>
 
 #include "codegen/backend.hpp"
 #include "target/hazards.hpp"
 
 namespace wavesmith::codegen::amdgpu {
 namespace {
+
+// An operand such as v4 or a[0:7]. Anything else overlaps nothing.
+struct Registers {
+  explicit Registers(llvm::StringRef operand) {
+    if (!operand.starts_with("v") && !operand.starts_with("a")) return;
+    llvm::StringRef numbers = operand.drop_front().ltrim('[');
+    if (numbers.consumeInteger(0, first)) return;
+    if (!numbers.consume_front(":") || numbers.consumeInteger(0, last)) last = first;
+    file = operand.front();
+  }
+
+  [[nodiscard]] bool overlaps(const Registers& other) const {
+    return file != 0 && file == other.file && first <= other.last && other.first <= last;
+  }
+  bool operator==(const Registers&) const = default;
+
+  char file = 0;
+  int first = 0;
+  int last = 0;
+};
 
 struct Line {
   llvm::StringRef text;
@@ -22,16 +43,20 @@ struct Line {
     return !mnemonic.empty() && !mnemonic.starts_with(".") && !mnemonic.ends_with(":");
   }
   [[nodiscard]] bool is_mfma() const { return mnemonic.starts_with("v_mfma") && operands.size() >= 4; }
-  [[nodiscard]] llvm::StringRef sums() const { return operands[3].split(' ').first; }
 
-  // An f8f6f4 instruction's formats decide how long it takes, so they are part of its kind.
-  [[nodiscard]] std::string kind() const {
-    return (mnemonic + operands.back().substr(operands.back().find("cbsz"))).str();
+  // "cbsz:" and "blgp:" are an f8f6f4 instruction's formats. A 0 may be left out.
+  [[nodiscard]] int modifier(llvm::StringRef name) const {
+    int value = 0;
+    operands.back().split(name).second.consumeInteger(0, value);
+    return value;
   }
 
-  // At most: f8f6f4 takes half as long when both its formats are narrow.
+  // The formats decide how long an instruction takes, so they are part of its kind.
+  [[nodiscard]] auto kind() const { return std::tuple(mnemonic, modifier("cbsz:"), modifier("blgp:")); }
+
   [[nodiscard]] int passes() const {
-    return (mnemonic.contains("32x32") ? 8 : 4) * (mnemonic.contains("f8f6f4") ? 2 : 1);
+    const bool has_fp8 = mnemonic.contains("f8f6f4") && std::min(modifier("cbsz:"), modifier("blgp:")) < 2;
+    return (mnemonic.contains("32x32") ? 8 : 4) * (has_fp8 ? 2 : 1);
   }
 
   [[nodiscard]] int wait_states() const {
@@ -49,6 +74,19 @@ Line parse(llvm::StringRef text) {
   return line;
 }
 
+int wait_states_between(const Line& writer, const Line& reader, const MfmaHazards& hazards) {
+  constexpr std::size_t sums_operand = 3;
+  const Registers result(writer.operands[0]);
+  int needed = 0;
+  for (std::size_t i = 1; i < reader.operands.size(); ++i) {
+    const Registers source(reader.operands[i]);
+    if (!source.overlaps(result)) continue;
+    if (i != sums_operand) return hazards.before_result_use;
+    if (source != result || reader.kind() != writer.kind()) needed = hazards.before_other_mfma;
+  }
+  return needed;
+}
+
 class HazardWalk {
  public:
   explicit HazardWalk(std::vector<Line>& lines) : lines_(lines) {
@@ -57,18 +95,19 @@ class HazardWalk {
     }
   }
 
-  // Follows every path from line `next` until `missing` wait states have passed.
-  void protect(const Line& writer, std::size_t next, int missing) {
-    for (; next < lines_.size() && missing > 0; ++next) {
+  // Follows every path from line `next`, until enough wait states have passed for any reader.
+  void protect(const Line& writer, const MfmaHazards& hazards, std::size_t next, int passed) {
+    for (; next < lines_.size() && passed < hazards.before_result_use; ++next) {
       Line& line = lines_[next];
-      if (line.is_mfma() && line.sums() == writer.operands[0] && line.kind() != writer.kind()) {
-        line.added_wait_states = std::max(line.added_wait_states, missing);
+      if (line.is_mfma()) {
+        line.added_wait_states =
+            std::max(line.added_wait_states, wait_states_between(writer, line, hazards) - passed);
       }
-      missing -= line.added_wait_states + line.wait_states();
+      passed += line.added_wait_states + line.wait_states();
       const bool jumps = line.mnemonic == "s_branch";
       if ((jumps || line.mnemonic.starts_with("s_cbranch")) && !line.operands.empty()) {
         if (const auto label = labels_.find(line.operands[0]); label != labels_.end())
-          protect(writer, label->second, missing);
+          protect(writer, hazards, label->second, passed);
       }
       if (jumps) return;
     }
@@ -89,8 +128,7 @@ std::string insert_missing_wait_states(const std::string& assembly, const Target
 
   HazardWalk walk(lines);
   for (std::size_t i = 0; i < lines.size(); ++i) {
-    if (lines[i].is_mfma())
-      walk.protect(lines[i], i + 1, MfmaHazards::of(target.chip, lines[i].passes()).before_other_mfma);
+    if (lines[i].is_mfma()) walk.protect(lines[i], MfmaHazards::of(target.chip, lines[i].passes()), i + 1, 0);
   }
 
   std::string result;
