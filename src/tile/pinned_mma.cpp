@@ -11,6 +11,8 @@ using namespace detail;
 namespace {
 
 constexpr int max_wait_states = 256;
+// The unscaled instruction has a factor of 1, whichever byte the form names.
+constexpr std::uint32_t unit_scales = 0x7F7F7F7F;
 
 int registers_of(MxFormat format) {
   if (format == MxFormat::e2m1) return 4;
@@ -41,6 +43,9 @@ std::vector<Value> pinned_mma(const Builder& b, const std::vector<Value>& sums,
                               SourceLocation where) {
   const SourceScope scope(b, where);
   const ScaledMmaForm& form = options.form;
+  require(scope, b.target().chip == Chip::gfx950, "f8f6f4 needs gfx950, and this is {}.\n  Use an `Mma`.",
+          b.target().name);
+  require(scope, form.size == 16 || form.size == 32, "f8f6f4 has a size of 16 or 32, not {}.", form.size);
   require(scope, !steps.empty(), "a cluster needs at least one step.");
   const MfmaHazards hazards = MfmaHazards::of(Chip::gfx950, passes_of(form));
   Assembly block{.text = nops(checked_wait(scope, options, "wait_before", options.wait_before,
@@ -55,7 +60,8 @@ std::vector<Value> pinned_mma(const Builder& b, const std::vector<Value>& sums,
     return fmt::format("${}", sums.size() + block.inputs.size() - 1);
   };
   const auto fragment = [&](const Value& value, MxFormat format) {
-    return input(slice(bitcast(value, vector_of(u32, 8)), 0, registers_of(format)), Register::accumulator);
+    return input(slice(bitcast({value, where}, vector_of(u32, 8)), 0, registers_of(format)),
+                 Register::accumulator);
   };
 
   for (const PinnedStep& step : steps) {
@@ -80,13 +86,13 @@ std::vector<Value> pinned_mma(const Builder& b, const std::vector<Value>& sums,
   block.text +=
       nops(checked_wait(scope, options, "wait_after", options.wait_after, hazards.before_result_use));
 
-  // Recording the meaning also has the verifier check the chip, the form and the operands.
+  // Recording the meaning also has the verifier check the form and the operands.
   block.meaning = [&] {
     std::vector<Value> results = sums;
     for (const PinnedStep& step : steps) {
       Value& accumulator = results[step.sums];
       accumulator = step.a_scale.empty()
-                        ? scaled_mma(form, step.a, step.b, accumulator)
+                        ? scaled_mma(form, step.a, step.b, accumulator, unit_scales, unit_scales)
                         : scaled_mma(form, step.a, step.b, accumulator, step.a_scale, step.b_scale);
     }
     return results;
