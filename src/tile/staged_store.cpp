@@ -13,6 +13,7 @@ namespace {
 constexpr int warpgroup_threads = 128;
 constexpr int chunk_rows = 64;
 constexpr int chunk_row_bytes = 128;
+constexpr int last_named_barrier = 15;
 
 SharedTile allocate_buffers(const Builder& b, const TensorFormat& format, Team team, SourceLocation where) {
   const SourceScope scope(b, where);
@@ -21,10 +22,31 @@ SharedTile allocate_buffers(const Builder& b, const TensorFormat& format, Team t
           "are a multiple of 16 bytes, aligned to 16.\n  Use `store_tile`.");
   require(scope, team.first_thread % warpgroup_threads == 0 && team.size(b) % warpgroup_threads == 0,
           "the team must be whole warpgroups of 128 threads.");
+  const int warpgroups = team.size(b) / warpgroup_threads;
+  require(scope, team.barrier >= 0 && team.barrier <= last_named_barrier - warpgroups,
+          "{} warpgroups need as many named barriers after the team's, which is {}, and the last is {}.",
+          warpgroups, team.barrier, last_named_barrier);
   return {b,
           "staged_output",
           {format.element, {chunk_rows, chunk_row_bytes / byte_size(format.element)}},
-          2 * team.size(b) / warpgroup_threads};
+          2 * warpgroups};
+}
+
+Layout chunk_layout(int columns) { return hopper_fragment_layout(16, columns).repeat_threads(4, Axis::row); }
+
+// Whether each warpgroup's slots are one whole chunk after another.
+bool consists_of(const Layout& layout, const Layout& chunk) {
+  const auto agrees = [&](int thread, int slot) {
+    const Cell<int> inner = chunk.element_at(thread % chunk.threads(), slot % chunk.slots());
+    const Cell<int> corner =
+        layout.element_at(thread - thread % chunk.threads(), slot - slot % chunk.slots());
+    const Cell<int> cell = layout.element_at(thread, slot);
+    return cell.row == corner.row + inner.row && cell.column == corner.column + inner.column;
+  };
+  bool holds = layout.is_separable() && layout.slots() % chunk.slots() == 0;
+  for (int thread = 0; holds && thread < layout.threads(); ++thread) holds = agrees(thread, 0);
+  for (int slot = 0; holds && slot < layout.slots(); ++slot) holds = agrees(0, slot);
+  return holds;
 }
 
 }  // namespace
@@ -44,8 +66,7 @@ StagedStore::StagedStore(const Builder& b, const TensorParam& to, Team team, Sou
 }
 
 void StagedStore::write(const SharedTile& buffer, const RegisterTile& part) const {
-  const Layout layout =
-      hopper_fragment_layout(16, buffer.format().shape.columns).repeat_threads(4, Axis::row);
+  const Layout layout = chunk_layout(buffer.format().shape.columns);
   const Value thread = b_.thread_id() & (warpgroup_threads - 1);
   // stmatrix takes four 8×8 matrices at once, and lane 8i + r points at row r of matrix i.
   const bool as_matrices = byte_size(buffer.format().element) == 2;
@@ -66,11 +87,9 @@ void StagedStore::store(const TileIndex& index, const RegisterTile& tile,
   const SourceScope scope(b_, where);
   const int chunk_columns = buffers_.format().shape.columns;
   const int chunk_slots = chunk_rows * chunk_columns / warpgroup_threads;
-  const Cell<int> last = tile.layout.element_at(warpgroup_threads - 1, chunk_slots - 1);
   require(scope,
           tile.layout.threads() == team_.size(b_) && tile.slots() == tile.layout.slots() &&
-              tile.slots() % chunk_slots == 0 && last.row == chunk_rows - 1 &&
-              last.column == chunk_columns - 1 && tile.layout.shape().columns % chunk_columns == 0,
+              consists_of(tile.layout, chunk_layout(chunk_columns)),
           "a staged store takes the whole sums of a wgmma `Mma` of its team, with a multiple of {} columns "
           "in each warpgroup.\n  Use `store_tile`.",
           chunk_columns);
@@ -83,9 +102,13 @@ void StagedStore::store(const TileIndex& index, const RegisterTile& tile,
   const auto sync = [&] { named_barrier(b_, warpgroup + (team_.barrier + 1), warpgroup_threads); };
   const int chunks = tile.slots() / chunk_slots;
   for (int chunk = 0; chunk < chunks; ++chunk) {
-    const SharedTile buffer = buffers_.stage(2 * warpgroup + chunk % 2);
+    // The two buffers take turns, and every store ends on the second. So only an odd number of chunks starts
+    // on the one that the store before it used last.
+    const SharedTile buffer = buffers_.stage(2 * warpgroup + (chunk + chunks) % 2);
     const RegisterTile part = call_back(b_, convert, tile.part(chunk * chunk_slots, chunk_slots));
-    // The two buffers take turns, except that after an odd number of chunks the first is used twice in a row.
+    const Type wanted = vector_of(buffer.format().element, chunk_slots);
+    require(scope, part.values.type() == wanted, "`convert` must give {}, not {}.\n  End it with a `cast`.",
+            wanted.to_string(), part.values.type().to_string());
     b_.when(leads, [&] { tma_store_wait(b_, chunk == 0 && chunks % 2 == 1 ? 0 : 1); });
     sync();
     write(buffer, part);
