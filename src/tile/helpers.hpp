@@ -13,8 +13,9 @@ void require(const SourceScope& scope, bool holds, fmt::format_string<Args...> f
 }
 
 // Calls the author's own code from inside a helper, so that it keeps its own lines.
-template <typename Function, typename... Args>
-auto call_back(const Builder& b, const Function& function, Args&&... args) {
+template <typename Signature, typename... Args>
+auto call_back(const Builder& b, const std::function<Signature>& function, Args&&... args) {
+  if (!function) Call(b, here()).fail("a function is needed here, and this one is empty.");
   const SourceScope scope(b, std::nullopt);
   return function(std::forward<Args>(args)...);
 }

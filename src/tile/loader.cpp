@@ -1,7 +1,6 @@
 #include "wavesmith/tile/loader.hpp"
 
 #include "tile/loader_plan.hpp"
-#include "wavesmith/builder/wave.hpp"
 
 namespace wavesmith {
 
@@ -30,7 +29,7 @@ void copy_to_lds(const LoaderPlan& plan, const TileAccess& access, const SharedT
   const Chunks chunks = plan.chunks();
   const int lane_slots = (plan.width == 4 ? 4 : 16) / byte_size(plan.format.element);
   const Value thread = plan.options.team.thread(b);
-  const Value wave_base = tile.base() + uniform(thread & -b.target().wave_size) * lane_slots;
+  const Value wave_base = tile.base() + plan.wave_start * lane_slots;
   for (int pass = 0; pass < chunks.passes(); ++pass) {
     const int first_slot = pass * chunks.threads * lane_slots;
     const Cell<Value> cell = tile.layout().element_at(b.constant(i32, 0), thread * lane_slots + first_slot);

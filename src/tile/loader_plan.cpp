@@ -3,6 +3,8 @@
 
 #include <algorithm>
 
+#include "wavesmith/builder/wave.hpp"
+
 namespace wavesmith::detail {
 namespace {
 
@@ -41,8 +43,14 @@ void plan_tma(LoaderPlan& plan) {
   plan.map = hopper::tensor_map(tensor, box, swizzle);
 }
 
+// An AMD copy takes its destination from the wave as a whole.
+bool block_can_copy(const Builder& b) {
+  return !b.target().is_amd() || b.options().threads % b.target().wave_size == 0;
+}
+
 // The widest asynchronous copy that is possible, or 0.
 int async_width(const LoaderPlan& plan) {
+  if (!block_can_copy(plan.b)) return 0;
   const LoaderOptions& options = plan.options;
   int widest = 0;
   for (const int bytes : plan.b.target().async_copy_bytes) {
@@ -70,6 +78,10 @@ void plan_async(const SourceScope& scope, LoaderPlan& plan) {
           "{} has no {}-byte copy into shared memory; it copies {} bytes a lane.\n  Leave `width` unset and "
           "the loader picks one.",
           target.name, asked.value_or(0), joined(target.async_copy_bytes));
+  require(scope, block_can_copy(plan.b),
+          "copies into LDS need whole waves of {} threads, and the block has {}.\n  Change `threads`, or "
+          "leave `method` unset.",
+          target.wave_size, plan.b.options().threads);
   plan.width = async_width(plan);
   if (plan.width == 0)
     refuse(scope, plan, fmt::format("an asynchronous copy of {} bytes", asked.value_or(4)));
@@ -79,6 +91,7 @@ void plan_async(const SourceScope& scope, LoaderPlan& plan) {
   const CopyInstruction on_amd =
       buffer ? CopyInstruction::buffer_load_to_lds : CopyInstruction::global_load_to_lds;
   plan.instruction = target.is_amd() ? on_amd : CopyInstruction::copy_async;
+  if (target.is_amd()) plan.wave_start = uniform(plan.options.team.thread(plan.b) & -target.wave_size);
 }
 
 void plan_registers(const SourceScope& scope, LoaderPlan& plan, int widest) {
@@ -98,6 +111,10 @@ LoaderPlan plan_loader(const Builder& b, const SourceScope& scope, const MatrixV
                        const LoaderOptions& options) {
   const ViewData& data = view.data();
   check_options(scope, options.access, data.element());
+  require(
+      scope, options.width.value_or(0) <= options.access.max_bytes,
+      "`width` is {} bytes, and `max_bytes` caps it at {}.\n  Leave `width` unset and the loader picks one.",
+      options.width.value_or(0), options.access.max_bytes);
   LoaderPlan plan{b, view, options, flipped(shape, data.transposed)};
   plan.format = resolved({data.element(), shape, data.transposed, options.swizzle_bytes}, blamed(b, {}));
 

@@ -17,6 +17,8 @@ struct LoaderPlan {
   SharedFormat format = {};
   hopper::TensorMap map = {};
   int box_rows = 0;
+  // For copies into LDS: the team's thread in lane 0. LLVM would not move it out of a loop.
+  Value wave_start = {};
 
   [[nodiscard]] Chunks chunks() const {
     return {stored, width / byte_size(format.element), options.team.size(b)};

@@ -60,6 +60,8 @@ class RegisterWalk {
             "to {}.",
             layout_.threads(), layout_.slots(), tile.team.size(b), first_slot_,
             first_slot_ + tile.slots() - 1);
+    require(scope, layout_.threads() * layout_.slots() == layout_.shape().rows * layout_.shape().columns,
+            "each slot of a register tile holds an element, so its layout cannot be padded.");
     const int size = byte_size(view.element());
     const int most =
         std::min(options.max_bytes, size * std::gcd(layout_.run(), std::gcd(first_slot_, tile.slots())));

@@ -224,7 +224,8 @@ Mma::Fragments Mma::read(const SharedTile& a, const SharedTile& w, SourceLocatio
     for (int step = 0; step < shape_.k / instruction_.k; step += paired) {
       for (int i = 0; i < count; ++i) {
         const Value values =
-            reader.read(b_, tile, first_row, {i * operand.shape().rows, step * instruction_.k});
+            reader.read(b_, tile, first_row, {i * operand.shape().rows, step * instruction_.k},
+                        count * operand.shape().rows);
         for (int half = 0; half < paired; ++half)
           fragments[(step + half) * count + i] = slice(values, half * part, part);
       }

@@ -1,6 +1,7 @@
 #include "wavesmith/tile/operand_reader.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 #include "tile/helpers.hpp"
 #include "tile/operand_layouts.hpp"
@@ -105,24 +106,63 @@ Cell<Value> OperandReader::address(const Value& lane, const Operand& k, int read
   return {cell.row + shift.row, cell.column + shift.column + integer(b, k, i32)};
 }
 
+// In a swizzled tile, a shift within the period often flips the same few bits of every lane's slot, and adds
+// a constant for the rest. Reads that flip the same bits can then share one address register.
+std::optional<int> OperandReader::flipped_bits(const Layout& tile, Cell<int> shift, int row_multiple) const {
+  std::vector<std::pair<int, int>> slots;  // Without the shift, and with it.
+  int lane_bits = 0;
+  const int period = tile.period().rows;
+  for (int first_row = 0; first_row < period; first_row += std::gcd(row_multiple, period)) {
+    for (int lane = 0; lane < layout_.threads(); ++lane) {
+      const auto [row, column] = pointed_at(lane, 0);
+      slots.emplace_back(tile.place_of(first_row + row, column).slot,
+                         tile.place_of(first_row + row + shift.row, column + shift.column).slot);
+      lane_bits |= slots.back().first;
+    }
+  }
+  const int moved = tile.place_of(shift.row, shift.column).slot;
+  const int flips = moved & lane_bits;
+  const bool holds = std::ranges::all_of(
+      slots, [&](const auto& slot) { return slot.second == (slot.first ^ flips) + moved - flips; });
+  return holds ? std::optional(flips) : std::nullopt;
+}
+
 Value OperandReader::read(const Builder& b, const SharedTile& tile, const Operand& first_row,
                           Cell<int> corner) const {
+  return read(b, tile, first_row, corner, layout_.shape().rows);
+}
+
+Value OperandReader::read(const Builder& b, const SharedTile& tile, const Operand& first_row,
+                          Cell<int> corner, int row_multiple) const {
   const SourceScope scope(b, first_row.where());
   require(scope, same_format(tile.format(), format_), "this reader was made for tiles of {}, not {}.",
           describe(format_), describe(tile.format()));
   const Shape operand = layout_.shape();
+  const std::int64_t top = known_integer(integer(b, first_row, i32)).value_or(0) + corner.row;
   require(scope,
-          corner.row % operand.rows == 0 && corner.column % operand.columns == 0 &&
-              corner.row + operand.rows <= format_.shape.rows &&
-              corner.column + operand.columns <= format_.shape.columns,
+          top >= 0 && top % operand.rows == 0 && corner.row >= 0 && corner.row % operand.rows == 0 &&
+              top <= format_.shape.rows - operand.rows && corner.column >= 0 &&
+              corner.column % operand.columns == 0 &&
+              corner.column <= format_.shape.columns - operand.columns,
           "a tile of {}×{} has no {}×{} operand at ({}, {}).", format_.shape.rows, format_.shape.columns,
-          operand.rows, operand.columns, corner.row, corner.column);
+          operand.rows, operand.columns, top, corner.column);
   const Cell<Value> cell = pointed_at(b.lane_id(), 0);
   const Value row = cell.row + integer(b, first_row, i32);
+  const Layout& places = tile.layout();
+  const Shape period = places.period();
+  const auto pointer_at = [&](Cell<int> shift) {
+    // Plain reads are wide, and need few addresses anyway.
+    const bool shares = instruction_ == ReadInstruction::read_transposed && format_.swizzle_bytes > 0;
+    const Cell<int> rest{shift.row % period.rows, shift.column % period.columns};
+    const std::optional<int> flips = shares ? flipped_bits(places, rest, row_multiple) : std::nullopt;
+    if (!flips) return tile.at(row, cell.column, shift);
+    return tile.at_slot(places.place_of(row, cell.column).slot ^ *flips,
+                        places.place_of(shift.row, shift.column).slot - *flips);
+  };
   std::vector<Value> parts;
   for (int read = 0; read < reads(); ++read) {
     const Cell<int> shift = address(0, corner.column, read);
-    const Value pointer = tile.at(row, cell.column, {corner.row + shift.row, shift.column});
+    const Value pointer = pointer_at({corner.row + shift.row, shift.column});
     switch (instruction_) {
       case ReadInstruction::read_transposed: parts.push_back(amd::read_transposed(pointer)); break;
       case ReadInstruction::load_matrices:

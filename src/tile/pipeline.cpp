@@ -13,8 +13,8 @@ namespace {
 
 // One run of a pipeline. Pass j reads step j, and loads step j + lookahead into the stage that was read last:
 //
-//   wait for this wave's copies of step j; barrier; start step j + lookahead; body(j); commit what was
-//   fetched
+//   wait for this wave's copies of step j; barrier; start step j + lookahead; body(j);
+//   commit what was fetched
 //
 // The one barrier says both that step j is there for all, and that all are done with the stage to be
 // refilled.
@@ -26,7 +26,6 @@ class Run {
         strips_(strips),
         begin_(integer(b_, steps.begin, i32)),
         end_(integer(b_, steps.end, i32)),
-
         // A wgmma goes on reading its stage through the next pass, if there are stages enough to allow that.
         lag_(ring.may_use_wgmma() && ring.stages > 2 ? 1 : 0),
         lookahead_(ring.stages - 1 - lag_) {
@@ -76,8 +75,11 @@ class Run {
 
  private:
   void fill() {
-    for (int distance = 0; distance < lookahead_; ++distance)
+    for (int distance = 0; distance < lookahead_; ++distance) {
       load_around(begin_ + distance, distance, false, nullptr);
+      // AMD's waits count on the steps' copies being issued in order, and no barrier parts these.
+      if (has_copies_ && b_.target().is_amd()) amd::schedule_barrier(b_);
+    }
   }
 
   // AMD counts copy instructions, not groups, so its waits are exact only while every pass starts a step.
@@ -98,7 +100,9 @@ class Run {
       const bool along_stored_rows = (strip.along == Axis::row) != view.transposed;
       whole_steps = min(whole_steps, along_stored_rows ? view.rows / tile.rows : view.columns / tile.columns);
     }
-    const Value steady_end = max(begin_, cast(whole_steps, i32) - lookahead_);
+    // Steps before 0 lie outside the views too.
+    const Value steady_end =
+        select(begin_ < 0, begin_, cast(max(cast(begin_, i64), whole_steps - lookahead_), i32));
     loop(begin_, steady_end, true);
     loop(steady_end, end_, false);
   }

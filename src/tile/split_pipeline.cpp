@@ -17,6 +17,10 @@ SplitPipeline::SplitPipeline(const Builder& b, const std::vector<TileLoader>& lo
   }
   require(scope, consumers.first_thread % 128 == 0 && consumers.size(b) % 128 == 0,
           "the consumers must be whole warpgroups of 128 threads.");
+  // A thread has one position in the ring, so it cannot play both parts.
+  require(scope, consumers.size(b) < b.options().threads,
+          "all {} threads are consumers, which leaves none to produce.\n  Add a warp, or use a `Pipeline`.",
+          b.options().threads);
   ring_ = std::make_shared<Ring>(b, scope, loaders, stages);
   empty_barriers_ = b.shared("empty_barriers", u64, stages, 8);
   // Each warp reads the stage on its own, so each frees it. With multicast a producer also fills its peers'
@@ -54,7 +58,6 @@ void SplitPipeline::consume(const Steps& steps, const StepBody& body, SourceLoca
   b.for_range(begin, end, [&](const Value& step) {
     ring_->read(body);
     // This step's wgmmas stay in flight, so that the tensor cores never run dry.
-
     wgmma_wait(b, 1);
     free_previous_stage(step > begin);
     ring_->advance();

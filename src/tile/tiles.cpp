@@ -91,8 +91,10 @@ SharedTile::SharedTile(const Builder& b, std::string_view name, const SharedForm
                        SourceLocation where)
     : format_(resolved(format, blamed(b, where))),
       layout_(format_.layout()),
-      base_(b.shared(name, format.element, std::int64_t{count} * format_.bytes() / byte_size(format.element),
-                     alignment_of(format_), where)) {
+      allocation_(b.shared(name, format.element,
+                           std::int64_t{count} * format_.bytes() / byte_size(format.element),
+                           alignment_of(format_), where)),
+      start_(b.constant(i32, 0)) {
   const int slots = format_.bytes() / byte_size(format_.element);
   Recorder::of(b).function().shared_arrays.back().locate = [layout = layout_, slots, count](int first,
                                                                                             int last) {
@@ -103,11 +105,18 @@ SharedTile::SharedTile(const Builder& b, std::string_view name, const SharedForm
   };
 }
 
+Value SharedTile::base() const { return Operand(allocation_, Recorder::line_of(start_)) + start_; }
+
+// The stage is added after the thread's own offset, which can then be worked out before a loop over stages.
+Value SharedTile::at_slot(const Value& slot, int further) const {
+  return allocation_ + slot + start_ + further;
+}
+
 SharedTile SharedTile::stage(const Operand& index) const {
-  const Builder b = builder_of(base_);
+  const Builder b = builder_of(allocation_);
   const SourceScope scope(b, index.where());
   SharedTile moved = *this;
-  moved.base_ = base_ + integer(b, index, i32) * (format_.bytes() / byte_size(format_.element));
+  moved.start_ = start_ + integer(b, index, i32) * (format_.bytes() / byte_size(format_.element));
   return moved;
 }
 
@@ -120,7 +129,7 @@ SharedTile SharedTile::transposed() const {
 }
 
 Value SharedTile::at(const Operand& row, const Operand& column, Cell<int> shift) const {
-  const Builder b = builder_of(base_);
+  const Builder b = builder_of(allocation_);
   const SourceScope scope(b, row.where());
   require(scope, shift.row >= 0 && shift.column >= 0, "a shift cannot be negative, as ({}, {}) is.",
           shift.row, shift.column);
@@ -129,7 +138,7 @@ Value SharedTile::at(const Operand& row, const Operand& column, Cell<int> shift)
   const Cell<int> rest{shift.row % period.rows, shift.column % period.columns};
   const Value offset =
       layout_.place_of(integer(b, row, i32) + rest.row, integer(b, column, i32) + rest.column).slot;
-  return base_ + offset + layout_.place_of(shift.row - rest.row, shift.column - rest.column).slot;
+  return at_slot(offset, layout_.place_of(shift.row - rest.row, shift.column - rest.column).slot);
 }
 
 int Team::size(const Builder& b, SourceLocation where) const {
@@ -153,13 +162,21 @@ Value Team::thread(const Builder& b, SourceLocation where) const {
 void Team::sync(const Builder& b, SourceLocation where) const {
   const SourceScope scope(b, where);
   if (size(b) == b.options().threads) return b.barrier();
+  require(scope, !b.target().is_amd(),
+          "{} has one barrier, for the whole block, so {} of its {} threads cannot meet alone.\n  Make the "
+          "team the whole block.",
+          b.target().name, size(b), b.options().threads);
+  // As at a block's barrier, the team must find its copies done.
+  hopper::copy_commit(b);
+  hopper::copy_wait(b, 0);
   hopper::named_barrier(b, barrier, size(b));
 }
 
 RegisterTile RegisterTile::with(const Operand& others) const {
-  const Call call{others};
+  const Operand own(values, others.where());
+  const Call call{own, others};
   RegisterTile result = *this;
-  result.values = call.spread(call.get(others), slots());
+  result.values = call.spread(call.get(others, values.type().element), slots());
   if (result.slots() != slots())
     call.fail("this tile has {} slots, and the values are {}.", slots(), result.values.type().to_string());
   return result;

@@ -58,7 +58,7 @@ class MatrixView {
 struct TileIndex {
   Operand row;
   Operand column;
-  Operand batch = 0;
+  Operand batch = 0;  ///< It must exist. A view without a batch axis is the same in every batch.
   /// A promise that along this axis the tile lies wholly inside a strided view, which saves the check.
   std::optional<Axis> inside = {};
 };

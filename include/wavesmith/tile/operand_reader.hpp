@@ -45,6 +45,10 @@ class OperandReader {
 
   template <typename T>
   Cell<T> pointed_at(const T& lane, int read) const;
+  // `first_row` is known to be a multiple of `row_multiple`.
+  [[nodiscard]] Value read(const Builder& b, const SharedTile& tile, const Operand& first_row,
+                           Cell<int> corner, int row_multiple) const;
+  [[nodiscard]] std::optional<int> flipped_bits(const Layout& tile, Cell<int> shift, int row_multiple) const;
 
   Layout layout_;
   SharedFormat format_;

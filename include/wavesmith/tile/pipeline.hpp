@@ -50,7 +50,7 @@ class SplitPipeline {
   SplitPipeline(const Builder& b, const std::vector<TileLoader>& loaders, int stages, Team consumers,
                 SourceLocation where = here());
 
-  /// For one thread alone.
+  /// For one thread alone, which is not a consumer.
   void produce(const Steps& steps, const std::vector<TileStrip>& strips, SourceLocation where = here()) const;
   void consume(const Steps& steps, const StepBody& body, SourceLocation where = here()) const;
 

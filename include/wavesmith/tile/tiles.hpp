@@ -8,7 +8,8 @@
 
 namespace WAVESMITH_API wavesmith {
 
-/// The threads that do a job together. The default is the whole block.
+/// The threads that do a job together. The default is the whole block. All of them make the calls, and no
+/// others: put those of a smaller team in a branch.
 struct Team {
   int first_thread = 0;
   int threads = 0;  ///< 0 is all the rest.
@@ -17,6 +18,7 @@ struct Team {
   [[nodiscard]] int size(const Builder& b, SourceLocation where = here()) const;
   /// Counted from the team's first.
   [[nodiscard]] Value thread(const Builder& b, SourceLocation where = here()) const;
+  /// `Builder::barrier` for the team alone.
   void sync(const Builder& b, SourceLocation where = here()) const;
 };
 
@@ -47,7 +49,7 @@ class SharedTile {
   /// With the swizzle made explicit.
   [[nodiscard]] const SharedFormat& format() const { return format_; }
   [[nodiscard]] const Layout& layout() const { return layout_; }
-  [[nodiscard]] const Value& base() const { return base_; }
+  [[nodiscard]] Value base() const;
 
   /// The tile `index` places further on in the allocation.
   [[nodiscard]] SharedTile stage(const Operand& index) const;
@@ -58,9 +60,13 @@ class SharedTile {
   [[nodiscard]] Value at(const Operand& row, const Operand& column, Cell<int> shift = {}) const;
 
  private:
+  friend class OperandReader;
+  [[nodiscard]] Value at_slot(const Value& slot, int further) const;
+
   SharedFormat format_;
   Layout layout_;
-  Value base_;
+  Value allocation_;
+  Value start_;  // In elements, from the allocation.
 };
 
 /// A tile, or some of its slots, spread over the registers of a team.
