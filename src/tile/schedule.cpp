@@ -185,6 +185,10 @@ void TileSchedule::when_complete(const TileWork& work, const RegisterTile& sums,
   require(scope, sums.values.type().element == f32,
           "partial sums are f32, not {}.\n  Convert them inside the body.",
           name_of(sums.values.type().element));
+  // A tile has one counter and one place in the workspace, so parts that came one by one would be mixed up.
+  require(scope, sums.slots() == sums.layout.slots(),
+          "these are {} of the tile's {} slots.\n  Pass all the sums, and take parts inside the body.",
+          sums.slots(), sums.layout.slots());
   const int cluster = b_.options().cluster;
   const Value zeros = b_.constant(sums.values.type(), 0);
   Var total = b_.var(sums.values);
