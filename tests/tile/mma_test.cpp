@@ -84,9 +84,10 @@ class TileMma : public TileTest {
     for (int i = 0; i < m * n; ++i) {
       for (int j = 0; j < k; ++j) expected[i] += 2 * a_values[i / n * k + j] * w_values[i % n * k + j];
     }
-    const Buffer result = device().allocate(f32, std::ssize(expected));
-    device().load(kernel).launch({}, device().upload(product.input, a_values),
-                                 device().upload(product.input, w_values), Tensor::dense(result, {m, n}));
+    const Device on = scheduled(0);
+    const Buffer result = on.allocate(f32, std::ssize(expected));
+    on.load(kernel).launch({}, on.upload(product.input, a_values), on.upload(product.input, w_values),
+                           Tensor::dense(result, {m, n}));
     EXPECT_TRUE(same_elements(result.values(), expected));
   }
 

@@ -191,6 +191,7 @@ TEST(TileScheduleErrors, SharingTilesNeedsAWorkspaceAndWholeF32Sums) {
     return error_of([&] { schedule.when_complete(schedule.decode(0), tile, [](const RegisterTile&) {}); });
   };
   EXPECT_THAT(refusal(cast(sums, f16)), HasSubstr("are f32"));
+  EXPECT_THAT(refusal(sums.part(0, 2)), HasSubstr("Pass all the sums"));
 }
 
 }  // namespace

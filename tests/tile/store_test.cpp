@@ -185,7 +185,8 @@ TEST_P(StagedStoring, ABufferIsNotRefilledWhileItLeaves) {
     const Builder b("staged", target(), {.threads = 256});
     const hopper::StagedStore output(b, b.tensor_param("c", aligned_rows(element)), {});
     std::vector<double> expected(static_cast<std::size_t>(rows) * columns, -1);
-    const Buffer c = device().upload(element, expected);
+    const Device on = scheduled(0);
+    const Buffer c = on.upload(element, expected);
     for (int band = 0; band < std::ssize(chunk_counts); ++band) {
       const int width = chunk_counts[band] * chunk_columns;
       output.store({band, 0}, numbered_sums(b, {128, width}, {2, 1}, band),
@@ -196,7 +197,7 @@ TEST_P(StagedStoring, ABufferIsNotRefilledWhileItLeaves) {
       }
     }
     output.drain();
-    device().load(b.finish()).launch({}, Tensor::dense(c, {rows, columns}));
+    on.load(b.finish()).launch({}, Tensor::dense(c, {rows, columns}));
     EXPECT_TRUE(same_elements(c.values(), expected));
   }
 }

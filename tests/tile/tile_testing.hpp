@@ -44,10 +44,12 @@ class TileTest : public OnDevice {
     return (device().is_simulated() ? simulated : on_gpu) * (is_long_run() ? 10 : 1);
   }
 
-  // The device, which if it is simulated has another schedule for each `variant`.
+  // The device, which if it is simulated has another schedule for each `variant`. Even ones are checked, and
+  // odd ones land their copies early.
   [[nodiscard]] Device scheduled(int variant) const {
     if (!device().is_simulated()) return device();
-    return Device::open(device().name(), {.sim = {.seed = static_cast<std::uint64_t>(variant),
+    return Device::open(device().name(), {.sim = {.check = variant % 2 == 0,
+                                                  .seed = static_cast<std::uint64_t>(variant),
                                                   .resident = variant % 3,
                                                   .copies_land_early = variant % 2 == 1}});
   }
