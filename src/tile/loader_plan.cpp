@@ -10,6 +10,21 @@ namespace {
 
 constexpr int max_box_side = 256;
 
+// Where TMA's permutation would give AMD's matrix reads bank conflicts, one that gives none. A phase of a
+// transposed read covers a few units of rows that lie 8 or 16 apart, so those bits of the row must move the
+// unit.
+std::vector<int> flips_for_lds(const Target& target, const SharedFormat& format, int stored_rows) {
+  const int size = byte_size(format.element);
+  const bool wide = format.swizzle_bytes == 128;
+  std::vector<int> flips;
+  if (!target.is_amd() || format.swizzle_bytes < 64 || size > 2) return flips;
+  if (format.transposed && size == 2) flips = {0, wide ? 4 : 0, 0, 2};
+  if (format.transposed && size == 1) flips = {0, wide ? 4 : 0, 2, 0, 1};
+  // Rows of 64 bytes of fp8 go to the instruction that is 32 wide.
+  if (!format.transposed && size == 1 && !wide && target.chip == Chip::gfx950) flips = {0, 0, 0, 1, 2};
+  return stored_rows % (1 << flips.size()) == 0 ? flips : std::vector<int>();
+}
+
 // The rows of a TMA box, or 0 if TMA cannot load this tile.
 int tma_box_rows(const LoaderPlan& plan) {
   const ViewData& view = plan.view.data();
@@ -117,6 +132,8 @@ LoaderPlan plan_loader(const Builder& b, const SourceScope& scope, const MatrixV
       options.width.value_or(0), options.access.max_bytes);
   LoaderPlan plan{b, view, options, flipped(shape, data.transposed)};
   plan.format = resolved({data.element(), shape, data.transposed, options.swizzle_bytes}, blamed(b, {}));
+
+  plan.format.row_bit_flips = flips_for_lds(b.target(), plan.format, plan.stored.rows);
 
   plan.box_rows = options.method == CopyMethod::registers ? 0 : tma_box_rows(plan);
   require(scope, plan.box_rows > 0 || !options.multicast,

@@ -174,9 +174,9 @@ void Mma::start_wgmma(const SourceScope& scope, Accumulator& sums, const SharedT
     const SharedFormat& format = tile->format();
     const int swizzle = format.swizzle_bytes.value_or(0);
     require(scope,
-            swizzle > 0 &&
+            swizzle > 0 && format.row_bit_flips.empty() &&
                 (!format.transposed || step == whole || step * byte_size(format.element) % swizzle == 0),
-            "wgmma cannot read parts of {} rows from a tile of {}.\n  The tile needs a swizzle, and if "
+            "wgmma cannot read parts of {} rows from a tile of {}.\n  The tile needs TMA's swizzle, and if "
             "transposed, one that divides a part.",
             step, describe(format));
   }

@@ -38,9 +38,9 @@ class PartialTile {
       b_.atomic(AtomicOp::add, pointer(slot - slot % length_) + slot % length_, values[slot]);
   }
 
-  [[nodiscard]] Value load() const {
+  [[nodiscard]] Value load(int first, int count) const {
     std::vector<Value> parts;
-    for (int slot = 0; slot < slots_; slot += length_) {
+    for (int slot = first; slot < first + count; slot += length_) {
       parts.push_back(b_.target().is_amd() ? amd::buffer_load(buffer(slot), own_bytes(), length_)
                                            : b_.load(pointer(slot), length_));
     }
@@ -62,6 +62,20 @@ class PartialTile {
   Value start_;
   Value own_;
 };
+
+// A part at a time: the sums and a whole partial tile would not fit the registers together.
+Value sum_in_order(const Builder& b, int slots, const Value& first_run, const Value& last_run,
+                   const std::function<PartialTile(const Value& run)>& partial) {
+  constexpr int slots_at_once = 64;
+  std::vector<Value> parts;
+  for (int first = 0; first < slots; first += slots_at_once) {
+    const int count = std::min(slots_at_once, slots - first);
+    Var sum = b.var(b.constant(vector_of(f32, count), 0));
+    b.for_range(first_run, last_run + 1, [&](const Value& run) { sum += partial(run).load(first, count); });
+    parts.push_back(sum);
+  }
+  return concat(parts);
+}
 
 }  // namespace
 
@@ -211,10 +225,9 @@ void TileSchedule::when_complete(const TileWork& work, const RegisterTile& sums,
     // Its own sums come back from memory too. That keeps the order fixed, and frees their registers.
     total = zeros;
     b_.when(complete, [&] {
-      if (ordered)
-        return b_.for_range(first, last + 1, [&](const Value& run) { total += partial(run).load(); });
-      total = partial(first).load();
-      partial(first).store(zeros);
+      total = ordered ? sum_in_order(b_, sums.slots(), first, last, partial)
+                      : partial(first).load(0, sums.slots());
+      if (!ordered) partial(first).store(zeros);
     });
   });
   b_.when(complete, [&] { call_back(b_, body, sums.with(total)); });

@@ -1,5 +1,7 @@
 #include "wavesmith/tile/tiles.hpp"
 
+#include <algorithm>
+
 #include "tile/helpers.hpp"
 #include "wavesmith/builder/hopper.hpp"
 
@@ -11,12 +13,13 @@ namespace {
 
 constexpr int swizzle_rows = 8;
 
-Layout swizzle_atom(int element_bytes, int width) {
+Layout swizzle_atom(int element_bytes, int width, std::vector<int> flips) {
+  // For TMA, address bits 7 and up flip bits 4 and up.
+  if (flips.empty()) flips = {width / 128, 2 * width / 128, 4 * width / 128};
   std::vector<Cell<int>> bits;
   for (int column = 1; column < width / element_bytes; column *= 2) bits.push_back({0, column});
-  // Address bits 7 and up flip bits 4 and up.
-  for (int row = 1; row < swizzle_rows; row *= 2)
-    bits.push_back({row, row * width / 128 * 16 / element_bytes});
+  for (std::size_t bit = 0; bit < flips.size(); ++bit)
+    bits.push_back({1 << bit, flips[bit] * 16 / element_bytes});
   return {{}, bits};
 }
 
@@ -50,19 +53,30 @@ SharedFormat detail::resolved(SharedFormat format, SourceLocation where) {
   if (format.padded && (row_bytes % 12 != 0 || bit_width(format.element) > 32)) {
     fail(where, "a padded tile's rows are whole runs of 12 bytes, and these have {}.", row_bytes);
   }
+  const std::vector<int>& flips = format.row_bit_flips;
+  if (flips.size() > 6 || stored.rows % (1 << flips.size()) != 0 ||
+      std::ranges::any_of(flips, [&](int flip) { return flip < 0 || flip >= width / 16; })) {
+    fail(where,
+         "the flips ({}) do not suit {} rows of {} units.\n  There are 6 at most, each below the number of "
+         "units.",
+         joined(flips), stored.rows, width / 16);
+  }
   format.swizzle_bytes = width;
   return format;
 }
 
 bool detail::same_format(const SharedFormat& a, const SharedFormat& b) {
   return a.element == b.element && a.shape == b.shape && a.transposed == b.transposed &&
-         a.swizzle_bytes == b.swizzle_bytes && a.padded == b.padded;
+         a.swizzle_bytes == b.swizzle_bytes && a.padded == b.padded && a.row_bit_flips == b.row_bit_flips;
 }
 
 std::string detail::describe(const SharedFormat& format) {
   return fmt::format("{}×{} {} ({}swizzle {}{})", format.shape.rows, format.shape.columns,
                      name_of(format.element), format.transposed ? "transposed, " : "",
-                     format.swizzle_bytes.value_or(0), format.padded ? ", padded" : "");
+                     format.swizzle_bytes.value_or(0),
+                     format.padded                  ? ", padded"
+                     : format.row_bit_flips.empty() ? ""
+                                                    : ", flips " + joined(format.row_bit_flips));
 }
 
 Layout SharedFormat::layout(SourceLocation where) const {
@@ -71,8 +85,8 @@ Layout SharedFormat::layout(SourceLocation where) const {
   const Shape stored = flipped(shape, transposed);
   Layout result;
   if (width > 0) {
-    result = swizzle_atom(size, width)
-                 .repeat_slots(stored.rows / swizzle_rows, Axis::row)
+    result = swizzle_atom(size, width, row_bit_flips);
+    result = result.repeat_slots(stored.rows / result.shape().rows, Axis::row)
                  .repeat_slots(stored.columns * size / width, Axis::column);
   } else {
     if (padded) result = result.repeat_slots(12 / size, Axis::column).padded_to(16 / size);

@@ -33,6 +33,12 @@ void accesses(Probe& p) {
     n % 2 == 0 ? b.barrier() : b.barrier_keeping_copies();
     p.expect_bits("another wave's shared " + name, b.load(slots + (b.thread_id() + 65) % 256 * n, n),
                   [&](int t, int e) { return data[(t / 256 * 256 + (t + 65) % 256) * n + e]; });
+
+    const Value neighbours = b.shared("neighbours_" + name, type.element, std::int64_t{256} * n);
+    b.store(neighbours + b.thread_id() * n, b.load(from, n));
+    b.wave_barrier();
+    p.expect_bits("another lane's shared " + name, b.load(neighbours + (b.thread_id() ^ 5) * n, n),
+                  [&](int t, int e) { return data[(t ^ 5) * n + e]; });
   }
 }
 

@@ -91,7 +91,8 @@ TEST_P(Gemm, IsExactForRandomSizesLayoutsStridesAndSchedules) {
   for (unsigned seed = 0; seed < (is_long_run() ? 1000 : 60); ++seed) {
     const Device on =
         device().is_simulated()
-            ? Device::open(GetParam(), {.sim = {.seed = seed, .copies_land_early = seed % 4 == 0}})
+            ? Device::open(GetParam(),
+                           {.sim = {.check = seed % 4 != 0, .seed = seed, .copies_land_early = true}})
             : device();
     ASSERT_TRUE(random_problem(target(), seed).is_exact_on(on)) << "seed " << seed;
   }

@@ -34,6 +34,9 @@ struct SharedFormat {
   std::optional<int> swizzle_bytes = {};
   /// A gap of 4 bytes after every 12, as gfx950's 12-byte copies leave.
   bool padded = false;
+  /// Another permutation than TMA's: for each bit of the stored row's index, lowest first, what it XORs into
+  /// the index of the 16-byte unit. Loaders set it on AMD, whose reads group lanes in other ways.
+  std::vector<int> row_bit_flips = {};
 
   [[nodiscard]] Layout layout(SourceLocation where = here()) const;
   /// Of one tile, up to where the next may start.

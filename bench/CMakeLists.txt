@@ -1,0 +1,7 @@
+# It times with the command line's own code, so that its figure has the same method as `wavesmith bench`.
+set(timing_sources bench/cublaslt.cpp bench/device_check.cpp bench/workload.cpp random_fill.cpp shape.cpp)
+list(TRANSFORM timing_sources PREPEND ${PROJECT_SOURCE_DIR}/cli/)
+add_executable(stream_k_example stream_k_example.cpp ${timing_sources})
+wavesmith_compile_options(stream_k_example)
+target_include_directories(stream_k_example PRIVATE ${PROJECT_SOURCE_DIR}/cli ${PROJECT_SOURCE_DIR}/examples)
+target_link_libraries(stream_k_example PRIVATE wavesmith fmt::fmt ${CMAKE_DL_LIBS})

@@ -1,0 +1,70 @@
+#include <utility>
+
+#include "kernels/gemm_problem.hpp"
+
+namespace wavesmith::test {
+namespace {
+
+class GemmUnderTheChecker : public OnDevice {
+ protected:
+  // Two blocks, or clusters, take several tiles each, and K is longer than the ring and ends within a step.
+  [[nodiscard]] GemmProblem with_the_largest_tile() const {
+    const Shape tile = target().chip == Chip::gfx950 ? Shape{256, 256}
+                       : target().is_amd()           ? Shape{256, 128}
+                                                     : Shape{128, 256};
+    return {.m = 272,
+            .n = 272,
+            .k = 336,
+            .output = bf16,
+            .options = {.blocks = 2, .tile_m = tile.rows, .tile_n = tile.columns}};
+  }
+
+  void expect_clean_and_free_of_conflicts(const GemmProblem& problem) const {
+    const Device checked = Device::open(GetParam(), {.sim = {.check = true, .seed = 5}});
+    ASSERT_TRUE(problem.is_exact_on(checked));
+    std::int64_t matrix_instructions = 0;
+    for (const LineProfile& line : checked.report().profile) {
+      EXPECT_EQ(line.bank_conflicts, 0) << line.where.to_string() << " in " << problem.describe();
+      matrix_instructions += line.matrix_instructions;
+    }
+    EXPECT_GT(matrix_instructions, 0);
+  }
+};
+WAVESMITH_TEST_ON_SIMULATORS(GemmUnderTheChecker);
+
+TEST_P(GemmUnderTheChecker, EveryScheduleIsClean) {
+  for (const bool aligned : {true, false}) {
+    for (const GemmOptions& options :
+         {GemmOptions{.schedule = GemmSchedule::tiles},
+          GemmOptions{.schedule = GemmSchedule::persistent, .blocks = 2},
+          GemmOptions{.schedule = GemmSchedule::stream_k, .blocks = 10},
+          GemmOptions{.blocks = 16, .splits = 2},
+          GemmOptions{.schedule = GemmSchedule::stream_k, .reduction = Reduction::atomic, .blocks = 10}}) {
+      GemmProblem problem = aligned ? with_the_largest_tile() : GemmProblem{.m = 70, .n = 131, .k = 171};
+      const GemmOptions sized = std::exchange(problem.options, options);
+      problem.options.tile_m = sized.tile_m;
+      problem.options.tile_n = sized.tile_n;
+      problem.options.cluster = aligned && !target().is_amd() ? 2 : 1;
+      expect_clean_and_free_of_conflicts(problem);
+    }
+  }
+}
+
+TEST_P(GemmUnderTheChecker, NoLayoutTypeOrTileHasBankConflicts) {
+  for (const Scalar input : {bf16, target().is_amd() ? target().native_e4m3 : f16}) {
+    for (const int layout : {0, 1, 2, 3}) {
+      for (GemmProblem problem :
+           {with_the_largest_tile(), GemmProblem{.m = 64, .n = 64}, GemmProblem{.m = 66, .n = 67}}) {
+        problem.m = std::min<std::int64_t>(problem.m, 128);
+        problem.k = problem.n == 67 ? 65 : 128;
+        problem.input = input;
+        problem.a.transposed = layout / 2 == 1;
+        problem.b.transposed = layout % 2 == 1;
+        expect_clean_and_free_of_conflicts(problem);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace wavesmith::test
