@@ -45,7 +45,8 @@ namespace nvptx {
 void lower(const ir::Function& function, llvm::Module& module);
 
 struct AssemblerOutput {
-  std::vector<std::byte> cubin;  // Empty if it failed.
+  bool succeeded = false;
+  std::vector<std::byte> cubin;  // The driver keeps its own.
   std::string log;
 };
 // Nothing, if there is no ptxas on the PATH.

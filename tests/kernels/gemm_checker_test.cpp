@@ -53,8 +53,8 @@ TEST_P(GemmUnderTheChecker, EveryScheduleIsClean) {
 TEST_P(GemmUnderTheChecker, NoLayoutTypeOrTileHasBankConflicts) {
   for (const Scalar input : {bf16, target().is_amd() ? target().native_e4m3 : f16}) {
     for (const int layout : {0, 1, 2, 3}) {
-      for (GemmProblem problem :
-           {with_the_largest_tile(), GemmProblem{.m = 64, .n = 64}, GemmProblem{.m = 66, .n = 67}}) {
+      for (GemmProblem problem : {with_the_largest_tile(), GemmProblem{.m = 64, .n = 64, .output = bf16},
+                                  GemmProblem{.m = 66, .n = 67}}) {
         problem.m = std::min<std::int64_t>(problem.m, 128);
         problem.k = problem.n == 67 ? 65 : 128;
         problem.input = input;

@@ -29,7 +29,7 @@ TEST_P(Schedules, ASeedPicksTheOrderAndEveryBlockRunsOnce) {
   const Value block = (k.b.block_id(2) * 3 + k.b.block_id(1)) * 4 + k.b.block_id(0);
   k.b.store(k.memory + k.b.atomic(AtomicOp::add, k.memory + 24, 1), block);
   const auto order = [&](std::uint64_t seed, int resident) {
-    return k.run(std::vector(25, 0), {4, 3, 2}, {seed, resident});
+    return k.run(std::vector(25, 0), {4, 3, 2}, {.seed = seed, .resident = resident});
   };
   std::vector<int> by_id(25);
   std::iota(by_id.begin(), by_id.end(), 0);

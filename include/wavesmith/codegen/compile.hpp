@@ -35,8 +35,8 @@ struct CompiledKernel {
   Kernel kernel;
   std::string llvm_ir;   ///< After optimisation, if it was asked for.
   std::string assembly;  ///< PTX, or the AMD assembly that `binary` was made from.
-  /// A cubin or a `.hsaco`. For sm_90a it takes `ptxas` on the PATH, or else `Device::compile` on a CUDA
-  /// device; without either, this is empty and there are no `resources`.
+  /// A cubin or a `.hsaco`. For sm_90a it takes `ptxas` on the PATH. Without that it is empty, and only a
+  /// CUDA device's `compile` gives `resources`.
   std::vector<std::byte> binary;
   std::optional<Resources> resources;
   std::string log;  ///< All that the assembler said.

@@ -59,7 +59,8 @@ class Device {
   /// The caller's own `CUstream`. Null is the default stream.
   [[nodiscard]] Stream wrap_stream(void* native_handle = nullptr) const;
 
-  /// As `wavesmith::compile`, but where there is no ptxas, the CUDA driver's own compiler makes the binary.
+  /// As `wavesmith::compile`, but where there is no ptxas, the resources and the log come from the CUDA
+  /// driver's own compiler, which `load` then uses too.
   [[nodiscard]] CompiledKernel compile(const Kernel& kernel, const CompileOptions& options = {}) const;
   /// Compiles the kernel, unless the device is simulated.
   [[nodiscard]] Program load(const Kernel& kernel, const CompileOptions& options = {}) const;

@@ -65,7 +65,8 @@ std::optional<AssemblerOutput> run_ptxas(const std::string& ptx) {
   while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
   }
   if (!log) fail("ptxas did not finish within {} seconds.\n  Make the kernel smaller.", timeout_seconds);
-  return AssemblerOutput{status == 0 ? folder.read("kernel.cubin") : std::vector<std::byte>(), *log};
+  std::vector<std::byte> cubin = folder.read("kernel.cubin");
+  return AssemblerOutput{status == 0 && !cubin.empty(), std::move(cubin), *log};
 }
 
 }  // namespace wavesmith::codegen::nvptx

@@ -195,15 +195,13 @@ class CudaDevice : public Backend {
 
   CompiledKernel compile(const Kernel& kernel, const CompileOptions& options) override {
     CompiledKernel compiled = wavesmith::compile(kernel, options);
-    if (!compiled.binary.empty()) return compiled;
-    codegen::Stopwatch stopwatch(compiled);
-    codegen::nvptx::accept(compiled, assemble_in_driver(compiled.assembly), options);
-    stopwatch.lap("driver");
+    if (compiled.binary.empty()) load_module(compiled, options);
     return compiled;
   }
 
   std::unique_ptr<Module> load(const Kernel& kernel, const CompileOptions& options) override {
-    return std::make_unique<CudaModule>(*this, compile(kernel, options));
+    CompiledKernel compiled = wavesmith::compile(kernel, options);
+    return std::make_unique<CudaModule>(*this, kernel, load_module(compiled, options));
   }
 
   void encode_tensor_map(const sim::TensorMap& map, std::byte* to) override {
@@ -225,13 +223,10 @@ class CudaDevice : public Backend {
  private:
   class CudaModule : public Module {
    public:
-    CudaModule(CudaDevice& device, const CompiledKernel& compiled)
-        : context_(device.context_), kernel_(compiled.kernel) {
+    CudaModule(const CudaDevice& device, Kernel kernel, std::shared_ptr<void> module)
+        : context_(device.context_), kernel_(std::move(kernel)), module_(std::move(module)) {
       const InContext scope(context_);
-      Handle module = nullptr;
-      driver().load_module(&module, compiled.binary.data());
-      module_ = device.owned(module, [](Handle handle) { driver().unload_module.unchecked(handle); });
-      driver().find_function(&function_, module, kernel_.name().c_str());
+      driver().find_function(&function_, module_.get(), kernel_.name().c_str());
       driver().set_function_attribute(function_, cuda::function_max_dynamic_shared_bytes,
                                       kernel_.shared_bytes());
       if (const int cluster = kernel_.options().cluster; cluster > 1) {
@@ -284,30 +279,36 @@ class CudaDevice : public Backend {
             }};
   }
 
-  codegen::nvptx::AssemblerOutput assemble_in_driver(std::string ptx) {
+  // With no cubin, the driver compiles the PTX, and `compiled` gets its log and resources. The driver's
+  // linker could give us a cubin too, but it makes relocatable code, in which wgmma is serialised and
+  // setmaxnreg dropped.
+  std::shared_ptr<void> load_module(CompiledKernel& compiled, const CompileOptions& options) {
+    const InContext scope(context_);
+    const auto unload = [](Handle handle) { driver().unload_module.unchecked(handle); };
+    Handle module = nullptr;
+    if (!compiled.binary.empty()) {
+      driver().load_module(&module, compiled.binary.data(), 0, nullptr, nullptr);
+      return owned(module, unload);
+    }
+    codegen::Stopwatch stopwatch(compiled);
     // A hit in the driver's cache comes with no log, and the log is where a serialised wgmma shows.
-    ptx += fmt::format("// {:x}\n", std::uint64_t{std::random_device()()} << 32 | std::random_device()());
+    const std::string ptx =
+        fmt::format("{}// {:x}{:x}\n", compiled.assembly, std::random_device()(), std::random_device()());
     constexpr std::size_t log_bytes = 1 << 16;
     std::vector<char> notes(log_bytes + 1);
     std::vector<char> errors(log_bytes + 1);
-    std::array options = {cuda::jit_info_log, cuda::jit_info_log_bytes, cuda::jit_error_log,
-                          cuda::jit_error_log_bytes, cuda::jit_log_verbose};
+    std::array keys = {cuda::jit_info_log, cuda::jit_info_log_bytes, cuda::jit_error_log,
+                       cuda::jit_error_log_bytes, cuda::jit_log_verbose};
     const auto number = [](std::uintptr_t value) { return std::bit_cast<void*>(value); };
-    std::array<void*, options.size()> values = {notes.data(), number(log_bytes), errors.data(),
-                                                number(log_bytes), number(1)};
-
-    const InContext scope(context_);
-    Handle linker = nullptr;
-    driver().create_linker(options.size(), options.data(), values.data(), &linker);
-    const auto kept = owned(linker, [](Handle handle) { driver().destroy_linker.unchecked(handle); });
-    void* cubin = nullptr;
-    std::size_t size = 0;
-    const bool assembled =
-        driver().add_to_linker.unchecked(linker, cuda::jit_input_ptx, ptx.data(), ptx.size() + 1,
-                                         "kernel.ptx", 0, nullptr, nullptr) == 0 &&
-        driver().finish_linker.unchecked(linker, &cubin, &size) == 0;
-    const std::span bytes(static_cast<const std::byte*>(cubin), assembled ? size : 0);
-    return {{bytes.begin(), bytes.end()}, fmt::format("{}\n{}", errors.data(), notes.data())};
+    std::array<void*, keys.size()> values = {notes.data(), number(log_bytes), errors.data(),
+                                             number(log_bytes), number(1)};
+    const bool loaded =
+        driver().load_module.unchecked(&module, ptx.c_str(), keys.size(), keys.data(), values.data()) == 0;
+    std::shared_ptr<void> kept = loaded ? owned(module, unload) : nullptr;
+    codegen::nvptx::accept(
+        compiled, {.succeeded = loaded, .log = fmt::format("{}\n{}", errors.data(), notes.data())}, options);
+    stopwatch.lap("driver");
+    return kept;
   }
 
   int device_;

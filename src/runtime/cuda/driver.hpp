@@ -9,7 +9,7 @@
 namespace wavesmith::cuda {
 
 using Result = int;
-using Handle = void*;  // A context, module, function, stream, event, graph or linker.
+using Handle = void*;  // A context, module, function, stream, event or graph.
 using Address = std::uint64_t;
 
 inline constexpr Result error_out_of_memory = 2;
@@ -24,7 +24,6 @@ inline constexpr int jit_info_log_bytes = 4;
 inline constexpr int jit_error_log = 5;
 inline constexpr int jit_error_log_bytes = 6;
 inline constexpr int jit_log_verbose = 12;
-inline constexpr int jit_input_ptx = 1;
 
 struct LaunchConfig {
   unsigned grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes;
@@ -92,13 +91,7 @@ struct Driver {
   Function<Handle> destroy_graph = "cuGraphDestroy";
   Function<Handle> destroy_graph_instance = "cuGraphExecDestroy";
 
-  Function<unsigned, int*, void**, Handle*> create_linker = "cuLinkCreate_v2";
-  Function<Handle, int, void*, std::size_t, const char*, unsigned, int*, void**> add_to_linker =
-      "cuLinkAddData_v2";
-  Function<Handle, void**, std::size_t*> finish_linker = "cuLinkComplete";
-  Function<Handle> destroy_linker = "cuLinkDestroy";
-
-  Function<Handle*, const void*> load_module = "cuModuleLoadData";
+  Function<Handle*, const void*, unsigned, int*, void**> load_module = "cuModuleLoadDataEx";
   Function<Handle> unload_module = "cuModuleUnload";
   Function<Handle*, Handle, const char*> find_function = "cuModuleGetFunction";
   Function<Handle, int, int> set_function_attribute = "cuFuncSetAttribute";
