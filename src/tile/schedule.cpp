@@ -184,7 +184,8 @@ Value TileSchedule::arrives_last(const Team& team, const Value& counter, const V
   team.sync(b_);
   b_.when(team.thread(b_) == 0, [&] {
     const Value last = b_.atomic(AtomicOp::add, counter, 1, {Order::acq_rel}) == cast(others, i32);
-    b_.when(last, [&] { b_.atomic_store(counter, 0); });
+    // The addition has acquired all the others, and none follows, so the reset needs no atomic.
+    b_.when(last, [&] { b_.store(counter, 0); });
     b_.store(verdict, cast(last, i32));
   });
   team.sync(b_);
