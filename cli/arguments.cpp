@@ -22,11 +22,12 @@ CLI::Option* add_choice(CLI::App& app, Text name, const std::vector<std::string>
   return add_text(app, name, "NAME", help, take)->check(CLI::IsMember(choices));
 }
 
-CLI::Option* add_shape(CLI::App& app, Text help, const std::function<void(Shape)>& take) {
-  return add_text(app, "--shape", "MxNxK", help, [take](Text text) {
+CLI::Option* add_shape(CLI::App& app, Text name, Text help, const std::function<void(Shape)>& take) {
+  return add_text(app, name, "MxNxK", help, [name, take](Text text) {
     const std::vector<std::int64_t> sizes = parse_extents(text);
     if (sizes.size() != 3)
-      refuse("--shape takes MxNxK, three whole numbers from 0 to 2^63 - 1 as in 64x48x32, not \"{}\".", text);
+      refuse("{} takes MxNxK, three whole numbers from 0 to 2^63 - 1 as in 64x48x32, not \"{}\".", name,
+             text);
     take({sizes[0], sizes[1], sizes[2]});
   });
 }
@@ -39,6 +40,11 @@ void add_device(CLI::App& app, DeviceChoice& device) {
   });
   add_text(app, "--resident", "N", "On a simulator, the most blocks that run at once",
            [&](Text text) { device.resident = static_cast<int>(option_count("--resident", text)); });
+  app.add_flag_callback(
+      "--check", [&] { device.check = true; }, "On a simulator, look for races and other faults");
+  app.add_flag_callback(
+      "--profile", [&] { device.check = device.profile = true; },
+      "As --check, and count bank conflicts and global bytes for each source line");
 }
 
 void add_types(CLI::App& app, Formats& formats) {
@@ -81,7 +87,8 @@ void describe(CLI::App& app, GemmRequest& request) {
       ->type_name("FILE");
   add_text(app, "-o,--output", "FILE", "Where to save C, as .npy",
            [&](Text path) { request.output_path = path; });
-  add_shape(app, "Multiply random inputs instead of files", [&](Shape shape) { request.shape = shape; });
+  add_shape(app, "--shape", "Multiply random inputs instead of files",
+            [&](Shape shape) { request.shape = shape; });
   app.add_flag("--verify", request.verify, "Compare with f64 on the rounded inputs");
   add_types(app, request.formats);
   add_device(app, request.device);
@@ -90,7 +97,9 @@ void describe(CLI::App& app, GemmRequest& request) {
 
 void describe(CLI::App& app, CompileRequest& request) {
   app.add_option("--target", request.target, "gfx942, gfx950 or sm_90a")->type_name("CHIP")->required();
-  add_shape(app, "The sizes to choose a tile for", [&](Shape shape) { request.shape = shape; })->required();
+  add_shape(app, "--shape", "The sizes to choose a tile for", [&](Shape shape) {
+    request.shape = shape;
+  })->required();
   add_text(app, "-o,--output", "FILE", "Where to save the code",
            [&](Text path) { request.output_path = path; });
   add_choice(app, "--emit", {"ir", "llvm", "asm", "binary"}, "What to save (default binary)",
@@ -113,6 +122,41 @@ void describe(CLI::App& app, BenchRequest& request) {
       "The options from --schedule on take lists, as in --stages 3,4. The fastest combination is reported.");
 }
 
+wavesmith::Shape drawable_shape(Text text) {
+  constexpr int longest_side = 256;
+  constexpr int most_elements = 16384;
+  const std::vector<std::int64_t> sides = parse_extents(text);
+  if (sides.size() != 2 || std::ranges::min(sides) < 1 || std::ranges::max(sides) > longest_side ||
+      sides[0] * sides[1] > most_elements) {
+    refuse("--shape takes RxC, with sides of 1 to {} and at most {} elements, as in 16x64, not \"{}\".",
+           longest_side, most_elements, text);
+  }
+  return {static_cast<int>(sides[0]), static_cast<int>(sides[1])};
+}
+
+void describe(CLI::App& app, LayoutRequest& request) {
+  app.add_option("--target", request.target, "gfx942, gfx950 or sm_90a")->type_name("CHIP")->required();
+  add_choice(app, "--dtype", {"bf16", "f16", "f32", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"},
+             "The type of the tile, or of the instruction's inputs (default bf16)",
+             [&](Text name) { request.element = scalar_named(name); });
+  add_text(app, "--shape", "RxC", "Draw a shared tile; for an operand, its columns count K",
+           [&](Text text) { request.shape = drawable_shape(text); });
+  add_choice(app, "--swizzle", {"0", "32", "64", "128"}, "In bytes (default: the widest that fits)",
+             [&](Text bytes) { request.swizzle_bytes = std::stoi(bytes); });
+  app.add_flag("--transposed", request.transposed, "The tile's columns are contiguous, not its rows");
+  add_shape(app, "--instruction", "Draw an operand of this matrix instruction; with --shape, how it is read",
+            [&](Shape shape) { request.instruction = shape; });
+  add_choice(app, "--operand", {"a", "b", "c"}, "Which one (default a); c is the sums",
+             [&](Text operand) { request.operand = operand; });
+  app.add_option("--show", request.shown, "Draw only these: offset, bank, lane, slot or phase")
+      ->type_name("NAME")
+      ->delimiter(',');
+  add_choice(app, "--format", {"text", "svg"}, "The default is text, or svg if the file's name ends in .svg",
+             [&](Text format) { request.format = format; });
+  add_text(app, "-o,--output", "FILE", "Where to save the drawing",
+           [&](Text path) { request.output_path = path; });
+}
+
 }  // namespace
 
 std::optional<Invocation> parse_arguments(int count, const char* const* words) {
@@ -133,13 +177,16 @@ std::optional<Invocation> parse_arguments(int count, const char* const* words) {
   CLI::App* compile_gemm = add_command(*compile, "gemm", "Compile a matrix product");
   CLI::App* bench = add_command(app, "bench", "Time a kernel beside the vendor's library");
   CLI::App* bench_gemm = add_command(*bench, "gemm", "Time matrix products beside cuBLASLt");
+  CLI::App* layout = add_command(app, "layout", "Draw a shared tile or an operand, with its lanes and banks");
 
   GemmRequest gemm_request;
   CompileRequest compile_request;
   BenchRequest bench_request;
+  LayoutRequest layout_request;
   describe(*gemm, gemm_request);
   describe(*compile_gemm, compile_request);
   describe(*bench_gemm, bench_request);
+  describe(*layout, layout_request);
 
   try {
     app.parse(count, words);
@@ -153,7 +200,10 @@ std::optional<Invocation> parse_arguments(int count, const char* const* words) {
   if (gemm->parsed()) return Invocation{gemm_request, json};
   if (compile_gemm->parsed()) return Invocation{compile_request, json};
   if (bench_gemm->parsed()) return Invocation{bench_request, json};
-  refuse("a command is needed: devices, gemm, compile gemm or bench gemm.\n  Add --help to see the usage.");
+  if (layout->parsed()) return Invocation{layout_request, json};
+  refuse(
+      "a command is needed: devices, gemm, compile gemm, bench gemm or layout.\n  Add --help to see the "
+      "usage.");
 }
 
 }  // namespace wavesmith::cli

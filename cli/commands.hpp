@@ -6,6 +6,8 @@
 #include <variant>
 #include <vector>
 
+#include "checking.hpp"
+#include "layout/drawing.hpp"
 #include "shape.hpp"
 #include "verify.hpp"
 #include "wavesmith/kernels/gemm.hpp"
@@ -16,6 +18,8 @@ struct DeviceChoice {
   std::string name = "auto";
   std::optional<std::int64_t> seed;
   std::optional<int> resident;
+  bool check = false;
+  bool profile = false;
 };
 
 // Says which device `auto` took.
@@ -49,10 +53,13 @@ struct GemmResult {
   Shape shape;
   Formats formats;
   GemmOptions options;
+  std::optional<CheckResult> check;
   std::optional<Verification> verification;
   std::optional<std::string> output_path;
 
-  [[nodiscard]] bool failed() const { return verification && verification->wrong > 0; }
+  [[nodiscard]] bool failed() const {
+    return (check && !check->passed()) || (verification && verification->wrong > 0);
+  }
 };
 
 struct CompileRequest {
@@ -104,6 +111,13 @@ struct BenchGroup {
   std::optional<double> ratio;  // Only if every row has a baseline.
 };
 
+// One launch of one candidate, under the checker.
+struct BenchCheck {
+  Shape shape;
+  GemmOptions options;
+  CheckResult result;
+};
+
 struct BenchResult {
   DeviceInfo device;
   bool simulated = false;
@@ -111,14 +125,37 @@ struct BenchResult {
   Formats formats;
   std::vector<BenchRow> rows;
   std::vector<BenchGroup> groups;
+  std::vector<BenchCheck> checks;  // They stop at the first that fails, and then nothing is timed.
+
+  [[nodiscard]] bool failed() const { return !checks.empty() && !checks.back().result.passed(); }
 };
 
-using Request = std::variant<DevicesRequest, GemmRequest, CompileRequest, BenchRequest>;
-using Result = std::variant<DevicesResult, GemmResult, CompileResult, BenchResult>;
+struct LayoutRequest {
+  std::string target;
+  Scalar element = bf16;
+  std::optional<wavesmith::Shape> shape;  // Of a shared tile.
+  std::optional<int> swizzle_bytes;
+  bool transposed = false;
+  std::optional<Shape> instruction;
+  std::optional<std::string> operand;
+  std::vector<std::string> shown;  // Empty for every panel.
+  std::optional<std::string> format;
+  std::optional<std::string> output_path;
+};
+
+struct LayoutResult {
+  Drawing drawing;
+  std::string picture;
+  std::optional<std::string> output_path;
+};
+
+using Request = std::variant<DevicesRequest, GemmRequest, CompileRequest, BenchRequest, LayoutRequest>;
+using Result = std::variant<DevicesResult, GemmResult, CompileResult, BenchResult, LayoutResult>;
 
 DevicesResult run(const DevicesRequest& request);
 GemmResult run(const GemmRequest& request);
 CompileResult run(const CompileRequest& request);
 BenchResult run(const BenchRequest& request);
+LayoutResult run(const LayoutRequest& request);
 
 }  // namespace wavesmith::cli

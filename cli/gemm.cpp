@@ -146,13 +146,17 @@ GemmResult run(const GemmRequest& request) {
   const GemmPlan plan(device, GemmSpec::of(problem.arguments), request.options);
   // NaN, so that an element that the kernel misses cannot pass for a result.
   device.wrap_stream().fill(problem.arguments.c.buffer, 0xFF);
-  plan.run(problem.arguments);
-  device.synchronize();
-
   GemmResult result = {device.name(), problem.shape, request.formats, plan.options()};
-  if (request.verify) result.verification = verify_product(problem.arguments);
+  if (request.device.check) {
+    result.check = run_checked(device, plan, problem.arguments, request.device.profile);
+  } else {
+    plan.run(problem.arguments);
+    device.synchronize();
+  }
+
+  if (request.verify && !result.failed()) result.verification = verify_product(problem.arguments);
   if (result.failed()) {
-    note("wavesmith: the verification failed, so nothing was saved.");
+    note("wavesmith: the {} failed, so nothing was saved.", result.verification ? "verification" : "check");
   } else if (output) {
     save(*output, problem);
     result.output_path = request.output_path;

@@ -14,6 +14,12 @@ Json or_null(const std::optional<T>& value) {
   return value ? Json(*value) : Json();
 }
 
+// Without its folders, as in the text.
+std::string_view file_name(SourceLocation where) {
+  const std::string_view path = where.file;
+  return path.substr(path.rfind('/') + 1);
+}
+
 Json json_of(const Shape& shape) {
   return {{"m", shape.m}, {"n", shape.n}, {"k", shape.k}, {"batches", shape.batches}};
 }
@@ -49,12 +55,48 @@ Json json_of(const Verification& check) {
           {"wrong", check.wrong},       {"largest_error", check.largest_error}, {"first_wrong", first_wrong}};
 }
 
+Json json_of(const Finding& finding) {
+  Json events = Json::array();
+  for (const auto& [where, what] : finding.events)
+    events.push_back({{"file", file_name(where)}, {"line", where.line}, {"what", what}});
+  return {{"kind", name_of(finding.kind)}, {"kernel", finding.kernel}, {"summary", finding.summary},
+          {"buffer", finding.buffer},      {"events", events},         {"missing", finding.missing},
+          {"text", finding.to_string()}};
+}
+
+Json json_of(const LineProfile& line) {
+  return {{"kernel", line.kernel},
+          {"file", file_name(line.where)},
+          {"line", line.where.line},
+          {"shared_instructions", line.shared_instructions},
+          {"shared_phases", line.shared_phases},
+          {"bank_conflicts", line.bank_conflicts},
+          {"phases_assumed", line.phases_assumed},
+          {"global_bytes_used", line.global_bytes_used},
+          {"global_bytes_moved", line.global_bytes_moved},
+          {"matrix_instructions", line.matrix_instructions}};
+}
+
+template <typename T>
+Json json_of(const std::vector<T>& items) {
+  Json list = Json::array();
+  for (const T& item : items) list.push_back(json_of(item));
+  return list;
+}
+
+Json json_of(const CheckResult& check) {
+  return {{"passed", check.passed()},
+          {"findings", json_of(check.findings)},
+          {"profile", check.profile ? json_of(*check.profile) : Json()}};
+}
+
 Json json_of(const GemmResult& result) {
   return {{"device", result.device},
           {"shape", json_of(result.shape)},
           {"dtype", name_of(result.formats.input)},
           {"out_dtype", name_of(result.formats.output)},
           {"configuration", json_of(result.options)},
+          {"check", result.check ? json_of(*result.check) : Json()},
           {"verification", result.verification ? json_of(*result.verification) : Json()},
           {"output", or_null(result.output_path)}};
 }
@@ -119,6 +161,11 @@ Json json_of(const BenchResult& result) {
                       {"teraflops", group.teraflops},
                       {"ratio", or_null(group.ratio)}});
   }
+  Json checks = Json::array();
+  for (const BenchCheck& check : result.checks) {
+    checks.push_back({{"shape", json_of(check.shape)}, {"configuration", json_of(check.options)}});
+    checks.back().update(json_of(check.result));
+  }
   return {{"device", result.device.name},
           {"description", result.device.description},
           {"simulated", result.simulated},
@@ -127,7 +174,27 @@ Json json_of(const BenchResult& result) {
           {"out_dtype", name_of(result.formats.output)},
           {"layout", result.formats.layout},
           {"rows", rows},
-          {"groups", groups}};
+          {"groups", groups},
+          {"checks", checks}};
+}
+
+Json json_of(const ReadCost& cost) {
+  return {{"instruction", cost.instruction},
+          {"bytes", cost.bytes},
+          {"reads", cost.reads},
+          {"phases", cost.phases},
+          {"bank_conflicts", cost.bank_conflicts},
+          {"phases_assumed", cost.phases_assumed}};
+}
+
+Json json_of(const LayoutResult& result) {
+  const Drawing& drawing = result.drawing;
+  Json panels = Json::object();
+  for (const Panel& panel : drawing.panels) panels[panel.name] = panel.rows;
+  return {{"heading", drawing.heading},
+          {"panels", panels},
+          {"cost", drawing.cost ? json_of(*drawing.cost) : Json()},
+          {"output", or_null(result.output_path)}};
 }
 
 }  // namespace

@@ -21,7 +21,9 @@ int run_command(int count, const char* const* words) {
   fmt::print("{}", invocation->json ? json_report(result) : text_report(result));
   if (std::fflush(stdout) != 0) refuse("cannot write the result to standard output.");
   const auto* product = std::get_if<GemmResult>(&result);
-  return product != nullptr && product->failed() ? status_failed_check : status_done;
+  const auto* bench = std::get_if<BenchResult>(&result);
+  const bool failed = (product != nullptr && product->failed()) || (bench != nullptr && bench->failed());
+  return failed ? status_failed_check : status_done;
 }
 
 int complain(const char* message, int status) {

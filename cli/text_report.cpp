@@ -57,11 +57,36 @@ std::string text_of(const Verification& check) {
       check.wrong, scope, index[0], index[1], index[2], found, exact, bound);
 }
 
+std::string text_of(const std::vector<LineProfile>& profile) {
+  Table table = {{"", "shared", "", "bank", "global bytes", "global bytes", "matrix"},
+                 {"line", "instructions", "phases", "conflicts", "used", "moved", "instructions"}};
+  for (const LineProfile& line : profile) {
+    table.push_back({line.where.to_string(), std::to_string(line.shared_instructions),
+                     std::to_string(line.shared_phases),
+                     fmt::format("{}{}", line.phases_assumed ? "~" : "", line.bank_conflicts),
+                     std::to_string(line.global_bytes_used), std::to_string(line.global_bytes_moved),
+                     std::to_string(line.matrix_instructions)});
+  }
+  const bool any_assumed = std::ranges::any_of(profile, &LineProfile::phases_assumed);
+  return table_text(table, "<>>>>>>") +
+         (any_assumed ? "~ The phases are assumed: we know of no measurement of them on this chip.\n" : "");
+}
+
+std::string text_of(const CheckResult& check) {
+  const std::size_t count = check.findings.size();
+  std::string text = check.passed()
+                         ? "checked: no findings\n"
+                         : fmt::format("FAILED the check: {} finding{}\n", count, count == 1 ? "" : "s");
+  if (check.profile) text += '\n' + text_of(*check.profile) + '\n';
+  return text;
+}
+
 std::string text_of(const GemmResult& result) {
   std::string text =
       fmt::format("gemm {}{}, {}, on {}: {}\n", result.shape.to_string(),
                   result.shape.batches == 1 ? "" : fmt::format(", batch of {}", result.shape.batches),
                   types_text(result.formats), result.device, configuration_text(result.options));
+  if (result.check) text += text_of(*result.check);
   if (result.verification) text += text_of(*result.verification);
   if (result.output_path) text += fmt::format("saved {}\n", *result.output_path);
   return text;
@@ -102,7 +127,7 @@ std::string teraflops_text(double teraflops) {
   return teraflops < 1 ? fmt::format("{:.2g}", teraflops) : fmt::format("{:.1f}", teraflops);
 }
 
-std::string text_of(const BenchResult& result) {
+std::string timings_text(const BenchResult& result) {
   Table rows = {
       {"group", "M", "N", "K", "us", "TFLOP/s", "baseline us", "TFLOP/s", "ratio", "configuration"}};
   for (const BenchRow& row : result.rows) {
@@ -130,6 +155,18 @@ std::string text_of(const BenchResult& result) {
   return fmt::format("gemm {}, layout {}, on {} ({})\n{}\n\n{}\n{}", types_text(result.formats),
                      result.formats.layout, result.device.name, result.device.description, baseline,
                      table_text(rows, "<>>>>>>>><"), table_text(means, "<>>>"));
+}
+
+std::string text_of(const BenchResult& result) {
+  std::string text;
+  for (const BenchCheck& check : result.checks)
+    text += fmt::format("{}, {}: {}", check.shape.to_string(), configuration_text(check.options),
+                        text_of(check.result));
+  return result.failed() ? text : text + timings_text(result);
+}
+
+std::string text_of(const LayoutResult& result) {
+  return result.output_path ? fmt::format("saved {}\n", *result.output_path) : result.picture;
 }
 
 }  // namespace

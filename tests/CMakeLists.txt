@@ -34,12 +34,15 @@ target_link_libraries(wavesmith_vendor_tools PRIVATE wavesmith fmt::fmt)
 wavesmith_add_pytest(vendor_tools tests/vendor_tools WAVESMITH_VENDOR_TOOLS=$<TARGET_FILE:wavesmith_vendor_tools>)
 
 if(WAVESMITH_BUILD_CLI)
-  add_executable(wavesmith_faulty cli/faulty_gemm.cpp)
-  wavesmith_compile_options(wavesmith_faulty)
-  target_link_libraries(wavesmith_faulty PRIVATE wavesmith_cli_objects)
+  foreach(flaw faulty racy)
+    add_executable(wavesmith_${flaw} cli/${flaw}_gemm.cpp)
+    wavesmith_compile_options(wavesmith_${flaw})
+    target_link_libraries(wavesmith_${flaw} PRIVATE wavesmith_cli_objects)
+  endforeach()
 
   set(programs
-    WAVESMITH_PROGRAM=$<TARGET_FILE:wavesmith_cli> WAVESMITH_FAULTY_PROGRAM=$<TARGET_FILE:wavesmith_faulty>)
+    WAVESMITH_PROGRAM=$<TARGET_FILE:wavesmith_cli> WAVESMITH_FAULTY_PROGRAM=$<TARGET_FILE:wavesmith_faulty>
+    WAVESMITH_RACY_PROGRAM=$<TARGET_FILE:wavesmith_racy>)
   file(GLOB cli_tests CONFIGURE_DEPENDS cli/test_*.py)
   foreach(path IN LISTS cli_tests)
     cmake_path(GET path STEM name)

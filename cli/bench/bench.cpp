@@ -141,6 +141,30 @@ void check_row(const BenchRequest& request, const Device& device, const ShapeRow
   refuse("{}:{}: {}", request.shapes_path, row.line, error.what());
 }
 
+// Each launch gets a fresh device, so that its profile is its own.
+std::vector<BenchCheck> check_candidates(const BenchRequest& request, const DeviceChoice& choice,
+                                         const std::vector<ShapeRow>& rows) {
+  std::vector<BenchCheck> checks;
+  for (const ShapeRow& row : rows) {
+    for (const GemmOptions& options : request.candidates) {
+      const Device device = open_device(choice);
+      const Workload work(device, device.wrap_stream(), RandomFill(device, request.formats.input), row.shape,
+                          request.formats);
+      std::optional<GemmPlan> plan;
+      try {
+        plan.emplace(device, GemmSpec::of(work.first()), options);
+      } catch (const Error&) {
+        continue;  // The search says why the chip cannot run it.
+      }
+      note("checking {} {}: {}", row.group, row.shape.to_string(), configuration_text(plan->options()));
+      checks.push_back(
+          {row.shape, plan->options(), run_checked(device, *plan, work.first(), choice.profile)});
+      if (!checks.back().result.passed()) return checks;
+    }
+  }
+  return checks;
+}
+
 std::vector<BenchGroup> geometric_means(const std::vector<BenchRow>& rows) {
   std::vector<BenchGroup> groups;
   for (const BenchRow& row : rows) {
@@ -160,11 +184,19 @@ std::vector<BenchGroup> geometric_means(const std::vector<BenchRow>& rows) {
 
 BenchResult run(const BenchRequest& request) {
   const std::vector<ShapeRow> wanted = read_shapes(request.shapes_path, request.groups);
-  const Device device = open_device(request.device);
+  DeviceChoice checked = request.device;
+  if (checked.check) checked.name = open_device(checked).name();  // `auto` then means a simulator.
+  // The many launches that are timed need no checker.
+  const Device device = open_device({checked.name, checked.seed, checked.resident});
   for (const ShapeRow& row : wanted) check_row(request, device, row);
 
   const Bench bench(request, device);
   BenchResult result = {device.info(), device.is_simulated(), bench.baseline_name(), request.formats};
+  if (checked.check) result.checks = check_candidates(request, checked, wanted);
+  if (result.failed()) {
+    note("wavesmith: the check failed, so nothing was timed.");
+    return result;
+  }
   for (const ShapeRow& row : wanted) {
     note("[{}/{}] {} {}", result.rows.size() + 1, wanted.size(), row.group, row.shape.to_string());
     const BenchRow& done = result.rows.emplace_back(bench.measure(row));

@@ -78,15 +78,25 @@ def cli(tmp_path):
     return CommandLine(PROGRAM, tmp_path)
 
 
+def flawed_program(flaw):
+    if named := os.environ.get(f"WAVESMITH_{flaw.upper()}_PROGRAM"):
+        return Path(named)
+    program = PROGRAM.parent / f"tests/wavesmith_{flaw}"
+    if not program.exists():
+        pytest.skip(f"the target wavesmith_{flaw} is not built")
+    return program
+
+
 @pytest.fixture
 def faulty_cli(tmp_path):
     """The program with faulty_gemm.cpp in place of the library's GEMM."""
-    program = PROGRAM.parent / "tests/wavesmith_faulty"
-    if "WAVESMITH_FAULTY_PROGRAM" in os.environ:
-        program = Path(os.environ["WAVESMITH_FAULTY_PROGRAM"])
-    elif not program.exists():
-        pytest.skip("the target wavesmith_faulty is not built")
-    return CommandLine(program, tmp_path)
+    return CommandLine(flawed_program("faulty"), tmp_path)
+
+
+@pytest.fixture
+def racy_cli(tmp_path):
+    """The program with racy_gemm.cpp, whose GEMM lacks a barrier."""
+    return CommandLine(flawed_program("racy"), tmp_path)
 
 
 @pytest.fixture

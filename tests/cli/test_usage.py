@@ -11,6 +11,7 @@ import pytest
         ("gemm", "--verify"),
         ("compile gemm", "--emit"),
         ("bench gemm", "--shapes"),
+        ("layout", "--instruction"),
     ],
 )
 def test_help(cli, command, word):
