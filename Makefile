@@ -20,9 +20,10 @@ build-all: configure
 test: build-all .venv/installed
 	ctest --preset release --parallel $(JOBS)
 
-# The same tests, with their sweeps run for much longer.
+# The same tests, with their sweeps run for much longer. The mutation run goes last, and shows its table.
 test-long: build-all .venv/installed
-	ctest --preset long --parallel $(JOBS)
+	ctest --preset long --parallel $(JOBS) --exclude-regex '^mutation$$'
+	ctest --preset long --tests-regex '^mutation$$' --verbose
 
 test-sanitize: .venv/installed
 	@scripts/install-dependencies build sanitize

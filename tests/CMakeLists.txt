@@ -14,6 +14,16 @@ target_link_libraries(wavesmith_tests PRIVATE wavesmith fmt::fmt GTest::gtest_ma
 include(GoogleTest)
 gtest_discover_tests(wavesmith_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 
+# The mutation run never needs a GPU, so it is a program of its own. The library hides its table of
+# operations, whose names the run prints.
+file(GLOB mutation_sources CONFIGURE_DEPENDS mutation/*.cpp)
+add_executable(wavesmith_mutation ${mutation_sources} common/devices.cpp ${PROJECT_SOURCE_DIR}/src/ir/opcode.cpp)
+wavesmith_compile_options(wavesmith_mutation)
+target_include_directories(wavesmith_mutation PRIVATE . ${PROJECT_SOURCE_DIR}/src)
+target_compile_options(wavesmith_mutation PRIVATE -O1)
+target_link_libraries(wavesmith_mutation PRIVATE wavesmith fmt::fmt GTest::gtest_main GTest::gmock)
+add_test(NAME mutation COMMAND wavesmith_mutation)
+
 # Building needs no Python, so this is not looked for until the tests run. `make test` creates it.
 set(WAVESMITH_TEST_PYTHON ${PROJECT_SOURCE_DIR}/.venv/bin/python CACHE FILEPATH "A Python with pytest and NumPy")
 

@@ -1,0 +1,31 @@
+// The kernels that are mutated, each with launches that reach all its synchronisation.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "wavesmith/wavesmith.hpp"
+
+namespace wavesmith::test {
+
+struct Subject {
+  std::string name;  // "gfx950 ping-pong, stream-k ordered"
+  Kernel kernel;
+  // Launches the kernel, or a mutant of it.
+  std::function<void(const Device&, const Program&)> launch;
+};
+
+std::vector<Subject> gemm_subjects();
+// saxpy has no synchronisation to mutate.
+std::vector<Subject> convolution_example_subjects();
+std::vector<Subject> stream_k_example_subjects();
+
+// Written, so that the checker lets a kernel read it. No kernel here branches on its data.
+inline Buffer zeros(const Device& device, Scalar element, std::int64_t count) {
+  Buffer buffer = device.allocate(element, count);
+  device.wrap_stream().fill(buffer, 0);
+  return buffer;
+}
+
+}  // namespace wavesmith::test

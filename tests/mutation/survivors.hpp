@@ -1,0 +1,16 @@
+// The mutants that the checker is known not to report, each with the reason.
+#pragma once
+
+#include <span>
+
+namespace wavesmith::test {
+
+struct KnownSurvivor {
+  const char* kernels;  // A regular expression, found in the subject's name.
+  const char* mutants;  // A regular expression, which matches the whole of the mutant's name.
+  const char* reason;
+};
+
+std::span<const KnownSurvivor> known_survivors();
+
+}  // namespace wavesmith::test
