@@ -168,10 +168,11 @@ class TilePipeline : public TileTest {
     for (int i = 0; i < std::ssize(values); ++i) values[i] = a_step(i % 256 / 64);
     const Device on = scheduled(variant);
     const Buffer out = on.allocate(f32, runs * 4096LL);
-    on.load(b.finish())
-        .launch({}, Tensor::dense(on.upload(f16, values), {64, 256}),
-                Tensor::dense(on.upload(f16, std::vector<double>(values.size(), 1)), {64, 256}),
-                Tensor::dense(out, {runs * 64LL, 64}), on.upload(bounds));
+    const Kernel kernel = b.finish();
+    if (variant == 2) expect_compiles(kernel);
+    on.load(kernel).launch({}, Tensor::dense(on.upload(f16, values), {64, 256}),
+                           Tensor::dense(on.upload(f16, std::vector<double>(values.size(), 1)), {64, 256}),
+                           Tensor::dense(out, {runs * 64LL, 64}), on.upload(bounds));
     std::vector<double> sums;
     const std::vector<double> all = out.values();
     for (auto first = all.begin(); first != all.end(); first += 4096) {
