@@ -32,6 +32,18 @@ void sum_of_block_scope(Draft& k) {
   k.mended_result = 2 * k.threads;
 }
 
+void mixed_scopes(Draft& k) {
+  const auto add_one = [&] { k.b.atomic(AtomicOp::add, k.blamed(k.out), 1); };
+  k.b.when(k.t == 0, [&] {
+    add_one();
+    const Scope scope = k.mended ? Scope::device : Scope::block;
+    k.b.when(k.b.block_id() == 0, [&] { k.b.atomic(AtomicOp::add, k.blamed(k.out), 1, {.scope = scope}); });
+    add_one();
+  });
+  k.expected = {race, "out", {"not atomic for other blocks"}};
+  k.mended_result = 5;
+}
+
 void write_sevens(Draft& k) {
   k.b.for_range(k.t, 256, k.threads, [&](const Value& i) { k.b.store(k.blamed(k.fresh) + i, 7); });
   k.b.barrier();
@@ -121,6 +133,7 @@ std::vector<FaultyKernel> global_faults() {
       two_blocks("blocks_write_one_element", blocks_write_one_element),
       two_blocks("sum_without_atomics", sum_without_atomics),
       two_blocks("sum_of_block_scope", sum_of_block_scope),
+      two_blocks("mixed_scopes", mixed_scopes),
       two_blocks("relaxed_flag", relaxed_flag, true),
       two_blocks("flag_without_release", flag_without_release, true),
       two_blocks("flag_without_acquire", flag_without_acquire, true),

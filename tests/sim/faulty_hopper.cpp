@@ -168,6 +168,20 @@ void tma_store_without_proxy_fence(Draft& k) {
   k.expected = {proxy_fence, "tile", {"[elements 0-3]", "starts a TMA store from it", "`fence_async_proxy`"}};
 }
 
+// Other lanes have unfenced writes too, which do not matter since TMA does not read them.
+void proxy_fence_before_the_write(Draft& k) {
+  const Tma tma(k);
+  k.b.store(tma.tile + 64 + k.t, k.t);
+  k.b.when(k.t == 0, [&] {
+    if (!k.mended) fence_async_proxy(k.b);
+    k.b.store(k.blamed(tma.tile), k.b.constant(vector_of(i32, 64), 3));
+    if (k.mended) fence_async_proxy(k.b);
+  });
+  store_box(k, k.blamed(tma));
+  tma_store_wait(k.b, 0);
+  k.expected = {proxy_fence, "tile", {"`fence_async_proxy` afterwards"}};
+}
+
 void tma_store_buffer_reused(Draft& k) {
   const Tma tma(k);
   k.b.store(tma.tile + k.t, k.t);
@@ -279,6 +293,7 @@ std::vector<FaultyKernel> hopper_faults() {
       {.name = "init_without_fence", .write = init_without_fence, .may_hang = true},
       {.name = "init_without_barrier", .write = init_without_barrier, .may_hang = true},
       {"tma_store_without_proxy_fence", tma_store_without_proxy_fence},
+      {"proxy_fence_before_the_write", proxy_fence_before_the_write},
       {"tma_store_buffer_reused", tma_store_buffer_reused},
       {.name = "wgmma_without_proxy_fence", .write = wgmma_without_proxy_fence, .waves = 4},
       {.name = "proxy_fence_in_one_thread", .write = proxy_fence_in_one_thread, .waves = 4},

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "sim/checker/wave_checker.hpp"
+#include "support/bits.hpp"
 
 namespace wavesmith::sim {
 
@@ -30,9 +31,6 @@ void WaveChecker::touch_shared(const Block& owner, int offset, int bytes, int la
     if (is_async(current_.kind) && current_.kind != AccessKind::tma_write) in_flight_.push_back(shared_id_);
   }
   if (&owner != &block_) state_of(owner).visits[current_.wave] = {shared_id_, offset};
-  if (current_.kind == AccessKind::write || current_.kind == AccessKind::atomic_write) {
-    unfenced_lanes_ |= lane == whole_wave ? ~0ULL : 1ULL << lane;
-  }
   touch(std::span(state_of(owner).shadow).subspan(offset, bytes),
         {cluster_->history, shared_id_, &owner, static_cast<std::uint64_t>(offset), bytes,
          static_cast<std::uint8_t>(lane), changes_nothing});
@@ -50,10 +48,9 @@ void WaveChecker::touch_global(std::uint64_t address, int bytes, int lane, bool 
   }
 }
 
-void WaveChecker::complete(AccessId access, std::uint64_t lanes) {
+void WaveChecker::complete(AccessId access) {
   std::erase(in_flight_, access);
   finish(access, current_.wave, now());
-  if (cluster_->history[access].kind == AccessKind::copy_write) unfenced_lanes_ |= lanes;
 }
 
 void WaveChecker::finish(AccessId access, std::uint16_t agent, Time time) {
@@ -90,17 +87,13 @@ ShadowByte WaveChecker::updated(ShadowByte byte, const Touch& touch) {
       return byte;
     }
     check_against(byte.writer, byte.writer_lane, touch);
-    if (is_async_read(kind) && touch.owner != nullptr) check_proxy_fence(writer, touch);
+    if (is_async_read(kind) && touch.owner != nullptr) check_proxy_fence(writer, byte.writer_lane, touch);
   }
   if (writes) check_list(byte.readers, byte.reader_lane, touch);
   if (!is_atomic(kind)) {
     check_list(byte.atomics, whole_wave, touch);
   } else if (byte.atomics != 0) {
-    // Atomics are atomic only for the threads within the scope of both.
-    const AccessId newest = touch.history.link(byte.atomics).access;
-    const Access& other = touch.history[newest];
-    if (std::min(other.scope, current_.scope) == Scope::block && !same_block(other))
-      check_against(newest, whole_wave, touch);
+    check_atomic_scopes(byte.atomics, touch);
   }
   if (!byte.is_written && !is_plain_write(kind) && !touch.changes_nothing) {
     checker_.find(Finding::Kind::unwritten, current_.site, current_.site, [&] {
@@ -113,7 +106,7 @@ ShadowByte WaveChecker::updated(ShadowByte byte, const Touch& touch) {
 
   if (is_plain_write(kind)) return {.writer = touch.id, .writer_lane = touch.lane, .is_written = true};
   if (is_atomic(kind)) {
-    byte.atomics = with_current(byte.atomics, touch);
+    byte.atomics = with_current_atomic(byte.atomics, touch);
     byte.is_written = byte.is_written || writes;
     return byte;
   }
@@ -169,11 +162,41 @@ void WaveChecker::check_against(AccessId earlier_id, std::uint8_t earlier_lane, 
                 [&] { return describe_race(earlier, earlier_lane, touch); });
 }
 
-void WaveChecker::check_proxy_fence(const Access& writer, const Touch& touch) {
-  const Known known = clock_.of(writer.agent);
+// Atomics are atomic only for the threads within the scope of both.
+void WaveChecker::check_atomic_scopes(ListId atomics, const Touch& touch) {
+  const auto is_narrow = [&](ListId list) {
+    return touch.history[touch.history.link(list).access].scope == Scope::block;
+  };
+  // One of the block's scope at the head has been checked against the rest already.
+  const bool only_head = is_narrow(atomics);
+  if (!only_head && current_.scope != Scope::block) return;
+  for (ListId list = atomics; list != 0; list = only_head ? 0 : touch.history.link(list).rest) {
+    const AccessId other = touch.history.link(list).access;
+    if (!same_block(touch.history[other])) check_against(other, whole_wave, touch);
+  }
+}
+
+// A block's atomic of its own scope stays ahead of its others, where other blocks will look for it.
+ListId WaveChecker::with_current_atomic(ListId atomics, const Touch& touch) const {
+  const History::Link head = touch.history.link(atomics);
+  const Access& newest = touch.history[head.access];
+  if (newest.scope != Scope::block || current_.scope == Scope::block || !same_block(newest))
+    return with_current(atomics, touch);
+  return touch.history.prepend(head.access, with_current(head.rest, touch));
+}
+
+void WaveChecker::check_proxy_fence(const Access& writer, std::uint8_t writer_lane, const Touch& touch) {
+  const Time known = clock_.of(writer.agent).shared;
   // Without any order between the two it is a race, and has been reported as one.
-  if (writer.kind == AccessKind::tma_write || known.fenced >= writer.time || known.shared < writer.time)
-    return;
+  if (writer.kind == AccessKind::tma_write || known < writer.time) return;
+  std::uint64_t unfenced =
+      writer_lane == whole_wave ? low_bits(checker_.launch().target.wave_size) : 1ULL << writer_lane;
+  const std::vector<ProxyFence>& fences = cluster_->proxy_fences[writer.wave];
+  for (auto fence = std::ranges::lower_bound(fences, writer.time, {}, &ProxyFence::time);
+       fence != fences.end() && fence->time <= known; ++fence) {
+    unfenced &= ~fence->lanes;
+    if (unfenced == 0) return;
+  }
   checker_.find(Finding::Kind::proxy_fence, writer.site, current_.site, [&] {
     const Place place = place_of(touch);
     return Finding{

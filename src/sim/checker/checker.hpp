@@ -54,6 +54,11 @@ struct BarrierState {
   std::shared_ptr<Clock> clock = std::make_shared<Clock>();
 };
 
+struct ProxyFence {
+  Time time = 0;
+  std::uint64_t lanes = 0;
+};
+
 struct ClusterState {
   std::uint32_t number = 0;
   std::uint16_t agents = 0;
@@ -62,6 +67,7 @@ struct ClusterState {
   std::unordered_map<AccessId, AccessId> sources;
   std::vector<BlockState> blocks;
   std::map<const Barrier*, BarrierState> barriers;
+  std::map<int, std::vector<ProxyFence>> proxy_fences;  // By wave, oldest first.
 };
 
 class Checker {

@@ -18,7 +18,7 @@ bool raise(std::vector<Known>& mine, const std::vector<Known>& theirs) {
   if (mine.size() < theirs.size()) mine.resize(theirs.size());
   bool changed = false;
   for (std::size_t i = 0; i < theirs.size(); ++i) {
-    for (const auto field : {&Known::shared, &Known::global, &Known::fenced}) {
+    for (const auto field : {&Known::shared, &Known::global}) {
       changed = changed || theirs[i].*field > mine[i].*field;
       mine[i].*field = std::max(mine[i].*field, theirs[i].*field);
     }

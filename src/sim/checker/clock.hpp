@@ -15,7 +15,6 @@ using Time = std::uint32_t;
 struct Known {
   Time shared = 0;
   Time global = 0;  // Apart, because one of AMD's barriers orders LDS alone.
-  Time fenced = 0;  // Its writes to shared memory that TMA and wgmma can see.
 };
 
 // A vector clock. Nearly all synchronisation stays within a cluster, so that part is a plain array. What

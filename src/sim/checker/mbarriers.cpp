@@ -47,7 +47,7 @@ void WaveChecker::follow_phases(MbarrierState& state, Block& owner, int offset) 
     finish(state.copies.front(), state.agent, state.phases + 1);
   if (state.first_phase + barrier.phases() == state.phases) return;
   state.phases = state.first_phase + barrier.phases();
-  state.arriving.at(state.agent) = {state.phases, state.phases, state.phases};
+  state.arriving.at(state.agent) = {state.phases, state.phases};
   state.finished = state.arriving;
 
   const auto report = [&](const Access& first, std::string_view its_deed, Site second,

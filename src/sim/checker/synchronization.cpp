@@ -79,10 +79,7 @@ void WaveChecker::end_atomic(Order order) {
 
 void WaveChecker::fence_async_proxy(std::uint64_t lanes) {
   fence_mbarrier_init();
-  const int wave_size = checker_.launch().target.wave_size;
-  unfenced_lanes_ &= ~lanes;
-  if (unfenced_lanes_ << (64 - wave_size) != 0) return;
-  clock_.at(current_.wave).fenced = now();
+  cluster_->proxy_fences[current_.wave].push_back({now(), lanes});
   tick();
 }
 

@@ -29,7 +29,7 @@ class WaveChecker {
   void touch_global(std::uint64_t address, int bytes, int lane, bool changes_nothing = false);
   // The asynchronous access to shared memory that was just made, to be passed to `complete` at its wait.
   [[nodiscard]] AccessId in_flight() const { return shared_id_; }
-  void complete(AccessId access, std::uint64_t lanes);
+  void complete(AccessId access);
 
   // synchronization.cpp. Each belongs to the line of the last `begin`.
 
@@ -77,7 +77,9 @@ class WaveChecker {
   [[nodiscard]] ShadowByte updated(ShadowByte byte, const Touch& touch);
   void check_against(AccessId earlier, std::uint8_t earlier_lane, const Touch& touch);
   void check_list(ListId list, std::uint8_t newest_lane, const Touch& touch);
-  void check_proxy_fence(const Access& writer, const Touch& touch);
+  void check_atomic_scopes(ListId atomics, const Touch& touch);
+  void check_proxy_fence(const Access& writer, std::uint8_t writer_lane, const Touch& touch);
+  [[nodiscard]] ListId with_current_atomic(ListId atomics, const Touch& touch) const;
   [[nodiscard]] ListId with_current(ListId list, const Touch& touch) const;
   [[nodiscard]] bool is_own(const Access& access) const {
     return access.cluster == current_.cluster && access.wave == current_.wave;
@@ -119,7 +121,6 @@ class WaveChecker {
 
   std::vector<AccessId> in_flight_;
   std::shared_ptr<Clock> awaited_;
-  std::uint64_t unfenced_lanes_ = 0;  // Those that have written shared memory since their last proxy fence.
   // Fences lend their order to relaxed atomics. Index 0 is for the block's scope, and 1 for the device's.
   std::array<Clock, 2> released_by_fence_;
   std::array<Clock, 2> awaiting_fence_;

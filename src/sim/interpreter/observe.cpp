@@ -158,7 +158,7 @@ void InterpretedWave::observe_completions() {
     bool over = work.group <= wgmma_finished_;
     if (work.kind == AccessKind::copy_write) over = has_landed(copies_, work);
     if (work.kind == AccessKind::tma_read) over = has_landed(tensor_stores_, work);
-    if (over) checker_->complete(work.access, work.lanes);
+    if (over) checker_->complete(work.access);
     return over;
   });
 }
