@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "tile/helpers.hpp"
+#include "wavesmith/builder/hopper.hpp"
 #include "wavesmith/builder/wave.hpp"
 #include "wavesmith/tile/persistent.hpp"
 
@@ -181,14 +182,20 @@ Value TileSchedule::arrives_last(const Team& team, const Value& counter, const V
   // The first thread's release covers the team's stores on Hopper. On AMD it waits only for its own wave's.
   if (b_.target().is_amd()) b_.fence(Order::release, Scope::device);
   const Value verdict = b_.shared("arrived_last", i32, 1, 4);
-  team.sync(b_);
+  // No asynchronous copy is involved, and Hopper orders global memory without waiting for them.
+  const auto meet = [&] {
+    if (b_.target().is_amd()) return team.sync(b_);
+    if (team.size(b_) == b_.options().threads) return b_.barrier_keeping_copies();
+    hopper::named_barrier(b_, team.barrier, team.size(b_));
+  };
+  meet();
   b_.when(team.thread(b_) == 0, [&] {
     const Value last = b_.atomic(AtomicOp::add, counter, 1, {Order::acq_rel}) == cast(others, i32);
     // The addition has acquired all the others, and none follows, so the reset needs no atomic.
     b_.when(last, [&] { b_.store(counter, 0); });
     b_.store(verdict, cast(last, i32));
   });
-  team.sync(b_);
+  meet();
   return uniform(b_.load(verdict)) != 0;
 }
 

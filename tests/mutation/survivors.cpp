@@ -22,9 +22,6 @@ std::span<const KnownSurvivor> known_survivors() {
        "the wait in Mma::finish, after SplitPipeline::consume has waited for every wgmma, so its count does "
        "not matter. It stays because the sums pass through it, which keeps the compiler from using them "
        "earlier; its removal is reported."},
-      {"sm_90a cp.async, stream-k", "barrier [23]/3 keeps copies",
-       "the barriers around Stream-K's counter. The pipeline has no copy in flight by then, so on Hopper "
-       "both forms do the same. Team::sync serves any kernel, and keeps the safe one."},
       {"sm_90a stream-k example", "barrier 1/4 removed",
        "the barrier after a Pipeline initialises its mbarriers. Until the first step's barrier, only the "
        "thread that initialised them uses them. It stays because it costs one barrier a launch, and keeps "
