@@ -40,7 +40,7 @@ add_executable(wavesmith_vendor_tools ${vendor_tools_sources})
 wavesmith_compile_options(wavesmith_vendor_tools)
 target_include_directories(wavesmith_vendor_tools PRIVATE .)
 target_compile_options(wavesmith_vendor_tools PRIVATE -O0)
-target_link_libraries(wavesmith_vendor_tools PRIVATE wavesmith fmt::fmt-header-only)
+target_link_libraries(wavesmith_vendor_tools PRIVATE wavesmith fmt::fmt)
 wavesmith_add_pytest(vendor_tools tests/vendor_tools WAVESMITH_VENDOR_TOOLS=$<TARGET_FILE:wavesmith_vendor_tools>)
 
 if(WAVESMITH_BUILD_CLI)
