@@ -42,16 +42,11 @@ CompileResult run(const CompileRequest& request) {
   CompiledKernel compiled =
       compile_anywhere(kernel, {.keep_llvm_ir = request.emit == "llvm", .allow_degraded = !wants_binary});
   compiled.times.insert(compiled.times.begin(), {"build", building.count()});
-  if (compiled.binary.empty()) {
-    constexpr std::string_view missing =
-        "there is no ptxas on the PATH, and no Hopper GPU whose driver could stand in";
-    if (wants_binary) {
-      refuse(
-          "cannot make a binary for {}: {}.\n  Install ptxas from the CUDA toolkit, or save PTX with --emit "
-          "asm.",
-          target.name, missing);
-    }
-    compiled.warnings.push_back(fmt::format("registers, spills and occupancy are unknown: {}", missing));
+  if (wants_binary && compiled.binary.empty()) {
+    refuse("cannot make a binary for {}: there is no ptxas on the PATH.\n  Install it from the CUDA toolkit, or save PTX with --emit asm.", target.name);
+  }
+  if (!compiled.resources) {
+    compiled.warnings.emplace_back("registers, spills and occupancy are unknown: there is no ptxas on the PATH, and no Hopper GPU whose driver could stand in");
   }
   for (const std::string& warning : compiled.warnings) note("warning: {}", warning);
 

@@ -50,10 +50,12 @@ def test_a_cubin_from_ptxas(cli):
     assert cli.files()["out"].startswith(b"\x7fELF")
 
 
-def test_a_cubin_from_the_cuda_driver(cli, cuda):
+def test_resources_from_the_cuda_driver(cli, cuda):
     cli.environment["PATH"] = ""
-    assert "driver" in cli.json(*COMPILE, "--target", "sm_90a")["milliseconds"]
-    assert cli.files()["out"].startswith(b"\x7fELF")
+    report = cli.json(*COMPILE, "--target", "sm_90a", "--emit", "asm")
+    assert "driver" in report["milliseconds"]
+    assert report["resources"] is not None
+    assert report["warnings"] == []
 
 
 def test_with_no_assembler_there_is_only_ptx(cli):

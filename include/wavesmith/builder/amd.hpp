@@ -60,7 +60,7 @@ struct ScaledMmaForm {
 /// gfx950's f8f6f4 instruction. `a` and `b` are any 256-bit values; narrow formats fill them from the low
 /// end. A scale is a u32, whose chosen byte s multiplies a block of 32 elements by 2^(s - 127).
 Value scaled_mma(const ScaledMmaForm& form, const Operand& a, const Operand& b, const Operand& sums,
-                 const Operand& a_scale = 127, const Operand& b_scale = 127);
+                 const Operand& a_scale = 0x7F7F7F7F, const Operand& b_scale = 0x7F7F7F7F);
 
 /// Kinds of instruction, for the compiler's scheduler. They combine with `|`.
 enum class Instructions : std::uint16_t {
