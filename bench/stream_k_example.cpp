@@ -18,6 +18,7 @@ int main() try {
   const ws::cli::Workload work(device, stream, {device, ws::bf16}, {size, size, size}, {.output = ws::bf16});
 
   const ws::Program program = device.load(stream_k_gemm(device.target()));
+  const ws::MmaShape tile = tile_for(device.target());
   const int blocks = program.resident_blocks();
   const ws::Buffer counters = device.upload(std::vector<int>(blocks));
   const ws::Buffer partial_sums = device.allocate(ws::f32, policy.partial_sums(blocks, {tile.m, tile.n}));

@@ -11,10 +11,15 @@ namespace ws = wavesmith;
 
 namespace {
 
-constexpr ws::MmaShape tile{.m = 128, .n = 256, .k = 32};
 constexpr ws::SchedulePolicy policy{.split = ws::Split::stream_k_tail, .band = 16};
 
+// As much of K in a step as leaves room for two stages, up to 64.
+ws::MmaShape tile_for(const ws::Target& target) {
+  return {.m = 128, .n = 256, .k = std::min(64, target.shared_bytes / 2048)};
+}
+
 ws::Kernel stream_k_gemm(const ws::Target& target) {
+  const ws::MmaShape tile = tile_for(target);
   ws::Builder b("stream_k_gemm", target, {.threads = 256});
   // Each launch checks these promises. They allow TMA, buffer instructions and 16-byte vectors.
   const ws::TensorFormat rows{
@@ -64,6 +69,7 @@ int main(int argc, char** argv) try {
   // With the checker on, a race or any other finding makes the launch throw.
   auto device = ws::Device::open(name, {.sim = {.check = name.starts_with("sim:")}});
   auto program = device.load(stream_k_gemm(device.target()));
+  const ws::MmaShape tile = tile_for(device.target());
 
   const auto a = small_integers(m * k, 1), w = small_integers(n * k, 2);
   const auto c = device.allocate(ws::bf16, m * n);

@@ -138,7 +138,8 @@ void choose_schedule(const Target& target, int compute_units, const GemmSpec& sp
   const bool specialized = config.structure == GemmStructure::specialized;
   if (options.cluster == 0) {
     const bool pairs_up = (rows % 2 == 0 || rows > 16) && options.blocks % 2 == 0;
-    options.cluster = specialized && pairs_up && tiles >= compute_units / 2 ? 2 : 1;
+    // In a single round, what a cluster costs to start and to end is more than multicast saves.
+    options.cluster = specialized && pairs_up && tiles > compute_units ? 2 : 1;
   }
   if (options.cluster > 1 && !specialized)
     throw Error("clusters share tiles through TMA, which needs A and B aligned to 16 bytes.");

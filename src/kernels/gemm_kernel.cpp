@@ -109,11 +109,8 @@ void specialized_gemm(const Builder& b, const Problem& problem, const GemmConfig
   };
 
   // The producer gives its registers to the consumers. A single consumer has all that it can use already.
-  // Cutting K takes the producer some 64-bit arithmetic. The budgets must sum to what the block starts with.
-  const int producer_registers = warpgroups == 3 ? 32 : config.policy.split == Split::whole_tiles ? 40 : 56;
-  const int consumer_registers = warpgroups == 3 ? 160 : (3 * 168 - producer_registers) / 2;
   const auto produce = [&] {
-    if (warpgroups > 1) hopper::set_registers(b, producer_registers);
+    if (warpgroups > 1) hopper::set_registers(b, warpgroups == 2 ? 40 : 32);
     b.when(b.thread_id() == 0, [&] {
       problem.schedule.for_each([&](const TileWork& work) {
         pipeline.produce(work.steps,
@@ -122,7 +119,7 @@ void specialized_gemm(const Builder& b, const Problem& problem, const GemmConfig
     });
   };
   const auto consume = [&] {
-    if (warpgroups > 1) hopper::set_registers(b, consumer_registers);
+    if (warpgroups > 1) hopper::set_registers(b, warpgroups == 2 ? 232 : 160);
     problem.schedule.for_each([&](const TileWork& work) {
       Accumulator sums = mma.zeros();
       pipeline.consume(work.steps, [&](const auto& tiles) { mma.accumulate(sums, tiles[0], tiles[1]); });

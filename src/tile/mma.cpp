@@ -4,6 +4,7 @@
 
 #include "tile/helpers.hpp"
 #include "tile/operand_layouts.hpp"
+#include "wavesmith/builder/assembly.hpp"
 #include "wavesmith/builder/hopper.hpp"
 #include "wavesmith/builder/wave.hpp"
 #include "wavesmith/tile/operand_reader.hpp"
@@ -30,6 +31,20 @@ Layout mfma_sums_layout(int size) {
 
 std::vector<Value> values_of(const std::vector<Var>& variables) {
   return {variables.begin(), variables.end()};
+}
+
+// Holds f32 values in registers from here on. Left free, LLVM sets a wgmma's zeros on a path that ptxas takes
+// to be in the middle of a group, and ptxas then serialises every wgmma.
+Value pinned(const Builder& b, const Value& values) {
+  Assembly nothing;
+  std::vector<Value> elements;
+  for (int i = 0; i < values.type().length; ++i) {
+    elements.push_back(values[i]);
+    nothing.inputs.push_back({values[i]});
+    nothing.results.push_back({.type = f32, .tied_to = i});
+  }
+  nothing.meaning = [&] { return elements; };
+  return concat(inline_assembly(b, nothing));
 }
 
 // The descriptor of the operand at row `first_row` + `corner.row`, column `corner.column`.
@@ -143,11 +158,9 @@ Cell<Value> Mma::wave_corner() const {
 Accumulator Mma::zeros(SourceLocation where) const {
   const SourceScope scope(b_, where);
   const int count = blocks().rows * blocks().columns;
-  std::vector<Value> fragments(count, b_.constant(vector_of(f32, layout_.slots() / count), 0));
-  // Pinned here, the zeros cannot be set on a path that ptxas takes to be in the middle of a wgmma group.
-  if (uses_wgmma_) fragments = hopper::wgmma_fence(b_, fragments);
+  const Value zeros = b_.constant(vector_of(f32, layout_.slots() / count), 0);
   Accumulator sums;
-  for (const Value& fragment : fragments) sums.fragments_.push_back(b_.var(fragment));
+  for (int i = 0; i < count; ++i) sums.fragments_.push_back(b_.var(uses_wgmma_ ? pinned(b_, zeros) : zeros));
   return sums;
 }
 

@@ -179,10 +179,9 @@ void TileSchedule::for_each(const std::function<void(const TileWork&)>& body, So
 }
 
 Value TileSchedule::arrives_last(const Team& team, const Value& counter, const Value& others) const {
-  // The first thread's release covers the team's stores on Hopper. On AMD it waits only for its own wave's.
-  if (b_.target().is_amd()) b_.fence(Order::release, Scope::device);
   const Value verdict = b_.shared("arrived_last", i32, 1, 4);
-  // No asynchronous copy is involved, and Hopper orders global memory without waiting for them.
+  // After this the first thread's release covers the team's stores. On AMD that takes the full barrier, at
+  // which each wave finishes its own.
   const auto meet = [&] {
     if (b_.target().is_amd()) return team.sync(b_);
     if (team.size(b_) == b_.options().threads) return b_.barrier_keeping_copies();

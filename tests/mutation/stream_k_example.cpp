@@ -12,7 +12,8 @@ namespace wavesmith::test {
 std::vector<Subject> stream_k_example_subjects() {
   // Three blocks share two tiles, so the middle one arrives at both. Each has more steps than stages.
   const auto launch = [](const Device& device, const Program& program) {
-    constexpr std::int64_t blocks = 3, m = tile.m - 8, n = 2 * tile.n - 8, k = 14 * tile.k + 8;
+    const MmaShape tile = tile_for(device.target());
+    const std::int64_t blocks = 3, m = tile.m - 8, n = 2 * tile.n - 8, k = 14 * tile.k + 8;
     program.launch({.blocks = blocks}, Tensor::dense(zeros(device, bf16, m * k), {m, k}),
                    Tensor::dense(zeros(device, bf16, n * k), {n, k}),
                    Tensor::dense(device.allocate(bf16, m * n), {m, n}), zeros(device, i32, blocks),

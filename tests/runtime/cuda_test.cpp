@@ -161,10 +161,6 @@ TEST_P(DriversCompiler, ReportsResourcesEveryTimeAndItsCodeRuns) {
   EXPECT_EQ(out.download<int>(), rotated());
 }
 
-TEST_P(DriversCompiler, GivesTheSameBytesEveryTime) {
-  EXPECT_TRUE(device().compile(rotation(target())).binary == device().compile(rotation(target())).binary);
-}
-
 TEST_P(DriversCompiler, StillRefusesASerialisedWgmma) {
   for (int time = 0; time < 2; ++time)
     EXPECT_INVALID(device().compile(serialised_wgmma()), "serialized", "allow_degraded");

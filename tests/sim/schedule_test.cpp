@@ -49,7 +49,8 @@ TEST_P(Schedules, AMissingBarrierShowsUnderSomeSeed) {
   k.b.store(slots + k.t, 1);
   k.b.store(k.memory + k.t, k.b.load(slots + (k.t + 64) % 256));
   std::set<std::vector<int>> results;
-  for (std::uint64_t seed = 0; seed < 8; ++seed) results.insert(k.run(std::vector(256, 0), 1, {seed}));
+  for (std::uint64_t seed = 0; seed < 8; ++seed)
+    results.insert(k.run(std::vector(256, 0), 1, {.seed = seed}));
   EXPECT_GT(results.size(), 1);
   EXPECT_THAT(results, testing::Contains(testing::Contains(-1)));
 }
@@ -67,7 +68,7 @@ TEST_P(Schedules, BarriersPairByCountAndNotByLine) {
         k.b.barrier();
         k.b.store(k.memory, k.b.load(slot));
       });
-  for (std::uint64_t seed = 0; seed < 4; ++seed) EXPECT_THAT(k.run({0}, 1, {seed}), ElementsAre(6));
+  for (std::uint64_t seed = 0; seed < 4; ++seed) EXPECT_THAT(k.run({0}, 1, {.seed = seed}), ElementsAre(6));
 }
 
 TEST_P(Schedules, DataIsCompleteOnceItsFlagIsAcquired) {
@@ -87,7 +88,7 @@ TEST_P(Schedules, DataIsCompleteOnceItsFlagIsAcquired) {
   };
   b.when(b.block_id() == 0, write, sum);
   for (std::uint64_t seed = 0; seed < 20; ++seed)
-    EXPECT_EQ(k.run(std::vector(258, 0), 2, {seed}).back(), 1792);
+    EXPECT_EQ(k.run(std::vector(258, 0), 2, {.seed = seed}).back(), 1792);
 }
 
 TEST_P(Schedules, ALockIsNotTakenForADeadlock) {
@@ -99,7 +100,7 @@ TEST_P(Schedules, ALockIsNotTakenForADeadlock) {
     b.atomic_store(k.memory, 0, {Order::release});
   });
   for (std::uint64_t seed = 0; seed < 8; ++seed)
-    EXPECT_THAT(k.run({0, 0}, 10, {seed}), ElementsAre(0, 1280 / target().wave_size));
+    EXPECT_THAT(k.run({0, 0}, 10, {.seed = seed}), ElementsAre(0, 1280 / target().wave_size));
 }
 
 TEST_P(Schedules, ASpinThatCountsItsPassesStillLetsTheWholeGridIn) {
@@ -163,7 +164,8 @@ TEST_P(Schedules, MaskedLanesOfACopyWriteZeros) {
 TEST_P(Schedules, RandomControlFlowAgreesWithTheHost) {
   for (std::uint64_t seed = 100; seed < (is_long_run() ? 5000 : 250); ++seed) {
     const Probe probe(random_control_flow(seed), target());
-    ASSERT_EQ(probe.differences(probe.run(device().name(), {seed}), probe.expected()), "") << "seed " << seed;
+    ASSERT_EQ(probe.differences(probe.run(device().name(), {.seed = seed}), probe.expected()), "")
+        << "seed " << seed;
   }
 }
 

@@ -150,7 +150,8 @@ class AmdLowering : public Lowering {
     // LDS.
     const auto scope = scope_named(keep_copies ? "wavefront" : "workgroup");
     ir_.CreateFence(AtomicOrdering::Release, scope);
-    if (keep_copies || copies_to_lds_) wait_for(keep_copies ? 63 : 0, 0);
+    // A later release waits only for its own wave's stores, so the full barrier finishes those of every wave.
+    wait_for(keep_copies ? 63 : 0, 0);
     call(amdgcn_s_barrier);
     ir_.CreateFence(AtomicOrdering::Acquire, scope);
   }

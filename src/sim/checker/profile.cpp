@@ -23,11 +23,25 @@ std::vector<std::uint64_t> units_touched(const LaneAddresses& access, std::uint6
   return units;
 }
 
+// Hopper serves two phases of a wide load at once if the lanes come in pairs that read the same address.
+bool reads_in_pairs(const LaneAddresses& access) {
+  return std::ranges::any_of(std::array{1, 2}, [&](int distance) {
+    for (int lane = 0; lane < 32; ++lane) {
+      const bool both_active = (access.lanes >> lane & access.lanes >> (lane ^ distance) & 1) != 0;
+      if (both_active && access.addresses[lane] != access.addresses[lane ^ distance]) return false;
+    }
+    return true;
+  });
+}
+
 }  // namespace
 
 void WaveChecker::count_shared(SharedAccess access, const LaneAddresses& lanes) {
   if (lanes.lanes == 0) return;
-  const BankPhases& chip = bank_phases(checker_.launch().target, access, lanes.bytes);
+  const Target& target = checker_.launch().target;
+  const bool merged =
+      !target.is_amd() && access == SharedAccess::read && lanes.bytes > 4 && reads_in_pairs(lanes);
+  const BankPhases& chip = bank_phases(target, access, merged ? lanes.bytes / 2 : lanes.bytes);
   LineProfile& line = checker_.profile(current_.site);
   ++line.shared_instructions;
   line.phases_assumed = line.phases_assumed || chip.assumed;

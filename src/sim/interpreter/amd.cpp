@@ -84,6 +84,8 @@ void InterpretedWave::execute_amd(const Operation& operation) {
       return for_each_lane(lanes_, [&](int lane) {
         std::array<std::byte, 16> data{};
         value.write_lane(lane, data.data());
+        if (checker_ != nullptr && read_buffer(operation, lane, value.type.bytes()) == data)
+          unchanged_lanes_ |= 1ULL << lane;
         for_each_buffer_word(operation, lane, value.type.bytes(), [&](int at, std::byte* place, int size) {
           std::memcpy(place, &data.at(at), size);
         });

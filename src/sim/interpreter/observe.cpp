@@ -70,9 +70,9 @@ void InterpretedWave::observe_buffer(const Operation& operation, AccessKind kind
     if (offset >= size) return;
     access.lanes |= 1ULL << lane;
     access.addresses[lane] = operand(operation, 0)(lane) + offset;
-    checker_->touch_global(access.addresses[lane],
-                           static_cast<int>(std::min<std::uint64_t>(bytes, size - offset)),
-                           kind == AccessKind::copy_read ? whole_wave : lane);
+    checker_->touch_global(
+        access.addresses[lane], static_cast<int>(std::min<std::uint64_t>(bytes, size - offset)),
+        kind == AccessKind::copy_read ? whole_wave : lane, ((unchanged_lanes_ >> lane) & 1) != 0);
   });
   checker_->count_global(access);
 }
