@@ -115,8 +115,12 @@ TileSchedule::TileSchedule(const Builder& b, const TileGrid& grid, const Schedul
   require(scope, policy.parts >= 1, "a tile is cut into at least one part, not {}.", policy.parts);
   const Value last_round = tiles % workers_;
   Value shared_tiles = policy.split == Split::aligned ? last_round : tiles;
-  if (policy.split == Split::stream_k_tail)
-    shared_tiles = select(last_round == 0, 0, min(tiles, last_round + workers_));
+  if (policy.split == Split::stream_k_tail) {
+    // Workers at different K no longer share operands in L2. That costs more than a round that is half full
+    // wastes.
+    const Value full_enough = last_round == 0 || (tiles > workers_ && 2 * last_round >= workers_);
+    shared_tiles = select(full_enough, 0, min(tiles, last_round + workers_));
+  }
   shared_tiles = select(steps_ > 0, shared_tiles, 0);  // A tile with no steps still has to be stored.
   whole_tiles_ = tiles - shared_tiles;
   shared_steps_ = shared_tiles * steps_;

@@ -59,7 +59,9 @@ def test_a_malformed_shape(cli, shape):
 
 @pytest.mark.parametrize("shape", ["10000000x10000000x1", f"{2**32}x{2**32}x{2**32}", f"1x1x{2**63 - 1}"])
 def test_a_shape_too_large_for_memory(cli, device, shape):
-    assert "memory" in cli.refusal("gemm", "--shape", shape, "-o", "c.npy", "--device", device)
+    message = cli.refusal("gemm", "--shape", shape, "-o", "c.npy", "--device", device)
+    # A GPU needs no host memory for the inputs, so there the limit on K comes first.
+    assert ("each 0 to" if device == "cuda" and shape.startswith("1x1x") else "memory") in message
 
 
 def test_a_kernel_that_the_chip_cannot_run(cli, device):

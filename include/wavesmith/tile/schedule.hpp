@@ -12,7 +12,7 @@ enum class Split : std::uint8_t {
   whole_tiles,
   aligned,        ///< Whole tiles, but those of the last, partial round are each cut into equal parts.
   stream_k,       ///< All steps are laid end to end, and each worker takes an equal run of them.
-  stream_k_tail,  ///< Whole tiles, then Stream-K over the partial round and one full one.
+  stream_k_tail,  ///< Whole tiles, then Stream-K over the last two rounds, if the last is under half full.
 };
 
 /// How the partial sums of a shared tile meet. No block ever waits for another: the last to arrive finishes

@@ -23,7 +23,7 @@ std::optional<std::string> indices_of(const ir::Function& function, std::span<co
   }
   std::vector<int> axes(format->rank);
   std::iota(axes.begin(), axes.end(), 0);
-  std::ranges::stable_sort(axes, std::greater(), [&](int axis) { return strides[axis]; });
+  std::ranges::sort(axes, std::greater(), [&](int axis) { return strides[axis]; });
   std::vector<std::int64_t> indices(format->rank);
   for (const int axis : axes) {
     if (strides[axis] < 0) return std::nullopt;
