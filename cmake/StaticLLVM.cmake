@@ -44,3 +44,8 @@ foreach(back_end IN LISTS unused_back_ends)
 endforeach()
 file(CONFIGURE OUTPUT unused_back_ends.c CONTENT "${stand_ins}")
 target_sources(wavesmith_llvm INTERFACE ${CMAKE_CURRENT_BINARY_DIR}/unused_back_ends.c)
+
+# See src/codegen/amdgpu/linker.cpp.
+set(on_signal _ZN4llvm3sys18RemoveFileOnSignalENS_9StringRefEPNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE)
+target_link_options(wavesmith_llvm INTERFACE
+  "LINKER:--wrap=${on_signal}" "LINKER:--defsym=__wrap_${on_signal}=wavesmith_keep_signals")

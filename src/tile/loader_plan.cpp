@@ -100,6 +100,13 @@ void plan_async(const SourceScope& scope, LoaderPlan& plan) {
   plan.width = async_width(plan);
   if (plan.width == 0)
     refuse(scope, plan, fmt::format("an asynchronous copy of {} bytes", asked.value_or(4)));
+  if (target.chip == Chip::gfx950 && plan.format.transposed && byte_size(plan.format.element) == 2 &&
+      !plan.options.swizzle_bytes && plan.format.swizzle_bytes == 128) {
+    // Transposed reads need an address for each 32 bytes of a slab's width, so narrower slabs halve their
+    // arithmetic.
+    plan.format.swizzle_bytes = 64;
+    plan.format.row_bit_flips = flips_for_lds(target, plan.format, plan.stored.rows);
+  }
   if (plan.width == 12)
     plan.format = {plan.format.element, plan.format.shape, plan.format.transposed, 0, true};
   const bool buffer = plan.view.data().uses_buffer(target, plan.stored, plan.options.access);

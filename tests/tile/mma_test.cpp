@@ -260,7 +260,7 @@ TEST(TileMmaErrors, ImpossibleProductsAreRefused) {
   Accumulator foreign;
   EXPECT_THAT(error_of([&] { mma.accumulate(foreign, tile, tile); }), HasSubstr("`zeros`"));
   EXPECT_THAT(error_of([&] { mma.accumulate(sums, tile, other); }), HasSubstr("64×64 e5m2"));
-  EXPECT_THAT(error_of([&] { mma.accumulate(sums, tile, plain); }), HasSubstr("needs a swizzle"));
+  EXPECT_THAT(error_of([&] { mma.accumulate(sums, tile, plain); }), HasSubstr("needs TMA's swizzle"));
   EXPECT_THAT(error_of([&] { (void)mma.read(tile, tile); }), HasSubstr("reads shared memory itself"));
   EXPECT_THAT(error_of([&] { mma.accumulate(sums, tile, tile.transposed()); }), HasSubstr("mma_test.cpp"));
 }

@@ -13,6 +13,10 @@ LLD_HAS_DRIVER(elf)
 // NOLINTNEXTLINE(readability-identifier-naming)
 llvm::PassPluginLibraryInfo getPollyPluginInfo() { return {}; }
 
+// To delete its output after a crash, LLD would take over the host program's signal handlers and signal
+// stack. The build sends its calls of llvm::sys::RemoveFileOnSignal here instead.
+extern "C" bool wavesmith_keep_signals(llvm::StringRef /*file*/, std::string* /*error*/) { return false; }
+
 namespace wavesmith::codegen::amdgpu {
 
 std::vector<std::byte> link(const std::string& object) {
