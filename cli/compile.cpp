@@ -43,10 +43,15 @@ CompileResult run(const CompileRequest& request) {
       compile_anywhere(kernel, {.keep_llvm_ir = request.emit == "llvm", .allow_degraded = !wants_binary});
   compiled.times.insert(compiled.times.begin(), {"build", building.count()});
   if (wants_binary && compiled.binary.empty()) {
-    refuse("cannot make a binary for {}: there is no ptxas on the PATH.\n  Install it from the CUDA toolkit, or save PTX with --emit asm.", target.name);
+    refuse(
+        "cannot make a binary for {}: there is no ptxas on the PATH.\n  Install it from the CUDA toolkit, or "
+        "save PTX with --emit asm.",
+        target.name);
   }
   if (!compiled.resources) {
-    compiled.warnings.emplace_back("registers, spills and occupancy are unknown: there is no ptxas on the PATH, and no Hopper GPU whose driver could stand in");
+    compiled.warnings.emplace_back(
+        "registers, spills and occupancy are unknown: there is no ptxas on the PATH, and no Hopper GPU whose "
+        "driver could stand in");
   }
   for (const std::string& warning : compiled.warnings) note("warning: {}", warning);
 

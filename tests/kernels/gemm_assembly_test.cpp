@@ -35,6 +35,7 @@ class MainLoop {
     int products = 0;
     for (const AssemblyLine& line : lines) {
       int m = 0, n = 0, k = 0;
+      // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): these are small numbers, and counted.
       if (std::sscanf(line.mnemonic.c_str(), "v_mfma_f32_%dx%dx%d", &m, &n, &k) == 3) products += m * n * k;
     }
     return products * waves_ / (options.tile_m * options.tile_n);

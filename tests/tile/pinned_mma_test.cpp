@@ -166,6 +166,7 @@ std::vector<std::string> encoding_of(const AssemblyLine& line) {
   std::vector<std::string> parts = {line.mnemonic};
   for (const std::string& operand : line.operands) {
     int first = 0, last = 0;
+    // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): these are small numbers, and counted.
     if (std::sscanf(operand.c_str(), "%*1[av][%d:%d]", &first, &last) == 2) {
       parts.push_back(std::to_string(last - first + 1));
     } else if (operand.find(':') != std::string::npos && operand.find_first_of("1234") != std::string::npos) {

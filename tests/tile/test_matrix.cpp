@@ -55,7 +55,7 @@ MatrixView TestMatrix::view(const Builder& b) const {
 }
 
 Argument TestMatrix::argument(const Buffer& memory) const {
-  const Tensor tensor{memory, {extent().rows, extent().columns}, {pitch(), 1}, offset()};
+  Tensor tensor{memory, {extent().rows, extent().columns}, {pitch(), 1}, offset()};
   if (source == Source::tensor) return tensor;
   if (source == Source::column_major_tensor) return tensor.transposed();
   return memory.slice(offset(), memory_size() - offset());
