@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "codegen/amdgpu/code_object.hpp"
 #include "runtime/print_log.hpp"
 #include "sim/tensor_map.hpp"
 #include "wavesmith/runtime/device.hpp"
@@ -21,6 +22,24 @@ class Module {
   virtual void launch(GridSize grid, std::span<std::byte> arguments, void* stream) const = 0;
 
   int resident_blocks = 0;
+};
+
+struct BinaryShape {
+  GridSize blocks{};
+  GridSize threads{};
+  int shared_bytes = 0;  // Beyond those that the kernel declares.
+};
+
+// A kernel of anybody's code object.
+class BinaryModule {
+ public:
+  BinaryModule() = default;
+  BinaryModule(const BinaryModule&) = delete;
+  BinaryModule& operator=(const BinaryModule&) = delete;
+  virtual ~BinaryModule() = default;
+
+  // `arguments` holds those that are not hidden, each at its offset.
+  virtual void launch(const BinaryShape& shape, std::span<std::byte> arguments, void* stream) const = 0;
 };
 
 // What a kind of device must provide. Every argument has been checked by the time that it gets here.
@@ -49,6 +68,9 @@ class Backend : public std::enable_shared_from_this<Backend> {
 
   virtual CompiledKernel compile(const Kernel& kernel, const CompileOptions& options) = 0;
   virtual std::unique_ptr<Module> load(const Kernel& kernel, const CompileOptions& options) = 0;
+  // The object is for this device's chip. By default it is refused.
+  virtual std::unique_ptr<BinaryModule> load_binary(
+      std::shared_ptr<const codegen::amdgpu::CodeObject> object);
   // The simulator's form of a tensor map serves as the description of one.
   virtual void encode_tensor_map(const sim::TensorMap& map, std::byte* to) = 0;
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "wavesmith/codegen/compile.hpp"
+#include "wavesmith/runtime/binary_program.hpp"
 #include "wavesmith/runtime/program.hpp"
 #include "wavesmith/sim/options.hpp"
 #include "wavesmith/sim/report.hpp"
@@ -27,17 +28,18 @@ struct DeviceInfo {
 /// A GPU, or a simulated one. Copies share it, and any number of threads may use it at once.
 class Device {
  public:
-  /// "cuda", "cuda:N", "sim:gfx942", "sim:gfx950", "sim:sm_90a", or "auto": the first supported GPU, else
-  /// "sim:gfx950". If the calling thread has a current CUDA context on that GPU, the device works in it, and
-  /// it must outlive the device; otherwise in the GPU's primary context. No call leaves the current context
-  /// changed.
+  /// "cuda", "cuda:N", "sim:gfx942", "sim:gfx950", "sim:sm_90a", "emu:gfx942", "emu:gfx950", or "auto": the
+  /// first supported GPU, else "sim:gfx950". If the calling thread has a current CUDA context on that GPU,
+  /// the device works in it, and it must outlive the device; otherwise in the GPU's primary context. No call
+  /// leaves the current context changed.
   static Device open(std::string_view name = "auto", DeviceOptions options = {});
   static std::vector<DeviceInfo> list();
 
   [[nodiscard]] const DeviceInfo& info() const;
   [[nodiscard]] const std::string& name() const { return info().name; }
   [[nodiscard]] const Target& target() const { return *info().target; }
-  [[nodiscard]] bool is_simulated() const { return name().starts_with("sim:"); }
+  /// Whether the CPU stands in for a GPU: "sim" runs a kernel's IR, and "emu" its AMD machine code.
+  [[nodiscard]] bool is_simulated() const { return name().starts_with("sim:") || name().starts_with("emu:"); }
   [[nodiscard]] int compute_units() const;
 
   /// The content is not defined. The simulator fills it with 0xFF.
@@ -62,8 +64,11 @@ class Device {
   /// As `wavesmith::compile`, but where there is no ptxas, the resources and the log come from the CUDA
   /// driver's own compiler, which `load` then uses too.
   [[nodiscard]] CompiledKernel compile(const Kernel& kernel, const CompileOptions& options = {}) const;
-  /// Compiles the kernel, unless the device is simulated.
+  /// Compiles the kernel, unless the device is a "sim".
   [[nodiscard]] Program load(const Kernel& kernel, const CompileOptions& options = {}) const;
+  /// A kernel of anybody's AMD code object (a `.hsaco`), on a device that runs that chip's machine code.
+  [[nodiscard]] BinaryProgram load_binary(std::span<const std::byte> code_object,
+                                          std::string_view kernel) const;
 
   /// Waits for all work, throws any kernel's fault, and delivers what kernels have printed.
   void synchronize() const;

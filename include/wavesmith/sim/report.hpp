@@ -17,11 +17,15 @@ struct Finding {
     mbarrier,     ///< Its bytes do not add up, or a waiter could miss its phase.
     early_exit,   ///< A block may end while another of its cluster can still reach it.
     unwritten,    ///< A read of memory that nothing has written.
-    stopped,  ///< The launch could not go on: a bad address, a divergent barrier, a deadlock and the like.
+    stopped,     ///< The launch could not go on: a bad address, a divergent barrier, a deadlock and the like.
+    wait_count,  ///< Machine code uses a register before the `s_waitcnt` that covers its load.
+    wait_states,  ///< Two machine instructions are closer than the chip allows.
   };
   struct Event {
     SourceLocation where;
     std::string what;  ///< "wave 1 starts an async copy into it"
+    /// On the emulator: "0x1a40: ds_read_b32 v1, v0". `where` is then empty, unless the kernel is ours.
+    std::string instruction = {};
   };
 
   Kind kind = Kind::race;
