@@ -26,7 +26,7 @@ std::string attribute_text(std::string_view name, std::int64_t value) {
   return std::to_string(value);
 }
 
-std::string quoted(std::string_view text) {
+std::string in_quotes(std::string_view text) {
   std::string result = "\"";
   for (const char letter : text) {
     if (letter == '"' || letter == '\\') result += '\\';
@@ -71,8 +71,8 @@ class Printer {
       return line + " @" + function_.shared_arrays[operation.attribute(0)].name;
     }
     if (operation.assembly) {
-      line +=
-          fmt::format(" {} ({})", quoted(operation.assembly->text), joined(operation.assembly->constraints));
+      line += fmt::format(" {} ({})", in_quotes(operation.assembly->text),
+                          joined(operation.assembly->constraints));
     }
     if (!operation.operands.empty()) {
       line += " " + joined(operation.operands, [&](ValueId value) { return names_[value]; });
