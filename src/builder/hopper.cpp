@@ -56,6 +56,14 @@ void set_registers(const Builder& b, int count, SourceLocation where) {
   Call(b, where).effect(Opcode::set_registers, {}, {count});
 }
 
+void wait_for_previous_kernel(const Builder& b, SourceLocation where) {
+  Call(b, where).effect(Opcode::wait_for_previous_kernel);
+}
+
+void let_next_kernel_start(const Builder& b, SourceLocation where) {
+  Call(b, where).effect(Opcode::let_next_kernel_start);
+}
+
 void mbarrier_init(const Operand& barrier, int arrivals) {
   const Call call{barrier};
   call.effect(Opcode::mbarrier_init, {call.get(barrier)}, {arrivals});
@@ -119,11 +127,19 @@ void tma_prefetch(const TensorMap& map, SourceLocation where) {
 }
 
 void tma_load(const Operand& shared_to, const TensorMap& map, const std::vector<Operand>& coordinates,
-              const Operand& barrier, int multicast) {
+              const Operand& barrier, int multicast, bool evict_first) {
   const Call call{shared_to};
   std::vector<Value> operands = {map.handle, call.get(shared_to), call.get(barrier)};
   append_coordinates(call, map, coordinates, operands);
-  call.effect(Opcode::tma_load, operands, {multicast});
+  call.effect(Opcode::tma_load, operands, {multicast, code(evict_first)});
+}
+
+void tma_prefetch_box(const TensorMap& map, const std::vector<Operand>& coordinates, SourceLocation where) {
+  const Operand handle(map.handle, where);
+  const Call call{handle};
+  std::vector<Value> operands = {map.handle};
+  append_coordinates(call, map, coordinates, operands);
+  call.effect(Opcode::tma_prefetch_box, operands);
 }
 
 void tma_store(const Operand& shared_from, const TensorMap& map, const std::vector<Operand>& coordinates) {
@@ -185,8 +201,9 @@ std::vector<Value> wgmma_fence(const Builder& b, const std::vector<Value>& regis
 Value wgmma(const Operand& sums, const Operand& a, const Operand& b_descriptor, WgmmaForm form) {
   const Call call{sums};
   const Value accumulator = call.get(sums);
-  return call.value(Opcode::wgmma, {accumulator, call.get(a), call.get(b_descriptor)}, accumulator.type(),
-                    {code(form.input), code(form.a_transposed), code(form.b_transposed)});
+  return call.value(
+      Opcode::wgmma, {accumulator, call.get(a), call.get(b_descriptor)}, accumulator.type(),
+      {code(form.input), code(form.a_transposed), code(form.b_transposed), code(form.overwrites)});
 }
 
 void wgmma_commit(const Builder& b, SourceLocation where) { Call(b, where).effect(Opcode::wgmma_commit); }

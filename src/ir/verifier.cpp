@@ -282,6 +282,7 @@ class Verifier {
         require_attribute(0, "the mask of ranks", 0, (1 << function_.options.cluster) - 1);
         return check_tma(3);
       case Opcode::tma_store: return check_tma(2);
+      case Opcode::tma_prefetch_box: return check_coordinates(1);
       case Opcode::load_matrices: return check_matrices(results_[0]);
       case Opcode::store_matrices: check_stored(1); return check_matrices(operand(1));
       case Opcode::wgmma: return check_wgmma();
@@ -294,7 +295,11 @@ class Verifier {
 
   void check_tma(std::size_t first_coordinate) const {
     require_operand(1, pointer_to(operand(0).element, AddressSpace::shared));
-    for (std::size_t i = first_coordinate; i < operation_.operands.size(); ++i) require_operand(i, i32);
+    check_coordinates(first_coordinate);
+  }
+
+  void check_coordinates(std::size_t first) const {
+    for (std::size_t i = first; i < operation_.operands.size(); ++i) require_operand(i, i32);
   }
 
   void check_matrices(Type type) const {

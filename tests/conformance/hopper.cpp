@@ -141,12 +141,19 @@ void matrix_accesses(Probe& p) {
   }
 }
 
+void early_start(Probe& p) {
+  wait_for_previous_kernel(p.b);
+  let_next_kernel_start(p.b);
+  p.expect("a copy", p.load(i32, [](int t, int) { return 3 * t; }), [](int t, int) { return 3 * t; });
+}
+
 }  // namespace
 
 std::vector<Recipe> hopper_recipes() {
   return {{"producer_and_consumers", producer_and_consumers, {.threads = 384}},
           {"named_barriers", named_barriers},
           {"clusters", clusters, {.threads = 64, .cluster = 4}, 8},
+          {"early_start", early_start},
           {"async_copies", async_copies},
           {"matrix_accesses", matrix_accesses, {.threads = 32}}};
 }

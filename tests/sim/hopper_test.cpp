@@ -153,6 +153,13 @@ TEST(SimulatedHopper, AskingForMoreRegistersThanWereGivenBackIsADeadlock) {
   expect_parts(k.fault(), {"deadlock", line, "waiting for registers"});
 }
 
+TEST(SimulatedHopper, AKernelThatStartsEarlyWaitsBeforeItTouchesGlobalMemory) {
+  Bench k = on_hopper({.threads = 64});
+  k.b.when(k.b.wave_id() == 0, [&] { wait_for_previous_kernel(k.b); });
+  const std::string line = LINE_OF(k.b.store(k.memory + k.t, 1));
+  expect_parts(k.fault(), {line, "previous kernel may still be running", "wave 1"});
+}
+
 TEST(SimulatedHopper, APeerMustExistAndStillRun) {
   Bench absent = on_hopper({.threads = 32, .cluster = 2});
   absent.b.load(map_to_rank(absent.b.shared("slot", i32, 1), 2));

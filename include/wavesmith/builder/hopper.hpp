@@ -23,6 +23,14 @@ void named_barrier_arrive(const Builder& b, const Operand& id, int threads);
 /// `setmaxnreg`: a warpgroup gives back registers, or waits for more. Once in a warpgroup.
 void set_registers(const Builder& b, int count, SourceLocation where = here());
 
+// Dependent launch, which hides a kernel's start behind the end of the one before it in the stream.
+
+/// A kernel that has this anywhere may start early, so each wave must pass it before it touches global
+/// memory.
+void wait_for_previous_kernel(const Builder& b, SourceLocation where = here());
+/// Once a thread of every block has called this, or the block has ended, the next kernel may start early.
+void let_next_kernel_start(const Builder& b, SourceLocation where = here());
+
 // mbarriers: u64s in shared memory, whose phase ends when all arrivals and all expected bytes have come.
 
 void mbarrier_init(const Operand& barrier, int arrivals);
@@ -54,8 +62,12 @@ TensorMap tensor_map(const TensorParam& tensor, const std::vector<int>& box, int
 void tma_prefetch(const TensorMap& map, SourceLocation where = here());
 /// Copies the box whose corner is at `coordinates`; what lies outside the tensor reads as zero. `multicast`
 /// has a bit for each rank that gets the box, and the bytes on its barrier, at the same addresses.
+/// `evict_first` keeps data that is read once from pushing the rest out of L2.
 void tma_load(const Operand& shared_to, const TensorMap& map, const std::vector<Operand>& coordinates,
-              const Operand& barrier, int multicast = 0);
+              const Operand& barrier, int multicast = 0, bool evict_first = false);
+/// Brings a box into L2. It changes no result, so it may come before `wait_for_previous_kernel`.
+void tma_prefetch_box(const TensorMap& map, const std::vector<Operand>& coordinates,
+                      SourceLocation where = here());
 /// What lies outside the tensor is dropped, but only in whole 16-byte units along the contiguous axis.
 void tma_store(const Operand& shared_from, const TensorMap& map, const std::vector<Operand>& coordinates);
 void tma_store_commit(const Builder& b, SourceLocation where = here());
@@ -83,6 +95,7 @@ struct WgmmaForm {
   Scalar input = bf16;
   bool a_transposed = false;  ///< M is contiguous, not K.
   bool b_transposed = false;  ///< N is contiguous, not K.
+  bool overwrites = false;    ///< The result is A·B alone, whatever the sums held.
 };
 
 /// Comes before the first wgmma, and after any other write to its registers. Use the values that it returns.

@@ -201,13 +201,27 @@ class HopperLowering : public Lowering {
           inputs);
       return;
     }
+    if (operation.opcode == Opcode::tma_prefetch_box) {
+      const std::size_t rank = inputs.size() - 1;
+      ptx(fmt::format("cp.async.bulk.prefetch.tensor.{}d.L2.global [$0, {}];", rank, register_list(1, rank)),
+          inputs);
+      return;
+    }
     const std::size_t rank = inputs.size() - 3;
-    const bool multicast = operation.attribute(0) != 0;
-    if (multicast) inputs.push_back(ir_.getInt16(operation.attribute(0)));
+    std::string modifiers;
+    std::string further_operands;
+    const auto add = [&](std::string_view modifier, llvm::Value* operand) {
+      modifiers += modifier;
+      further_operands += fmt::format(", ${}", inputs.size());
+      inputs.push_back(operand);
+    };
+    if (operation.attribute(0) != 0) add(".multicast::cluster", ir_.getInt16(operation.attribute(0)));
+    if (operation.attribute<bool>(1))
+      add(".L2::cache_hint",
+          pure_ptx("createpolicy.fractional.L2::evict_first.b64 $0;", {}, ir_.getInt64Ty()));
     ptx(fmt::format("cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes{} [$1], "
                     "[$0, {}], [$2]{};",
-                    rank, multicast ? ".multicast::cluster" : "", register_list(3, rank),
-                    multicast ? fmt::format(", ${}", 3 + rank) : ""),
+                    rank, modifiers, register_list(3, rank), further_operands),
         inputs);
   }
 
@@ -217,10 +231,11 @@ class HopperLowering : public Lowering {
     const bool a_in_registers = type_of(operation, 1) != u64;
     Elements inputs = a_in_registers ? to_words(elements(operation, 1)) : elements(operation, 1);
     const std::size_t first = 2 * sums.size();
-    std::string text = fmt::format(
-        "wgmma.mma_async.sync.aligned.m64n{0}k{1}.f32.{2}.{2} {3}, {4}, ${5}, 1, 1, 1", 2 * sums.size(),
-        32 / byte_size(input), name_of(input), register_list(0, sums.size()),
-        a_in_registers ? register_list(first, 4) : fmt::format("${}", first), first + inputs.size());
+    std::string text =
+        fmt::format("wgmma.mma_async.sync.aligned.m64n{0}k{1}.f32.{2}.{2} {3}, {4}, ${5}, {6}, 1, 1",
+                    2 * sums.size(), 32 / byte_size(input), name_of(input), register_list(0, sums.size()),
+                    a_in_registers ? register_list(first, 4) : fmt::format("${}", first),
+                    first + inputs.size(), operation.attribute<bool>(3) ? 0 : 1);
     inputs.push_back(whole(operation, 2));
     if (!is_fp8(input) && !a_in_registers) text += fmt::format(", {}", operation.attribute(1));
     if (!is_fp8(input)) text += fmt::format(", {}", operation.attribute(2));
@@ -256,6 +271,8 @@ class HopperLowering : public Lowering {
       case Opcode::set_registers:
         return fmt::format("setmaxnreg.{}.sync.aligned.u32 {};",
                            number < function_.entry_registers() ? "dec" : "inc", number);
+      case Opcode::wait_for_previous_kernel: return "griddepcontrol.wait;";
+      case Opcode::let_next_kernel_start: return "griddepcontrol.launch_dependents;";
       case Opcode::fence_async_proxy: return "fence.proxy.async.shared::cta;";
       case Opcode::fence_mbarrier_init: return "fence.mbarrier_init.release.cluster;";
       case Opcode::mbarrier_init: return fmt::format("mbarrier.init.shared::cta.b64 [$0], {};", number);
@@ -310,6 +327,7 @@ class HopperLowering : public Lowering {
       case Opcode::store_matrices: return lower_matrix_access(operation);
       case Opcode::mbarrier_arrive: return lower_mbarrier_arrive(operation);
       case Opcode::tma_load:
+      case Opcode::tma_prefetch_box:
       case Opcode::tma_store: return lower_tma(operation);
       case Opcode::wgmma: return lower_wgmma(operation);
       case Opcode::copy_async: {  // A source size of 0 reads nothing and writes zeros.

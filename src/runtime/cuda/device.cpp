@@ -245,7 +245,10 @@ class CudaDevice : public Backend {
       pointers.reserve(kernel_.function().slots.size());
       for (const ir::ArgumentSlot& slot : kernel_.function().slots)
         pointers.push_back(&arguments[slot.offset]);
-      const cuda::LaunchConfig launch_config = config(grid, stream);
+      cuda::LaunchConfig launch_config = config(grid, stream);
+      constexpr cuda::LaunchAttribute early_start = {cuda::launch_may_start_early, {1}};
+      launch_config.attributes = &early_start;
+      launch_config.attribute_count = starts_early_ ? 1 : 0;
       const InContext scope(context_);
       driver().launch(&launch_config, function_, pointers.data(), nullptr);
     }
@@ -269,6 +272,7 @@ class CudaDevice : public Backend {
     Kernel kernel_;
     std::shared_ptr<void> module_;
     Handle function_ = nullptr;
+    bool starts_early_ = kernel_.function().uses(ir::Opcode::wait_for_previous_kernel);
   };
 
   // Keeps the context alive for as long as the handle.

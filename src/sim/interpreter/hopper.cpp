@@ -14,6 +14,14 @@ bool InterpretedWave::set_registers(int count) {
   return true;
 }
 
+void InterpretedWave::require_previous_kernel_ended() const {
+  if (previous_kernel_may_run_) {
+    fault(
+        "this touches global memory while the previous kernel may still be running.\n  Put "
+        "`wait_for_previous_kernel` before it, in every wave.");
+  }
+}
+
 bool InterpretedWave::wait_on_mbarrier(const Operation& operation) {
   awaited_mbarrier_ = nullptr;
   for_each_lane(lanes_, [&](int lane) {
@@ -44,6 +52,7 @@ TensorCopy InterpretedWave::tensor_copy(const Operation& operation, int lane) {
   for (std::size_t i = first_coordinate; i < operation.operands.size(); ++i) {
     copy.corner.at(i - first_coordinate) = static_cast<int>(operand(operation, i)(lane));
   }
+  require_previous_kernel_ended();
   copy.validate(block_.shared, is_store);
   ++launch_.changes;
   return copy;
@@ -102,6 +111,7 @@ bool InterpretedWave::execute_hopper(const Operation& operation) {
       break;
     }
     case Opcode::set_registers: require_whole_wave(operation); return set_registers(number);
+    case Opcode::wait_for_previous_kernel: previous_kernel_may_run_ = false; break;
     case Opcode::mbarrier_init:
       each_lane([&](int lane) {
         const Registers address = operand(operation, 0);
@@ -139,7 +149,7 @@ bool InterpretedWave::execute_hopper(const Operation& operation) {
     case Opcode::wgmma_fence:
     case Opcode::wgmma_commit:
     case Opcode::wgmma_wait: order_wgmma(operation); break;
-    default: break;  // Fences and prefetches.
+    default: break;  // Fences and hints.
   }
   return true;
 }

@@ -18,10 +18,13 @@ class Interpreter {
   [[nodiscard]] int register_count() const { return register_count_; }
   [[nodiscard]] int first_register(ir::ValueId value) const { return first_register_[value]; }
 
+  [[nodiscard]] bool starts_early() const { return starts_early_; }
+
  private:
   Kernel kernel_;
   std::vector<int> first_register_;
   int register_count_ = 0;
+  bool starts_early_ = function().uses(ir::Opcode::wait_for_previous_kernel);
 };
 
 Place name_global_address(const ir::Function& function, std::span<const std::byte> arguments,

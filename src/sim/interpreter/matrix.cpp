@@ -31,9 +31,9 @@ Matrix gather(const Registers& fragment, int rows, int columns, Layout layout) {
 
 // out = sums + a · b
 template <typename Layout>
-void accumulate(const Matrix& a, const Matrix& b, const Registers& sums, const Registers& out,
-                Layout layout) {
-  Matrix total = gather(sums, a.rows, b.columns, layout);
+void accumulate(const Matrix& a, const Matrix& b, const Registers& sums, const Registers& out, Layout layout,
+                bool overwrites = false) {
+  Matrix total = overwrites ? Matrix(a.rows, b.columns) : gather(sums, a.rows, b.columns, layout);
   multiply_add(a, b, total);
   for_each_element(
       out, [&](int lane, int element) { out(lane, element) = bits_of(total[layout(lane, element)]); });
@@ -123,7 +123,8 @@ void InterpretedWave::execute_wgmma(const Operation& operation) {
                                     : gather(a, 16, 32 / size, [&](int lane, int element) {
                                         return hopper_fragment(4 / size, lane, element);
                                       });
-  accumulate(left, from_shared(2, 0, 2 * sums.type.length), sums, result(operation), hopper_sums);
+  accumulate(left, from_shared(2, 0, 2 * sums.type.length), sums, result(operation), hopper_sums,
+             operation.attribute<bool>(3));
   wgmma_states_[operation.results[0]] = {wgmma_commits_ + 1, true};
 }
 

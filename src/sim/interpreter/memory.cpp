@@ -24,7 +24,10 @@ std::uint64_t updated(AtomicOp update, Scalar type, std::uint64_t old, std::uint
 
 std::byte* InterpretedWave::access(Type pointer, std::uint64_t address, int bytes, int alignment) {
   check_alignment(address, alignment, "this access");
-  if (pointer.space == AddressSpace::global) return launch_.memory.access(address, bytes);
+  if (pointer.space == AddressSpace::global) {
+    require_previous_kernel_ended();
+    return launch_.memory.access(address, bytes);
+  }
   const SharedAddress shared{address};
   return (pointer.space == AddressSpace::shared ? block_ : block_.peer(shared.rank()))
       .shared.access(shared, bytes);

@@ -148,6 +148,7 @@ class InterpretedWave : public Wave {
   // hopper.cpp
   bool execute_hopper(const Operation& operation);
   bool set_registers(int count);
+  void require_previous_kernel_ended() const;
   bool wait_on_mbarrier(const Operation& operation);
   void copy_async(const Operation& operation, int lane);
   TensorCopy tensor_copy(const Operation& operation, int lane);
@@ -192,6 +193,7 @@ class InterpretedWave : public Wave {
   std::vector<Queue<LaneCopy>> copies_;  // By lane.
   std::vector<Queue<TensorStore>> tensor_stores_;
   bool has_set_registers_ = false;
+  bool previous_kernel_may_run_ = program_.starts_early();
 
   std::vector<WgmmaState> wgmma_states_;  // By value, from the first fence on.
   std::deque<WgmmaRead> wgmma_reads_;
