@@ -1,0 +1,82 @@
+// C functions through which bridge.py runs our kernels on PyTorch's memory and streams, so that both sides of
+// a comparison share their inputs and their process. Each gives null, or the message of what went wrong.
+#include <algorithm>
+#include <array>
+#include <list>
+
+#include "wavesmith/kernels/norm.hpp"
+
+namespace ws = wavesmith;
+
+// A tensor with no negative stride. Where one is left out, its rank is 0.
+struct Array {
+  void* data;
+  const char* element;
+  std::int64_t rank;
+  std::array<std::int64_t, 3> extents;
+  std::array<std::int64_t, 3> strides;
+};
+
+// Queues a compiled kernel on arrays like those that it was planned for.
+using Plan = std::function<void(const Array* arrays, const ws::Stream& stream)>;
+
+struct Session {
+  ws::Device device;
+  std::list<Plan> plans;
+
+  [[nodiscard]] std::optional<ws::Tensor> tensor(const Array& array) const {
+    if (array.rank == 0) return std::nullopt;
+    std::int64_t span = 1;
+    for (int axis = 0; axis < array.rank; ++axis)
+      span += (array.extents.at(axis) - 1) * array.strides.at(axis);
+    return ws::Tensor{device.wrap(array.data, ws::scalar_named(array.element), span),
+                      {array.extents.begin(), array.extents.begin() + array.rank},
+                      {array.strides.begin(), array.strides.begin() + array.rank}};
+  }
+
+  [[nodiscard]] ws::Buffer buffer(const Array& array) const {
+    return tensor(array).value_or(ws::Tensor()).buffer;
+  }
+};
+
+namespace {
+
+const char* guarded(const std::function<void()>& work) try {
+  work();
+  return nullptr;
+} catch (const std::exception& error) {
+  thread_local std::string message;
+  message = error.what();
+  return message.c_str();
+}
+
+}  // namespace
+
+extern "C" {
+
+const char* open_session(const char* device, Session** session) {
+  return guarded([&] { *session = new Session{ws::Device::open(device)}; });
+}
+
+void close_session(Session* session) { delete session; }
+
+// The arrays are x, y, the weight, the bias, the residual and the sum.
+const char* plan_norm(Session* session, const Array* arrays, int kind, int threads_per_row, Plan** made) {
+  const auto arguments = [session](const Array* given) {
+    return ws::NormArguments{session->tensor(given[0]).value(), session->tensor(given[1]).value(),
+                             session->buffer(given[2]),         session->buffer(given[3]),
+                             session->tensor(given[4]),         session->tensor(given[5])};
+  };
+  return guarded([&] {
+    const ws::NormPlan plan(session->device, ws::NormSpec::of(static_cast<ws::Norm>(kind), arguments(arrays)),
+                            {threads_per_row});
+    *made = &session->plans.emplace_back(
+        [=](const Array* given, const ws::Stream& stream) { plan.run(arguments(given), stream); });
+  });
+}
+
+const char* run_plan(Session* session, const Array* arrays, const Plan* plan, void* stream) {
+  return guarded([&] { (*plan)(arrays, session->device.wrap_stream(stream)); });
+}
+
+}  // extern "C"

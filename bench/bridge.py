@@ -1,0 +1,69 @@
+"""Our kernels on PyTorch's tensors, through bridge.cpp."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+ELEMENTS = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32", torch.int32: "i32"}
+NORMS = ["rms", "layer", "softmax"]  # In the order of ws::Norm.
+
+Tensors = Sequence["torch.Tensor | None"]
+Plan = Callable[[Tensors], None]
+
+
+class Array(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("element", ctypes.c_char_p),
+        ("rank", ctypes.c_int64),
+        ("extents", ctypes.c_int64 * 3),
+        ("strides", ctypes.c_int64 * 3),
+    )
+
+
+def arrays_of(tensors: Tensors) -> "ctypes.Array[Array]":
+    def array_of(x: torch.Tensor) -> Array:
+        return Array(x.data_ptr(), ELEMENTS[x.dtype].encode(), x.dim(), tuple(x.shape), x.stride())
+
+    return (Array * len(tensors))(*(Array() if x is None else array_of(x) for x in tensors))
+
+
+class Bridge:
+    """On a simulator the tensors are the CPU's, which tries a benchmark out but measures nothing."""
+
+    def __init__(self, build: Path, device: str) -> None:
+        self.is_simulated = device != "cuda"
+        torch.set_default_device("cpu" if self.is_simulated else "cuda")
+        torch.zeros(1)  # PyTorch makes its CUDA context now, and we join it.
+        self.description = f"{device}, a simulator" if self.is_simulated else torch.cuda.get_device_name()
+        self._library = ctypes.CDLL(str(build.resolve() / "bench/libbench_bridge.so"))
+        self._session = ctypes.c_void_p()
+        self._call("open_session", device.encode(), ctypes.byref(self._session))
+
+    def __enter__(self) -> "Bridge":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._library.close_session(self._session)
+
+    def norm(self, kind: str, tensors: Tensors, threads_per_row: int = 0) -> Plan:
+        """The tensors are x, y, the weight, the bias, the residual and the sum."""
+        return self._plan("plan_norm", tensors, NORMS.index(kind), threads_per_row)
+
+    def _plan(self, function: str, tensors: Tensors, *options: int) -> Plan:
+        plan = ctypes.c_void_p()
+        self._call(function, self._session, arrays_of(tensors), *options, ctypes.byref(plan))
+
+        def run(given: Tensors) -> None:
+            stream = ctypes.c_void_p(0 if self.is_simulated else torch.cuda.current_stream().cuda_stream)
+            self._call("run_plan", self._session, arrays_of(given), plan, stream)
+
+        return run
+
+    def _call(self, name: str, *arguments: object) -> None:
+        function = getattr(self._library, name)
+        function.restype = ctypes.c_char_p
+        if (message := function(*arguments)) is not None:
+            raise RuntimeError(message.decode())

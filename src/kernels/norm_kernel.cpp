@@ -1,0 +1,273 @@
+// RMSNorm, LayerNorm and softmax. They are bound by memory, so a row is read once and kept in registers.
+#include <algorithm>
+#include <bit>
+#include <limits>
+#include <numbers>
+
+#include <fmt/core.h>
+
+#include "kernels/norm_config.hpp"
+#include "wavesmith/builder/builder.hpp"
+#include "wavesmith/builder/math.hpp"
+#include "wavesmith/builder/wave.hpp"
+
+namespace wavesmith {
+namespace {
+
+using kernels::NormConfig;
+using Combine = std::function<Value(Value, Value)>;
+
+constexpr float minus_infinity = -std::numeric_limits<float>::infinity();
+// For the part of a row that is not held, so many loads are issued before the first is used.
+constexpr int vectors_in_flight = 4;
+
+// A vector of a row, in f32. Past the row's end it is zero.
+struct Piece {
+  Value column;
+  Value is_inside;
+  Value x;
+};
+
+// Pairwise, which rounds less than a running sum.
+Value fold(const Value& vector, const Combine& combine) {
+  const int half = vector.type().length / 2;
+  return half == 0 ? vector : fold(combine(slice(vector, 0, half), slice(vector, half, half)), combine);
+}
+
+// One thread's share of one row, and the kernel's parameters.
+class Row {
+ public:
+  Row(const Builder& b, const NormSpec& spec, const NormConfig& config)
+      : b_(b), spec_(spec), config_(config) {
+    const Value block = cast(b.block_id(1), i64) * cast(b.grid_size(0), i64) + cast(b.block_id(0), i64);
+    const Value row =
+        block * (config.threads / config.threads_per_row) + cast(b.thread_id() / config.threads_per_row, i64);
+    const auto start_of_row = [&](const TensorParam& matrix) {
+      return matrix.data + row * matrix.strides[0];
+    };
+
+    const TensorParam x = parameter("x", spec.element, 2);
+    x_ = start_of_row(x);
+    y_ = start_of_row(parameter("y", spec.element, 2));
+    if (spec.adds_residual) residual_ = start_of_row(parameter("residual", spec.element, 2));
+    if (spec.stores_sum) sum_ = start_of_row(parameter("sum", spec.element, 2));
+    if (spec.weight) weight_ = parameter("weight", *spec.weight, 1).data;
+    if (spec.bias) bias_ = parameter("bias", *spec.bias, 1).data;
+
+    // Threads beyond the last row still take part in shuffles and barriers, with a row of no length.
+    length_ = select(row < x.extents[0], cast(x.extents[1], i32), 0);
+    first_column_ = b.thread_id() % config.threads_per_row * spec.vector;
+    held_ = read(first_column_, config.held_vectors);
+    for (const Piece& piece : held_) store_sum(piece);
+  }
+
+  // Combines `term` of every element of the row, for all its threads. `term` gives a vector for each total.
+  [[nodiscard]] std::vector<Value> reduce(std::string_view name, float identity, const Combine& combine,
+                                          const std::vector<std::function<Value(Value)>>& terms) const {
+    Var totals = b_.var(b_.constant(vector_of(f32, static_cast<int>(terms.size())), identity));
+    const auto take = [&](const Piece& piece) {
+      std::vector<Value> parts;
+      for (const auto& term : terms)
+        parts.push_back(select(piece.is_inside, fold(term(piece.x), combine), identity));
+      totals = combine(totals, concat(parts));
+    };
+    std::ranges::for_each(held_, take);
+    reread(take);
+    const Value all = across_threads(name, totals, combine);
+    std::vector<Value> results;
+    for (int i = 0; i < std::ssize(terms); ++i) results.push_back(all[i]);
+    return results;
+  }
+
+  [[nodiscard]] Value length() const { return cast(length_, f32); }
+
+  // Stores y = normalise(x) · weight + bias. Outputs may be inputs, so each piece is stored after its last
+  // read.
+  void write(const std::function<Value(Value)>& normalise) const {
+    const auto store_y = [&](const Piece& piece) {
+      // These come from the first cache. Loading them all ahead would take registers, and so resident blocks.
+      const auto per_column = [&](const Value& start) { return cast(load(start, piece), f32); };
+      Value y = normalise(piece.x);
+      if (spec_.weight && spec_.bias) {
+        y = fma(y, per_column(weight_), per_column(bias_));
+      } else if (spec_.weight) {
+        y = y * per_column(weight_);
+      } else if (spec_.bias) {
+        y = y + per_column(bias_);
+      }
+      b_.store_if(piece.is_inside, y_ + piece.column, cast(y, spec_.element));
+    };
+    std::ranges::for_each(held_, store_y);
+    reread([&](const Piece& piece) {
+      store_y(piece);
+      store_sum(piece);
+    });
+  }
+
+ private:
+  [[nodiscard]] TensorParam parameter(std::string_view name, Scalar element, int rank) const {
+    return b_.tensor_param(name, {.element = element,
+                                  .rank = rank,
+                                  .alignment = std::min(16, spec_.vector * byte_size(element)),
+                                  .extent_multiple = spec_.vector});
+  }
+
+  [[nodiscard]] int columns_per_step() const { return config_.threads_per_row * spec_.vector; }
+
+  [[nodiscard]] Value load(const Value& start, const Piece& piece) const {
+    return b_.load_if(piece.is_inside, start + piece.column, spec_.vector);
+  }
+
+  void store_sum(const Piece& piece) const {
+    if (spec_.stores_sum) b_.store_if(piece.is_inside, sum_ + piece.column, cast(piece.x, spec_.element));
+  }
+
+  // All the loads come before any use, so that they are in flight together.
+  [[nodiscard]] std::vector<Piece> read(const Value& from, int count) const {
+    std::vector<Piece> pieces;
+    std::vector<Value> residuals;
+    for (int i = 0; i < count; ++i) {
+      const Value column = from + i * columns_per_step();
+      Piece& piece = pieces.emplace_back(Piece{column, column < length_});
+      piece.x = load(x_, piece);
+      if (spec_.adds_residual) residuals.push_back(load(residual_, piece));
+    }
+    for (int i = 0; i < count; ++i) {
+      const Value x = cast(pieces[i].x, f32);
+      pieces[i].x = spec_.adds_residual ? cast(cast(x + cast(residuals[i], f32), spec_.element), f32) : x;
+    }
+    return pieces;
+  }
+
+  // Goes along the part of the thread's share that did not fit in registers.
+  void reread(const std::function<void(const Piece&)>& body) const {
+    if (!config_.rereads) return;
+    b_.for_range(first_column_ + config_.held_vectors * columns_per_step(), length_,
+                 vectors_in_flight * columns_per_step(),
+                 [&](Value column) { std::ranges::for_each(read(column, vectors_in_flight), body); });
+  }
+
+  [[nodiscard]] Value across_threads(std::string_view name, Value value, const Combine& combine) const {
+    const auto across_lanes = [&](int lanes) {
+      for (int mask = lanes / 2; mask > 0; mask /= 2) value = combine(value, shuffle_xor(value, mask));
+    };
+    const int wave_size = b_.target().wave_size;
+    across_lanes(std::min(config_.threads_per_row, wave_size));
+    const int waves = config_.threads_per_row / wave_size;
+    if (waves <= 1) return value;
+
+    // Each reduction has an array of its own, so one barrier is enough.
+    const int length = value.type().length;
+    const Value partials = b_.shared(name, f32, config_.threads / wave_size * length);
+    const Value wave = b_.wave_id();
+    b_.store_if(b_.lane_id() == 0, partials + wave * length, value);
+    b_.barrier();
+    value = b_.load(partials + (wave / waves * waves + b_.lane_id() % waves) * length, length);
+    across_lanes(waves);
+    return value;
+  }
+
+  Builder b_;
+  NormSpec spec_;
+  NormConfig config_;
+  Value x_, y_, residual_, sum_, weight_, bias_;
+  Value length_;
+  Value first_column_;
+  std::vector<Piece> held_;
+};
+
+void rms_norm(const Row& row, const Value& epsilon) {
+  const Value squares = row.reduce("squares", 0, std::plus<>(), {[](Value x) { return x * x; }})[0];
+  const Value scale = rsqrt(squares / row.length() + epsilon);
+  row.write([&](Value x) { return x * scale; });
+}
+
+// The variance is taken about the mean, as mean(x²) − mean(x)² cancels when the mean is large. What rounding
+// left wrong in the mean shows as the mean of the deviations, and is taken off too.
+void layer_norm(const Row& row, const Value& epsilon) {
+  const Value mean = row.reduce("sums", 0, std::plus<>(), {std::identity()})[0] / row.length();
+  const auto deviation = [&](Value x) { return x - mean; };
+  const auto square = [&](Value x) { return deviation(x) * deviation(x); };
+  const std::vector<Value> moments = row.reduce("moments", 0, std::plus<>(), {deviation, square});
+  const Value drift = moments[0] / row.length();
+  const Value scale = rsqrt(max(moments[1] / row.length() - drift * drift, 0.0F) + epsilon);
+  row.write([&](Value x) { return (deviation(x) - drift) * scale; });
+}
+
+void softmax(const Row& row, Scalar element) {
+  const auto larger = [](Value a, Value b) { return max(a, b); };
+  const Value largest = row.reduce("maxima", minus_infinity, larger, {std::identity()})[0];
+  const Value shift = select(largest == minus_infinity, 0.0F, largest);
+  const auto power = [&](Value x) {
+    // Rounding the product costs up to 88 ulp of f32, which 16 bits never see, and saves most of `exp`.
+    return element == f32 ? exp(x - shift) : exp2((x - shift) * std::numbers::log2e_v<float>);
+  };
+  const Value total = row.reduce("sums", 0, std::plus<>(), {power})[0];
+  const Value scale = select(total == 0.0F, 0.0F, 1.0F / total);
+  row.write([&](Value x) { return power(x) * scale; });
+}
+
+void check_spec(const NormSpec& spec) {
+  for (const Scalar type : {spec.element, spec.weight.value_or(f32), spec.bias.value_or(f32)}) {
+    if (type != bf16 && type != f16 && type != f32)
+      throw Error(fmt::format("a norm takes bf16, f16 or f32, not {}.", name_of(type)));
+  }
+  if (spec.columns < 0 || spec.columns > kernels::max_norm_columns)
+    throw Error(fmt::format("a row has 0 to {} columns, not {}.", kernels::max_norm_columns, spec.columns));
+  if (!std::has_single_bit<unsigned>(spec.vector) || spec.vector < 1 ||
+      spec.vector > 16 / byte_size(spec.element)) {
+    throw Error(fmt::format("a vector of {} is a power of two up to {} elements, not {}.",
+                            name_of(spec.element), 16 / byte_size(spec.element), spec.vector));
+  }
+  if (spec.kind == Norm::softmax && (spec.weight || spec.bias))
+    throw Error("softmax takes no weight and no bias.\n  To add a mask, pass it as the residual.");
+  if (spec.stores_sum && !spec.adds_residual)
+    throw Error("there is no sum to store without a residual.\n  Pass both, or leave `sum` out.");
+}
+
+}  // namespace
+
+NormConfig kernels::choose_norm_config(const NormSpec& spec, const NormOptions& options) {
+  check_spec(spec);
+  // Hopper gives each of 512 threads 128 registers, which hold 48 elements in f32 and the work on them, or 64
+  // where that work is least. A vector takes a mask too, so fewer of the narrow ones fit.
+  constexpr int most_threads = 512;
+  const int most_elements = spec.vector == 8 && !spec.adds_residual ? 64 : 48;
+  const int most_vectors = std::min(most_elements / spec.vector, 16);
+  const auto vectors = static_cast<unsigned>(std::max<std::int64_t>(1, ceil_div(spec.columns, spec.vector)));
+
+  int per_row = options.threads_per_row;
+  if (per_row == 0) {
+    // Holding 32 leaves room for several blocks, so that one loads while another reduces. Short rows still
+    // get the threads to cover a cache line with each access.
+    const unsigned for_registers = ceil_div(vectors, std::min(most_vectors, 32 / spec.vector));
+    const unsigned for_a_line = std::min<unsigned>(vectors, 128 / (spec.vector * byte_size(spec.element)));
+    per_row = std::min<int>(most_threads, std::bit_ceil(std::max(for_registers, for_a_line)));
+  } else if (per_row < 0 || per_row > most_threads || !std::has_single_bit<unsigned>(per_row)) {
+    throw Error(fmt::format("a row's threads are a power of two up to {}, not {}.", most_threads, per_row));
+  }
+  const auto share = static_cast<int>(ceil_div(vectors, per_row));
+  const bool rereads = share > most_vectors;
+  return {.threads = std::max(per_row, 128),
+          .threads_per_row = per_row,
+          .held_vectors = rereads ? most_vectors / 3 : share,  // The loop needs registers too.
+          .rereads = rereads};
+}
+
+Kernel norm_kernel(const Target& target, const NormSpec& spec, const NormOptions& options) {
+  const NormConfig config = kernels::choose_norm_config(spec, options);
+  const char* name = spec.kind == Norm::rms     ? "rms_norm"
+                     : spec.kind == Norm::layer ? "layer_norm"
+                                                : "softmax";
+  const Builder b(name, target, {.threads = config.threads});
+  const Value epsilon = b.param("epsilon", f32);
+  const Row row(b, spec, config);
+  switch (spec.kind) {
+    case Norm::rms: rms_norm(row, epsilon); break;
+    case Norm::layer: layer_norm(row, epsilon); break;
+    case Norm::softmax: softmax(row, spec.element); break;
+  }
+  return b.finish();
+}
+
+}  // namespace wavesmith
