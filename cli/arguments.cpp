@@ -33,7 +33,8 @@ CLI::Option* add_shape(CLI::App& app, Text name, Text help, const std::function<
 }
 
 void add_device(CLI::App& app, DeviceChoice& device) {
-  app.add_option("--device", device.name, "auto (default), cuda[:N], sim:gfx942, sim:gfx950 or sim:sm_90a")
+  app.add_option("--device", device.name,
+                 "auto (default), cuda[:N], hip[:N], sim:gfx942|gfx950|sm_90a or emu:gfx942|gfx950")
       ->type_name("NAME");
   add_text(app, "--seed", "N", "On a simulator, picks the order of blocks and waves", [&](Text text) {
     device.seed = option_count("--seed", text, std::numeric_limits<std::int64_t>::max());
@@ -104,9 +105,24 @@ void describe(CLI::App& app, CompileRequest& request) {
            [&](Text path) { request.output_path = path; });
   add_choice(app, "--emit", {"ir", "llvm", "asm", "binary"}, "What to save (default binary)",
              [&](Text form) { request.emit = form; });
+  app.add_flag("--no-cache", request.no_cache, "Neither read nor write the compile cache");
   add_layout(app, request.formats);
   add_types(app, request.formats);
   add_settings(app, request.options);
+}
+
+void describe(CLI::App& app, RunRequest& request) {
+  app.add_option("file", request.path, "A code object for gfx942 or gfx950")->type_name("FILE")->required();
+  app.add_option("--kernel", request.kernel, "Which of its kernels")->type_name("NAME")->required();
+  app.add_option("--grid", request.grid, "In blocks")->type_name("X[,Y[,Z]]")->required();
+  app.add_option("--block", request.block, "In threads")->type_name("X[,Y[,Z]]")->required();
+  add_text(app, "--shared", "BYTES", "Shared memory beyond what the kernel declares",
+           [&](Text text) { request.shared_bytes = option_count("--shared", text); });
+  app.add_option("--arg", request.arguments,
+                 "Once for each parameter: in:FILE.npy, inout:FILE.npy, i32:V, i64:V, f32:V or null")
+      ->type_name("ARGUMENT")
+      ->allow_extra_args(false);
+  add_device(app, request.device);
 }
 
 void describe(CLI::App& app, BenchRequest& request) {
@@ -175,16 +191,19 @@ std::optional<Invocation> parse_arguments(int count, const char* const* words) {
   CLI::App* gemm = add_command(app, "gemm", "Multiply two matrices: C = A B");
   CLI::App* compile = add_command(app, "compile", "Compile a kernel, and report what it takes of the chip");
   CLI::App* compile_gemm = add_command(*compile, "gemm", "Compile a matrix product");
+  CLI::App* run = add_command(app, "run", "Launch a kernel of any AMD code object");
   CLI::App* bench = add_command(app, "bench", "Time a kernel beside the vendor's library");
-  CLI::App* bench_gemm = add_command(*bench, "gemm", "Time matrix products beside cuBLASLt");
+  CLI::App* bench_gemm = add_command(*bench, "gemm", "Time matrix products beside cuBLASLt or hipBLASLt");
   CLI::App* layout = add_command(app, "layout", "Draw a shared tile or an operand, with its lanes and banks");
 
   GemmRequest gemm_request;
   CompileRequest compile_request;
+  RunRequest run_request;
   BenchRequest bench_request;
   LayoutRequest layout_request;
   describe(*gemm, gemm_request);
   describe(*compile_gemm, compile_request);
+  describe(*run, run_request);
   describe(*bench_gemm, bench_request);
   describe(*layout, layout_request);
 
@@ -199,10 +218,11 @@ std::optional<Invocation> parse_arguments(int count, const char* const* words) {
   if (devices->parsed()) return Invocation{DevicesRequest(), json};
   if (gemm->parsed()) return Invocation{gemm_request, json};
   if (compile_gemm->parsed()) return Invocation{compile_request, json};
+  if (run->parsed()) return Invocation{run_request, json};
   if (bench_gemm->parsed()) return Invocation{bench_request, json};
   if (layout->parsed()) return Invocation{layout_request, json};
   refuse(
-      "a command is needed: devices, gemm, compile gemm, bench gemm or layout.\n  Add --help to see the "
+      "a command is needed: devices, gemm, compile gemm, run, bench gemm or layout.\n  Add --help to see the "
       "usage.");
 }
 

@@ -12,7 +12,9 @@ struct CheckResult {
   [[nodiscard]] bool passed() const { return findings.empty(); }
 };
 
-// Runs one product on a device whose checker is on, and prints any findings.
+// Runs `launch` on a device whose checker is on, and prints any findings. The profile is that of one kernel.
+CheckResult run_checked(const Device& device, const std::string& kernel, const std::function<void()>& launch,
+                        bool with_profile);
 CheckResult run_checked(const Device& device, const GemmPlan& plan, const GemmArguments& arguments,
                         bool with_profile);
 

@@ -69,12 +69,33 @@ struct CompileRequest {
   std::optional<std::string> output_path;
   Formats formats;
   GemmOptions options;
+  bool no_cache = false;
 };
 
 struct CompileResult {
   CompileRequest request;
   CompiledKernel compiled;
   std::size_t emitted_bytes = 0;
+};
+
+struct RunRequest {
+  DeviceChoice device;
+  std::string path;
+  std::string kernel;
+  std::string grid;
+  std::string block;
+  std::int64_t shared_bytes = 0;
+  std::vector<std::string> arguments;
+};
+
+struct RunResult {
+  std::string device;
+  std::string kernel;
+  BinaryLaunchOptions launch;
+  std::optional<CheckResult> check;
+  std::vector<std::string> output_paths;
+
+  [[nodiscard]] bool failed() const { return check && !check->passed(); }
 };
 
 struct BenchRequest {
@@ -149,12 +170,14 @@ struct LayoutResult {
   std::optional<std::string> output_path;
 };
 
-using Request = std::variant<DevicesRequest, GemmRequest, CompileRequest, BenchRequest, LayoutRequest>;
-using Result = std::variant<DevicesResult, GemmResult, CompileResult, BenchResult, LayoutResult>;
+using Request =
+    std::variant<DevicesRequest, GemmRequest, CompileRequest, RunRequest, BenchRequest, LayoutRequest>;
+using Result = std::variant<DevicesResult, GemmResult, CompileResult, RunResult, BenchResult, LayoutResult>;
 
 DevicesResult run(const DevicesRequest& request);
 GemmResult run(const GemmRequest& request);
 CompileResult run(const CompileRequest& request);
+RunResult run(const RunRequest& request);
 BenchResult run(const BenchRequest& request);
 LayoutResult run(const LayoutRequest& request);
 

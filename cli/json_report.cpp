@@ -57,8 +57,10 @@ Json json_of(const Verification& check) {
 
 Json json_of(const Finding& finding) {
   Json events = Json::array();
-  for (const auto& [where, what] : finding.events)
+  for (const auto& [where, what, instruction] : finding.events) {
     events.push_back({{"file", file_name(where)}, {"line", where.line}, {"what", what}});
+    if (!instruction.empty()) events.back()["instruction"] = instruction;
+  }
   return {{"kind", name_of(finding.kind)}, {"kernel", finding.kernel}, {"summary", finding.summary},
           {"buffer", finding.buffer},      {"events", events},         {"missing", finding.missing},
           {"text", finding.to_string()}};
@@ -129,6 +131,17 @@ Json json_of(const CompileResult& result) {
           {"emit", request.emit},
           {"output", or_null(request.output_path)},
           {"output_bytes", result.emitted_bytes}};
+}
+
+Json json_of(const RunResult& result) {
+  const auto sizes = [](const Grid& grid) { return std::array{grid.x, grid.y, grid.z}; };
+  return {{"device", result.device},
+          {"kernel", result.kernel},
+          {"grid", sizes(result.launch.blocks)},
+          {"block", sizes(result.launch.threads)},
+          {"shared_bytes", result.launch.shared_bytes},
+          {"check", result.check ? json_of(*result.check) : Json()},
+          {"outputs", result.output_paths}};
 }
 
 Json speed_json(const Shape& shape, double seconds) {

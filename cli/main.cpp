@@ -20,10 +20,11 @@ int run_command(int count, const char* const* words) {
 
   fmt::print("{}", invocation->json ? json_report(result) : text_report(result));
   if (std::fflush(stdout) != 0) refuse("cannot write the result to standard output.");
-  const auto* product = std::get_if<GemmResult>(&result);
-  const auto* bench = std::get_if<BenchResult>(&result);
-  const bool failed = (product != nullptr && product->failed()) || (bench != nullptr && bench->failed());
-  return failed ? status_failed_check : status_done;
+  const auto failed = [](const auto& held) {
+    if constexpr (requires { held.failed(); }) return held.failed();
+    return false;
+  };
+  return std::visit(failed, result) ? status_failed_check : status_done;
 }
 
 int complain(const char* message, int status) {

@@ -121,6 +121,15 @@ std::string text_of(const CompileResult& result) {
   return table_text(table, "<<");
 }
 
+std::string text_of(const RunResult& result) {
+  const auto sizes = [](const Grid& grid) { return fmt::format("{}x{}x{}", grid.x, grid.y, grid.z); };
+  std::string text = fmt::format("{} on {}: {} blocks of {} threads\n", result.kernel, result.device,
+                                 sizes(result.launch.blocks), sizes(result.launch.threads));
+  if (result.check) text += text_of(*result.check);
+  for (const std::string& path : result.output_paths) text += fmt::format("saved {}\n", path);
+  return text;
+}
+
 std::string ratio_text(std::optional<double> ratio) { return ratio ? fmt::format("{:.3f}", *ratio) : "-"; }
 
 std::string teraflops_text(double teraflops) {

@@ -64,20 +64,30 @@ void OutputFile::replace(std::initializer_list<std::span<const std::byte>> parts
     if (!write_all(stream.get(), parts)) cannot("write", path_);
     return;
   }
-  const fs::path draft =
+  draft(parts).commit();
+}
+
+OutputFile::Draft OutputFile::draft(std::initializer_list<std::span<const std::byte>> parts) const {
+  const fs::path aside =
       destination_.parent_path() / fmt::format(".wavesmith-{:08x}", std::random_device()());
-  const std::unique_ptr<std::FILE, CloseFile> file(std::fopen(draft.c_str(), "wbx"));
+  const std::unique_ptr<std::FILE, CloseFile> file(std::fopen(aside.c_str(), "wbx"));
   if (!file) cannot("write", path_);
+  Draft written(*this, aside);
   std::error_code ignored;
   if (const fs::file_status old = fs::status(destination_, ignored); fs::exists(old))
-    fs::permissions(draft, old.permissions(), ignored);
-  if (write_all(file.get(), parts) && fsync(fileno(file.get())) == 0 &&
-      std::rename(draft.c_str(), destination_.c_str()) == 0) {
-    return;
-  }
-  const int error = errno;
-  fs::remove(draft, ignored);
-  cannot("write", path_, error);
+    fs::permissions(aside, old.permissions(), ignored);
+  if (!write_all(file.get(), parts) || fsync(fileno(file.get())) != 0) cannot("write", path_);
+  return written;
+}
+
+OutputFile::Draft::~Draft() {
+  std::error_code ignored;
+  if (!path_.empty()) fs::remove(path_, ignored);
+}
+
+void OutputFile::Draft::commit() {
+  if (std::rename(path_.c_str(), file_.destination_.c_str()) != 0) cannot("write", file_.path_);
+  path_.clear();
 }
 
 }  // namespace wavesmith::cli

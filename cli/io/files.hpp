@@ -7,6 +7,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 
 namespace wavesmith::cli {
 
@@ -32,10 +33,26 @@ class InputFile {
 // until `replace`.
 class OutputFile {
  public:
+  // New content that is written aside. It is dropped unless it is committed.
+  class Draft {
+   public:
+    Draft(const OutputFile& file, std::filesystem::path path) : file_(file), path_(std::move(path)) {}
+    Draft(Draft&& other) noexcept : file_(other.file_), path_(std::exchange(other.path_, {})) {}
+    ~Draft();
+
+    void commit();
+
+   private:
+    const OutputFile& file_;
+    std::filesystem::path path_;
+  };
+
   explicit OutputFile(std::string path);
 
   // The file holds either what it held before, or all the parts.
   void replace(std::initializer_list<std::span<const std::byte>> parts) const;
+  // The first half of `replace`, for ordinary files that must change together.
+  [[nodiscard]] Draft draft(std::initializer_list<std::span<const std::byte>> parts) const;
 
  private:
   std::string path_;

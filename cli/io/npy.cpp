@@ -31,6 +31,45 @@ std::string read_header_part(InputFile& file, std::size_t count) {
   return part;
 }
 
+// What comes before the dictionary, and the dictionary.
+std::pair<std::string, std::string> read_header_parts(InputFile& file) {
+  const std::string start = file.read(magic.size());
+  if (start.empty()) refuse("\"{}\" is empty, so it is not a .npy file.", file.path());
+  if (start.starts_with("PK"))
+    refuse("\"{}\" is a zip archive such as .npz, not a .npy file.\n  Save each array with numpy.save.",
+           file.path());
+  if (!magic.starts_with(start))
+    refuse("\"{}\" is not a .npy file.\n  Save the array with numpy.save.", file.path());
+
+  const std::string version = read_header_part(file, 2);
+  const int major = static_cast<unsigned char>(version[0]);
+  const int minor = static_cast<unsigned char>(version[1]);
+  if (major < 1 || major > 3 || minor != 0)
+    refuse("\"{}\" has .npy version {}.{}; versions 1.0, 2.0 and 3.0 are supported.", file.path(), major,
+           minor);
+
+  constexpr std::uint64_t longest_header = 1 << 20;
+  const std::string length_bytes = read_header_part(file, major == 1 ? 2 : 4);
+  const std::uint64_t length = bits_in(length_bytes, false);
+  if (length > longest_header)
+    refuse("\"{}\" claims a header of {} bytes, and the limit is {}.", file.path(), length, longest_header);
+  return {start + version + length_bytes, read_header_part(file, length)};
+}
+
+// `array` names what takes those bytes.
+std::string read_data(InputFile& file, std::size_t bytes, std::string_view array) {
+  std::string data = file.read(bytes);
+  if (data.size() < bytes) {
+    refuse("\"{}\" is truncated: {} takes {} bytes, and only {} follow the header.", file.path(), array,
+           bytes, data.size());
+  }
+  if (!file.read(1).empty()) {
+    refuse("\"{}\" is too long: it goes on after the {} bytes that {} takes.\n  Save one array a file.",
+           file.path(), bytes, array);
+  }
+  return data;
+}
+
 }  // namespace
 
 std::vector<std::int64_t> NpyHeader::strides() const {
@@ -65,42 +104,20 @@ double NpyArray::value(std::int64_t position) const {
 }
 
 NpyHeader read_npy_header(InputFile& file) {
-  const std::string start = file.read(magic.size());
-  if (start.empty()) refuse("\"{}\" is empty, so it is not a .npy file.", file.path());
-  if (start.starts_with("PK"))
-    refuse("\"{}\" is a zip archive such as .npz, not a .npy file.\n  Save each array with numpy.save.",
-           file.path());
-  if (!magic.starts_with(start))
-    refuse("\"{}\" is not a .npy file.\n  Save the array with numpy.save.", file.path());
-
-  const std::string version = read_header_part(file, 2);
-  const int major = static_cast<unsigned char>(version[0]);
-  const int minor = static_cast<unsigned char>(version[1]);
-  if (major < 1 || major > 3 || minor != 0)
-    refuse("\"{}\" has .npy version {}.{}; versions 1.0, 2.0 and 3.0 are supported.", file.path(), major,
-           minor);
-
-  constexpr std::uint64_t longest_header = 1 << 20;
-  const std::uint64_t length = bits_in(read_header_part(file, major == 1 ? 2 : 4), false);
-  if (length > longest_header)
-    refuse("\"{}\" claims a header of {} bytes, and the limit is {}.", file.path(), length, longest_header);
-  return parse_npy_dictionary(read_header_part(file, length), file.path());
+  return parse_npy_dictionary(read_header_parts(file).second, file.path());
 }
 
 NpyArray read_npy_data(InputFile& file, const NpyHeader& header) {
-  const std::size_t bytes = element_count(header.extents) * byte_size(header.element);
-  NpyArray array = {header, file.read(bytes)};
-  if (array.data.size() < bytes) {
-    refuse("\"{}\" is truncated: shape {} of {} takes {} bytes, and only {} follow the header.", file.path(),
-           tuple_text(header.extents), name_of(header.element), bytes, array.data.size());
-  }
-  if (!file.read(1).empty()) {
-    refuse(
-        "\"{}\" is too long: it goes on after the {} bytes that shape {} of {} takes.\n  Save one array a "
-        "file.",
-        file.path(), bytes, tuple_text(header.extents), name_of(header.element));
-  }
-  return array;
+  return {header,
+          read_data(file, element_count(header.extents) * byte_size(header.element),
+                    fmt::format("shape {} of {}", tuple_text(header.extents), name_of(header.element)))};
+}
+
+RawNpyArray read_raw_npy(InputFile& file) {
+  const auto [preamble, dictionary] = read_header_parts(file);
+  const std::int64_t bytes = npy_data_bytes(dictionary, file.path());
+  require_host_memory(2 * static_cast<double>(bytes), fmt::format("\"{}\"", file.path()));
+  return {preamble + dictionary, read_data(file, bytes, "its array")};
 }
 
 void write_npy(const OutputFile& file, Scalar element, const std::vector<std::int64_t>& extents,

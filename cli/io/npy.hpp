@@ -37,11 +37,21 @@ struct NpyArray {
 NpyHeader read_npy_header(InputFile& file);
 NpyArray read_npy_data(InputFile& file, const NpyHeader& header);
 
+// A file of any dtype that has a fixed size, as it is.
+struct RawNpyArray {
+  std::string header;  // All that comes before the data.
+  std::string data;
+};
+
+RawNpyArray read_raw_npy(InputFile& file);
+
 // `data` is f16 or f32, in C order.
 void write_npy(const OutputFile& file, Scalar element, const std::vector<std::int64_t>& extents,
                std::span<const std::byte> data);
 
 // The header's text, which is a Python dictionary. `path` is for messages.
 NpyHeader parse_npy_dictionary(std::string_view text, const std::string& path);
+// The bytes of data that it announces, whatever the dtype.
+std::int64_t npy_data_bytes(std::string_view text, const std::string& path);
 
 }  // namespace wavesmith::cli

@@ -29,6 +29,13 @@ class DictionaryParser {
     return header_;
   }
 
+  std::int64_t parse_data_bytes() {
+    item_bytes_ = 0;
+    std::vector<std::int64_t> factors = parse().extents;
+    factors.push_back(*item_bytes_);
+    return element_count(factors);
+  }
+
  private:
   [[noreturn]] void damaged(std::string_view wanted) const {
     refuse("\"{}\" has a damaged .npy header: expected {}.", path_, wanted);
@@ -78,25 +85,58 @@ class DictionaryParser {
   }
 
   void entry(std::string_view key) {
-    if (key == "descr") {
+    if (key == "descr" && item_bytes_) {
+      item_bytes_ = read_item_bytes(0);
+    } else if (key == "descr") {
       if (accept("[")) unsupported("structured");
       read_dtype(quoted());
     } else if (key == "fortran_order") {
       header_.fortran_order = accept("True");
       if (!header_.fortran_order && !accept("False")) damaged("True or False");
     } else if (key == "shape") {
-      expect("(");
-      items_until(")", [&] { read_extent(); });
+      header_.extents = read_shape();
     } else {
       damaged("only the keys descr, fortran_order and shape");
     }
   }
 
-  void read_extent() {
-    const auto extent = parse_count(take(rest_.find_first_not_of("0123456789")));
-    if (!extent) damaged("a shape of whole numbers from 0 to 2^63 - 1");
-    accept("L");  // Python 2 wrote this after long integers.
-    header_.extents.push_back(*extent);
+  std::vector<std::int64_t> read_shape() {
+    std::vector<std::int64_t> extents;
+    expect("(");
+    items_until(")", [&] {
+      const auto extent = parse_count(take(rest_.find_first_not_of("0123456789")));
+      if (!extent) damaged("a shape of whole numbers from 0 to 2^63 - 1");
+      accept("L");  // Python 2 wrote this after long integers.
+      extents.push_back(*extent);
+    });
+    return extents;
+  }
+
+  // A dtype is a code such as '<f4', or a list of fields such as ('name', dtype) or ('name', dtype, (2, 3)).
+  std::int64_t read_item_bytes(int depth) {
+    constexpr int deepest = 32;
+    if (depth > deepest) damaged("fields within at most 32 others");
+    if (!accept("[")) return bytes_of_code(quoted());
+    std::int64_t total = 0;
+    items_until("]", [&] {
+      expect("(");
+      accept("(") ? items_until(")", [&] { quoted(); }) : void(quoted());  // A name may come with a title.
+      expect(",");
+      const std::int64_t bytes = read_item_bytes(depth + 1);
+      std::vector<std::int64_t> factors = accept(",") ? read_shape() : std::vector<std::int64_t>();
+      factors.push_back(bytes);
+      total = element_count(std::array{total + element_count(factors)});
+      expect(")");
+    });
+    return total;
+  }
+
+  [[nodiscard]] std::int64_t bytes_of_code(std::string_view descr) const {
+    std::string_view code = descr.substr(descr.find_first_of("<>|=") == 0 ? 1 : 0);
+    code = code.substr(0, code.find('['));  // A time's unit.
+    const auto size = code.empty() || code[0] == 'O' ? std::nullopt : parse_count(code.substr(1));
+    if (!size) refuse("\"{}\" has the dtype '{}', whose items are not plain bytes.", path_, descr);
+    return element_count(std::array<std::int64_t, 2>{*size, code[0] == 'U' ? 4 : 1});
   }
 
   void read_dtype(std::string_view descr) {
@@ -137,12 +177,17 @@ class DictionaryParser {
   std::string_view rest_;
   std::string_view path_;
   NpyHeader header_;
+  std::optional<std::int64_t> item_bytes_;  // Set if any dtype will do.
 };
 
 }  // namespace
 
 NpyHeader parse_npy_dictionary(std::string_view text, const std::string& path) {
   return DictionaryParser(text, path).parse();
+}
+
+std::int64_t npy_data_bytes(std::string_view text, const std::string& path) {
+  return DictionaryParser(text, path).parse_data_bytes();
 }
 
 }  // namespace wavesmith::cli

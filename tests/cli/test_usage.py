@@ -10,6 +10,7 @@ import pytest
         ("devices", "--json"),
         ("gemm", "--verify"),
         ("compile gemm", "--emit"),
+        ("run", "--kernel"),
         ("bench gemm", "--shapes"),
         ("layout", "--instruction"),
     ],

@@ -1,0 +1,155 @@
+// Launches a kernel of anybody's code object.
+#include <algorithm>
+#include <charconv>
+
+#include "commands.hpp"
+#include "io/npy.hpp"
+#include "messages.hpp"
+
+namespace wavesmith::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+Grid parse_grid(std::string_view option, const std::string& text) {
+  std::string crossed = text;
+  std::ranges::replace(crossed, ',', 'x');
+  std::vector<std::int64_t> sizes = parse_extents(crossed);
+  if (sizes.empty() || sizes.size() > 3)
+    refuse("{} takes one to three whole numbers, as in 64 or 8,4,1, not \"{}\".", option, text);
+  sizes.resize(3, 1);
+  return {sizes[0], sizes[1], sizes[2]};
+}
+
+template <typename T>
+T parse_number(const std::string& word) {
+  std::string_view text = std::string_view(word).substr(word.find(':') + 1);
+  if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
+  T number{};
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+  if (error != std::errc() || end != text.end()) {
+    refuse("--arg {}: \"{}\" is not a decimal number that {} can hold.", word, text, name_of(scalar_of<T>()));
+  }
+  return number;
+}
+
+std::string read_code_object(const std::string& path) {
+  constexpr std::size_t most_bytes = 256 << 20;
+  std::string bytes = InputFile(path).read(most_bytes + 1);
+  if (bytes.size() > most_bytes) refuse("\"{}\" is larger than a code object may be, 256 MiB.", path);
+  return bytes;
+}
+
+// A simulator cannot run machine code, and neither can another chip, so here `auto` goes by the file.
+// Whatever is wrong with the file, loading it will say.
+Device open_device_for(std::string_view code_object, DeviceChoice choice) {
+  if (choice.name != "auto") return open_device(choice);
+  constexpr std::size_t machine_byte = 48;  // The first of ELF's `e_flags`.
+  constexpr char machine_gfx942 = 0x4C;
+  const bool is_gfx942 = code_object.size() > machine_byte && code_object[machine_byte] == machine_gfx942;
+  const Target& target = Target::named(is_gfx942 ? "gfx942" : "gfx950");
+  choice.name = fmt::format("emu:{}", target.name);
+  if (!choice.check && !choice.seed && !choice.resident) {
+    const std::vector<DeviceInfo> devices = Device::list();
+    const auto gpu = std::ranges::find_if(devices, [&](const DeviceInfo& info) {
+      return info.name.starts_with("hip") && info.target == &target;
+    });
+    if (gpu != devices.end()) choice.name = gpu->name;
+  }
+  Device device = open_device(choice);
+  note("--device auto took {} ({}).", device.name(), device.info().description);
+  return device;
+}
+
+// The arguments of a launch, and the files that some of them go back to.
+class Arguments {
+ public:
+  Arguments(const Device& device, const std::vector<std::string>& words) {
+    for (const std::string& word : words) values.push_back(parse(device, word));
+  }
+
+  // No file is replaced until all have been written aside.
+  std::vector<std::string> write_back() {
+    std::vector<OutputFile::Draft> drafts;
+    std::vector<std::string> paths;
+    for (Result& result : results_) {
+      const auto data = std::as_writable_bytes(std::span(result.array.data));
+      result.buffer.read(data);
+      drafts.push_back(result.file.draft({std::as_bytes(std::span(result.array.header)), data}));
+      paths.push_back(result.path);
+    }
+    for (OutputFile::Draft& draft : drafts) draft.commit();
+    return paths;
+  }
+
+  std::vector<BinaryArgument> values;
+
+ private:
+  struct Result {
+    std::string path;
+    OutputFile file;
+    RawNpyArray array;
+    Buffer buffer;
+  };
+
+  BinaryArgument parse(const Device& device, const std::string& word) {
+    if (word == "null") return Buffer();
+    if (word.starts_with("i32:")) return parse_number<std::int32_t>(word);
+    if (word.starts_with("i64:")) return parse_number<std::int64_t>(word);
+    if (word.starts_with("f32:")) return parse_number<float>(word);
+    const bool is_result = word.starts_with("inout:");
+    if (!is_result && !word.starts_with("in:"))
+      refuse("--arg takes in:FILE.npy, inout:FILE.npy, i32:V, i64:V, f32:V or null, not \"{}\".", word);
+
+    const std::string path = word.substr(word.find(':') + 1);
+    if (is_result) check_result(path);
+    InputFile file(path);
+    RawNpyArray array = read_raw_npy(file);
+    const Buffer buffer = device.allocate(u8, std::ssize(array.data));
+    buffer.write(std::as_bytes(std::span(array.data)));
+    if (is_result) results_.push_back({path, OutputFile(path), std::move(array), buffer});
+    return buffer;
+  }
+
+  void check_result(const std::string& path) const {
+    std::error_code ignored;
+    if (fs::is_other(path, ignored)) refuse("\"{}\" is inout, so it must be an ordinary file.", path);
+    for (const Result& earlier : results_) {
+      if (fs::equivalent(earlier.path, path, ignored))
+        refuse("\"{}\" is inout twice, so one result would be lost.\n  Give each its own file.", path);
+    }
+  }
+
+  std::vector<Result> results_;
+};
+
+BinaryProgram load(const Device& device, const std::string& code_object, const RunRequest& request) try {
+  return device.load_binary(std::as_bytes(std::span(code_object)), request.kernel);
+} catch (const Error& error) {
+  refuse("\"{}\": {}", request.path, error.what());
+}
+
+}  // namespace
+
+RunResult run(const RunRequest& request) {
+  const BinaryLaunchOptions launch{.blocks = parse_grid("--grid", request.grid),
+                                   .threads = parse_grid("--block", request.block),
+                                   .shared_bytes = request.shared_bytes};
+  const std::string code_object = read_code_object(request.path);
+  const Device device = open_device_for(code_object, request.device);
+  const BinaryProgram program = load(device, code_object, request);
+  Arguments arguments(device, request.arguments);
+
+  RunResult result{device.name(), program.name(), launch};
+  const auto work = [&] { program.launch(launch, arguments.values); };
+  if (request.device.check) {
+    result.check = run_checked(device, program.name(), work, request.device.profile);
+  } else {
+    work();
+    device.synchronize();
+  }
+  if (!result.failed()) result.output_paths = arguments.write_back();
+  return result;
+}
+
+}  // namespace wavesmith::cli
