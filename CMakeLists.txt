@@ -21,7 +21,8 @@ target_include_directories(wavesmith
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
   PRIVATE src)
 target_link_libraries(wavesmith PRIVATE wavesmith_llvm fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
-target_link_options(wavesmith PRIVATE
+# The compile cache tells one build of the library from another by its build id.
+target_link_options(wavesmith PRIVATE "LINKER:--build-id"
   "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map" "LINKER:--gc-sections" "LINKER:--as-needed")
 set_target_properties(wavesmith PROPERTIES
   CXX_VISIBILITY_PRESET hidden

@@ -10,3 +10,7 @@ target_link_libraries(stream_k_example PRIVATE wavesmith fmt::fmt ${CMAKE_DL_LIB
 add_library(bench_bridge MODULE bridge.cpp)
 wavesmith_compile_options(bench_bridge)
 target_link_libraries(bench_bridge PRIVATE wavesmith)
+find_package(benchmark REQUIRED)
+add_executable(host_costs host_costs.cpp)
+wavesmith_compile_options(host_costs)
+target_link_libraries(host_costs PRIVATE wavesmith benchmark::benchmark)

@@ -3,12 +3,14 @@
 #include "commands.hpp"
 #include "io/files.hpp"
 #include "messages.hpp"
+#include "wavesmith/runtime/compile_cache.hpp"
 
 namespace wavesmith::cli {
 namespace {
 
-CompiledKernel compile_anywhere(const Kernel& kernel, const CompileOptions& options) {
-  CompiledKernel compiled = compile(kernel, options);
+CompiledKernel compile_anywhere(const Kernel& kernel, const CompileOptions& options, bool no_cache) {
+  CompiledKernel compiled =
+      no_cache ? compile(kernel, options) : CompileCache::shared().compile(kernel, options);
   if (!compiled.binary.empty()) return compiled;
   // There is no ptxas, but a CUDA driver has a compiler of its own.
   const Device device = Device::open("auto");
@@ -39,8 +41,8 @@ CompileResult run(const CompileRequest& request) {
   const std::chrono::duration<double, std::milli> building = std::chrono::steady_clock::now() - start;
 
   // Whoever asks for text may be looking for the reason why ptxas degrades the kernel.
-  CompiledKernel compiled =
-      compile_anywhere(kernel, {.keep_llvm_ir = request.emit == "llvm", .allow_degraded = !wants_binary});
+  CompiledKernel compiled = compile_anywhere(
+      kernel, {.keep_llvm_ir = request.emit == "llvm", .allow_degraded = !wants_binary}, request.no_cache);
   compiled.times.insert(compiled.times.begin(), {"build", building.count()});
   if (wants_binary && compiled.binary.empty()) {
     refuse(

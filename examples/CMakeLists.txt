@@ -10,3 +10,6 @@ foreach(source IN LISTS examples)
     add_test(NAME example.${name}.${target} COMMAND ${name} sim:${target})
   endforeach()
 endforeach()
+
+get_directory_property(example_tests TESTS)
+set_property(TEST ${example_tests} APPEND PROPERTY ENVIRONMENT WAVESMITH_CACHE_DIR=${PROJECT_BINARY_DIR}/tests/cache)

@@ -10,6 +10,7 @@
 #include "wavesmith/codegen/compile.hpp"
 #include "wavesmith/kernels/gemm.hpp"
 #include "wavesmith/kernels/norm.hpp"
+#include "wavesmith/runtime/compile_cache.hpp"
 #include "wavesmith/runtime/device.hpp"
 #include "wavesmith/target/banks.hpp"
 #include "wavesmith/tile/mma.hpp"

@@ -195,7 +195,8 @@ void Program::launch(const LaunchOptions& options, std::span<const Argument> arg
   detail::Backend& backend = *loaded_->backend;
   void* stream = options.stream ? RuntimeAccess::handle_on(backend, *options.stream) : nullptr;
 
-  alignas(64) std::array<std::byte, ir::max_argument_bytes> block{};
+  alignas(64) std::array<std::byte, ir::max_argument_bytes> block;
+  std::fill_n(block.begin(), function.argument_bytes(), std::byte{0});
   for (const ir::ArgumentSlot& slot : function.slots) {
     if (slot.field == Field::print_log) {
       write_bits(&block.at(slot.offset), 8, loaded_->print_log->address);

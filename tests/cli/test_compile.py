@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-COMPILE = ["compile", "gemm", "--shape", "512x512x512", "-o", "out"]
+COMPILE = ["compile", "gemm", "--shape", "512x512x512", "--no-cache", "-o", "out"]
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@
 #include "runtime/backend.hpp"
 #include "runtime/cuda/driver.hpp"
 #include "support/fail.hpp"
+#include "wavesmith/runtime/compile_cache.hpp"
 
 namespace wavesmith::detail {
 namespace {
@@ -200,7 +201,7 @@ class CudaDevice : public Backend {
   }
 
   std::unique_ptr<Module> load(const Kernel& kernel, const CompileOptions& options) override {
-    CompiledKernel compiled = wavesmith::compile(kernel, options);
+    CompiledKernel compiled = CompileCache::shared().compile(kernel, options);
     return std::make_unique<CudaModule>(*this, kernel, load_module(compiled, options));
   }
 

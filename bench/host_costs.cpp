@@ -1,0 +1,101 @@
+// What a GEMM costs the host: compiling it, finding it in the cache, and launching its plan.
+#include <chrono>
+#include <filesystem>
+
+#include <benchmark/benchmark.h>
+#include <unistd.h>
+
+#include "wavesmith/wavesmith.hpp"
+
+namespace {
+
+namespace ws = wavesmith;
+
+ws::Kernel large_gemm(const char* target) {
+  return ws::gemm_kernel(ws::Target::named(target),
+                         ws::GemmSpec::dense(4096, 4096, 4096, ws::bf16, ws::bf16));
+}
+
+void build(benchmark::State& state, const char* target) {
+  while (state.KeepRunning()) benchmark::DoNotOptimize(large_gemm(target));
+}
+
+void cold_compile(benchmark::State& state, const char* target) {
+  const ws::Kernel kernel = large_gemm(target);
+  while (state.KeepRunning()) benchmark::DoNotOptimize(ws::compile(kernel));
+}
+
+void hit(benchmark::State& state, const char* target, std::int64_t memory_bytes, const std::string& stage) {
+  const auto folder =
+      std::filesystem::temp_directory_path() / ("wavesmith-bench-" + std::to_string(getpid()));
+  const ws::CompileCache cache({.folder = folder, .memory_bytes = memory_bytes});
+  const ws::Kernel kernel = large_gemm(target);
+  std::ignore = cache.compile(kernel);
+  while (state.KeepRunning()) {
+    if (cache.compile(kernel).times.at(0).stage != stage) state.SkipWithError("it missed");
+  }
+  std::filesystem::remove_all(folder);
+}
+
+void disk_hit(benchmark::State& state, const char* target) { hit(state, target, 0, "disk cache"); }
+void memory_hit(benchmark::State& state, const char* target) { hit(state, target, 64 << 20, "memory cache"); }
+
+// Launches go in bursts that the driver's queue can hold, so that the host never waits for the GPU.
+void time_launches(benchmark::State& state, const ws::Stream& stream, const std::function<void()>& launch) {
+  constexpr int burst = 100;
+  launch();
+  while (state.KeepRunningBatch(burst)) {
+    stream.synchronize();
+    const auto start = std::chrono::steady_clock::now();
+    for (int i = 0; i < burst; ++i) launch();
+    state.SetIterationTime(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  }
+  stream.synchronize();
+}
+
+// The floor under any launch, nearly all of it the driver's.
+void empty_launch(benchmark::State& state) {
+  const auto device = ws::Device::open("auto");
+  if (device.is_simulated()) return state.SkipWithError("there is no GPU");
+  const ws::Program program = device.load(ws::Builder("empty", device.target()).finish());
+  const ws::LaunchOptions options{.stream = device.create_stream()};
+  time_launches(state, *options.stream, [&] { program.launch(options); });
+}
+
+void planned_launch(benchmark::State& state) {
+  const auto device = ws::Device::open("auto");
+  if (device.is_simulated()) return state.SkipWithError("there is no GPU");
+  const ws::Stream stream = device.create_stream();
+  const auto zeros = [&](std::int64_t rows, std::int64_t columns) {
+    const ws::Buffer buffer = device.allocate(ws::bf16, rows * columns);
+    stream.fill(buffer, 0);
+    return ws::Tensor::dense(buffer, {rows, columns});
+  };
+  const auto [m, n, k] = std::array{state.range(0), state.range(1), state.range(2)};
+  const ws::GemmArguments product{zeros(m, k), zeros(n, k).transposed(), zeros(m, n)};
+  const ws::GemmPlan plan(device, ws::GemmSpec::of(product));
+  time_launches(state, stream, [&] { plan.run(product, stream); });
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  for (const auto& [name, function] : {std::pair("build/", &build),
+                                       {"cold_compile/", &cold_compile},
+                                       {"disk_hit/", &disk_hit},
+                                       {"memory_hit/", &memory_hit}}) {
+    for (const char* target : {"gfx950", "sm_90a"}) {
+      benchmark::RegisterBenchmark((std::string(name) + target).c_str(), function, target)
+          ->UseRealTime()
+          ->Unit(benchmark::kMillisecond);
+    }
+  }
+  benchmark::RegisterBenchmark("empty_launch", empty_launch)->UseManualTime()->Iterations(20000);
+  benchmark::RegisterBenchmark("planned_launch", planned_launch)
+      ->Args({1024, 1024, 1024})
+      ->Args({32, 512, 7168})
+      ->UseManualTime()
+      ->Iterations(20000);
+  benchmark::Initialize(&argc, argv);
+  benchmark::RunSpecifiedBenchmarks();
+}
