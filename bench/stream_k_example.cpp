@@ -1,4 +1,4 @@
-// Times the kernel of examples/stream_k_gemm.cpp beside cuBLASLt, at 4096³.
+// Times the kernel of examples/tutorial/07_stream_k.cpp beside cuBLASLt, at 4096³.
 #include <algorithm>
 
 #include <fmt/core.h>
@@ -7,8 +7,8 @@
 #include "bench/workload.hpp"
 
 // The example is one file, so that it reads from top to bottom.
-#define main example_main     // NOLINT(readability-identifier-naming)
-#include "stream_k_gemm.cpp"  // NOLINT(bugprone-suspicious-include)
+#define main example_main            // NOLINT(readability-identifier-naming)
+#include "tutorial/07_stream_k.cpp"  // NOLINT(bugprone-suspicious-include)
 #undef main
 
 int main() try {

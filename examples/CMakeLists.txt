@@ -1,5 +1,5 @@
 # Each example checks its own result, so each is a test too. Given a simulator, it turns the checker on.
-file(GLOB examples CONFIGURE_DEPENDS *.cpp)
+file(GLOB examples CONFIGURE_DEPENDS *.cpp tutorial/*.cpp)
 foreach(source IN LISTS examples)
   cmake_path(GET source STEM name)
   add_executable(${name} ${source})

@@ -3,8 +3,8 @@
 #include "mutation/subjects.hpp"
 
 // An example is one whole program, so this is the way to its kernel.
-#define main stream_k_gemm_main              // NOLINT(readability-identifier-naming)
-#include "../../examples/stream_k_gemm.cpp"  // NOLINT(bugprone-suspicious-include)
+#define main stream_k_gemm_main                     // NOLINT(readability-identifier-naming)
+#include "../../examples/tutorial/07_stream_k.cpp"  // NOLINT(bugprone-suspicious-include)
 #undef main
 
 namespace wavesmith::test {

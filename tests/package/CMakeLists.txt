@@ -1,4 +1,4 @@
-# A user's project. `check` copies it, with examples/saxpy.cpp, to a folder outside the checkout.
+# A user's project. `check` copies it, with the tutorial's first lesson, to a folder outside the checkout.
 cmake_minimum_required(VERSION 3.25)
 project(Consumer LANGUAGES CXX)
 
@@ -10,5 +10,5 @@ else()
   find_package(Wavesmith 0.1 REQUIRED)
 endif()
 
-add_executable(saxpy saxpy.cpp)
+add_executable(saxpy 01_saxpy.cpp)
 target_link_libraries(saxpy PRIVATE Wavesmith::wavesmith)

@@ -1,5 +1,5 @@
-// y = a·x + y: the smallest whole program. It runs on a GPU if there is one, and on the simulator otherwise.
-// Usage: saxpy [DEVICE]
+// Lesson 1: y = a·x + y, the smallest whole program. It runs on a GPU if there is one, and else on a
+// simulator. Like every lesson, it takes the name of a device, such as sim:sm_90a.
 #include <cstdio>
 #include <string>
 #include <vector>
@@ -10,13 +10,16 @@ namespace ws = wavesmith;
 
 namespace {
 
+// This function runs on the host, once. It computes nothing: it records what each thread will do.
 ws::Kernel saxpy(const ws::Target& target) {
   ws::Builder b("saxpy", target, {.threads = 256});
+  // A launch passes these in the same order.
   auto x = b.param("x", ws::pointer_to(ws::f32));
   auto y = b.param("y", ws::pointer_to(ws::f32));
   auto a = b.param("a", ws::f32);
   auto n = b.param("n", ws::i64);
   auto i = b.global_thread_id();
+  // `i < n` is a Value, not a bool, so a C++ `if` cannot take it. `when` records a branch.
   b.when(i < n, [&] { b.store(y + i, a * b.load(x + i) + b.load(y + i)); });
   return b.finish();
 }
@@ -31,6 +34,8 @@ int main(int argc, char** argv) try {
   auto x = device.upload(std::vector<float>(n, 3.0F));
   auto y = device.upload(std::vector<float>(n, 1.0F));
 
+  // `load` compiles it. A launch checks the count and the types of its arguments, and `download` waits for
+  // it.
   auto program = device.load(saxpy(device.target()));
   program.launch({.blocks = ws::ceil_div(n, 256)}, x, y, 2.0F, n);
 

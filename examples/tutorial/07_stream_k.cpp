@@ -1,16 +1,11 @@
-// A pipelined Stream-K GEMM, C = A·Wᵀ, from the five building blocks. One source serves all three targets.
-// Usage: stream_k_gemm [DEVICE [M N K]], with N and K multiples of 8.
-#include <algorithm>
-#include <cstdio>
-#include <random>
-#include <string>
-
-#include <wavesmith/wavesmith.hpp>
-
-namespace ws = wavesmith;
+// Lesson 7: Stream-K. With a block for each tile, as in lesson 5, a few tiles leave most of the chip idle.
+// Here a fixed number of blocks stay resident, and share out the K steps of all the tiles.
+#include "lesson.hpp"
 
 namespace {
 
+// Whole tiles while they fill the chip, and cuts only in the last rounds. Tiles are taken in bands of 16
+// rows, so that those in flight share their operands in L2.
 constexpr ws::SchedulePolicy policy{.split = ws::Split::stream_k_tail, .band = 16};
 
 // As much of K in a step as leaves room for two stages, up to 64.
@@ -21,12 +16,12 @@ ws::MmaShape tile_for(const ws::Target& target) {
 ws::Kernel stream_k_gemm(const ws::Target& target) {
   const ws::MmaShape tile = tile_for(target);
   ws::Builder b("stream_k_gemm", target, {.threads = 256});
-  // Each launch checks these promises. They allow TMA, buffer instructions and 16-byte vectors.
   const ws::TensorFormat rows{
       .element = ws::bf16, .alignment = 16, .extent_multiple = 8, .max_pitch = 1 << 20};
   auto a = b.tensor_param("a", rows);
   auto w = b.tensor_param("w", rows);
   auto c = b.tensor_param("c", rows);
+  // Where the blocks that share a tile meet. The counters start at 0, and the kernel leaves them so.
   auto counters = b.param("counters", ws::pointer_to(ws::i32));
   auto partial_sums = b.param("partial_sums", ws::pointer_to(ws::f32));
 
@@ -40,10 +35,13 @@ ws::Kernel stream_k_gemm(const ws::Target& target) {
                           .steps = ws::ceil_div(a.extents[1], tile.k)};
   ws::TileSchedule schedule(b, grid, policy, {counters, partial_sums});
 
+  // A piece of work is some of the steps of one tile. The main loop is that of lesson 5.
   schedule.for_each([&](const ws::TileWork& work) {
     auto sums = mma.zeros();
     pipeline.run(work.steps, {a_tiles.row(work.row), w_tiles.row(work.column)},
                  [&](const auto& tiles) { mma.accumulate(sums, tiles[0], tiles[1]); });
+    // No block waits. Each leaves its sums, and the last to arrive adds them all in the order of K and runs
+    // this body. So the result is the same in every run, however few blocks are resident.
     schedule.when_complete(work, mma.finish(sums), [&](const ws::RegisterTile& total) {
       ws::store_tile(b, c, {work.row, work.column}, ws::cast(total, ws::bf16));
     });
@@ -51,23 +49,8 @@ ws::Kernel stream_k_gemm(const ws::Target& target) {
   return b.finish();
 }
 
-std::vector<double> small_integers(std::int64_t count, unsigned seed) {
-  std::mt19937 random(seed);
-  std::vector<double> values(count);
-  std::ranges::generate(values, [&] { return static_cast<int>(random() % 5) - 2; });
-  return values;
-}
-
-}  // namespace
-
-int main(int argc, char** argv) try {
-  const auto size = [&](int index, std::int64_t usual) {
-    return argc > index ? std::stol(argv[index]) : usual;
-  };
-  const std::int64_t m = size(2, 200), n = size(3, 264), k = size(4, 328);
-  const std::string name = argc > 1 ? argv[1] : "auto";
-  // With the checker on, a race or any other finding makes the launch throw.
-  auto device = ws::Device::open(name, {.sim = {.check = name.starts_with("sim:")}});
+bool lesson(const ws::Device& device) {
+  const std::int64_t m = 200, n = 264, k = 328;
   auto program = device.load(stream_k_gemm(device.target()));
   const ws::MmaShape tile = tile_for(device.target());
 
@@ -80,17 +63,10 @@ int main(int argc, char** argv) try {
                  device.upload(std::vector<int>(blocks)),
                  device.allocate(ws::f32, policy.partial_sums(blocks, {tile.m, tile.n})));
 
-  // The sums are exact, so each must be the true one, rounded once. Large products are sampled.
-  const std::vector<double> result = c.values();
-  std::int64_t wrong = 0;
-  for (std::int64_t i = 0; i < m * n; i += m * n * k > 1 << 28 ? 1009 : 1) {
-    double sum = 0;
-    for (std::int64_t j = 0; j < k; ++j) sum += a[i / n * k + j] * w[i % n * k + j];
-    wrong += result[i] != ws::decode(ws::bf16, ws::encode(ws::bf16, sum)) ? 1 : 0;
-  }
-  std::printf("%ld×%ld×%ld on %s, in %ld blocks: %ld wrong\n", m, n, k, device.name().c_str(), blocks, wrong);
-  return wrong == 0 ? 0 : 1;
-} catch (const std::exception& error) {
-  std::fprintf(stderr, "%s\n", error.what());
-  return 1;
+  std::printf("%ld blocks share %ld tiles.\n", blocks, tiles);
+  return c.values() == product(a, w, k, ws::bf16);
 }
+
+}  // namespace
+
+int main(int argc, char** argv) { return run_lesson(argc, argv, lesson); }
