@@ -1,5 +1,5 @@
 # It times with the command line's own code, so that its figure has the same method as `wavesmith bench`.
-set(timing_sources bench/cublaslt.cpp bench/device_check.cpp bench/workload.cpp random_fill.cpp shape.cpp)
+set(timing_sources bench/blaslt.cpp bench/device_check.cpp bench/workload.cpp random_fill.cpp shape.cpp)
 list(TRANSFORM timing_sources PREPEND ${PROJECT_SOURCE_DIR}/cli/)
 add_executable(stream_k_example stream_k_example.cpp ${timing_sources})
 wavesmith_compile_options(stream_k_example)

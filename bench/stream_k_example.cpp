@@ -29,7 +29,7 @@ int main() try {
   if (const auto error = ws::cli::DeviceCheck(device, ws::bf16, ws::bf16).find_error(work.first()))
     throw ws::Error(*error);
 
-  const ws::cli::CublasLt baseline(device, stream);
+  const ws::cli::BlasLt baseline(device, stream);
   const std::vector<ws::cli::Multiply> candidates = baseline.candidates(work.first(), "nt");
   const ws::cli::Method method;
   const std::vector<double> search = work.time(candidates, method.search_rounds);

@@ -15,13 +15,13 @@ std::size_t index_of_least(const std::vector<double>& seconds) {
   return std::ranges::min_element(seconds) - seconds.begin();
 }
 
-std::optional<CublasLt> open_baseline(const Device& device, const Stream& stream) {
+std::optional<BlasLt> open_baseline(const Device& device, const Stream& stream) {
   if (device.is_simulated()) {
     note("{} is simulated: there is no baseline, and large shapes take hours.", device.name());
     return std::nullopt;
   }
   try {
-    return CublasLt(device, stream);
+    return BlasLt(device, stream);
   } catch (const Error& error) {
     note("warning: there is no baseline: {}", error.what());
     return std::nullopt;
@@ -108,11 +108,11 @@ class Bench {
     std::vector<Multiply> contenders = baseline_->candidates(work.first(), formats_.layout);
     std::erase_if(contenders, [&](const Multiply& multiply) {
       const auto error = find_error(work, multiply);
-      if (error) note("  warning: passing over a kernel of cuBLASLt: {}.", *error);
+      if (error) note("  warning: passing over a kernel of {}: {}.", baseline_->name(), *error);
       return error.has_value();
     });
     if (!contenders.empty()) return contenders[index_of_least(work.time(contenders, method_.search_rounds))];
-    note("  warning: cuBLASLt has no kernel for this product, so it has no baseline.");
+    note("  warning: {} has no kernel for this product, so it has no baseline.", baseline_->name());
     return std::nullopt;
   }
 
@@ -123,7 +123,7 @@ class Bench {
   Stream stream_;
   RandomFill random_;
   DeviceCheck check_;
-  std::optional<CublasLt> baseline_;
+  std::optional<BlasLt> baseline_;
 };
 
 // Before any time is spent on the rows above it.

@@ -3,7 +3,7 @@
 #include <chrono>
 #include <vector>
 
-#include "bench/cublaslt.hpp"
+#include "bench/blaslt.hpp"
 #include "commands.hpp"
 #include "random_fill.hpp"
 

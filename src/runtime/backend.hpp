@@ -91,6 +91,9 @@ DeviceInfo describe_simulator(const Target& target);
 // With no ordinal: the GPU of the current context, else the first that is supported.
 std::shared_ptr<Backend> open_cuda(std::optional<int> ordinal, const DeviceOptions& options);
 std::vector<DeviceInfo> list_cuda();
+// With no ordinal: the calling thread's current GPU, else the first that is supported.
+std::shared_ptr<Backend> open_hip(std::optional<int> ordinal, const DeviceOptions& options);
+std::vector<DeviceInfo> list_hip();
 
 struct Allocation {
   Allocation(std::shared_ptr<Backend> device, std::uint64_t start, bool is_adopted)

@@ -11,22 +11,42 @@ namespace {
 
 using detail::RuntimeAccess;
 
+struct GpuFamily {
+  std::string_view name;
+  decltype(&detail::list_cuda) list;
+  decltype(&detail::open_cuda) open;
+};
+constexpr std::array<GpuFamily, 2> gpu_families = {
+    {{"cuda", detail::list_cuda, detail::open_cuda}, {"hip", detail::list_hip, detail::open_hip}}};
+
+std::string automatic_choice(const DeviceOptions& options) {
+  for (const GpuFamily& family : gpu_families) {
+    for (const DeviceInfo& gpu : family.list()) {
+      if (gpu.target == nullptr) continue;
+      return options.sim.check ? fmt::format("sim:{}", gpu.target->name) : std::string(family.name);
+    }
+  }
+  return "sim:gfx950";
+}
+
 std::shared_ptr<detail::Backend> open_backend(std::string_view name, const DeviceOptions& options) {
-  if (options.sim.check && name.starts_with("cuda"))
-    fail("the checker runs on a simulated device, not on {}.\n  Use sim:sm_90a.", name);
-  if (name == "auto") {
-    const bool has_gpu =
-        std::ranges::any_of(detail::list_cuda(), [](const DeviceInfo& gpu) { return gpu.target != nullptr; });
-    name = !has_gpu ? "sim:gfx950" : options.sim.check ? "sim:sm_90a" : "cuda";
-  }
-  if (name == "cuda") return detail::open_cuda(std::nullopt, options);
-  if (name.starts_with("sim:")) return detail::open_simulator(Target::named(name.substr(4)), options);
-  if (name.starts_with("cuda:")) {
+  if (name == "auto") return open_backend(automatic_choice(options), options);
+  for (const auto& [family, list, open] : gpu_families) {
+    if (!name.starts_with(family)) continue;
+    const std::string_view rest = name.substr(family.size());
     int ordinal = 0;
-    const auto [end, error] = std::from_chars(name.begin() + 5, name.end(), ordinal);
-    if (error == std::errc() && end == name.end()) return detail::open_cuda(ordinal, options);
+    if (!rest.empty()) {
+      const auto [end, error] = std::from_chars(rest.begin() + 1, rest.end(), ordinal);
+      if (rest[0] != ':' || error != std::errc() || end != rest.end()) break;
+    }
+    if (options.sim.check) {
+      fail("the checker runs on a simulated device, not on {}.\n  Use {}.", name,
+           family == "cuda" ? "sim:sm_90a" : "sim:gfx942, sim:gfx950, emu:gfx942 or emu:gfx950");
+    }
+    return open(rest.empty() ? std::nullopt : std::optional(ordinal), options);
   }
-  fail("\"{}\" is not a device.\n  The devices are auto, cuda, cuda:N, {}.", name,
+  if (name.starts_with("sim:")) return detail::open_simulator(Target::named(name.substr(4)), options);
+  fail("\"{}\" is not a device.\n  The devices are auto, cuda, cuda:N, hip, hip:N, {}.", name,
        joined(Target::all(), [](const Target& target) { return detail::describe_simulator(target).name; }));
 }
 
@@ -52,7 +72,8 @@ Device Device::open(std::string_view name, DeviceOptions options) {
 }
 
 std::vector<DeviceInfo> Device::list() {
-  std::vector<DeviceInfo> devices = detail::list_cuda();
+  std::vector<DeviceInfo> devices;
+  for (const GpuFamily& family : gpu_families) std::ranges::move(family.list(), std::back_inserter(devices));
   for (const Target& target : Target::all()) devices.push_back(detail::describe_simulator(target));
   return devices;
 }

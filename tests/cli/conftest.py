@@ -69,8 +69,9 @@ class CommandLine:
 
 
 @functools.cache
-def has_gpu():
-    return CommandLine(PROGRAM, ROOT).json("devices")["auto"].startswith("cuda")
+def has_gpu(family="cuda"):
+    devices = CommandLine(PROGRAM, ROOT).json("devices")["devices"]
+    return any(device["available"] and device["name"].startswith(family) for device in devices)
 
 
 @pytest.fixture
@@ -106,9 +107,11 @@ def cuda():
     return "cuda"
 
 
-@pytest.fixture(params=[*SIMULATORS, "cuda"])
+@pytest.fixture(params=[*SIMULATORS, "cuda", pytest.param("hip", marks=pytest.mark.hip)])
 def device(request):
-    return request.getfixturevalue("cuda") if request.param == "cuda" else request.param
+    if request.param not in SIMULATORS and not has_gpu(request.param):
+        pytest.skip("no supported GPU")
+    return request.param
 
 
 @pytest.fixture

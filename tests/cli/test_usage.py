@@ -62,7 +62,7 @@ def test_a_malformed_shape(cli, shape):
 def test_a_shape_too_large_for_memory(cli, device, shape):
     message = cli.refusal("gemm", "--shape", shape, "-o", "c.npy", "--device", device)
     # A GPU needs no host memory for the inputs, so there the limit on K comes first.
-    assert ("each 0 to" if device == "cuda" and shape.startswith("1x1x") else "memory") in message
+    assert ("each 0 to" if device in ("cuda", "hip") and shape.startswith("1x1x") else "memory") in message
 
 
 def test_a_kernel_that_the_chip_cannot_run(cli, device):

@@ -2,15 +2,29 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <map>
 
 namespace wavesmith::test {
 
+const Gpu& shared_gpu(const std::string& family) {
+  // First, so that the drivers' exit handlers run after the devices have gone.
+  static const std::vector<DeviceInfo> listed = Device::list();
+  static std::map<std::string, Gpu> gpus;
+  if (gpus.contains(family)) return gpus[family];
+  // Only a GPU that is absent may skip a test: one that is listed and does not open is a failure.
+  for (const DeviceInfo& info : listed) {
+    if (!info.name.starts_with(family)) continue;
+    if (info.target != nullptr) return gpus[family] = {Device::open(family)};
+    gpus[family].why_not = info.description;
+  }
+  return gpus[family];
+}
+
 void OnDevice::SetUp() {
-  if (GetParam() == "cuda") {
-    // Opened once and kept: making a CUDA context takes longer than most tests.
-    static const Device best = Device::open("auto");
-    if (best.is_simulated()) GTEST_SKIP() << "no supported GPU: " << Device::list().front().description;
-    device_ = best;
+  if (GetParam() == "cuda" || GetParam() == "hip") {
+    const Gpu& gpu = shared_gpu(GetParam());
+    if (!gpu.device) GTEST_SKIP() << "no supported GPU: " << gpu.why_not;
+    device_ = gpu.device;
   } else {
     device_ = Device::open(GetParam());
   }

@@ -11,8 +11,8 @@
 
 namespace wavesmith::test {
 
-// A suite whose tests run once on each device that it is instantiated with. Those for "cuda" report as
-// skipped where there is no supported GPU.
+// A suite whose tests run once on each device that it is instantiated with. Those for "cuda" and "hip"
+// report as skipped where there is no such GPU.
 class OnDevice : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override;
@@ -23,6 +23,13 @@ class OnDevice : public testing::TestWithParam<std::string> {
  private:
   std::optional<Device> device_;
 };
+
+// "cuda" or "hip". It is opened once and kept, as that takes longer than most tests.
+struct Gpu {
+  std::optional<Device> device;
+  std::string why_not;
+};
+const Gpu& shared_gpu(const std::string& family);
 
 std::string device_label(const testing::TestParamInfo<std::string>& info);
 
@@ -38,4 +45,4 @@ bool is_long_run();
   INSTANTIATE_TEST_SUITE_P(, suite, testing::Values(__VA_ARGS__), wavesmith::test::device_label)
 #define WAVESMITH_TEST_ON_SIMULATORS(suite) WAVESMITH_TEST_ON(suite, "sim:gfx942", "sim:gfx950", "sim:sm_90a")
 #define WAVESMITH_TEST_EVERYWHERE(suite) \
-  WAVESMITH_TEST_ON(suite, "sim:gfx942", "sim:gfx950", "sim:sm_90a", "cuda")
+  WAVESMITH_TEST_ON(suite, "sim:gfx942", "sim:gfx950", "sim:sm_90a", "cuda", "hip")

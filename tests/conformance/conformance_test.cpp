@@ -64,9 +64,10 @@ INSTANTIATE_TEST_SUITE_P(, Conformance, testing::ValuesIn(all_cases()), [](const
 class GpuConformance : public testing::TestWithParam<Case> {};
 
 TEST_P(GpuConformance, AgreesWithTheSimulator) {
-  // Kept, so that the probes share one context.
-  static const Device best = Device::open("auto");
-  if (best.is_simulated()) GTEST_SKIP() << "no supported GPU: " << Device::list().front().description;
+  const Gpu& gpu = shared_gpu(GetParam().target->is_amd() ? "hip" : "cuda");
+  if (!gpu.device) GTEST_SKIP() << "no supported GPU: " << gpu.why_not;
+  const Device& best = *gpu.device;
+  if (&best.target() != GetParam().target) GTEST_SKIP() << "the GPU is " << best.target().name;
   const Probe probe(GetParam().recipe, best.target());
   // First, so that a kernel which hangs or faults never reaches the chip.
   const Outcome simulated = probe.run(GetParam().simulator());
@@ -74,8 +75,10 @@ TEST_P(GpuConformance, AgreesWithTheSimulator) {
   EXPECT_TRUE(wrong.empty()) << "the GPU's result comes first:\n" << wrong;
 }
 
-INSTANTIATE_TEST_SUITE_P(, GpuConformance, testing::ValuesIn(cases_for(Target::named("sm_90a"))),
-                         [](const auto& info) { return info.param.recipe.name + "_cuda"; });
+INSTANTIATE_TEST_SUITE_P(, GpuConformance, testing::ValuesIn(all_cases()), [](const auto& info) {
+  const Target& target = *info.param.target;
+  return info.param.recipe.name + (target.is_amd() ? fmt::format("_{}_hip", target.name) : "_cuda");
+});
 
 // In a line of IR, the operation's name comes first, or after the results.
 std::set<std::string> operations_in(const Kernel& kernel) {

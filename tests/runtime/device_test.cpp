@@ -29,11 +29,12 @@ TEST(Devices, EveryListedOneOpensOrSaysWhyNot) {
     }
   }
   EXPECT_THAT(names, testing::IsSupersetOf({"sim:gfx942", "sim:gfx950", "sim:sm_90a"}));
-  EXPECT_THAT(Device::open().name(), testing::AnyOf("sim:gfx950", testing::StartsWith("cuda:")));
+  EXPECT_THAT(Device::open().name(),
+              testing::AnyOf("sim:gfx950", testing::StartsWith("cuda:"), testing::StartsWith("hip:")));
 }
 
 TEST(Devices, AnUnknownNameListsTheKnownOnes) {
-  for (const char* name : {"", "gpu", "cuda:", "cuda:0x", "cuda:99999999999"}) {
+  for (const char* name : {"", "gpu", "cuda:", "cuda:0x", "cuda:99999999999", "hip0", "hip:", "hips:0"}) {
     EXPECT_INVALID(Device::open(name), "is not a device", "sim:gfx942");
   }
   EXPECT_INVALID(Device::open("sim:gfx90a"), "gfx942, gfx950");

@@ -3,8 +3,8 @@
 #include <random>
 
 #include "codegen/backend.hpp"
-#include "runtime/backend.hpp"
 #include "runtime/cuda/driver.hpp"
+#include "runtime/gpu/gpu_backend.hpp"
 #include "support/fail.hpp"
 #include "wavesmith/runtime/compile_cache.hpp"
 
@@ -14,24 +14,25 @@ namespace {
 using cuda::driver;
 using cuda::Handle;
 
-// Makes a context current for one call. It also lifts the driver's ban on allocating and loading while some
-// stream is being captured: none of our calls touches a stream but the one that it is given.
+// Makes a context current for one call.
 class InContext {
  public:
-  explicit InContext(Handle context) : pushed_(driver().push_context.unchecked(context) == 0) {
-    driver().exchange_capture_mode.unchecked(&mode_);
+  using Context = Handle;
+
+  explicit InContext(Handle context) {
+    Handle current = nullptr;
+    driver().current_context.unchecked(&current);
+    pushed_ = current != context && driver().push_context.unchecked(context) == 0;
   }
   InContext(const InContext&) = delete;
   InContext& operator=(const InContext&) = delete;
   ~InContext() {
-    driver().exchange_capture_mode.unchecked(&mode_);
     Handle popped = nullptr;
     if (pushed_) driver().pop_context.unchecked(&popped);
   }
 
  private:
   bool pushed_;
-  int mode_ = cuda::capture_mode_relaxed;
 };
 
 int device_at(int ordinal) {
@@ -73,10 +74,10 @@ std::optional<int> current_device() {
   return driver().current_device.unchecked(&device) == 0 ? std::optional(device) : std::nullopt;
 }
 
-class CudaDevice : public Backend {
+class CudaDevice : public gpu::GpuBackend<driver, InContext> {
  public:
   CudaDevice(int device, DeviceInfo description, const DeviceOptions& options)
-      : Backend(options), device_(device), holds_primary_(current_device() != device) {
+      : GpuBackend(options), device_(device), holds_primary_(current_device() != device) {
     info = std::move(description);
     compute_units = attribute(device, cuda::attribute_multiprocessor_count);
     if (holds_primary_) {
@@ -91,108 +92,6 @@ class CudaDevice : public Backend {
   }
 
   [[nodiscard]] const void* context() const override { return context_; }
-
-  std::uint64_t allocate(std::uint64_t bytes) override {
-    const InContext scope(context_);
-    cuda::Address address = 0;
-    const cuda::Result result = bytes == 0 ? 0 : driver().allocate.unchecked(&address, bytes);
-    if (result == cuda::error_out_of_memory) {
-      std::size_t free = 0;
-      std::size_t total = 0;
-      driver().memory_info(&free, &total);
-      fail("out of memory: {} cannot allocate {} bytes; {} of its {} are free.", info.name, bytes, free,
-           total);
-    }
-    if (result != 0) cuda::fail_with(result, "cuMemAlloc");
-    return address;
-  }
-
-  std::uint64_t adopt(void* pointer, std::uint64_t /*bytes*/) override {
-    return reinterpret_cast<std::uintptr_t>(pointer);
-  }
-
-  void release(std::uint64_t address, bool adopted) noexcept override {
-    const InContext scope(context_);
-    if (!adopted && address != 0) driver().free.unchecked(address);
-  }
-
-  void write(std::uint64_t address, std::span<const std::byte> bytes) override {
-    const InContext scope(context_);
-    driver().copy_to_device(address, bytes.data(), bytes.size());
-    // From pageable memory, the call returns once the bytes are staged, and other streams would not wait for
-    // them.
-    driver().synchronize_stream(nullptr);
-  }
-
-  void read(std::uint64_t address, std::span<std::byte> bytes) override {
-    const InContext scope(context_);
-    driver().copy_to_host(bytes.data(), address, bytes.size());
-  }
-
-  void fill(std::uint64_t address, std::uint64_t bytes, std::uint8_t value, void* stream) override {
-    const InContext scope(context_);
-    driver().fill(address, value, bytes, stream);
-  }
-
-  std::shared_ptr<void> create_stream() override {
-    const InContext scope(context_);
-    Handle stream = nullptr;
-    driver().create_stream(&stream, cuda::stream_non_blocking);
-    return owned(stream, [](Handle handle) {
-      // Scratch memory is kept by stream handle, so a handle must not be reused while its work still runs.
-      driver().synchronize_stream.unchecked(handle);
-      driver().destroy_stream.unchecked(handle);
-    });
-  }
-
-  void wait_for_stream(void* stream) override {
-    const InContext scope(context_);
-    driver().synchronize_stream(stream);
-  }
-
-  void wait_for_all() override {
-    const InContext scope(context_);
-    driver().synchronize_context();
-  }
-
-  std::function<void(void*)> capture(void* stream, const std::function<void()>& enqueue) override {
-    const InContext scope(context_);
-    Handle graph = nullptr;
-    driver().begin_capture(stream, cuda::capture_mode_relaxed);
-    try {
-      enqueue();
-    } catch (...) {
-      if (driver().end_capture.unchecked(stream, &graph) == 0) driver().destroy_graph.unchecked(graph);
-      throw;
-    }
-    driver().end_capture(stream, &graph);
-    const auto recorded = owned(graph, [](Handle handle) { driver().destroy_graph.unchecked(handle); });
-    Handle instance = nullptr;
-    driver().instantiate_graph(&instance, graph, 0);
-    return [context = context_, kept = owned(instance, [](Handle handle) {
-                                  driver().destroy_graph_instance.unchecked(handle);
-                                })](void* on) {
-      const InContext replay_scope(context);
-      driver().launch_graph(kept.get(), on);
-    };
-  }
-
-  double time(void* stream, const std::function<void()>& enqueue) override {
-    const InContext scope(context_);
-    std::array<std::shared_ptr<void>, 2> events;
-    for (std::shared_ptr<void>& event : events) {
-      Handle created = nullptr;
-      driver().create_event(&created, 0);
-      event = owned(created, [](Handle handle) { driver().destroy_event.unchecked(handle); });
-    }
-    driver().record_event(events[0].get(), stream);
-    enqueue();
-    driver().record_event(events[1].get(), stream);
-    driver().synchronize_event(events[1].get());
-    float milliseconds = 0;
-    driver().elapsed_milliseconds(&milliseconds, events[0].get(), events[1].get());
-    return milliseconds * 1e-3;
-  }
 
   CompiledKernel compile(const Kernel& kernel, const CompileOptions& options) override {
     CompiledKernel compiled = wavesmith::compile(kernel, options);
@@ -226,7 +125,7 @@ class CudaDevice : public Backend {
    public:
     CudaModule(const CudaDevice& device, Kernel kernel, std::shared_ptr<void> module)
         : context_(device.context_), kernel_(std::move(kernel)), module_(std::move(module)) {
-      const InContext scope(context_);
+      const Scope scope(context_);
       driver().find_function(&function_, module_.get(), kernel_.name().c_str());
       driver().set_function_attribute(function_, cuda::function_max_dynamic_shared_bytes,
                                       kernel_.shared_bytes());
@@ -276,19 +175,11 @@ class CudaDevice : public Backend {
     bool starts_early_ = kernel_.function().uses(ir::Opcode::wait_for_previous_kernel);
   };
 
-  // Keeps the context alive for as long as the handle.
-  std::shared_ptr<void> owned(Handle handle, void (*destroy)(Handle)) {
-    return {handle, [destroy, context = context_, device = shared_from_this()](Handle held) {
-              const InContext scope(context);
-              destroy(held);
-            }};
-  }
-
   // With no cubin, the driver compiles the PTX, and `compiled` gets its log and resources. The driver's
   // linker could give us a cubin too, but it makes relocatable code, in which wgmma is serialised and
   // setmaxnreg dropped.
   std::shared_ptr<void> load_module(CompiledKernel& compiled, const CompileOptions& options) {
-    const InContext scope(context_);
+    const Scope scope(context_);
     const auto unload = [](Handle handle) { driver().unload_module.unchecked(handle); };
     Handle module = nullptr;
     if (!compiled.binary.empty()) {
@@ -318,7 +209,6 @@ class CudaDevice : public Backend {
 
   int device_;
   bool holds_primary_;
-  Handle context_ = nullptr;
 };
 
 }  // namespace
@@ -333,16 +223,11 @@ std::vector<DeviceInfo> list_cuda() {
 
 std::shared_ptr<Backend> open_cuda(std::optional<int> ordinal, const DeviceOptions& options) {
   const std::vector<DeviceInfo> gpus = describe_gpus();
-  const int count = static_cast<int>(gpus.size());
-  int chosen = ordinal.value_or(0);
-  for (int i = count; !ordinal && i-- > 0;) {
-    if (gpus[i].target == nullptr) continue;
-    chosen = i;
-    if (device_at(i) == current_device()) break;
+  std::optional<int> current;
+  for (int i = 0; i < std::ssize(gpus); ++i) {
+    if (device_at(i) == current_device()) current = i;
   }
-  if (chosen < 0 || chosen >= count) fail("there is no cuda:{}; the driver finds {} GPUs.", chosen, count);
-  if (gpus[chosen].target == nullptr)
-    fail("{} cannot be used: {}", gpus[chosen].name, gpus[chosen].description);
+  const int chosen = gpu::choose("cuda", gpus, ordinal, current);
   return std::make_shared<CudaDevice>(device_at(chosen), gpus[chosen], options);
 }
 

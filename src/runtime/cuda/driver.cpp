@@ -24,8 +24,7 @@ void fail_with(Result result, std::string_view call) {
   const char* text = nullptr;
   if (Function<Result, const char**>("cuGetErrorName").unchecked(result, &text) == 0) name = text;
   if (Function<Result, const char**>("cuGetErrorString").unchecked(result, &text) == 0) description = text;
-  // An illegal address, then a timeout, then the range from an assertion to a failed launch.
-  const bool is_fault = result == 700 || result == 702 || result == 710 || (result >= 714 && result <= 719);
+  const bool is_fault = gpu::is_fault(result);
   throw Error(fmt::format("{} gave {} ({}): {}.{}", call, name, result, description,
                           is_fault ? "\n  A kernel has faulted. Run it on sim:sm_90a to find the line." : ""),
               is_fault ? Error::Kind::fault : Error::Kind::invalid);

@@ -5,21 +5,20 @@
 #include <cstdint>
 #include <string_view>
 
+#include "runtime/gpu/driver_function.hpp"
+
 // The part of the CUDA driver's API that we use, declared here so that building needs no toolkit. The names
 // of symbols and the values of constants are those of cuda.h 12.0 and later.
 namespace wavesmith::cuda {
 
-using Result = int;
-using Handle = void*;  // A context, module, function, stream, event or graph.
-using Address = std::uint64_t;
+using gpu::Address;
+using gpu::Handle;
+using gpu::Result;
 
-inline constexpr Result error_out_of_memory = 2;
 inline constexpr int attribute_multiprocessor_count = 16;
 inline constexpr int attribute_capability_major = 75;
 inline constexpr int attribute_capability_minor = 76;
 inline constexpr int function_max_dynamic_shared_bytes = 8;
-inline constexpr unsigned stream_non_blocking = 1;
-inline constexpr int capture_mode_relaxed = 2;
 inline constexpr int jit_info_log = 3;
 inline constexpr int jit_info_log_bytes = 4;
 inline constexpr int jit_error_log = 5;
@@ -45,20 +44,7 @@ void* find_symbol(const char* name);
 [[noreturn]] void fail_with(Result result, std::string_view call);
 
 template <typename... Parameters>
-class Function {
- public:
-  Function(const char* name)
-      : name_(name), address_(reinterpret_cast<Result (*)(Parameters...)>(find_symbol(name))) {}
-
-  void operator()(Parameters... arguments) const {
-    if (const Result result = unchecked(arguments...); result != 0) fail_with(result, name_);
-  }
-  Result unchecked(Parameters... arguments) const { return address_(arguments...); }
-
- private:
-  const char* name_;
-  Result (*address_)(Parameters...);
-};
+using Function = gpu::DriverFunction<find_symbol, fail_with, Parameters...>;
 
 struct Driver {
   Function<unsigned> init = "cuInit";

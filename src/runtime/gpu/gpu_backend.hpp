@@ -1,0 +1,163 @@
+#pragma once
+
+#include "runtime/backend.hpp"
+#include "runtime/gpu/driver_function.hpp"
+#include "support/fail.hpp"
+
+namespace wavesmith::gpu {
+
+// The GPU of that ordinal. With none: the `current` one if it is supported, else the first that is.
+inline int choose(std::string_view family, const std::vector<DeviceInfo>& gpus, std::optional<int> ordinal,
+                  std::optional<int> current) {
+  const int count = static_cast<int>(gpus.size());
+  int chosen = ordinal.value_or(0);
+  for (int i = count; !ordinal && i-- > 0;) {
+    if (gpus[i].target == nullptr) continue;
+    chosen = i;
+    if (i == current) break;
+  }
+  if (chosen < 0 || chosen >= count)
+    fail("there is no {}:{}; the driver finds {} GPUs.", family, chosen, count);
+  if (gpus[chosen].target == nullptr)
+    fail("{} cannot be used: {}", gpus[chosen].name, gpus[chosen].description);
+  return chosen;
+}
+
+// Memory, streams, graphs and events, which HIP has as CUDA does. While a `MakeCurrent` lives, the calling
+// thread's calls of `driver()` go to the GPU of its `Context`.
+template <auto driver, typename MakeCurrent>
+class GpuBackend : public detail::Backend {
+ public:
+  using Backend::Backend;
+
+  std::uint64_t allocate(std::uint64_t bytes) override {
+    const Scope scope(context_);
+    Address address = 0;
+    const Result result = bytes == 0 ? 0 : driver().allocate.unchecked(&address, bytes);
+    if (result == error_out_of_memory) {
+      std::size_t free = 0;
+      std::size_t total = 0;
+      driver().memory_info(&free, &total);
+      fail("out of memory: {} cannot allocate {} bytes; {} of its {} are free.", info.name, bytes, free,
+           total);
+    }
+    driver().allocate.check(result);
+    return address;
+  }
+
+  std::uint64_t adopt(void* pointer, std::uint64_t /*bytes*/) override {
+    return reinterpret_cast<std::uintptr_t>(pointer);
+  }
+
+  void release(std::uint64_t address, bool adopted) noexcept override {
+    const Scope scope(context_);
+    if (!adopted && address != 0) driver().free.unchecked(address);
+  }
+
+  void write(std::uint64_t address, std::span<const std::byte> bytes) override {
+    const Scope scope(context_);
+    driver().copy_to_device(address, bytes.data(), bytes.size());
+    // From pageable memory, the call returns once the bytes are staged, and other streams would not wait for
+    // them.
+    driver().synchronize_stream(nullptr);
+  }
+
+  void read(std::uint64_t address, std::span<std::byte> bytes) override {
+    const Scope scope(context_);
+    driver().copy_to_host(bytes.data(), address, bytes.size());
+  }
+
+  void fill(std::uint64_t address, std::uint64_t bytes, std::uint8_t value, void* stream) override {
+    const Scope scope(context_);
+    driver().fill(address, value, bytes, stream);
+  }
+
+  std::shared_ptr<void> create_stream() override {
+    const Scope scope(context_);
+    Handle stream = nullptr;
+    driver().create_stream(&stream, stream_non_blocking);
+    return owned(stream, [](Handle handle) {
+      // Scratch memory is kept by stream handle, so a handle must not be reused while its work still runs.
+      driver().synchronize_stream.unchecked(handle);
+      driver().destroy_stream.unchecked(handle);
+    });
+  }
+
+  void wait_for_stream(void* stream) override {
+    const Scope scope(context_);
+    driver().synchronize_stream(stream);
+  }
+
+  void wait_for_all() override {
+    const Scope scope(context_);
+    driver().synchronize_context();
+  }
+
+  std::function<void(void*)> capture(void* stream, const std::function<void()>& enqueue) override {
+    const Scope scope(context_);
+    Handle graph = nullptr;
+    driver().begin_capture(stream, capture_mode_relaxed);
+    try {
+      enqueue();
+    } catch (...) {
+      if (driver().end_capture.unchecked(stream, &graph) == 0) driver().destroy_graph.unchecked(graph);
+      throw;
+    }
+    driver().end_capture(stream, &graph);
+    const auto recorded = owned(graph, [](Handle handle) { driver().destroy_graph.unchecked(handle); });
+    Handle instance = nullptr;
+    driver().instantiate_graph(&instance, graph, 0);
+    return [context = context_, kept = owned(instance, [](Handle handle) {
+                                  driver().destroy_graph_instance.unchecked(handle);
+                                })](void* on) {
+      const Scope replay_scope(context);
+      driver().launch_graph(kept.get(), on);
+    };
+  }
+
+  double time(void* stream, const std::function<void()>& enqueue) override {
+    const Scope scope(context_);
+    std::array<std::shared_ptr<void>, 2> events;
+    for (std::shared_ptr<void>& event : events) {
+      Handle created = nullptr;
+      driver().create_event(&created, 0);
+      event = owned(created, [](Handle handle) { driver().destroy_event.unchecked(handle); });
+    }
+    driver().record_event(events[0].get(), stream);
+    enqueue();
+    driver().record_event(events[1].get(), stream);
+    driver().synchronize_event(events[1].get());
+    float milliseconds = 0;
+    driver().elapsed_milliseconds(&milliseconds, events[0].get(), events[1].get());
+    return milliseconds * 1e-3;
+  }
+
+ protected:
+  // For one call. It also lifts the driver's ban on allocating and loading while some stream is being
+  // captured: none of our calls touches a stream but the one that it is given.
+  class Scope {
+   public:
+    explicit Scope(typename MakeCurrent::Context context) : current_(context) {
+      driver().exchange_capture_mode.unchecked(&mode_);
+    }
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope() { driver().exchange_capture_mode.unchecked(&mode_); }
+
+   private:
+    MakeCurrent current_;
+    int mode_ = capture_mode_relaxed;
+  };
+
+  // Keeps the context alive for as long as the handle.
+  std::shared_ptr<void> owned(Handle handle, void (*destroy)(Handle)) {
+    return {handle, [destroy, context = context_, device = shared_from_this()](Handle held) {
+              const Scope scope(context);
+              destroy(held);
+            }};
+  }
+
+  typename MakeCurrent::Context context_{};
+};
+
+}  // namespace wavesmith::gpu

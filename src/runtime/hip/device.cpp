@@ -1,0 +1,215 @@
+// AMD's GPUs, over libamdhip64.
+#include <bit>
+#include <cstring>
+
+#include <dlfcn.h>
+
+#include "runtime/gpu/gpu_backend.hpp"
+#include "runtime/hip/driver.hpp"
+#include "wavesmith/runtime/compile_cache.hpp"
+
+namespace wavesmith::hip {
+namespace {
+
+void* open_library() {
+  constexpr std::array names = {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so",
+                                "/opt/rocm/lib/libamdhip64.so.7", "/opt/rocm/lib/libamdhip64.so.6"};
+  std::string reason;
+  // First one that the process has already, such as PyTorch's: a second would not know its memory or streams.
+  for (const int only_if_loaded : {RTLD_NOLOAD, 0}) {
+    for (const char* name : names) {
+      if (void* library = dlopen(name, RTLD_NOW | RTLD_LOCAL | only_if_loaded)) return library;
+      // A complaint that does not start with the name is about a library that is there, and says more.
+      const char* complaint = dlerror();
+      if (only_if_loaded == 0 && (reason.empty() || !std::string_view(complaint).starts_with(name)))
+        reason = complaint;
+    }
+  }
+  fail("there is no HIP runtime of ROCm 6 or 7: {}", reason);
+}
+
+}  // namespace
+
+void* find_symbol(const char* name) {
+  static void* const library = open_library();
+  void* symbol = dlsym(library, name);
+  if (symbol == nullptr) fail("the HIP runtime lacks {}. Wavesmith needs that of ROCm 6 or 7.", name);
+  return symbol;
+}
+
+void fail_with(Result result, std::string_view call) {
+  const char* name = reinterpret_cast<const char* (*)(Result)>(find_symbol("hipGetErrorName"))(result);
+  const bool is_fault = gpu::is_fault(result);
+  driver().take_last_error.unchecked();  // Or the host program would find it, and take it for its own.
+  throw Error(
+      fmt::format("{} gave {} ({}).{}", call, name, result,
+                  is_fault ? "\n  A kernel has faulted. Run it on the emulator to find the line." : ""),
+      is_fault ? Error::Kind::fault : Error::Kind::invalid);
+}
+
+const Driver& driver() {
+  static const Driver instance;
+  return instance;
+}
+
+}  // namespace wavesmith::hip
+
+namespace wavesmith::detail {
+namespace {
+
+using hip::driver;
+using hip::Handle;
+
+// Makes a GPU the calling thread's current one for one call.
+class OnGpu {
+ public:
+  using Context = int;
+
+  explicit OnGpu(int ordinal) : ordinal_(ordinal), previous_(ordinal) {
+    driver().current_device.unchecked(&previous_);
+    if (previous_ != ordinal_) driver().set_device.unchecked(ordinal_);
+  }
+  OnGpu(const OnGpu&) = delete;
+  OnGpu& operator=(const OnGpu&) = delete;
+  ~OnGpu() {
+    if (previous_ != ordinal_) driver().set_device.unchecked(previous_);
+  }
+
+ private:
+  int ordinal_;
+  int previous_;
+};
+
+hip::Properties properties_of(int ordinal) {
+  hip::Properties properties{};
+  driver().properties(&properties, ordinal);
+  properties.name.back() = properties.architecture.back() = '\0';
+  return properties;
+}
+
+std::vector<DeviceInfo> describe_gpus() {
+  int count = 0;
+  const hip::Result result = driver().device_count.unchecked(&count);
+  if (result != hip::error_no_device) driver().device_count.check(result);
+  if (count == 0) fail("HIP finds no GPU. It needs the amdgpu driver, and access to /dev/kfd and /dev/dri.");
+  std::vector<DeviceInfo> gpus;
+  for (int ordinal = 0; ordinal < count; ++ordinal) {
+    const hip::Properties properties = properties_of(ordinal);
+    const std::string_view architecture = properties.architecture.data();
+    // Our code objects leave sramecc and xnack open, so they suit the chip with any flags.
+    const std::string_view chip = architecture.substr(0, architecture.find(':'));
+    const bool supported = chip == "gfx942" || chip == "gfx950";
+    gpus.push_back({fmt::format("hip:{}", ordinal),
+                    fmt::format("{}, {}{}", properties.name.data(), architecture,
+                                supported ? "" : "; only gfx942 and gfx950 are supported."),
+                    supported ? &Target::named(chip) : nullptr});
+  }
+  return gpus;
+}
+
+class HipDevice : public gpu::GpuBackend<driver, OnGpu> {
+ public:
+  HipDevice(int ordinal, DeviceInfo description, const DeviceOptions& options) : GpuBackend(options) {
+    context_ = ordinal;
+    info = std::move(description);
+    compute_units = properties_of(ordinal).compute_units;
+  }
+  ~HipDevice() override { print_logs.release_all(*this); }
+
+  // HIP has one context for each GPU. No real context lies at so low an address.
+  [[nodiscard]] const void* context() const override {
+    return std::bit_cast<const void*>(static_cast<std::uintptr_t>(context_) + 1);
+  }
+
+  std::uint64_t allocate(std::uint64_t bytes) override try {
+    return GpuBackend::allocate(bytes);
+  } catch (const Error&) {
+    driver().take_last_error.unchecked();
+    throw;
+  }
+
+  CompiledKernel compile(const Kernel& kernel, const CompileOptions& options) override {
+    return wavesmith::compile(kernel, options);
+  }
+
+  std::unique_ptr<Module> load(const Kernel& kernel, const CompileOptions& options) override {
+    CompiledKernel compiled = CompileCache::shared().compile(kernel, options);
+    auto module = std::make_unique<HipModule>(*this, std::move(compiled.binary), kernel.name());
+    module->threads = kernel.options().threads;
+    module->resident_blocks = compiled.resources.value().blocks_per_unit * compute_units;
+    return module;
+  }
+
+  std::unique_ptr<BinaryModule> load_binary(
+      std::shared_ptr<const codegen::amdgpu::CodeObject> object) override {
+    return std::make_unique<HipModule>(*this, object->file, object->kernel_name);
+  }
+
+  void encode_tensor_map(const sim::TensorMap& /*map*/, std::byte* /*to*/) override {
+    fail("{} has no tensor maps.", info.name);
+  }
+
+ private:
+  class HipModule : public Module, public BinaryModule {
+   public:
+    HipModule(HipDevice& device, std::vector<std::byte> image, const std::string& kernel)
+        : ordinal_(device.context_), image_(std::move(image)) {
+      const Scope scope(ordinal_);
+      Handle module = nullptr;
+      driver().load_module(&module, image_.data());
+      module_ = device.owned(module, [](Handle handle) {
+        // A launch may still be queued, and unloading does not wait for it. hipFree waits for the whole GPU,
+        // and unlike hipDeviceSynchronize it spoils no capture that is under way.
+        hip::Address scrap = 0;
+        if (driver().allocate.unchecked(&scrap, 1) == 0) driver().free.unchecked(scrap);
+        driver().unload_module.unchecked(handle);
+      });
+      driver().find_function(&function_, module, kernel.c_str());
+    }
+
+    // Our own kernels declare all their shared memory.
+    void launch(GridSize grid, std::span<std::byte> arguments, void* stream) const override {
+      launch({.blocks = grid, .threads = {threads, 1, 1}}, arguments, stream);
+    }
+
+    void launch(const BinaryShape& shape, std::span<std::byte> arguments, void* stream) const override {
+      std::size_t bytes = arguments.size();
+      // HIP takes the keys in this order only, and adds the hidden arguments itself.
+      std::array<void*, 5> extra = {std::bit_cast<void*>(hip::launch_buffer), arguments.data(),
+                                    std::bit_cast<void*>(hip::launch_buffer_size), &bytes,
+                                    std::bit_cast<void*>(hip::launch_end)};
+      const auto& [blocks, block, shared_bytes] = shape;
+      const OnGpu scope(ordinal_);
+      driver().launch(function_, blocks[0], blocks[1], blocks[2], block[0], block[1], block[2], shared_bytes,
+                      stream, nullptr, bytes == 0 ? nullptr : extra.data());
+    }
+
+    int threads = 0;
+
+   private:
+    int ordinal_;
+    std::vector<std::byte> image_;  // HIP may go on reading it until the module is unloaded.
+    std::shared_ptr<void> module_;
+    Handle function_ = nullptr;
+  };
+};
+
+}  // namespace
+
+std::vector<DeviceInfo> list_hip() {
+  try {
+    return describe_gpus();
+  } catch (const Error& error) {
+    return {{"hip", error.what(), nullptr}};
+  }
+}
+
+std::shared_ptr<Backend> open_hip(std::optional<int> ordinal, const DeviceOptions& options) {
+  const std::vector<DeviceInfo> gpus = describe_gpus();
+  int current = 0;
+  driver().current_device(&current);
+  const int chosen = gpu::choose("hip", gpus, ordinal, current);
+  return std::make_shared<HipDevice>(chosen, gpus[chosen], options);
+}
+
+}  // namespace wavesmith::detail
