@@ -6,10 +6,10 @@
 
 namespace wavesmith::test {
 
-const Gpu& shared_gpu(const std::string& family) {
+const GpuOrReason& shared_gpu(const std::string& family) {
   // First, so that the drivers' exit handlers run after the devices have gone.
   static const std::vector<DeviceInfo> listed = Device::list();
-  static std::map<std::string, Gpu> gpus;
+  static std::map<std::string, GpuOrReason> gpus;
   if (gpus.contains(family)) return gpus[family];
   // Only a GPU that is absent may skip a test: one that is listed and does not open is a failure.
   for (const DeviceInfo& info : listed) {
@@ -22,7 +22,7 @@ const Gpu& shared_gpu(const std::string& family) {
 
 void OnDevice::SetUp() {
   if (GetParam() == "cuda" || GetParam() == "hip") {
-    const Gpu& gpu = shared_gpu(GetParam());
+    const GpuOrReason& gpu = shared_gpu(GetParam());
     if (!gpu.device) GTEST_SKIP() << "no supported GPU: " << gpu.why_not;
     device_ = gpu.device;
   } else {

@@ -25,11 +25,11 @@ class OnDevice : public testing::TestWithParam<std::string> {
 };
 
 // "cuda" or "hip". It is opened once and kept, as that takes longer than most tests.
-struct Gpu {
+struct GpuOrReason {
   std::optional<Device> device;
   std::string why_not;
 };
-const Gpu& shared_gpu(const std::string& family);
+const GpuOrReason& shared_gpu(const std::string& family);
 
 std::string device_label(const testing::TestParamInfo<std::string>& info);
 

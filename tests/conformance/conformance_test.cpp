@@ -64,7 +64,7 @@ INSTANTIATE_TEST_SUITE_P(, Conformance, testing::ValuesIn(all_cases()), [](const
 class GpuConformance : public testing::TestWithParam<Case> {};
 
 TEST_P(GpuConformance, AgreesWithTheSimulator) {
-  const Gpu& gpu = shared_gpu(GetParam().target->is_amd() ? "hip" : "cuda");
+  const GpuOrReason& gpu = shared_gpu(GetParam().target->is_amd() ? "hip" : "cuda");
   if (!gpu.device) GTEST_SKIP() << "no supported GPU: " << gpu.why_not;
   const Device& best = *gpu.device;
   if (&best.target() != GetParam().target) GTEST_SKIP() << "the GPU is " << best.target().name;
