@@ -8,6 +8,7 @@
 #include "wavesmith/builder/math.hpp"
 #include "wavesmith/builder/wave.hpp"
 #include "wavesmith/codegen/compile.hpp"
+#include "wavesmith/kernels/attention.hpp"
 #include "wavesmith/kernels/gemm.hpp"
 #include "wavesmith/kernels/norm.hpp"
 #include "wavesmith/runtime/compile_cache.hpp"
@@ -18,6 +19,8 @@
 #include "wavesmith/tile/persistent.hpp"
 #include "wavesmith/tile/pinned_mma.hpp"
 #include "wavesmith/tile/pipeline.hpp"
+#include "wavesmith/tile/register_math.hpp"
 #include "wavesmith/tile/schedule.hpp"
 #include "wavesmith/tile/staged_store.hpp"
+#include "wavesmith/tile/tile_queue.hpp"
 // IWYU pragma: end_exports

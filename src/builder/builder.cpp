@@ -226,6 +226,25 @@ void Builder::barrier_keeping_copies(SourceLocation where) const {
   Call(*this, where).effect(Opcode::barrier, {}, {1});
 }
 
+void Builder::expect(const Operand& condition, std::string_view message,
+                     const std::vector<Operand>& integers) const {
+  const Call call(*this, condition.where());
+  std::vector<Value> operands = {call.get(condition, i1)};
+  for (const Operand& integer : integers) {
+    const Value value = call.get(integer, i64);
+    if (value.type() != value.type().element || !is_integer(value.type().element))
+      call.fail("`expect` prints integers, not {}.", value.type().to_string());
+    operands.push_back(cast({value, call.where()}, i64));
+  }
+  std::size_t places = 0;
+  for (auto at = message.find("{}"); at != std::string_view::npos; at = message.find("{}", at + 2)) ++places;
+  if (places != integers.size())
+    call.fail("the message has {} places for integers, and {} are given.", places, integers.size());
+  auto text = std::make_shared<const ir::AssemblyText>(ir::AssemblyText{std::string(message), {}});
+  call.recorder().emit({.opcode = Opcode::expect, .assembly = std::move(text), .where = call.where()},
+                       operands, {});
+}
+
 void Builder::wave_barrier(SourceLocation where) const { Call(*this, where).effect(Opcode::wave_barrier); }
 
 Kernel Builder::finish(SourceLocation where) const {

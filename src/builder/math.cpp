@@ -210,6 +210,9 @@ Value fma(const Operand& a, const Operand& b, const Operand& c) {
 }
 
 Value exp2(const Operand& x) { return expand("exp2", x, exp2_f32); }
+Value fast_exp2(const Operand& x) {
+  return expand("fast_exp2", x, [](const Value& power) { return primitive(Opcode::approx_exp2, power); });
+}
 Value exp(const Operand& x) { return expand("exp", x, exp_f32); }
 Value log(const Operand& x) { return expand("log", x, log_f32); }
 Value rsqrt(const Operand& x) { return expand("rsqrt", x, rsqrt_f32); }

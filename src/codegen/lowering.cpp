@@ -211,6 +211,7 @@ void Lowering::lower(const Operation& operation) {
     case Opcode::for_range: return lower_for(operation);
     case Opcode::while_loop: return lower_while(operation);
     case Opcode::assembly: return lower_assembly(operation);
+    case Opcode::expect: return;
     case Opcode::load: return lower_load(operation);
     case Opcode::store: return lower_store(operation);
     default: return lower_for_chip(operation);

@@ -4,10 +4,10 @@
 
 #include "tile/helpers.hpp"
 #include "tile/operand_layouts.hpp"
-#include "wavesmith/builder/assembly.hpp"
 #include "wavesmith/builder/hopper.hpp"
 #include "wavesmith/builder/wave.hpp"
 #include "wavesmith/tile/operand_reader.hpp"
+#include "wavesmith/tile/register_math.hpp"
 
 namespace wavesmith {
 
@@ -19,32 +19,8 @@ constexpr int warpgroup_threads = 128;
 constexpr int wgmma_rows = 64;
 constexpr int max_sums_per_thread = 256;
 
-// AMD is given the operands swapped, which transposes the result: a lane then holds runs of four columns, and
-// can store them as one vector.
-Layout mfma_sums_layout(int size) {
-  return Layout()
-      .repeat_slots(4, Axis::column)
-      .repeat_threads(size, Axis::row)
-      .repeat_threads(64 / size, Axis::column)
-      .repeat_slots(size * size / 256, Axis::column);
-}
-
 std::vector<Value> values_of(const std::vector<Var>& variables) {
   return {variables.begin(), variables.end()};
-}
-
-// Holds f32 values in registers from here on. Left free, LLVM sets a wgmma's zeros on a path that ptxas takes
-// to be in the middle of a group, and ptxas then serialises every wgmma.
-Value pinned(const Builder& b, const Value& values) {
-  Assembly nothing;
-  std::vector<Value> elements;
-  for (int i = 0; i < values.type().length; ++i) {
-    elements.push_back(values[i]);
-    nothing.inputs.push_back({values[i]});
-    nothing.results.push_back({.type = f32, .tied_to = i});
-  }
-  nothing.meaning = [&] { return elements; };
-  return concat(inline_assembly(b, nothing));
 }
 
 // The descriptor of the operand at row `first_row` + `corner.row`, column `corner.column`.
@@ -78,7 +54,7 @@ Mma::Mma(const Builder& b, Scalar input, MmaShape shape, const MmaOptions& optio
   if (uses_wgmma_) {
     layout_ = hopper_fragment_layout(16, instruction_.n).repeat_threads(4, Axis::row);
   } else {
-    layout_ = b.target().is_amd() ? mfma_sums_layout(instruction_.m)
+    layout_ = b.target().is_amd() ? mfma_sums_layout(instruction_.m, instruction_.n)
                                   : hopper_fragment_layout(instruction_.m, instruction_.n);
   }
   layout_ = layout_.repeat_slots(count.columns, Axis::column)
@@ -160,6 +136,8 @@ Accumulator Mma::zeros(SourceLocation where) const {
   const int count = blocks().rows * blocks().columns;
   const Value zeros = b_.constant(vector_of(f32, layout_.slots() / count), 0);
   Accumulator sums;
+  // Left free, LLVM sets a wgmma's zeros on a path that ptxas takes to be in the middle of a group, and ptxas
+  // then serialises every wgmma.
   for (int i = 0; i < count; ++i) sums.fragments_.push_back(b_.var(uses_wgmma_ ? pinned(b_, zeros) : zeros));
   return sums;
 }
@@ -180,10 +158,11 @@ void Mma::check_sums(const SourceScope& scope, const Accumulator& sums) const {
           "the accumulator must come from this `Mma`'s `zeros`.");
 }
 
-void Mma::start_wgmma(const SourceScope& scope, Accumulator& sums, const SharedTile& a,
-                      const SharedTile& w) const {
+void Mma::start_wgmma(const SourceScope& scope, Accumulator& sums, const SharedTile* a_tile,
+                      const std::vector<Value>& a_fragments, const SharedTile& w) const {
   for (const auto& [tile, step, whole] :
-       {std::tuple(&a, wgmma_rows, shape_.m), std::tuple(&w, instruction_.n, shape_.n)}) {
+       {std::tuple(a_tile, wgmma_rows, shape_.m), std::tuple(&w, instruction_.n, shape_.n)}) {
+    if (tile == nullptr) continue;
     const SharedFormat& format = tile->format();
     const int swizzle = format.swizzle_bytes.value_or(0);
     require(scope,
@@ -193,15 +172,26 @@ void Mma::start_wgmma(const SourceScope& scope, Accumulator& sums, const SharedT
             "transposed, one that divides a part.",
             step, describe(format));
   }
-  std::vector<Value> fragments = hopper::wgmma_fence(b_, values_of(sums.fragments_));
+  const bool overwrites = sums.fragments_.empty();
+  std::vector<Value> registers = a_fragments;
+  registers.insert(registers.end(), sums.fragments_.begin(), sums.fragments_.end());
+  registers = hopper::wgmma_fence(b_, registers);
+  std::vector<Value> fragments(registers.begin() + std::ssize(a_fragments), registers.end());
+  fragments.resize(blocks().rows, b_.constant(vector_of(f32, instruction_.n / 2), 0));
+
+  auto next_a = registers.begin();
   for (int k = 0; k < shape_.k; k += instruction_.k) {
     for (int i = 0; i < blocks().rows; ++i) {
-      fragments[i] = hopper::wgmma(fragments[i], descriptor(a, corner_.row, {i * wgmma_rows, k}),
-                                   descriptor(w, corner_.column, {0, k}),
-                                   {instruction_.input, a.format().transposed, w.format().transposed});
+      const Value a = a_tile != nullptr ? descriptor(*a_tile, corner_.row, {i * wgmma_rows, k}) : *next_a++;
+      fragments[i] = hopper::wgmma(fragments[i], a, descriptor(w, corner_.column, {0, k}),
+                                   {instruction_.input, a_tile != nullptr && a_tile->format().transposed,
+                                    w.format().transposed, overwrites && k == 0});
     }
   }
   hopper::wgmma_commit(b_);
+  if (overwrites) {
+    for (const Value& fragment : fragments) sums.fragments_.push_back(b_.var(fragment));
+  }
   std::ranges::copy(fragments, sums.fragments_.begin());
 }
 
@@ -211,7 +201,46 @@ void Mma::accumulate(Accumulator& sums, const SharedTile& a, const SharedTile& w
   if (!uses_wgmma_) return accumulate(sums, read(a, w));
   check_tiles(scope, a, w);
   check_sums(scope, sums);
-  start_wgmma(scope, sums, a, w);
+  start_wgmma(scope, sums, &a, {}, w);
+}
+
+Accumulator Mma::multiply(const SharedTile& a, const SharedTile& w, SourceLocation where) const {
+  const SourceScope scope(b_, where);
+  check_tiles(scope, a, w);
+  Accumulator sums = uses_wgmma_ ? Accumulator() : zeros();
+  uses_wgmma_ ? start_wgmma(scope, sums, &a, {}, w) : accumulate(sums, read(a, w));
+  return sums;
+}
+
+Layout Mma::read_layout(bool is_a) const {
+  const Target& target = b_.target();
+  if (!target.is_amd()) return hopper_fragment_layout(is_a ? 16 : instruction_.n, instruction_.k);
+  // Any order of K gives the same sum, if both operands have it. So where an MFMA takes only 8 bytes from a
+  // lane, one read of 16 serves two of them.
+  const int length = instruction_.m * instruction_.k / target.wave_size;
+  const bool paired = length * byte_size(instruction_.input) == 8 && shape_.k % (2 * instruction_.k) == 0;
+  return mfma_operand_layout(instruction_.m, (paired ? 2 : 1) * instruction_.k, instruction_.input);
+}
+
+std::vector<Value> Mma::read_side(const SharedTile& tile, const Layout& operand, bool is_a) const {
+  const OperandReader reader(b_.target(), operand, tile.format(), blamed(b_, {}));
+  const int count = is_a ? blocks().rows : blocks().columns;
+  const int paired = operand.shape().columns / instruction_.k;
+  const int part = operand.slots() / paired;
+  const int rows = operand.shape().rows;
+  Value first_row = is_a ? corner_.row : corner_.column;
+  // Each of a warpgroup's warps holds 16 of wgmma's 64 rows.
+  if (uses_wgmma_) first_row = first_row + (quotient(team_.thread(b_), 32) & 3) * rows;
+  std::vector<Value> fragments(static_cast<std::size_t>(count) * shape_.k / instruction_.k);
+  for (int step = 0; step < shape_.k / instruction_.k; step += paired) {
+    for (int i = 0; i < count; ++i) {
+      const Cell<int> corner{i * (is_a ? instruction_.m : instruction_.n), step * instruction_.k};
+      const Value values = reader.read(b_, tile, first_row, corner, uses_wgmma_ ? rows : count * rows);
+      for (int half = 0; half < paired; ++half)
+        fragments[(step + half) * count + i] = slice(values, half * part, part);
+    }
+  }
+  return fragments;
 }
 
 Mma::Fragments Mma::read(const SharedTile& a, const SharedTile& w, SourceLocation where) const {
@@ -219,34 +248,7 @@ Mma::Fragments Mma::read(const SharedTile& a, const SharedTile& w, SourceLocatio
   require(scope, !uses_wgmma_,
           "wgmma reads shared memory itself.\n  Pass the tiles to `accumulate`, or choose an `instruction`.");
   check_tiles(scope, a, w);
-  const Target& target = b_.target();
-  // Any order of K gives the same sum, if both operands have it. So where an MFMA takes only 8 bytes from a
-  // lane, one read of 16 serves two of them.
-  const int length = instruction_.m * instruction_.k / target.wave_size;
-  const int paired =
-      target.is_amd() && length * byte_size(instruction_.input) == 8 && shape_.k % (2 * instruction_.k) == 0
-          ? 2
-          : 1;
-  const auto read_side = [&](const SharedTile& tile, MatrixSide side, const Value& first_row, int count) {
-    const Layout operand = paired == 2
-                               ? mfma_operand_layout(instruction_.m, 2 * instruction_.k, instruction_.input)
-                               : operand_layout(target, instruction_, side);
-    const OperandReader reader(target, operand, tile.format(), where);
-    const int part = operand.slots() / paired;
-    std::vector<Value> fragments(static_cast<std::size_t>(count) * shape_.k / instruction_.k);
-    for (int step = 0; step < shape_.k / instruction_.k; step += paired) {
-      for (int i = 0; i < count; ++i) {
-        const Value values =
-            reader.read(b_, tile, first_row, {i * operand.shape().rows, step * instruction_.k},
-                        count * operand.shape().rows);
-        for (int half = 0; half < paired; ++half)
-          fragments[(step + half) * count + i] = slice(values, half * part, part);
-      }
-    }
-    return fragments;
-  };
-  return {read_side(a, MatrixSide::a, corner_.row, blocks().rows),
-          read_side(w, MatrixSide::b, corner_.column, blocks().columns)};
+  return {read_side(a, read_layout(true), true), read_side(w, read_layout(false), false)};
 }
 
 void Mma::accumulate(Accumulator& sums, const Fragments& fragments, SourceLocation where) const {
@@ -271,11 +273,11 @@ void Mma::accumulate(Accumulator& sums, const Fragments& fragments, SourceLocati
   }
 }
 
-RegisterTile Mma::finish(Accumulator& sums, SourceLocation where) const {
+RegisterTile Mma::finish(Accumulator& sums, int later, SourceLocation where) const {
   const SourceScope scope(b_, where);
   check_sums(scope, sums);
   if (uses_wgmma_) {
-    std::ranges::copy(hopper::wgmma_wait(b_, 0, values_of(sums.fragments_)), sums.fragments_.begin());
+    std::ranges::copy(hopper::wgmma_wait(b_, later, values_of(sums.fragments_)), sums.fragments_.begin());
   }
   return {layout_, team_, concat(values_of(sums.fragments_))};
 }

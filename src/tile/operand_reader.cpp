@@ -23,6 +23,14 @@ Layout detail::mfma_operand_layout(int size, int depth, Scalar input) {
       .repeat_slots(length / run, Axis::column);
 }
 
+Layout detail::mfma_sums_layout(int size, int columns) {
+  return Layout()
+      .repeat_slots(4, Axis::column)
+      .repeat_threads(size, Axis::row)
+      .repeat_threads(64 / size, Axis::column)
+      .repeat_slots(size * columns / 256, Axis::column);
+}
+
 Layout detail::hopper_fragment_layout(int rows, int columns) {
   return Layout()
       .repeat_slots(2, Axis::column)

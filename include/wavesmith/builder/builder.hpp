@@ -97,6 +97,11 @@ class Builder {
   void printf(std::string_view format, const std::vector<Operand>& values = {},
               SourceLocation where = here()) const;
 
+  /// States a rule about data that only the device sees. Where it is broken, a `sim` device stops with the
+  /// message, in which each `{}` stands for one of the integers. Compiled code leaves it out.
+  void expect(const Operand& condition, std::string_view message,
+              const std::vector<Operand>& integers = {}) const;
+
   /// Ends the recording.
   [[nodiscard]] Kernel finish(SourceLocation where = here()) const;
 

@@ -31,4 +31,7 @@ Value erf(const Operand& x);    ///< 3 ulp
 Value sin(const Operand& x);    ///< 2 ulp
 Value cos(const Operand& x);    ///< 2 ulp
 
+/// The chip's own single instruction: `exp2`, but results below 2^-126 are zero.
+Value fast_exp2(const Operand& x);
+
 }  // namespace wavesmith

@@ -28,8 +28,8 @@ class Accumulator {
   std::vector<Var> fragments_;
 };
 
-/// A team's product of two shared tiles, on the chip's matrix instructions: sums[m, n] += a[m, k] · w[n, k]ᵀ.
-/// Either tile may be stored either way round.
+/// A team's product of two tiles, on the chip's matrix instructions: sums[m, n] += a[m, k] · w[n, k]ᵀ. A
+/// shared tile may be stored either way round.
 class Mma {
  public:
   /// Operands that are in registers already.
@@ -49,7 +49,24 @@ class Mma {
   /// for it.
   void accumulate(Accumulator& sums, const SharedTile& a, const SharedTile& w,
                   SourceLocation where = here()) const;
-  [[nodiscard]] RegisterTile finish(Accumulator& sums, SourceLocation where = here()) const;
+  /// With wgmma, the `later` products that were started last stay in flight.
+  [[nodiscard]] RegisterTile finish(Accumulator& sums, int later = 0, SourceLocation where = here()) const;
+
+  /// Sums that go on from these f32 values, which have the `layout`.
+  [[nodiscard]] Accumulator starting_from(const RegisterTile& values, SourceLocation where = here()) const;
+  /// `zeros` and `accumulate` in one, which on wgmma sets no register to zero.
+  [[nodiscard]] Accumulator multiply(const SharedTile& a, const SharedTile& w,
+                                     SourceLocation where = here()) const;
+
+  // With A in registers, where each wave has whole rows: `waves` is {n, 1}. A is laid out as `operand`, or is
+  // the sums of another `Mma` with the same waves and instruction, cast to the input type. 16-bit types only.
+  [[nodiscard]] Accumulator multiply(const RegisterTile& a, const SharedTile& w,
+                                     SourceLocation where = here()) const;
+  void accumulate(Accumulator& sums, const RegisterTile& a, const SharedTile& w,
+                  SourceLocation where = here()) const;
+  /// An A of zeros, as a model for `load_tile`; or one that is read from a shared tile.
+  [[nodiscard]] RegisterTile operand(SourceLocation where = here()) const;
+  [[nodiscard]] RegisterTile operand(const SharedTile& a, SourceLocation where = here()) const;
 
   // `accumulate` in two halves, for authors who schedule them apart. Not for wgmma, which reads shared memory
   // itself.
@@ -60,8 +77,15 @@ class Mma {
   void choose_division(const SourceScope& scope, const MmaOptions& options);
   void check_tiles(const SourceScope& scope, const SharedTile& a, const SharedTile& w) const;
   void check_sums(const SourceScope& scope, const Accumulator& sums) const;
-  void start_wgmma(const SourceScope& scope, Accumulator& sums, const SharedTile& a,
-                   const SharedTile& w) const;
+  // Sums that have no fragments yet are overwritten. A is `a_tile`, or else `a_fragments`.
+  void start_wgmma(const SourceScope& scope, Accumulator& sums, const SharedTile* a_tile,
+                   const std::vector<Value>& a_fragments, const SharedTile& w) const;
+  // One wave's operand, as it is best read. It may serve two instructions.
+  [[nodiscard]] Layout read_layout(bool is_a) const;
+  [[nodiscard]] std::vector<Value> read_side(const SharedTile& tile, const Layout& operand, bool is_a) const;
+  [[nodiscard]] Layout whole_operand(const SourceScope& scope, const Layout& operand) const;
+  void multiply_registers(const SourceScope& scope, Accumulator& sums, const RegisterTile& a,
+                          const SharedTile& w) const;
   // How many instructions a wave's part of the tile takes, along M and along N.
   [[nodiscard]] Shape blocks() const;
   [[nodiscard]] Cell<Value> wave_corner() const;

@@ -230,7 +230,9 @@ class HopperLowering : public Lowering {
     const auto input = operation.attribute<Scalar>(0);
     const bool a_in_registers = type_of(operation, 1) != u64;
     Elements inputs = a_in_registers ? to_words(elements(operation, 1)) : elements(operation, 1);
-    const std::size_t first = 2 * sums.size();
+    // Constants that are only overwritten need not be put in registers first.
+    const bool is_fresh = operation.attribute<bool>(3) && llvm::all_of(sums, llvm::IsaPred<llvm::Constant>);
+    const std::size_t first = (is_fresh ? 1 : 2) * sums.size();
     std::string text =
         fmt::format("wgmma.mma_async.sync.aligned.m64n{0}k{1}.f32.{2}.{2} {3}, {4}, ${5}, {6}, 1, 1",
                     2 * sums.size(), 32 / byte_size(input), name_of(input), register_list(0, sums.size()),
@@ -239,7 +241,8 @@ class HopperLowering : public Lowering {
     inputs.push_back(whole(operation, 2));
     if (!is_fp8(input) && !a_in_registers) text += fmt::format(", {}", operation.attribute(1));
     if (!is_fp8(input)) text += fmt::format(", {}", operation.attribute(2));
-    define(operation, ptx_on(sums, text + ";", inputs));
+    define(operation, is_fresh ? ptx(text + ";", inputs, Types(sums.size(), ir_.getFloatTy()))
+                               : ptx_on(sums, text + ";", inputs));
   }
 
   // LLVM takes a wgmma's result as ready at once. Passing registers through an empty block pins what wrote

@@ -103,7 +103,8 @@ void InterpretedWave::execute_scaled_mma(const Operation& operation) {
 // in flight, and the wait checks that the operands in shared memory still are what was read.
 void InterpretedWave::execute_wgmma(const Operation& operation) {
   require_whole_wave(operation);
-  for (const ir::ValueId value : operation.operands) {
+  const bool ignores_sums = operation.attribute<bool>(3) && !wgmma_states_.empty();
+  for (const ir::ValueId value : std::span(operation.operands).subspan(ignores_sums ? 1 : 0)) {
     if (types_[value] == u64 || (!wgmma_states_.empty() && wgmma_states_[value].is_fenced)) continue;
     fault(
         "no `wgmma_fence` comes between this wgmma and what wrote its registers.\n  Pass them through the "

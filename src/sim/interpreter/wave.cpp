@@ -223,6 +223,15 @@ bool InterpretedWave::execute(const Operation& operation) {
     case Opcode::exit_unless: exit_unless(operation); break;
     case Opcode::yield: return execute_yield(operation);
     case Opcode::assembly: start_assembly(operation); break;
+    case Opcode::expect:
+      for_each_lane(lanes_ & ~lanes_where(operand(operation, 0)), [&](int lane) {
+        std::string message = operation.assembly->text;
+        for (std::size_t i = 1; i < operation.operands.size(); ++i)
+          message.replace(message.find("{}"), 2,
+                          std::to_string(sign_extend(operand(operation, i)(lane), 64)));
+        fault("{}", message);
+      });
+      break;
     case Opcode::load: execute_load(operation); break;
     case Opcode::store: execute_store(operation); break;
     case Opcode::atomic_load:

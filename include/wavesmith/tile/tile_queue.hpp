@@ -1,0 +1,73 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "wavesmith/builder/hopper.hpp"
+#include "wavesmith/tile/tiles.hpp"
+
+namespace WAVESMITH_API wavesmith {
+namespace hopper {
+
+struct QueueOptions {
+  int stages = 2;
+  Team consumers = {.first_thread = 128};
+  /// How many i32s travel with each tile, to tell the consumers what the producer has chosen. At most 16.
+  int note_length = 0;
+};
+
+/// A ring of tiles of one tensor, for kernels whose steps a `SplitPipeline` does not fit: one thread pushes
+/// tiles through TMA, and the consumers take and free each by hand. Make it outside any loop or branch.
+class TileQueue {
+ public:
+  /// The tiles span the tensor's last two axes, of which the last is contiguous.
+  TileQueue(const Builder& b, const TensorParam& tensor, Shape shape, const QueueOptions& options = {},
+            SourceLocation where = here());
+
+  /// Waits for a free stage, and starts to fill it. `corner` counts elements, along each of the tensor's
+  /// axes. What lies outside the tensor arrives as zero. For one thread alone, which is not a consumer.
+  void push(const std::vector<Operand>& corner, const Value& note = {}, SourceLocation where = here());
+  /// A note that comes with no tile, such as one that says that the work is over.
+  void push_note(const Operand& note);
+
+  /// Each waits for the oldest entry that this thread has not popped.
+  [[nodiscard]] SharedTile front(SourceLocation where = here()) const;
+  [[nodiscard]] Value note(SourceLocation where = here()) const;
+  /// Frees that entry. Any wgmma that reads it must have been waited for.
+  void pop(SourceLocation where = here());
+
+ private:
+  void claim_stage(const SourceScope& scope, const Value& note, int bytes);
+  void advance();
+
+  Builder b_;
+  QueueOptions options_;
+  SharedTile tiles_;
+  TensorMap map_;
+  Value barriers_;  // For each stage, one that says that it is full; then one that it is empty.
+  Value notes_;
+  Var stage_;
+  Var parity_;
+};
+
+/// Makes a team's warpgroups take turns, so that one has the tensor cores while the others do arithmetic.
+/// Each makes the same calls, with a `pass` after every `take`. It uses a named barrier for each, after the
+/// team's own.
+class Turns {
+ public:
+  Turns(const Builder& b, Team team, SourceLocation where = here());
+
+  void take(SourceLocation where = here()) const;
+  void pass(SourceLocation where = here()) const;
+  /// Comes last, and leaves the barriers as they were found.
+  void finish(SourceLocation where = here()) const;
+
+ private:
+  Builder b_;
+  int count_;
+  int first_barrier_;
+  Value warpgroup_;
+};
+
+}  // namespace hopper
+}  // namespace wavesmith
