@@ -11,6 +11,7 @@
 #include "wavesmith/kernels/attention.hpp"
 #include "wavesmith/kernels/gemm.hpp"
 #include "wavesmith/kernels/norm.hpp"
+#include "wavesmith/kernels/paged_decode.hpp"
 #include "wavesmith/runtime/compile_cache.hpp"
 #include "wavesmith/runtime/device.hpp"
 #include "wavesmith/target/banks.hpp"

@@ -1,0 +1,131 @@
+#include "kernels/attention_arguments.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <numeric>
+
+#include <fmt/format.h>
+
+namespace wavesmith::kernels {
+namespace {
+
+std::uint64_t magnitude(std::int64_t value) { return value < 0 ? -static_cast<std::uint64_t>(value) : value; }
+
+std::uint64_t start_of(const Tensor& tensor) {
+  return tensor.buffer.address() +
+         static_cast<std::uint64_t>(tensor.offset) * byte_size(tensor.buffer.element());
+}
+
+}  // namespace
+
+std::string shape_text(const Tensor& tensor) { return fmt::format("{}", fmt::join(tensor.extents, "×")); }
+
+bool has_elements(const Tensor& tensor) { return std::ranges::count(tensor.extents, 0) == 0; }
+
+Scalar element_or(const Tensor& tensor, Scalar otherwise) {
+  return tensor.buffer.is_null() ? otherwise : tensor.buffer.element();
+}
+
+void check_axes(std::string_view name, const Tensor& tensor, std::size_t rank, std::string_view axes) {
+  if (tensor.extents.size() != rank || tensor.strides.size() != rank ||
+      std::ranges::min(tensor.extents) < 0) {
+    throw Error(fmt::format("{} must be {}, and it has extents ({}) and strides ({}).", name, axes,
+                            fmt::join(tensor.extents, ", "), fmt::join(tensor.strides, ", ")));
+  }
+  if (has_elements(tensor) && tensor.strides.back() != 1) {
+    throw Error(
+        fmt::format("the last axis of {} must be contiguous, and its stride is {}.\n  Copy the tensor.", name,
+                    tensor.strides.back()));
+  }
+}
+
+void check_head_size(std::int64_t head_size, Scalar element) {
+  if (element != bf16 && element != f16)
+    throw Error(fmt::format("attention takes queries of bf16 or f16, not {}.", name_of(element)));
+  if (head_size < 8 || head_size > 256 || head_size % 8 != 0) {
+    throw Error(
+        fmt::format("the head size is a multiple of 8, from 8 to 256, not {}.\n  Pad a smaller head with "
+                    "zeros, and pass its "
+                    "own scale.",
+                    head_size));
+  }
+}
+
+void check_groups(std::int64_t heads, std::int64_t key_heads) {
+  if (key_heads > 0 ? heads % key_heads == 0 : heads == 0) return;
+  throw Error(fmt::format("{} key heads cannot be shared evenly among {} query heads.", key_heads, heads));
+}
+
+// Passes every view whose axes nest, which is all that slicing and transposing can make.
+void check_output(const Tensor& o, const std::vector<const Tensor*>& inputs) {
+  if (!has_elements(o)) return;
+  std::vector<std::pair<std::uint64_t, std::int64_t>> axes;
+  for (std::size_t i = 0; i < o.extents.size(); ++i) {
+    if (o.extents[i] > 1) axes.emplace_back(magnitude(o.strides[i]), o.extents[i]);
+  }
+  std::ranges::sort(axes);
+  std::uint64_t span = 1;
+  for (const auto& [stride, extent] : axes) {
+    if (stride < span) {
+      throw Error(fmt::format("the elements of O overlap: it is {} with strides ({}).", shape_text(o),
+                              fmt::join(o.strides, ", ")));
+    }
+    span += stride * (extent - 1);
+  }
+  for (const Tensor* input : inputs) {
+    if (has_elements(*input) && !o.buffer.is_null() && start_of(*input) == start_of(o))
+      throw Error(
+          "O is the same memory as an input, which is still read while O is written.\n  Give O its own.");
+  }
+}
+
+void check_buffer(std::string_view name, const Buffer& buffer, Scalar element, std::int64_t size) {
+  if (buffer.is_null() || (buffer.element() == element && buffer.size() == size)) return;
+  throw Error(fmt::format("{} must hold {} of {}, and it holds {} of {}.", name, size, name_of(element),
+                          buffer.size(), name_of(buffer.element())));
+}
+
+float checked_scale(std::optional<float> scale, std::int64_t head_size) {
+  if (!scale) return static_cast<float>(1 / std::sqrt(static_cast<double>(head_size)));
+  if (!(std::abs(*scale) <= 1e30F))
+    throw Error(fmt::format("a scale lies within ±1e30, and {} does not.", *scale));
+  return *scale;
+}
+
+int row_alignment(const Tensor& tensor) {
+  if (!has_elements(tensor)) return 16;
+  const int size = byte_size(tensor.buffer.element());
+  std::uint64_t alignment = std::gcd<std::uint64_t>(16, start_of(tensor));
+  for (std::size_t axis = 0; axis + 1 < tensor.extents.size(); ++axis) {
+    if (tensor.extents[axis] == 1) continue;
+    alignment = std::gcd(alignment, magnitude(tensor.strides[axis]) * size);
+    if (tensor.strides[axis] < 0) alignment = std::min<std::uint64_t>(alignment, 8);
+  }
+  return static_cast<int>(alignment);
+}
+
+Buffer Workspaces::get(const Buffer& callers, const Stream& stream, std::int64_t bytes) {
+  if (!callers.is_null()) {
+    if (callers.bytes() >= bytes && callers.address() % 16 == 0) return callers.as(u8).slice(0, bytes);
+    throw Error(fmt::format(
+        "this launch needs a workspace of {} bytes, aligned to 16; the one given has {}, at address {:#x}.",
+        bytes, callers.bytes(), callers.address()));
+  }
+  // CUDA's handle 2 means a different stream in each thread.
+  const bool per_thread = reinterpret_cast<std::uintptr_t>(stream.native_handle()) == 2;
+  const std::scoped_lock lock(mutex_);
+  std::vector<Buffer>& buffers =
+      buffers_[{stream.native_handle(), per_thread ? std::this_thread::get_id() : std::thread::id()}];
+  if (buffers.empty() || buffers.back().bytes() < bytes) {
+    const Buffer fresh = device_.allocate(u8, static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(bytes)));
+    // Not on the caller's stream, which may be recording a graph rather than running.
+    const Stream aside = device_.create_stream();
+    aside.fill(fresh, 0);
+    aside.synchronize();
+    buffers.push_back(fresh);
+  }
+  return buffers.back().slice(0, bytes);
+}
+
+}  // namespace wavesmith::kernels

@@ -1,0 +1,47 @@
+// What the plans for attention and for decode both do with their arguments.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <string>
+#include <thread>
+
+#include "wavesmith/runtime/device.hpp"
+
+namespace wavesmith::kernels {
+
+// "2×8×100×64".
+std::string shape_text(const Tensor& tensor);
+bool has_elements(const Tensor& tensor);
+// A null buffer has no type, and its tensor no elements.
+Scalar element_or(const Tensor& tensor, Scalar otherwise);
+
+// `axes` names them, as in "[batch, heads, head size]". The last must be contiguous.
+void check_axes(std::string_view name, const Tensor& tensor, std::size_t rank, std::string_view axes);
+void check_head_size(std::int64_t head_size, Scalar element);
+void check_groups(std::int64_t heads, std::int64_t key_heads);
+void check_output(const Tensor& o, const std::vector<const Tensor*>& inputs);
+// Passes a null buffer.
+void check_buffer(std::string_view name, const Buffer& buffer, Scalar element, std::int64_t size);
+float checked_scale(std::optional<float> scale, std::int64_t head_size);
+
+// The bytes, up to 16, at a multiple of which every row starts. A negative stride gives less than 16, since
+// TMA cannot follow it.
+int row_alignment(const Tensor& tensor);
+
+// Memory for the launches of a plan. Those on one stream never overlap, so they share it.
+class Workspaces {
+ public:
+  explicit Workspaces(Device device) : device_(std::move(device)) {}
+
+  // The caller's own, if that is not null. Otherwise it starts as zeros.
+  Buffer get(const Buffer& callers, const Stream& stream, std::int64_t bytes);
+
+ private:
+  Device device_;
+  std::mutex mutex_;
+  // A buffer that has been outgrown is kept, as a graph may still name it.
+  std::map<std::pair<void*, std::thread::id>, std::vector<Buffer>> buffers_;
+};
+
+}  // namespace wavesmith::kernels

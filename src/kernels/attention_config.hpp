@@ -1,0 +1,32 @@
+// What passes between the attention plans and their kernels.
+#pragma once
+
+#include "wavesmith/kernels/attention.hpp"
+#include "wavesmith/kernels/paged_decode.hpp"
+
+namespace wavesmith::kernels {
+
+inline constexpr std::int64_t near_row_limit = 1 << 21;
+
+struct AttentionConfig {
+  AttentionOptions options;  // With every choice made.
+  // Unset for Hopper's kernel of specialised warps. Otherwise the queries that a wave holds.
+  std::optional<int> wave_queries;
+  int threads = 0;
+  int query_stages = 1;
+  bool queries_in_registers = false;
+  int heads_together = 1;  // How many heads' tiles are dealt out side by side.
+};
+
+Kernel build_attention(const Target& target, const AttentionSpec& spec, const AttentionConfig& config);
+
+struct DecodeConfig {
+  DecodeOptions options;  // With every choice made but that of `splits`.
+  int tile_heads = 0;     // 16 for each wave.
+  int table_entries = 0;  // Of the page table, that a block holds at once. A power of two.
+};
+
+Kernel build_decode(const Target& target, const DecodeSpec& spec, const DecodeConfig& config);
+Kernel build_decode_merge(const Target& target, const DecodeSpec& spec);
+
+}  // namespace wavesmith::kernels

@@ -1,0 +1,406 @@
+// Attention forward. An item of work is a tile of one head's queries, which meets its keys a block at a time.
+#include "kernels/attention_config.hpp"
+#include "kernels/attention_parts.hpp"
+#include "wavesmith/wavesmith.hpp"
+
+namespace wavesmith::kernels {
+namespace {
+
+// All are i32. The starts are rows of the tensors, and `first_query` counts from its sequence's start.
+struct Item {
+  Value sequence, head, first_query;
+  Value query_start, queries, key_start, keys;
+
+  // A packed batch has up to one spare tile for each sequence.
+  [[nodiscard]] Value is_empty() const { return first_query < 0 || first_query >= queries; }
+};
+
+TensorFormat format_of(const Target& target, const AttentionSpec& spec) {
+  return {.element = spec.element,
+          .rank = 4,
+          .alignment = spec.alignment,
+          .extent_multiple = 8,
+          .max_pitch = target.is_amd() && spec.near_rows ? std::optional(near_row_limit) : std::nullopt};
+}
+
+std::vector<ScoreRule> rules_of(const AttentionOptions& options) {
+  std::vector<ScoreRule> rules = options.rules;
+  if (options.causal != Causal::none)
+    rules.push_back({.keys = [](const QueryPlace& place) { return KeyRange{.end = place.position + 1}; }});
+  return rules;
+}
+
+// The parameters, in the order in which a plan passes them, and what both kernels do with them.
+struct Problem {
+  Problem(const Builder& builder, const AttentionSpec& problem_spec, const AttentionConfig& kernel_config)
+      : b(builder),
+        spec(problem_spec),
+        config(kernel_config),
+        tile{config.options.tile_queries, config.options.tile_keys, padded_head_size(spec.head_size)},
+        q(b.tensor_param("q", format_of(b.target(), spec))),
+        k(b.tensor_param("k", format_of(b.target(), spec))),
+        v(b.tensor_param("v", format_of(b.target(), spec))),
+        o(b.tensor_param("o", format_of(b.target(), spec))),
+        log_sum_exp(b.param("log_sum_exp", pointer_to(f32))),
+        query_starts(b.param("query_starts", pointer_to(i32))),
+        key_starts(b.param("key_starts", pointer_to(i32))),
+        counter(b.param("counter", pointer_to(i32))),
+        sequences(b.param("sequences", i32)),
+        tiles(b.param("tiles_per_head", i32)),
+        key_rows(b.param("key_rows", i32)),
+        group(b.param("group", i32)),
+        scoring{b,
+                rules_of(config.options),
+                b.param("scale", f32),
+                spec.positive_scale,
+                b.param("rule_data", pointer_to(f32)),
+                tile.n},
+        heads(cast(q.extents[1], i32)),
+        query_rows(cast(q.extents[2], i32)),
+        items(cast(q.extents[0], i32) * heads * tiles) {
+    if (spec.packed) b.when(b.block_id() == 0, [&] { expect_rising_starts(); });
+  }
+
+  void expect_rising_starts() const {
+    b.for_range(b.thread_id(), sequences, b.options().threads, [&](const Value& i) {
+      for (const auto& [name, starts, rows] :
+           {std::tuple("query", query_starts, query_rows), std::tuple("key", key_starts, key_rows)}) {
+        const Value start = b.load(starts + i);
+        const Value end = b.load(starts + i + 1);
+        b.expect(start >= 0 && start <= end && end <= rows,
+                 std::string(name) +
+                     "_starts gives sequence {} the rows from {} up to {}, of {}.\n  The starts "
+                     "must not fall, and must lie within the tensor.",
+                 {i, start, end, rows});
+      }
+    });
+  }
+
+  // A few heads at a time, so that their keys stay in L2; and among those the last queries first, since under
+  // a causal mask they take longest.
+  [[nodiscard]] Item item(const Value& index) const {
+    const Cell<Value> place =
+        banded_order(items - 1 - index, cast(q.extents[0], i32) * heads, tiles, config.heads_together);
+    if (!spec.packed) return item_of(concat({place.row / heads, place.row % heads, place.column * tile.m}));
+
+    // Bad starts are clamped, so that they cannot lead outside the tensors.
+    const auto start = [&](const Value& starts, const Value& i, const Value& rows) {
+      return min(max(b.load(starts + i), 0), rows);
+    };
+    // Sequence s has the tiles from start / size + s on, which is enough for any length.
+    const auto first_tile = [&](const Value& i) { return start(query_starts, i, query_rows) / tile.m + i; };
+    Var low = b.var(0);
+    Var high = b.var(sequences);
+    b.while_loop([&] { return high - low > 1; },
+                 [&] {
+                   const Value middle = low + ((high - low) >> 1);
+                   const Value is_before = first_tile(middle) <= place.column;
+                   low = select(is_before, middle, low);
+                   high = select(is_before, high, middle);
+                 });
+    const Value query_start = start(query_starts, low, query_rows);
+    const Value key_start = start(key_starts, low, key_rows);
+    return {low,
+            place.row,
+            min(place.column - first_tile(low), max_attention_length / tile.m + 1) * tile.m,
+            query_start,
+            start(query_starts, low + 1, query_rows) - query_start,
+            key_start,
+            max(start(key_starts, low + 1, key_rows) - key_start, 0)};
+  }
+
+  // An item as one vector, without what the parameters tell.
+  [[nodiscard]] int note_length() const { return spec.packed ? 7 : 3; }
+  [[nodiscard]] Value note_of(const Item& item) const {
+    return slice(concat({item.sequence, item.head, item.first_query, item.query_start, item.queries,
+                         item.key_start, item.keys}),
+                 0, note_length());
+  }
+  [[nodiscard]] Item item_of(const Value& note) const {
+    if (spec.packed) return {note[0], note[1], note[2], note[3], note[4], note[5], note[6]};
+    return {note[0], note[1], note[2], b.constant(i32, 0), query_rows, b.constant(i32, 0), key_rows};
+  }
+
+  [[nodiscard]] Value batch(const Item& item) const {
+    return spec.packed ? b.constant(i32, 0) : item.sequence;
+  }
+  [[nodiscard]] Value rows(const Item& item) const { return min(item.queries - item.first_query, tile.m); }
+
+  [[nodiscard]] TileScores scores(const Item& item) const {
+    const Value offset =
+        config.options.causal == Causal::first_key ? b.constant(i32, 0) : item.keys - item.queries;
+    return {scoring, {item.sequence, item.head, item.first_query, rows(item), offset, item.keys}};
+  }
+
+  [[nodiscard]] MatrixView view(const TensorParam& tensor, const Item& item, const Value& head,
+                                const Value& first_row, const Value& row_count) const {
+    const Value start = cast(batch(item), i64) * tensor.strides[0] + cast(head, i64) * tensor.strides[1] +
+                        cast(first_row, i64) * tensor.strides[2];
+    return MatrixView::strided(tensor.data + start, row_count, spec.head_size, tensor.strides[2],
+                               {8, tensor.format.alignment, tensor.format.max_pitch});
+  }
+  [[nodiscard]] MatrixView query_view(const TensorParam& tensor, const Item& item) const {
+    return view(tensor, item, item.head, item.query_start + item.first_query, rows(item));
+  }
+  [[nodiscard]] MatrixView key_view(const TensorParam& tensor, const Item& item) const {
+    return view(tensor, item, item.head / group, item.key_start, item.keys);
+  }
+
+  void store(const Item& item, const Products& products, const Value& output,
+             const RunningSoftmax::Totals& totals) const {
+    store_tile(b, query_view(o, item), {0, 0},
+               with_long_runs(cast(products.scaled_output(output, totals.inverse()), spec.element)));
+    b.when(address_of(log_sum_exp) != 0, [&] {
+      const Value first = log_sum_exp + cast(batch(item) * heads + item.head, i64) * q.extents[2] +
+                          (item.query_start + item.first_query);
+      products.score_rows.for_each(totals.log_sum_exp(), [&](const Value& row, const Value& value) {
+        b.store_if(row < rows(item), first + row, value);
+      });
+    });
+  }
+
+  Builder b;
+  const AttentionSpec& spec;
+  const AttentionConfig& config;
+  MmaShape tile;  // Queries, keys, head size.
+  TensorParam q, k, v, o;
+  Value log_sum_exp, query_starts, key_starts, counter, sequences, tiles, key_rows, group;
+  Scoring scoring;
+  Value heads, query_rows, items;
+};
+
+// A block takes one item, and every wave both loads and multiplies. The queries stay in registers.
+void pipelined_attention(const Builder& b, const Problem& problem) {
+  const Scalar element = problem.spec.element;
+  constexpr int items_per_chiplet = 32;
+  const Item item =
+      problem.item(chiplet_order(b.block_id(), problem.items, b.target().chiplets, items_per_chiplet));
+  const TileLoader keys(b, problem.key_view(problem.k, item), {problem.tile.n, problem.tile.k});
+  const TileLoader values(b, problem.key_view(problem.v, item).transposed(),
+                          {problem.tile.k, problem.tile.n});
+  const Pipeline pipeline(b, {keys, values}, problem.config.options.stages);
+  const Products products(b, element, element, problem.tile, {}, problem.config.wave_queries);
+
+  b.when(!item.is_empty(), [&] {
+    const TileScores scores = problem.scores(item);
+    scores.expect_rising_ranges(products.score_rows);
+    const RegisterTile queries =
+        load_tile(b, problem.query_view(problem.q, item), {0, 0}, products.qk.operand());
+    RunningSoftmax softmax(b, products.score_rows);
+    Var output = b.var(b.constant(vector_of(f32, products.pv.layout().slots()), 0));
+    Var block = b.var(scores.first_block());
+    pipeline.run(
+        {scores.first_block(), scores.end_block()}, {keys.column(0), values.row(0)}, [&](const auto& tiles) {
+          Accumulator dots = products.qk.multiply(queries, tiles[0]);
+          const auto [weights, correction] = softmax.add(
+              scores.apply(products.score_rows, products.qk.finish(dots), block), problem.scoring.unit());
+          Accumulator sums = products.pv.starting_from(products.scaled_output(output, correction));
+          products.pv.accumulate(sums, cast(weights, element), tiles[1]);
+          output = products.pv.finish(sums).values;
+          block += 1;
+        });
+    problem.store(item, products, output, softmax.totals());
+  });
+}
+
+// Hopper's kernel. Its blocks stay, and draw items from a counter. One thread loads, and each further
+// warpgroup has 64 of the queries. Blocks of keys go from last to first, and an item has at least one, masked
+// if need be.
+class SpecializedAttention {
+ public:
+  explicit SpecializedAttention(const Problem& problem)
+      : b_(problem.b),
+        problem_(problem),
+        queries_(b_, problem.q, {problem.tile.m, problem.tile.k},
+                 {problem.config.query_stages, consumers, problem.note_length()}),
+        keys_(b_, problem.k, {problem.tile.n, problem.tile.k}, {problem.config.options.stages, consumers}),
+        values_(b_, problem.v, {problem.tile.n, problem.tile.k}, {problem.config.options.stages, consumers}) {
+  }
+
+  void build() {
+    // The producer gives its registers to the consumers. A single consumer has all that it can use already.
+    const int warpgroups = consumers.size(b_) / 128;
+    b_.when(
+        b_.wave_id() < 4,
+        [&] {
+          if (warpgroups > 1) hopper::set_registers(b_, warpgroups == 2 ? 40 : 32);
+          b_.when(b_.thread_id() == 0, [&] { produce(); });
+        },
+        [&] {
+          if (warpgroups > 1) hopper::set_registers(b_, warpgroups == 2 ? 232 : 160);
+          consume();
+        });
+  }
+
+ private:
+  static constexpr Team consumers{.first_thread = 128};
+
+  static Value last_block(const TileScores& scores) {
+    return max(scores.end_block() - 1, scores.first_block());
+  }
+  static Value has_work(const Value& note) { return note[0] >= 0; }
+
+  // Tiles go out in the order in which the consumers want them: values one block behind keys.
+  void produce() {
+    const Problem& problem = problem_;
+    Var index = b_.var(b_.block_id());
+    Var note = b_.var(b_.constant(vector_of(i32, problem.note_length()), -1));
+    // Each item is followed by one draw, so the last draw is known, and leaves the counter at 0.
+    const auto draw = [&] {
+      const Value ticket = b_.atomic(AtomicOp::add, problem.counter, 1);
+      b_.when(ticket == problem.items - 1, [&] { b_.atomic_store(problem.counter, 0); });
+      index = b_.grid_size() + ticket;
+    };
+    const auto push_queries = [&] {
+      note = b_.constant(vector_of(i32, problem.note_length()), -1);
+      b_.while_loop([&] { return index < problem.items && !has_work(note); },
+                    [&] {
+                      const Item item = problem.item(index);
+                      b_.when(item.is_empty(), draw, [&] { note = problem.note_of(item); });
+                    });
+      const Item item = problem.item_of(note);
+      b_.when(
+          has_work(note),
+          [&] {
+            queries_.push({problem.batch(item), item.head, item.query_start + item.first_query, 0}, note);
+          },
+          [&] { queries_.push_note(note); });
+    };
+
+    push_queries();
+    b_.while_loop([&] { return has_work(note); },
+                  [&] {
+                    const Item item = problem.item_of(note);
+                    const TileScores scores = problem.scores(item);
+                    const Value key_head = item.head / problem.group;
+                    const auto push = [&](hopper::TileQueue& queue, const Value& block) {
+                      queue.push({problem.batch(item), key_head, item.key_start + block * problem.tile.n, 0});
+                    };
+                    const Value last = last_block(scores);
+                    push(keys_, last);
+                    b_.for_range(0, last - scores.first_block(), [&](const Value& step) {
+                      push(keys_, last - step - 1);
+                      push(values_, last - step);
+                    });
+                    draw();
+                    push_queries();
+                    push(values_, scores.first_block());
+                  });
+  }
+
+  // In a packed batch the rows past a sequence's keys are another's. Their weights are 0, but 0 · NaN is NaN.
+  void clear_foreign_values(const Item& item, const TileScores& scores) {
+    const Value own_rows = item.keys - last_block(scores) * problem_.tile.n;
+    b_.when(own_rows < problem_.tile.n, [&] {
+      clear_rows(b_, values_.front(), own_rows, consumers);
+      hopper::fence_async_proxy(b_);
+      consumers.sync(b_);
+    });
+  }
+
+  // Each step multiplies a block's scores, and the values of the block before it. The softmax of the one then
+  // runs while the tensor cores work on the other, and on the other warpgroups' turns. The steps run on from
+  // one item into the next, so the tensor cores have work while an output is stored too.
+  void consume() {
+    const Problem& problem = problem_;
+    const Scalar element = problem.spec.element;
+    const Products products(b_, element, element, problem.tile, consumers, std::nullopt);
+    const hopper::Turns turns(b_, consumers);
+    RunningSoftmax softmax(b_, products.score_rows);
+    const Value zeros = b_.constant(vector_of(f32, products.pv.layout().slots()), 0);
+    Var output = b_.var(zeros);
+    Var weights = b_.var(b_.constant(vector_of(element, products.qk.layout().slots()), 0));
+    Var held = b_.var(products.qk.operand().values);
+    const bool in_registers = problem.config.queries_in_registers;
+
+    const auto open_queries = [&] {
+      if (!in_registers) return;
+      held = products.qk.operand(queries_.front()).values;
+      queries_.pop();
+    };
+    const auto start_scores = [&](const std::optional<SharedTile>& queries, const SharedTile& keys) {
+      return queries ? products.qk.multiply(*queries, keys)
+                     : products.qk.multiply(products.qk.operand().with(held), keys);
+    };
+    const auto front_queries = [&] { return in_registers ? std::nullopt : std::optional(queries_.front()); };
+    const auto weigh = [&](const RegisterTile& dots, const TileScores& scores, const Value& block) {
+      keys_.pop();
+      return softmax.add(scores.apply(products.score_rows, dots, block), problem.scoring.unit());
+    };
+    const auto start_values = [&] {
+      Accumulator sums = products.pv.starting_from(products.output(output));
+      products.pv.accumulate(sums, products.scores(weights), values_.front().transposed());
+      return sums;
+    };
+    const auto finish_values = [&](Accumulator sums) {
+      output = products.pv.finish(sums).values;
+      values_.pop();
+    };
+    const auto step = [&](const std::optional<SharedTile>& queries, const TileScores& scores,
+                          const Value& block) {
+      const SharedTile keys = keys_.front();
+      turns.take();
+      Accumulator dots = start_scores(queries, keys);
+      Accumulator sums = start_values();
+      turns.pass();
+      const RunningSoftmax::Block next = weigh(products.qk.finish(dots, 1), scores, block);
+      const Value next_weights = pinned(b_, next.weights.values);
+      finish_values(std::move(sums));
+      weights = cast(next_weights, element);
+      return next.correction;
+    };
+
+    Var note = b_.var(queries_.note());
+    b_.when(has_work(note), [&] {
+      const TileScores scores = problem.scores(problem.item_of(note));
+      open_queries();
+      const std::optional<SharedTile> queries = front_queries();
+      Accumulator dots = start_scores(queries, keys_.front());
+      weights = cast(weigh(products.qk.finish(dots), scores, last_block(scores)).weights.values, element);
+    });
+    b_.while_loop([&] { return has_work(note); },
+                  [&] {
+                    const Item item = problem.item_of(note);
+                    const TileScores scores = problem.scores(item);
+                    scores.expect_rising_ranges(products.score_rows);
+                    if (problem.spec.packed) clear_foreign_values(item, scores);
+                    output = pinned(b_, zeros);
+                    const std::optional<SharedTile> queries = front_queries();
+                    const Value last = last_block(scores);
+                    b_.for_range(0, last - scores.first_block(), [&](const Value& i) {
+                      const Value correction = step(queries, scores, last - 1 - i);
+                      output = products.scaled_output(output, correction).values;
+                    });
+                    if (!in_registers) queries_.pop();
+
+                    const RunningSoftmax::Totals totals = softmax.totals();
+                    softmax.restart();
+                    note = queries_.note();
+                    b_.when(
+                        has_work(note),
+                        [&] {
+                          const TileScores next = problem.scores(problem.item_of(note));
+                          open_queries();
+                          step(front_queries(), next, last_block(next));
+                        },
+                        [&] { finish_values(start_values()); });
+                    problem.store(item, products, output, totals);
+                  });
+    turns.finish();
+  }
+
+  Builder b_;
+  const Problem& problem_;
+  hopper::TileQueue queries_, keys_, values_;
+};
+
+}  // namespace
+
+Kernel build_attention(const Target& target, const AttentionSpec& spec, const AttentionConfig& config) {
+  const Builder b("attention", target, {.threads = config.threads});
+  const Problem problem(b, spec, config);
+  config.wave_queries ? pipelined_attention(b, problem) : SpecializedAttention(problem).build();
+  return b.finish();
+}
+
+}  // namespace wavesmith::kernels

@@ -1,0 +1,235 @@
+// What attention's arguments must be, the choice of a kernel for them, and the launch.
+#include <algorithm>
+#include <bit>
+
+#include <fmt/core.h>
+
+#include "kernels/attention_arguments.hpp"
+#include "kernels/attention_config.hpp"
+#include "kernels/attention_parts.hpp"
+
+namespace wavesmith {
+
+using namespace kernels;
+
+namespace {
+
+void check_starts(const AttentionArguments& arguments) {
+  const Buffer& starts = arguments.query_starts;
+  if (starts.is_null() != arguments.key_starts.is_null())
+    throw Error("a packed batch needs both `query_starts` and `key_starts`.");
+  if (starts.is_null()) return;
+  if (arguments.q.extents[0] != 1 || starts.size() < 1 || starts.size() > max_attention_length) {
+    throw Error(
+        fmt::format("a packed batch has tensors with a batch of 1, and one more start than sequences; Q is "
+                    "{}, and there are "
+                    "{} starts.",
+                    shape_text(arguments.q), starts.size()));
+  }
+  check_buffer("`query_starts`", starts, i32, starts.size());
+  check_buffer("`key_starts`", arguments.key_starts, i32, starts.size());
+}
+
+void check_arguments(const AttentionArguments& arguments) {
+  const Tensor &q = arguments.q, &k = arguments.k, &v = arguments.v, &o = arguments.o;
+  const Scalar element = element_or(q, element_or(k, bf16));
+  for (const auto& [name, tensor] : {std::pair("Q", &q), {"K", &k}, {"V", &v}, {"O", &o}}) {
+    check_axes(name, *tensor, 4, "[batch, heads, length, head size]");
+    if (element_or(*tensor, element) == element) continue;
+    throw Error(fmt::format("{} holds {} and Q holds {}; they must be alike.", name,
+                            name_of(tensor->buffer.element()), name_of(element)));
+  }
+  if (o.extents != q.extents || v.extents != k.extents || k.extents[0] != q.extents[0] ||
+      k.extents[3] != q.extents[3]) {
+    throw Error(
+        fmt::format("Q is {}, K is {}, V is {} and O is {}.\n  They are [batch, heads, length, head size]: O "
+                    "must be as Q, V "
+                    "as K, and all of one batch and head size.",
+                    shape_text(q), shape_text(k), shape_text(v), shape_text(o)));
+  }
+  check_head_size(q.extents[3], element);
+  check_groups(q.extents[1], k.extents[1]);
+  if (std::max({q.extents[0], q.extents[1], q.extents[2], k.extents[2]}) > max_attention_length ||
+      q.extents[0] * q.extents[1] > max_attention_length) {
+    throw Error(fmt::format("lengths, and the batch times the heads, are at most {}; Q is {} and K is {}.",
+                            max_attention_length, shape_text(q), shape_text(k)));
+  }
+  check_starts(arguments);
+  check_buffer("`log_sum_exp`", arguments.log_sum_exp, f32, q.extents[0] * q.extents[1] * q.extents[2]);
+  check_output(o, {&q, &k, &v});
+}
+
+void choose(int& option, int choice) {
+  if (option == 0) option = choice;
+}
+
+// Hopper's consumers hold a block's scores twice over, and the output. The defaults are the fastest that fit.
+void configure_specialized(AttentionConfig& config, const Target& target, const AttentionSpec& spec) {
+  AttentionOptions& options = config.options;
+  const int size = padded_head_size(spec.head_size);
+  const bool changes =
+      std::ranges::any_of(options.rules, [](const ScoreRule& rule) { return !!rule.change; });
+  // With small heads the softmax takes as long as the products, and a third warpgroup hides it better.
+  const bool suits_three =
+      size == 64 && !changes && ceil_div(spec.queries, 192) * 192 <= spec.queries * 9 / 8;
+  choose(options.tile_queries, spec.queries <= 64 ? 64 : suits_three ? 192 : 128);
+  choose(options.tile_keys, size <= 128 ? 128 : size == 192 ? 96 : changes ? 64 : 80);
+  choose(options.stages, 2);
+  if (options.tile_queries % 64 != 0 || options.tile_queries > 192) {
+    throw Error(
+        fmt::format("a tile on {} has 64, 128 or 192 queries, not {}.", target.name, options.tile_queries));
+  }
+  config.threads = 128 + 2 * options.tile_queries;
+  const int rows_that_fit = (target.shared_bytes - 4096) / (2 * size);
+  config.query_stages =
+      2 * options.tile_queries + 2 * options.stages * options.tile_keys <= rows_that_fit ? 2 : 1;
+  // About two rounds of the chip, so that the short items at the end of one band fill the gaps that its long
+  // ones leave.
+  const std::int64_t tiles = std::max<std::int64_t>(1, ceil_div(spec.queries, options.tile_queries));
+  config.heads_together =
+      options.causal == Causal::none ? 1 : static_cast<int>(ceil_div(2 * target.compute_units, tiles));
+}
+
+void configure_pipelined(AttentionConfig& config, const Target& target, const AttentionSpec& spec) {
+  AttentionOptions& options = config.options;
+  const int size = padded_head_size(spec.head_size);
+  const int wave_queries = target.is_amd() ? 32 : 16;
+  // Narrow loads take many registers for their addresses. Four AMD waves have twice the registers of eight.
+  const bool is_light = target.is_amd() && size <= 128 && spec.alignment >= 16;
+  choose(options.tile_queries, wave_queries * (is_light && spec.queries > 128 ? 8 : 4));
+  choose(options.tile_keys, is_light ? 64 : target.is_amd() ? 32 : 16);
+  choose(options.stages, target.chip == Chip::gfx942 ? 2 : 3);
+  if (options.tile_queries % wave_queries != 0) {
+    throw Error(fmt::format("a tile on {} has a multiple of {} queries, not {}.", target.name, wave_queries,
+                            options.tile_queries));
+  }
+  config.wave_queries = wave_queries;
+  config.threads = options.tile_queries / wave_queries * target.wave_size;
+}
+
+AttentionConfig choose_config(const Target& target, const AttentionSpec& spec,
+                              const AttentionOptions& options) {
+  check_head_size(spec.head_size, spec.element);
+  if (spec.queries < 0 || spec.queries > max_attention_length || spec.alignment < 2 || spec.alignment > 16 ||
+      !std::has_single_bit(static_cast<unsigned>(spec.alignment))) {
+    throw Error(fmt::format("a spec has 0 to {} queries and an alignment of 2, 4, 8 or 16, not {} and {}.",
+                            max_attention_length, spec.queries, spec.alignment));
+  }
+  if (std::min({options.tile_queries, options.tile_keys, options.stages}) < 0 || options.tile_queries > 256 ||
+      options.tile_keys > 256 || options.tile_keys % 16 != 0 || options.stages == 1 || options.stages > 8) {
+    throw Error(
+        fmt::format("a tile has up to 256 queries, and up to 256 keys in sixteens, with 2 to 8 stages; not "
+                    "{}×{} with {}.",
+                    options.tile_queries, options.tile_keys, options.stages));
+  }
+  AttentionConfig config{options};
+  (!target.is_amd() && spec.alignment >= 16 ? configure_specialized : configure_pipelined)(config, target,
+                                                                                           spec);
+  return config;
+}
+
+}  // namespace
+
+AttentionSpec AttentionSpec::of(const AttentionArguments& arguments) {
+  check_arguments(arguments);
+  const Tensor& q = arguments.q;
+  const bool packed = !arguments.query_starts.is_null();
+  AttentionSpec spec{
+      .element = element_or(q, element_or(arguments.k, bf16)),
+      .head_size = static_cast<int>(q.extents[3]),
+      .queries =
+          ceil_div(q.extents[2], packed ? std::max<std::int64_t>(1, arguments.query_starts.size() - 1) : 1),
+      .packed = packed,
+      .positive_scale = checked_scale(arguments.scale, q.extents[3]) >= 1e-30F};
+  for (const Tensor* tensor : {&q, &arguments.k, &arguments.v, &arguments.o}) {
+    spec.alignment = std::min(spec.alignment, row_alignment(*tensor));
+    const std::int64_t pitch = tensor->extents[2] > 1 ? tensor->strides[2] : 0;
+    spec.near_rows = spec.near_rows && pitch >= 0 && pitch <= near_row_limit;
+  }
+  return spec;
+}
+
+struct AttentionPlan::State {
+  State(const Device& on, const AttentionSpec& problem, const AttentionOptions& options)
+      : device(on),
+        spec(problem),
+        config(choose_config(on.target(), spec, options)),
+        program(on.load(build_attention(on.target(), spec, config))),
+        zero_row(on.upload(spec.element, std::vector<double>(spec.head_size))),
+        workspaces(on) {}
+
+  void check_promises(const AttentionSpec& given) const {
+    const auto require = [](bool holds, const std::string& what) {
+      if (!holds)
+        throw Error("this plan was made for " + what +
+                    ".\n  Make another from `AttentionSpec::of` these arguments.");
+    };
+    require(given.head_size == spec.head_size,
+            fmt::format("heads of {}, not {}", spec.head_size, given.head_size));
+    require(given.packed == spec.packed, spec.packed ? "a packed batch" : "a batch that is not packed");
+    require(given.positive_scale || !spec.positive_scale, "a positive scale");
+  }
+
+  Device device;
+  AttentionSpec spec;
+  AttentionConfig config;
+  Program program;
+  Buffer zero_row;
+  Workspaces workspaces;
+};
+
+AttentionPlan::AttentionPlan(const Device& device, const AttentionSpec& spec, const AttentionOptions& options)
+    : state_(std::make_shared<State>(device, spec, options)) {}
+
+const AttentionOptions& AttentionPlan::options() const { return state_->config.options; }
+const Kernel& AttentionPlan::kernel() const { return state_->program.kernel(); }
+
+void AttentionPlan::run(const AttentionArguments& arguments, const std::optional<Stream>& stream) const {
+  State& plan = *state_;
+  plan.check_promises(AttentionSpec::of(arguments));
+  const Tensor& q = arguments.q;
+  const std::int64_t sequences = plan.spec.packed ? arguments.query_starts.size() - 1 : q.extents[0];
+  if (!has_elements(q) || sequences == 0) return;
+
+  const int tile_queries = plan.config.options.tile_queries;
+  const std::int64_t tiles =
+      plan.spec.packed ? q.extents[2] / tile_queries + sequences : ceil_div(q.extents[2], tile_queries);
+  const std::int64_t items = q.extents[0] * q.extents[1] * tiles;
+  constexpr std::int64_t max_items = 1 << 30;
+  if (items > max_items) {
+    throw Error(fmt::format("Q is {}, which makes {} tiles, and the limit is {}.\n  Split the batch.",
+                            shape_text(q), items, max_items));
+  }
+
+  Buffer counter;
+  const bool draws_items = !plan.config.wave_queries;
+  if (draws_items) {
+    const Stream on = stream ? *stream : plan.device.wrap_stream();
+    counter = plan.workspaces.get(arguments.workspace, on, workspace_bytes).as(i32);
+    if (!arguments.workspace.is_null()) on.fill(counter, 0);
+  }
+  // TMA cannot be given a tensor without elements, so a masked row of zeros stands in.
+  const auto or_zeros = [&](const Tensor& keys) {
+    if (has_elements(keys)) return keys;
+    return Tensor{plan.zero_row, {1, 1, 1, keys.extents[3]}, {0, 0, 0, 1}};
+  };
+  plan.program.launch(
+      {.blocks = draws_items ? std::min<std::int64_t>(items, plan.program.resident_blocks()) : items,
+       .stream = stream},
+      q, or_zeros(arguments.k), or_zeros(arguments.v), arguments.o, arguments.log_sum_exp,
+      arguments.query_starts, arguments.key_starts, counter, sequences, tiles, arguments.k.extents[2],
+      q.extents[1] / arguments.k.extents[1], checked_scale(arguments.scale, q.extents[3]),
+      arguments.rule_data);
+}
+
+Kernel attention_kernel(const Target& target, const AttentionSpec& spec, const AttentionOptions& options) {
+  return build_attention(target, spec, choose_config(target, spec, options));
+}
+
+void attention(const Device& device, const AttentionArguments& arguments, const AttentionOptions& options) {
+  const AttentionPlan plan(device, AttentionSpec::of(arguments), options);
+  plan.run(arguments);
+  device.synchronize();
+}
+
+}  // namespace wavesmith

@@ -1,0 +1,221 @@
+// Decode over a paged cache. A block takes one part of one sequence's keys, for the query heads that share a
+// key head. Blocks are small, so that many fit a compute unit and their loads keep its memory busy.
+#include <limits>
+#include <numeric>
+
+#include "kernels/attention_config.hpp"
+#include "kernels/attention_parts.hpp"
+#include "wavesmith/wavesmith.hpp"
+
+namespace wavesmith::kernels {
+namespace {
+
+constexpr int wave_heads = 16;
+
+// The entries of a sequence's page table that are in use, in shared memory. Read from global memory, each
+// would hold up a copy; and on AMD, waiting for it would wait for every copy in flight too.
+class PageWindow {
+ public:
+  PageWindow(const Builder& b, const DecodeSpec& spec, int entries)
+      : b_(b), spec_(spec), entries_(entries), pages_(b.shared("pages", i32, entries)) {}
+
+  // How many keys it can hold, wherever in a page they start.
+  [[nodiscard]] std::int64_t keys() const { return std::int64_t{entries_ - 1} * spec_.page_size; }
+
+  // Takes the pages of the keys from `begin` up to `end`, as `page_of` gives them.
+  void fill(const Value& begin, const Value& end, const std::function<Value(Value entry)>& page_of) const {
+    b_.for_range(begin / spec_.page_size + b_.thread_id(), ceil_div(end, spec_.page_size),
+                 b_.options().threads,
+                 [&](const Value& entry) { b_.store(pages_ + (entry & (entries_ - 1)), page_of(entry)); });
+    b_.barrier();
+  }
+
+  // One head of a cache, as a matrix of the sequence's keys from `begin` up to `end`.
+  [[nodiscard]] MatrixView view(const TensorParam& cache, const Value& head, const Value& begin,
+                                const Value& end) const {
+    const auto address = [=, *this](const Value& row, const Value& column) {
+      const Value key = cast(row, u32);
+      const Value page = cast(b_.load(pages_ + (key / spec_.page_size & (entries_ - 1))), u32);
+      return ElementAddress{
+          cast(page, i64) * cache.strides[0] + cast(key % spec_.page_size, i64) * cache.strides[2] + column,
+          key - cast(begin, u32) < cast(end - begin, u32) && column < spec_.head_size};
+    };
+    return MatrixView::gathered(cache.data + cast(head, i64) * cache.strides[1], address,
+                                {.run = std::gcd(spec_.head_size, 16), .alignment = spec_.cache_alignment});
+  }
+
+ private:
+  Builder b_;
+  DecodeSpec spec_;
+  int entries_;
+  Value pages_;
+};
+
+// Where a cache of fp8 is widened to, since the queries and the weights keep 16 bits.
+std::optional<SharedTile> wide_tile(const Builder& b, std::string_view name, const TileLoader& loader,
+                                    Scalar element) {
+  const SharedFormat& format = loader.format();
+  if (!is_fp8(format.element)) return std::nullopt;
+  return SharedTile(b, name, {element, format.shape, format.transposed});
+}
+
+}  // namespace
+
+// The grid is tiles of heads, by splits, by sequences.
+Kernel build_decode(const Target& target, const DecodeSpec& spec, const DecodeConfig& config) {
+  const Builder b("paged_decode", target, {.threads = config.tile_heads / wave_heads * target.wave_size});
+  const MmaShape tile{config.tile_heads, config.options.tile_keys, padded_head_size(spec.head_size)};
+  const TensorFormat cache_format{
+      .element = spec.cache_element, .rank = 4, .alignment = spec.cache_alignment};
+  const TensorParam q =
+      b.tensor_param("q", {.element = spec.element, .rank = 3, .alignment = spec.query_alignment});
+  const TensorParam k = b.tensor_param("k", cache_format);
+  const TensorParam v = b.tensor_param("v", cache_format);
+  const TensorParam table = b.tensor_param("page_table", {.element = i32, .contiguous_axis = std::nullopt});
+  const Value lengths = b.param("lengths", pointer_to(i32));
+  const Value part_outputs = b.param("part_outputs", pointer_to(f32));  // [batch, heads, splits, tile.k]
+  const Value part_sums = b.param("part_log_sums", pointer_to(f32));    // [batch, heads, splits]
+  const Value group = b.param("group", i32);
+  const Scoring scoring{
+      b, config.options.rules, b.param("scale", f32), false, b.param("rule_data", pointer_to(f32)), tile.n};
+
+  const Value sequence = b.block_id(2);
+  const Value key_head = b.block_id(0) / ceil_div(group, tile.m);
+  const Value in_group = b.block_id(0) % ceil_div(group, tile.m) * tile.m;
+  const Value first_head = key_head * group + in_group;
+  const Value heads = min(group - in_group, tile.m);
+
+  const Value claimed = uniform(b.load(lengths + sequence));
+  const Value capacity = select(k.extents[0] > 0, table.extents[1] * spec.page_size, 0);
+  const Value length_fits = claimed >= 0 && cast(claimed, i64) <= capacity;
+  b.expect(length_fits, "sequence {} has a length of {}, and its pages can hold 0 to {} keys.",
+           {sequence, claimed, capacity});
+  Var is_sound = b.var(length_fits);
+  const Value length = select(length_fits, claimed, 0);
+  const TileScores scores(scoring,
+                          {sequence, first_head, b.constant(i32, 0), heads, length - 1, length, true});
+  const auto page_of = [&](const Value& entry) {
+    const Value is_seen =
+        entry * spec.page_size < scores.end_key() && entry >= scores.first_key() / spec.page_size;
+    const Value page = b.load_if(
+        is_seen, table.data + (cast(sequence, i64) * table.strides[0] + cast(entry, i64) * table.strides[1]));
+    const Value exists = page >= 0 && cast(page, i64) < k.extents[0];
+    b.expect(exists, "entry {} of sequence {}'s page table is {}, and the cache has {} pages.",
+             {entry, sequence, page, k.extents[0]});
+    is_sound = is_sound && exists;
+    return select(exists, page, 0);
+  };
+
+  const PageWindow window(b, spec, config.table_entries);
+  const TileLoader keys(b, window.view(k, key_head, scores.first_key(), scores.end_key()), {tile.n, tile.k});
+  const TileLoader values(b, window.view(v, key_head, scores.first_key(), scores.end_key()).transposed(),
+                          {tile.k, tile.n});
+  const Pipeline pipeline(b, {keys, values}, config.options.stages);
+  // f16 holds every fp8, and is the cheaper to convert to.
+  const Scalar value_element = is_fp8(spec.cache_element) ? f16 : spec.element;
+  const std::optional<SharedTile> wide_keys = wide_tile(b, "wide_keys", keys, spec.element);
+  const std::optional<SharedTile> wide_values = wide_tile(b, "wide_values", values, value_element);
+  const Products products(b, spec.element, value_element, tile, {}, wave_heads);
+
+  const MatrixView query_rows = MatrixView::strided(
+      q.data + (cast(sequence, i64) * q.strides[0] + cast(first_head, i64) * q.strides[1]), heads,
+      spec.head_size, q.strides[1], {.run = 8, .alignment = spec.query_alignment});
+  const RegisterTile queries = load_tile(b, query_rows, {0, 0}, products.qk.operand());
+  RunningSoftmax softmax(b, products.score_rows);
+  Var output = b.var(b.constant(vector_of(f32, products.pv.layout().slots()), 0));
+
+  const Value splits = b.grid_size(1);
+  const Value per_split = ceil_div(scores.end_block() - scores.first_block(), splits);
+  const Value begin = scores.first_block() + b.block_id(1) * per_split;
+  const Value end = min(begin + per_split, scores.end_block());
+  const int per_window = static_cast<int>(std::min<std::int64_t>(window.keys() / tile.n, 1 << 20));
+  b.for_range(begin, end, per_window, [&](const Value& first) {
+    const Value stop = min(first + per_window, end);
+    window.fill(first * tile.n, stop * tile.n, page_of);
+    Var block = b.var(first);
+    pipeline.run({first, stop}, {keys.column(0), values.row(0)}, [&](const auto& tiles) {
+      if (wide_keys && wide_values) {
+        convert_tile(b, tiles[0], *wide_keys);
+        convert_tile(b, tiles[1], *wide_values);
+        b.barrier_keeping_copies();
+      }
+      Accumulator dots = products.qk.multiply(queries, wide_keys.value_or(tiles[0]));
+      const auto [weights, correction] =
+          softmax.add(scores.apply(products.score_rows, products.qk.finish(dots), block), scoring.unit());
+      Accumulator sums = products.pv.starting_from(products.scaled_output(output, correction));
+      products.pv.accumulate(sums, cast(weights, value_element), wide_values.value_or(tiles[1]));
+      output = products.pv.finish(sums).values;
+      block += 1;
+    });
+  });
+
+  const RunningSoftmax::Totals totals = softmax.totals();
+  const Value part = (cast(sequence, i64) * q.extents[1] + cast(first_head, i64)) * cast(splits, i64) +
+                     cast(b.block_id(1), i64);
+  store_tile(b,
+             MatrixView::strided(part_outputs + part * tile.k, heads, tile.k, splits * tile.k,
+                                 {.run = 4, .alignment = 16}),
+             {0, 0}, products.scaled_output(output, totals.inverse()));
+  products.score_rows.for_each(totals.log_sum_exp(), [&](const Value& row, const Value& value) {
+    b.store_if(row < heads, part_sums + part + row * splits, value);
+  });
+  // Whichever thread met a bad page spoils the part, and the merge then spoils the sequence.
+  b.barrier();
+  b.for_range(0, select(is_sound, 0, heads), [&](const Value& row) {
+    b.store(part_sums + part + row * splits, std::numeric_limits<float>::quiet_NaN());
+  });
+  return b.finish();
+}
+
+// Merging is a softmax again, over the parts' log sums. A block takes one head of one sequence, as a tile
+// with a row for each element of the output and a column for each part.
+Kernel build_decode_merge(const Target& target, const DecodeSpec& spec) {
+  const int size = padded_head_size(spec.head_size);
+  const Layout layout = Layout()
+                            .repeat_slots(4, Axis::row)
+                            .repeat_threads(8, Axis::column)
+                            .repeat_threads(size / 4, Axis::row)
+                            .repeat_slots(8, Axis::column);
+  const int tile_parts = layout.shape().columns;
+  const Builder b("paged_decode_merge", target, {.threads = layout.threads()});
+  const TensorParam o = b.tensor_param("o", {.element = spec.element, .rank = 3});
+  const Value log_sum_exp = b.param("log_sum_exp", pointer_to(f32));
+  const Value part_outputs = b.param("part_outputs", pointer_to(f32));
+  const Value part_sums = b.param("part_log_sums", pointer_to(f32));
+  const Value splits = b.param("splits", i32);
+  const Value v_scale = b.param("v_scale", f32);
+
+  const Value head = cast(b.block_id(0), i64);
+  const Value sequence = cast(b.block_id(1), i64);
+  const Value index = sequence * o.extents[1] + head;
+  const Value first_part = index * cast(splits, i64);
+  const MatrixView sums = MatrixView::strided(part_sums + first_part, 1, splits, 0, {.limit = 0});
+  const MatrixView outputs =
+      MatrixView::strided(part_outputs + first_part * size, splits, size, size, {4, 16, size}).transposed();
+
+  const TileRows rows(b, layout);
+  const RegisterTile model{layout, {}, b.constant(vector_of(f32, layout.slots()), 0)};
+  const auto add = [](const Value& x, const Value& y) { return x + y; };
+  RunningSoftmax softmax(b, rows);
+  Var merged = b.var(rows.filled(0));
+  b.for_range(0, ceil_div(splits, tile_parts), [&](const Value& i) {
+    const RegisterTile parts = load_tile(b, outputs, {0, i}, model);
+    const RegisterTile scores =
+        rows.mask(model.with(load_row(b, sums, {0, i}, model).values * log2_e), std::nullopt,
+                  splits - i * tile_parts, -std::numeric_limits<float>::infinity());
+    const auto [weights, correction] = softmax.add(scores, 1);
+    merged = fma(merged, correction, rows.reduce_own(model.with(weights.values * parts.values), add));
+  });
+
+  const RunningSoftmax::Totals totals = softmax.totals();
+  rows.for_each(rows.reduce_across(merged, add) * totals.inverse() * v_scale, [&](const Value& row,
+                                                                                  const Value& value) {
+    b.store_if(row < spec.head_size, o.data + (sequence * o.strides[0] + head * o.strides[1]) + row,
+               cast(value, spec.element));
+  });
+  b.store_if(b.thread_id() == 0 && address_of(log_sum_exp) != 0, log_sum_exp + index,
+             totals.log_sum_exp()[0]);
+  return b.finish();
+}
+
+}  // namespace wavesmith::kernels

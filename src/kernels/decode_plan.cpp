@@ -1,0 +1,197 @@
+// What a decode's arguments must be, the choice of a kernel for them, and the launches.
+#include <algorithm>
+#include <cmath>
+
+#include <fmt/core.h>
+
+#include "kernels/attention_arguments.hpp"
+#include "kernels/attention_config.hpp"
+#include "kernels/attention_parts.hpp"
+
+namespace wavesmith {
+
+using namespace kernels;
+
+namespace {
+
+constexpr int max_grid_side = 65535;
+constexpr int max_splits = 1024;
+
+void check_page_table(const DecodeArguments& arguments) {
+  const Tensor& table = arguments.page_table;
+  const std::int64_t batch = arguments.q.extents[0];
+  if (table.extents.size() != 2 || table.strides.size() != 2 || table.extents[0] != batch ||
+      table.extents[1] < 0 || element_or(table, i32) != i32) {
+    throw Error(
+        fmt::format("the page table must be i32 [batch, most pages] with a batch of {}, and it is {} {}.",
+                    batch, name_of(element_or(table, i32)), shape_text(table)));
+  }
+  const std::int64_t page_size = arguments.k.extents[2];
+  if (page_size < 1 || page_size > max_attention_length / std::max<std::int64_t>(table.extents[1], 1)) {
+    throw Error(
+        fmt::format("a page has at least 1 key, and a sequence's pages at most {}; these are {} pages of {}.",
+                    max_attention_length, table.extents[1], page_size));
+  }
+  if (batch > 0 && arguments.lengths.is_null())
+    throw Error("a decode needs `lengths`, with an i32 for each sequence.");
+  check_buffer("`lengths`", arguments.lengths, i32, batch);
+}
+
+void check_arguments(const DecodeArguments& arguments) {
+  const Tensor &q = arguments.q, &k = arguments.k, &v = arguments.v, &o = arguments.o;
+  for (const auto& [name, tensor] : {std::pair("Q", &q), {"O", &o}})
+    check_axes(name, *tensor, 3, "[batch, heads, head size]");
+  for (const auto& [name, tensor] : {std::pair("K", &k), {"V", &v}})
+    check_axes(name, *tensor, 4, "[pages, key heads, page size, head size]");
+  const Scalar element = element_or(q, bf16);
+  if (o.extents != q.extents || v.extents != k.extents || k.extents[3] != q.extents[2] ||
+      element_or(o, element) != element || element_or(v, element) != element_or(k, element)) {
+    const auto describe = [&](const Tensor& tensor) {
+      return fmt::format("{} {}", name_of(element_or(tensor, element)), shape_text(tensor));
+    };
+    throw Error(fmt::format(
+        "Q is {}, K is {}, V is {} and O is {}.\n  O must be as Q, V as K, and all of one head size.",
+        describe(q), describe(k), describe(v), describe(o)));
+  }
+  check_head_size(q.extents[2], element);
+  check_groups(q.extents[1], k.extents[1]);
+  if (std::max(q.extents[0], q.extents[1]) > max_grid_side) {
+    throw Error(
+        fmt::format("a decode has at most {0} sequences and {0} heads, and Q is {1}.\n  Split the batch.",
+                    max_grid_side, shape_text(q)));
+  }
+  check_page_table(arguments);
+  check_buffer("`log_sum_exp`", arguments.log_sum_exp, f32, q.extents[0] * q.extents[1]);
+  check_output(o, {&q, &k, &v});
+}
+
+void check_spec(const Target& target, const DecodeSpec& spec) {
+  check_head_size(spec.head_size, spec.element);
+  const Scalar cache = spec.cache_element;
+  if (cache != spec.element && cache != target.native_e4m3 && cache != target.native_e5m2) {
+    throw Error(fmt::format(
+        "on {} the cache for queries of {} holds that type, {} or {}; not {}.{}", target.name,
+        name_of(spec.element), name_of(target.native_e4m3), name_of(target.native_e5m2), name_of(cache),
+        is_fp8(cache) ? "\n  The two fp8 families give the same bytes different values, so convert the data."
+                      : ""));
+  }
+  if (spec.cache_alignment != 8 && spec.cache_alignment != 16) {
+    throw Error(fmt::format(
+        "a cache's rows must start at multiples of 8 or 16 bytes, and these start at multiples of {}.",
+        spec.cache_alignment));
+  }
+  if (spec.page_size < 1 || spec.page_size > max_attention_length || spec.group < 1)
+    throw Error(fmt::format("a spec cannot have pages of {} keys and groups of {} heads.", spec.page_size,
+                            spec.group));
+}
+
+DecodeConfig choose_config(const Target& target, const DecodeSpec& spec, const DecodeOptions& options) {
+  check_spec(target, spec);
+  if (std::min({options.splits, options.tile_keys, options.stages}) < 0 || options.splits > max_splits ||
+      options.tile_keys > 128 || options.tile_keys % 16 != 0) {
+    throw Error(
+        fmt::format("a decode has up to {} splits, and tiles of up to 128 keys in sixteens; not {} and {}.",
+                    max_splits, options.splits, options.tile_keys));
+  }
+  DecodeConfig config{options, 16 * static_cast<int>(std::min<std::int64_t>(ceil_div(spec.group, 16), 4)),
+                      spec.page_size >= 8 ? 256 : 1024};
+  if (config.tile_heads == 48) config.tile_heads = 64;
+  if (options.tile_keys == 0) config.options.tile_keys = spec.head_size <= 64 ? 32 : 16;
+  if (options.stages == 0) config.options.stages = target.chip == Chip::gfx942 ? 2 : 3;
+  return config;
+}
+
+}  // namespace
+
+DecodeSpec DecodeSpec::of(const DecodeArguments& arguments) {
+  check_arguments(arguments);
+  const Tensor &q = arguments.q, &k = arguments.k;
+  const Scalar element = element_or(q, bf16);
+  return {.element = element,
+          .cache_element = element_or(k, element),
+          .head_size = static_cast<int>(q.extents[2]),
+          .page_size = static_cast<int>(k.extents[2]),
+          .group = q.extents[1] > 0 ? q.extents[1] / k.extents[1] : 1,
+          .query_alignment = row_alignment(q),
+          .cache_alignment = std::min(row_alignment(k), row_alignment(arguments.v))};
+}
+
+struct DecodePlan::State {
+  State(const Device& on, const DecodeSpec& problem, const DecodeOptions& options)
+      : device(on),
+        spec(problem),
+        config(choose_config(on.target(), spec, options)),
+        parts(on.load(build_decode(on.target(), spec, config))),
+        merge(on.load(build_decode_merge(on.target(), spec))),
+        workspaces(on) {}
+
+  // For arguments that have been checked. The splits fill the chip once, unless that leaves them too few
+  // keys.
+  [[nodiscard]] Grid grid_for(const DecodeArguments& arguments, std::int64_t group) const {
+    constexpr int least_keys = 128;
+    constexpr int most_chosen = 256;
+    const std::int64_t batch = arguments.q.extents[0];
+    const std::int64_t tiles = arguments.k.extents[1] * ceil_div(group, config.tile_heads);
+    const std::int64_t fitting = std::min(parts.resident_blocks() / std::max<std::int64_t>(tiles * batch, 1),
+                                          arguments.page_table.extents[1] * spec.page_size / least_keys);
+    return {
+        tiles,
+        config.options.splits > 0 ? config.options.splits : std::clamp<std::int64_t>(fitting, 1, most_chosen),
+        batch};
+  }
+
+  Device device;
+  DecodeSpec spec;
+  DecodeConfig config;
+  Program parts, merge;
+  Workspaces workspaces;
+};
+
+DecodePlan::DecodePlan(const Device& device, const DecodeSpec& spec, const DecodeOptions& options)
+    : state_(std::make_shared<State>(device, spec, options)) {}
+
+const DecodeOptions& DecodePlan::options() const { return state_->config.options; }
+std::vector<Kernel> DecodePlan::kernels() const { return {state_->parts.kernel(), state_->merge.kernel()}; }
+
+std::int64_t DecodePlan::workspace_bytes(const DecodeArguments& arguments) const {
+  const Grid grid = state_->grid_for(arguments, DecodeSpec::of(arguments).group);
+  return grid.z * arguments.q.extents[1] * grid.y * (padded_head_size(state_->spec.head_size) + 1) * 4;
+}
+
+void DecodePlan::run(const DecodeArguments& arguments, const std::optional<Stream>& stream) const {
+  State& plan = *state_;
+  const DecodeSpec given = DecodeSpec::of(arguments);
+  if (given.head_size != plan.spec.head_size || given.page_size != plan.spec.page_size) {
+    throw Error(
+        fmt::format("this plan was made for heads of {} and pages of {}, not {} and {}.\n  Make another from "
+                    "`DecodeSpec::of` "
+                    "these arguments.",
+                    plan.spec.head_size, plan.spec.page_size, given.head_size, given.page_size));
+  }
+  const float scale = checked_scale(checked_scale(arguments.scale, given.head_size) * arguments.k_scale, 0);
+  const float v_scale = checked_scale(arguments.v_scale, 0);
+  if (!has_elements(arguments.q)) return;
+
+  const Grid grid = plan.grid_for(arguments, given.group);
+  const std::int64_t heads = arguments.q.extents[1];
+  const std::int64_t count = grid.z * heads * grid.y;
+  const int size = padded_head_size(given.head_size);
+  const Buffer workspace =
+      plan.workspaces
+          .get(arguments.workspace, stream ? *stream : plan.device.wrap_stream(), count * (size + 1) * 4)
+          .as(f32);
+  const Buffer outputs = workspace.slice(0, count * size);
+  const Buffer log_sums = workspace.slice(count * size, count);
+  plan.parts.launch({grid, stream}, arguments.q, arguments.k, arguments.v, arguments.page_table,
+                    arguments.lengths, outputs, log_sums, given.group, scale, arguments.rule_data);
+  plan.merge.launch({{heads, grid.z}, stream}, arguments.o, arguments.log_sum_exp, outputs, log_sums, grid.y,
+                    v_scale);
+}
+
+void paged_decode(const Device& device, const DecodeArguments& arguments, const DecodeOptions& options) {
+  const DecodePlan plan(device, DecodeSpec::of(arguments), options);
+  plan.run(arguments);
+  device.synchronize();
+}
+
+}  // namespace wavesmith
