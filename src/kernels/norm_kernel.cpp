@@ -200,7 +200,7 @@ void softmax(const Row& row, Scalar element) {
   const Value shift = select(largest == minus_infinity, 0.0F, largest);
   const auto power = [&](Value x) {
     // Rounding the product costs up to 88 ulp of f32, which 16 bits never see, and saves most of `exp`.
-    return element == f32 ? exp(x - shift) : exp2((x - shift) * std::numbers::log2e_v<float>);
+    return element == f32 ? exp(x - shift) : fast_exp2((x - shift) * std::numbers::log2e_v<float>);
   };
   const Value total = row.reduce("sums", 0, std::plus<>(), {power})[0];
   const Value scale = select(total == 0.0F, 0.0F, 1.0F / total);
