@@ -4,7 +4,7 @@ JOBS ?= $(shell nproc)
 VENV := .venv/bin
 CXX_SOURCES = $(shell find include src cli tests examples bench -name '*.cpp' -o -name '*.hpp')
 
-.PHONY: build demo build-all test test-long test-sanitize test-gpu test-gpt2 lint format configure
+.PHONY: build demo build-all test test-long test-sanitize test-gpu amd-report test-gpt2 lint format configure
 .NOTPARALLEL:
 
 # The library, and the command line at build/wavesmith.
@@ -17,11 +17,12 @@ demo: build
 build-all: configure
 	cmake --build --preset release --parallel $(JOBS)
 
-test: build-all .venv/installed
+# The Python packages come first, because HIP's headers are among them.
+test: .venv/installed build-all
 	ctest --preset release --parallel $(JOBS)
 
 # The same tests, with their sweeps run for much longer. The mutation run goes last, and shows its table.
-test-long: build-all .venv/installed
+test-long: .venv/installed build-all
 	ctest --preset long --parallel $(JOBS) --exclude-regex '^mutation$$'
 	ctest --preset long --tests-regex '^mutation$$' --verbose
 
@@ -31,14 +32,18 @@ test-sanitize: .venv/installed
 	cmake --build --preset sanitize --parallel $(JOBS)
 	ctest --preset sanitize --parallel $(JOBS)
 
-test-gpu: build-all .venv/installed
+test-gpu: .venv/installed build-all
 	PYTHON=$(VENV)/python scripts/test-gpu
+
+# For the owner of an MI300 or MI355: every GPU test and the benchmarks, with the results in amd-report.txt.
+amd-report: .venv/installed build-all
+	$(VENV)/python scripts/amd_report.py
 
 # Apart from `test`, because it downloads 550 MB.
 test-gpt2: build .venv/installed
 	$(VENV)/pytest examples/gpt2 -m download
 
-lint: configure .venv/installed
+lint: .venv/installed configure
 	@scripts/install-dependencies lint
 	@clang-format-22 --dry-run --Werror $(CXX_SOURCES)
 	$(VENV)/ruff format --check
