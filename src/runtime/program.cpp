@@ -20,9 +20,14 @@ std::uint64_t address_of(const Tensor& tensor) {
          static_cast<std::uint64_t>(tensor.offset) * byte_size(tensor.buffer.element());
 }
 
-// A stride that is never stepped along may be anything, and counts as 0.
+// A stride that is never stepped along may be anything, and counts as 0. The tensor is not empty.
 std::int64_t stride_of(const Tensor& tensor, int axis) {
-  return tensor.extents[axis] > 1 && !is_empty(tensor) ? tensor.strides[axis] : 0;
+  return tensor.extents[axis] > 1 ? tensor.strides[axis] : 0;
+}
+
+// An alignment is a power of two, and a launch has no time to divide.
+bool is_aligned(std::uint64_t bytes, const TensorFormat& format) {
+  return (bytes & (format.alignment - 1)) == 0;
 }
 
 // One argument of a launch, beside its parameter.
@@ -34,17 +39,33 @@ class Binding {
         parameter_(program.kernel.parameters()[index]),
         argument_(argument) {}
 
-  void pack(const ir::ArgumentSlot& slot, std::byte* to) const {
-    if (slot.field == Field::value)
-      return write_bits(to, slot.bytes(), slot.type.is_pointer() ? pointer(slot.type) : number(slot.type));
-    const Tensor& tensor = as<Tensor>("a Tensor");
-    if (slot.field == Field::data) check_tensor(tensor);  // A tensor's first slot.
-    switch (slot.field) {
-      case Field::data: return write_bits(to, 8, address_of(tensor));
-      case Field::extent: return write_bits(to, 8, tensor.extents[slot.axis]);
-      case Field::stride: return write_bits(to, 8, stride_of(tensor, slot.axis));
-      default: return pack_tensor_map(tensor, slot, to);
+  // Packs this parameter's slots from the front of `slots`, and gives how many those are.
+  std::size_t pack(std::span<const ir::ArgumentSlot> slots, std::byte* block) const {
+    const ir::ArgumentSlot& first = slots.front();
+    if (first.field == Field::value) {
+      write_bits(block + first.offset, first.bytes(),
+                 first.type.is_pointer() ? pointer(first.type) : number(first.type));
+      return 1;
     }
+    const Tensor& tensor = as<Tensor>("a Tensor");
+    const bool empty = is_empty(tensor);
+    if (first.field == Field::data) check_tensor(tensor, empty);  // Its maps may come after other parameters.
+    std::size_t count = 0;
+    for (; count < slots.size() && slots[count].parameter == index_; ++count) {
+      const ir::ArgumentSlot& slot = slots[count];
+      std::byte* to = block + slot.offset;
+      switch (slot.field) {
+        case Field::data: write_bits(to, 8, address_of(tensor)); break;
+        case Field::extent: write_bits(to, 8, tensor.extents[slot.axis]); break;
+        case Field::stride: write_bits(to, 8, empty ? 0 : stride_of(tensor, slot.axis)); break;
+        // No map can describe an empty tensor. A kernel makes no copy from one, so zeros will do.
+        case Field::tensor_map:
+          if (!empty) pack_tensor_map(tensor, slot, to);
+          break;
+        default: return count;
+      }
+    }
+    return count;
   }
 
  private:
@@ -105,11 +126,11 @@ class Binding {
     if (axis == format.contiguous_axis) {
       if (tensor.extents[axis] > 1 && stride != 1)
         refuse("must be contiguous along axis {}, where its stride is {}.", axis, stride);
-      if (tensor.extents[axis] % format.extent_multiple != 0) {
+      if (format.extent_multiple > 1 && tensor.extents[axis] % format.extent_multiple != 0) {
         refuse("must have a multiple of {} elements along axis {}, not {}.", format.extent_multiple, axis,
                tensor.extents[axis]);
       }
-    } else if (stride * byte_size(format.element) % format.alignment != 0) {
+    } else if (!is_aligned(stride * byte_size(format.element), format)) {
       refuse("must have strides that are multiples of {} bytes, and that of axis {} is {} elements.",
              format.alignment, axis, stride);
     }
@@ -118,7 +139,7 @@ class Binding {
     }
   }
 
-  void check_tensor(const Tensor& tensor) const {
+  void check_tensor(const Tensor& tensor, bool empty) const {
     const auto& format = std::get<TensorFormat>(parameter_.type);
     check_buffer(tensor.buffer, format.element);
     if (std::ssize(tensor.extents) != format.rank || std::ssize(tensor.strides) != format.rank) {
@@ -126,9 +147,9 @@ class Binding {
              tensor.strides.size());
     }
     if (std::ranges::min(tensor.extents) < 0) refuse("has a negative extent: ({}).", joined(tensor.extents));
-    if (is_empty(tensor)) return;
+    if (empty) return;
     check_bounds(tensor);
-    if (address_of(tensor) % format.alignment != 0) {
+    if (!is_aligned(address_of(tensor), format)) {
       refuse("must start at a multiple of {} bytes, and starts {} past one.", format.alignment,
              address_of(tensor) % format.alignment);
     }
@@ -136,8 +157,6 @@ class Binding {
   }
 
   void pack_tensor_map(const Tensor& tensor, const ir::ArgumentSlot& slot, std::byte* to) const {
-    // No map can describe an empty tensor. A kernel makes no copy from one, so zeros will do.
-    if (is_empty(tensor)) return;
     const int element_bytes = byte_size(slot.type.element);
     sim::TensorMap map{.base = address_of(tensor),
                        .rank = static_cast<int>(slot.box.axes.size()),
@@ -197,11 +216,14 @@ void Program::launch(const LaunchOptions& options, std::span<const Argument> arg
 
   alignas(64) std::array<std::byte, ir::max_argument_bytes> block;
   std::fill_n(block.begin(), function.argument_bytes(), std::byte{0});
-  for (const ir::ArgumentSlot& slot : function.slots) {
+  for (std::span rest(function.slots); !rest.empty();) {
+    const ir::ArgumentSlot& slot = rest.front();
     if (slot.field == Field::print_log) {
       write_bits(&block.at(slot.offset), 8, loaded_->print_log->address);
+      rest = rest.subspan(1);
     } else {
-      Binding(*loaded_, slot.parameter, arguments[slot.parameter]).pack(slot, &block.at(slot.offset));
+      rest =
+          rest.subspan(Binding(*loaded_, slot.parameter, arguments[slot.parameter]).pack(rest, block.data()));
     }
   }
   if (std::ranges::count(grid, 0) == 0)
