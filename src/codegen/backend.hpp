@@ -29,11 +29,15 @@ class Stopwatch {
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 
+void initialize_llvm();
 void optimize(llvm::Module& module, llvm::TargetMachine& machine);
 void record_resources(CompiledKernel& compiled, Resources resources);
 
 namespace amdgpu {
-void lower(const ir::Function& function, llvm::Module& module);
+void lower(const ir::Function& function, llvm::Module& module, bool marks_origins);
+// For `find_origins`: the code object, with a label wherever the code of another operation starts.
+std::vector<std::byte> compile_with_origins(const Kernel& kernel);
+std::string label_origins(const std::string& assembly);
 std::string insert_missing_wait_states(const std::string& assembly, const Target& target);
 std::string assemble(const ir::Function& function, const std::string& assembly,
                      const llvm::TargetMachine& machine);

@@ -28,6 +28,8 @@ struct LlvmGaveUp : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+}  // namespace
+
 // This copy of LLVM is private to the library, so its global settings are ours to change.
 void initialize_llvm() {
   static std::once_flag once;
@@ -37,6 +39,7 @@ void initialize_llvm() {
     LLVMInitializeAMDGPUTargetMC();
     LLVMInitializeAMDGPUAsmPrinter();
     LLVMInitializeAMDGPUAsmParser();
+    LLVMInitializeAMDGPUDisassembler();
     LLVMInitializeNVPTXTargetInfo();
     LLVMInitializeNVPTXTarget();
     LLVMInitializeNVPTXTargetMC();
@@ -47,6 +50,8 @@ void initialize_llvm() {
         ->setInitialValue(true);
   });
 }
+
+namespace {
 
 std::unique_ptr<llvm::TargetMachine> make_machine(const Target& target) {
   const llvm::Triple triple(target.is_amd() ? "amdgcn-amd-amdhsa" : "nvptx64-nvidia-cuda");
@@ -95,7 +100,7 @@ struct Workshop {
   llvm::legacy::PassManager passes;
 };
 
-void run_steps(Workshop& shop, CompiledKernel& compiled, const CompileOptions& options) {
+void run_steps(Workshop& shop, CompiledKernel& compiled, const CompileOptions& options, bool marks_origins) {
   const ir::Function& function = compiled.kernel.function();
   const bool amd = function.target->is_amd();
   const auto check_errors = [&] {
@@ -104,7 +109,7 @@ void run_steps(Workshop& shop, CompiledKernel& compiled, const CompileOptions& o
   };
   Stopwatch stopwatch(compiled);
 
-  (amd ? amdgpu::lower : nvptx::lower)(function, shop.module);
+  amd ? amdgpu::lower(function, shop.module, marks_origins) : nvptx::lower(function, shop.module);
   llvm::raw_string_ostream errors(shop.errors);
   llvm::verifyModule(shop.module, &errors);
   check_errors();
@@ -122,6 +127,7 @@ void run_steps(Workshop& shop, CompiledKernel& compiled, const CompileOptions& o
 
   if (amd) {
     compiled.assembly = amdgpu::insert_missing_wait_states(compiled.assembly, *function.target);
+    if (marks_origins) compiled.assembly = amdgpu::label_origins(compiled.assembly);
     const std::string object = amdgpu::assemble(function, compiled.assembly, *shop.machine);
     stopwatch.lap("assemble");
     compiled.binary = amdgpu::link(object);
@@ -133,7 +139,25 @@ void run_steps(Workshop& shop, CompiledKernel& compiled, const CompileOptions& o
   }
 }
 
+CompiledKernel run_guarded(const Kernel& kernel, const CompileOptions& options, bool marks_origins) {
+  initialize_llvm();
+  CompiledKernel compiled{.kernel = kernel};
+  auto shop = std::make_unique<Workshop>(kernel.function());
+  try {
+    run_steps(*shop, compiled, options, marks_origins);
+  } catch (const LlvmGaveUp& error) {
+    // LLVM is built without exceptions, so its objects are in no state to be destroyed.
+    std::ignore = shop.release();
+    fail("LLVM cannot compile kernel \"{}\" for {}: {}", kernel.name(), kernel.target().name, error.what());
+  }
+  return compiled;
+}
+
 }  // namespace
+
+std::vector<std::byte> amdgpu::compile_with_origins(const Kernel& kernel) {
+  return run_guarded(kernel, {}, true).binary;
+}
 
 void record_resources(CompiledKernel& compiled, Resources resources) {
   const Kernel& kernel = compiled.kernel;
@@ -150,17 +174,7 @@ void record_resources(CompiledKernel& compiled, Resources resources) {
 }  // namespace codegen
 
 CompiledKernel compile(const Kernel& kernel, const CompileOptions& options) {
-  codegen::initialize_llvm();
-  CompiledKernel compiled{.kernel = kernel};
-  auto shop = std::make_unique<codegen::Workshop>(kernel.function());
-  try {
-    codegen::run_steps(*shop, compiled, options);
-  } catch (const codegen::LlvmGaveUp& error) {
-    // LLVM is built without exceptions, so its objects are in no state to be destroyed.
-    std::ignore = shop.release();
-    fail("LLVM cannot compile kernel \"{}\" for {}: {}", kernel.name(), kernel.target().name, error.what());
-  }
-  return compiled;
+  return codegen::run_guarded(kernel, options, false);
 }
 
 }  // namespace wavesmith

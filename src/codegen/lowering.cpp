@@ -1,5 +1,6 @@
 #include "codegen/lowering.hpp"
 
+#include <llvm/IR/DIBuilder.h>
 #include <llvm/IR/InlineAsm.h>
 #include <llvm/IR/Module.h>
 
@@ -14,7 +15,22 @@ using ir::Operation;
 Lowering::Lowering(const ir::Function& function, llvm::Module& module)
     : function_(function), module_(module), ir_(module.getContext()), values_(function.types.size()) {}
 
-void Lowering::run() {
+void Lowering::number_operations(llvm::Function& kernel) {
+  llvm::DIBuilder debug(module_);
+  llvm::DIFile* file = debug.createFile("operations", "");
+  debug.createCompileUnit(llvm::dwarf::DW_LANG_C, file, "", true, "", 0, "",
+                          llvm::DICompileUnit::DebugDirectivesOnly);
+  kernel.setSubprogram(debug.createFunction(file, "kernel", "", file, 0, debug.createSubroutineType({}), 0,
+                                            llvm::DINode::FlagZero, llvm::DISubprogram::SPFlagDefinition));
+  debug.finalize();
+  module_.addModuleFlag(llvm::Module::Warning, "Debug Info Version", llvm::DEBUG_METADATA_VERSION);
+  ir::walk(function_.body, [&](const Operation& operation) {
+    origins_.try_emplace(
+        &operation, llvm::DILocation::get(ir_.getContext(), origins_.size() + 1, 0, kernel.getSubprogram()));
+  });
+}
+
+void Lowering::run(bool marks_origins) {
   std::vector<llvm::Type*> parameters;
   for (const ir::ArgumentSlot& slot : function_.slots) parameters.push_back(element_type(slot.type));
   auto* kernel = llvm::Function::Create(llvm::FunctionType::get(ir_.getVoidTy(), parameters, false),
@@ -24,6 +40,7 @@ void Lowering::run() {
   // A kernel may be named `memset` or `exp`, and a loop that fills memory must stay a loop.
   kernel->addFnAttr("no-builtins");
   annotate(*kernel);
+  if (marks_origins) number_operations(*kernel);
   for (llvm::Argument& argument : kernel->args())
     values_[function_.body.arguments[argument.getArgNo()]] = {&argument};
   ir_.SetInsertPoint(llvm::BasicBlock::Create(ir_.getContext(), "", kernel));
@@ -186,6 +203,7 @@ void Lowering::lower_assembly(const Operation& operation) {
 }
 
 void Lowering::lower(const Operation& operation) {
+  if (!origins_.empty()) ir_.SetCurrentDebugLocation(origins_.lookup(&operation));
   if (ir::is_elementwise(operation.opcode)) return lower_elementwise(operation);
   switch (operation.opcode) {
     case Opcode::constant: return lower_constant(operation);

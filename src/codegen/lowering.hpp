@@ -20,7 +20,8 @@ class Lowering {
   Lowering& operator=(const Lowering&) = delete;
   virtual ~Lowering() = default;
 
-  void run();
+  // With `marks_origins`, each instruction's line number is that of its operation in `ir::walk`, from 1.
+  void run(bool marks_origins = false);
 
  protected:
   using Elements = std::vector<llvm::Value*>;
@@ -90,6 +91,7 @@ class Lowering {
   llvm::Value* convert(llvm::Value* value, Scalar from, Scalar to);
 
   // lowering.cpp
+  void number_operations(llvm::Function& kernel);
   void lower(const ir::Operation& operation);
   void lower_constant(const ir::Operation& operation);
   void lower_load(const ir::Operation& operation);
@@ -98,6 +100,7 @@ class Lowering {
 
   std::vector<Elements> values_;
   llvm::Value* shared_memory_ = nullptr;
+  llvm::DenseMap<const ir::Operation*, llvm::DebugLoc> origins_;
 };
 
 }  // namespace wavesmith::codegen

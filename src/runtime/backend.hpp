@@ -88,6 +88,8 @@ class Backend : public std::enable_shared_from_this<Backend> {
 
 std::shared_ptr<Backend> open_simulator(const Target& target, const DeviceOptions& options);
 DeviceInfo describe_simulator(const Target& target);
+std::shared_ptr<Backend> open_emulator(const Target& target, const DeviceOptions& options);
+DeviceInfo describe_emulator(const Target& target);
 // With no ordinal: the GPU of the current context, else the first that is supported.
 std::shared_ptr<Backend> open_cuda(std::optional<int> ordinal, const DeviceOptions& options);
 std::vector<DeviceInfo> list_cuda();

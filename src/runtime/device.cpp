@@ -19,6 +19,15 @@ struct GpuFamily {
 constexpr std::array<GpuFamily, 2> gpu_families = {
     {{"cuda", detail::list_cuda, detail::open_cuda}, {"hip", detail::list_hip, detail::open_hip}}};
 
+std::vector<DeviceInfo> simulated_devices() {
+  std::vector<DeviceInfo> devices;
+  for (const Target& target : Target::all()) devices.push_back(detail::describe_simulator(target));
+  for (const Target& target : Target::all()) {
+    if (target.is_amd()) devices.push_back(detail::describe_emulator(target));
+  }
+  return devices;
+}
+
 std::string automatic_choice(const DeviceOptions& options) {
   for (const GpuFamily& family : gpu_families) {
     for (const DeviceInfo& gpu : family.list()) {
@@ -46,8 +55,9 @@ std::shared_ptr<detail::Backend> open_backend(std::string_view name, const Devic
     return open(rest.empty() ? std::nullopt : std::optional(ordinal), options);
   }
   if (name.starts_with("sim:")) return detail::open_simulator(Target::named(name.substr(4)), options);
+  if (name.starts_with("emu:")) return detail::open_emulator(Target::named(name.substr(4)), options);
   fail("\"{}\" is not a device.\n  The devices are auto, cuda, cuda:N, hip, hip:N, {}.", name,
-       joined(Target::all(), [](const Target& target) { return detail::describe_simulator(target).name; }));
+       joined(simulated_devices(), std::mem_fn(&DeviceInfo::name)));
 }
 
 std::uint64_t size_in_bytes(Scalar element, std::int64_t count) {
@@ -74,7 +84,7 @@ Device Device::open(std::string_view name, DeviceOptions options) {
 std::vector<DeviceInfo> Device::list() {
   std::vector<DeviceInfo> devices;
   for (const GpuFamily& family : gpu_families) std::ranges::move(family.list(), std::back_inserter(devices));
-  for (const Target& target : Target::all()) devices.push_back(detail::describe_simulator(target));
+  std::ranges::copy(simulated_devices(), std::back_inserter(devices));
   return devices;
 }
 

@@ -1,13 +1,18 @@
-// The simulator as a device. Work runs as it is queued, on the calling thread, one launch at a time.
+// The simulator and the emulator as devices. Work runs as it is queued, on the calling thread, one launch at
+// a time.
 #include <chrono>
 #include <cstring>
 
 #include "runtime/backend.hpp"
+#include "sim/emulator/emulator.hpp"
 #include "sim/interpreter/interpreter.hpp"
 #include "support/fail.hpp"
+#include "wavesmith/runtime/compile_cache.hpp"
 
 namespace wavesmith::detail {
 namespace {
+
+using codegen::amdgpu::CodeObject;
 
 class Simulator : public Backend {
  public:
@@ -95,7 +100,7 @@ class Simulator : public Backend {
     return report_;
   }
 
- private:
+ protected:
   using Work = std::function<void()>;
 
   class InterpretedModule : public Module {
@@ -141,7 +146,77 @@ class Simulator : public Backend {
   std::map<void*, std::vector<Work>> captures_;
 };
 
+// The same machine, which runs code objects instead of the IR.
+class EmulatedDevice : public Simulator {
+ public:
+  EmulatedDevice(const Target& target, const DeviceOptions& options) : Simulator(target, options) {
+    info = describe_emulator(target);
+  }
+
+  std::unique_ptr<Module> load(const Kernel& kernel, const CompileOptions& options) override {
+    const auto object = std::make_shared<const CodeObject>(codegen::amdgpu::read_code_object(
+        CompileCache::shared().compile(kernel, options).binary, kernel.name()));
+    return std::make_unique<CompiledModule>(*this, object, kernel);
+  }
+
+  std::unique_ptr<BinaryModule> load_binary(std::shared_ptr<const CodeObject> object) override {
+    return std::make_unique<EmulatedModule>(*this, std::move(object), std::nullopt);
+  }
+
+ private:
+  class EmulatedModule : public BinaryModule {
+   public:
+    EmulatedModule(EmulatedDevice& device, std::shared_ptr<const CodeObject> object,
+                   std::optional<Kernel> source)
+        : device_(device),
+          emulator_(std::make_shared<sim::emu::Emulator>(object, std::move(source))),
+          image_(std::make_shared<Allocation>(device.shared_from_this(),
+                                              device.allocate(object->image.size()), false)) {
+      device.write(image_->address, emulator_->place_at(image_->address));
+    }
+
+    void launch(const BinaryShape& shape, std::span<std::byte> arguments, void* stream) const override {
+      device_.submit(stream, [&device = device_, emulator = emulator_, image = image_, shape,
+                              kept = std::vector(arguments.begin(), arguments.end())] {
+        emulator->launch(device.memory_, device.options_, {shape.blocks, shape.threads, shape.shared_bytes},
+                         kept, device.report_);
+      });
+    }
+
+   private:
+    EmulatedDevice& device_;
+    std::shared_ptr<sim::emu::Emulator> emulator_;
+    std::shared_ptr<Allocation> image_;  // A captured launch keeps it alive.
+  };
+
+  class CompiledModule : public Module {
+   public:
+    CompiledModule(EmulatedDevice& device, std::shared_ptr<const CodeObject> object, const Kernel& kernel)
+        : binary_(device, std::move(object), kernel), threads_(kernel.options().threads) {
+      resident_blocks = sim::chip_capacity(kernel.target(), kernel.options(), kernel.shared_bytes());
+    }
+
+    void launch(GridSize grid, std::span<std::byte> arguments, void* stream) const override {
+      binary_.launch({grid, {threads_, 1, 1}}, arguments, stream);
+    }
+
+   private:
+    EmulatedModule binary_;
+    int threads_;
+  };
+};
+
 }  // namespace
+
+DeviceInfo describe_emulator(const Target& target) {
+  return {fmt::format("emu:{}", target.name),
+          fmt::format("{}'s machine code, emulated on the CPU", target.name), &target};
+}
+
+std::shared_ptr<Backend> open_emulator(const Target& target, const DeviceOptions& options) {
+  if (!target.is_amd()) fail("the emulator runs only AMD's machine code.\n  Use sim:{}.", target.name);
+  return std::make_shared<EmulatedDevice>(target, options);
+}
 
 DeviceInfo describe_simulator(const Target& target) {
   return {fmt::format("sim:{}", target.name), fmt::format("{}, simulated on the CPU", target.name), &target};

@@ -14,6 +14,12 @@ std::uint64_t Barrier::arrive(int expected_waves) {
   return round_++;
 }
 
+void Barrier::leave() {
+  if (arrived_ == 0 || arrived_ < --expected_) return;
+  arrived_ = 0;
+  ++round_;
+}
+
 void Mbarrier::end_phase_if_complete() {
   if (missing_arrivals_ != 0 || missing_bytes_ != 0) return;
   ++phases_;

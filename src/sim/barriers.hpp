@@ -12,6 +12,9 @@ class Barrier {
  public:
   // Gives the round that the wave has joined.
   std::uint64_t arrive(int expected_waves);
+  // A wave that has not arrived will never come, and is no longer waited for.
+  void leave();
+  [[nodiscard]] std::uint64_t round() const { return round_; }
   [[nodiscard]] bool has_ended(std::uint64_t round) const { return round < round_; }
   [[nodiscard]] int arrived() const { return arrived_; }
   [[nodiscard]] int expected() const { return expected_; }

@@ -31,6 +31,12 @@ class GlobalMemory {
     return recent_->touch(address - recent_->address, bytes);
   }
 
+  // To the end of its allocation. Faults if it is in none.
+  std::uint64_t bytes_from(std::uint64_t address) {
+    access(address, 1);
+    return recent_->address + recent_->bytes - address;
+  }
+
   [[nodiscard]] bool in_one_allocation(std::uint64_t first, std::uint64_t second) const {
     return allocations_.upper_bound(first) == allocations_.upper_bound(second);
   }

@@ -143,15 +143,8 @@ void read_relocations(const Elf& elf, CodeObject& object) {
   }
 }
 
-std::uint64_t address_of(const Elf& elf, llvm::StringRef name) {
-  for (const Elf::Elf_Shdr& section : checked(elf.sections())) {
-    if (section.sh_type != llvm::ELF::SHT_DYNSYM && section.sh_type != llvm::ELF::SHT_SYMTAB) continue;
-    const llvm::StringRef names = checked(elf.getStringTableForSymtab(section));
-    for (const Elf::Elf_Sym& symbol : checked(elf.symbols(&section))) {
-      if (checked(symbol.getName(names)) == name && !name.empty()) return symbol.st_value;
-    }
-  }
-  damaged(fmt::format("it lacks the kernel's descriptor, \"{}\"", printable(name)));
+llvm::StringRef bytes_of(const CodeObject& object) {
+  return {reinterpret_cast<const char*>(object.file.data()), object.file.size()};
 }
 
 void read_signature(const Node& kernel, CodeObject& object) {
@@ -186,14 +179,28 @@ int CodeObject::explicit_argument_bytes() const {
   return end;
 }
 
+std::map<std::string, std::uint64_t> symbols_of(const CodeObject& object) {
+  const Elf elf = checked(Elf::create(bytes_of(object)));
+  std::map<std::string, std::uint64_t> symbols;
+  for (const Elf::Elf_Shdr& section : checked(elf.sections())) {
+    if (section.sh_type != llvm::ELF::SHT_DYNSYM && section.sh_type != llvm::ELF::SHT_SYMTAB) continue;
+    const llvm::StringRef names = checked(elf.getStringTableForSymtab(section));
+    for (const Elf::Elf_Sym& symbol : checked(elf.symbols(&section)))
+      symbols.emplace(printable(checked(symbol.getName(names))), symbol.st_value);
+  }
+  return symbols;
+}
+
 CodeObject read_code_object(std::span<const std::byte> file, std::string_view kernel_name) {
   CodeObject object{.file = {file.begin(), file.end()}, .kernel_name = printable(kernel_name)};
-  const llvm::StringRef bytes(reinterpret_cast<const char*>(object.file.data()), object.file.size());
+  const llvm::StringRef bytes = bytes_of(object);
   if (bytes.starts_with("__CLANG_OFFLOAD_BUNDLE__") || bytes.starts_with("CCOB"))
     fail("this is a bundle of code objects.\n  Take one out with `clang-offload-bundler --unbundle`.");
   if (!bytes.starts_with(llvm::ELF::ElfMagic)) fail("this is not a code object: it is not an ELF file.");
   const Elf elf = checked(Elf::create(bytes));
   object.target = &read_target(elf.getHeader());
+  object.may_have_ecc = (elf.getHeader().e_flags & llvm::ELF::EF_AMDGPU_FEATURE_SRAMECC_V4) !=
+                        llvm::ELF::EF_AMDGPU_FEATURE_SRAMECC_OFF_V4;
   // LLVM checks that a table lies in the file, but not always that it is aligned.
   if ((elf.getHeader().e_phoff | elf.getHeader().e_shoff) % 8 != 0) damaged("a table is misaligned");
   load_segments(elf, object);
@@ -207,7 +214,10 @@ CodeObject read_code_object(std::span<const std::byte> file, std::string_view ke
          joined(kernels, [](const Node& node) { return printable(node[".name"].text); }));
   }
   read_signature(*kernel, object);
-  object.descriptor_address = address_of(elf, (*kernel)[".symbol"].text);
+  const std::map<std::string, std::uint64_t> symbols = symbols_of(object);
+  const auto descriptor = symbols.find(printable((*kernel)[".symbol"].text));
+  if (descriptor == symbols.end() || descriptor->first.empty()) damaged("it lacks the kernel's descriptor");
+  object.descriptor_address = descriptor->second;
   if (!holds(object, object.descriptor_address, sizeof(KernelDescriptor)))
     damaged("the kernel's descriptor lies outside its segments");
   std::memcpy(&object.descriptor, &object.image[object.descriptor_address], sizeof(KernelDescriptor));

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <span>
 #include <string>
 #include <vector>
@@ -52,6 +53,7 @@ struct CodeObject {
 
   std::vector<std::byte> file;
   const Target* target = nullptr;
+  bool may_have_ecc = true;      // False if it was built for "sramecc-".
   std::vector<std::byte> image;  // The segments, each at its address.
   std::vector<Segment> segments;
   std::vector<Relocation> relocations;
@@ -73,5 +75,7 @@ struct CodeObject {
 
 // Throws if the file is damaged, is for a chip that we do not know, or lacks the kernel.
 CodeObject read_code_object(std::span<const std::byte> file, std::string_view kernel_name);
+// Their addresses, by name.
+std::map<std::string, std::uint64_t> symbols_of(const CodeObject& object);
 
 }  // namespace wavesmith::codegen::amdgpu

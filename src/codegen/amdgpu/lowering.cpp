@@ -324,6 +324,8 @@ class AmdLowering : public Lowering {
 
 }  // namespace
 
-void lower(const ir::Function& function, llvm::Module& module) { AmdLowering(function, module).run(); }
+void lower(const ir::Function& function, llvm::Module& module, bool marks_origins) {
+  AmdLowering(function, module).run(marks_origins);
+}
 
 }  // namespace wavesmith::codegen::amdgpu

@@ -28,7 +28,9 @@ void WaveChecker::touch_shared(const Block& owner, int offset, int bytes, int la
   if (shared_id_ == 0) {
     shared_id_ = cluster_->history.add(current_);
     if (source_id_ != 0) cluster_->sources[shared_id_] = source_id_;
-    if (is_async(current_.kind) && current_.kind != AccessKind::tma_write) in_flight_.push_back(shared_id_);
+    if (runs_machine_code_) cluster_->history[shared_id_].time = Access::in_flight;
+    if (runs_machine_code_ || (is_async(current_.kind) && current_.kind != AccessKind::tma_write))
+      in_flight_.push_back(shared_id_);
   }
   if (&owner != &block_) state_of(owner).visits[current_.wave] = {shared_id_, offset};
   touch(std::span(state_of(owner).shadow).subspan(offset, bytes),
@@ -149,9 +151,15 @@ void WaveChecker::check_against(AccessId earlier_id, std::uint8_t earlier_lane, 
     return is_plain_write(kind) || kind == AccessKind::atomic_write;
   };
   if ((!writes(earlier.kind) && !writes(current_.kind)) || repeats(earlier, touch)) return;
+  // The chip keeps one wave's accesses in order, except that those to LDS overtake its copies.
+  if (runs_machine_code_ && is_own(earlier) && (!is_async(earlier.kind) || is_async(current_.kind))) return;
   const Known known = earlier.cluster == current_.cluster ? clock_.of(earlier.agent)
                                                           : clock_.of(earlier.cluster, earlier.agent);
-  bool ordered = (touch.owner != nullptr ? known.shared : known.global) >= earlier.time;
+  // In machine code only a store that stays in a cache needs more than to have come first.
+  const bool is_cached =
+      earlier.kind == AccessKind::write || (writes(earlier.kind) && earlier.scope == Scope::block);
+  const bool by_progress = touch.owner != nullptr || (runs_machine_code_ && !is_cached);
+  bool ordered = (by_progress ? known.shared : known.global) >= earlier.time;
   // A compiler may reorder one wave's accesses too, if it sees that in each single lane they do not overlap.
   const bool same_moment =
       earlier.cluster == current_.cluster && earlier.agent == current_.wave && earlier.time == now();

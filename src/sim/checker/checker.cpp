@@ -11,7 +11,7 @@ auto line_key(SourceLocation where) { return std::pair(std::string_view(where.fi
 
 bool same_lines(const Finding& a, const Finding& b) {
   const auto same = [](const Finding::Event& x, const Finding::Event& y) {
-    return line_key(x.where) == line_key(y.where);
+    return line_key(x.where) == line_key(y.where) && (x.where.line != 0 || x.instruction == y.instruction);
   };
   return a.kind == b.kind && a.kernel == b.kernel && !a.events.empty() &&
          std::ranges::is_permutation(a.events, b.events, same);
@@ -52,6 +52,21 @@ Site Checker::site(SourceLocation where) {
   return entry->second;
 }
 
+Site Checker::add_instruction(SourceLocation where, std::string instruction) {
+  lines_.push_back({.kernel = launch_.kernel_name, .where = where});
+  return instructions_.emplace(lines_.size() - 1, std::move(instruction)).first->first;
+}
+
+Finding::Event Checker::event(Site site, std::string what) const {
+  const auto instruction = instructions_.find(site);
+  return {line(site), std::move(what), instruction == instructions_.end() ? "" : instruction->second};
+}
+
+std::string Checker::name_of(Site site) const {
+  const std::string instruction = event(site, "").instruction;
+  return line(site).line != 0 ? line(site).to_string() : instruction.substr(0, instruction.find(':'));
+}
+
 Place Checker::shared_place(const Block& block, int offset, int bytes) const {
   const auto& array =
       *std::find_if(launch_.shared_arrays.rbegin(), launch_.shared_arrays.rend(),
@@ -76,12 +91,23 @@ std::string Checker::wave_name(const Access& access, const Block* beside) const 
 }
 
 void Checker::find(Finding::Kind kind, Site first, Site second, const std::function<Finding()>& describe) {
-  const auto [entry, is_new] =
-      findings_.try_emplace({kind, std::min(first, second), std::max(first, second)});
-  if (!is_new) return;
-  entry->second = describe();
-  entry->second.kind = kind;
-  entry->second.kernel = launch_.kernel_name;
+  // Unrolled machine code repeats one mistake in hundreds of instructions.
+  constexpr int most_for_machine_code = 8;
+  const std::tuple key(kind, std::min(first, second), std::max(first, second));
+  const auto is_of_kind = [&](const auto& entry) { return entry.second.kind == kind; };
+  if (findings_.contains(key) || repeated_.contains(key) ||
+      (!instructions_.empty() && std::ranges::count_if(findings_, is_of_kind) >= most_for_machine_code)) {
+    return;
+  }
+  Finding finding = describe();
+  finding.kind = kind;
+  finding.kernel = launch_.kernel_name;
+  if (!instructions_.empty() &&
+      std::ranges::any_of(findings_, [&](const auto& entry) { return same_lines(entry.second, finding); })) {
+    repeated_.insert(key);
+  } else {
+    findings_.emplace(key, std::move(finding));
+  }
 }
 
 void Checker::remember_writes() const {
@@ -126,7 +152,7 @@ std::string Checker::finish(const Error* stop) {
       const auto [kind, first, second] = other.first;
       const Site site = std::get<1>(entry.first);
       return kind == Finding::Kind::race && other.second.buffer == entry.second.buffer &&
-             (first == site || second == site);
+             (first == site || second == site || !instructions_.empty());
     };
     if (entry.second.kind != Finding::Kind::unwritten || std::ranges::none_of(findings_, explains))
       found.push_back(entry.second);
@@ -140,6 +166,20 @@ std::string Checker::finish(const Error* stop) {
     if (std::ranges::none_of(report_.findings, repeats)) report_.findings.push_back(finding);
   }
   return joined(found, std::mem_fn(&Finding::to_string), "\n\n");
+}
+
+void run_checked(Launch& launch, CheckReport& report, const Checker::NameGlobal& name_global,
+                 const std::function<void(Checker*)>& run) {
+  if (!launch.options.check) return run(nullptr);
+  launch.options.copies_land_early = false;
+  Checker checker(launch, report, name_global);
+  try {
+    run(&checker);
+  } catch (const Error& stop) {
+    throw Error(checker.finish(&stop), Error::Kind::fault);
+  }
+  if (const std::string findings = checker.finish(nullptr); !findings.empty())
+    throw Error(findings, Error::Kind::fault);
 }
 
 }  // namespace wavesmith::sim

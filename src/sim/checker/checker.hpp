@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <unordered_map>
 
 #include "sim/checker/history.hpp"
@@ -84,6 +85,11 @@ class Checker {
   std::span<ShadowByte> global_shadow(std::uint64_t address);
 
   Site site(SourceLocation where);
+  // A site for one machine instruction. `where` may be empty.
+  Site add_instruction(SourceLocation where, std::string instruction);
+  [[nodiscard]] Finding::Event event(Site site, std::string what) const;
+  // Its line, or failing that its address.
+  [[nodiscard]] std::string name_of(Site site) const;
   [[nodiscard]] SourceLocation line(Site site) const { return lines_[site].where; }
   LineProfile& profile(Site site) { return lines_[site]; }
 
@@ -118,7 +124,13 @@ class Checker {
   std::unordered_map<std::uint64_t, std::unique_ptr<Page>> pages_;
   std::map<std::pair<std::string_view, int>, Site> sites_;
   std::vector<LineProfile> lines_ = {{}};
+  std::map<Site, std::string> instructions_;
   std::map<std::tuple<Finding::Kind, Site, Site>, Finding> findings_;
+  std::set<std::tuple<Finding::Kind, Site, Site>> repeated_;  // Other instructions of those findings' lines.
 };
+
+// Calls `run`, with a checker if the launch's options ask for one, and throws if that finds anything.
+void run_checked(Launch& launch, CheckReport& report, const Checker::NameGlobal& name_global,
+                 const std::function<void(Checker*)>& run);
 
 }  // namespace wavesmith::sim

@@ -35,8 +35,8 @@ Place WaveChecker::place_of(const Touch& touch) const {
 }
 
 Finding::Event WaveChecker::event(const Access& access, const Block* beside) const {
-  return {checker_.line(access.site),
-          fmt::format("{} {}", checker_.wave_name(access, beside), verb(access.kind))};
+  return checker_.event(access.site,
+                        fmt::format("{} {}", checker_.wave_name(access, beside), verb(access.kind)));
 }
 
 std::string WaveChecker::what_is_missing(const Access& earlier, const Touch& touch) const {
@@ -49,10 +49,11 @@ std::string WaveChecker::what_is_missing(const Access& earlier, const Touch& tou
   }
   const std::string_view work = earlier.kind == AccessKind::wgmma_read ? "wgmma"
                                 : earlier.kind == AccessKind::tma_read ? "store"
-                                                                       : "copy";
+                                : is_async(earlier.kind)               ? "copy"
+                                                                       : "access";
   if (earlier.barrier_passed != 0) {
     return fmt::format("{} does not wait for that {} before the barrier at {}.", first, work,
-                       checker_.line(earlier.barrier_passed).to_string());
+                       checker_.name_of(earlier.barrier_passed));
   }
   if (earlier.time == Access::in_flight) {
     return fmt::format("{} must wait for that {}{} first.", first, work,
@@ -60,12 +61,16 @@ std::string WaveChecker::what_is_missing(const Access& earlier, const Touch& tou
   }
   if (is_atomic(earlier.kind) && is_atomic(current_.kind))
     return "An atomic of the block's scope is not atomic for other blocks.";
+  if (earlier.cluster != current_.cluster && runs_machine_code_) {
+    return "Nothing orders the two blocks. The first needs `buffer_wbl2 sc1` and a wait for it before its "
+           "atomic, and the second a wait for its own atomic and then `buffer_inv sc1`.";
+  }
   if (earlier.cluster != current_.cluster) {
     return "Nothing orders the two blocks. That takes a release by the first and an acquire by the second, "
            "both of the device's scope.";
   }
   if (!same_block(earlier)) return "No cluster barrier or mbarrier comes between them.";
-  if (clock_.of(earlier.agent).shared >= earlier.time)
+  if (!runs_machine_code_ && clock_.of(earlier.agent).shared >= earlier.time)
     return "On AMD, `barrier_keeping_copies` orders shared memory alone. Use `barrier`.";
   return "No barrier that both waves take part in comes between them.";
 }

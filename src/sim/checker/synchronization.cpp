@@ -9,9 +9,6 @@ namespace {
 constexpr bool acquires(Order order) { return order == Order::acquire || order == Order::acq_rel; }
 constexpr bool releases(Order order) { return order == Order::release || order == Order::acq_rel; }
 
-constexpr int in_block = 0;
-constexpr int in_device = 1;
-
 }  // namespace
 
 void WaveChecker::tick() {

@@ -53,6 +53,15 @@ class WaveChecker {
   // Ties the TMA load whose bytes were just touched to the barrier on which it finishes.
   void finishes_on(Block& owner, int offset);
 
+  // machine_code.cpp. The functions that these give are to be called when the instruction has finished.
+
+  // In place of `begin`. Other waves can rely on an access to shared memory only after its `complete`.
+  void begin_instruction(Site site, AccessKind kind, Scope scope);
+  std::function<void()> start_write_back();
+  // For each lane of an atomic, before its bytes are touched; and then once after them all.
+  void synchronize_instruction(bool in_shared_memory, std::uint64_t address, bool reads, bool writes);
+  std::function<void()> end_synchronization();
+
   // profile.cpp
 
   void count_shared(SharedAccess access, const LaneAddresses& lanes);
@@ -121,9 +130,15 @@ class WaveChecker {
 
   std::vector<AccessId> in_flight_;
   std::shared_ptr<Clock> awaited_;
-  // Fences lend their order to relaxed atomics. Index 0 is for the block's scope, and 1 for the device's.
+  // Fences lend their order to relaxed atomics. Each scope has its own.
+  static constexpr int in_block = 0;
+  static constexpr int in_device = 1;
   std::array<Clock, 2> released_by_fence_;
   std::array<Clock, 2> awaiting_fence_;
+
+  bool runs_machine_code_ = false;
+  Clock arriving_;  // What the current atomic instruction finds, and what it publishes.
+  Clock leaving_;
 };
 
 }  // namespace wavesmith::sim

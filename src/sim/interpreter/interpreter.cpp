@@ -94,24 +94,14 @@ void Interpreter::launch(GlobalMemory& memory, const SimOptions& options, std::a
                 .shared_bytes = kernel_.shared_bytes(),
                 .arguments = arguments,
                 .memory = memory};
-  const auto run_with = [&](Checker* checker) {
+  const auto name_global = [&](std::uint64_t address, int bytes) {
+    return name_global_address(function(), arguments, memory, address, bytes);
+  };
+  run_checked(launch, report, name_global, [&](Checker* checker) {
     run(launch, [&](Block& block, int index) {
       return std::make_unique<InterpretedWave>(*this, launch, block, index, checker);
     });
-  };
-  if (!options.check) return run_with(nullptr);
-
-  launch.options.copies_land_early = false;
-  Checker checker(launch, report, [&](std::uint64_t address, int bytes) {
-    return name_global_address(function(), arguments, memory, address, bytes);
   });
-  try {
-    run_with(&checker);
-  } catch (const Error& stop) {
-    throw Error(checker.finish(&stop), Error::Kind::fault);
-  }
-  if (const std::string findings = checker.finish(nullptr); !findings.empty())
-    throw Error(findings, Error::Kind::fault);
 }
 
 }  // namespace wavesmith::sim

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "codegen/amdgpu/disassembler.hpp"
+#include "sim/checker/checker.hpp"
+#include "sim/emulator/instruction.hpp"
+
+namespace wavesmith::sim::emu {
+
+struct LaunchShape {
+  std::array<int, 3> blocks;
+  std::array<int, 3> threads;
+  int shared_bytes;  // Beyond those that the kernel declares.
+};
+
+// A kernel of a code object, ready to be run from its machine code. It serves one thread at a time.
+class Emulator {
+ public:
+  // `source` is what the object was compiled from, if it is ours. Reports then use its lines and names.
+  Emulator(std::shared_ptr<const codegen::amdgpu::CodeObject> object, std::optional<Kernel> source);
+
+  // The object's code and data as they must lie in global memory, if they start at `address`.
+  std::vector<std::byte> place_at(U64 address);
+  void launch(GlobalMemory& memory, const SimOptions& options, const LaunchShape& shape,
+              std::span<const std::byte> arguments, CheckReport& report);
+
+  [[nodiscard]] const codegen::amdgpu::CodeObject& object() const { return *object_; }
+  [[nodiscard]] U64 image_address() const { return image_address_; }
+  // Decodes it when it is first reached, so that data between functions and other kernels' code do no harm.
+  const Instruction& instruction_at(U64 address);
+  // The operation of our own kernel that became this instruction, or null.
+  const ir::Operation* origin_of(U64 address);
+  // "gemm.cpp:41: ", or nothing.
+  std::string line_prefix(U64 address);
+
+ private:
+  [[nodiscard]] Place name_address(std::span<const std::byte> arguments, GlobalMemory& memory, U64 address,
+                                   int bytes) const;
+
+  std::shared_ptr<const codegen::amdgpu::CodeObject> object_;
+  std::optional<Kernel> source_;
+  U64 image_address_ = 0;
+  codegen::amdgpu::Disassembler disassembler_;
+  std::unordered_map<U64, Instruction> instructions_;
+  std::optional<std::map<U64, const ir::Operation*>> origins_;
+};
+
+// What the waves of one launch share.
+struct Dispatch {
+  // The launch's own allocation holds the dispatch packet, then a queue, then the arguments.
+  static constexpr int queue_offset = 64;
+  static constexpr int arguments_offset = 256;
+
+  Emulator& emulator;
+  Launch& launch;
+  std::array<int, 3> threads;
+  U64 packet_address;
+  int private_bytes;  // Of a lane.
+  Checker* checker;
+  std::vector<Site> sites{};  // By instruction.
+
+  Site site_of(const Instruction& instruction);
+};
+
+}  // namespace wavesmith::sim::emu

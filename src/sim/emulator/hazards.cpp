@@ -1,0 +1,187 @@
+// The numbers here are stated apart from the compiler's (target/hazards.hpp), so that a wrong one there
+// shows.
+#include "sim/emulator/hazards.hpp"
+
+namespace wavesmith::sim::emu {
+namespace {
+
+using Pipe = Timing::MatrixPipe;
+
+constexpr int longest_hazard = 20;
+
+bool is_alu(const Instruction& instruction) {
+  return instruction.unit == Unit::vector || instruction.unit == Unit::matrix;
+}
+
+bool holds(const Operand& operand, int number) {
+  return number >= operand.first && number < operand.first + operand.count;
+}
+
+template <typename Visit>
+void for_each_register(const Operand& operand, Visit visit) {
+  for (int number = operand.first; number < operand.first + operand.count; ++number) visit(number);
+}
+
+// From an MFMA to any use of its result but as another's sums.
+int until_result(const Timing& mfma, Chip chip, bool by_memory) {
+  if (mfma.pipe == Pipe::f32_inputs) return mfma.passes + 2;
+  if (mfma.pipe == Pipe::f64_inputs) return mfma.passes == 4 ? (by_memory ? 9 : 6) : (by_memory ? 18 : 11);
+  return mfma.passes + 3 + (chip == Chip::gfx950 && mfma.passes > 2 ? 1 : 0);
+}
+
+int until_sums(const Instruction& writer, const Instruction& reader, Chip chip) {
+  const Timing& first = writer.timing;
+  const bool exact = reader.timing.sums.same_registers(writer.writes[0]);
+  if (exact && writer.name == reader.name && first.passes == reader.timing.passes)
+    return first.passes == 2 ? 2 : first.pipe == Pipe::f64_inputs && first.passes == 4 ? 4 : 0;
+  if (first.pipe != Pipe::narrow)
+    return exact || reader.timing.pipe == Pipe::narrow ? 0 : std::min(first.passes, 9);
+  return first.passes + 1 + (chip == Chip::gfx950 && !exact && first.passes > 2 ? 1 : 0);
+}
+
+int after_vector_write(const Instruction& writer, const Instruction& reader, const Operand& operand) {
+  if (!is_alu(reader)) return 0;
+  if (writer.timing.is_dot) {
+    const bool chains = reader.name == writer.name && operand.same_registers(reader.timing.sums);
+    return chains || reader.unit == Unit::matrix ? 0 : 3;
+  }
+  const bool is_forwarded_late =
+      writer.timing.writes_part || (writer.timing.is_transcendental && !reader.timing.is_transcendental);
+  return std::max(reader.timing.after_vector_write, is_forwarded_late ? 1 : 0);
+}
+
+int after_scalar_write(const Instruction& writer, const Instruction& reader, int number) {
+  if (writer.unit == Unit::scalar) return number == m0 && reader.timing.uses_m0_early ? 1 : 0;
+  if (writer.unit != Unit::vector) return 0;
+  if (reader.unit == Unit::vector_memory) return 5;
+  return holds(reader.timing.early_scalar, number) ? 4 : is_alu(reader) ? 2 : 0;
+}
+
+}  // namespace
+
+Hazards::Hazards(Dispatch& dispatch, const Block& block, int wave)
+    : dispatch_(dispatch),
+      block_(block),
+      wave_(wave),
+      registers_(first_vector + vector_register_count(dispatch.emulator.object().descriptor)) {}
+
+std::string Hazards::register_name(int number) const {
+  const int vgprs = 4 * (static_cast<int>(dispatch_.emulator.object().descriptor.resources3 & 63) + 1);
+  if (number >= first_vector + vgprs) return fmt::format("a{}", number - first_vector - vgprs);
+  if (number >= first_vector) return fmt::format("v{}", number - first_vector);
+  if (number / 2 == vcc / 2) return "vcc";
+  return number == m0 ? "m0" : number >= exec ? "exec" : fmt::format("s{}", number);
+}
+
+Finding::Event Hazards::event(const Instruction& instruction, std::string_view verb) const {
+  return dispatch_.checker->event(dispatch_.site_of(instruction), fmt::format("wave {} {}", wave_, verb));
+}
+
+void Hazards::issue(const Instruction& instruction, Queue queue) {
+  const U64 ticket = ++issued_[static_cast<int>(queue)];
+  for (const Operand& operand : instruction.writes) {
+    for_each_register(operand, [&](int number) {
+      registers_[number].queue = queue;
+      registers_[number].ticket = ticket;
+    });
+  }
+}
+
+void Hazards::check_load(const Instruction& instruction, int number, bool writes) {
+  RegisterState& state = registers_[number];
+  const int queue = static_cast<int>(state.queue);
+  if (state.ticket <= completed_[queue]) return;
+  const Instruction& load = *state.write.instruction;
+  if (writes && instruction.unit == load.unit && load.unit != Unit::scalar_memory)
+    return;  // They land in order.
+  const U64 later = issued_[queue] - state.ticket;
+  state.ticket = 0;
+  dispatch_.checker->find(
+      Finding::Kind::wait_count, dispatch_.site_of(load), dispatch_.site_of(instruction), [&] {
+        return Finding{
+            .summary = fmt::format("{} is used before its load has finished, in {}", register_name(number),
+                                   block_.name()),
+            .events = {event(load, "loads it"), event(instruction, writes ? "overwrites it" : "reads it")},
+            .missing =
+                state.queue == Queue::scalar_memory
+                    ? "`s_waitcnt lgkmcnt(0)` must come between them: scalar loads finish in any order."
+                    : fmt::format("`s_waitcnt {}({})` must come between them.",
+                                  state.queue == Queue::lds ? "lgkmcnt" : "vmcnt", later)};
+      });
+}
+
+void Hazards::require(int wait_states, const Use& first, std::string_view first_verb,
+                      const Instruction& second, std::string_view second_verb, int number) {
+  const I64 passed = now_ - first.end;
+  if (passed >= wait_states) return;
+  const Site first_site = dispatch_.site_of(*first.instruction);
+  dispatch_.checker->find(Finding::Kind::wait_states, first_site, dispatch_.site_of(second), [&] {
+    return Finding{
+        .summary = fmt::format("too few wait states before a use of {}, in {}", register_name(number),
+                               block_.name()),
+        .events = {event(*first.instruction, first_verb), event(second, second_verb)},
+        .missing = fmt::format("The chip needs {} between them, and there are {}. `s_nop {}` adds the rest.",
+                               wait_states, passed, wait_states - passed - 1)};
+  });
+}
+
+void Hazards::check_read(const Instruction& instruction, const Operand& operand, int number) {
+  const Use& write = registers_[number].write;
+  if (write.instruction == nullptr || now_ - write.end >= longest_hazard) return;
+  const Instruction& writer = *write.instruction;
+  const Chip chip = dispatch_.launch.target.chip;
+  int needed = 0;
+  if (!operand.is_vector()) {
+    needed = after_scalar_write(writer, instruction, number);
+  } else if (writer.unit == Unit::vector) {
+    needed = after_vector_write(writer, instruction, operand);
+  } else if (writer.unit == Unit::matrix) {
+    // An MFMA's third source is its sums. The same registers may be a factor too.
+    const bool as_sums = instruction.unit == Unit::matrix && instruction.timing.sums.count > 0 &&
+                         &operand == &instruction.reads[2];
+    needed = as_sums ? until_sums(writer, instruction, chip)
+                     : until_result(writer.timing, chip, !is_alu(instruction));
+  }
+  require(needed, write, "writes it", instruction, "reads it", number);
+}
+
+void Hazards::check_write(const Instruction& instruction, int number) {
+  const RegisterState& state = registers_[number];
+  const auto after = [&](const Use& use, std::string_view verb, int needed) {
+    require(needed, use, verb, instruction, "overwrites it", number);
+  };
+  if (state.read_by_store.instruction != nullptr) after(state.read_by_store, "stores it", 2);
+  if (instruction.unit == Unit::matrix) return;
+  if (const Instruction* writer = state.write.instruction; writer != nullptr && writer->unit == Unit::matrix)
+    after(state.write, "writes it", until_result(writer->timing, dispatch_.launch.target.chip, false));
+  if (const Instruction* reader = state.read_as_sums.instruction)
+    after(state.read_as_sums, "reads it as sums", reader->timing.passes - 1);
+}
+
+void Hazards::check(const Instruction& instruction) {
+  const Timing& timing = instruction.timing;
+  for (const Operand& operand : instruction.reads) {
+    for_each_register(operand, [&](int number) {
+      check_load(instruction, number, false);
+      check_read(instruction, operand, number);
+    });
+  }
+  if (const Use& write = registers_[exec].write; write.instruction != nullptr && is_alu(*write.instruction))
+    require(timing.after_exec_write, write, "writes it", instruction, "depends on it", exec);
+  for (const Operand& operand : instruction.writes) {
+    for_each_register(operand, [&](int number) {
+      check_load(instruction, number, true);
+      if (is_alu(instruction)) check_write(instruction, number);
+    });
+  }
+
+  now_ += timing.wait_states;
+  const Use use{&instruction, now_};
+  for (const Operand& operand : instruction.writes)
+    for_each_register(operand, [&](int number) { registers_[number].write = use; });
+  for_each_register(timing.late_data, [&](int number) { registers_[number].read_by_store = use; });
+  if (instruction.unit == Unit::matrix && timing.pipe == Pipe::narrow)
+    for_each_register(timing.sums, [&](int number) { registers_[number].read_as_sums = use; });
+}
+
+}  // namespace wavesmith::sim::emu

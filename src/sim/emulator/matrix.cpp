@@ -1,0 +1,255 @@
+// The MFMA instructions. Their names give their shapes and formats. They ignore EXEC.
+#include <cmath>
+#include <map>
+
+#include "sim/emulator/wave.hpp"
+#include "sim/matrix_units.hpp"
+#include "support/bits.hpp"
+#include "support/small_float.hpp"
+
+namespace wavesmith::sim::emu {
+namespace {
+
+struct Factor {
+  Operand registers;
+  int bits = 0;
+  const float* values = nullptr;  // By code, for 16 bits or fewer.
+  Operand scales;
+  int scale_byte = 0;
+};
+
+struct Mfma {
+  int size = 0;
+  int depth = 0;
+  int blocks = 1;  // Independent products.
+  Scalar sums_format = f32;
+  bool truncates = false;  // xf32 keeps 10 bits of each mantissa.
+  std::array<Factor, 2> factors;
+  Operand sums;
+  Operand result;
+  // Groups of blocks can share the A of one of them, and B's lanes can be rearranged.
+  int sharing_blocks = 1;
+  int shared_block = 0;
+  int b_pattern = 0;
+
+  [[nodiscard]] int length() const { return size * depth * blocks / wave_size; }
+  [[nodiscard]] int sums_length() const { return size * size * blocks / wave_size; }
+};
+
+// As `cbsz` and `blgp` number them, and then i8.
+const float* small_values(int format) {
+  static const auto tables = [] {
+    const std::array formats = {SmallFloat::of(e4m3), SmallFloat::of(e5m2), fp6_e2m3, fp6_e3m2, fp4_e2m1};
+    std::array<std::array<float, 256>, 6> values{};
+    for (int code = 0; code < 256; ++code) {
+      for (std::size_t i = 0; i < formats.size(); ++i)
+        values[i][code] = static_cast<float>(formats[i].decode(code));
+      values.back()[code] = static_cast<float>(sign_extend(code, 8));
+    }
+    return values;
+  }();
+  return tables.at(format).data();
+}
+
+int source_lane(const Mfma& mfma, int side, int lane) {
+  if (side == 0) return lane + mfma.size * (mfma.shared_block - lane / mfma.size % mfma.sharing_blocks);
+  switch (mfma.b_pattern) {
+    case 0: return lane;
+    case 1: return lane % 32;
+    case 2: return 32 + lane % 32;
+    case 3: return (lane + 16) % wave_size;
+    default: return 16 * (mfma.b_pattern - 4) + lane % 16;
+  }
+}
+
+// Visits the elements of A or B, with their block, their row of A or column of B, and their k.
+template <typename Visit>
+void for_each_factor(const Mfma& mfma, int side, EmulatedWave& wave, Visit visit) {
+  const Factor& factor = mfma.factors[side];
+  const int length = mfma.length();
+  const U64 mask = low_bits(factor.bits);
+  for (int lane = 0; lane < wave_size; ++lane) {
+    std::array<U32, 10> words{};
+    const int from = source_lane(mfma, side, lane);
+    for (int word = 0; word < factor.registers.count; ++word)
+      words[word] = wave.vector(factor.registers, word)[from];
+    const int block = lane / mfma.size % mfma.blocks;
+    const int lane_in_block = lane % mfma.size + mfma.size * (lane / mfma.size / mfma.blocks);
+    for (int element = 0; element < length; ++element) {
+      const int at = element * factor.bits;
+      const U64 code = ((words[at / 32] | U64{words[at / 32 + 1]} << 32) >> (at % 32)) & mask;
+      visit(block, mfma_operand(mfma.size, length, factor.bits, lane_in_block, element), code);
+    }
+  }
+}
+
+// The block and the cell of one element of the sums.
+std::pair<int, Cell> sums_cell(const Mfma& mfma, int lane, int element) {
+  if (mfma.sums_format == f64) {
+    if (mfma.size == 4) return {lane / 4 % 4, {lane / 16, lane % 4}};
+    return {0, {4 * element + lane / 16, lane % 16}};
+  }
+  if (mfma.size == 4) return {lane / 4, {element, lane % 4}};
+  const int per_block = mfma.size * mfma.size / wave_size;
+  return {element / per_block, mfma_sums(mfma.size, lane, element % per_block)};
+}
+
+// Floats of 16 bits or fewer, summed as the simulator sums them.
+void multiply_narrow(const Mfma& mfma, EmulatedWave& wave) {
+  std::vector<Matrix> a(mfma.blocks, Matrix(mfma.size, mfma.depth));
+  std::vector<Matrix> b(mfma.blocks, Matrix(mfma.depth, mfma.size));
+  std::vector<Matrix> sums(mfma.blocks, Matrix(mfma.size, mfma.size));
+  for (const int side : {0, 1}) {
+    const Factor& factor = mfma.factors[side];
+    std::array<float, wave_size> scales{};
+    for (int lane = 0; lane < wave_size && factor.scales.count > 0; ++lane) {
+      const int exponent = static_cast<int>(wave.read(factor.scales, lane) >> (8 * factor.scale_byte)) & 0xFF;
+      scales[lane] = exponent == 0xFF ? NAN : std::ldexp(1.0F, exponent - 127);
+    }
+    for_each_factor(mfma, side, wave, [&](int block, Cell cell, U64 code) {
+      float value = factor.values[code];
+      if (factor.scales.count > 0) value *= scales[cell.row + mfma.size * (cell.column / 32)];
+      (side == 0 ? a[block][cell] : b[block][{cell.column, cell.row}]) = value;
+    });
+  }
+  const auto for_each_sum = [&](auto visit) {
+    for (int element = 0; element < mfma.sums_length(); ++element) {
+      for (int lane = 0; lane < wave_size; ++lane) {
+        const auto [block, cell] = sums_cell(mfma, lane, element);
+        visit(lane, element, sums[block][cell]);
+      }
+    }
+  };
+  for_each_sum([&](int lane, int element, float& sum) {
+    sum = as_float(mfma.sums.count > 0 ? wave.vector(mfma.sums, element)[lane] : mfma.sums.constant);
+  });
+  for (int block = 0; block < mfma.blocks; ++block) multiply_add(a[block], b[block], sums[block]);
+  for_each_sum(
+      [&](int lane, int element, float sum) { wave.vector(mfma.result, element)[lane] = bits_of(sum); });
+}
+
+// Integers, f32, f64 and the 4×4 shapes: a chain of fused multiply-adds, in the order of K.
+void multiply_wide(const Mfma& mfma, EmulatedWave& wave) {
+  const auto row_start = [&](int block, int row) { return (block * mfma.size + row) * mfma.depth; };
+  std::array<std::vector<double>, 2> factors;
+  for (const int side : {0, 1}) {
+    const Factor& factor = mfma.factors[side];
+    factors[side].resize(row_start(mfma.blocks, 0));
+    for_each_factor(mfma, side, wave, [&](int block, Cell cell, U64 code) {
+      factors[side][row_start(block, cell.row) + cell.column] =
+          factor.values != nullptr ? factor.values[code]
+          : factor.bits == 64      ? std::bit_cast<double>(code)
+                                   : as_float(mfma.truncates ? code & ~low_bits(13) : code);
+    });
+  }
+  const int words = mfma.sums_format == f64 ? 2 : 1;
+  std::vector<LaneValues> results(mfma.sums_length());
+  for (int element = 0; element < mfma.sums_length(); ++element) {
+    wave.read(mfma.sums.count > 0 ? Operand{mfma.sums.first + words * element, words} : mfma.sums,
+              results[element]);
+    for (int lane = 0; lane < wave_size; ++lane) {
+      const auto [block, cell] = sums_cell(mfma, lane, element);
+      U64& sum = results[element][lane];
+      for (int k = 0; k < mfma.depth; ++k) {
+        const double a = factors[0][row_start(block, cell.row) + k];
+        const double b = factors[1][row_start(block, cell.column) + k];
+        sum = mfma.sums_format == i32 ? sum + static_cast<I64>(a * b)
+              : mfma.sums_format == f64
+                  ? bits_of(std::fma(a, b, std::bit_cast<double>(sum)))
+                  : bits_of(std::fma(static_cast<float>(a), static_cast<float>(b), as_float(sum)));
+      }
+    }
+  }
+  for (int element = 0; element < mfma.sums_length(); ++element)
+    wave.write({mfma.result.first + words * element, words}, all_lanes, results[element]);
+}
+
+Factor take_format(std::string_view& name, Chip chip) {
+  const bool is_fnuz = chip == Chip::gfx942;
+  if (take_prefix(name, "_f16")) return {.bits = 16, .values = decode_table(f16)};
+  if (take_prefix(name, "_bf16")) return {.bits = 16, .values = decode_table(bf16)};
+  if (take_prefix(name, "_fp8")) return {.bits = 8, .values = decode_table(is_fnuz ? e4m3fnuz : e4m3)};
+  if (take_prefix(name, "_bf8")) return {.bits = 8, .values = decode_table(is_fnuz ? e5m2fnuz : e5m2)};
+  if (take_prefix(name, "_i8")) return {.bits = 8, .values = small_values(5)};
+  if (take_prefix(name, "_f32") || take_prefix(name, "_xf32")) return {.bits = 32};
+  if (take_prefix(name, "_f64")) return {.bits = 64};
+  Decoder::refuse("this MFMA's format");
+}
+
+// `name` is what follows the shape.
+void decode_formats(Decoder& decoder, std::string_view name, Mfma& mfma) {
+  const std::array controls = {decoder.number("cbsz").value_or(0), decoder.number("blgp").value_or(0)};
+  if (name == "_f8f6f4") {
+    for (const int side : {0, 1}) {
+      if (controls[side] > 4) Decoder::refuse("this MFMA's format");
+      mfma.factors[side] = {.bits = 8 - controls[side] / 2 * 2, .values = small_values(controls[side])};
+    }
+    return;
+  }
+  mfma.truncates = name == "_xf32";
+  mfma.factors[0] = take_format(name, decoder.object.target->chip);
+  mfma.factors[1] = name.empty() ? mfma.factors[0] : take_format(name, decoder.object.target->chip);
+  mfma.sharing_blocks = 1 << controls[0];
+  mfma.shared_block = decoder.number("abid").value_or(0);
+  mfma.b_pattern = controls[1];
+  if (mfma.sharing_blocks > mfma.blocks || mfma.shared_block >= mfma.sharing_blocks)
+    Decoder::refuse("this broadcast among an MFMA's blocks");
+}
+
+Timing timing_of(const Mfma& mfma, Chip chip) {
+  using Pipe = Timing::MatrixPipe;
+  const int bits = std::max(mfma.factors[0].bits, mfma.factors[1].bits);
+  const Pipe pipe = bits == 64                      ? Pipe::f64_inputs
+                    : bits == 32 && !mfma.truncates ? Pipe::f32_inputs
+                                                    : Pipe::narrow;
+  const bool takes_double = mfma.blocks > 1 || pipe == Pipe::f32_inputs || (mfma.length() == 32 && bits == 8);
+  int passes = mfma.size == 4 ? 2 : mfma.size / 4 * (takes_double ? 2 : 1);
+  if (pipe == Pipe::f64_inputs) passes = mfma.size == 4 ? 4 : chip == Chip::gfx950 ? 16 : 8;
+  return {.passes = passes, .pipe = pipe, .after_vector_write = 2, .after_exec_write = 4, .sums = mfma.sums};
+}
+
+}  // namespace
+
+Execute decode_matrix(Decoder& decoder) {
+  std::string_view name = decoder.name;
+  if (!take_prefix(name, "v_mfma_")) return nullptr;
+  const bool is_scaled = take_prefix(name, "scale_");
+  if (name.size() < 4 || name[3] != '_') return nullptr;
+  Mfma mfma{.sums_format = scalar_named(name.substr(0, 3))};
+  name.remove_prefix(4);
+  for (int* extent : {&mfma.size, &mfma.size, &mfma.depth}) {
+    *extent = static_cast<int>(take_integer(name).value_or(0));
+    take_prefix(name, "x");
+  }
+  for (const int blocks : {2, 4, 16}) {
+    if (take_prefix(name, fmt::format("_{}b", blocks))) mfma.blocks = blocks;
+  }
+  decode_formats(decoder, name, mfma);
+
+  const int sums_words = mfma.sums_length() * byte_size(mfma.sums_format) / 4;
+  mfma.result = decoder.vector_destination(sums_words);
+  for (Factor& factor : mfma.factors)
+    factor.registers = decoder.vector_source(mfma.length() * factor.bits / 32);
+  mfma.sums =
+      decoder.words_ahead(0) > 0 ? decoder.vector_source(sums_words) : decoder.source(1, mfma.sums_format);
+  if (is_scaled) {
+    std::vector<int> low = decoder.list("op_sel");
+    std::vector<int> high = decoder.list("op_sel_hi");
+    low.resize(2);
+    high.resize(2);
+    for (const int side : {0, 1}) {
+      mfma.factors[side].scales = decoder.vector_source(1);
+      mfma.factors[side].scale_byte = low[side] + 2 * high[side];
+    }
+    decoder.instruction.name.erase(7, 6);  // It is the same instruction, with the scales loaded in front.
+  }
+  decoder.instruction.unit = Unit::matrix;
+  decoder.instruction.timing = timing_of(mfma, decoder.object.target->chip);
+  const bool is_narrow = mfma.sums_format == f32 && mfma.factors[0].bits <= 16 && mfma.size > 4;
+  return [=](EmulatedWave& wave) {
+    (is_narrow ? multiply_narrow : multiply_wide)(mfma, wave);
+    if (wave.checker) wave.observe(AccessKind::read).count_matrix_instruction();
+  };
+}
+
+}  // namespace wavesmith::sim::emu

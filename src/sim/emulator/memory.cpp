@@ -1,0 +1,323 @@
+// Finds each lane's bytes, moves them, and tells the checker. Loads take effect at once, and copies into LDS
+// as late as the waits allow.
+#include "sim/emulator/memory.hpp"
+
+#include <utility>
+
+#include "support/bits.hpp"
+
+namespace wavesmith::sim::emu {
+namespace {
+
+using Action = MemoryInstruction::Action;
+using Family = MemoryInstruction::Family;
+using Half = MemoryInstruction::Half;
+using Part = MemoryInstruction::Part;
+using Words = std::array<U32, 4>;
+
+enum class Space : U8 { global, lds, scratch };
+
+struct Location {
+  Space space = Space::global;
+  U64 address = 0;
+  int bytes = 0;  // Those that pass a buffer's range check.
+};
+
+struct BufferResource {
+  BufferResource(const EmulatedWave& wave, const Operand& registers)
+      : base(wave.read({registers.first, 2}) & low_bits(48)),
+        stride((wave.read({registers.first + 1, 1}) >> 16) & low_bits(14)),
+        records(wave.read({registers.first + 2, 1})) {}
+
+  U64 base;
+  U64 stride;
+  U64 records;
+};
+
+Location locate_in_buffer(const MemoryInstruction& instruction, const EmulatedWave& wave, int lane) {
+  const BufferResource buffer(wave, instruction.resource);
+  const U64 flags = wave.read({instruction.resource.first + 3, 1});
+  if (has_bit(wave.read({instruction.resource.first, 2}), 63) || has_bit(flags, 23))
+    fault("the emulator does not know swizzled buffers.");
+  if (((flags >> 15) & 15) == 0) fault("this buffer's data format is 0, which marks it as unbound.");
+  const U64 index = wave.read(instruction.index, lane);
+  const U64 offset =
+      U64{static_cast<U32>(wave.read(instruction.lane_address, lane) + instruction.parts[0].offset)} +
+      static_cast<U32>(wave.read(instruction.scalar_address));
+  Location location{Space::global, buffer.base + index * buffer.stride + offset, instruction.bytes};
+  if (instruction.index.count > 0 && buffer.stride != 0) {
+    if (index >= buffer.records) location.bytes = 0;
+  } else if (offset + instruction.bytes > buffer.records) {
+    // Each dword is checked on its own, and an atomic as a whole.
+    const bool is_whole =
+        instruction.bytes <= 4 || instruction.action == Action::atomic || offset > buffer.records;
+    location.bytes = is_whole ? 0 : static_cast<int>(buffer.records - offset) / 4 * 4;
+  }
+  return location;
+}
+
+Location locate(const MemoryInstruction& instruction, const Part& part, const EmulatedWave& wave, int lane) {
+  if (instruction.family == Family::buffer) return locate_in_buffer(instruction, wave, lane);
+  U64 address =
+      wave.read(instruction.lane_address, lane) + wave.read(instruction.scalar_address) + part.offset;
+  if (instruction.adds_lane) address += (wave.scalars[m0] & 0xFFFF) + 4 * lane;
+  const U64 aperture = instruction.family == Family::flat ? address & ~low_bits(32) : 0;
+  if (instruction.family == Family::lds || aperture == shared_aperture)
+    return {Space::lds, static_cast<U32>(address), instruction.bytes};
+  if (instruction.family == Family::scratch || aperture == private_aperture)
+    return {Space::scratch, static_cast<U32>(address), instruction.bytes};
+  return {Space::global, address, instruction.bytes};
+}
+
+std::byte* bytes_at(EmulatedWave& wave, const Location& location, int lane) {
+  if (location.space == Space::global)
+    return wave.dispatch.launch.memory.access(location.address, location.bytes);
+  const bool is_lds = location.space == Space::lds;
+  const U64 size = is_lds ? wave.dispatch.launch.shared_bytes : wave.dispatch.private_bytes;
+  if (location.address + location.bytes > size) {
+    fault("out of bounds: {} bytes at offset {} of {}'s {} bytes of {} memory.", location.bytes,
+          location.address, is_lds ? "the block" : "a thread", size, is_lds ? "shared" : "scratch");
+  }
+  return is_lds ? wave.block.shared.access(static_cast<int>(location.address), location.bytes)
+                : &wave.scratch[lane * size + location.address];
+}
+
+// The checker's view of one instruction. Without a checker it only counts the instruction as in flight.
+class Observer {
+ public:
+  Observer(EmulatedWave& wave, AccessKind kind, Scope scope = Scope::device)
+      : wave_(wave), checker_(wave.checker ? &wave.observe(kind, scope) : nullptr), kind_(kind) {}
+
+  // An atomic that may be a flag takes what was published there, and a write publishes.
+  void synchronize(const Location& location, bool reads, bool writes) {
+    if (checker_ == nullptr || location.space == Space::scratch) return;
+    checker_->synchronize_instruction(location.space == Space::lds, location.address, reads, writes);
+    synchronized_ = true;
+  }
+
+  void touch(const Location& location, int lane, bool changes_nothing = false) {
+    if (location.space == Space::scratch) return;
+    const bool is_lds = location.space == Space::lds;
+    (is_lds ? touches_lds_ : touches_global_) = true;
+    if (checker_ == nullptr) return;
+    WaveChecker::LaneAddresses& lanes = is_lds ? shared_ : global_;
+    lanes.lanes |= 1ULL << lane;
+    lanes.addresses[lane] = location.address;
+    lanes.bytes = std::max(lanes.bytes, location.bytes);
+    // A wave's instructions keep their order in all its lanes.
+    if (!is_lds) return checker_->touch_global(location.address, location.bytes, whole_wave, changes_nothing);
+    checker_->touch_shared(wave_.block, static_cast<int>(location.address), location.bytes, whole_wave,
+                           changes_nothing);
+  }
+
+  void count(SharedAccess access) {
+    if (checker_ == nullptr) return;
+    checker_->count_shared(access, shared_);
+    checker_->count_global(global_);
+    shared_.lanes = global_.lanes = 0;
+  }
+
+  // `is_seen` marks an atomic in LDS that other waves may see finish, and so need no wait of ours for.
+  void issue(Queue queue, bool is_seen = false) {
+    std::function<void()> on_completion;
+    if (checker_ != nullptr && touches_lds_) {
+      on_completion = [checker = checker_, access = checker_->in_flight()] { checker->complete(access); };
+      if (is_seen) std::exchange(on_completion, nullptr)();
+    }
+    std::function<void()> on_arrival = synchronized_ ? checker_->end_synchronization() : nullptr;
+    if (queue == Queue::lds || touches_lds_) wave_.issue(Queue::lds, std::move(on_completion));
+    if (queue != Queue::lds && (touches_global_ || !touches_lds_)) wave_.issue(queue, std::move(on_arrival));
+  }
+
+  [[nodiscard]] AccessKind kind() const { return kind_; }
+
+ private:
+  EmulatedWave& wave_;
+  WaveChecker* checker_;
+  AccessKind kind_;
+  WaveChecker::LaneAddresses shared_;
+  WaveChecker::LaneAddresses global_;
+  bool touches_lds_ = false;
+  bool touches_global_ = false;
+  bool synchronized_ = false;
+};
+
+Words load(const MemoryInstruction& instruction, EmulatedWave& wave, const Location& location, int lane) {
+  Words words{};
+  if (location.bytes > 0) std::memcpy(words.data(), bytes_at(wave, location, lane), location.bytes);
+  if (instruction.sign_extends) words[0] = sign_extend(words[0], 8 * instruction.bytes);
+  return words;
+}
+
+// With ECC on the registers, as these chips usually run, a d16 load clears the other half.
+void deliver(const MemoryInstruction& instruction, EmulatedWave& wave, const Operand& to, int lane,
+             Words words) {
+  if (instruction.half != Half::neither) {
+    const int shift = instruction.half == Half::high ? 16 : 0;
+    const U32 kept =
+        wave.dispatch.emulator.object().may_have_ecc ? 0 : wave.vector(to)[lane] & ~(0xFFFFU << shift);
+    words[0] = kept | (words[0] & 0xFFFF) << shift;
+  }
+  for (int word = 0; word < to.count; ++word) wave.vector(to, word)[lane] = words[word];
+}
+
+// Whether it changed anything.
+bool store(EmulatedWave& wave, const Location& location, int lane, const void* data) {
+  std::byte* place = bytes_at(wave, location, lane);
+  if (std::memcmp(place, data, location.bytes) == 0) return false;
+  std::memcpy(place, data, location.bytes);
+  ++wave.dispatch.launch.changes;
+  return true;
+}
+
+void access_lane(const MemoryInstruction& instruction, const Part& part, EmulatedWave& wave,
+                 const Location& location, int lane, Observer& observer) {
+  const bool may_be_flag = is_atomic(observer.kind()) && instruction.bytes <= 8 && !instruction.adds_floats;
+  Words loaded{};
+  bool changed = false;
+  if (location.bytes > 0) {
+    if (instruction.action == Action::store) {
+      Words words{};
+      for (int word = 0; word < part.data.count; ++word) words[word] = wave.vector(part.data, word)[lane];
+      if (instruction.half == Half::high) words[0] >>= 16;
+      changed = store(wave, location, lane, words.data());
+    } else {
+      loaded = load(instruction, wave, location, lane);
+    }
+    if (instruction.action == Action::atomic) {
+      check_alignment(location.address, instruction.bytes, "an atomic");
+      const U64 next = instruction.update(loaded[0] | U64{loaded[1]} << 32, wave.read(part.data, lane),
+                                          wave.read(instruction.second_data, lane));
+      changed = store(wave, location, lane, &next);
+    }
+    const bool reads = instruction.action != Action::store;
+    if (may_be_flag) observer.synchronize(location, reads, instruction.action != Action::load);
+    if (may_be_flag && reads && !changed) wave.dispatch.launch.polled = true;
+    observer.touch(location, lane, !reads && (!changed || is_atomic(observer.kind())));
+  }
+  if (part.result.count > 0) deliver(instruction, wave, part.result, lane, loaded);
+}
+
+void copy_to_lds(const MemoryInstruction& instruction, EmulatedWave& wave) {
+  const U64 active = wave.active();
+  const int bytes = std::max(instruction.bytes, 4);
+  const U64 base = wave.scalars[m0] + instruction.parts[0].offset;
+  const auto destination = [&](int lane) {
+    return Location{Space::lds, static_cast<U32>(base + lane * (bytes == 4 ? 4 : 16)), bytes};
+  };
+  std::vector<std::pair<std::byte*, Words>> copies;
+  copies.reserve(wave_size);
+  Observer source(wave, AccessKind::read);
+  for_each_lane(active, [&](int lane) {
+    const Location location = locate(instruction, instruction.parts[0], wave, lane);
+    copies.emplace_back(bytes_at(wave, destination(lane), lane), load(instruction, wave, location, lane));
+    if (location.bytes > 0) source.touch(location, lane);
+  });
+  source.count(SharedAccess::read);
+  WaveChecker* checker = wave.checker && active != 0 ? &wave.observe(AccessKind::copy_write) : nullptr;
+  if (checker != nullptr) {
+    for_each_lane(active, [&](int lane) {
+      checker->touch_shared(wave.block, static_cast<int>(destination(lane).address), bytes, whole_wave);
+    });
+  }
+  Launch& launch = wave.dispatch.launch;
+  for (const auto& copy : copies) std::memset(copy.first, poison, bytes);
+  auto land = [&launch, bytes, checker, access = checker != nullptr ? checker->in_flight() : 0,
+               copies = std::move(copies)] {
+    for (const auto& [place, words] : copies) std::memcpy(place, words.data(), bytes);
+    if (checker != nullptr) checker->complete(access);
+    ++launch.changes;
+  };
+  if (!launch.options.copies_land_early) return wave.issue(Queue::vector_memory, std::move(land));
+  land();
+  wave.issue(Queue::vector_memory);
+}
+
+// An atomic load or store of LDS is an ordinary instruction, so only our own kernels' source can tell.
+bool came_from_atomic(EmulatedWave& wave) {
+  const ir::Operation* origin =
+      wave.checker ? wave.dispatch.emulator.origin_of(wave.current->address) : nullptr;
+  return origin != nullptr && origin->opcode >= ir::Opcode::atomic_load &&
+         origin->opcode <= ir::Opcode::compare_exchange;
+}
+
+}  // namespace
+
+void execute_memory(const MemoryInstruction& instruction, EmulatedWave& wave) {
+  if (instruction.action == Action::copy_to_lds) return copy_to_lds(instruction, wave);
+  const bool is_lds = instruction.family == Family::lds;
+  const bool loads = instruction.action == Action::load;
+  const bool is_atomic =
+      instruction.scope || instruction.action == Action::atomic || (is_lds && came_from_atomic(wave));
+  const AccessKind kind = is_atomic ? (loads ? AccessKind::atomic_read : AccessKind::atomic_write)
+                                    : (loads ? AccessKind::read : AccessKind::write);
+  Observer observer(wave, kind, instruction.scope.value_or(Scope::block));
+  const U64 active = wave.active();
+  // The first part's result may overwrite the address.
+  std::array<std::array<Location, wave_size>, 2> locations;
+  for (std::size_t i = 0; i < instruction.parts.size(); ++i)
+    for_each_lane(active, [&](int lane) {
+      locations[i][lane] = locate(instruction, instruction.parts[i], wave, lane);
+    });
+  for (std::size_t i = 0; i < instruction.parts.size(); ++i) {
+    for_each_lane(active, [&](int lane) {
+      access_lane(instruction, instruction.parts[i], wave, locations[i][lane], lane, observer);
+    });
+    observer.count(loads ? SharedAccess::read : SharedAccess::write);
+  }
+  const bool only_updates = instruction.action == Action::atomic && instruction.parts[0].result.count == 0;
+  observer.issue(is_lds ? Queue::lds : Queue::vector_memory, is_atomic && !only_updates);
+}
+
+void load_scalars(EmulatedWave& wave, const Operand& to, const Operand& base, U64 offset) {
+  U64 address = wave.read({base.first, 2}) + offset;
+  U64 bytes = 4 * to.count;
+  if (base.count == 4) {
+    const BufferResource buffer(wave, base);
+    const U64 size = buffer.records * std::max<U64>(buffer.stride, 1);
+    address = buffer.base + offset;
+    bytes = offset < size ? std::min(bytes, (size - offset) / 4 * 4) : 0;
+  }
+  address &= ~U64{3};
+  std::fill_n(&wave.scalars.at(to.first), to.count, 0);
+  Observer observer(wave, AccessKind::read);
+  if (bytes > 0) {
+    // Compilers widen a scalar load to the alignment that they know, which may pass a buffer's end.
+    GlobalMemory& memory = wave.dispatch.launch.memory;
+    if (address % bytes == 0) bytes = std::min(bytes, memory.bytes_from(address));
+    std::memcpy(&wave.scalars[to.first], memory.access(address, bytes), bytes);
+    if (!memory.in_one_allocation(address, wave.dispatch.packet_address))
+      observer.touch({Space::global, address, static_cast<int>(bytes)}, 0, true);
+    observer.count(SharedAccess::read);
+  }
+  observer.issue(Queue::scalar_memory);
+}
+
+void read_transposed(EmulatedWave& wave, const Operand& to, const Operand& address, int offset, int bits) {
+  if (wave.active() != all_lanes) fault("a transposed read needs every lane of the wave.");
+  Observer observer(wave, AccessKind::read);
+  std::array<std::array<std::byte, 16>, wave_size> rows{};
+  for (int lane = 0; lane < wave_size; ++lane) {
+    const Location location{Space::lds, static_cast<U32>(wave.read(address, lane) + offset), 4 * to.count};
+    check_alignment(location.address, bits == 6 ? 4 : 8, "a transposed read");
+    std::memcpy(rows[lane].data(), bytes_at(wave, location, lane), location.bytes);
+    observer.touch(location, lane);
+  }
+  const int length = 32 * to.count / bits;
+  for (int lane = 0; lane < wave_size; ++lane) {
+    Words words{};
+    for (int element = 0; element < length; ++element) {
+      const int supplier = (lane & 48) + 16 / length * element + lane % 16 / length;
+      const int from = bits * (lane % length);
+      const U64 code = (read_bits(&rows[supplier][from / 8], 2) >> (from % 8)) & low_bits(bits);
+      const int at = bits * element;
+      words[at / 32] |= code << (at % 32);
+      words[at / 32 + 1] |= code << (at % 32) >> 32;
+    }
+    for (int word = 0; word < to.count; ++word) wave.vector(to, word)[lane] = words[word];
+  }
+  observer.count(bits == 6 ? SharedAccess::read : SharedAccess::read_transposed);
+  observer.issue(Queue::lds);
+}
+
+}  // namespace wavesmith::sim::emu

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <deque>
+
+#include "sim/checker/wave_checker.hpp"
+#include "sim/emulator/emulator.hpp"
+#include "sim/emulator/hazards.hpp"
+
+namespace wavesmith::sim::emu {
+
+using VectorRegister = std::array<U32, wave_size>;
+using LaneValues = std::array<U64, wave_size>;
+
+// The MODE register.
+struct Mode {
+  U32 bits = 0;
+
+  // Bit 0 keeps denormal inputs, and bit 1 results.
+  [[nodiscard]] U32 denormals(Scalar format) const { return (bits >> (format == f32 ? 4 : 6)) & 3; }
+  [[nodiscard]] bool clamps_nan() const { return has_bit(bits, 8); }
+  [[nodiscard]] bool is_ieee() const { return has_bit(bits, 9); }
+  [[nodiscard]] bool saturates_narrow_floats() const { return has_bit(bits, 23); }
+  [[nodiscard]] bool indexes_registers() const { return has_bit(bits, 27); }
+};
+
+class EmulatedWave : public Wave {
+ public:
+  EmulatedWave(Dispatch& own_dispatch, Block& own_block, int own_index);
+
+  Status run(int steps) override;
+  [[nodiscard]] std::string describe() const override;
+
+  // A constant, or one or two scalar registers.
+  [[nodiscard]] U64 read(const Operand& operand) const;
+  // The same, or one or two vector registers.
+  [[nodiscard]] U64 read(const Operand& operand, int lane) const;
+  void read(const Operand& operand, LaneValues& values) const;
+  void write(const Operand& scalar, U64 value);
+  void write(const Operand& vector, U64 lanes, const LaneValues& values);
+  [[nodiscard]] U64 active() const { return scalars[exec] | U64{scalars[exec + 1]} << 32; }
+  VectorRegister& vector(const Operand& operand, int word = 0) {
+    return vectors[operand.first - first_vector + word];
+  }
+
+  void set_mode(U32 bits);
+  void jump(U64 address);
+  void arrive_at_barrier();
+  void end();
+
+  // Counts the current instruction as in flight. `on_completion` runs as late as the waits allow.
+  void issue(Queue queue, std::function<void()> on_completion = nullptr);
+  void wait(Queue queue, std::size_t left_in_flight);
+  // Tells the checker, which must be on, that the current instruction starts an access.
+  WaveChecker& observe(AccessKind kind, Scope scope = Scope::device);
+
+  Dispatch& dispatch;
+  Block& block;
+  const int index;
+  const Instruction* current = nullptr;
+  U64 next_address = 0;  // In the code object.
+  std::array<U32, first_vector> scalars{};
+  std::vector<VectorRegister> vectors;
+  std::vector<std::byte> scratch;  // Each lane's in turn.
+  Mode mode;
+  U64 executed = 0;
+  std::unique_ptr<WaveChecker> checker;
+
+ private:
+  struct Snapshot {
+    U64 address;
+    U64 changes;
+    std::array<U32, first_vector> scalars;
+    std::vector<VectorRegister> vectors;
+  };
+
+  void set_up_scalars();
+  void set_up_lanes();
+  bool is_blocked();
+  void notice_spinning();
+
+  std::array<std::deque<std::function<void()>>, queue_count> in_flight_;
+  std::unique_ptr<Hazards> hazards_;
+  std::optional<U64> barrier_round_;
+  U64 loop_passes_ = 0;
+  std::optional<Snapshot> snapshot_;
+  std::optional<U64> spinning_since_;  // The launch's count of changes.
+  bool ended_ = false;
+};
+
+}  // namespace wavesmith::sim::emu
