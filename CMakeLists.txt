@@ -35,7 +35,7 @@ if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
   # Clang does not carry a namespace's visibility from a declaration to its definition, as GCC does. So the files that
   # define the public API export all that they have; the others, and with them all that names LLVM, stay hidden.
   set(public_sources ${sources})
-  list(FILTER public_sources INCLUDE REGEX "/src/((support|target|builder|tile|runtime|kernels)/[^/]*|ir/function.cpp|codegen/compile.cpp|sim/report.cpp)$")
+  list(FILTER public_sources INCLUDE REGEX "/src/((support|target|builder|tile|runtime|kernels|kernels/gemm)/[^/]*|ir/function.cpp|codegen/compile.cpp|sim/report.cpp)$")
   set_source_files_properties(${public_sources} PROPERTIES COMPILE_OPTIONS -fvisibility=default)
 endif()
 

@@ -14,3 +14,8 @@ find_package(benchmark REQUIRED)
 add_executable(host_costs host_costs.cpp)
 wavesmith_compile_options(host_costs)
 target_link_libraries(host_costs PRIVATE wavesmith benchmark::benchmark)
+
+add_executable(gemm_sweep gemm_sweep.cpp ${PROJECT_SOURCE_DIR}/cli/random_fill.cpp)
+wavesmith_compile_options(gemm_sweep)
+target_include_directories(gemm_sweep PRIVATE ${PROJECT_SOURCE_DIR}/cli)
+target_link_libraries(gemm_sweep PRIVATE wavesmith fmt::fmt)

@@ -50,8 +50,8 @@ constexpr auto all_settings = std::to_array<Setting>({
     {"--tile", "MxN", "The part of C that a block computes at a time", apply_tile},
     {"--stages", "N", "K steps held in shared memory",
      [](GemmOptions& options, std::string_view text) { options.stages = option_int("--stages", text); }},
-    {"--cluster", "N", "On Hopper, 1 or 2 blocks that share their tile of B",
-     [](GemmOptions& options, std::string_view text) { options.cluster = option_int("--cluster", text); }},
+    {"--config", "TEXT", "Any options, as reports print them: \"tile_m=144 swapped=1 cluster_n=2\"",
+     [](GemmOptions& options, std::string_view text) { options = GemmOptions::parse(fmt::format("{} {}", options.to_string(), text)); }},
 });
 
 }  // namespace
@@ -85,17 +85,6 @@ std::string_view reduction_name(Reduction reduction) {
   return reduction_names.at(static_cast<int>(reduction));
 }
 
-std::string configuration_text(const GemmOptions& options) {
-  std::string text(schedule_name(options.schedule));
-  if (options.schedule == GemmSchedule::stream_k)
-    text += fmt::format(" {}", reduction_name(options.reduction));
-  if (options.tile_m > 0 || options.tile_n > 0)
-    text += fmt::format(", tile {}x{}", options.tile_m, options.tile_n);
-  if (options.stages > 0) text += fmt::format(", stages {}", options.stages);
-  if (options.cluster > 0) text += fmt::format(", cluster {}", options.cluster);
-  if (options.splits > 0) text += fmt::format(", splits {}", options.splits);
-  if (options.blocks > 0) text += fmt::format(", blocks {}", options.blocks);
-  return text;
-}
+std::string configuration_text(const GemmOptions& options) { return options.to_string(); }
 
 }  // namespace wavesmith::cli

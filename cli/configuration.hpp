@@ -32,7 +32,7 @@ std::int64_t option_count(std::string_view option, std::string_view text,
 std::string_view schedule_name(GemmSchedule schedule);
 std::string_view reduction_name(Reduction reduction);
 
-// "persistent, tile 128x256, stages 4". What is left at 0 is left out.
+
 std::string configuration_text(const GemmOptions& options);
 
 }  // namespace wavesmith::cli

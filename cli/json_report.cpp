@@ -30,7 +30,7 @@ Json json_of(const GemmOptions& options) {
           {"tile_m", options.tile_m},
           {"tile_n", options.tile_n},
           {"stages", options.stages},
-          {"cluster", options.cluster},
+          {"text", options.to_string()},
           {"splits", options.splits},
           {"blocks", options.blocks}};
 }

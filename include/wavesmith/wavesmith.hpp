@@ -15,6 +15,7 @@
 #include "wavesmith/runtime/compile_cache.hpp"
 #include "wavesmith/runtime/device.hpp"
 #include "wavesmith/target/banks.hpp"
+#include "wavesmith/tile/cluster_sum.hpp"
 #include "wavesmith/tile/mma.hpp"
 #include "wavesmith/tile/operand_reader.hpp"
 #include "wavesmith/tile/persistent.hpp"

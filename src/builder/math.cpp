@@ -219,6 +219,13 @@ Value rsqrt(const Operand& x) { return expand("rsqrt", x, rsqrt_f32); }
 Value tanh(const Operand& x) { return expand("tanh", x, tanh_f32); }
 Value erf(const Operand& x) { return expand("erf", x, erf_f32); }
 
+Value sigmoid(const Operand& x) {
+  return expand("sigmoid", x, [](const Value& value) {
+    return primitive(Opcode::approx_reciprocal,
+                     primitive(Opcode::approx_exp2, value * -0x1.715476p+0F) + 1.0F);
+  });
+}
+
 Value sin(const Operand& x) {
   return expand("sin", x, [](const Value& angle) {
     return as(f32, as(u32, shifted_sines(angle, 0)) ^ (as(u32, angle) & 0x80000000U));

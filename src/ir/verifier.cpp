@@ -94,10 +94,7 @@ class Verifier {
   }
 
   void require_native(Scalar scalar) const {
-    require(!is_fp8(scalar) || scalar == target_.native_e4m3 || scalar == target_.native_e5m2,
-            "{} cannot compute with {}; its fp8 formats are {} and {}.\n"
-            "  The two families give the same bytes different values, so convert the data.",
-            target_.name, name_of(scalar), name_of(target_.native_e4m3), name_of(target_.native_e5m2));
+    if (const auto mismatch = target_.fp8_mismatch(scalar)) fail(operation_.where, "{}", *mismatch);
   }
 
   void check_chip() const {

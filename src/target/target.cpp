@@ -23,6 +23,14 @@ std::vector<MatrixInstruction> cdna4_instructions() {
 
 }  // namespace
 
+std::optional<std::string> Target::fp8_mismatch(Scalar scalar) const {
+  if (!is_fp8(scalar) || scalar == native_e4m3 || scalar == native_e5m2) return {};
+  return fmt::format(
+      "{} cannot compute with {}; its fp8 formats are {} and {}.\n"
+      "  The two families give the same bytes different values, so convert the data.",
+      name, name_of(scalar), name_of(native_e4m3), name_of(native_e5m2));
+}
+
 std::span<const Target> Target::all() {
   static const std::array<Target, 3> targets = {{
       {.chip = Chip::gfx942,

@@ -49,16 +49,31 @@ void check_options(const SourceScope& scope, const AccessOptions& options, Scala
           options.out_of_range);
 }
 
+Cell<Value> origin_of(const Builder& b, const ViewData& view, Shape tile, const TileIndex& index,
+                      Scalar type) {
+  const Shape size = flipped(tile, view.transposed);
+  return flipped(
+      Cell<Value>{integer(b, index.row, type) * size.rows + integer(b, index.shift.row, type),
+                  integer(b, index.column, type) * size.columns + integer(b, index.shift.column, type)},
+      view.transposed);
+}
+
+std::vector<Operand> tma_coordinates(const Builder& b, const ViewData& view, const Cell<Value>& cell,
+                                     const Operand& batch) {
+  const TensorFormat& format = view.tensor.value().format;
+  const Cell<Value> corner = flipped(cell, format.contiguous_axis == format.rank - 2);
+  if (format.rank == 2) return {corner.row, corner.column};
+  return {integer(b, batch, i32), corner.row, corner.column};
+}
+
 TileAccess::TileAccess(const Builder& b, const ViewData& view, Shape tile, const TileIndex& index,
                        const AccessOptions& options)
     : b_(b),
       view_(view),
       options_(options),
       uses_buffer_(view.uses_buffer(b.target(), tile, options)),
+      origin_(origin_of(b, view, tile, index, i64)),
       base_(view.pointer) {
-  const Cell<Value> tiles =
-      flipped(Cell<Value>{integer(b, index.row, i64), integer(b, index.column, i64)}, view.transposed);
-  origin_ = {tiles.row * tile.rows, tiles.column * tile.columns};
   if (view.address) return;
   base_ = base_ + (integer(b, index.batch, i64) * view.batch_stride + origin_.row * view.row_stride +
                    origin_.column * view.column_stride);

@@ -40,6 +40,13 @@ struct Chunks {
 int coalesced_width(const ViewData& view, Shape tile, int threads, int most);
 void check_options(const SourceScope& scope, const AccessOptions& options, Scalar element);
 
+// The first element of a tile.
+Cell<Value> origin_of(const Builder& b, const ViewData& view, Shape tile, const TileIndex& index,
+                      Scalar type);
+// Those of an element, for a map of the view's tensor.
+std::vector<Operand> tma_coordinates(const Builder& b, const ViewData& view, const Cell<Value>& cell,
+                                     const Operand& batch);
+
 // Reads and writes the elements of one tile of a view, masking those that are not there.
 class TileAccess {
  public:

@@ -38,6 +38,12 @@ inline int remainder(int x, int divisor) { return x % divisor; }
 inline Value quotient(const Value& x, int divisor) { return cast(cast(x, u32) / divisor, i32); }
 inline Value remainder(const Value& x, int divisor) { return cast(cast(x, u32) % divisor, i32); }
 
+// The named barrier of this thread's copy of a team.
+inline Value barrier_of(const Builder& b, const Team& team) {
+  if (team.copies == 1) return b.constant(i32, team.barrier);
+  return quotient(b.thread_id() - team.first_thread, team.size(b)) + team.barrier;
+}
+
 // A number, in the same form as `model`: for formulas that run both on the host and in a kernel.
 inline int number_like(int /*model*/, int number) { return number; }
 inline Value number_like(const Value& model, int number) { return builder_of(model).constant(i32, number); }

@@ -61,32 +61,39 @@ void copy_async(const LoaderPlan& plan, const TileAccess& access, const SharedTi
   }
 }
 
+// Visits the boxes of a tile that this block loads: their coordinates, and their offset in the tile.
+void for_each_box(const LoaderPlan& plan, const TileIndex& index,
+                  const std::function<void(const std::vector<Operand>&, const Value& offset)>& visit) {
+  const Builder& b = plan.b;
+  const ViewData& view = plan.view.data();
+  const int own_rows = plan.stored.rows / plan.sharers();
+  const Value first_row = plan.sharers() > 1 ? hopper::cluster_rank(b) * own_rows : b.constant(i32, 0);
+  const Cell<Value> origin = origin_of(b, view, plan.stored, index, i32);
+  const int box_columns = plan.width / byte_size(view.element());
+  for (int column = 0; column < plan.stored.columns; column += box_columns) {
+    for (int row = 0; row < own_rows; row += plan.box_rows) {
+      // TMA applies the swizzle itself.
+      visit(tma_coordinates(b, view, {origin.row + first_row + row, origin.column + column}, index.batch),
+            (first_row + row) * box_columns + column * plan.stored.rows);
+    }
+  }
+}
+
 }  // namespace
 
 void detail::issue_tma(const LoaderPlan& plan, const TileIndex& index, const SharedTile& to,
                        const Value& mbarrier) {
-  const Builder& b = plan.b;
-  const ViewData& view = plan.view.data();
-  const TensorFormat& format = view.tensor.value().format;
-  const SharedTile tile = as_stored(to);
-  const int sharers = plan.options.multicast ? b.options().cluster : 1;
-  const int own_rows = plan.stored.rows / sharers;
-  const Value first_row = sharers > 1 ? hopper::cluster_rank(b) * own_rows : b.constant(i32, 0);
-  const Cell<Value> tiles =
-      flipped(Cell<Value>{integer(b, index.row, i32), integer(b, index.column, i32)}, view.transposed);
-  const int box_columns = plan.width / byte_size(format.element);
-  for (int column = 0; column < plan.stored.columns; column += box_columns) {
-    for (int row = 0; row < own_rows; row += plan.box_rows) {
-      const Cell<Value> corner = flipped(Cell<Value>{tiles.row * plan.stored.rows + first_row + row,
-                                                     tiles.column * plan.stored.columns + column},
-                                         format.contiguous_axis == format.rank - 2);
-      std::vector<Operand> coordinates = {corner.row, corner.column};
-      if (format.rank == 3) coordinates.insert(coordinates.begin(), integer(b, index.batch, i32));
-      // TMA applies the swizzle itself.
-      const Value place = tile.base() + (first_row + row) * box_columns + column * plan.stored.rows;
-      hopper::tma_load(place, plan.map, coordinates, mbarrier, sharers > 1 ? (1 << sharers) - 1 : 0);
-    }
-  }
+  const int ranks = plan.sharers() > 1 ? (1 << plan.sharers()) - 1 : 0;
+  for_each_box(plan, index, [&](const std::vector<Operand>& coordinates, const Value& offset) {
+    hopper::tma_load(to.base() + offset, plan.map, coordinates, mbarrier, ranks,
+                     plan.options.access.cache.non_temporal);
+  });
+}
+
+void detail::prefetch_tma(const LoaderPlan& plan, const TileIndex& index) {
+  for_each_box(plan, index, [&](const std::vector<Operand>& coordinates, const Value&) {
+    hopper::tma_prefetch_box(plan.map, coordinates);
+  });
 }
 
 TileLoader::TileLoader(const Builder& b, const MatrixView& view, Shape shape, const LoaderOptions& options,
@@ -163,11 +170,11 @@ void TileLoader::start(const TileIndex& index, const SharedTile& to, const Value
   (b.target().is_amd() ? copy_to_lds : copy_async)(*plan_, access, as_stored(to));
 }
 
-TileStrip TileLoader::row(const Operand& index, const Operand& batch) const {
-  return {*this, Axis::column, index, batch};
+TileStrip TileLoader::row(const Operand& index, const Operand& batch, const Operand& shift) const {
+  return {*this, Axis::column, index, batch, shift};
 }
-TileStrip TileLoader::column(const Operand& index, const Operand& batch) const {
-  return {*this, Axis::row, index, batch};
+TileStrip TileLoader::column(const Operand& index, const Operand& batch, const Operand& shift) const {
+  return {*this, Axis::row, index, batch, shift};
 }
 
 }  // namespace wavesmith

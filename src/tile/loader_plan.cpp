@@ -35,7 +35,7 @@ int tma_box_rows(const LoaderPlan& plan) {
   const int swizzle = plan.format.swizzle_bytes.value_or(0);
   const int row_bytes = swizzle > 0 ? swizzle : plan.stored.columns * byte_size(view.element());
   if (row_bytes % 16 != 0 || (swizzle == 0 && plan.stored.columns > max_box_side)) return 0;
-  const int sharers = options.multicast ? plan.b.options().cluster : 1;
+  const int sharers = plan.sharers();
   for (int rows = std::min(plan.stored.rows / sharers, max_box_side); rows > 0; --rows) {
     // Each box must start on a boundary of 128 bytes.
     if (plan.stored.rows % (rows * sharers) == 0 && (rows == plan.stored.rows || rows * row_bytes % 128 == 0))

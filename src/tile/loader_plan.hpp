@@ -20,6 +20,7 @@ struct LoaderPlan {
   // For copies into LDS: the team's thread in lane 0. LLVM would not move it out of a loop.
   Value wave_start = {};
 
+  [[nodiscard]] int sharers() const { return options.multicast ? b.options().cluster : 1; }
   [[nodiscard]] Chunks chunks() const {
     return {stored, width / byte_size(format.element), options.team.size(b)};
   }
@@ -30,5 +31,6 @@ LoaderPlan plan_loader(const Builder& b, const SourceScope& scope, const MatrixV
 
 // The TMA copies of one tile, issued by the calling thread.
 void issue_tma(const LoaderPlan& plan, const TileIndex& index, const SharedTile& to, const Value& mbarrier);
+void prefetch_tma(const LoaderPlan& plan, const TileIndex& index);
 
 }  // namespace wavesmith::detail

@@ -74,10 +74,7 @@ void Mma::choose_division(const SourceScope& scope, const MmaOptions& options) {
   require(scope, team_.first_thread % unit == 0 && team_.size(b_) % unit == 0,
           "matrix instructions on {} need whole groups of {} threads, and the team has {} from thread {}.",
           target.name, unit, team_.size(b_), team_.first_thread);
-  require(scope, !is_fp8(input) || input == target.native_e4m3 || input == target.native_e5m2,
-          "{} cannot multiply {}; its fp8 formats are {} and {}.\n  The two families give the same bytes "
-          "different values, so convert the data.",
-          target.name, name_of(input), name_of(target.native_e4m3), name_of(target.native_e5m2));
+  if (const auto mismatch = target.fp8_mismatch(input)) scope.fail(*mismatch);
   std::vector<MatrixInstruction> candidates = target.matrix_instructions;
   if (uses_wgmma_ && (input == f16 || input == bf16 || is_fp8(input)))
     candidates = {{wgmma_rows, 8, 32 / byte_size(input), input}};

@@ -54,6 +54,12 @@ void Ring::advance() {
   if (tma_bytes > 0) parity_ = parity_ ^ cast(stage_ == 0, i32);
 }
 
+void Ring::advance_by(const Value& steps) {
+  const Value position = stage_ + remainder(steps, 2 * stages);
+  stage_ = remainder(position, stages);
+  parity_ = parity_ ^ (quotient(position, stages) & 1);
+}
+
 std::vector<SharedTile> Ring::tiles(const Value& stage) const {
   std::vector<SharedTile> result;
   result.reserve(first_tiles_.size());
@@ -80,8 +86,8 @@ void Ring::read(const StepBody& body) const {
 
 TileIndex tile_of(const TileStrip& strip, const Value& step, bool is_whole) {
   const std::optional<Axis> inside = is_whole ? std::optional(strip.along) : std::nullopt;
-  if (strip.along == Axis::column) return {strip.fixed, step, strip.batch, inside};
-  return {step, strip.fixed, strip.batch, inside};
+  if (strip.along == Axis::column) return {strip.fixed, step, strip.batch, inside, {strip.shift, 0}};
+  return {step, strip.fixed, strip.batch, inside, {0, strip.shift}};
 }
 
 }  // namespace wavesmith::detail

@@ -21,6 +21,7 @@ class Ring {
   [[nodiscard]] Value parity() const { return parity_; }
   [[nodiscard]] Value stage_ahead(int distance) const;
   void advance();
+  void advance_by(const Value& steps);
 
   [[nodiscard]] std::vector<SharedTile> tiles(const Value& stage) const;
   // For one thread: announces a step's TMA bytes, and starts the copies.

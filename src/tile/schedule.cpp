@@ -214,6 +214,8 @@ void TileSchedule::when_complete(const TileWork& work, const RegisterTile& sums,
   require(scope, sums.slots() == sums.layout.slots(),
           "these are {} of the tile's {} slots.\n  Pass all the sums, and take parts inside the body.",
           sums.slots(), sums.layout.slots());
+  require(scope, sums.team.copies == 1,
+          "a block has one place for its partial sums, so its team cannot have copies.");
   const int cluster = b_.options().cluster;
   const Value zeros = b_.constant(sums.values.type(), 0);
   Var total = b_.var(sums.values);

@@ -1,69 +1,139 @@
 #include <algorithm>
 
 #include "tile/ring.hpp"
+#include "wavesmith/builder/wave.hpp"
 
 namespace wavesmith::hopper {
 
 using namespace detail;
 
+struct SplitPipeline::State {
+  Ring ring;
+  Team consumers;
+  int peers;
+  Value empty_barriers;
+  Value turn_barriers = {};  // One for each copy of the team, on which the copy before it hands over.
+  // How many runs there are before this copy's next, and the phase of its barrier that it will wait for.
+  std::optional<Var> runs_to_skip = {};
+  std::optional<Var> turn_parity = {};
+  bool is_in_turn = false;
+
+  [[nodiscard]] Value copy() const {
+    return quotient(ring.b.thread_id() - consumers.first_thread, consumers.size(ring.b));
+  }
+};
+
 SplitPipeline::SplitPipeline(const Builder& b, const std::vector<TileLoader>& loaders, int stages,
                              Team consumers, SourceLocation where) {
   const SourceScope scope(b, where);
+  int peers = 1;
   for (const TileLoader& loader : loaders) {
     require(scope, loader.instruction() == CopyInstruction::tma,
             "a `SplitPipeline` needs loaders that use TMA: on sm_90a, over tensor parameters aligned to 16 "
             "bytes.\n  Use a `Pipeline`.");
-    if (loader.plan().options.multicast) peers_ = b.options().cluster;
+    peers = std::max(peers, loader.plan().sharers());
   }
   require(scope, consumers.first_thread % 128 == 0 && consumers.size(b) % 128 == 0,
           "the consumers must be whole warpgroups of 128 threads.");
   // A thread has one position in the ring, so it cannot play both parts.
-  require(scope, consumers.size(b) < b.options().threads,
+  require(scope, consumers.size(b) * consumers.copies < b.options().threads,
           "all {} threads are consumers, which leaves none to produce.\n  Add a warp, or use a `Pipeline`.",
           b.options().threads);
-  ring_ = std::make_shared<Ring>(b, scope, loaders, stages);
-  empty_barriers_ = b.shared("empty_barriers", u64, stages, 8);
+  state_ = std::make_shared<State>(
+      State{Ring(b, scope, loaders, stages), consumers, peers, b.shared("empty_barriers", u64, stages, 8)});
+  State& state = *state_;
+  const int turns = consumers.copies > 1 ? consumers.copies : 0;
+  if (turns > 0) {
+    state.turn_barriers = b.shared("turn_barriers", u64, turns, 8);
+    state.runs_to_skip.emplace(b.var(uniform(state.copy())));
+    state.turn_parity.emplace(b.var(cast(state.copy() == 0, i32)));  // The first copy's first wait passes.
+  }
   // Each warp reads the stage on its own, so each frees it. With multicast a producer also fills its peers'
   // stages.
-  const int arrivals = consumers.size(b) / b.target().wave_size * peers_;
-  ring_->initialize_barriers([&](int stage) { mbarrier_init(empty_barriers_ + stage, arrivals); },
-                             peers_ > 1);
+  const int warps = consumers.size(b) / b.target().wave_size;
+  const auto initialize = [&](int stage) {
+    mbarrier_init(state.empty_barriers + stage, warps * peers);
+    for (int turn = 0; stage == 0 && turn < turns; ++turn) mbarrier_init(state.turn_barriers + turn, warps);
+  };
+  state.ring.initialize_barriers(initialize, peers > 1);
 }
 
 void SplitPipeline::produce(const Steps& steps, const std::vector<TileStrip>& strips,
                             SourceLocation where) const {
-  const Builder& b = ring_->b;
+  Ring& ring = state_->ring;
+  const Builder& b = ring.b;
   const SourceScope scope(b, where);
-  ring_->check_strips(scope, strips);
+  ring.check_strips(scope, strips);
   b.for_range(integer(b, steps.begin, i32), integer(b, steps.end, i32), [&](const Value& step) {
     // The phase before the first has the other parity, so the first lap does not wait.
-    mbarrier_wait(empty_barriers_ + ring_->stage(), ring_->parity() ^ 1);
-    ring_->start_tma(strips, step, ring_->stage());
-    ring_->advance();
+    mbarrier_wait(state_->empty_barriers + ring.stage(), ring.parity() ^ 1);
+    ring.start_tma(strips, step, ring.stage());
+    ring.advance();
   });
 }
 
-void SplitPipeline::consume(const Steps& steps, const StepBody& body, SourceLocation where) const {
-  const Builder& b = ring_->b;
+void SplitPipeline::prefetch(const Steps& steps, const std::vector<TileStrip>& strips,
+                             SourceLocation where) const {
+  const Builder& b = state_->ring.b;
   const SourceScope scope(b, where);
+  state_->ring.check_strips(scope, strips);
+  b.for_range(integer(b, steps.begin, i32), integer(b, steps.end, i32), [&](const Value& step) {
+    for (const TileStrip& strip : strips) prefetch_tma(strip.loader.plan(), tile_of(strip, step));
+  });
+}
+
+void SplitPipeline::consume(const Steps& steps, const StepBody& body, StepEnd step_end,
+                            SourceLocation where) const {
+  State& state = *state_;
+  Ring& ring = state.ring;
+  const Builder& b = ring.b;
+  const SourceScope scope(b, where);
+  const int copies = state.consumers.copies;
+  require(scope, copies == 1 || state.is_in_turn,
+          "the team has {} copies, so each consumes inside `in_turn`.", copies);
   const Value begin = integer(b, steps.begin, i32);
   const Value end = integer(b, steps.end, i32);
   const Value lane = b.lane_id();
-  const auto free_previous_stage = [&](const Value& there_is_one) {
-    b.when(there_is_one && lane < peers_, [&] {
-      const Value barrier = empty_barriers_ + ring_->stage_ahead(ring_->stages - 1);
-      mbarrier_arrive(peers_ > 1 ? map_to_rank(barrier, lane) : barrier);
+  const auto free_stage = [&](const Value& stage, const Operand& there_is_one) {
+    b.when(there_is_one && lane < state.peers, [&] {
+      const Value barrier = state.empty_barriers + stage;
+      mbarrier_arrive(state.peers > 1 ? map_to_rank(barrier, lane) : barrier);
     });
   };
+  const bool lags = step_end == StepEnd::in_flight;
   b.for_range(begin, end, [&](const Value& step) {
-    ring_->read(body);
-    // This step's wgmmas stay in flight, so that the tensor cores never run dry.
-    wgmma_wait(b, 1);
-    free_previous_stage(step > begin);
-    ring_->advance();
+    ring.read(body);
+    if (lags) wgmma_wait(b, 1);
+    lags ? free_stage(ring.stage_ahead(ring.stages - 1), step > begin) : free_stage(ring.stage(), true);
+    ring.advance();
   });
+  if (copies > 1)
+    b.when(lane == 0, [&] { mbarrier_arrive(state.turn_barriers + remainder(state.copy() + 1, copies)); });
+  if (!lags) return;
   wgmma_wait(b, 0);
-  free_previous_stage(end > begin);
+  free_stage(ring.stage_ahead(ring.stages - 1), end > begin);
+}
+
+void SplitPipeline::in_turn(const Steps& steps, const Builder::Body& body, SourceLocation where) const {
+  State& state = *state_;
+  const Builder& b = state.ring.b;
+  const SourceScope scope(b, where);
+  if (state.consumers.copies == 1) return call_back(b, body);
+  Var& runs_to_skip = *state.runs_to_skip;
+  Var& parity = *state.turn_parity;
+  const auto take = [&] {
+    // Without this wait a copy could be two phases ahead of a stage's barrier, and mistake one for the other.
+    mbarrier_wait(state.turn_barriers + state.copy(), parity);
+    parity = parity ^ 1;
+    runs_to_skip = state.consumers.copies - 1;
+    state.is_in_turn = true;
+    call_back(b, body);
+    state.is_in_turn = false;
+  };
+  b.when(runs_to_skip == 0, take, [&] {
+    runs_to_skip -= 1;
+    state.ring.advance_by(max(integer(b, steps.end, i32) - integer(b, steps.begin, i32), 0));
+  });
 }
 
 }  // namespace wavesmith::hopper

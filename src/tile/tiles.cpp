@@ -161,7 +161,8 @@ int Team::size(const Builder& b, SourceLocation where) const {
   const int wave = b.target().wave_size;
   const int count = threads == 0 ? block - first_thread : threads;
   require(scope,
-          first_thread >= 0 && first_thread % wave == 0 && count > 0 && count <= block - first_thread &&
+          first_thread >= 0 && first_thread % wave == 0 && count > 0 && copies > 0 &&
+              count <= (block - first_thread) / copies &&
               (count % wave == 0 || first_thread + count == block),
           "a block of {} threads has no team of {} from thread {}.\n  A team is whole waves of {}.", block,
           count, first_thread, wave);
@@ -170,7 +171,7 @@ int Team::size(const Builder& b, SourceLocation where) const {
 
 Value Team::thread(const Builder& b, SourceLocation where) const {
   const SourceScope scope(b, where);
-  return b.thread_id() - first_thread;
+  return copies > 1 ? remainder(b.thread_id() - first_thread, size(b)) : b.thread_id() - first_thread;
 }
 
 void Team::sync(const Builder& b, SourceLocation where) const {
@@ -183,7 +184,7 @@ void Team::sync(const Builder& b, SourceLocation where) const {
   // As at a block's barrier, the team must find its copies done.
   hopper::copy_commit(b);
   hopper::copy_wait(b, 0);
-  hopper::named_barrier(b, barrier, size(b));
+  hopper::named_barrier(b, barrier_of(b, *this), size(b));
 }
 
 RegisterTile RegisterTile::with(const Operand& others) const {

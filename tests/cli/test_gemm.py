@@ -67,7 +67,7 @@ def test_the_simulators_schedule_changes_no_bit(cli):
 def test_a_chip_takes_its_own_fp8_only(cli, integers, kind, device, own, foreign):
     a, b = integers(20, 144), integers(144, 24)
     assert_array_equal(cli.multiply(a, b, "--dtype", kind + own, "--verify", device=device), a @ b)
-    assert f"cannot multiply {kind}{foreign};" in cli.refusal_of_saved(
+    assert f"cannot compute with {kind}{foreign};" in cli.refusal_of_saved(
         "--dtype", kind + foreign, device=device
     )
 

@@ -44,7 +44,7 @@ TEST_P(GemmUnderTheChecker, EveryScheduleIsClean) {
       const GemmOptions sized = std::exchange(problem.options, options);
       problem.options.tile_m = sized.tile_m;
       problem.options.tile_n = sized.tile_n;
-      problem.options.cluster = aligned && !target().is_amd() ? 2 : 1;
+      problem.options.cluster_m = aligned && !target().is_amd() ? 2 : 1;
       expect_clean_and_free_of_conflicts(problem);
     }
   }

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace wavesmith::test {
 
@@ -32,46 +32,114 @@ std::string GemmProblem::describe() const {
     return fmt::format("{{{}, {}, {}, {}, {}, {}}}", s.transposed, s.padding, s.step, s.offset, s.backwards,
                        s.one_batch);
   };
-  return fmt::format(
-      "{}×({}×{}×{}) {} to {}, A {}, B {}, C {}, bias {}, alpha {}, beta {}, schedule {}, reduction {}, "
-      "blocks {}, "
-      "splits {}, tile {}×{}, stages {}, cluster {}",
-      batches, m, n, k, name_of(input), name_of(output), stored(a), stored(b), stored(c),
-      bias ? name_of(*bias) : "none", alpha, beta, static_cast<int>(options.schedule),
-      static_cast<int>(options.reduction), options.blocks, options.splits, options.tile_m, options.tile_n,
-      options.stages, options.cluster);
+  return fmt::format("{}×({}×{}×{}) {} to {}, A {}, B {}, C {}, bias {}, alpha {}, beta {}, scalings {} and {}, fast {}, "
+                     "epilogue {}, gated {}, groups ({})",
+                     batches, m, n, k, name_of(input), name_of(output), stored(a), stored(b), stored(c),
+                     bias ? name_of(*bias) : "none", alpha, beta, static_cast<int>(a_scaling), static_cast<int>(b_scaling),
+                     fast_fp8_sums, has_epilogue, gated, fmt::join(group_sizes, ", "));
 }
+
+namespace {
+
+// Stored with the operand's own axis first, like the weights.
+struct HostScales {
+  HostScales(const Device& device, Scaling kind, std::int64_t batches, std::int64_t rows, std::int64_t k, std::mt19937& random)
+      : scaling(kind),
+        matrix(device, f32,
+               {batches, scaling <= Scaling::tensor ? 1 : ceil_div(rows, scaling == Scaling::block ? 128 : 1),
+                scaling < Scaling::row_block ? 1 : ceil_div(k, 128)},
+               {.transposed = random() % 2 == 0, .padding = 1}, [&] { return scaling == Scaling::none ? 1 : 1 << random() % 3; }) {}
+
+  [[nodiscard]] double at(std::int64_t batch, std::int64_t row, std::int64_t k) const {
+    return matrix.values[matrix.index(batch, scaling <= Scaling::tensor ? 0 : row / (scaling == Scaling::block ? 128 : 1),
+                                      scaling < Scaling::row_block ? 0 : k / 128)];
+  }
+  [[nodiscard]] GemmScales argument(bool of_b) const {
+    return scaling == Scaling::none ? GemmScales{} : GemmScales{scaling, of_b ? matrix.tensor.transposed() : matrix.tensor};
+  }
+
+  Scaling scaling;
+  HostMatrix matrix;
+};
+
+Epilogue telling_epilogue(bool gated) {
+  const auto function = [](const EpilogueValues& v) {
+    const Value sum = v.x + v.inputs[0] + cast(v.row % 3 + 4 * (v.column % 5), f32);
+    return v.up.empty() ? sum : sum - 2.0F * v.up;
+  };
+  return {function, 1, gated};
+}
+
+Tensor without_batch_axis(Tensor tensor) {
+  tensor.extents.erase(tensor.extents.begin());
+  tensor.strides.erase(tensor.strides.begin());
+  return tensor;
+}
+
+}  // namespace
 
 testing::AssertionResult GemmProblem::is_exact_on(const Device& device) const {
   std::mt19937 random(seed);
-  const auto small = [&] { return static_cast<double>(random() % 7) - 3; };
-  const HostMatrix left(device, input, {batches, m, k}, a, small);
+  // Hopper's fp8 sums keep 14 bits or so.
+  const int reach = fast_fp8_sums ? 1 : 3;
+  const auto small = [&] { return static_cast<double>(random() % (2 * reach + 1)) - reach; };
+  const bool grouped = !group_sizes.empty();
+  const std::int64_t outer = grouped ? 1 : batches, width = gated ? n / 2 : n;
+  const HostMatrix left(device, input, {outer, m, k}, a, small);
   const HostMatrix right(device, input, {batches, k, n}, b, small);
-  HostMatrix result(device, output, {batches, m, n}, c, [&] { return beta != 0 ? small() : NAN; });
-  const HostMatrix shift(device, bias.value_or(f32), {1, 1, n}, {}, [&] { return bias ? small() : 0; });
+  HostMatrix result(device, output, {outer, m, width}, c, [&] { return beta != 0 ? small() : NAN; });
+  const HostMatrix shift(device, bias.value_or(f32), {grouped ? batches : 1, 1, n}, {}, [&] { return bias ? small() : 0; });
+  const HostMatrix extra(device, bf16, {outer, has_epilogue ? m : 0, width}, {.padding = c.padding}, small);
+  const HostScales left_scales(device, a_scaling, outer, m, k, random), right_scales(device, b_scaling, batches, n, k, random);
+  const auto like_c = [&](const Tensor& tensor) { return grouped ? without_batch_axis(tensor) : tensor; };
+  GemmArguments arguments{like_c(left.tensor), right.tensor, like_c(result.tensor), bias ? shift.tensor.buffer : Buffer(),
+                          alpha, beta, left_scales.argument(false), right_scales.argument(true)};
+  if (has_epilogue) arguments.inputs = {like_c(extra.tensor)};
+  if (grouped) arguments.group_sizes = device.upload(group_sizes);
+  GemmOptions chosen = options;
+  const auto failure = [&] { return testing::AssertionFailure() << describe() << "\n" << chosen.to_string() << "\n"; };
   try {
-    gemm(device,
-         {left.tensor, right.tensor, result.tensor, bias ? shift.tensor.buffer : Buffer(), alpha, beta},
-         options);
+    GemmSpec spec = GemmSpec::of(arguments, has_epilogue ? telling_epilogue(gated) : Epilogue());
+    spec.fast_fp8_sums = fast_fp8_sums;
+    const std::vector<GemmCandidate> candidates = rank_gemm(device.target(), spec, options, device.compute_units()).candidates;
+    chosen = candidates.at(choose ? choose(candidates.size()) : 0).options;
+    const GemmPlan plan(device, spec, chosen);
+    if (plan.options() != chosen) return failure() << "the plan took " << plan.options().to_string();
+    plan.run(arguments);
+    device.synchronize();
   } catch (const Error& error) {
-    return testing::AssertionFailure() << describe() << "\n" << error.what();
+    return failure() << error.what();
   }
 
-  for (std::int64_t i = 0; i < batches * m * n; ++i) {
-    const std::int64_t batch = i / n / m, row = i / n % m, column = i % n;
-    const std::int64_t a_start = left.index(batch, row, 0), a_step = left.tensor.strides[2];
-    const std::int64_t b_start = right.index(batch, 0, column), b_step = right.tensor.strides[1];
-    double sum = 0;
-    for (std::int64_t j = 0; j < k; ++j)
-      sum += left.values[a_start + j * a_step] * right.values[b_start + j * b_step];
-    double& cell = result.values[result.index(batch, row, column)];
-    cell = decode(output, encode(output, alpha * sum + (beta != 0 ? beta * cell : 0) + shift.values[column]));
+  const auto linear = [&](std::int64_t batch, std::int64_t group, std::int64_t row, std::int64_t column) {
+    const std::int64_t a_step = left.tensor.strides[2], b_step = right.tensor.strides[1];
+    double total = 0;
+    for (std::int64_t first = 0; first < k; first += 128) {
+      const double* from_a = &left.values[left.index(batch, row, first)];
+      const double* from_b = &right.values[right.index(group, first, column)];
+      double sum = 0;
+      for (std::int64_t j = 0, count = std::min<std::int64_t>(128, k - first); j < count; ++j) sum += from_a[j * a_step] * from_b[j * b_step];
+      total += sum * left_scales.at(batch, row, first) * right_scales.at(group, column, first);
+    }
+    return alpha * total + shift.values[(grouped ? group * n : 0) + column];
+  };
+  std::int64_t first_row = 0;
+  for (std::int64_t group = 0; group < batches; ++group) {
+    const std::int64_t batch = grouped ? 0 : group, rows = grouped ? group_sizes[group] : m;
+    for (std::int64_t i = 0; i < rows * width; ++i) {
+      const std::int64_t row = first_row + i / width, column = i % width;
+      double& cell = result.values[result.index(batch, row, column)];
+      double value = linear(batch, group, row, column) + (beta != 0 ? beta * cell : 0);
+      if (gated) value -= 2 * linear(batch, group, row, width + column);
+      if (has_epilogue) value += extra.values[extra.index(batch, row, column)] + static_cast<double>(row % 3 + 4 * (column % 5));
+      cell = decode(output, encode(output, value));
+    }
+    if (grouped) first_row += rows;
   }
   const std::vector<double> actual = result.tensor.buffer.values();
   for (std::size_t i = 0; i < actual.size(); ++i) {
     if (actual[i] == result.values[i] || (std::isnan(actual[i]) && std::isnan(result.values[i]))) continue;
-    return testing::AssertionFailure() << describe() << "\nelement " << i << " of C's buffer is " << actual[i]
-                                       << ", not " << result.values[i];
+    return failure() << "element " << i << " of C's buffer is " << actual[i] << ", not " << result.values[i];
   }
   return testing::AssertionSuccess();
 }

@@ -29,7 +29,7 @@ struct HostMatrix {
   std::vector<double> values;
 };
 
-// A product of small integers, whose sums are exact in any order.
+// A product of small integers, with scales that are powers of two, so that its sums are exact in any order.
 struct GemmProblem {
   std::int64_t m = 1, n = 1, k = 1, batches = 1;
   Scalar input = bf16;
@@ -39,6 +39,15 @@ struct GemmProblem {
   float alpha = 1;
   float beta = 0;
   GemmOptions options = {};
+  Scaling a_scaling = Scaling::none;  // Not MX.
+  Scaling b_scaling = Scaling::none;
+  bool fast_fp8_sums = false;
+  // An epilogue that tells its values apart: x - 2 · up + inputs[0] + row % 3 + 4 · (column % 5).
+  bool has_epilogue = false;
+  bool gated = false;
+  std::vector<int> group_sizes = {};  // `batches` of them. They may leave some of the M rows over.
+  // Given the configurations that agree with `options`, gives the index of the one to run.
+  std::function<std::size_t(std::size_t count)> choose = nullptr;
   unsigned seed = 1;
 
   [[nodiscard]] std::string describe() const;

@@ -31,70 +31,8 @@ TEST_P(Gemm, IsExactInEveryLayoutWithTheLargestTile) {
         .a = {.transposed = layout / 2 == 1},
         .b = {.transposed = layout % 2 == 1},
         .options = {
-            .blocks = 2, .tile_m = tile.rows, .tile_n = tile.columns, .cluster = target().is_amd() ? 1 : 2}};
+            .blocks = 2, .tile_m = tile.rows, .tile_n = tile.columns, .cluster_m = target().is_amd() ? 1 : 2}};
     EXPECT_TRUE(problem.is_exact_on(device()));
-  }
-}
-
-GemmProblem random_problem(const Target& target, unsigned seed) {
-  std::mt19937 random(seed);
-  const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
-  const auto pick = [&]<typename T>(std::initializer_list<T> choices) {
-    return choices.begin()[below(static_cast<int>(choices.size()))];
-  };
-  // Half of the problems keep every pitch aligned, or the fast paths would seldom be taken.
-  const int grain = pick({1, 2, 16, 16});
-  const auto size = [&](int most) { return std::int64_t{grain} * (1 + below(most / grain)); };
-  const auto storage = [&](bool is_input) {
-    const bool odd = grain < 16;
-    return Storage{.transposed = below(is_input ? 2 : 5) == 0,
-                   .padding = std::int64_t{grain} * below(3),
-                   .step = odd && below(6) == 0 ? 3 : 1,
-                   .offset = std::int64_t{grain} * below(3),
-                   .backwards = odd && below(6) == 0,
-                   .one_batch = is_input && below(4) == 0};
-  };
-  GemmProblem problem{.m = size(300),
-                      .n = size(300),
-                      .k = size(400),
-                      .batches = pick({1, 1, 2, 3}),
-                      .input = target.is_amd() ? pick({bf16, f16, target.native_e4m3, target.native_e5m2})
-                                               : pick({bf16, f16}),
-                      .output = pick({f32, bf16, f16}),
-                      .a = storage(true),
-                      .b = storage(true),
-                      .c = storage(false),
-                      .bias = pick({std::optional<Scalar>(), std::optional(f32), std::optional(bf16)}),
-                      .alpha = pick({1.0F, -0.5F}),
-                      .beta = pick({0.0F, 0.0F, 2.0F}),
-                      .seed = seed};
-  if (grain == 16 && below(3) == 0) {  // Ragged sizes within aligned pitches.
-    const int cut = 1 + below(15);
-    problem.m -= cut, problem.n -= cut, problem.k -= cut;
-    for (Storage* stored : {&problem.a, &problem.b, &problem.c}) stored->padding += cut;
-  }
-  GemmOptions& options = problem.options;
-  options.schedule = pick({GemmSchedule::automatic, GemmSchedule::tiles, GemmSchedule::persistent,
-                           GemmSchedule::stream_k, GemmSchedule::stream_k});
-  options.reduction = pick({Reduction::ordered, Reduction::atomic});
-  if (options.schedule != GemmSchedule::tiles) options.blocks = pick({0, 1, 2, 4, 7, 12});
-  if (options.schedule == GemmSchedule::stream_k) options.splits = pick({0, 0, 2, 3});
-  if (below(2) == 0) {
-    options.tile_m = pick({64, 128, 192, 256});
-    options.tile_n = options.tile_m == 128 ? pick({128, 192, 256}) : pick({64, 128});
-  }
-  if (!target.is_amd() && grain == 16 && options.blocks % 2 == 0) options.cluster = pick({1, 2});
-  return problem;
-}
-
-TEST_P(Gemm, IsExactForRandomSizesLayoutsStridesAndSchedules) {
-  for (unsigned seed = 0; seed < (is_long_run() ? 1000 : 60); ++seed) {
-    const Device on =
-        device().is_simulated()
-            ? Device::open(GetParam(),
-                           {.sim = {.check = seed % 4 != 0, .seed = seed, .copies_land_early = true}})
-            : device();
-    ASSERT_TRUE(random_problem(target(), seed).is_exact_on(on)) << "seed " << seed;
   }
 }
 
@@ -204,7 +142,7 @@ TEST(GemmFp8, EachChipReadsItsOwnFamilyAndRefusesTheOther) {
     multiply_as(device.target().native_e4m3);
     EXPECT_TRUE(all_equal(c.buffer, expected));
     EXPECT_THAT(error_of([&] { multiply_as(foreign); }),
-                HasSubstr("cannot multiply " + std::string(name_of(foreign)) + ";"));
+                HasSubstr("cannot compute with " + std::string(name_of(foreign)) + ";"));
   }
 }
 
@@ -235,11 +173,40 @@ TEST(GemmArguments, MistakesAreNamed) {
   EXPECT_THAT(refusal([&](GemmArguments& x) { x.bias = matrix(f32, 1, 8).buffer; }),
               HasSubstr("made without a bias"));
   EXPECT_THAT(refusal([&](GemmArguments& x) { x.beta = 1; }), HasSubstr("never reads C"));
-  EXPECT_THAT(error_of([&] { gemm(device, right, {.tile_m = 100, .tile_n = 64}); }),
-              HasSubstr("100×64 is not such a tile"));
-  EXPECT_THAT(error_of([&] { gemm(device, right, {.stages = 30}); }), HasSubstr("gfx950 has 163840"));
-  EXPECT_THAT(error_of([&] { gemm(device, right, {.cluster = 2}); }),
-              HasSubstr("cannot run in clusters of 2"));
+  EXPECT_THAT(refusal([&](GemmArguments& x) { x.a_scales = {Scaling::row, matrix(f32, 1, 8)}; }), HasSubstr("A's scales must be 8×1"));
+  EXPECT_THAT(refusal([&](GemmArguments& x) { x.b_scales = {Scaling::row, matrix(f32, 1, 8)}; }), HasSubstr("made for other scales"));
+  EXPECT_THAT(refusal([&](GemmArguments& x) { x.b_scales.values = matrix(f32, 1, 1); }), HasSubstr("`scaling` is `none`"));
+  EXPECT_THAT(refusal([&](GemmArguments& x) { x.inputs = {matrix(f32, 1, 8)}; }), HasSubstr("input 0 is 1×8, and C is 8×8"));
+  EXPECT_THAT(refusal([&](GemmArguments& x) { x.inputs = {matrix(f32, 8, 8)}; }), HasSubstr("another number of inputs"));
+  EXPECT_THAT(refusal([&](GemmArguments& x) { x.group_sizes = device.upload(std::vector{8}); }), HasSubstr("B has three"));
+}
+
+TEST(GemmOptions, WhatNoKernelCanHaveIsRefusedWithTheRule) {
+  const auto refusal = [](const char* target, const char* options) {
+    return error_of([&] { gemm_kernel(Target::named(target), GemmSpec::dense(512, 512, 512, bf16, f32), GemmOptions::parse(options)); });
+  };
+  EXPECT_THAT(refusal("gfx950", "tile_m=100 tile_n=64"), HasSubstr("\"tile_m=100 tile_n=64\": `tile_m` is 16, 32 or a multiple of 64"));
+  EXPECT_THAT(refusal("gfx950", "stages=32 tile_m=256"), HasSubstr("do not fit shared memory"));
+  EXPECT_THAT(refusal("gfx950", "cluster_m=2"), HasSubstr("are for Hopper"));
+  EXPECT_THAT(refusal("sm_90a", "tile_m=256 tile_n=256"), HasSubstr("do not fit the registers"));
+  EXPECT_THAT(refusal("sm_90a", "tile_m=72 tile_n=72"), HasSubstr("a multiple of 64, and the other of 8"));
+  EXPECT_THAT(refusal("sm_90a", "splits=9 fix_up=cluster"), HasSubstr("2 to 8 parts"));
+  EXPECT_THAT(refusal("sm_90a", "splits=2 ping_pong=1"), HasSubstr("whole tiles"));
+  EXPECT_THAT(refusal("sm_90a", "schedule=tiles splits=2"), HasSubstr("only the Stream-K schedule"));
+  EXPECT_THAT(refusal("sm_90a", "tile_m=1000"), HasSubstr("`tile_m` is 8 to 256, not 1000"));
+  EXPECT_THAT(refusal("sm_90a", "tile=64"), HasSubstr("\"tile=64\" is not a GEMM option"));
+  EXPECT_THAT(refusal("sm_90a", "stages=3x"), HasSubstr("`stages` takes a whole number"));
+  EXPECT_THAT(refusal("sm_90a", "swapped=yes"), HasSubstr("one of 0, 1"));
+}
+
+TEST(GemmOptions, EveryCandidateSurvivesAsText) {
+  for (const Target& target : Target::all()) {
+    const GemmRanking ranking = rank_gemm(target, GemmSpec::dense(200, 300, 9000, bf16, bf16));
+    EXPECT_EQ(ranking.is_calibrated, !target.is_amd());
+    EXPECT_TRUE(std::ranges::is_sorted(ranking.candidates, {}, &GemmCandidate::seconds));
+    for (const GemmCandidate& candidate : ranking.candidates)
+      ASSERT_EQ(GemmOptions::parse(candidate.options.to_string()), candidate.options);
+  }
 }
 
 }  // namespace

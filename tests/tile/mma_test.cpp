@@ -238,7 +238,7 @@ TEST(TileMmaErrors, TheWrongFp8FamilyIsRefusedByName) {
     const Scalar foreign = target.native_e4m3 == e4m3 ? e4m3fnuz : e4m3;
     EXPECT_THAT(
         error_of([&] { Mma(Builder("refused", target), foreign, {128, 128, 128}); }),
-        AllOf(HasSubstr("mma_test.cpp"), HasSubstr(fmt::format("cannot multiply {};", name_of(foreign))),
+        AllOf(HasSubstr("mma_test.cpp"), HasSubstr(fmt::format("cannot compute with {};", name_of(foreign))),
               HasSubstr(fmt::format("are {} and", name_of(target.native_e4m3)))));
   }
 }

@@ -177,27 +177,35 @@ using StagedStoring = TileTest;
 WAVESMITH_TEST_ON(StagedStoring, "sim:sm_90a", "cuda");
 
 TEST_P(StagedStoring, ABufferIsNotRefilledWhileItLeaves) {
-  // Odd and even numbers of chunks follow one another, each in a band of rows of its own.
-  const std::vector<int> chunk_counts = {1, 2, 3, 3, 2, 2, 1};
-  for (const Scalar element : {f16, f32}) {
-    const int chunk_columns = 128 / byte_size(element);
-    const int rows = 128 * 7 - 5, columns = 3 * chunk_columns - 8;
+  // Odd and even numbers of chunks, whole and narrow, follow one another, each in a band of rows of its own.
+  const std::vector<int> widths = {64, 128, 192, 184, 8, 120, 72};
+  struct Form {
+    Scalar element;
+    int buffers;
+    int columns;  // An odd number keeps TMA out.
+    bool column_major;
+  };
+  for (const auto& [element, buffers, columns, column_major] : {Form{f16, 2, 184, false}, {f32, 2, 184, false}, {f16, 1, 184, true},
+                                                               {f16, 1, 181, false}, {f32, 3, 181, false}, {f16, 2, 181, true}}) {
+    const int rows = 128 * 7 - 8 - columns % 2;
     const Builder b("staged", target(), {.threads = 256});
-    const hopper::StagedStore output(b, b.tensor_param("c", aligned_rows(element)), {});
+    TensorFormat format = columns % 2 == 0 ? aligned_rows(element) : TensorFormat{element};
+    if (column_major) format.contiguous_axis = 0;
+    const TensorParam to = b.tensor_param("c", format);
+    const hopper::StagedStore output(b, element, {}, buffers);
     std::vector<double> expected(static_cast<std::size_t>(rows) * columns, -1);
     const Device on = scheduled(0);
     const Buffer c = on.upload(element, expected);
-    for (int band = 0; band < std::ssize(chunk_counts); ++band) {
-      const int width = chunk_counts[band] * chunk_columns;
-      output.store({band, 0}, numbered_sums(b, {128, width}, {2, 1}, band),
-                   [&](const RegisterTile& part) { return cast(part, element); });
-      for (int row = 0; row < std::min(128, rows - 128 * band); ++row) {
-        for (int column = 0; column < std::min(width, columns); ++column)
-          expected[(128 * band + row) * columns + column] = (row * 37 + column) % 509 + band;
+    for (int band = 0; band < std::ssize(widths); ++band) {
+      output.store(to, {band, 0}, numbered_sums(b, {128, widths[band]}, {2, 1}, band),
+                   [&, type = element](const RegisterTile& part) { return cast(part, type); });
+      for (int row = 128 * band; row < std::min(128 * band + 128, rows); ++row) {
+        for (int column = 0; column < std::min(widths[band], columns); ++column)
+          expected[column_major ? column * rows + row : row * columns + column] = (row % 128 * 37 + column) % 509 + band;
       }
     }
     output.drain();
-    on.load(b.finish()).launch({}, Tensor::dense(c, {rows, columns}));
+    on.load(b.finish()).launch({}, column_major ? Tensor::dense(c, {columns, rows}).transposed() : Tensor::dense(c, {rows, columns}));
     EXPECT_TRUE(same_elements(c.values(), expected));
   }
 }
@@ -205,19 +213,17 @@ TEST_P(StagedStoring, ABufferIsNotRefilledWhileItLeaves) {
 TEST(TileStoreErrors, AStagedStoreRefusesWhatItWouldScramble) {
   const Builder b("refused", Target::named("sm_90a"), {.threads = 256});
   const TensorParam c = b.tensor_param("c", aligned_rows(bf16));
-  const hopper::StagedStore output(b, c, {});
-  const auto refusal = [&](Shape shape, Shape warpgroups, Scalar converted) {
+  const auto refusal = [&](const MatrixView& to, Scalar element, Scalar converted) {
     return error_of([&] {
-      output.store({0, 0}, numbered_sums(b, shape, warpgroups, 0),
-                   [&](const RegisterTile& part) { return cast(part, converted); });
+      hopper::StagedStore(b, element, {}).store(to, {0, 0}, numbered_sums(b, {128, 64}, {2, 1}, 0),
+                                                [&](const RegisterTile& part) { return cast(part, converted); });
     });
   };
-  // Each warpgroup has 128×96, so its second chunk would straddle two bands of rows.
-  EXPECT_THAT(refusal({128, 192}, {1, 2}, bf16), HasSubstr("multiple of 64 columns"));
-  EXPECT_THAT(refusal({128, 64}, {2, 1}, f16), HasSubstr("`convert` must give"));
-  EXPECT_THAT(error_of([&] { hopper::StagedStore(b, c, {.barrier = 14}); }), HasSubstr("named barriers"));
-  EXPECT_THAT(error_of([&] { hopper::StagedStore(b, b.tensor_param("d", {bf16}), {}); }),
-              HasSubstr("Use `store_tile`"));
+  EXPECT_THAT(refusal(c, bf16, f16), HasSubstr("`convert` must give"));
+  EXPECT_THAT(refusal(c, f16, f16), HasSubstr("the view holds bf16"));
+  EXPECT_THAT(refusal(MatrixView(b.tensor_param("d", {f32})).transposed(), f32, f32), HasSubstr("transposes only 16-bit"));
+  EXPECT_THAT(error_of([&] { hopper::StagedStore(b, bf16, {.barrier = 14}); }), HasSubstr("named barriers"));
+  EXPECT_THAT(error_of([&] { hopper::StagedStore(b, e4m3, {}); }), HasSubstr("Use `store_tile`"));
 }
 
 }  // namespace

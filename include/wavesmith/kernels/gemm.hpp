@@ -4,65 +4,102 @@
 #include <memory>
 #include <optional>
 
+#include "wavesmith/kernels/epilogue.hpp"
+#include "wavesmith/kernels/gemm_options.hpp"
 #include "wavesmith/runtime/device.hpp"
-#include "wavesmith/tile/schedule.hpp"
 
 namespace WAVESMITH_API wavesmith {
 
-/// C = alpha · A·B + beta · C + bias, summed in f32. The three tensors all have two axes, or all have a batch
-/// axis in front. Any strides will do; a batch stride of 0 shares A or B. C must not overlap itself, A or B.
+/// Which elements of an operand share a scale. Rows are A's; for B, read columns.
+enum class Scaling : std::uint8_t {
+  none,
+  tensor,     ///< One f32.
+  row,        ///< An f32 for each row.
+  row_block,  ///< An f32 for each 128 of K in each row.
+  block,      ///< An f32 for each 128 of K in each 128 rows.
+  // gfx950's MX formats, of which both operands need one. Each 32 of K in each row has a u8 s, which
+  // multiplies it by 2^(s - 127).
+  mx_fp8,   ///< The operand holds e4m3 or e5m2.
+  mx_e2m3,  ///< This and the rest: the operand holds u8, with the elements packed along K from the lowest
+            ///< bit.
+  mx_e3m2,
+  mx_e2m1,
+};
+
+struct GemmScales {
+  Scaling scaling = Scaling::none;
+  /// Shaped like the operand, with an element for each part that shares a scale: M×1 for the rows of A, and
+  /// ⌈K/128⌉×⌈N/128⌉ for the blocks of B. Without a batch axis, all batches share it.
+  Tensor values = {};
+};
+
+/// C = epilogue(alpha · A·B + bias + beta · C), summed in f32. The three tensors all have two axes, or all
+/// have a batch axis in front. Any strides will do; a batch stride of 0 shares A or B. C must not overlap
+/// itself, A or B.
 struct GemmArguments {
-  Tensor a;          ///< M×K, of bf16, f16, or on AMD the chip's own fp8.
+  Tensor a;          ///< M×K, of bf16, f16, or the chip's own fp8.
   Tensor b;          ///< K×N, of the same. For weights stored N×K, pass `weights.transposed()`.
-  Tensor c;          ///< M×N, of f32, bf16 or f16.
-  Buffer bias = {};  ///< N elements of f32, bf16 or f16, or null.
+  Tensor c;          ///< M×N, of f32, bf16 or f16. For a gated epilogue, M×N/2.
+  Buffer bias = {};  ///< N elements of f32, bf16 or f16, or null. With groups, N for each.
   float alpha = 1;
   float beta = 0;  ///< With 0, C is not read.
+  GemmScales a_scales = {};
+  GemmScales b_scales = {};
+  std::vector<Tensor> inputs = {};  ///< For the epilogue, each shaped like C. A stride of 0 repeats.
+  /// For a mixture of experts: G i32s, which are read on the device. B is then G×K×N, and the rows of A and C
+  /// come group after group. Rows of C beyond the last group are left alone.
+  Buffer group_sizes = {};
   /// At least `GemmPlan::workspace_bytes` of any content, for this launch alone. If it is null, the plan
   /// keeps its own for each stream.
   Buffer workspace = {};
 };
 
-/// What a kernel is specialised to. The sizes only guide the choice of tile: a plan runs any others too.
+/// What a kernel is specialised to. The sizes only guide the choice of configuration: a plan runs any others
+/// too.
 struct GemmSpec {
   std::int64_t m = 0;
   std::int64_t n = 0;
   std::int64_t k = 0;
-  std::int64_t batches = 1;
-  TensorFormat a;  ///< Each has three axes.
+  std::int64_t batches = 1;  ///< Or groups.
+  TensorFormat a;            ///< Each has three axes.
   TensorFormat b;
   TensorFormat c;
   std::optional<Scalar> bias = {};
   bool reads_c = false;  ///< Whether beta may be other than 0.
+  Scaling a_scaling = Scaling::none;
+  Scaling b_scaling = Scaling::none;
+  bool grouped = false;
+  Epilogue epilogue = {};
+  std::vector<TensorFormat> inputs = {};
+  /// Hopper's fp8 instruction keeps only about 14 bits of its sums, so they are moved into true f32 after
+  /// every 128 of K. This leaves them there, which is faster.
+  bool fast_fp8_sums = false;
 
   /// The most that these arguments allow a kernel to assume.
-  static GemmSpec of(const GemmArguments& arguments);
+  static GemmSpec of(const GemmArguments& arguments, Epilogue epilogue = {});
   /// For matrices without gaps, at aligned addresses. `layout` is "nn", "nt", "tn" or "tt": a `t` in the
   /// first place means that A is stored K×M, and in the second that B is stored N×K.
   static GemmSpec dense(std::int64_t m, std::int64_t n, std::int64_t k, Scalar input, Scalar output,
                         std::string_view layout = "nt");
 };
 
-enum class GemmSchedule : std::uint8_t {
-  automatic,
-  tiles,       ///< A block for each tile of C.
-  persistent,  ///< Each block takes whole tiles in turn.
-  stream_k,    ///< The K steps of all tiles are dealt out evenly, so blocks share tiles.
+struct GemmCandidate {
+  GemmOptions options;  ///< With every choice made.
+  double seconds = 0;   ///< As the cost model expects.
 };
 
-/// Whatever is left at 0 is chosen from the spec and the chip.
-struct GemmOptions {
-  GemmSchedule schedule = GemmSchedule::automatic;
-  Reduction reduction = Reduction::ordered;
-  int blocks = 0;  ///< The grid of a persistent or Stream-K launch.
-  int splits = 0;  ///< Cuts every tile's K into this many equal parts. It implies `stream_k`.
-  int tile_m = 0;
-  int tile_n = 0;
-  int stages = 0;
-  int cluster = 0;  ///< On Hopper, 1 or 2 blocks that share their tile of B.
+struct GemmRanking {
+  std::vector<GemmCandidate> candidates;  ///< The fastest first.
+  /// Whether the model was fitted to measurements of this chip. On AMD it was not, and its times only rank.
+  bool is_calibrated = false;
 };
 
-/// The kernel that a plan would load on a card with the target's usual number of compute units.
+/// The configurations that agree with `options`. It times nothing. With `compute_units` 0, it is for the
+/// target's usual card.
+GemmRanking rank_gemm(const Target& target, const GemmSpec& spec, const GemmOptions& options = {},
+                      int compute_units = 0);
+
+/// The kernel that multiplies, in the first of those configurations.
 Kernel gemm_kernel(const Target& target, const GemmSpec& spec, const GemmOptions& options = {});
 
 /// A compiled GEMM. Copies share it, and any number of threads and streams may run it at once.
@@ -75,9 +112,10 @@ class GemmPlan {
 
   /// The options, with every choice made.
   [[nodiscard]] const GemmOptions& options() const;
+  /// The one that multiplies. Others may copy an unaligned operand before it, or add up its parts after it.
   [[nodiscard]] const Kernel& kernel() const;
-  /// For arguments of any size. 0 unless blocks share tiles.
-  [[nodiscard]] std::int64_t workspace_bytes() const;
+  /// 0 unless K is cut or an operand is copied.
+  [[nodiscard]] std::int64_t workspace_bytes(const GemmArguments& arguments) const;
 
  private:
   struct State;
@@ -85,6 +123,7 @@ class GemmPlan {
 };
 
 /// Plans one product, runs it, and waits for it.
-void gemm(const Device& device, const GemmArguments& arguments, const GemmOptions& options = {});
+void gemm(const Device& device, const GemmArguments& arguments, const GemmOptions& options = {},
+          Epilogue epilogue = {});
 
 }  // namespace wavesmith

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -38,6 +40,8 @@ struct Target {
   std::vector<MatrixInstruction> matrix_instructions;
 
   [[nodiscard]] bool is_amd() const { return chip != Chip::sm_90a; }
+  /// For fp8 of the other family, a message that says why the chip cannot compute with it.
+  [[nodiscard]] std::optional<std::string> fp8_mismatch(Scalar scalar) const;
 
   /// "gfx942", "gfx950" or "sm_90a".
   static const Target& named(std::string_view name);

@@ -65,9 +65,11 @@ class TileLoader {
   /// The copy instructions that `start` issues in every wave. Some waves may issue one more.
   [[nodiscard]] int copies() const;
 
-  /// The tiles of one row, from left to right, or of one column, from the top.
-  [[nodiscard]] TileStrip row(const Operand& index, const Operand& batch = 0) const;
-  [[nodiscard]] TileStrip column(const Operand& index, const Operand& batch = 0) const;
+  /// The tiles of one row, from left to right, or of one column, from the top. `shift` moves the
+  /// row or the column by elements, as in `TileIndex`.
+  [[nodiscard]] TileStrip row(const Operand& index, const Operand& batch = 0, const Operand& shift = 0) const;
+  [[nodiscard]] TileStrip column(const Operand& index, const Operand& batch = 0,
+                                 const Operand& shift = 0) const;
 
   /// For the library's own layers; the type is not public.
   [[nodiscard]] const detail::LoaderPlan& plan() const { return *plan_; }
@@ -82,6 +84,7 @@ struct TileStrip {
   Axis along;  ///< The index that the steps count.
   Operand fixed;
   Operand batch;
+  Operand shift = 0;
 };
 
 }  // namespace wavesmith

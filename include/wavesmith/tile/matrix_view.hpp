@@ -61,12 +61,14 @@ struct TileIndex {
   Operand batch = 0;  ///< It must exist. A view without a batch axis is the same in every batch.
   /// A promise that along this axis the tile lies wholly inside a strided view, which saves the check.
   std::optional<Axis> inside = {};
+  /// Moves the tile by this many elements. Along a contiguous axis, it must keep the view's alignment.
+  Cell<Operand> shift = {0, 0};
 };
 
 struct AccessOptions {
   /// Caps the bytes that a thread moves in one instruction.
   int max_bytes = 16;
-  /// For AMD's buffer instructions and copies into LDS.
+  /// For AMD's buffer instructions and copies into LDS. TMA takes `non_temporal` as `evict_first`.
   amd::CachePolicy cache = {};
   /// The offset with which AMD's buffer instructions mask an element. It is also the size that the buffer is
   /// given.

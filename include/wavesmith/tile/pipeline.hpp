@@ -42,8 +42,14 @@ class Pipeline {
 
 namespace hopper {
 
+/// What a consumer's body leaves of its step's wgmmas.
+enum class StepEnd : std::uint8_t {
+  in_flight,  ///< They run on into the next step, so that the tensor cores never run dry.
+  finished,   ///< It has waited for them, so the stage can be freed at once.
+};
+
 /// The same ring for specialised warps: one thread produces through TMA, and a team consumes. They meet only
-/// on mbarriers, and must run the same steps. Make it outside any loop or branch. In a cluster, the kernel
+/// on mbarriers, and must run the same steps. Make it outside any loop or branch. With multicast, the kernel
 /// must end with `cluster_barrier`.
 class SplitPipeline {
  public:
@@ -52,12 +58,19 @@ class SplitPipeline {
 
   /// For one thread alone, which is not a consumer.
   void produce(const Steps& steps, const std::vector<TileStrip>& strips, SourceLocation where = here()) const;
-  void consume(const Steps& steps, const StepBody& body, SourceLocation where = here()) const;
+  /// Brings those steps only as far as L2, which may be done before `wait_for_previous_kernel`.
+  void prefetch(const Steps& steps, const std::vector<TileStrip>& strips,
+                SourceLocation where = here()) const;
+
+  void consume(const Steps& steps, const StepBody& body, StepEnd end = StepEnd::in_flight,
+               SourceLocation where = here()) const;
+  /// For ping-pong, where the team has `copies`. All of them call this for every run of steps, and take the
+  /// runs in turn. `body` must `consume` the steps; whatever it does after that overlaps the next copy's run.
+  void in_turn(const Steps& steps, const Builder::Body& body, SourceLocation where = here()) const;
 
  private:
-  std::shared_ptr<detail::Ring> ring_;
-  Value empty_barriers_;
-  int peers_ = 1;
+  struct State;
+  std::shared_ptr<State> state_;
 };
 
 }  // namespace hopper

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <functional>
+#include <map>
+#include <memory>
 
 #include "wavesmith/builder/hopper.hpp"
 #include "wavesmith/tile/matrix_view.hpp"
@@ -8,30 +10,36 @@
 namespace WAVESMITH_API wavesmith {
 namespace hopper {
 
-/// Stores the sums of a wgmma `Mma` through shared memory and TMA, 64 rows by 128 bytes at a time, so that
-/// the warpgroups go on while the bytes leave. Each takes 16 KiB, and a named barrier after the team's own.
-/// Make it outside any loop or branch.
+/// Stores the sums of a wgmma `Mma` through shared memory, a chunk at a time, so that whole rows leave
+/// together. A tensor parameter whose rows are whole, aligned 16-byte units goes through TMA, and the
+/// warpgroups go on while the bytes leave; to any other view the threads copy. Each warpgroup takes its
+/// buffers, and a named barrier after the team's own. Make it outside any loop or branch.
 class StagedStore {
  public:
-  /// Whether TMA can store to such a tensor: contiguous rows of a multiple of 16 bytes, aligned to 16.
-  static bool supports(const TensorFormat& format);
+  static constexpr int buffer_bytes = 8192;
+  /// Gets the tile a part at a time, and gives it in the element type.
+  using Convert = std::function<RegisterTile(const RegisterTile&)>;
 
-  StagedStore(const Builder& b, const TensorParam& to, Team team, SourceLocation where = here());
+  /// `element` has 16 or 32 bits. With 16, wgmma's rows may also be the view's contiguous axis.
+  StagedStore(const Builder& b, Scalar element, Team team, int buffers = 2, SourceLocation where = here());
 
-  /// `convert` gets the tile a part at a time, and gives it in the tensor's element type.
-  void store(const TileIndex& index, const RegisterTile& tile,
-             const std::function<RegisterTile(const RegisterTile&)>& convert,
+  /// Fetches the tensor maps for tiles of this layout, which the first `store` would otherwise wait for.
+  void prefetch(const MatrixView& to, const Layout& layout, SourceLocation where = here()) const;
+  void store(const MatrixView& to, const TileIndex& index, const RegisterTile& tile, const Convert& convert,
              SourceLocation where = here()) const;
   /// The team must call this before the kernel ends.
   void drain(SourceLocation where = here()) const;
 
  private:
-  void write(const SharedTile& buffer, const RegisterTile& part) const;
+  [[nodiscard]] const TensorMap& map_for(const TensorParam& tensor, Shape stored) const;
 
   Builder b_;
+  Scalar element_;
   Team team_;
-  SharedTile buffers_;
-  TensorMap map_;
+  int buffers_;
+  Value memory_;
+  // By the tensor's argument slot, and the box.
+  std::shared_ptr<std::map<std::array<int, 3>, TensorMap>> maps_;
 };
 
 }  // namespace hopper

@@ -14,6 +14,8 @@ struct Team {
   int first_thread = 0;
   int threads = 0;  ///< 0 is all the rest.
   int barrier = 1;  ///< The named barrier on which a part of a block meets, which only Hopper allows.
+  /// This many such teams lie side by side and run the same code, each alone and with a barrier of its own.
+  int copies = 1;
 
   [[nodiscard]] int size(const Builder& b, SourceLocation where = here()) const;
   /// Counted from the team's first.

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "wavesmith/tile/schedule.hpp"
+
+namespace WAVESMITH_API wavesmith {
+
+enum class GemmSchedule : std::uint8_t {
+  automatic,
+  tiles,       ///< A block for each tile of C.
+  persistent,  ///< Each block takes whole tiles in turn.
+  stream_k,    ///< Blocks share tiles: each takes some of the K steps.
+};
+
+/// Who adds up the parts of a tile whose K was cut by `splits`. Each adds them in the order of K.
+enum class GemmFixUp : std::uint8_t {
+  automatic,
+  last_block,     ///< The last of the tile's blocks to finish. Only the last round of tiles is cut.
+  cluster,        ///< On Hopper, for 2 to 8 parts: the tile's blocks are a cluster, and each adds a slice.
+  second_kernel,  ///< The whole chip, in a launch of its own.
+};
+
+/// One of the GEMM's configurations. The cost model chooses whatever is left at its default.
+struct GemmOptions {
+  GemmSchedule schedule = GemmSchedule::automatic;
+  Reduction reduction = Reduction::ordered;
+  int blocks = 0;  ///< The grid of a persistent or Stream-K launch. By default each launch picks its own.
+  int splits =
+      0;  ///< Cuts K into this many equal parts. It implies `stream_k`, which without it cuts anywhere.
+  GemmFixUp fix_up = GemmFixUp::automatic;
+  int tile_m = 0;
+  int tile_n = 0;
+  int tile_k = 0;
+  int stages = 0;
+  int band = 0;  ///< Tiles are taken a column at a time, in bands of this many rows of them.
+
+  // Hopper alone.
+  int cluster_m = 0;  ///< With 2, blocks that lie one above the other load their tile of B once.
+  int cluster_n = 0;  ///< With 2, blocks that lie side by side load their tile of A once.
+  /// wgmma has 64 rows, and any multiple of 8 columns. Swapped, B takes the rows, so `tile_m` is the free
+  /// side.
+  std::optional<bool> swapped = {};
+  /// Two warpgroups take whole tiles in turn, so that one multiplies while the other stores.
+  std::optional<bool> ping_pong = {};
+  int experiment = 0;
+
+  bool operator==(const GemmOptions&) const = default;
+
+  /// The members that are set, as in "schedule=persistent tile_m=144 tile_n=256 swapped=1".
+  [[nodiscard]] std::string to_string() const;
+  /// Reads what `to_string` writes.
+  static GemmOptions parse(std::string_view text);
+};
+
+}  // namespace wavesmith

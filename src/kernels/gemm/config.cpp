@@ -1,0 +1,193 @@
+// Which GEMM configurations a chip can run, and the threads and the shared memory that each takes.
+#include "kernels/gemm/config.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "wavesmith/tile/staged_store.hpp"
+
+namespace wavesmith::kernels {
+namespace {
+
+class Rules {
+ public:
+  void require(bool holds, const char* rule) {
+    if (!holds && !is_broken()) obstacle_ = {count_, rule};
+    ++count_;
+  }
+  [[nodiscard]] bool is_broken() const { return obstacle_.rank >= 0; }
+  [[nodiscard]] Obstacle obstacle() const { return obstacle_; }
+
+ private:
+  int count_ = 0;
+  Obstacle obstacle_;
+};
+
+bool is_power_of_two(int number) { return std::has_single_bit(static_cast<unsigned>(number)); }
+
+int stage_bytes(const GemmSpec& spec, const GemmOptions& options) {
+  const auto bytes = [&](int rows, Scalar type, Scaling scaling) {
+    const int scales = is_mx(scaling) ? static_cast<int>(ceil_div(rows, 32)) * 128 : 0;
+    return rows * options.tile_k * element_bits(type, scaling) / 8 + scales;
+  };
+  return bytes(options.tile_m, spec.a.element, spec.a_scaling) +
+         bytes(options.tile_n, spec.b.element, spec.b_scaling);
+}
+
+void check_schedule(Rules& rules, const GemmSpec& spec, const GemmConfig& config) {
+  const GemmOptions& options = config.options;
+  const bool shares_tiles = options.schedule == GemmSchedule::stream_k;
+  rules.require(!shares_tiles || !spec.grouped, "a grouped GEMM cannot cut K");
+  rules.require(!shares_tiles || !config.takes_turns(), "ping-pong takes whole tiles");
+  rules.require(options.fix_up <= GemmFixUp::last_block ||
+                    (options.splits >= 2 && options.blocks == 0 && options.reduction == Reduction::ordered &&
+                     !spec.epilogue.gated),
+                "only the `last_block` fix-up does without `splits`, or goes with `blocks`, atomics or a "
+                "gated epilogue");
+  rules.require(options.fix_up != GemmFixUp::cluster ||
+                    (options.splits <= 8 && options.cluster_m * options.cluster_n == 1),
+                "the `cluster` fix-up takes 2 to 8 parts, and no `cluster_m` or `cluster_n`");
+  rules.require(options.blocks % std::max(config.cluster(), 1) == 0, "`blocks` must be whole clusters");
+}
+
+// A thread's elements then find their scales without arithmetic of their own.
+void check_scales(Rules& rules, const GemmSpec& spec, const GemmConfig& config) {
+  const GemmOptions& options = config.options;
+  rules.require((spec.a_scaling != Scaling::block || is_power_of_two(options.tile_m)) &&
+                    (spec.b_scaling != Scaling::block || is_power_of_two(options.tile_n)),
+                "with scales for blocks of 128 rows, that side of the tile is a power of two");
+  rules.require(!config.promotes || options.tile_k <= scale_block,
+                "a step of these sums is at most 128 of K");
+}
+
+void configure_amd(Rules& rules, const Target& target, const GemmSpec& spec, GemmConfig& config) {
+  GemmOptions& options = config.options;
+  const int area = options.tile_m * options.tile_n;
+  const bool copies_directly = target.chip == Chip::gfx950;
+  config.halves = spec.epilogue.gated ? 2 : 1;
+  config.threads = area > 256 * 128 ? 512 : 256;
+  rules.require(!config.is_swapped() && !config.takes_turns() && config.cluster() == 1,
+                "clusters, `swapped` and `ping_pong` are for Hopper");
+  rules.require((options.tile_m == 16 || options.tile_m == 32 || options.tile_m % 64 == 0) &&
+                    options.tile_n % (64 * config.halves) == 0,
+                "`tile_m` is 16, 32 or a multiple of 64, and `tile_n` a multiple of 64 (128 if gated)");
+  const int step_bytes = options.tile_k * byte_size(spec.a.element);
+  rules.require(is_mx(spec.a_scaling) ? options.tile_k == 128
+                                      : step_bytes == 64 || step_bytes == 128 || step_bytes == 256,
+                "a step is 64, 128 or 256 bytes of K, or 128 MX elements");
+  // Beside the sums, a thread holds a step's fragments, and on gfx942 the next step on its way to LDS.
+  const bool needs_room = config.promotes || is_mx(spec.a_scaling);
+  rules.require(area <= (needs_room        ? 128 * 128
+                         : copies_directly ? 256 * 256
+                                           : 256 * 128) &&
+                    (is_mx(spec.a_scaling) || (options.tile_m + options.tile_n) * step_bytes <= 32768),
+                "the tile does not fit the registers");
+  if (rules.is_broken()) return;
+  const int stage = stage_bytes(spec, options);
+  const int verdict_bytes = options.fix_up == GemmFixUp::last_block ? 128 : 0;
+  if (options.stages == 0) options.stages = copies_directly ? 4 : 2;
+  config.shared_bytes = options.stages * stage + verdict_bytes;
+  config.staggered = copies_directly && config.threads == 512 && options.stages >= 3;
+}
+
+// Shared memory beside the ring.
+int reserved_bytes(const GemmConfig& config) {
+  const GemmOptions& options = config.options;
+  constexpr int barrier_bytes = 1024;
+  const int staging = config.staging_buffers * config.consumers * hopper::StagedStore::buffer_bytes;
+  if (options.fix_up != GemmFixUp::cluster) return barrier_bytes + staging;
+  const int threads = 128 * config.consumers;
+  const auto vectors =
+      static_cast<int>(ceil_div(options.tile_m * options.tile_n / threads / 4, options.splits));
+  return barrier_bytes + (options.splits - 1) * vectors * threads * 16;
+}
+
+void divide_shared_memory(const Target& target, const GemmSpec& spec, GemmConfig& config) {
+  GemmOptions& options = config.options;
+  const int stage = stage_bytes(spec, options);
+  const auto stages_beside = [&](int buffers) {
+    config.staging_buffers = buffers;
+    return (target.shared_bytes - reserved_bytes(config)) / stage;
+  };
+  const bool upright = config.is_swapped() == (spec.c.contiguous_axis == 1);
+  const bool can_stage =
+      config.parts() == 1 && spec.c.contiguous_axis && (upright || byte_size(spec.c.element) == 2);
+  // Staging is worth a stage of the ring, but a second buffer is not worth the fourth.
+  constexpr int stages_that_matter = 4;
+  constexpr int most_stages = 16;
+  const int needed = options.stages > 0 ? options.stages : std::min(stages_beside(1), stages_that_matter);
+  int buffers = can_stage ? 2 : 0;
+  while (buffers > 0 && stages_beside(buffers) < needed) --buffers;
+  const int room = stages_beside(buffers);
+  if (options.stages == 0) options.stages = std::clamp(room, 2, most_stages);
+  config.shared_bytes = reserved_bytes(config) + options.stages * stage;
+}
+
+void configure_hopper(Rules& rules, const Target& target, const GemmSpec& spec, GemmConfig& config) {
+  const GemmOptions& options = config.options;
+  const bool swapped = config.is_swapped();
+  // Two consumers, or one that takes turns with another, have 240 registers a thread; three have 160.
+  const int most_sums = config.promotes ? 128 : 208;
+  const int sharing = config.takes_turns() ? 1 : 2;
+  const bool fits_twice = 2 * options.tile_m * options.tile_n <= 192 * 128 * sharing;
+  config.halves = spec.epilogue.gated || (config.promotes && !fits_twice) ? 2 : 1;
+  const int half = options.tile_n / config.halves;
+  const int rows = swapped ? half : options.tile_m;  // Of one product, as wgmma sees it.
+  const int columns = swapped ? options.tile_m : half;
+  rules.require(rows % 64 == 0 && columns % 8 == 0 && options.tile_n % config.halves == 0,
+                "one side of a tile is a multiple of 64, and the other of 8");
+  const int step_bytes = options.tile_k * byte_size(spec.a.element);
+  rules.require(step_bytes == 128 || step_bytes == 256, "a step is 128 or 256 bytes of K");
+  if (rules.is_broken()) return;
+
+  const int team = config.takes_turns() ? 1 : rows == 256 ? 2 : rows / 64;
+  config.consumers = config.takes_turns() ? 2 : team;
+  config.threads = 128 * (config.consumers + 1);
+  const int sums = options.tile_m * options.tile_n / (128 * team);
+  const int registers = sums + (config.promotes ? sums / config.halves : 0);
+  // A thread's scales for its columns take registers too.
+  const Scaling column_scaling = swapped ? spec.a_scaling : spec.b_scaling;
+  const int scales = config.promotes && column_scaling == Scaling::row_block ? columns / 4 : 0;
+  const int most_registers = team == 3 ? 104 : options.fix_up == GemmFixUp::last_block ? 160 : 208;
+  rules.require(sums <= most_sums && registers + scales <= most_registers,
+                "the tile's sums do not fit the registers");
+
+  const bool a_across = spec.a.contiguous_axis == 1;
+  const bool b_across = spec.b.contiguous_axis == 2;
+  rules.require(!(swapped ? a_across : b_across) || columns % 32 == 0,
+                "where K is not contiguous, that operand's side of the tile is a multiple of 32");
+  rules.require(options.cluster_m * options.cluster_n <= 2 && options.tile_m % (8 * options.cluster_n) == 0 &&
+                    half % (8 * options.cluster_m) == 0,
+                "a cluster is two blocks, each of which loads a multiple of 8 rows");
+  if (!rules.is_broken()) divide_shared_memory(target, spec, config);
+}
+
+}  // namespace
+
+SchedulePolicy GemmConfig::policy() const {
+  SchedulePolicy policy{
+      .parts = std::max(options.splits, 1), .reduction = options.reduction, .band = options.band};
+  if (options.fix_up == GemmFixUp::last_block)
+    policy.split = options.splits > 0 ? Split::aligned : Split::stream_k_tail;
+  return policy;
+}
+
+std::variant<GemmConfig, Obstacle> configure(const Target& target, const GemmSpec& spec,
+                                             const GemmOptions& options) {
+  GemmConfig config{.options = options};
+  const bool scales_steps = varies_along_k(spec.a_scaling) || varies_along_k(spec.b_scaling);
+  config.promotes = (scales_steps && !is_mx(spec.a_scaling)) ||
+                    (!target.is_amd() && is_fp8(spec.a.element) && !spec.fast_fp8_sums);
+  // The tiles in flight should make a square, which reads least.
+  if (options.band == 0) config.options.band = std::max(2048 / options.tile_m / options.cluster_m, 1);
+  Rules rules;
+  check_schedule(rules, spec, config);
+  (target.is_amd() ? configure_amd : configure_hopper)(rules, target, spec, config);
+  if (rules.is_broken()) return rules.obstacle();
+  check_scales(rules, spec, config);
+  rules.require(config.shared_bytes <= target.shared_bytes, "its stages do not fit shared memory");
+  if (rules.is_broken()) return rules.obstacle();
+  return config;
+}
+
+}  // namespace wavesmith::kernels

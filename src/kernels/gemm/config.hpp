@@ -1,0 +1,59 @@
+#pragma once
+
+#include <functional>
+#include <variant>
+
+#include "kernels/gemm/operands.hpp"
+#include "wavesmith/tile/mma.hpp"
+
+namespace wavesmith::kernels {
+
+// Every choice that goes into a GEMM kernel: the options, and what follows from them.
+struct GemmConfig {
+  GemmOptions options;
+  int threads = 0;
+  int shared_bytes = 0;
+  // B's tile is loaded and multiplied in two halves where they lie N/2 apart, and where the sums of a whole
+  // one would not fit the registers twice.
+  int halves = 1;
+  // Each step's product starts from zero, and is then scaled and added to the sums by ordinary instructions.
+  bool promotes = false;
+  int consumers = 0;        // Hopper's warpgroups that multiply.
+  int staging_buffers = 0;  // Of each consumer's `StagedStore`. With none, threads store their own elements.
+  bool staggered = false;   // gfx950's ping-pong, in which the two waves of a SIMD take turns.
+
+  [[nodiscard]] bool is_swapped() const { return options.swapped.value_or(false); }
+  [[nodiscard]] bool takes_turns() const { return options.ping_pong.value_or(false); }
+  // The blocks that get a fixed part of every tile's K. `last_block` leaves the cuts to the schedule.
+  [[nodiscard]] int parts() const { return options.fix_up > GemmFixUp::last_block ? options.splits : 1; }
+  [[nodiscard]] int cluster() const {
+    return options.fix_up == GemmFixUp::cluster ? options.splits : options.cluster_m * options.cluster_n;
+  }
+  // The threads that multiply one tile.
+  [[nodiscard]] Team team() const {
+    if (consumers == 0) return {};
+    return takes_turns() ? Team{.first_thread = 128, .threads = 128, .copies = consumers}
+                         : Team{.first_thread = 128};
+  }
+  [[nodiscard]] SchedulePolicy policy() const;
+};
+
+// The rule that some options break. Later rules are more specific, so they explain a refusal better.
+struct Obstacle {
+  int rank = -1;
+  const char* rule = "";
+};
+
+// `spec` is a `packed_spec`. Of the options, only `stages` and `band` may still be open.
+std::variant<GemmConfig, Obstacle> configure(const Target& target, const GemmSpec& spec,
+                                             const GemmOptions& options);
+
+// The cost model: how long the kernel that multiplies takes, with its fix-up.
+double estimate_seconds(const Target& target, int compute_units, const GemmSpec& spec,
+                        const GemmConfig& config);
+
+// The first of `rank_gemm`'s configurations.
+GemmConfig choose_config(const Target& target, int compute_units, const GemmSpec& spec,
+                         const GemmOptions& options);
+
+}  // namespace wavesmith::kernels

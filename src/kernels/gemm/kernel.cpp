@@ -1,0 +1,133 @@
+// The main loops of the GEMM.
+#include "kernels/gemm/problem.hpp"
+
+namespace wavesmith::kernels {
+namespace {
+
+// AMD: every wave both loads and multiplies. gfx950 copies straight into LDS; gfx942 goes through registers.
+void multiply_pipelined(const Problem& problem) {
+  const Builder& b = problem.b;
+  const GemmConfig& config = problem.config;
+  const GemmOptions& options = config.options;
+  const std::vector<TileLoader> loaders =
+      problem.loaders(problem.a, problem.w, options.tile_k, options.tile_k);
+  const Pipeline pipeline(b, loaders, options.stages);
+  const Mma mma(b, problem.spec.a.element, {options.tile_m, options.tile_n / config.halves, options.tile_k});
+
+  problem.for_each_piece([&](const Piece& piece) {
+    const std::vector<TileStrip> strips = problem.strips(loaders, piece);
+    Sums sums(problem, mma, piece);
+    if (config.staggered) {
+      std::vector<Mma::Fragments> fragments;
+      const auto read = [&](const std::vector<SharedTile>& tiles) {
+        fragments.clear();
+        for (int half = 0; half < config.halves; ++half)
+          fragments.push_back(mma.read(tiles[0], tiles[1 + half]));
+        fragments.back().a = fragments.front().a;
+      };
+      pipeline.run_ping_pong(piece.steps, strips, read, [&] {
+        for (int half = 0; half < config.halves; ++half) sums.add(half, fragments[half]);
+      });
+    } else {
+      pipeline.run(piece.steps, strips, [&](const auto& tiles) { sums.add(tiles); });
+    }
+    problem.complete(piece, sums.finish());
+  });
+}
+
+// Hopper: one thread of the first warpgroup keeps TMA busy, and runs on into the next tile while the others
+// store this one.
+void multiply_specialized(const Problem& problem) {
+  const Builder& b = problem.b;
+  const GemmConfig& config = problem.config;
+  const GemmOptions& options = config.options;
+  const Team consumers = config.team();
+  const int half = options.tile_n / config.halves;
+  const MmaShape product = config.is_swapped() ? MmaShape{half, options.tile_m, options.tile_k}
+                                               : MmaShape{options.tile_m, half, options.tile_k};
+  const Mma mma(b, problem.spec.a.element, product,
+                {.team = consumers, .waves = Shape{consumers.size(b) / 128, 1}});
+  const std::vector<TileLoader> loaders =
+      problem.loaders(problem.a, problem.w, options.tile_k, options.tile_k);
+  std::optional<hopper::StagedStore> staged;
+  if (config.staging_buffers > 0)
+    staged.emplace(b, problem.spec.c.element, consumers, config.staging_buffers);
+  const hopper::SplitPipeline pipeline(b, loaders, options.stages, consumers);
+  std::optional<hopper::ClusterSum> cluster_sum;
+  if (options.fix_up == GemmFixUp::cluster)
+    cluster_sum.emplace(b, consumers, mma.layout().slots() * config.halves);
+
+  // The producer gives its registers to the consumers, if they need more than an equal share.
+  const int sums_held = mma.layout().slots() * (config.halves + (config.promotes ? 1 : 0));
+  const bool moves_registers = config.consumers > 1 && sums_held > (config.consumers == 2 ? 64 : 32);
+  const bool needs_all = sums_held > 160;
+  const bool early = (options.experiment & 1) == 0;
+
+  const auto produce = [&] {
+    if (moves_registers) hopper::set_registers(b, config.consumers == 3 ? 32 : needs_all ? 24 : 40);
+    b.when(b.thread_id() == 0, [&] {
+      // While the previous kernel ends, the first steps can already come as far as L2.
+      Var is_first = b.var(b.constant(i1, !problem.spec.grouped));
+      if (problem.spec.grouped) hopper::wait_for_previous_kernel(b);
+      if (early && (options.experiment & 8)) hopper::let_next_kernel_start(b);
+      problem.for_each_piece([&](const Piece& piece) {
+        const std::vector<TileStrip> strips = problem.strips(loaders, piece);
+        b.when(is_first, [&] {
+          const int depth = options.experiment >> 4 ? options.experiment >> 4 : 4;
+          if ((options.experiment & 4) == 0)
+            pipeline.prefetch(
+                {piece.steps.begin, min(piece.steps.end, piece.steps.begin + b.constant(i32, depth))},
+                strips);
+          if (early) hopper::wait_for_previous_kernel(b);
+        });
+        is_first = false;
+        pipeline.produce(piece.steps, strips);
+      });
+      if (early) hopper::let_next_kernel_start(b);
+    });
+    if (cluster_sum) cluster_sum->pass();
+  };
+
+  const auto multiply_piece = [&](const Piece& piece) {
+    Sums sums(problem, mma, piece);
+    pipeline.consume(
+        piece.steps, [&](const auto& tiles) { sums.add(tiles); },
+        config.promotes ? hopper::StepEnd::finished : hopper::StepEnd::in_flight);
+    const std::vector<RegisterTile> halves = sums.finish();
+    if (cluster_sum)
+      return cluster_sum->add_up(side_by_side(halves),
+                                 [&](const RegisterTile& part) { problem.store_part(piece, part); });
+    if (!staged) return problem.complete(piece, halves);
+    problem.complete(piece, halves, [&](const auto&... arguments) { staged->store(arguments...); });
+  };
+  const auto consume = [&] {
+    if (moves_registers) hopper::set_registers(b, config.consumers == 3 ? 160 : needs_all ? 240 : 232);
+    if (staged && !problem.spec.grouped) {
+      const Layout layout = config.is_swapped() ? mma.layout().transposed() : mma.layout();
+      staged->prefetch(problem.output.c, problem.spec.epilogue.gated
+                                             ? layout
+                                             : layout.repeat_slots(config.halves, Axis::column));
+    }
+    if (early) hopper::wait_for_previous_kernel(b);
+    problem.for_each_piece(
+        [&](const Piece& piece) { pipeline.in_turn(piece.steps, [&] { multiply_piece(piece); }); });
+    if (staged) staged->drain();
+  };
+
+  b.when(b.wave_id() < 4, produce, consume);
+  // A block must outlive its peer's last arrivals on its barriers.
+  if (options.cluster_m * options.cluster_n > 1) hopper::cluster_barrier(b);
+}
+
+}  // namespace
+
+Kernel build_gemm(const Target& target, const GemmSpec& spec, const GemmConfig& config) {
+  const Builder b("gemm", target, {.threads = config.threads, .cluster = config.cluster()});
+  const Problem problem(b, spec, config);
+  (is_mx(spec.a_scaling) ? multiply_mx
+   : target.is_amd()     ? multiply_pipelined
+                         : multiply_specialized)(problem);
+  return b.finish();
+}
+
+}  // namespace wavesmith::kernels

@@ -1,0 +1,100 @@
+#include "kernels/gemm/operands.hpp"
+
+#include <fmt/core.h>
+
+namespace wavesmith::kernels {
+namespace {
+
+constexpr int max_inputs = 8;
+
+void require(bool holds, const char* message) {
+  if (!holds) throw Error(message);
+}
+
+void check_mx_types(const Target& target, const GemmSpec& spec) {
+  if (target.chip != Chip::gfx950)
+    throw Error(
+        fmt::format("{} has no MX instruction; only gfx950 has.\n  Use fp8 with block scales.", target.name));
+  require(is_mx(spec.a_scaling) && is_mx(spec.b_scaling), "if A or B has an MX format, both need one.");
+  for (const auto& [type, scaling] :
+       {std::pair(spec.a.element, spec.a_scaling), {spec.b.element, spec.b_scaling}}) {
+    if (scaling == Scaling::mx_fp8 ? type == e4m3 || type == e5m2 : type == u8) continue;
+    throw Error(
+        fmt::format("an MX operand holds e4m3 or e5m2 for `mx_fp8`, and u8 for the packed formats; not {}.",
+                    name_of(type)));
+  }
+}
+
+void check_input_types(const Target& target, const GemmSpec& spec) {
+  const Scalar input = spec.a.element;
+  if (spec.b.element != input) {
+    throw Error(fmt::format("A holds {} and B holds {}; they must be the same.", name_of(input),
+                            name_of(spec.b.element)));
+  }
+  if (input != bf16 && input != f16 && !is_fp8(input))
+    throw Error(fmt::format("GEMM multiplies bf16, f16 or fp8, not {}.", name_of(input)));
+  if (const std::optional<std::string> problem = target.fp8_mismatch(input)) throw Error(*problem);
+}
+
+int k_axis(Side side) { return side == Side::a ? 2 : 1; }
+
+}  // namespace
+
+void check_spec(const Target& target, const GemmSpec& spec) {
+  require(spec.a.rank == 3 && spec.b.rank == 3 && spec.c.rank == 3,
+          "the formats of a GemmSpec have three axes each.");
+  (is_mx(spec.a_scaling) || is_mx(spec.b_scaling) ? check_mx_types : check_input_types)(target, spec);
+  for (const Scalar type : {spec.c.element, spec.bias.value_or(f32)}) {
+    if (type != f32 && type != bf16 && type != f16)
+      throw Error(fmt::format("C and the bias hold f32, bf16 or f16, not {}.", name_of(type)));
+  }
+  if (std::min({spec.batches, spec.m, spec.n, spec.k}) < 0)
+    throw Error("the sizes of a GemmSpec cannot be negative.");
+  if (std::ssize(spec.inputs) != spec.epilogue.inputs || spec.epilogue.inputs > max_inputs) {
+    throw Error(fmt::format("the epilogue reads {} inputs, and {} are given. The limit is {}.",
+                            spec.epilogue.inputs, spec.inputs.size(), max_inputs));
+  }
+  require(!spec.epilogue.gated || spec.epilogue.function,
+          "a gated epilogue needs a function, to join the halves.");
+  require(!spec.epilogue.gated || !spec.reads_c,
+          "a gated epilogue takes no beta.\n  Pass C as one of its inputs.");
+  require(!spec.grouped || spec.a_scaling != Scaling::block,
+          "groups start at any row, so A cannot have scales for blocks of rows.\n  Use `row_block`.");
+  require(!spec.fast_fp8_sums || (!varies_along_k(spec.a_scaling) && !varies_along_k(spec.b_scaling)),
+          "scales that change along K are applied to f32 sums, so they cannot go with `fast_fp8_sums`.");
+}
+
+bool needs_packing(const Target& target, const GemmSpec& spec, Side side) {
+  const TensorFormat& format = side == Side::a ? spec.a : spec.b;
+  const int size = byte_size(format.element);
+  if (format.alignment < 16 || format.contiguous_axis.value_or(0) == 0) return true;
+  // TMA masks each element; AMD masks whole vectors.
+  if (target.is_amd() && format.extent_multiple * size % 16 != 0) return true;
+  if ((*format.contiguous_axis + 3) % 3 == k_axis(side)) return false;
+  // wgmma and the MX reads cannot transpose bytes.
+  if (size == 1 && (!target.is_amd() || is_mx(spec.a_scaling))) return true;
+  // A group starts at any row, and the second half of a gated B at N/2. Those must be aligned too.
+  return side == Side::a ? spec.grouped : spec.epilogue.gated && format.extent_multiple * size % 32 != 0;
+}
+
+GemmSpec packed_spec(const Target& target, GemmSpec spec) {
+  for (const Side side : {Side::a, Side::b}) {
+    TensorFormat& format = side == Side::a ? spec.a : spec.b;
+    const int vector = 16 / byte_size(format.element);
+    if (needs_packing(target, spec, side)) {
+      format = {format.element, 3, k_axis(side), 16, vector};
+      if (spec.k <= usual_pitch_limit / 2) format.max_pitch = usual_pitch_limit;
+    }
+    if (side == Side::a || !spec.epilogue.gated || format.contiguous_axis == k_axis(side))
+      format.extent_multiple = target.is_amd() ? vector : 1;
+  }
+  spec.c.extent_multiple = std::min(spec.c.extent_multiple, 16 / byte_size(spec.c.element));
+  for (TensorFormat& format : spec.inputs)
+    format.extent_multiple = std::min(format.extent_multiple, 16 / byte_size(format.element));
+  if (target.is_amd()) return spec;
+  for (TensorFormat* format : {&spec.a, &spec.b, &spec.c}) format->max_pitch.reset();
+  for (TensorFormat& format : spec.inputs) format.max_pitch.reset();
+  return spec;
+}
+
+}  // namespace wavesmith::kernels

@@ -1,0 +1,49 @@
+// What a GEMM's operands are: their sizes, their scales, and whether the loaders can take them as they lie.
+#pragma once
+
+#include "wavesmith/kernels/gemm.hpp"
+
+namespace wavesmith::kernels {
+
+// Tile coordinates are 32-bit, and the last tile may reach past the edge.
+inline constexpr std::int64_t max_gemm_extent = (1LL << 31) - 4096;
+// With pitches up to this, a tile of 256 rows of f32 spans less than 2 GiB, so AMD can use buffer
+// instructions.
+inline constexpr std::int64_t usual_pitch_limit = 1 << 21;
+inline constexpr int scale_block = 128;
+inline constexpr int mx_block = 32;
+
+constexpr bool is_mx(Scaling scaling) { return scaling >= Scaling::mx_fp8; }
+constexpr bool varies_along_k(Scaling scaling) { return scaling >= Scaling::row_block; }
+
+// Of one element of the product's operand, which for packed formats is not one of its tensor.
+constexpr int element_bits(Scalar stored, Scaling scaling) {
+  if (scaling <= Scaling::mx_fp8) return bit_width(stored);
+  return scaling == Scaling::mx_e2m1 ? 4 : 6;
+}
+
+// The arguments, each with a batch axis, once their sizes are found to agree.
+struct GemmTensors {
+  GemmTensors(const GemmArguments& arguments, bool gated);
+
+  [[nodiscard]] bool is_empty() const { return batches == 0 || m == 0 || n == 0; }
+
+  Tensor a, b, c;
+  Tensor a_scales, b_scales;
+  std::vector<Tensor> inputs;
+  std::int64_t batches;  // Or groups.
+  std::int64_t m, n, k;
+};
+
+// Refuses a spec that no kernel can meet on this chip.
+void check_spec(const Target& target, const GemmSpec& spec);
+
+enum class Side : std::uint8_t { a, b };
+
+// Whether an operand is first copied into aligned rows along K.
+bool needs_packing(const Target& target, const GemmSpec& spec, Side side);
+// The spec as the kernel that multiplies sees it: with the copies in place of their operands, and without the
+// promises that it has no use for, so that a plan accepts all that it can run.
+GemmSpec packed_spec(const Target& target, GemmSpec spec);
+
+}  // namespace wavesmith::kernels

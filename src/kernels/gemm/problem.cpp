@@ -1,0 +1,218 @@
+#include "kernels/gemm/problem.hpp"
+
+#include <algorithm>
+
+namespace wavesmith::kernels {
+namespace {
+
+// A part at a time, so that the epilogue's own values need few registers.
+void store_directly(const Builder& b, const MatrixView& to, const TileIndex& index, const RegisterTile& tile,
+                    const Problem::Convert& convert) {
+  constexpr int slots_at_once = 32;
+  for (int first = 0; first < tile.slots(); first += slots_at_once)
+    store_tile(b, to, index, convert(tile.part(first, std::min(slots_at_once, tile.slots() - first))));
+}
+
+Value divided(const Value& count, int size) { return cast(cast(count, u32) / size, i32); }
+
+}  // namespace
+
+Problem::Problem(const Builder& builder, const GemmSpec& problem_spec, const GemmConfig& chosen)
+    : b(builder),
+      spec(problem_spec),
+      config(chosen),
+      a(b.tensor_param("a", spec.a)),
+      w(b.tensor_param("b", spec.b)),
+      output(b, spec, config.options.fix_up != GemmFixUp::second_kernel) {
+  const GemmOptions& options = config.options;
+  const auto count = [](const Value& extent, int size) {
+    return divided(cast(extent, i32) + (size - 1), size);
+  };
+  columns_ = count(w.extents[2], options.tile_n * options.cluster_n);
+  steps_ = count(a.extents[2],
+                 options.tile_k * element_bits(spec.a.element, spec.a_scaling) / bit_width(spec.a.element));
+  if (spec.grouped) {
+    group_sizes_ = b.param("group_sizes", pointer_to(i32));
+    return;
+  }
+  ScheduleWorkspace workspace;
+  if (options.fix_up == GemmFixUp::last_block)
+    workspace = {b.param("counters", pointer_to(i32)), b.param("partial_sums", pointer_to(f32))};
+  const int batch_parts = options.fix_up == GemmFixUp::second_kernel ? options.splits : 1;
+  schedule_.emplace(b,
+                    TileGrid{count(a.extents[1], options.tile_m * options.cluster_m), columns_, steps_,
+                             w.extents[0] * batch_parts},
+                    config.policy(), workspace);
+}
+
+Piece Problem::piece_at(const Cell<Value>& tile, const Value& batch, const Steps& steps) const {
+  const auto own = [&](const Value& index, int sharers) {
+    return sharers > 1 ? index * sharers + hopper::cluster_rank(b) : index;
+  };
+  return {own(tile.row, config.options.cluster_m),
+          own(tile.column, config.options.cluster_n),
+          batch,
+          batch,
+          batch,
+          b.constant(i32, 0),
+          cast(a.extents[1], i32),
+          steps};
+}
+
+void Problem::for_each_piece(const std::function<void(const Piece&)>& body) const {
+  if (spec.grouped) return for_each_groups_piece(body);
+  schedule_->for_each([&](const TileWork& work) {
+    Piece piece = piece_at({work.row, work.column}, work.batch, work.steps);
+    piece.work = work;
+    if (const int parts = config.parts(); parts > 1) {
+      const bool in_cluster = config.options.fix_up == GemmFixUp::cluster;
+      if (!in_cluster) piece.a_batch = piece.w_batch = divided(work.batch, parts);
+      const Value part = in_cluster ? hopper::cluster_rank(b) : work.batch - piece.a_batch * parts;
+      const Value share = divided(steps_, parts);
+      const auto start = [&](const Value& index) {
+        return index * share + min(index, steps_ - share * parts);
+      };
+      piece.steps = {start(part), start(part + 1)};
+    }
+    body(piece);
+  });
+}
+
+// The groups' tiles are laid end to end, and dealt out in turn.
+void Problem::for_each_groups_piece(const std::function<void(const Piece&)>& body) const {
+  const GemmOptions& options = config.options;
+  const Value zero = b.constant(i32, 0);
+  const Value workers = cast(divided(b.grid_size(), config.cluster()), i64);
+  Var next = b.var(cast(divided(b.block_id(), config.cluster()), i64));
+  Var first_row = b.var(zero);
+  b.for_range(0, cast(w.extents[0], i32), [&](const Value& group) {
+    Value size = b.load(group_sizes_ + group);
+    if (b.target().is_amd()) size = uniform(size);
+    b.expect(size >= 0 && size <= cast(a.extents[1], i32) - first_row,
+             "group {} has {} rows from row {}, and A has {} in all.",
+             {group, size, first_row, a.extents[1]});
+    const Value rows = min(max(size, 0), cast(a.extents[1], i32) - first_row);
+    const int height = options.tile_m * options.cluster_m;
+    const Value tile_rows = cast(divided(rows + (height - 1), height), i64);
+    const Value tiles = tile_rows * cast(columns_, i64);
+    b.while_loop([&] { return next < tiles; },
+                 [&] {
+                   const Cell<Value> tile = banded_order(next, tile_rows, cast(columns_, i64), options.band);
+                   Piece piece = piece_at({cast(tile.row, i32), cast(tile.column, i32)}, zero, {0, steps_});
+                   piece.w_batch = group;
+                   piece.first_row = first_row;
+                   piece.rows = rows;
+                   next += workers;
+                   body(piece);
+                 });
+    next -= tiles;
+    first_row += rows;
+  });
+}
+
+std::vector<TileLoader> Problem::loaders(const MatrixView& a_view, const MatrixView& w_view, int a_depth,
+                                         int w_depth) const {
+  const GemmOptions& options = config.options;
+  // Weights that a single row of tiles reads once should not push A out of L2.
+  const bool streams_w = !b.target().is_amd() && (options.experiment & 2) != 0;
+  std::vector<TileLoader> list;
+  list.emplace_back(b, a_view, Shape{options.tile_m, a_depth},
+                    LoaderOptions{.multicast = options.cluster_n > 1});
+  for (int half = 0; half < config.halves; ++half) {
+    list.emplace_back(
+        b, w_view.transposed(), Shape{options.tile_n / config.halves, w_depth},
+        LoaderOptions{.access = {.cache = {.non_temporal = streams_w}}, .multicast = options.cluster_m > 1});
+  }
+  return list;
+}
+
+Value Problem::w_shift(const Piece& piece, int half) const {
+  if (spec.epilogue.gated) return divided(cast(w.extents[2], i32), 2) * half;
+  return config.halves == 1 ? b.constant(i32, 0) : (piece.column + half) * (config.options.tile_n / 2);
+}
+
+std::vector<TileStrip> Problem::strips(std::span<const TileLoader> from, const Piece& piece) const {
+  std::vector<TileStrip> list = {from[0].row(piece.row, piece.a_batch, piece.first_row)};
+  for (int half = 0; half < config.halves; ++half)
+    list.push_back(from[1 + half].row(piece.column, piece.w_batch, w_shift(piece, half)));
+  return list;
+}
+
+void Problem::store_part(const Piece& piece, const RegisterTile& part) const {
+  store_directly(b, output.c, {piece.row, piece.column, piece.c_batch}, part,
+                 [&](const RegisterTile& slots) { return output.finish(piece, slots); });
+}
+
+void Problem::complete(const Piece& piece, const std::vector<RegisterTile>& halves,
+                       const Store& store) const {
+  const RegisterTile sums = side_by_side(halves);
+  const auto write = [&](const RegisterTile& total) {
+    const bool gated = spec.epilogue.gated;
+    const int slots = total.slots() / (gated ? 2 : 1);
+    RegisterTile tile = total.part(0, slots);
+    if (gated) tile.layout = halves[0].layout;
+    const Convert convert = [&](const RegisterTile& part) {
+      return output.finish(piece, part,
+                           gated ? slice(total.values, slots + part.first_slot, part.slots()) : Value());
+    };
+    const MatrixView to = output.view_of(output.c, piece);
+    const TileIndex index{piece.row, piece.column, piece.c_batch};
+    store ? store(to, index, tile, convert) : store_directly(b, to, index, tile, convert);
+  };
+  piece.work ? schedule_->when_complete(*piece.work, sums, write) : write(sums);
+}
+
+RegisterTile side_by_side(const std::vector<RegisterTile>& halves) {
+  if (halves.size() == 1) return halves[0];
+  return {halves[0].layout.repeat_slots(2, Axis::column), halves[0].team,
+          concat({halves[0].values, halves[1].values})};
+}
+
+Sums::Sums(const Problem& problem, const Mma& mma, const Piece& piece)
+    : problem_(problem),
+      mma_(mma),
+      piece_(piece),
+      step_(problem.b.var(problem.b.constant(i32, piece.steps.begin))) {
+  const Builder& b = problem.b;
+  for (int half = 0; half < problem.config.halves; ++half) {
+    if (problem.config.promotes) {
+      promoted_.push_back(b.var(b.constant(vector_of(f32, mma.layout().slots()), 0)));
+    } else {
+      accumulators_.push_back(mma.zeros());
+    }
+  }
+}
+
+RegisterTile Sums::upright(RegisterTile tile) const {
+  if (problem_.config.is_swapped()) tile.layout = tile.layout.transposed();
+  return tile;
+}
+
+void Sums::add(const std::vector<SharedTile>& tiles) {
+  const GemmConfig& config = problem_.config;
+  for (int half = 0; half < config.halves; ++half) {
+    const SharedTile& left = tiles[config.is_swapped() ? 1 + half : 0];
+    const SharedTile& right = tiles[config.is_swapped() ? 0 : 1 + half];
+    if (!config.promotes) {
+      mma_.accumulate(accumulators_[half], left, right);
+      continue;
+    }
+    // The scales are loaded first, so that they arrive while the product is computed.
+    const Value scales = problem_.output.step_scales(
+        piece_, upright({mma_.layout(), problem_.config.team(), promoted_[half]}),
+        problem_.w_shift(piece_, half), divided(step_, scale_block / config.options.tile_k));
+    Accumulator product = mma_.multiply(left, right);
+    const Value values = mma_.finish(product).values;
+    promoted_[half] = scales.empty() ? promoted_[half] + values : fma(values, scales, promoted_[half]);
+  }
+  if (config.promotes) step_ += 1;
+}
+
+std::vector<RegisterTile> Sums::finish() {
+  std::vector<RegisterTile> halves;
+  for (Accumulator& accumulator : accumulators_) halves.push_back(upright(mma_.finish(accumulator)));
+  for (const Var& sums : promoted_) halves.push_back(upright({mma_.layout(), problem_.config.team(), sums}));
+  return halves;
+}
+
+}  // namespace wavesmith::kernels

@@ -1,0 +1,132 @@
+// What every GEMM kernel shares: the parameters, the walk over tiles, the scales and the epilogue. B is seen
+// as W, its N×K transpose, so that both operands have K along their columns.
+#pragma once
+
+#include "kernels/gemm/config.hpp"
+#include "wavesmith/wavesmith.hpp"
+
+namespace wavesmith::kernels {
+
+// One block's next job: some of the K steps of one tile. The values are i32.
+struct Piece {
+  Value row;  // In tiles, like `column`.
+  Value column;
+  Value a_batch;
+  Value w_batch;  // Or the group.
+  Value c_batch;
+  Value first_row;  // Of A and C: the tiles' rows count from here.
+  Value rows;       // How many there are from there on.
+  Steps steps;
+  std::optional<TileWork> work = {};  // Unless it is a group's.
+};
+
+// The parameters that turn sums into C.
+class Output {
+ public:
+  // The kernel's parameters must come in the order in which a plan passes them.
+  Output(const Builder& b, const GemmSpec& spec, bool applies_epilogue);
+
+  // Applies the epilogue to some slots of a tile, and gives them in C's type. If it is gated, `up` has the
+  // same slots of the second half.
+  [[nodiscard]] RegisterTile finish(const Piece& piece, const RegisterTile& sums, const Value& up = {}) const;
+  // What scales a step's product. `w_shift` moves the tile along N.
+  [[nodiscard]] Value step_scales(const Piece& piece, const RegisterTile& like, const Value& w_shift,
+                                  const Value& k_block) const;
+  [[nodiscard]] MatrixView view_of(const TensorParam& tensor, const Piece& piece) const;
+
+  TensorParam c;
+  std::optional<TensorParam> a_scales, w_scales;
+
+ private:
+  [[nodiscard]] Value scales_of(Side side, const Piece& piece, const RegisterTile& like, const Value& shift,
+                                const Operand& k_block) const;
+  [[nodiscard]] Value linear_part(const Piece& piece, const RegisterTile& sums, const Value& w_shift) const;
+
+  Builder b_;
+  const GemmSpec& spec_;
+  bool applies_epilogue_;
+  Value bias_, alpha_, beta_;
+  std::vector<TensorParam> inputs_;
+};
+
+class Problem {
+ public:
+  Problem(const Builder& builder, const GemmSpec& problem_spec, const GemmConfig& chosen);
+
+  // Runs `body` for each of this block's pieces. Specialised warps each call it, and see the same ones.
+  void for_each_piece(const std::function<void(const Piece&)>& body) const;
+
+  // A's, and then one for each half of W's tile.
+  [[nodiscard]] std::vector<TileLoader> loaders(const MatrixView& a_view, const MatrixView& w_view,
+                                                int a_depth, int w_depth) const;
+  [[nodiscard]] std::vector<TileStrip> strips(std::span<const TileLoader> from, const Piece& piece) const;
+  // How far along N a half lies from where tile `piece.column` of that width would.
+  [[nodiscard]] Value w_shift(const Piece& piece, int half) const;
+
+  using Convert = std::function<RegisterTile(const RegisterTile& part)>;
+  using Store = std::function<void(const MatrixView& to, const TileIndex& index, const RegisterTile& tile,
+                                   const Convert&)>;
+  // Meets any other blocks that share the tile through the schedule, and has one of them store it.
+  // Without `store`, each thread stores its own elements.
+  void complete(const Piece& piece, const std::vector<RegisterTile>& halves,
+                const Store& store = nullptr) const;
+  // Some slots of a tile that is complete and not gated.
+  void store_part(const Piece& piece, const RegisterTile& part) const;
+
+  Builder b;
+  const GemmSpec& spec;
+  const GemmConfig& config;
+  TensorParam a, w;
+  Output output;
+
+ private:
+  [[nodiscard]] Piece piece_at(const Cell<Value>& tile, const Value& batch, const Steps& steps) const;
+  void for_each_groups_piece(const std::function<void(const Piece&)>& body) const;
+
+  Value columns_;  // Of tiles, or of clusters of them.
+  Value steps_;
+  Value group_sizes_;
+  std::optional<TileSchedule> schedule_;
+};
+
+// The f32 sums of one piece, for each half of W's tile, with rows along M.
+class Sums {
+ public:
+  Sums(const Problem& problem, const Mma& mma, const Piece& piece);
+
+  // Adds a step's product. `tiles` come from `Problem::loaders`.
+  void add(const std::vector<SharedTile>& tiles);
+  void add(int half, const Mma::Fragments& fragments) { mma_.accumulate(accumulators_.at(half), fragments); }
+  [[nodiscard]] std::vector<RegisterTile> finish();
+
+ private:
+  [[nodiscard]] RegisterTile upright(RegisterTile tile) const;
+
+  const Problem& problem_;
+  const Mma& mma_;
+  const Piece& piece_;
+  std::vector<Accumulator> accumulators_;
+  std::vector<Var> promoted_;
+  Var step_;
+};
+
+// The halves of a tile, as one.
+RegisterTile side_by_side(const std::vector<RegisterTile>& halves);
+
+// Each takes a `packed_spec`.
+Kernel build_gemm(const Target& target, const GemmSpec& spec, const GemmConfig& config);
+void multiply_mx(const Problem& problem);
+
+// The kernels before and after it. Each is launched with a block for each `tile` of what it writes.
+struct SideKernel {
+  Kernel kernel;
+  Shape tile;
+};
+// Copies a batch of matrices whose columns count K into rows that are aligned, and end in zeros.
+SideKernel build_packing(const Target& target, TensorFormat from);
+// Adds up the parts that the `second_kernel` fix-up leaves, and applies the epilogue.
+SideKernel build_fix_up(const Target& target, const GemmSpec& spec);
+// The format of those parts: batches of M×N, with a tile's parts one after another.
+inline constexpr TensorFormat parts_format = {f32, 3, 2, 16, 4};
+
+}  // namespace wavesmith::kernels

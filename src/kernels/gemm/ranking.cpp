@@ -1,0 +1,201 @@
+// Lists the configurations that are worth a thought for a problem, and orders them by the cost model.
+#include <algorithm>
+
+#include <fmt/core.h>
+
+#include "kernels/gemm/config.hpp"
+
+namespace wavesmith {
+namespace kernels {
+namespace {
+
+constexpr int max_side = 256;
+
+void check_options(const GemmOptions& options) {
+  const auto require_range = [](const char* name, int value, int least, int most) {
+    if (value != 0 && (value < least || value > most))
+      throw Error(fmt::format("`{}` is {} to {}, not {}.", name, least, most, value));
+  };
+  require_range("blocks", options.blocks, 1, 1 << 20);
+  require_range("splits", options.splits, 1, 1 << 20);
+  require_range("tile_m", options.tile_m, 8, max_side);
+  require_range("tile_n", options.tile_n, 8, max_side);
+  require_range("tile_k", options.tile_k, 32, max_side);
+  require_range("stages", options.stages, 2, 32);
+  require_range("band", options.band, 1, 1 << 20);
+  require_range("cluster_m", options.cluster_m, 1, 2);
+  require_range("cluster_n", options.cluster_n, 1, 2);
+  const bool takes_whole_tiles =
+      options.schedule == GemmSchedule::tiles || options.schedule == GemmSchedule::persistent;
+  if (takes_whole_tiles && (options.splits > 0 || options.fix_up != GemmFixUp::automatic))
+    throw Error("`splits` and `fix_up` share tiles among blocks, which only the Stream-K schedule does.");
+  if (options.blocks > 0 && options.schedule == GemmSchedule::tiles)
+    throw Error("the `tiles` schedule has a block for each tile, so it takes no `blocks`.");
+}
+
+// What the user asked for, or else all of `open`.
+template <typename T>
+std::vector<T> choices(T asked, std::vector<T> open) {
+  return asked == T{} ? open : std::vector{asked};
+}
+
+class Search {
+ public:
+  Search(const Target& target, int compute_units, const GemmSpec& spec, const GemmOptions& asked)
+      : target_(target), units_(compute_units), spec_(packed_spec(target, spec)), asked_(asked) {}
+
+  std::vector<GemmCandidate> run() {
+    const std::vector<std::optional<bool>> on_hopper = target_.is_amd()
+                                                           ? std::vector<std::optional<bool>>{std::nullopt}
+                                                           : std::vector<std::optional<bool>>{false, true};
+    GemmOptions options = asked_;
+    for (const std::optional<bool> swapped : choices(asked_.swapped, on_hopper)) {
+      for (const std::optional<bool> ping_pong : choices(asked_.ping_pong, on_hopper)) {
+        options.swapped = swapped;
+        options.ping_pong = ping_pong;
+        try_tiles(options);
+      }
+    }
+    if (found_.empty()) {
+      throw Error(fmt::format(
+          "no GEMM on {} can have \"{}\": {}.\n  Leave options unset, and the cost model picks them.",
+          target_.name, asked_.to_string(), obstacle_.rule));
+    }
+    std::ranges::sort(found_, {},
+                      [](const auto& entry) { return std::pair(entry.first.seconds, entry.second); });
+    std::vector<GemmCandidate> candidates;
+    for (const auto& [candidate, order] : found_) candidates.push_back(candidate);
+    return candidates;
+  }
+
+ private:
+  // Multiples of `step`. Of the sides that cut `extent` into equally many tiles, the larger only waste work;
+  // but some rules want round ones.
+  static std::vector<int> sides(std::int64_t extent, int step) {
+    std::vector<int> list;
+    for (int side = step; side <= max_side; side += step) {
+      const int unit = side % 64 == 0 ? 64 : side % 32 == 0 ? 32 : side % 16 == 0 ? 16 : 8;
+      if (side == unit || unit == 64 || ceil_div(extent, side) < ceil_div(extent, side - unit))
+        list.push_back(side);
+    }
+    return list;
+  }
+
+  void try_tiles(GemmOptions options) {
+    const bool swapped = options.swapped.value_or(false);
+    const int per_line = 128 / byte_size(spec_.a.element);
+    std::vector<int> depths = {per_line, 2 * per_line};
+    if (target_.is_amd()) depths.insert(depths.begin(), per_line / 2);
+    for (const int m : choices(asked_.tile_m, sides(spec_.m, swapped ? 8 : target_.is_amd() ? 16 : 64))) {
+      for (const int n : choices(asked_.tile_n, sides(spec_.n, swapped || target_.is_amd() ? 64 : 8))) {
+        for (const int k : choices(asked_.tile_k, depths)) {
+          // Long steps save waits, which matter only to small tiles.
+          if (asked_.tile_k == 0 && k > per_line && m + n > 192) continue;
+          options.tile_m = m;
+          options.tile_n = n;
+          options.tile_k = k;
+          try_clusters(options);
+        }
+      }
+    }
+  }
+
+  void try_clusters(GemmOptions options) {
+    const auto sizes = [&](std::int64_t extent, int side) {
+      return target_.max_cluster > 1 && extent > side ? std::vector{1, 2} : std::vector{1};
+    };
+    for (const int down : choices(asked_.cluster_m, sizes(spec_.m, options.tile_m))) {
+      for (const int across : choices(asked_.cluster_n, sizes(spec_.n, options.tile_n))) {
+        options.cluster_m = down;
+        options.cluster_n = across;
+        try_schedules(options);
+      }
+    }
+  }
+
+  // Counts of parts that would fill the chip, or nearly, with `tiles` of them.
+  [[nodiscard]] std::vector<int> split_counts(const GemmOptions& options, std::int64_t tiles) const {
+    constexpr int shortest_part = 2;  // In steps.
+    const std::int64_t workers = units_ / (options.cluster_m * options.cluster_n);
+    const std::int64_t most =
+        std::min(workers / std::max<std::int64_t>(tiles, 1), spec_.k / options.tile_k / shortest_part);
+    std::vector<int> counts;
+    for (int count = 2; count <= most; ++count) {
+      if (count <= 4 || count == most || (count & (count - 1)) == 0) counts.push_back(count);
+    }
+    if (counts.empty() && asked_.fix_up > GemmFixUp::last_block) counts.push_back(2);
+    return counts;
+  }
+
+  void try_schedules(GemmOptions options) {
+    const bool must_share = asked_.schedule == GemmSchedule::stream_k || asked_.splits > 0 ||
+                            asked_.fix_up != GemmFixUp::automatic;
+    if (!must_share) {
+      // AMD starts a block cheaply; Hopper gains by loading the next tile during the epilogue.
+      const bool persistent = !target_.is_amd() || asked_.blocks > 0 || spec_.grouped;
+      if (asked_.schedule == GemmSchedule::automatic)
+        options.schedule = persistent ? GemmSchedule::persistent : GemmSchedule::tiles;
+      consider(options);
+      if (asked_.schedule != GemmSchedule::automatic || asked_.blocks > 0 || spec_.grouped) return;
+    }
+    options.schedule = GemmSchedule::stream_k;
+    const std::int64_t many = 1 << 20;
+    const std::int64_t tiles = std::min(ceil_div(spec_.m, options.tile_m * options.cluster_m) *
+                                            ceil_div(spec_.n, options.tile_n * options.cluster_n),
+                                        many) *
+                               std::min(spec_.batches, many);
+    for (const GemmFixUp fix_up :
+         choices(asked_.fix_up, {GemmFixUp::last_block, GemmFixUp::cluster, GemmFixUp::second_kernel})) {
+      options.fix_up = fix_up;
+      const bool cuts_last_round = fix_up == GemmFixUp::last_block;
+      const std::int64_t last_round =
+          (tiles - 1) % std::max(units_ / (options.cluster_m * options.cluster_n), 1) + 1;
+      std::vector<int> counts = split_counts(options, cuts_last_round ? last_round : tiles);
+      if (must_share && asked_.fix_up <= GemmFixUp::last_block) counts = {0};
+      for (const int splits : choices(asked_.splits, counts)) {
+        options.splits = splits;
+        consider(options);
+      }
+    }
+  }
+
+  void consider(const GemmOptions& options) {
+    const std::variant<GemmConfig, Obstacle> result = configure(target_, spec_, options);
+    if (const auto* obstacle = std::get_if<Obstacle>(&result)) {
+      if (obstacle->rank > obstacle_.rank) obstacle_ = *obstacle;
+      return;
+    }
+    const auto& config = std::get<GemmConfig>(result);
+    found_.emplace_back(GemmCandidate{config.options, estimate_seconds(target_, units_, spec_, config)},
+                        found_.size());
+  }
+
+  const Target& target_;
+  int units_;
+  GemmSpec spec_;
+  const GemmOptions& asked_;
+  std::vector<std::pair<GemmCandidate, std::size_t>> found_;  // With the order of finding, which breaks ties.
+  Obstacle obstacle_;
+};
+
+}  // namespace
+
+GemmConfig choose_config(const Target& target, int compute_units, const GemmSpec& spec,
+                         const GemmOptions& options) {
+  const GemmOptions best = rank_gemm(target, spec, options, compute_units).candidates.front().options;
+  return std::get<GemmConfig>(configure(target, packed_spec(target, spec), best));
+}
+
+}  // namespace kernels
+
+GemmRanking rank_gemm(const Target& target, const GemmSpec& spec, const GemmOptions& options,
+                      int compute_units) {
+  kernels::check_spec(target, spec);
+  kernels::check_options(options);
+  if (compute_units < 0) throw Error(fmt::format("a chip cannot have {} compute units.", compute_units));
+  return {
+      kernels::Search(target, compute_units > 0 ? compute_units : target.compute_units, spec, options).run(),
+      !target.is_amd()};
+}
+
+}  // namespace wavesmith
