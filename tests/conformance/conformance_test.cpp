@@ -61,6 +61,26 @@ INSTANTIATE_TEST_SUITE_P(, Conformance, testing::ValuesIn(all_cases()), [](const
   return fmt::format("{}_{}", info.param.recipe.name, info.param.target->name);
 });
 
+class EmulatorConformance : public testing::TestWithParam<Case> {};
+
+TEST_P(EmulatorConformance, AgreesWithTheSimulator) {
+  const Probe probe(GetParam().recipe, *GetParam().target);
+  const std::string emulator = fmt::format("emu:{}", GetParam().target->name);
+  const std::string wrong = probe.differences(probe.run(emulator, {.check = true, .seed = 3}),
+                                              probe.run(GetParam().simulator()), 0);
+  EXPECT_TRUE(wrong.empty()) << "the emulator's result comes first:\n" << wrong;
+}
+
+std::vector<Case> amd_cases() {
+  std::vector<Case> cases = all_cases();
+  std::erase_if(cases, [](const Case& entry) { return !entry.target->is_amd(); });
+  return cases;
+}
+
+INSTANTIATE_TEST_SUITE_P(, EmulatorConformance, testing::ValuesIn(amd_cases()), [](const auto& info) {
+  return fmt::format("{}_{}", info.param.recipe.name, info.param.target->name);
+});
+
 class GpuConformance : public testing::TestWithParam<Case> {};
 
 TEST_P(GpuConformance, AgreesWithTheSimulator) {

@@ -1,6 +1,6 @@
 // An MFMA that reads what another wrote needs wait states after it. LLVM 22 inserts none where the two are of
 // different kinds and share their sums, or where either is inline assembly. This adds them to the final
-// assembly, across branches too.
+// assembly, across branches too; and likewise the wait that must follow a write-back of L2.
 #include <map>
 #include <tuple>
 
@@ -132,7 +132,14 @@ std::string insert_missing_wait_states(const std::string& assembly, const Target
   }
 
   std::string result;
+  bool writes_back = false;
   for (const Line& line : lines) {
+    if (line.is_instruction()) {
+      // LLVM 22 drops this wait when nothing else is in flight, and a flag could then overtake the data that
+      // it releases (llvm-project pull request 178316).
+      if (writes_back && !line.text.contains("vmcnt(0)")) result += "\ts_waitcnt vmcnt(0)\n";
+      writes_back = line.mnemonic == "buffer_wbl2";
+    }
     result += nops(line.added_wait_states);
     result.append(line.text).push_back('\n');
   }
