@@ -83,6 +83,8 @@ class Description {
     bytes_ += static_cast<char>(rest);
   }
 
+  void add_one(char letter) { bytes_ += letter; }
+
   template <std::ranges::sized_range Range>
   void add_one(const Range& items) {
     add_one(std::ranges::size(items));

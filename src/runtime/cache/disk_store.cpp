@@ -52,7 +52,7 @@ void DiskStore::write(const std::string& key, const std::string& content) {
   fs::create_directories(folder_, error);
   if (error) return;
   // Listing a full folder takes milliseconds, so it is done once for every sixteenth of the limit.
-  if ((allowance_ -= size) < 0) {
+  if (allowance_.fetch_sub(size) < size) {
     const std::int64_t allowance = std::min(limit_bytes_ / 16, limit_bytes_ - size);
     allowance_ = allowance;
     trim(limit_bytes_ - size - allowance);

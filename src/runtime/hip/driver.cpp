@@ -1,0 +1,51 @@
+#include "runtime/hip/driver.hpp"
+
+#include <dlfcn.h>
+
+#include "support/fail.hpp"
+
+namespace wavesmith::hip {
+namespace {
+
+void* open_library() {
+  constexpr std::array names = {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so",
+                                "/opt/rocm/lib/libamdhip64.so.7", "/opt/rocm/lib/libamdhip64.so.6"};
+  std::string reason;
+  // First one that the process has already, such as PyTorch's: a second would not know its memory or streams.
+  for (const int only_if_loaded : {RTLD_NOLOAD, 0}) {
+    for (const char* name : names) {
+      if (void* library = dlopen(name, RTLD_NOW | RTLD_LOCAL | only_if_loaded)) return library;
+      // A complaint that does not start with the name is about a library that is there, and says more.
+      const char* complaint = dlerror();
+      if (only_if_loaded == 0 && (reason.empty() || !std::string_view(complaint).starts_with(name)))
+        reason = complaint;
+    }
+  }
+  fail("there is no HIP runtime of ROCm 6 or 7: {}", reason);
+}
+
+}  // namespace
+
+void* find_symbol(const char* name) {
+  static void* const library = open_library();
+  void* symbol = dlsym(library, name);
+  if (symbol == nullptr) fail("the HIP runtime lacks {}. Wavesmith needs that of ROCm 6 or 7.", name);
+  return symbol;
+}
+
+void fail_with(Result result, std::string_view call) {
+  const char* name = reinterpret_cast<const char* (*)(Result)>(find_symbol("hipGetErrorName"))(result);
+  const bool is_fault = gpu::is_fault(result);
+  driver().take_last_error.unchecked();  // Or the host program would find it, and take it for its own.
+  throw Error(
+      fmt::format("{} gave {} ({}).{}", call, name, result,
+                  is_fault ? "\n  A kernel has faulted. Run it on the emulator to find the line." : ""),
+      is_fault ? Error::Kind::fault : Error::Kind::invalid);
+}
+
+const Driver& driver() {
+  static const Driver instance;
+  return instance;
+}
+
+}  // namespace wavesmith::hip
