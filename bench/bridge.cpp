@@ -5,6 +5,7 @@
 #include <list>
 
 #include "wavesmith/kernels/norm.hpp"
+#include "wavesmith/kernels/paged_decode.hpp"
 
 namespace ws = wavesmith;
 
@@ -13,8 +14,8 @@ struct Array {
   void* data;
   const char* element;
   std::int64_t rank;
-  std::array<std::int64_t, 3> extents;
-  std::array<std::int64_t, 3> strides;
+  std::array<std::int64_t, 4> extents;
+  std::array<std::int64_t, 4> strides;
 };
 
 // Queues a compiled kernel on arrays like those that it was planned for.
@@ -70,6 +71,33 @@ const char* plan_norm(Session* session, const Array* arrays, int kind, int threa
   return guarded([&] {
     const ws::NormPlan plan(session->device, ws::NormSpec::of(static_cast<ws::Norm>(kind), arguments(arrays)),
                             {threads_per_row});
+    *made = &session->plans.emplace_back(
+        [=](const Array* given, const ws::Stream& stream) { plan.run(arguments(given), stream); });
+  });
+}
+
+// The arrays are Q, K, V and O.
+const char* plan_attention(Session* session, const Array* arrays, int causal, Plan** made) {
+  const auto arguments = [session](const Array* given) {
+    const auto tensor = [&](int i) { return session->tensor(given[i]).value(); };
+    return ws::AttentionArguments{tensor(0), tensor(1), tensor(2), tensor(3)};
+  };
+  return guarded([&] {
+    const ws::AttentionPlan plan(session->device, ws::AttentionSpec::of(arguments(arrays)),
+                                 {.causal = causal != 0 ? ws::Causal::last_key : ws::Causal::none});
+    *made = &session->plans.emplace_back(
+        [=](const Array* given, const ws::Stream& stream) { plan.run(arguments(given), stream); });
+  });
+}
+
+// The arrays are Q, K, V, O, the page table and the lengths.
+const char* plan_decode(Session* session, const Array* arrays, Plan** made) {
+  const auto arguments = [session](const Array* given) {
+    const auto tensor = [&](int i) { return session->tensor(given[i]).value(); };
+    return ws::DecodeArguments{tensor(0), tensor(1), tensor(2), tensor(3), tensor(4), tensor(5).buffer};
+  };
+  return guarded([&] {
+    const ws::DecodePlan plan(session->device, ws::DecodeSpec::of(arguments(arrays)));
     *made = &session->plans.emplace_back(
         [=](const Array* given, const ws::Stream& stream) { plan.run(arguments(given), stream); });
   });

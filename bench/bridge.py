@@ -18,14 +18,15 @@ class Array(ctypes.Structure):
         ("data", ctypes.c_void_p),
         ("element", ctypes.c_char_p),
         ("rank", ctypes.c_int64),
-        ("extents", ctypes.c_int64 * 3),
-        ("strides", ctypes.c_int64 * 3),
+        ("extents", ctypes.c_int64 * 4),
+        ("strides", ctypes.c_int64 * 4),
     )
 
 
 def arrays_of(tensors: Tensors) -> "ctypes.Array[Array]":
     def array_of(x: torch.Tensor) -> Array:
-        return Array(x.data_ptr(), ELEMENTS[x.dtype].encode(), x.dim(), tuple(x.shape), x.stride())
+        element = "e4m3" if x.dtype == torch.float8_e4m3fn else ELEMENTS[x.dtype]
+        return Array(x.data_ptr(), element.encode(), x.dim(), tuple(x.shape), x.stride())
 
     return (Array * len(tensors))(*(Array() if x is None else array_of(x) for x in tensors))
 
@@ -51,6 +52,14 @@ class Bridge:
     def norm(self, kind: str, tensors: Tensors, threads_per_row: int = 0) -> Plan:
         """The tensors are x, y, the weight, the bias, the residual and the sum."""
         return self._plan("plan_norm", tensors, NORMS.index(kind), threads_per_row)
+
+    def attention(self, tensors: Tensors, causal: bool) -> Plan:
+        """The tensors are Q, K, V and O."""
+        return self._plan("plan_attention", tensors, causal)
+
+    def decode(self, tensors: Tensors) -> Plan:
+        """The tensors are Q, K, V, O, the page table and the lengths."""
+        return self._plan("plan_decode", tensors)
 
     def _plan(self, function: str, tensors: Tensors, *options: int) -> Plan:
         plan = ctypes.c_void_p()
