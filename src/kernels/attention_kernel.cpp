@@ -12,7 +12,7 @@ struct Item {
   Value query_start, queries, key_start, keys;
 
   // A packed batch has up to one spare tile for each sequence.
-  [[nodiscard]] Value is_empty() const { return first_query < 0 || first_query >= queries; }
+  [[nodiscard]] Value is_empty() const { return first_query >= queries; }
 };
 
 TensorFormat format_of(const Target& target, const AttentionSpec& spec) {
@@ -98,13 +98,14 @@ struct Problem {
                    low = select(is_before, middle, low);
                    high = select(is_before, high, middle);
                  });
+    const int past_every_tile = max_attention_length / tile.m + 1;
     const Value query_start = start(query_starts, low, query_rows);
     const Value key_start = start(key_starts, low, key_rows);
     return {low,
             place.row,
-            min(place.column - first_tile(low), max_attention_length / tile.m + 1) * tile.m,
+            cast(min(cast(place.column - first_tile(low), u32), past_every_tile), i32) * tile.m,
             query_start,
-            start(query_starts, low + 1, query_rows) - query_start,
+            max(start(query_starts, low + 1, query_rows) - query_start, 0),
             key_start,
             max(start(key_starts, low + 1, key_rows) - key_start, 0)};
   }
@@ -124,7 +125,9 @@ struct Problem {
   [[nodiscard]] Value batch(const Item& item) const {
     return spec.packed ? b.constant(i32, 0) : item.sequence;
   }
-  [[nodiscard]] Value rows(const Item& item) const { return min(item.queries - item.first_query, tile.m); }
+  [[nodiscard]] Value rows(const Item& item) const {
+    return min(max(item.queries - item.first_query, 0), tile.m);
+  }
 
   [[nodiscard]] TileScores scores(const Item& item) const {
     const Value offset =
@@ -169,7 +172,7 @@ struct Problem {
   Value heads, query_rows, items;
 };
 
-// A block takes one item, and every wave both loads and multiplies. The queries stay in registers.
+// A block takes one item, and every wave both loads and multiplies.
 void pipelined_attention(const Builder& b, const Problem& problem) {
   const Scalar element = problem.spec.element;
   constexpr int items_per_chiplet = 32;
@@ -180,25 +183,24 @@ void pipelined_attention(const Builder& b, const Problem& problem) {
                           {problem.tile.k, problem.tile.n});
   const Pipeline pipeline(b, {keys, values}, problem.config.options.stages);
   const Products products(b, element, element, problem.tile, {}, problem.config.wave_queries);
+  const HeldQueries queries(b, products, problem.query_view(problem.q, item));
 
   b.when(!item.is_empty(), [&] {
     const TileScores scores = problem.scores(item);
     scores.expect_rising_ranges(products.score_rows);
-    const RegisterTile queries =
-        load_tile(b, problem.query_view(problem.q, item), {0, 0}, products.qk.operand());
     RunningSoftmax softmax(b, products.score_rows);
     Var output = b.var(b.constant(vector_of(f32, products.pv.layout().slots()), 0));
     Var block = b.var(scores.first_block());
-    pipeline.run(
-        {scores.first_block(), scores.end_block()}, {keys.column(0), values.row(0)}, [&](const auto& tiles) {
-          Accumulator dots = products.qk.multiply(queries, tiles[0]);
-          const auto [weights, correction] = softmax.add(
-              scores.apply(products.score_rows, products.qk.finish(dots), block), problem.scoring.unit());
-          Accumulator sums = products.pv.starting_from(products.scaled_output(output, correction));
-          products.pv.accumulate(sums, cast(weights, element), tiles[1]);
-          output = products.pv.finish(sums).values;
-          block += 1;
-        });
+    pipeline.run({scores.first_block(), scores.end_block()}, {keys.column(0), values.row(0)},
+                 [&](const auto& tiles) {
+                   const RegisterTile dots = queries.times(tiles[0]);
+                   const auto [weights, correction] =
+                       softmax.add(scores.apply(products.score_rows, dots, block), problem.scoring.unit());
+                   Accumulator sums = products.pv.starting_from(products.scaled_output(output, correction));
+                   products.pv.accumulate(sums, cast(weights, element), tiles[1]);
+                   output = products.pv.finish(sums).values;
+                   block += 1;
+                 });
     problem.store(item, products, output, softmax.totals());
   });
 }
@@ -298,35 +300,20 @@ class SpecializedAttention {
     });
   }
 
-  // Each step multiplies a block's scores, and the values of the block before it. The softmax of the one then
-  // runs while the tensor cores work on the other, and on the other warpgroups' turns. The steps run on from
-  // one item into the next, so the tensor cores have work while an output is stored too.
+  // Each step multiplies a block's scores, and the values of the block before it, and then does the block's
+  // softmax while the other warpgroups have the tensor cores. The steps run on from one item into the next,
+  // so those have work while an output is stored too.
   void consume() {
     const Problem& problem = problem_;
     const Scalar element = problem.spec.element;
     const Products products(b_, element, element, problem.tile, consumers, std::nullopt);
-    const hopper::Turns turns(b_, consumers);
+    std::optional<hopper::Turns> turns;
+    if (problem.config.takes_turns) turns.emplace(b_, consumers);
     RunningSoftmax softmax(b_, products.score_rows);
     const Value zeros = b_.constant(vector_of(f32, products.pv.layout().slots()), 0);
     Var output = b_.var(zeros);
     Var weights = b_.var(b_.constant(vector_of(element, products.qk.layout().slots()), 0));
-    Var held = b_.var(products.qk.operand().values);
-    const bool in_registers = problem.config.queries_in_registers;
 
-    const auto open_queries = [&] {
-      if (!in_registers) return;
-      held = products.qk.operand(queries_.front()).values;
-      queries_.pop();
-    };
-    const auto start_scores = [&](const std::optional<SharedTile>& queries, const SharedTile& keys) {
-      return queries ? products.qk.multiply(*queries, keys)
-                     : products.qk.multiply(products.qk.operand().with(held), keys);
-    };
-    const auto front_queries = [&] { return in_registers ? std::nullopt : std::optional(queries_.front()); };
-    const auto weigh = [&](const RegisterTile& dots, const TileScores& scores, const Value& block) {
-      keys_.pop();
-      return softmax.add(scores.apply(products.score_rows, dots, block), problem.scoring.unit());
-    };
     const auto start_values = [&] {
       Accumulator sums = products.pv.starting_from(products.output(output));
       products.pv.accumulate(sums, products.scores(weights), values_.front().transposed());
@@ -336,57 +323,58 @@ class SpecializedAttention {
       output = products.pv.finish(sums).values;
       values_.pop();
     };
-    const auto step = [&](const std::optional<SharedTile>& queries, const TileScores& scores,
-                          const Value& block) {
+    // Gives the correction for the output so far.
+    const auto step = [&](const SharedTile& queries, const TileScores& scores, const Value& block) {
       const SharedTile keys = keys_.front();
-      turns.take();
-      Accumulator dots = start_scores(queries, keys);
+      if (turns) turns->take();
+      Accumulator started = products.qk.multiply(queries, keys);
       Accumulator sums = start_values();
-      turns.pass();
-      const RunningSoftmax::Block next = weigh(products.qk.finish(dots, 1), scores, block);
-      const Value next_weights = pinned(b_, next.weights.values);
+      if (turns) turns->pass();
+      const RegisterTile dots = products.qk.finish(started, 1);
+      keys_.pop();
+      const RegisterTile ruled = scores.apply(products.score_rows, dots, block);
       finish_values(std::move(sums));
-      weights = cast(next_weights, element);
+      const RunningSoftmax::Block next = softmax.add(ruled, problem.scoring.unit());
+      weights = cast(next.weights.values, element);
       return next.correction;
     };
 
     Var note = b_.var(queries_.note());
     b_.when(has_work(note), [&] {
       const TileScores scores = problem.scores(problem.item_of(note));
-      open_queries();
-      const std::optional<SharedTile> queries = front_queries();
-      Accumulator dots = start_scores(queries, keys_.front());
-      weights = cast(weigh(products.qk.finish(dots), scores, last_block(scores)).weights.values, element);
+      const SharedTile queries = queries_.front();
+      Accumulator started = products.qk.multiply(queries, keys_.front());
+      const RegisterTile dots = products.qk.finish(started);
+      keys_.pop();
+      const RegisterTile ruled = scores.apply(products.score_rows, dots, last_block(scores));
+      weights = cast(softmax.add(ruled, problem.scoring.unit()).weights.values, element);
     });
-    b_.while_loop([&] { return has_work(note); },
-                  [&] {
-                    const Item item = problem.item_of(note);
-                    const TileScores scores = problem.scores(item);
-                    scores.expect_rising_ranges(products.score_rows);
-                    if (problem.spec.packed) clear_foreign_values(item, scores);
-                    output = pinned(b_, zeros);
-                    const std::optional<SharedTile> queries = front_queries();
-                    const Value last = last_block(scores);
-                    b_.for_range(0, last - scores.first_block(), [&](const Value& i) {
-                      const Value correction = step(queries, scores, last - 1 - i);
-                      output = products.scaled_output(output, correction).values;
-                    });
-                    if (!in_registers) queries_.pop();
+    const auto finish_item = [&] {
+      const Item item = problem.item_of(note);
+      const TileScores scores = problem.scores(item);
+      scores.expect_rising_ranges(products.score_rows);
+      if (problem.spec.packed) clear_foreign_values(item, scores);
+      output = pinned(b_, zeros);
+      const SharedTile queries = queries_.front();
+      const Value last = last_block(scores);
+      b_.for_range(0, last - scores.first_block(), [&](const Value& i) {
+        const Value correction = step(queries, scores, last - 1 - i);
+        output = products.scaled_output(output, correction).values;
+      });
+      queries_.pop();
 
-                    const RunningSoftmax::Totals totals = softmax.totals();
-                    softmax.restart();
-                    note = queries_.note();
-                    b_.when(
-                        has_work(note),
-                        [&] {
-                          const TileScores next = problem.scores(problem.item_of(note));
-                          open_queries();
-                          step(front_queries(), next, last_block(next));
-                        },
-                        [&] { finish_values(start_values()); });
-                    problem.store(item, products, output, totals);
-                  });
-    turns.finish();
+      const RunningSoftmax::Totals totals = softmax.totals();
+      softmax.restart();
+      note = queries_.note();
+      const auto start_next_item = [&] {
+        const TileScores next = problem.scores(problem.item_of(note));
+        step(queries_.front(), next, last_block(next));
+      };
+      b_.when(has_work(note), start_next_item, [&] { finish_values(start_values()); });
+      problem.store(item, products, output, totals);
+    };
+    b_.while_loop([&] { return has_work(note); }, finish_item);
+    if (turns) turns->finish();
   }
 
   Builder b_;

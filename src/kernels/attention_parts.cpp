@@ -75,6 +75,25 @@ Products::Products(const Builder& b, Scalar keys, Scalar values, MmaShape shape,
       score_rows(b, qk.layout(), team),
       output_rows(b, pv.layout(), team) {}
 
+HeldQueries::HeldQueries(const Builder& b, const Products& products, const MatrixView& view)
+    : qk_(products.qk), tile_(qk_.operand()) {
+  const RegisterTile model = qk_.operand();
+  if (b.target().is_amd() || model.layout.shape().columns <= 128) {
+    tile_ = load_tile(b, view, {0, 0}, model);
+    return;
+  }
+  const TileLoader loader(b, view, model.layout.shape(), {.method = CopyMethod::registers});
+  const SharedTile shared(b, "queries", loader.format());
+  loader.commit(loader.fetch({0, 0}), shared);
+  b.barrier();
+  tile_ = shared;
+}
+
+RegisterTile HeldQueries::times(const SharedTile& keys) const {
+  Accumulator sums = std::visit([&](const auto& queries) { return qk_.multiply(queries, keys); }, tile_);
+  return qk_.finish(sums);
+}
+
 // A positive scale keeps the order of the scores, so unless a rule looks at them it can wait for the softmax,
 // where it costs nothing.
 bool Scoring::scales_first() const {

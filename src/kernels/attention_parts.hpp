@@ -1,6 +1,8 @@
 // What the attention kernels have in common: the two products, the rules for scores, and the running softmax.
 #pragma once
 
+#include <variant>
+
 #include "wavesmith/kernels/attention.hpp"
 #include "wavesmith/tile/mma.hpp"
 #include "wavesmith/tile/pipeline.hpp"
@@ -30,6 +32,19 @@ struct Products {
   Team team;
   Mma qk, pv;
   TileRows score_rows, output_rows;
+};
+
+// A tile of queries, for a block whose waves all load and multiply. They stay in registers, unless the output
+// leaves too few of those. Make it outside any loop or branch.
+class HeldQueries {
+ public:
+  HeldQueries(const Builder& b, const Products& products, const MatrixView& view);
+
+  [[nodiscard]] RegisterTile times(const SharedTile& keys) const;
+
+ private:
+  const Mma& qk_;
+  std::variant<RegisterTile, SharedTile> tile_;
 };
 
 // What a kernel does to every score before the softmax.

@@ -73,13 +73,15 @@ void configure_specialized(AttentionConfig& config, const Target& target, const 
   const bool suits_three =
       size == 64 && !changes && ceil_div(spec.queries, 192) * 192 <= spec.queries * 9 / 8;
   choose(options.tile_queries, spec.queries <= 64 ? 64 : suits_three ? 192 : 128);
-  choose(options.tile_keys, size <= 128 ? 128 : size == 192 ? 96 : changes ? 64 : 80);
+  choose(options.tile_keys,
+         (changes ? std::array{128, 128, 64, 48} : std::array{128, 128, 96, 80}).at(size / 64 - 1));
   choose(options.stages, 2);
   if (options.tile_queries % 64 != 0 || options.tile_queries > 192) {
     throw Error(
         fmt::format("a tile on {} has 64, 128 or 192 queries, not {}.", target.name, options.tile_queries));
   }
   config.threads = 128 + 2 * options.tile_queries;
+  config.takes_turns = options.tile_queries == 128;
   const int rows_that_fit = (target.shared_bytes - 4096) / (2 * size);
   config.query_stages =
       2 * options.tile_queries + 2 * options.stages * options.tile_keys <= rows_that_fit ? 2 : 1;
@@ -93,11 +95,14 @@ void configure_specialized(AttentionConfig& config, const Target& target, const 
 void configure_pipelined(AttentionConfig& config, const Target& target, const AttentionSpec& spec) {
   AttentionOptions& options = config.options;
   const int size = padded_head_size(spec.head_size);
-  const int wave_queries = target.is_amd() ? 32 : 16;
+  const int wave_queries = target.is_amd() && (size <= 128 || spec.alignment >= 16) ? 32 : 16;
   // Narrow loads take many registers for their addresses. Four AMD waves have twice the registers of eight.
   const bool is_light = target.is_amd() && size <= 128 && spec.alignment >= 16;
-  choose(options.tile_queries, wave_queries * (is_light && spec.queries > 128 ? 8 : 4));
-  choose(options.tile_keys, is_light ? 64 : target.is_amd() ? 32 : 16);
+  choose(options.tile_queries,
+         wave_queries * ((is_light || !target.is_amd()) && spec.queries > 4L * wave_queries ? 8 : 4));
+  choose(options.tile_keys, is_light && (size == 64 || target.chip == Chip::gfx950) ? 64
+                            : target.is_amd()                                       ? 32
+                                                                                    : 16);
   choose(options.stages, target.chip == Chip::gfx942 ? 2 : 3);
   if (options.tile_queries % wave_queries != 0) {
     throw Error(fmt::format("a tile on {} has a multiple of {} queries, not {}.", target.name, wave_queries,

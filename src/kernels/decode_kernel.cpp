@@ -120,7 +120,7 @@ Kernel build_decode(const Target& target, const DecodeSpec& spec, const DecodeCo
   const MatrixView query_rows = MatrixView::strided(
       q.data + (cast(sequence, i64) * q.strides[0] + cast(first_head, i64) * q.strides[1]), heads,
       spec.head_size, q.strides[1], {.run = 8, .alignment = spec.query_alignment});
-  const RegisterTile queries = load_tile(b, query_rows, {0, 0}, products.qk.operand());
+  const HeldQueries queries(b, products, query_rows);
   RunningSoftmax softmax(b, products.score_rows);
   Var output = b.var(b.constant(vector_of(f32, products.pv.layout().slots()), 0));
 
@@ -139,9 +139,9 @@ Kernel build_decode(const Target& target, const DecodeSpec& spec, const DecodeCo
         convert_tile(b, tiles[1], *wide_values);
         b.barrier_keeping_copies();
       }
-      Accumulator dots = products.qk.multiply(queries, wide_keys.value_or(tiles[0]));
+      const RegisterTile dots = queries.times(wide_keys.value_or(tiles[0]));
       const auto [weights, correction] =
-          softmax.add(scores.apply(products.score_rows, products.qk.finish(dots), block), scoring.unit());
+          softmax.add(scores.apply(products.score_rows, dots, block), scoring.unit());
       Accumulator sums = products.pv.starting_from(products.scaled_output(output, correction));
       products.pv.accumulate(sums, cast(weights, value_element), wide_values.value_or(tiles[1]));
       output = products.pv.finish(sums).values;

@@ -97,7 +97,7 @@ DecodeConfig choose_config(const Target& target, const DecodeSpec& spec, const D
                       spec.page_size >= 8 ? 256 : 1024};
   if (config.tile_heads == 48) config.tile_heads = 64;
   if (options.tile_keys == 0) config.options.tile_keys = spec.head_size <= 64 ? 32 : 16;
-  if (options.stages == 0) config.options.stages = target.chip == Chip::gfx942 ? 2 : 3;
+  if (options.stages == 0) config.options.stages = target.chip == Chip::gfx950 ? 3 : 2;
   return config;
 }
 
