@@ -80,6 +80,8 @@ HeldQueries::HeldQueries(const Builder& b, const Products& products, const Matri
   const RegisterTile model = qk_.operand();
   if (b.target().is_amd() || model.layout.shape().columns <= 128) {
     tile_ = load_tile(b, view, {0, 0}, model);
+    // Or LLVM waits for them at their first use, in the loop, and so for the keys in flight too.
+    if (b.target().is_amd()) amd::wait_lds_copies(b, 0);
     return;
   }
   const TileLoader loader(b, view, model.layout.shape(), {.method = CopyMethod::registers});

@@ -96,6 +96,10 @@ DecodeConfig choose_config(const Target& target, const DecodeSpec& spec, const D
   DecodeConfig config{options, 16 * static_cast<int>(std::min<std::int64_t>(ceil_div(spec.group, 16), 4)),
                       spec.page_size >= 8 ? 256 : 1024};
   if (config.tile_heads == 48) config.tile_heads = 64;
+  // A wide output leaves a Hopper warp too few registers for the addresses of all its copies, so others share
+  // them.
+  if (!target.is_amd() && spec.head_size > 128)
+    config.tile_heads = std::max(config.tile_heads, spec.cache_alignment == 16 ? 32 : 64);
   if (options.tile_keys == 0) config.options.tile_keys = spec.head_size <= 64 ? 32 : 16;
   if (options.stages == 0) config.options.stages = target.chip == Chip::gfx950 ? 3 : 2;
   return config;

@@ -1,0 +1,117 @@
+// What the attention kernels compile to. No AMD GPU is at hand to time them, so these hold the shape of their
+// loops.
+#include <algorithm>
+
+#include "common/devices.hpp"
+#include "tile/amd_assembly.hpp"
+
+namespace wavesmith::test {
+namespace {
+
+// The first innermost loop with MFMAs, in the order in which a pass runs it from its barrier on.
+std::vector<AssemblyLine> main_loop(const Kernel& kernel) {
+  const std::vector<AssemblyLine> all = assembly_lines(compile(kernel).assembly);
+  const auto is = [](std::string_view prefix) {
+    return [=](const AssemblyLine& line) { return line.is(prefix); };
+  };
+  std::vector<AssemblyLine> loop;
+  auto start = all.end();
+  for (auto jump = all.begin(); jump != all.end(); ++jump) {
+    if (!jump->is("s_cbranch") && !jump->is("s_branch")) continue;
+    const auto label =
+        std::ranges::find(all.begin(), jump, jump->operands.at(0) + ":", &AssemblyLine::mnemonic);
+    if (std::none_of(label, jump, is("v_mfma")) || std::none_of(label, jump, is("s_barrier"))) continue;
+    if (start != all.end() && label != start) break;
+    start = label;
+    loop.assign(label, jump);
+  }
+  std::ranges::rotate(loop, std::ranges::find_if(loop, is("s_barrier")));
+  return loop;
+}
+
+std::ptrdiff_t count(const std::vector<AssemblyLine>& lines, std::string_view prefix,
+                     std::string_view part = "") {
+  return std::ranges::count_if(lines,
+                               [&](const AssemblyLine& line) { return line.is(prefix) && line.has(part); });
+}
+
+TEST(AttentionAssembly, Gfx950KeepsCopiesInFlightAndReadsValuesTransposed) {
+  const auto loop = main_loop(attention_kernel(Target::named("gfx950"), {}, {.causal = Causal::last_key}));
+  const std::ptrdiff_t copies = count(loop, "buffer_load_dwordx4", " lds");
+  ASSERT_GT(copies, 0);
+  EXPECT_EQ(count(loop, "buffer_") + count(loop, "global_"), copies);
+  // The one wait for memory leaves the next block's copies in flight.
+  EXPECT_EQ(count(loop, "s_waitcnt", "vmcnt"), 1);
+  EXPECT_EQ(count(loop, "s_waitcnt", "vmcnt(" + std::to_string(copies) + ")"), 1);
+  EXPECT_EQ(count(loop, "ds_write"), 0);
+  EXPECT_GT(count(loop, "ds_read_b64_tr_b16"), 0);
+  EXPECT_EQ(count(loop, "ds_read"), count(loop, "ds_read_b128") + count(loop, "ds_read_b64_tr_b16"));
+}
+
+TEST(AttentionAssembly, Gfx942KeepsTheNextKeysInFlightAcrossTheMfmas) {
+  const auto loop = main_loop(attention_kernel(Target::named("gfx942"), {}, {.causal = Causal::last_key}));
+  const std::ptrdiff_t loads = count(loop, "buffer_load_dwordx4");
+  ASSERT_GT(loads, 0);
+  ASSERT_GT(count(loop, "v_mfma"), 0);
+  EXPECT_EQ(count(loop, "buffer_") + count(loop, "global_"), loads);
+  std::ptrdiff_t in_flight = 0;
+  for (const AssemblyLine& line : loop) {
+    if (line.is("buffer_load")) ++in_flight;
+    if (line.has("vmcnt")) in_flight = 0;
+    if (line.is("v_mfma")) {
+      ASSERT_EQ(in_flight, loads);
+    }
+  }
+}
+
+class AttentionResources : public OnDevice {
+ protected:
+  // On Hopper, `compile` also refuses a kernel whose wgmma ptxas has serialised.
+  static void expect_no_spills(const Kernel& kernel, const std::string& which) {
+    const CompiledKernel compiled = compile(kernel);
+    if (!compiled.resources) GTEST_SKIP() << "there is no ptxas";
+    EXPECT_EQ(compiled.resources->spilled_bytes, 0) << which;
+    EXPECT_THAT(compiled.warnings, testing::IsEmpty()) << which;
+  }
+
+  static std::vector<ScoreRule> all_rules() { return {sliding_window(1000), soft_cap(30), alibi(32)}; }
+};
+WAVESMITH_TEST_ON(AttentionResources, "sim:gfx942", "sim:gfx950", "sim:sm_90a");
+
+TEST_P(AttentionResources, ForwardNeverSpills) {
+  for (const int size : {64, 128, 184, 256}) {
+    const auto expect = [&](AttentionSpec spec, const AttentionOptions& options, const std::string& which) {
+      spec.head_size = size;
+      expect_no_spills(attention_kernel(target(), spec, options),
+                       which + ", head size " + std::to_string(size));
+    };
+    if (size != 184) expect({}, {.causal = Causal::last_key}, "causal");
+    if (!is_long_run()) continue;
+    expect({.element = f16}, {}, "f16");
+    expect({.queries = 50}, {}, "few queries");
+    expect({.packed = true, .near_rows = false}, {.rules = {sliding_window(1000)}}, "packed, with a window");
+    expect({.packed = true}, {.causal = Causal::last_key, .rules = all_rules()}, "packed, with every rule");
+    expect({.positive_scale = false}, {}, "any scale");
+    for (const int alignment : {2, 8})
+      expect({.alignment = alignment}, {}, "aligned to " + std::to_string(alignment));
+  }
+}
+
+TEST_P(AttentionResources, DecodeNeverSpills) {
+  for (const int size : is_long_run() ? std::vector{64, 128, 184, 256} : std::vector{128}) {
+    const auto expect = [&](DecodeSpec spec, const DecodeOptions& options, const std::string& which) {
+      spec.head_size = size;
+      for (const Kernel& kernel : DecodePlan(device(), spec, options).kernels())
+        expect_no_spills(kernel, which + ", head size " + std::to_string(size));
+    };
+    expect({}, {}, "16 bits");
+    if (!is_long_run()) continue;
+    expect({.cache_element = target().native_e4m3}, {}, "fp8");
+    expect({.element = f16, .cache_element = f16, .page_size = 48, .group = 64}, {.rules = all_rules()},
+           "large groups, with rules");
+    expect({.page_size = 1, .query_alignment = 2, .cache_alignment = 8}, {}, "not aligned");
+  }
+}
+
+}  // namespace
+}  // namespace wavesmith::test
