@@ -225,11 +225,11 @@ class SpecializedAttention {
     b_.when(
         b_.wave_id() < 4,
         [&] {
-          if (warpgroups > 1) hopper::set_registers(b_, warpgroups == 2 ? 40 : 32);
+          if (warpgroups > 1) hopper::set_registers(b_, warpgroups == 2 ? 24 : 32);
           b_.when(b_.thread_id() == 0, [&] { produce(); });
         },
         [&] {
-          if (warpgroups > 1) hopper::set_registers(b_, warpgroups == 2 ? 232 : 160);
+          if (warpgroups > 1) hopper::set_registers(b_, warpgroups == 2 ? 240 : 160);
           consume();
         });
   }

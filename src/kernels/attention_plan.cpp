@@ -70,8 +70,8 @@ void configure_specialized(AttentionConfig& config, const Target& target, const 
   const bool changes =
       std::ranges::any_of(options.rules, [](const ScoreRule& rule) { return !!rule.change; });
   // With small heads the softmax takes as long as the products, and a third warpgroup hides it better.
-  const bool suits_three =
-      size == 64 && !changes && ceil_div(spec.queries, 192) * 192 <= spec.queries * 9 / 8;
+  const bool suits_three = size == 64 && options.rules.empty() && !spec.packed &&
+                           ceil_div(spec.queries, 192) * 192 <= spec.queries * 9 / 8;
   choose(options.tile_queries, spec.queries <= 64 ? 64 : suits_three ? 192 : 128);
   choose(options.tile_keys,
          (changes ? std::array{128, 128, 64, 32} : std::array{128, 128, 96, 80}).at(size / 64 - 1));

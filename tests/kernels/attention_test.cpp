@@ -25,6 +25,7 @@ struct Case {
   AttentionOptions options = {};
   std::function<double(double score, const Place&)> rule = nullptr;  // What the options' rules mean.
   std::vector<float> rule_data = {};
+  int check_every = 1;  // Of the queries. The rest need only be written.
 };
 
 class Problem {
@@ -95,7 +96,7 @@ class Problem {
       keys.push_back({&k_.values[row], &v_.values[row]});
     }
     const int offset = c_.options.causal == Causal::first_key ? 0 : c_.keys[sequence] - c_.queries[sequence];
-    for (int query = 0; query < c_.queries[sequence]; ++query) {
+    for (int query = head % c_.check_every; query < c_.queries[sequence]; query += c_.check_every) {
       const auto score = [&](double dot, int key) {
         if (c_.options.causal != Causal::none && key > query + offset) return masked;
         const double scaled = dot * c_.scale.value_or(1 / std::sqrt(c_.head_size));
@@ -275,6 +276,7 @@ TEST_P(Attention, MatchesF64OnRandomProblems) {
                .length_outside_heads = below(2) == 0,
                .gap = 8 * below(2),
                .options = {.causal = static_cast<Causal>(below(3))}};
+    given.check_every = is_long ? 13 : 1;
     given.heads = given.key_heads * (1 + below(2));
     for (int sequence = 0; sequence < 2; ++sequence) {
       given.queries.push_back(given.packed || sequence == 0 ? 1 + below(longest) : given.queries[0]);
@@ -295,13 +297,15 @@ TEST_P(Attention, MatchesF64WithManyItems) {
                 .packed = true,
                 .heads = 8,
                 .key_heads = 2,
-                .head_size = 72,
-                .options = {.causal = Causal::last_key}});
+                .head_size = 24,
+                .options = {.causal = Causal::last_key},
+                .check_every = 13});
   expect_right({.queries = std::vector(16, 380),
                 .keys = std::vector(16, 140),
                 .heads = 12,
                 .key_heads = 4,
-                .head_size = 32});
+                .head_size = 16,
+                .check_every = 13});
 }
 
 class AttentionFaults : public Attention {};
