@@ -11,6 +11,7 @@ include(GNUInstallDirs)
 include(cmake/CompileOptions.cmake)
 include(cmake/StaticLLVM.cmake)
 find_package(fmt 9 REQUIRED)
+find_package(nlohmann_json 3.11 REQUIRED)
 find_package(Threads REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
@@ -20,7 +21,7 @@ wavesmith_compile_options(wavesmith)
 target_include_directories(wavesmith
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
   PRIVATE src)
-target_link_libraries(wavesmith PRIVATE wavesmith_llvm fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(wavesmith PRIVATE wavesmith_llvm fmt::fmt nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 # The compile cache tells one build of the library from another by its build id.
 target_link_options(wavesmith PRIVATE "LINKER:--build-id"
   "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map" "LINKER:--gc-sections" "LINKER:--as-needed")

@@ -4,7 +4,7 @@ JOBS ?= $(shell nproc)
 VENV := .venv/bin
 CXX_SOURCES = $(shell find include src cli tests examples bench -name '*.cpp' -o -name '*.hpp')
 
-.PHONY: build demo build-all test test-long test-sanitize test-gpu amd-report test-gpt2 lint format configure
+.PHONY: build demo build-all test test-long test-sanitize test-gpu amd-report test-gpt2 performance lint format configure
 .NOTPARALLEL:
 
 # The library, and the command line at build/wavesmith.
@@ -42,6 +42,12 @@ amd-report: .venv/installed build-all
 # Apart from `test`, because it downloads 550 MB.
 test-gpt2: build .venv/installed
 	$(VENV)/pytest examples/gpt2 -m download
+
+# On an NVIDIA GPU. PYTHON must have PyTorch and Triton.
+PYTHON ?= python3
+performance: configure
+	cmake --build --preset release --parallel $(JOBS) --target wavesmith_cli bench_bridge
+	$(PYTHON) bench/performance.py
 
 lint: .venv/installed configure
 	@scripts/install-dependencies lint

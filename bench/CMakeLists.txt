@@ -1,5 +1,5 @@
 # It times with the command line's own code, so that its figure has the same method as `wavesmith bench`.
-set(timing_sources bench/blaslt.cpp bench/device_check.cpp bench/workload.cpp random_fill.cpp shape.cpp)
+set(timing_sources bench/blaslt.cpp bench/device_check.cpp bench/workload.cpp shape.cpp)
 list(TRANSFORM timing_sources PREPEND ${PROJECT_SOURCE_DIR}/cli/)
 add_executable(stream_k_example stream_k_example.cpp ${timing_sources})
 wavesmith_compile_options(stream_k_example)
@@ -15,7 +15,6 @@ add_executable(host_costs host_costs.cpp)
 wavesmith_compile_options(host_costs)
 target_link_libraries(host_costs PRIVATE wavesmith benchmark::benchmark)
 
-add_executable(gemm_sweep gemm_sweep.cpp ${PROJECT_SOURCE_DIR}/cli/random_fill.cpp)
+add_executable(gemm_sweep gemm_sweep.cpp)
 wavesmith_compile_options(gemm_sweep)
-target_include_directories(gemm_sweep PRIVATE ${PROJECT_SOURCE_DIR}/cli)
 target_link_libraries(gemm_sweep PRIVATE wavesmith fmt::fmt)

@@ -1,11 +1,11 @@
 // C functions through which bridge.py runs our kernels on PyTorch's memory and streams, so that both sides of
 // a comparison share their inputs and their process. Each gives null, or the message of what went wrong.
-#include <algorithm>
 #include <array>
 #include <list>
 
 #include "wavesmith/kernels/norm.hpp"
 #include "wavesmith/kernels/paged_decode.hpp"
+#include "wavesmith/kernels/tuning.hpp"
 
 namespace ws = wavesmith;
 
@@ -98,6 +98,23 @@ const char* plan_decode(Session* session, const Array* arrays, Plan** made) {
   };
   return guarded([&] {
     const ws::DecodePlan plan(session->device, ws::DecodeSpec::of(arguments(arrays)));
+    *made = &session->plans.emplace_back(
+        [=](const Array* given, const ws::Stream& stream) { plan.run(arguments(given), stream); });
+  });
+}
+
+// The arrays are A, B, C and the group sizes.
+const char* plan_gemm(Session* session, const Array* arrays, int tunes, Plan** made) {
+  const auto arguments = [session](const Array* given) {
+    return ws::GemmArguments{.a = session->tensor(given[0]).value(),
+                             .b = session->tensor(given[1]).value(),
+                             .c = session->tensor(given[2]).value(),
+                             .group_sizes = session->buffer(given[3])};
+  };
+  return guarded([&] {
+    const ws::GemmSpec spec = ws::GemmSpec::of(arguments(arrays));
+    if (tunes != 0) ws::tune_gemm(session->device, spec, arguments(arrays));
+    const ws::GemmPlan plan(session->device, spec);
     *made = &session->plans.emplace_back(
         [=](const Array* given, const ws::Stream& stream) { plan.run(arguments(given), stream); });
   });

@@ -61,6 +61,10 @@ class Bridge:
         """The tensors are Q, K, V, O, the page table and the lengths."""
         return self._plan("plan_decode", tensors)
 
+    def gemm(self, tensors: Tensors, tune: bool = False) -> Plan:
+        """The tensors are A, B, C and the group sizes. It takes the stored winner, if there is one."""
+        return self._plan("plan_gemm", tensors, tune)
+
     def _plan(self, function: str, tensors: Tensors, *options: int) -> Plan:
         plan = ctypes.c_void_p()
         self._call(function, self._session, arrays_of(tensors), *options, ctypes.byref(plan))

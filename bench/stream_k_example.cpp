@@ -31,10 +31,8 @@ int main() try {
 
   const ws::cli::BlasLt baseline(device, stream);
   const std::vector<ws::cli::Multiply> candidates = baseline.candidates(work.first(), "nt");
-  const ws::cli::Method method;
-  const std::vector<double> search = work.time(candidates, method.search_rounds);
-  const std::vector<double> seconds =
-      work.time({ours, candidates.at(std::ranges::min_element(search) - search.begin())}, method.rounds);
+  const ws::TimingMethod method;
+  const std::vector<double> seconds = work.time({ours, work.fastest(candidates, method)}, method);
   fmt::print("{}: the example {:.1f} us, {} {:.1f} us, ratio {:.3f}\n", device.info().description,
              seconds[0] * 1e6, baseline.name(), seconds[1] * 1e6, seconds[1] / seconds[0]);
   return 0;

@@ -55,18 +55,19 @@ def seconds_on_host(contender: Contender) -> float:
     return time.perf_counter() - start
 
 
-def median_seconds(contenders: Sequence[Contender], sets: int, rounds: int = 7) -> list[float]:
+def median_seconds(contenders: Sequence[Contender], sets: int, is_search: bool = False) -> list[float]:
     """Of one launch of each. They take turns, and all make the same number of launches."""
+    rounds, scale = (3, 0.4) if is_search else (7, 1)
     if not on_gpu():
         return [seconds_on_host(contender) for contender in contenders]
     torch.cuda.synchronize()
     torch.cuda.empty_cache()  # Earlier graphs leave their memory there.
     stream = torch.cuda.Stream()
-    laps = math.ceil(GRAPH_SECONDS / (sets * recorded(contenders[0], sets, 1, stream)()))
+    laps = math.ceil(scale * GRAPH_SECONDS / (sets * recorded(contenders[0], sets, 1, stream)()))
     replays = [recorded(contender, sets, laps, stream) for contender in contenders]
     samples: list[list[float]] = [[] for _ in contenders]
     for _ in range(rounds):
         for replay, taken in zip(replays, samples, strict=True):
-            time.sleep(PAUSE_SECONDS)
+            time.sleep(scale * PAUSE_SECONDS)
             taken.append(replay())
     return [statistics.median(taken) for taken in samples]

@@ -1,5 +1,4 @@
 find_package(CLI11 2.1 REQUIRED)
-find_package(nlohmann_json 3.11 REQUIRED)
 
 # Objects, so that the tests can link the same program against a GEMM that is wrong on purpose.
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS *.cpp)

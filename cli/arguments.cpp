@@ -71,7 +71,6 @@ void add_settings(CLI::App& app, GemmOptions& options) {
 
 // Each setting takes a list, and the candidates are all their combinations.
 void add_setting_lists(CLI::App& app, std::vector<GemmOptions>& candidates) {
-  candidates = {GemmOptions()};
   for (const Setting& setting : settings()) {
     const auto take = [&](const std::vector<std::string>& values) {
       candidates = combinations(candidates, setting, values);
@@ -125,14 +124,26 @@ void describe(CLI::App& app, RunRequest& request) {
   add_device(app, request.device);
 }
 
-void describe(CLI::App& app, BenchRequest& request) {
+void add_products(CLI::App& app, BenchRequest& request) {
   app.add_option("--shapes", request.shapes_path, "A CSV file with columns m, n, k and, if you like, group")
       ->type_name("FILE")
       ->required();
   app.add_option("--group", request.groups, "Take only the rows of these groups")->type_name("NAME");
   add_layout(app, request.formats);
   add_types(app, request.formats);
+  add_choice(app, "--epilogue", {"none", "swiglu"}, "With swiglu, n counts the gates and the ups together",
+             [&](Text name) { request.swiglu = name == "swiglu"; });
+  app.add_flag("--fast-fp8-sums", request.fast_fp8_sums, "On Hopper, leave fp8 sums at about 14 bits");
+  add_text(
+      app, "--candidates", "N",
+      fmt::format("How many of the cost model's the tuner times (default {})", request.tuned_candidates),
+      [&](Text text) { request.tuned_candidates = static_cast<int>(option_count("--candidates", text)); });
   add_device(app, request.device);
+}
+
+void describe(CLI::App& app, BenchRequest& request) {
+  add_products(app, request);
+  app.add_flag("--tune", request.tunes, "Tune each row first, and store the winners");
   add_setting_lists(app, request.candidates);
   app.footer(
       "The options from --schedule on take lists, as in --stages 3,4. The fastest combination is reported.");
@@ -194,17 +205,21 @@ std::optional<Invocation> parse_arguments(int count, const char* const* words) {
   CLI::App* run = add_command(app, "run", "Launch a kernel of any AMD code object");
   CLI::App* bench = add_command(app, "bench", "Time a kernel beside the vendor's library");
   CLI::App* bench_gemm = add_command(*bench, "gemm", "Time matrix products beside cuBLASLt or hipBLASLt");
+  CLI::App* tune = add_command(app, "tune", "Measure a kernel's configurations, and store the winners");
+  CLI::App* tune_gemm = add_command(*tune, "gemm", "Tune matrix products");
   CLI::App* layout = add_command(app, "layout", "Draw a shared tile or an operand, with its lanes and banks");
 
   GemmRequest gemm_request;
   CompileRequest compile_request;
   RunRequest run_request;
   BenchRequest bench_request;
+  BenchRequest tune_request = {.wants_baseline = false, .tunes = true};
   LayoutRequest layout_request;
   describe(*gemm, gemm_request);
   describe(*compile_gemm, compile_request);
   describe(*run, run_request);
   describe(*bench_gemm, bench_request);
+  add_products(*tune_gemm, tune_request);
   describe(*layout, layout_request);
 
   try {
@@ -220,6 +235,7 @@ std::optional<Invocation> parse_arguments(int count, const char* const* words) {
   if (compile_gemm->parsed()) return Invocation{compile_request, json};
   if (run->parsed()) return Invocation{run_request, json};
   if (bench_gemm->parsed()) return Invocation{bench_request, json};
+  if (tune_gemm->parsed()) return Invocation{tune_request, json};
   if (layout->parsed()) return Invocation{layout_request, json};
   refuse(
       "a command is needed: devices, gemm, compile gemm, run, bench gemm or layout.\n  Add --help to see the "

@@ -10,7 +10,7 @@
 #include "layout/drawing.hpp"
 #include "shape.hpp"
 #include "verify.hpp"
-#include "wavesmith/kernels/gemm.hpp"
+#include "wavesmith/kernels/tuning.hpp"
 
 namespace wavesmith::cli {
 
@@ -98,29 +98,35 @@ struct RunResult {
   [[nodiscard]] bool failed() const { return check && !check->passed(); }
 };
 
+// For `tune` too, which is a benchmark that tunes, with no baseline.
 struct BenchRequest {
   DeviceChoice device;
   std::string shapes_path;
   std::vector<std::string> groups;  // Empty for all.
   Formats formats = {.output = bf16};
-  std::vector<GemmOptions> candidates;
-};
-
-struct Timing {
-  GemmOptions options;
-  double seconds = 0;
+  std::vector<GemmOptions> candidates = {GemmOptions()};
+  bool swiglu = false;
+  bool fast_fp8_sums = false;
+  bool wants_baseline = true;
+  bool tunes = false;
+  int tuned_candidates = TuneOptions().candidates;
 };
 
 struct BenchRow {
   std::string group;
   Shape shape;
-  Timing ours;
+  GemmTiming ours;  // By the options given, else the stored winner, else the model.
+  bool is_tuned = false;
+  GemmTiming model;
   std::optional<double> baseline_seconds;
-  std::vector<Timing> candidates;  // The search, if there was more than one.
+  std::vector<GemmTiming> candidates;  // The search, if there was more than one.
 
   // Above 1, we are the faster.
   [[nodiscard]] std::optional<double> ratio() const {
     return baseline_seconds ? std::optional(*baseline_seconds / ours.seconds) : std::nullopt;
+  }
+  [[nodiscard]] std::optional<double> model_ratio() const {
+    return baseline_seconds ? std::optional(*baseline_seconds / model.seconds) : std::nullopt;
   }
 };
 
@@ -130,6 +136,7 @@ struct BenchGroup {
   int rows = 0;
   double teraflops = 0;
   std::optional<double> ratio;  // Only if every row has a baseline.
+  std::optional<double> model_ratio;
 };
 
 // One launch of one candidate, under the checker.
@@ -144,6 +151,9 @@ struct BenchResult {
   bool simulated = false;
   std::optional<std::string> baseline;
   Formats formats;
+  bool swiglu = false;
+  bool fast_fp8_sums = false;
+  std::optional<std::string> stored_in;
   std::vector<BenchRow> rows;
   std::vector<BenchGroup> groups;
   std::vector<BenchCheck> checks;  // They stop at the first that fails, and then nothing is timed.

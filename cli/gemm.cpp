@@ -3,8 +3,8 @@
 #include "commands.hpp"
 #include "io/npy.hpp"
 #include "messages.hpp"
-#include "random_fill.hpp"
 #include "rounding.hpp"
+#include "wavesmith/kernels/measure.hpp"
 
 namespace wavesmith::cli {
 namespace {

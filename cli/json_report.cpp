@@ -149,18 +149,21 @@ Json speed_json(const Shape& shape, double seconds) {
 }
 
 Json json_of(const BenchRow& row) {
-  const auto timing_json = [&](const Timing& timing) {
+  const auto timing_json = [&](const GemmTiming& timing) {
     Json json = speed_json(row.shape, timing.seconds);
     json["configuration"] = json_of(timing.options);
     return json;
   };
   Json candidates = Json::array();
-  for (const Timing& timing : row.candidates) candidates.push_back(timing_json(timing));
+  for (const GemmTiming& timing : row.candidates) candidates.push_back(timing_json(timing));
   return {{"group", row.group},
           {"shape", json_of(row.shape)},
           {"ours", timing_json(row.ours)},
+          {"tuned", row.is_tuned},
+          {"model", timing_json(row.model)},
           {"baseline", row.baseline_seconds ? speed_json(row.shape, *row.baseline_seconds) : Json()},
           {"ratio", or_null(row.ratio())},
+          {"model_ratio", or_null(row.model_ratio())},
           {"candidates", candidates}};
 }
 
@@ -172,7 +175,8 @@ Json json_of(const BenchResult& result) {
     groups.push_back({{"name", group.name},
                       {"rows", group.rows},
                       {"teraflops", group.teraflops},
-                      {"ratio", or_null(group.ratio)}});
+                      {"ratio", or_null(group.ratio)},
+                      {"model_ratio", or_null(group.model_ratio)}});
   }
   Json checks = Json::array();
   for (const BenchCheck& check : result.checks) {
@@ -186,6 +190,9 @@ Json json_of(const BenchResult& result) {
           {"dtype", name_of(result.formats.input)},
           {"out_dtype", name_of(result.formats.output)},
           {"layout", result.formats.layout},
+          {"epilogue", result.swiglu ? "swiglu" : "none"},
+          {"fast_fp8_sums", result.fast_fp8_sums},
+          {"stored_in", or_null(result.stored_in)},
           {"rows", rows},
           {"groups", groups},
           {"checks", checks}};

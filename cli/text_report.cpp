@@ -137,8 +137,8 @@ std::string teraflops_text(double teraflops) {
 }
 
 std::string timings_text(const BenchResult& result) {
-  Table rows = {
-      {"group", "M", "N", "K", "us", "TFLOP/s", "baseline us", "TFLOP/s", "ratio", "configuration"}};
+  Table rows = {{"group", "M", "N", "K", "us", "TFLOP/s", "baseline us", "TFLOP/s", "ratio", "model us",
+                 "ratio", "configuration"}};
   for (const BenchRow& row : result.rows) {
     const auto time = [](std::optional<double> seconds) {
       return seconds ? fmt::format("{:.1f}", *seconds * 1e6) : "-";
@@ -149,21 +149,24 @@ std::string timings_text(const BenchResult& result) {
     rows.push_back({row.group, std::to_string(row.shape.m), std::to_string(row.shape.n),
                     std::to_string(row.shape.k), time(row.ours.seconds), speed(row.ours.seconds),
                     time(row.baseline_seconds), speed(row.baseline_seconds), ratio_text(row.ratio()),
-                    configuration_text(row.ours.options)});
+                    time(row.model.seconds), ratio_text(row.model_ratio()),
+                    (row.is_tuned ? "tuned: " : "") + configuration_text(row.ours.options)});
   }
-  Table means = {{"geometric mean", "rows", "TFLOP/s", "ratio"}};
+  Table means = {{"geometric mean", "rows", "TFLOP/s", "ratio", "model's"}};
   for (const BenchGroup& group : result.groups)
-    means.push_back(
-        {group.name, std::to_string(group.rows), teraflops_text(group.teraflops), ratio_text(group.ratio)});
+    means.push_back({group.name, std::to_string(group.rows), teraflops_text(group.teraflops),
+                     ratio_text(group.ratio), ratio_text(group.model_ratio)});
 
   std::string baseline = "There is no baseline.";
   if (result.baseline)
     baseline = fmt::format("The baseline is {}; a ratio above 1 means that we are faster.", *result.baseline);
+  if (result.stored_in) baseline += fmt::format(" The winners are stored in {}.", *result.stored_in);
   if (result.simulated)
     baseline = "These are the simulator's times on this CPU, and say nothing about a GPU's.";
-  return fmt::format("gemm {}, layout {}, on {} ({})\n{}\n\n{}\n{}", types_text(result.formats),
+  return fmt::format("gemm {}{}{}, layout {}, on {} ({})\n{}\n\n{}\n{}", types_text(result.formats),
+                     result.fast_fp8_sums ? ", fast sums" : "", result.swiglu ? ", SwiGLU" : "",
                      result.formats.layout, result.device.name, result.device.description, baseline,
-                     table_text(rows, "<>>>>>>>><"), table_text(means, "<>>>"));
+                     table_text(rows, "<>>>>>>>>>><"), table_text(means, "<>>>>"));
 }
 
 std::string text_of(const BenchResult& result) {

@@ -1,9 +1,11 @@
-// For each shape: check every contender, find each side's fastest, and time the two winners afresh.
+// For each shape: tune it if that is asked, check every contender, find the baseline's fastest, and time the
+// winners afresh.
 #include <algorithm>
 #include <cmath>
 
 #include "bench/device_check.hpp"
 #include "bench/shapes_file.hpp"
+#include "bench/swiglu.hpp"
 #include "bench/workload.hpp"
 #include "configuration.hpp"
 #include "messages.hpp"
@@ -11,9 +13,13 @@
 namespace wavesmith::cli {
 namespace {
 
-std::size_t index_of_least(const std::vector<double>& seconds) {
-  return std::ranges::min_element(seconds) - seconds.begin();
+GemmSpec spec_for(const BenchRequest& request, const GemmArguments& arguments) {
+  GemmSpec spec = GemmSpec::of(arguments, request.swiglu ? Epilogue::swiglu() : Epilogue());
+  spec.fast_fp8_sums = request.fast_fp8_sums;
+  return spec;
 }
+
+bool has_options(const BenchRequest& request) { return request.candidates != std::vector{GemmOptions()}; }
 
 std::optional<BlasLt> open_baseline(const Device& device, const Stream& stream) {
   if (device.is_simulated()) {
@@ -31,29 +37,42 @@ std::optional<BlasLt> open_baseline(const Device& device, const Stream& stream) 
 class Bench {
  public:
   Bench(const BenchRequest& request, Device device)
-      : formats_(request.formats),
-        candidates_(request.candidates),
+      : request_(request),
         device_(std::move(device)),
-        method_(Method::on(device_)),
+        method_(TimingMethod::on(device_)),
         stream_(device_.create_stream()),
-        random_(device_, formats_.input),
-        check_(device_, formats_.input, formats_.output),
-        baseline_(open_baseline(device_, stream_)) {}
+        random_(device_, request.formats.input),
+        check_(device_, request.formats.input, request.formats.output, request.swiglu, request.fast_fp8_sums),
+        baseline_(request.wants_baseline ? open_baseline(device_, stream_) : std::nullopt) {}
 
   [[nodiscard]] std::optional<std::string> baseline_name() const {
     return baseline_ ? std::optional(baseline_->name()) : std::nullopt;
   }
 
   [[nodiscard]] BenchRow measure(const ShapeRow& wanted) const {
-    const Workload work(device_, stream_, random_, wanted.shape, formats_);
+    const Workload work(device_, stream_, random_, wanted.shape, request_.formats, request_.swiglu);
+    const GemmSpec spec = spec_for(request_, work.first());
     BenchRow row = {wanted.group, wanted.shape};
-    const GemmPlan plan = fastest_plan(work, row.candidates);
-    std::vector<Multiply> winners = {running(plan)};
-    if (std::optional<Multiply> theirs = fastest_baseline(work)) winners.push_back(*theirs);
+    const GemmPlan model = checked(
+        work, {device_, spec,
+               rank_gemm(device_.target(), spec, {}, device_.compute_units()).candidates.front().options});
+    const std::optional<GemmOptions> chosen = has_options(request_)
+                                                  ? fastest_listed(work, spec, row.candidates)
+                                                  : tuned(work, spec, row.candidates);
+    row.is_tuned = chosen && !has_options(request_);
+    const GemmPlan plan = chosen ? checked(work, {device_, spec, *chosen}) : model;
 
-    const std::vector<double> seconds = work.time(winners, method_.rounds);
+    // Where the two are one, they get one time, so that noise does not pass for a difference.
+    std::vector<Multiply> winners = {running(plan)};
+    if (plan.options() != model.options()) winners.push_back(running(model));
+    const std::size_t model_index = winners.size() - 1;
+    const std::optional<Multiply> theirs = fastest_baseline(work);
+    if (theirs) winners.push_back(*theirs);
+
+    const std::vector<double> seconds = work.time(winners, method_);
     row.ours = {plan.options(), seconds.front()};
-    if (seconds.size() > 1) row.baseline_seconds = seconds.back();
+    row.model = {model.options(), seconds[model_index]};
+    if (theirs) row.baseline_seconds = seconds.back();
     return row;
   }
 
@@ -71,11 +90,11 @@ class Bench {
   // A search passes over the combinations that the chip cannot run.
   [[nodiscard]] std::vector<GemmPlan> make_plans(const GemmSpec& spec) const {
     std::vector<GemmPlan> plans;
-    for (const GemmOptions& options : candidates_) {
+    for (const GemmOptions& options : request_.candidates) {
       try {
         plans.emplace_back(device_, spec, options);
       } catch (const Error& error) {
-        if (candidates_.size() == 1 || error.kind() == Error::Kind::fault) throw;
+        if (request_.candidates.size() == 1 || error.kind() == Error::Kind::fault) throw;
         note("  skipping {}: {}", configuration_text(options), error.what());
       }
     }
@@ -83,43 +102,77 @@ class Bench {
     return plans;
   }
 
-  GemmPlan fastest_plan(const Workload& work, std::vector<Timing>& search) const {
-    const std::vector<GemmPlan> plans = make_plans(GemmSpec::of(work.first()));
-    std::vector<Multiply> contenders;
-    for (const GemmPlan& plan : plans) {
-      contenders.push_back(running(plan));
-      if (const auto error = find_error(work, contenders.back())) {
-        throw Error(
-            fmt::format("our product is wrong with {}: {}.", configuration_text(plan.options()), *error),
-            Error::Kind::fault);
-      }
+  [[nodiscard]] GemmPlan checked(const Workload& work, GemmPlan plan) const {
+    if (const auto error = find_error(work, running(plan))) {
+      throw Error(
+          fmt::format("our product is wrong with {}: {}.", configuration_text(plan.options()), *error),
+          Error::Kind::fault);
     }
-    if (plans.size() == 1) return plans.front();
-    const std::vector<double> seconds = work.time(contenders, method_.search_rounds);
+    return plan;
+  }
+
+  GemmOptions fastest_listed(const Workload& work, const GemmSpec& spec,
+                             std::vector<GemmTiming>& search) const {
+    const std::vector<GemmPlan> plans = make_plans(spec);
+    if (plans.size() == 1) return plans.front().options();
+    std::vector<Multiply> contenders;
+    for (const GemmPlan& plan : plans) contenders.push_back(running(checked(work, plan)));
+    const std::vector<double> seconds = work.time(contenders, method_.for_search());
     for (std::size_t i = 0; i < plans.size(); ++i) {
       search.push_back({plans[i].options(), seconds[i]});
       note("  {:9.1f} us  {}", seconds[i] * 1e6, configuration_text(plans[i].options()));
     }
-    return plans[index_of_least(seconds)];
+    return std::ranges::min(search, {}, &GemmTiming::seconds).options;
+  }
+
+  // A new winner is stored only once its product has been checked.
+  std::optional<GemmOptions> tuned(const Workload& work, const GemmSpec& spec,
+                                   std::vector<GemmTiming>& search) const {
+    const TuningFile file;
+    const std::optional<GemmOptions> stored = file.find(device_, spec);
+    if (!request_.tunes) return stored;
+    const TuneResult result =
+        tune_gemm(device_, spec, work.first(), {request_.tuned_candidates, std::nullopt});
+    search = result.search;
+    if (device_.is_simulated()) return stored;
+    file.store(device_, spec, checked(work, {device_, spec, result.winner}).options());
+    return result.winner;
+  }
+
+  [[nodiscard]] std::vector<Multiply> baseline_candidates(const GemmArguments& first) const {
+    const std::string& layout = request_.formats.layout;
+    if (!request_.swiglu) return baseline_->candidates(first, layout, request_.fast_fp8_sums);
+    const Scalar output = request_.formats.output;
+    const Tensor product = Tensor::dense(device_.allocate(output, 2 * first.c.buffer.size()),
+                                         {first.a.extents[0], first.b.extents[1]});
+    const SwigluKernel swiglu(device_, output, first.c.extents[1]);
+    std::vector<Multiply> pairs;
+    for (const Multiply& multiply :
+         baseline_->candidates({first.a, first.b, product}, layout, request_.fast_fp8_sums)) {
+      pairs.emplace_back([=, this](const GemmArguments& arguments) {
+        multiply({arguments.a, arguments.b, product});
+        swiglu.run(product, arguments.c, stream_);
+      });
+    }
+    return pairs;
   }
 
   [[nodiscard]] std::optional<Multiply> fastest_baseline(const Workload& work) const {
     if (!baseline_) return std::nullopt;
-    std::vector<Multiply> contenders = baseline_->candidates(work.first(), formats_.layout);
+    std::vector<Multiply> contenders = baseline_candidates(work.first());
     std::erase_if(contenders, [&](const Multiply& multiply) {
       const auto error = find_error(work, multiply);
       if (error) note("  warning: passing over a kernel of {}: {}.", baseline_->name(), *error);
       return error.has_value();
     });
-    if (!contenders.empty()) return contenders[index_of_least(work.time(contenders, method_.search_rounds))];
+    if (!contenders.empty()) return work.fastest(contenders, method_);
     note("  warning: {} has no kernel for this product, so it has no baseline.", baseline_->name());
     return std::nullopt;
   }
 
-  Formats formats_;
-  std::vector<GemmOptions> candidates_;
+  const BenchRequest& request_;
   Device device_;
-  Method method_;
+  TimingMethod method_;
   Stream stream_;
   RandomFill random_;
   DeviceCheck check_;
@@ -132,11 +185,13 @@ void check_row(const BenchRequest& request, const Device& device, const ShapeRow
   const Shape& shape = row.shape;
   const double bytes =
       (shape.a_elements() + shape.b_elements()) * byte_size(input) + shape.c_elements() * byte_size(output);
+  if (request.swiglu && shape.n % 2 != 0)
+    refuse("n counts both halves of a SwiGLU, so it must be even, not {}.", shape.n);
   if (device.is_simulated()) require_host_memory(bytes, shape.to_string());
   std::ignore = device.allocate(u8, static_cast<std::int64_t>(std::min(bytes, 0x1p62)));
   // With a search, only the number formats must suit the chip.
-  gemm_kernel(device.target(), GemmSpec::dense(shape.m, shape.n, shape.k, input, output, layout),
-              request.candidates.size() == 1 ? request.candidates.front() : GemmOptions());
+  std::ignore = rank_gemm(device.target(), GemmSpec::dense(shape.m, shape.n, shape.k, input, output, layout),
+                          request.candidates.size() == 1 ? request.candidates.front() : GemmOptions());
 } catch (const Error& error) {
   refuse("{}:{}: {}", request.shapes_path, row.line, error.what());
 }
@@ -149,10 +204,10 @@ std::vector<BenchCheck> check_candidates(const BenchRequest& request, const Devi
     for (const GemmOptions& options : request.candidates) {
       const Device device = open_device(choice);
       const Workload work(device, device.wrap_stream(), RandomFill(device, request.formats.input), row.shape,
-                          request.formats);
+                          request.formats, request.swiglu);
       std::optional<GemmPlan> plan;
       try {
-        plan.emplace(device, GemmSpec::of(work.first()), options);
+        plan.emplace(device, spec_for(request, work.first()), options);
       } catch (const Error&) {
         continue;  // The search says why the chip cannot run it.
       }
@@ -165,17 +220,29 @@ std::vector<BenchCheck> check_candidates(const BenchRequest& request, const Devi
   return checks;
 }
 
+BenchGroup geometric_mean(const std::string& name, const std::vector<BenchRow>& rows) {
+  const auto mean =
+      [&](const std::function<std::optional<double>(const BenchRow&)>& of) -> std::optional<double> {
+    double logarithms = 0;
+    for (const BenchRow& row : rows) {
+      if (!of(row)) return std::nullopt;
+      logarithms += std::log(*of(row));
+    }
+    return std::exp(logarithms / static_cast<double>(rows.size()));
+  };
+  return {name, static_cast<int>(rows.size()),
+          *mean([](const BenchRow& row) { return row.shape.flops() / row.ours.seconds / 1e12; }),
+          mean(&BenchRow::ratio), mean(&BenchRow::model_ratio)};
+}
+
 std::vector<BenchGroup> geometric_means(const std::vector<BenchRow>& rows) {
   std::vector<BenchGroup> groups;
   for (const BenchRow& row : rows) {
-    auto group = std::ranges::find(groups, row.group, &BenchGroup::name);
-    if (group == groups.end()) group = groups.insert(group, {.name = row.group, .teraflops = 1, .ratio = 1});
-    const double share = 1.0 / static_cast<double>(std::ranges::count(rows, row.group, &BenchRow::group));
-    ++group->rows;
-    group->teraflops *= std::pow(row.shape.flops() / row.ours.seconds / 1e12, share);
-    const std::optional<double> ratio = row.ratio();
-    group->ratio =
-        group->ratio && ratio ? std::optional(*group->ratio * std::pow(*ratio, share)) : std::nullopt;
+    if (std::ranges::count(groups, row.group, &BenchGroup::name) > 0) continue;
+    std::vector<BenchRow> members;
+    std::ranges::copy_if(rows, std::back_inserter(members),
+                         [&](const BenchRow& other) { return other.group == row.group; });
+    groups.push_back(geometric_mean(row.group, members));
   }
   return groups;
 }
@@ -183,6 +250,10 @@ std::vector<BenchGroup> geometric_means(const std::vector<BenchRow>& rows) {
 }  // namespace
 
 BenchResult run(const BenchRequest& request) {
+  if (request.tunes && has_options(request))
+    refuse("--tune chooses the configuration, so it takes none of its options.");
+  if (request.fast_fp8_sums && !is_fp8(request.formats.input))
+    refuse("--fast-fp8-sums needs an fp8 --dtype, such as e4m3.");
   const std::vector<ShapeRow> wanted = read_shapes(request.shapes_path, request.groups);
   DeviceChoice checked = request.device;
   if (checked.check) checked.name = open_device(checked).name();  // `auto` then means a simulator.
@@ -192,6 +263,11 @@ BenchResult run(const BenchRequest& request) {
 
   const Bench bench(request, device);
   BenchResult result = {device.info(), device.is_simulated(), bench.baseline_name(), request.formats};
+  result.swiglu = request.swiglu;
+  result.fast_fp8_sums = request.fast_fp8_sums;
+  if (request.tunes && device.is_simulated())
+    note("{} is simulated: its times say nothing about a GPU's, so no winner is stored.", device.name());
+  if (request.tunes && !device.is_simulated()) result.stored_in = TuningFile().path();
   if (checked.check) result.checks = check_candidates(request, checked, wanted);
   if (result.failed()) {
     note("wavesmith: the check failed, so nothing was timed.");

@@ -89,7 +89,8 @@ BlasLt::BlasLt(const Device& device, Stream stream)
 }
 
 // It computes Cᵀ = Bᵀ·Aᵀ, so our B is its first operand.
-std::vector<Multiply> BlasLt::candidates(const GemmArguments& product, std::string_view layout) const {
+std::vector<Multiply> BlasLt::candidates(const GemmArguments& product, std::string_view layout,
+                                         bool fast_fp8_sums) const {
   const Vendor& vendor = api_.vendor;
   const std::int32_t transpose_first = vendor.operations[layout[1] == 't' ? 1 : 0];
   const std::int32_t transpose_second = vendor.operations[layout[0] == 't' ? 1 : 0];
@@ -102,6 +103,10 @@ std::vector<Multiply> BlasLt::candidates(const GemmArguments& product, std::stri
                      sizeof(transpose_first));
   api_.set_operation(operation.get(), vendor.attribute_transpose_b, &transpose_second,
                      sizeof(transpose_second));
+  if (fast_fp8_sums && &vendor == &nvidia) {
+    const std::int8_t on = 1;
+    api_.set_operation(operation.get(), attribute_fast_accumulation, &on, sizeof(on));
+  }
   const Owned preference = make(api_.create_preference, api_.destroy_preference);
   api_.set_preference(preference.get(), preference_workspace_bytes, &workspace_bytes,
                       sizeof(workspace_bytes));

@@ -27,7 +27,8 @@ class BlasLt {
 
   // Its top 8 heuristics for dense matrices like `product`'s, with 64 MB of workspace and f32 sums.
   // Empty if it has no kernel for them.
-  [[nodiscard]] std::vector<Multiply> candidates(const GemmArguments& product, std::string_view layout) const;
+  [[nodiscard]] std::vector<Multiply> candidates(const GemmArguments& product, std::string_view layout,
+                                                 bool fast_fp8_sums = false) const;
 
  private:
   const blaslt::Api& api_;

@@ -24,8 +24,9 @@ constexpr int type_e4m3 = 28;
 constexpr int type_e5m2 = 29;
 constexpr int type_e4m3fnuz = 1000;
 constexpr int type_e5m2fnuz = 1001;
-constexpr int preference_workspace_bytes = 1;  // A uint64_t.
-constexpr int preference_reduction_mask = 3;   // A uint32_t. Only cuBLASLt has it.
+constexpr int attribute_fast_accumulation = 25;  // An int8_t. Only cuBLASLt has it.
+constexpr int preference_workspace_bytes = 1;    // A uint64_t.
+constexpr int preference_reduction_mask = 3;     // A uint32_t. Only cuBLASLt has it.
 constexpr std::uint32_t reduce_in_compute_type = 2;
 
 struct Vendor {

@@ -11,7 +11,9 @@ namespace wavesmith::cli {
 // up to 65,536 of them, one from each of as many equal runs, must agree with f64 within the ErrorBound.
 class DeviceCheck {
  public:
-  DeviceCheck(const Device& device, Scalar input, Scalar output);
+  // With `swiglu`, C is that of the product's two halves, which may have been rounded to its type first.
+  DeviceCheck(const Device& device, Scalar input, Scalar output, bool swiglu = false,
+              bool fast_fp8_sums = false);
 
   // Describes the first wrong element, if there is one. The tensors have two axes, and C is dense.
   [[nodiscard]] std::optional<std::string> find_error(const GemmArguments& product) const;
@@ -19,6 +21,7 @@ class DeviceCheck {
  private:
   Device device_;
   Program program_;
+  double lost_per_magnitude_;  // By sums that are shorter than f32.
 };
 
 }  // namespace wavesmith::cli

@@ -124,7 +124,7 @@ class Norms : public OnDevice {
     return x.buffer.values();
   }
 };
-WAVESMITH_TEST_EVERYWHERE(Norms);
+WAVESMITH_TEST_ON(Norms, "sim:gfx942", "sim:gfx950", "sim:sm_90a", "emu:gfx942", "emu:gfx950", "cuda", "hip");
 
 TEST_P(Norms, RandomProblemsMatchF64AndAreClean) {
   std::mt19937 random(7);

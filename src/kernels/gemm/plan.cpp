@@ -6,6 +6,7 @@
 
 #include "kernels/gemm/problem.hpp"
 #include "kernels/gemm/workspace.hpp"
+#include "kernels/tuning_file.hpp"
 
 namespace wavesmith {
 
@@ -182,7 +183,7 @@ struct GemmPlan::State {
 };
 
 GemmPlan::GemmPlan(const Device& device, const GemmSpec& spec, const GemmOptions& options)
-    : state_(std::make_shared<State>(device, spec, options)) {}
+    : state_(std::make_shared<State>(device, spec, or_tuned(device, spec, options))) {}
 
 const GemmOptions& GemmPlan::options() const { return state_->config.options; }
 const Kernel& GemmPlan::kernel() const { return state_->program.kernel(); }

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "wavesmith/kernels/gemm.hpp"
+
+namespace WAVESMITH_API wavesmith {
+
+/// The best configurations that are known for each chip, as JSON. A `GemmPlan` that is given no options looks
+/// in the default one. Any number of threads and processes may read and write it at once. A file that is
+/// damaged, or of a later format, is an Error that names it, and is never written over.
+class TuningFile {
+ public:
+  /// `tuning.json` in `cache_folder()`.
+  TuningFile();
+  explicit TuningFile(std::string path) : path_(std::move(path)) {}
+
+  [[nodiscard]] const std::string& path() const { return path_; }
+
+  /// The entry for these very sizes and formats on this kind of device, or else that for the same product
+  /// without its bias, beta and epilogue. One that does not suit the spec, or this version, is passed over.
+  [[nodiscard]] std::optional<GemmOptions> find(const Device& device, const GemmSpec& spec) const;
+  /// Adds or replaces one entry. A simulator's are kept apart from any GPU's.
+  void store(const Device& device, const GemmSpec& spec, const GemmOptions& options) const;
+
+ private:
+  std::string path_;
+};
+
+struct GemmTiming {
+  GemmOptions options;
+  double seconds = 0;
+};
+
+struct TuneOptions {
+  int candidates = 24;                            ///< How many of the cost model's to time: 1 to 256.
+  std::optional<TuningFile> file = TuningFile();  ///< Where the winner goes, if anywhere.
+};
+
+struct TuneResult {
+  GemmOptions winner;                 ///< On a simulator, whose times mean nothing, it is the model's choice.
+  bool is_stored = false;             ///< Never on a simulator.
+  std::vector<GemmTiming> search;     ///< The model's choice comes first, here and below.
+  std::vector<GemmTiming> finalists;  ///< The best of the search and their variants, timed afresh.
+};
+
+/// Times the cost model's best candidates for `spec`, on scratch copies of A, B and C that have the same
+/// strides. It writes nothing that `like` points at, and reads only the bias, scales, inputs and group sizes.
+TuneResult tune_gemm(const Device& device, const GemmSpec& spec, const GemmArguments& like,
+                     const TuneOptions& options = {});
+
+}  // namespace wavesmith
