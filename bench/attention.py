@@ -104,8 +104,16 @@ def measure_decode(bridge: Bridge, batch: int, keys: int, cache_type: str) -> Re
         output[-1].view_as(last[0]),
         [pytorch(SDPBackend.FLASH_ATTENTION, last)],
     )
-    ours, copying = median_seconds([lambda i: plan(sets[i]), lambda i: copy.copy_(caches[i])], len(sets))
-    speed, copy_speed = copy.nbytes * keys / (pages * PAGE_SIZE) / ours, 2 * copy.nbytes / copying
+    # The driver's copy is sometimes slower than a kernel that moves the same bytes, and the faster counts.
+    ours, *copying = median_seconds(
+        [
+            lambda i: plan(sets[i]),
+            lambda i: copy.copy_(caches[i]),
+            lambda i: torch.bitwise_not(caches[i].view(torch.int32), out=copy.view(torch.int32)),
+        ],
+        len(sets),
+    )
+    speed, copy_speed = copy.nbytes * keys / (pages * PAGE_SIZE) / ours, 2 * copy.nbytes / min(copying)
     print(
         f"| {batch} | {keys} | {cache_type} | {ours * 1e6:.1f} | {speed / 1e9:.0f} | {copy_speed / 1e9:.0f} "
         f"| {speed / copy_speed:.0%} | {errors} |",

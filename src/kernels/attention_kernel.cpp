@@ -386,6 +386,7 @@ class SpecializedAttention {
 
 Kernel build_attention(const Target& target, const AttentionSpec& spec, const AttentionConfig& config) {
   const Builder b("attention", target, {.threads = config.threads});
+  overlap_launches(b);
   const Problem problem(b, spec, config);
   config.wave_queries ? pipelined_attention(b, problem) : SpecializedAttention(problem).build();
   return b.finish();

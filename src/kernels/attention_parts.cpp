@@ -8,6 +8,7 @@
 
 #include <fmt/core.h>
 
+#include "wavesmith/builder/hopper.hpp"
 #include "wavesmith/builder/math.hpp"
 
 namespace wavesmith {
@@ -66,6 +67,12 @@ Mma product(const Builder& b, Scalar input, MmaShape shape, Team team, std::opti
 }
 
 }  // namespace
+
+void overlap_launches(const Builder& b) {
+  if (b.target().is_amd()) return;
+  hopper::wait_for_previous_kernel(b);
+  hopper::let_next_kernel_start(b);
+}
 
 Products::Products(const Builder& b, Scalar keys, Scalar values, MmaShape shape, Team threads,
                    std::optional<int> wave_rows)

@@ -17,6 +17,9 @@ inline constexpr float log2_e = 1.44269504F;
 // Tiles are this wide, and masks cut them down to the head size.
 constexpr int padded_head_size(int head_size) { return static_cast<int>(ceil_div(head_size, 64)) * 64; }
 
+// On Hopper, hides each kernel's launch behind the end of the one before. It precedes any access to memory.
+void overlap_launches(const Builder& b);
+
 // scores = Q·Kᵀ and output += weights·V, with whole rows in each wave.
 struct Products {
   // Without `wave_rows`, it is wgmma. `shape` is that of the first product.

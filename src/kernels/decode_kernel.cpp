@@ -79,6 +79,7 @@ Kernel build_decode(const Target& target, const DecodeSpec& spec, const DecodeCo
   const Scoring scoring{
       b, config.options.rules, b.param("scale", f32), false, b.param("rule_data", pointer_to(f32)), tile.n};
 
+  overlap_launches(b);
   const Value sequence = b.block_id(2);
   const Value key_head = b.block_id(0) / ceil_div(group, tile.m);
   const Value in_group = b.block_id(0) % ceil_div(group, tile.m) * tile.m;
@@ -185,6 +186,7 @@ Kernel build_decode_merge(const Target& target, const DecodeSpec& spec) {
   const Value splits = b.param("splits", i32);
   const Value v_scale = b.param("v_scale", f32);
 
+  overlap_launches(b);
   const Value head = cast(b.block_id(0), i64);
   const Value sequence = cast(b.block_id(1), i64);
   const Value index = sequence * o.extents[1] + head;

@@ -89,6 +89,19 @@ inline testing::AssertionResult attends(const double* found, double found_log_su
 // Runs each test on a device whose checker is on, if it has one.
 class OnCheckedDevice : public OnDevice {
  protected:
+  // The emulator needs each kernel compiled, which takes longer than running it. So unless the run is a long
+  // one, it takes only these.
+  void SetUp() override {
+    const std::string_view test = testing::UnitTest::GetInstance()->current_test_info()->name();
+    const std::array chosen = {"TakesPackedBatches/", "IgnoresNaNPastTheKeys/",
+                               "MatchesF64ForSequencesOfAnyLength/", "ReachesBothEnds"};
+    if (GetParam().starts_with("emu:") && !is_long_run() &&
+        std::ranges::none_of(chosen, [&](const char* name) { return test.starts_with(name); })) {
+      GTEST_SKIP() << "for a long run";
+    }
+    OnDevice::SetUp();
+  }
+
   [[nodiscard]] Device checked(SimOptions options = {}) const {
     options.check = true;
     return device().is_simulated() ? Device::open(device().name(), {.sim = options}) : device();

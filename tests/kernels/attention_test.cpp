@@ -130,7 +130,8 @@ class Attention : public OnCheckedDevice {
     return Tensor::dense(on.upload(bf16, std::vector<double>(64L * length, value)), {1, 1, length, 64});
   }
 };
-WAVESMITH_TEST_EVERYWHERE(Attention);
+WAVESMITH_TEST_ON(Attention, "sim:gfx942", "sim:gfx950", "sim:sm_90a", "emu:gfx942", "emu:gfx950", "cuda",
+                  "hip");
 
 TEST_P(Attention, MatchesF64ForEachHeadSize) {
   for (const int size : {8, 128, 136, 256}) {

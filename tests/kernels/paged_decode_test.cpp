@@ -111,7 +111,8 @@ class PagedDecode : public OnCheckedDevice {
     return arguments.log_sum_exp.values();
   }
 };
-WAVESMITH_TEST_EVERYWHERE(PagedDecode);
+WAVESMITH_TEST_ON(PagedDecode, "sim:gfx942", "sim:gfx950", "sim:sm_90a", "emu:gfx942", "emu:gfx950", "cuda",
+                  "hip");
 
 TEST_P(PagedDecode, MatchesF64ForSequencesOfAnyLength) {
   expect_right({.lengths = {17, 0, 270, 1}, .heads = 4, .key_heads = 2, .head_size = 128});
