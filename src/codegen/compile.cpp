@@ -1,5 +1,6 @@
 #include "wavesmith/codegen/compile.hpp"
 
+#include <map>
 #include <mutex>
 
 #include <llvm/IR/DiagnosticHandler.h>
@@ -67,6 +68,22 @@ std::unique_ptr<llvm::TargetMachine> make_machine(const Target& target) {
                                 llvm::Reloc::PIC_, std::nullopt, llvm::CodeGenOptLevel::Default));
 }
 
+// A machine builds its tables on first use, which takes a good part of a small kernel's time. So each is lent
+// to one compilation after another.
+std::shared_ptr<llvm::TargetMachine> borrow_machine(const Target& target) {
+  static std::mutex mutex;
+  // Never destroyed, as other threads may still be compiling while the program exits.
+  static auto& idle = *new std::multimap<Chip, llvm::TargetMachine*>;
+  const auto give_back = [chip = target.chip](llvm::TargetMachine* machine) {
+    const std::scoped_lock lock(mutex);
+    idle.emplace(chip, machine);
+  };
+  std::unique_lock lock(mutex);
+  const auto found = idle.extract(target.chip);
+  lock.unlock();
+  return {found ? found.mapped() : make_machine(target).release(), give_back};
+}
+
 // Without a handler, LLVM prints an error and exits.
 struct ErrorCollector : llvm::DiagnosticHandler {
   explicit ErrorCollector(std::string& errors) : stream(errors) {}
@@ -85,7 +102,7 @@ struct ErrorCollector : llvm::DiagnosticHandler {
 // Everything of LLVM's that one compilation owns.
 struct Workshop {
   explicit Workshop(const ir::Function& function)
-      : machine(make_machine(*function.target)), module(function.name, context) {
+      : machine(borrow_machine(*function.target)), module(function.name, context) {
     context.setDiagnosticHandler(std::make_unique<ErrorCollector>(errors));
     module.setTargetTriple(machine->getTargetTriple());
     module.setDataLayout(machine->createDataLayout());
@@ -94,7 +111,7 @@ struct Workshop {
   std::string errors;
   llvm::SmallString<0> assembly;
   llvm::raw_svector_ostream stream{assembly};
-  std::unique_ptr<llvm::TargetMachine> machine;
+  std::shared_ptr<llvm::TargetMachine> machine;
   llvm::LLVMContext context;
   llvm::Module module;
   llvm::legacy::PassManager passes;
