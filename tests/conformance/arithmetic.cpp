@@ -166,6 +166,8 @@ void float_operations(Probe& p, Scalar type) {
   CHECK(sqrt(a), std::sqrt(x));
   CHECK(floor(a), std::floor(x));
   CHECK(round_even(a), std::nearbyint(x));
+  CHECK(select(a < 0, a, 0), x < 0 ? x : 0.0);  // Unlike a minimum, it never gives -0.
+  CHECK(select(a > -0.0, a, -0.0), x > 0 ? x : -0.0);
   CHECK_COMPARISONS();
 }
 

@@ -29,7 +29,9 @@ TEST_P(RandomKernels, AgreeWithTheSimulator) {
   for (int i = shard; i < (only != nullptr ? 1 : count) && failures < 10; i += shards) {
     const std::uint64_t seed = only != nullptr ? std::stoull(only) : first + i;
     const DeviceOptions checked = {.sim = {.check = true, .seed = seed}};
-    const Device device = emulated ? Device::open(name, checked) : *shared_gpu(name).device;
+    // To find source lines, the emulator's checker compiles a kernel again, which doubles a sweep's time.
+    const DeviceOptions emulation = {.sim = {.check = !is_long_run() || i / shards % 8 == 0, .seed = seed}};
+    const Device device = emulated ? Device::open(name, emulation) : *shared_gpu(name).device;
     std::string wrong;
     try {
       const RandomKernel random(device.target(), seed);
