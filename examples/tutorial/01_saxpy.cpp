@@ -30,7 +30,8 @@ int main(int argc, char** argv) try {
   const int n = 1000;
   const std::string name = argc > 1 ? argv[1] : "auto";
   // With the checker on, a race or any other finding makes the launch throw.
-  auto device = ws::Device::open(name, {.sim = {.check = name.starts_with("sim:")}});
+  auto device =
+      ws::Device::open(name, {.sim = {.check = name.starts_with("sim:") || name.starts_with("emu:")}});
   auto x = device.upload(std::vector<float>(n, 3.0F));
   auto y = device.upload(std::vector<float>(n, 1.0F));
 

@@ -14,7 +14,8 @@ namespace ws = wavesmith;
 // Runs `lesson` on the device that the first argument names. A simulator that is named has its checker on.
 inline int run_lesson(int argc, char** argv, const std::function<bool(const ws::Device&)>& lesson) try {
   const std::string name = argc > 1 ? argv[1] : "auto";
-  const auto device = ws::Device::open(name, {.sim = {.check = name.starts_with("sim:")}});
+  const auto device =
+      ws::Device::open(name, {.sim = {.check = name.starts_with("sim:") || name.starts_with("emu:")}});
   const bool right = lesson(device);
   std::printf("on %s: %s\n", device.name().c_str(), right ? "right" : "WRONG");
   return right ? 0 : 1;
