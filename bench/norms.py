@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from bridge import ELEMENTS, Bridge, Plan
-from timing import median_seconds, sets_for
+from timing import Contender, median_seconds, sets_for
 
 KERNELS = ["rms", "rms + residual", "layer", "softmax"]
 TYPES = {name: dtype for dtype, name in ELEMENTS.items() if dtype.is_floating_point}
@@ -59,7 +59,13 @@ def measure(bridge: Bridge, kernel: str, dtype: str, rows: int, columns: int, th
         def ours(i: int, plan: Plan = plan) -> None:
             plan(tensors[i])
 
-        us, copy, pytorch = median_seconds([ours, lambda i: outputs.copy_(inputs[i]), theirs], len(inputs))
+        # In a graph, a large memcpy may go to a copy engine, which is slower than a kernel that copies.
+        copies: list[Contender] = [
+            lambda i: outputs.copy_(inputs[i]),
+            lambda i: torch.neg(inputs[i], out=outputs),
+        ]
+        us, pytorch, *copying = median_seconds([ours, theirs, *copies], len(inputs))
+        copy = min(copying)
         print(
             f"| {kernel}{f', {count} threads' if count else ''} | {dtype} | {rows}\u00d7{columns} "
             f"| {us * 1e6:.1f} | {2 * outputs.nbytes / us / 1e9:.0f} | {copy / us:.0%} | {pytorch / us:.2f} "

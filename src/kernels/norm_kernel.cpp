@@ -185,13 +185,14 @@ void rms_norm(const Row& row, const Value& epsilon) {
 // The variance is taken about the mean, as mean(x²) − mean(x)² cancels when the mean is large. What rounding
 // left wrong in the mean shows as the mean of the deviations, and is taken off too.
 void layer_norm(const Row& row, const Value& epsilon) {
-  const Value mean = row.reduce("sums", 0, std::plus<>(), {std::identity()})[0] / row.length();
+  const Value share = 1.0F / row.length();
+  const Value mean = row.reduce("sums", 0, std::plus<>(), {std::identity()})[0] * share;
   const auto deviation = [&](Value x) { return x - mean; };
   const auto square = [&](Value x) { return deviation(x) * deviation(x); };
   const std::vector<Value> moments = row.reduce("moments", 0, std::plus<>(), {deviation, square});
-  const Value drift = moments[0] / row.length();
-  const Value scale = rsqrt(max(moments[1] / row.length() - drift * drift, 0.0F) + epsilon);
-  row.write([&](Value x) { return (deviation(x) - drift) * scale; });
+  const Value drift = moments[0] * share;
+  const Value scale = rsqrt(max(moments[1] * share - drift * drift, 0.0F) + epsilon);
+  row.write([&](Value x) { return fma(deviation(x), scale, -drift * scale); });
 }
 
 void softmax(const Row& row, Scalar element) {

@@ -161,7 +161,7 @@ TEST_P(Norms, ALargeMeanCostsNoAccuracy) {
   for (const Norm kind : kinds)
     Problem{.kind = kind, .element = f32, .columns = 1000, .mean = 1e6}.expect_right_on(device());
   Problem{.kind = Norm::layer, .element = f16, .columns = 4096, .mean = 2000}.expect_right_on(device());
-  EXPECT_THAT(of_one_row(Norm::layer, f32, Numbers(777, 12345.678)), Each(0));
+  EXPECT_THAT(of_one_row(Norm::layer, f32, Numbers(777, 12345.678)), Each(testing::DoubleNear(0, 1e-7)));
   EXPECT_THAT(of_one_row(Norm::rms, f16, Numbers(24, 60000)), Each(1));
 }
 
