@@ -95,16 +95,20 @@ void describe(CLI::App& app, GemmRequest& request) {
   add_settings(app, request.options);
 }
 
-void describe(CLI::App& app, CompileRequest& request) {
+void add_compilation(CLI::App& app, CompileRequest& request) {
   app.add_option("--target", request.target, "gfx942, gfx950 or sm_90a")->type_name("CHIP")->required();
-  add_shape(app, "--shape", "The sizes to choose a tile for", [&](Shape shape) {
-    request.shape = shape;
-  })->required();
   add_text(app, "-o,--output", "FILE", "Where to save the code",
            [&](Text path) { request.output_path = path; });
   add_choice(app, "--emit", {"ir", "llvm", "asm", "binary"}, "What to save (default binary)",
              [&](Text form) { request.emit = form; });
   app.add_flag("--no-cache", request.no_cache, "Neither read nor write the compile cache");
+}
+
+void describe(CLI::App& app, CompileRequest& request) {
+  add_compilation(app, request);
+  add_shape(app, "--shape", "The sizes to choose a tile for", [&](Shape shape) {
+    request.shape = shape;
+  })->required();
   add_layout(app, request.formats);
   add_types(app, request.formats);
   add_settings(app, request.options);
@@ -147,6 +151,69 @@ void describe(CLI::App& app, BenchRequest& request) {
   add_setting_lists(app, request.candidates);
   app.footer(
       "The options from --schedule on take lists, as in --stages 3,4. The fastest combination is reported.");
+}
+
+void add_attention(CLI::App& app, AttentionProblem& problem) {
+  app.add_flag_callback(
+      "--causal", [&] { problem.options.causal = Causal::last_key; },
+      "Mask later keys, with the last query aligned to the last key");
+  add_choice(app, "--dtype", {"bf16", "f16"}, "The type of Q, K, V and O (default bf16)",
+             [&](Text name) { problem.element = scalar_named(name); });
+  const auto add_count = [&](Text name, Text help, int* count) {
+    add_text(app, name, "N", help, [=](Text text) { *count = static_cast<int>(option_count(name, text)); });
+  };
+  add_count("--tile-queries", "The queries that a block takes", &problem.options.tile_queries);
+  add_count("--tile-keys", "The keys that it takes in a step", &problem.options.tile_keys);
+  add_count("--stages", "The steps that shared memory holds", &problem.options.stages);
+}
+
+CLI::Option* add_attention_shape(CLI::App& app, Text help, const std::function<void(AttentionShape)>& take) {
+  return add_text(app, "--shape", "BxHxLxD", help, [take](Text text) {
+    const std::vector<std::int64_t> sizes = parse_extents(text);
+    if (sizes.size() != 4)
+      refuse("--shape takes the batch, heads, length and head size, as in 4x16x4096x128, not \"{}\".", text);
+    take({sizes[0], sizes[1], sizes[2], sizes[3]});
+  });
+}
+
+void describe(CLI::App& app, AttentionRequest& request) {
+  app.add_option("inputs", request.input_paths,
+                 "Q.npy, K.npy and V.npy, each [batch, heads, length, head size]")
+      ->type_name("FILE");
+  add_text(app, "-o,--output", "FILE", "Where to save O, as .npy",
+           [&](Text path) { request.output_path = path; });
+  add_attention_shape(app, "Take random inputs instead of files", [&](const AttentionShape& shape) {
+    request.problem.shape = shape;
+    request.has_shape = true;
+  });
+  app.add_option_function<float>(
+         "--scale", [&](float scale) { request.scale = scale; },
+         "What multiplies the scores (default 1 / sqrt(head size))")
+      ->type_name("NUMBER");
+  app.add_flag("--verify", request.verify, "Compare with f64 on the rounded inputs");
+  add_attention(app, request.problem);
+  add_device(app, request.device);
+}
+
+void describe_attention(CLI::App& app, CompileRequest& request) {
+  AttentionProblem& problem = request.attention.emplace();
+  add_compilation(app, request);
+  add_attention_shape(app, "The sizes to choose a tile for", [&](const AttentionShape& shape) {
+    problem.shape = shape;
+  })->required();
+  add_attention(app, problem);
+}
+
+void describe(CLI::App& app, AttentionBenchRequest& request) {
+  app.add_option(
+         "--shapes", request.shapes_path,
+         "A CSV file with columns batch, heads, length, head_size and, if you like, key_heads, keys, causal "
+         "and group")
+      ->type_name("FILE")
+      ->required();
+  app.add_option("--group", request.groups, "Take only the rows of these groups")->type_name("NAME");
+  add_attention(app, request.problem);
+  add_device(app, request.device);
 }
 
 wavesmith::Shape drawable_shape(Text text) {
@@ -200,11 +267,14 @@ std::optional<Invocation> parse_arguments(int count, const char* const* words) {
   };
   CLI::App* devices = add_command(app, "devices", "List the devices, and why a driver is unavailable");
   CLI::App* gemm = add_command(app, "gemm", "Multiply two matrices: C = A B");
+  CLI::App* attention = add_command(app, "attention", "Attention forward: O = softmax(scale Q K') V");
   CLI::App* compile = add_command(app, "compile", "Compile a kernel, and report what it takes of the chip");
   CLI::App* compile_gemm = add_command(*compile, "gemm", "Compile a matrix product");
+  CLI::App* compile_attention = add_command(*compile, "attention", "Compile attention forward");
   CLI::App* run = add_command(app, "run", "Launch a kernel of any AMD code object");
   CLI::App* bench = add_command(app, "bench", "Time a kernel beside the vendor's library");
   CLI::App* bench_gemm = add_command(*bench, "gemm", "Time matrix products beside cuBLASLt or hipBLASLt");
+  CLI::App* bench_attention = add_command(*bench, "attention", "Time attention forward");
   CLI::App* tune = add_command(app, "tune", "Measure a kernel's configurations, and store the winners");
   CLI::App* tune_gemm = add_command(*tune, "gemm", "Tune matrix products");
   CLI::App* layout = add_command(app, "layout", "Draw a shared tile or an operand, with its lanes and banks");
@@ -215,6 +285,12 @@ std::optional<Invocation> parse_arguments(int count, const char* const* words) {
   BenchRequest bench_request;
   BenchRequest tune_request = {.wants_baseline = false, .tunes = true};
   LayoutRequest layout_request;
+  AttentionRequest attention_request;
+  CompileRequest compile_attention_request;
+  AttentionBenchRequest bench_attention_request;
+  describe(*attention, attention_request);
+  describe_attention(*compile_attention, compile_attention_request);
+  describe(*bench_attention, bench_attention_request);
   describe(*gemm, gemm_request);
   describe(*compile_gemm, compile_request);
   describe(*run, run_request);
@@ -236,9 +312,13 @@ std::optional<Invocation> parse_arguments(int count, const char* const* words) {
   if (run->parsed()) return Invocation{run_request, json};
   if (bench_gemm->parsed()) return Invocation{bench_request, json};
   if (tune_gemm->parsed()) return Invocation{tune_request, json};
+  if (attention->parsed()) return Invocation{attention_request, json};
+  if (compile_attention->parsed()) return Invocation{compile_attention_request, json};
+  if (bench_attention->parsed()) return Invocation{bench_attention_request, json};
   if (layout->parsed()) return Invocation{layout_request, json};
   refuse(
-      "a command is needed: devices, gemm, compile gemm, run, bench gemm or layout.\n  Add --help to see the "
+      "a command is needed: devices, gemm, attention, run, layout, tune gemm, or compile or bench with gemm "
+      "or attention.\n  Add --help to see the "
       "usage.");
 }
 

@@ -6,6 +6,7 @@
 #include <variant>
 #include <vector>
 
+#include "attention/problem.hpp"
 #include "checking.hpp"
 #include "layout/drawing.hpp"
 #include "shape.hpp"
@@ -70,6 +71,7 @@ struct CompileRequest {
   Formats formats;
   GemmOptions options;
   bool no_cache = false;
+  std::optional<AttentionProblem> attention;  // If it is set, the GEMM's members go unused.
 };
 
 struct CompileResult {
@@ -161,6 +163,55 @@ struct BenchResult {
   [[nodiscard]] bool failed() const { return !checks.empty() && !checks.back().result.passed(); }
 };
 
+struct AttentionRequest {
+  DeviceChoice device;
+  std::vector<std::string> input_paths;
+  AttentionProblem problem;
+  bool has_shape = false;  // Otherwise the files give it.
+  std::optional<float> scale;
+  std::optional<std::string> output_path;
+  bool verify = false;
+};
+
+struct AttentionResult {
+  std::string device;
+  AttentionProblem problem;
+  std::optional<CheckResult> check;
+  std::optional<AttentionVerification> verification;
+  std::optional<std::string> output_path;
+
+  [[nodiscard]] bool failed() const {
+    return (check && !check->passed()) || (verification && verification->wrong > 0);
+  }
+};
+
+struct AttentionBenchRequest {
+  DeviceChoice device;
+  std::string shapes_path;
+  std::vector<std::string> groups;  // Empty for all.
+  AttentionProblem problem;         // Each row gives the shape.
+};
+
+struct AttentionBenchRow {
+  std::string group;
+  AttentionProblem problem;
+  std::optional<CheckResult> check;
+  double seconds = 0;
+
+  [[nodiscard]] double teraflops() const { return problem.flops() / seconds / 1e12; }
+};
+
+struct AttentionBenchResult {
+  DeviceInfo device;
+  bool simulated = false;
+  std::vector<AttentionBenchRow> rows;  // They stop at the first that fails its check, which is not timed.
+  std::vector<BenchGroup> groups;
+
+  [[nodiscard]] bool failed() const {
+    return !rows.empty() && rows.back().check && !rows.back().check->passed();
+  }
+};
+
 struct LayoutRequest {
   std::string target;
   Scalar element = bf16;
@@ -180,15 +231,18 @@ struct LayoutResult {
   std::optional<std::string> output_path;
 };
 
-using Request =
-    std::variant<DevicesRequest, GemmRequest, CompileRequest, RunRequest, BenchRequest, LayoutRequest>;
-using Result = std::variant<DevicesResult, GemmResult, CompileResult, RunResult, BenchResult, LayoutResult>;
+using Request = std::variant<DevicesRequest, GemmRequest, CompileRequest, RunRequest, BenchRequest,
+                             LayoutRequest, AttentionRequest, AttentionBenchRequest>;
+using Result = std::variant<DevicesResult, GemmResult, CompileResult, RunResult, BenchResult, LayoutResult,
+                            AttentionResult, AttentionBenchResult>;
 
 DevicesResult run(const DevicesRequest& request);
 GemmResult run(const GemmRequest& request);
 CompileResult run(const CompileRequest& request);
 RunResult run(const RunRequest& request);
 BenchResult run(const BenchRequest& request);
+AttentionResult run(const AttentionRequest& request);
+AttentionBenchResult run(const AttentionBenchRequest& request);
 LayoutResult run(const LayoutRequest& request);
 
 }  // namespace wavesmith::cli

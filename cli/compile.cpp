@@ -17,6 +17,15 @@ CompiledKernel compile_anywhere(const Kernel& kernel, const CompileOptions& opti
   return device.target().chip == kernel.target().chip ? device.compile(kernel, options) : compiled;
 }
 
+Kernel build(const Target& target, const CompileRequest& request) {
+  if (request.attention)
+    return attention_kernel(target, request.attention->spec(), request.attention->options);
+  const GemmSpec spec =
+      GemmSpec::dense(request.shape.m, request.shape.n, request.shape.k, request.formats.input,
+                      request.formats.output, request.formats.layout);
+  return gemm_kernel(target, spec, request.options);
+}
+
 std::vector<std::byte> emitted(const CompiledKernel& compiled, std::string_view form) {
   if (form == "binary") return compiled.binary;
   std::string text = compiled.assembly;
@@ -34,10 +43,7 @@ CompileResult run(const CompileRequest& request) {
   const bool wants_binary = output && request.emit == "binary";
 
   const auto start = std::chrono::steady_clock::now();
-  const GemmSpec spec =
-      GemmSpec::dense(request.shape.m, request.shape.n, request.shape.k, request.formats.input,
-                      request.formats.output, request.formats.layout);
-  const Kernel kernel = gemm_kernel(target, spec, request.options);
+  const Kernel kernel = build(target, request);
   const std::chrono::duration<double, std::milli> building = std::chrono::steady_clock::now() - start;
 
   // Whoever asks for text may be looking for the reason why ptxas degrades the kernel.

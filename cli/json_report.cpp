@@ -111,26 +111,85 @@ Json json_of(const Resources& used) {
           {"waves_per_unit", used.waves_per_unit}};
 }
 
+Json json_of(const AttentionProblem& problem) {
+  const AttentionShape& shape = problem.shape;
+  return {{"shape",
+           {{"batch", shape.batch},
+            {"heads", shape.heads},
+            {"key_heads", shape.key_heads},
+            {"queries", shape.queries},
+            {"keys", shape.keys},
+            {"head_size", shape.head_size}}},
+          {"dtype", name_of(problem.element)},
+          {"causal", problem.is_causal()}};
+}
+
+Json json_of(const AttentionOptions& options) {
+  return {
+      {"tile_queries", options.tile_queries}, {"tile_keys", options.tile_keys}, {"stages", options.stages}};
+}
+
+Json json_of(const AttentionVerification& check) {
+  Json first_wrong;
+  if (const auto& wrong = check.first_wrong)
+    first_wrong = {
+        {"index", wrong->index}, {"found", wrong->found}, {"exact", wrong->exact}, {"bound", wrong->bound}};
+  return {{"passed", check.wrong == 0}, {"elements", check.elements},           {"compared", check.compared},
+          {"wrong", check.wrong},       {"largest_error", check.largest_error}, {"first_wrong", first_wrong}};
+}
+
+Json json_of(const AttentionResult& result) {
+  Json json = {{"device", result.device}};
+  json.update(json_of(result.problem));
+  json.update({{"configuration", json_of(result.problem.options)},
+               {"check", result.check ? json_of(*result.check) : Json()},
+               {"verification", result.verification ? json_of(*result.verification) : Json()},
+               {"output", or_null(result.output_path)}});
+  return json;
+}
+
+Json json_of(const AttentionBenchResult& result) {
+  Json rows = Json::array();
+  for (const AttentionBenchRow& row : result.rows) {
+    const bool was_timed = row.seconds > 0;
+    rows.push_back(json_of(row.problem));
+    rows.back().update({{"group", row.group},
+                        {"configuration", json_of(row.problem.options)},
+                        {"microseconds", was_timed ? Json(row.seconds * 1e6) : Json()},
+                        {"teraflops", was_timed ? Json(row.teraflops()) : Json()},
+                        {"check", row.check ? json_of(*row.check) : Json()}});
+  }
+  Json groups = Json::array();
+  for (const BenchGroup& group : result.groups)
+    groups.push_back({{"name", group.name}, {"rows", group.rows}, {"teraflops", group.teraflops}});
+  return {{"device", result.device.name},
+          {"description", result.device.description},
+          {"simulated", result.simulated},
+          {"rows", rows},
+          {"groups", groups}};
+}
+
 Json json_of(const CompileResult& result) {
   const CompileRequest& request = result.request;
   const CompiledKernel& compiled = result.compiled;
   Json times = Json::object();
   for (const StageTime& time : compiled.times) times[time.stage] = time.milliseconds;
-  return {{"kernel", compiled.kernel.name()},
-          {"target", compiled.kernel.target().name},
-          {"shape", json_of(request.shape)},
-          {"dtype", name_of(request.formats.input)},
-          {"out_dtype", name_of(request.formats.output)},
-          {"layout", request.formats.layout},
-          {"threads", compiled.kernel.options().threads},
-          {"shared_bytes", compiled.kernel.shared_bytes()},
-          {"resources", compiled.resources ? json_of(*compiled.resources) : Json()},
-          {"milliseconds", times},
-          {"warnings", compiled.warnings},
-          {"log", compiled.log},
-          {"emit", request.emit},
-          {"output", or_null(request.output_path)},
-          {"output_bytes", result.emitted_bytes}};
+  Json json = {{"kernel", compiled.kernel.name()}, {"target", compiled.kernel.target().name}};
+  json.update(request.attention ? json_of(*request.attention)
+                                : Json{{"shape", json_of(request.shape)},
+                                       {"dtype", name_of(request.formats.input)},
+                                       {"out_dtype", name_of(request.formats.output)},
+                                       {"layout", request.formats.layout}});
+  json.update({{"threads", compiled.kernel.options().threads},
+               {"shared_bytes", compiled.kernel.shared_bytes()},
+               {"resources", compiled.resources ? json_of(*compiled.resources) : Json()},
+               {"milliseconds", times},
+               {"warnings", compiled.warnings},
+               {"log", compiled.log},
+               {"emit", request.emit},
+               {"output", or_null(request.output_path)},
+               {"output_bytes", result.emitted_bytes}});
+  return json;
 }
 
 Json json_of(const RunResult& result) {

@@ -97,8 +97,10 @@ std::string text_of(const CompileResult& result) {
   const Kernel& kernel = result.compiled.kernel;
   Table table = {
       {"kernel", fmt::format("{} for {}", kernel.name(), kernel.target().name)},
-      {"problem", fmt::format("{}, {}, layout {}", request.shape.to_string(), types_text(request.formats),
-                              request.formats.layout)},
+      {"problem", request.attention ? fmt::format("{}, {}", request.attention->shape_text(),
+                                                  name_of(request.attention->element))
+                                    : fmt::format("{}, {}, layout {}", request.shape.to_string(),
+                                                  types_text(request.formats), request.formats.layout)},
       {"threads", fmt::format("{} a block", kernel.options().threads)},
       {"shared memory", fmt::format("{} of {} bytes", kernel.shared_bytes(), kernel.target().shared_bytes)}};
   if (const std::optional<Resources>& used = result.compiled.resources) {
@@ -175,6 +177,49 @@ std::string text_of(const BenchResult& result) {
     text += fmt::format("{}, {}: {}", check.shape.to_string(), configuration_text(check.options),
                         text_of(check.result));
   return result.failed() ? text : text + timings_text(result);
+}
+
+std::string text_of(const AttentionVerification& check) {
+  const std::string scope =
+      check.compared == check.elements
+          ? fmt::format("all {} elements", check.elements)
+          : fmt::format("{} of {} elements (evenly spread queries)", check.compared, check.elements);
+  if (!check.first_wrong)
+    return fmt::format("verified against f64: {}; largest error {:.3g}\n", scope, check.largest_error);
+  return fmt::format("FAILED against f64: {} wrong among {}\n  {}\n", check.wrong, scope,
+                     check.first_wrong->to_string());
+}
+
+std::string text_of(const AttentionResult& result) {
+  const AttentionProblem& problem = result.problem;
+  std::string text = fmt::format("attention {}, {}, on {}: {}\n", problem.shape_text(),
+                                 name_of(problem.element), result.device, problem.configuration_text());
+  if (result.check) text += text_of(*result.check);
+  if (result.verification) text += text_of(*result.verification);
+  if (result.output_path) text += fmt::format("saved {}\n", *result.output_path);
+  return text;
+}
+
+std::string text_of(const AttentionBenchResult& result) {
+  std::string checks;
+  for (const AttentionBenchRow& row : result.rows) {
+    if (row.check) checks += fmt::format("{}: {}", row.problem.shape_text(), text_of(*row.check));
+  }
+  if (result.failed()) return checks;
+  Table rows = {{"group", "shape", "us", "TFLOP/s", "configuration"}};
+  for (const AttentionBenchRow& row : result.rows) {
+    rows.push_back({row.group, row.problem.shape_text(), fmt::format("{:.1f}", row.seconds * 1e6),
+                    teraflops_text(row.teraflops()), row.problem.configuration_text()});
+  }
+  Table means = {{"geometric mean", "rows", "TFLOP/s"}};
+  for (const BenchGroup& group : result.groups)
+    means.push_back({group.name, std::to_string(group.rows), teraflops_text(group.teraflops)});
+  return fmt::format(
+      "{}attention {}, on {} ({})\n{}\n\n{}\n{}", checks, name_of(result.rows.front().problem.element),
+      result.device.name, result.device.description,
+      result.simulated ? "These are the simulator's times on this CPU, and say nothing about a GPU's."
+                       : "bench/attention.py times cuDNN and FlashAttention-2 beside us.",
+      table_text(rows, "<<>><"), table_text(means, "<>>"));
 }
 
 std::string text_of(const LayoutResult& result) {

@@ -1,7 +1,6 @@
 #include "bench/shapes_file.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cctype>
 #include <set>
 
@@ -16,7 +15,6 @@ namespace {
 
 constexpr std::size_t most_bytes = 1 << 20;
 constexpr std::size_t most_rows = 10'000;
-constexpr auto size_columns = std::to_array<std::string_view>({"m", "n", "k"});
 constexpr std::string_view group_column = "group";
 constexpr std::string_view default_group = "all";
 
@@ -31,7 +29,7 @@ std::vector<std::string> names_in(const CsvRow& row) {
   return names;
 }
 
-bool is_header(const CsvRow& row) {
+bool is_header(const CsvRow& row, const std::vector<std::string>& size_columns) {
   const std::vector<std::string> names = names_in(row);
   return std::ranges::all_of(size_columns,
                              [&](std::string_view name) { return std::ranges::count(names, name) > 0; });
@@ -57,11 +55,12 @@ std::string read_text(const std::string& path) {
 }
 
 // The header and the rows below it. The delimiter is the one that makes a header of some row.
-std::vector<CsvRow> read_table(const std::string& path) {
+std::vector<CsvRow> read_table(const std::string& path, const std::vector<std::string>& size_columns) {
   const std::string text = read_text(path);
   for (const char delimiter : {',', ';', '\t'}) {
     const std::vector<CsvRow> rows = split_csv(text, delimiter);
-    const auto header = std::ranges::find_if(rows, is_header);
+    const auto header =
+        std::ranges::find_if(rows, [&](const CsvRow& row) { return is_header(row, size_columns); });
     if (header == rows.end()) continue;
     for (auto title = rows.begin(); title != header; ++title) {
       if (std::ranges::count_if(title->cells,
@@ -72,16 +71,20 @@ std::vector<CsvRow> read_table(const std::string& path) {
     return {header, rows.end()};
   }
   refuse(
-      "\"{}\" has no header that names the columns m, n and k.\n  Start it with a line such as group,m,n,k; "
+      "\"{}\" has no header that names the columns {} and {}.\n  Start it with a line such as group,{}; "
       "semicolons or tabs will do too.",
-      path);
+      path, fmt::join(std::span(size_columns).first(size_columns.size() - 1), ", "), size_columns.back(),
+      fmt::join(size_columns, ","));
 }
 
 class Columns {
  public:
-  Columns(const CsvRow& header, std::string_view path) : path_(path), names_(names_in(header)) {
+  Columns(const CsvRow& header, std::string_view path, const SizeColumns& wanted)
+      : path_(path), names_(names_in(header)), wanted_(wanted), size_columns_(wanted.required) {
+    for (const auto* more : {&wanted.optional, &wanted.flags})
+      size_columns_.insert(size_columns_.end(), more->begin(), more->end());
     for (const std::string& name : names_) {
-      if (name != group_column && std::ranges::count(size_columns, name) == 0) {
+      if (name != group_column && std::ranges::count(size_columns_, name) == 0) {
         if (!name.empty()) note("{}:{}: ignoring the column \"{}\".", path, header.line, name);
       } else if (std::ranges::count(names_, name) > 1) {
         refuse("{}:{}: more than one column is named \"{}\".", path, header.line, name);
@@ -89,16 +92,19 @@ class Columns {
     }
   }
 
-  [[nodiscard]] ShapeRow read(const CsvRow& row) const {
+  [[nodiscard]] SizeRow read(const CsvRow& row) const {
     for (std::size_t i = names_.size(); i < row.cells.size(); ++i) {
       if (row.cells[i].empty()) continue;
       refuse("{}:{}: the row has {} cells, and the header {}.\n  Write sizes without thousands separators.",
              path_, row.line, row.cells.size(), names_.size());
     }
     const std::string_view group = cell(row, group_column);
-    return {row.line,
-            std::string(group.empty() ? default_group : group),
-            {size(row, "m"), size(row, "n"), size(row, "k")}};
+    SizeRow result{row.line, std::string(group.empty() ? default_group : group)};
+    for (const std::string& name : size_columns_) {
+      if (!cell(row, name).empty() || std::ranges::count(wanted_.required, name) > 0)
+        result.sizes[name] = size(row, name);
+    }
+    return result;
   }
 
  private:
@@ -111,7 +117,10 @@ class Columns {
     const std::string_view text = cell(row, name);
     if (text.empty()) refuse("{}:{}: the row has no value for {}.", path_, row.line, name);
     const auto value = parse_size(text);
-    if (!value || *value == 0) {
+    if (std::ranges::count(wanted_.flags, name) > 0) {
+      if (!value || *value > 1)
+        refuse("{}:{}: {} is \"{}\", and must be 0 or 1.", path_, row.line, name, text);
+    } else if (!value || *value == 0) {
       refuse("{}:{}: {} is \"{}\", and must be a whole number from 1 up.\n  Write plain digits, as in 4096.",
              path_, row.line, name, text);
     }
@@ -120,22 +129,25 @@ class Columns {
 
   std::string_view path_;
   std::vector<std::string> names_;
+  const SizeColumns& wanted_;
+  std::vector<std::string> size_columns_;
 };
 
 }  // namespace
 
-std::vector<ShapeRow> read_shapes(const std::string& path, const std::vector<std::string>& groups) {
-  const std::vector<CsvRow> table = read_table(path);
+std::vector<SizeRow> read_sizes(const std::string& path, const std::vector<std::string>& groups,
+                                const SizeColumns& wanted) {
+  const std::vector<CsvRow> table = read_table(path, wanted.required);
   if (table.back().quote_left_open)
     refuse("{}:{}: a quote is opened and never closed.", path, table.back().line);
   if (table.size() == 1) refuse("{}:{}: there are no shapes below the header.", path, table.front().line);
   if (table.size() - 1 > most_rows) refuse("\"{}\" has more than the limit of {} shapes.", path, most_rows);
 
-  const Columns columns(table.front(), path);
-  std::vector<ShapeRow> chosen;
+  const Columns columns(table.front(), path, wanted);
+  std::vector<SizeRow> chosen;
   std::set<std::string> present;
   for (const CsvRow& cells : std::span(table).subspan(1)) {
-    const ShapeRow row = columns.read(cells);
+    const SizeRow row = columns.read(cells);
     present.insert(row.group);
     if (groups.empty() || std::ranges::count(groups, row.group) > 0) chosen.push_back(row);
   }
@@ -144,6 +156,13 @@ std::vector<ShapeRow> read_shapes(const std::string& path, const std::vector<std
       refuse("\"{}\" has no group \"{}\".\n  Its groups are {}.", path, group, fmt::join(present, ", "));
   }
   return chosen;
+}
+
+std::vector<ShapeRow> read_shapes(const std::string& path, const std::vector<std::string>& groups) {
+  std::vector<ShapeRow> rows;
+  for (const SizeRow& row : read_sizes(path, groups, {{"m", "n", "k"}}))
+    rows.push_back({row.line, row.group, {row.sizes.at("m"), row.sizes.at("n"), row.sizes.at("k")}});
+  return rows;
 }
 
 }  // namespace wavesmith::cli

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -7,13 +8,29 @@
 
 namespace wavesmith::cli {
 
+struct SizeColumns {
+  std::vector<std::string> required;
+  std::vector<std::string> optional = {};
+  std::vector<std::string> flags = {};  // These are optional too, and may be 0.
+};
+
+struct SizeRow {
+  int line = 0;
+  std::string group;
+  std::map<std::string, std::int64_t> sizes;  // Without the cells that are empty.
+};
+
+// The rows of a CSV file with these columns and perhaps group. Unless `groups` is empty, only theirs.
+std::vector<SizeRow> read_sizes(const std::string& path, const std::vector<std::string>& groups,
+                                const SizeColumns& wanted);
+
 struct ShapeRow {
   int line = 0;
   std::string group;
   Shape shape;
 };
 
-// The rows of a CSV file with the columns m, n, k and perhaps group. Unless `groups` is empty, only theirs.
+// The same, for the columns m, n and k.
 std::vector<ShapeRow> read_shapes(const std::string& path, const std::vector<std::string>& groups);
 
 }  // namespace wavesmith::cli

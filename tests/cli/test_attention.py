@@ -1,0 +1,142 @@
+"""`attention`, `compile attention` and `bench attention`."""
+
+import numpy as np
+import pytest
+
+FILES = ["attention", "q.npy", "k.npy", "v.npy", "-o", "o.npy"]
+
+
+def save(cli, q_shape, k_shape, v_shape=None, order="C"):
+    """Eighths, which both types hold exactly."""
+    generator = np.random.default_rng(1)
+    arrays = [generator.integers(-16, 17, shape) / 8 for shape in (q_shape, k_shape, v_shape or k_shape)]
+    for name, array in zip("qkv", arrays, strict=True):
+        np.save(cli.folder / f"{name}.npy", np.asarray(array, order=order))
+    return arrays
+
+
+def exact(q, k, v, causal=False, scale=None):
+    k, v = (np.repeat(x, q.shape[1] // k.shape[1], axis=1) for x in (k, v))
+    weights = np.exp(q @ k.swapaxes(2, 3) * (scale or q.shape[3] ** -0.5))
+    if causal:
+        weights = np.tril(weights, k.shape[2] - q.shape[2])
+    return weights @ v / weights.sum(axis=3, keepdims=True)
+
+
+def test_files_match_numpy(cli, device):
+    arrays = save(cli, (2, 2, 9, 24), (2, 1, 40, 24))
+    result = cli.json(*FILES, "--causal", "--verify", "--device", device)
+    assert result["shape"] == {
+        "batch": 2,
+        "heads": 2,
+        "key_heads": 1,
+        "queries": 9,
+        "keys": 40,
+        "head_size": 24,
+    }
+    assert result["verification"]["compared"] == result["verification"]["elements"] == 2 * 2 * 9 * 24
+    found = np.load(cli.folder / "o.npy")
+    assert found.dtype == np.float32
+    np.testing.assert_allclose(found, exact(*arrays, causal=True), atol=2**-6)
+
+
+def test_fortran_order_f16_and_a_scale(cli):
+    arrays = save(cli, (1, 2, 5, 8), (1, 2, 7, 8), order="F")
+    cli.run(*FILES, "--dtype", "f16", "--scale", "-0.25", "--verify", "--device", "sim:sm_90a")
+    found = np.load(cli.folder / "o.npy")
+    assert found.dtype == np.float16
+    np.testing.assert_allclose(found, exact(*arrays, scale=-0.25), atol=2**-9)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(3, 0), (0, 3)])
+def test_no_keys_give_zeros_and_no_queries_nothing(cli, queries, keys):
+    save(cli, (1, 1, queries, 8), (1, 1, keys, 8))
+    cli.run(*FILES, "--verify", "--device", "sim:sm_90a")
+    np.testing.assert_array_equal(np.load(cli.folder / "o.npy"), np.zeros((1, 1, queries, 8)), strict=False)
+
+
+def test_random_inputs_are_checked(cli):
+    text = cli.run(
+        "attention", "--shape", "1x1x70x64", "--check", "--verify", "--device", "sim:gfx950"
+    ).stdout
+    assert "checked: no findings" in text
+    assert "verified against f64: all 4480 elements" in text
+
+
+def test_a_wrong_result_is_not_saved(cli):
+    """A masked key's weight is 0, and 0 times its NaN spoils the first query too."""
+    v = save(cli, (1, 1, 2, 8), (1, 1, 2, 8))[2]
+    v[0, 0, 1] = np.nan
+    np.save(cli.folder / "v.npy", v)
+    result = cli.json(*FILES, "--causal", "--verify", "--device", "sim:gfx950", status=1)
+    assert result["verification"]["wrong"] == 8
+    assert result["verification"]["first_wrong"]["index"] == [0, 0, 0, 0]
+    assert not (cli.folder / "o.npy").exists()
+
+
+@pytest.mark.parametrize(
+    ("shapes", "cause"),
+    [
+        ([(2, 4, 8), (1, 2, 4, 8)], '"q.npy" has shape (2, 4, 8)'),
+        ([(1, 2, 4, 8), (1, 2, 4, 16)], "the shapes do not match"),
+        ([(1, 2, 4, 8), (1, 2, 4, 8), (1, 2, 5, 8)], '"v.npy" is (1, 2, 5, 8)'),
+        ([(1, 3, 4, 8), (1, 2, 4, 8)], "2 key heads cannot be shared evenly among 3"),
+        ([(1, 1, 4, 12), (1, 1, 4, 12)], "a multiple of 8, from 8 to 256, not 12"),
+    ],
+)
+def test_bad_files_are_refused(cli, shapes, cause):
+    save(cli, *shapes)
+    (cli.folder / "o.npy").write_text("an earlier result")
+    assert cause in cli.refusal(*FILES, "--device", "sim:gfx950")
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("attention q.npy -o o.npy", "three input files"),
+        ("attention q.npy k.npy v.npy", "needs -o"),
+        ("attention --shape 4x4x64", "batch, heads, length and head size"),
+        ("attention --shape 1x1x8x8 --dtype e4m3", "e4m3"),
+        ("attention --shape 1x1x8x8 --scale nan --device sim:gfx950", "a scale lies within"),
+        ("attention --shape 1000x1000x1000000x128 --device sim:gfx950", "memory"),
+        ("attention --shape 1x1x8x8 --tile-keys 20 --device sim:gfx950", "keys in sixteens"),
+        ("compile attention --target gfx942 --shape 1x1x9000000000x64", "at most"),
+    ],
+)
+def test_bad_usage_is_refused(cli, words, cause):
+    assert cause in cli.refusal(*words.split())
+
+
+def test_compile_reports_resources_and_saves_code(cli):
+    words = "compile attention --target gfx950 --shape 4x16x4096x64 --causal --emit asm -o a.s"
+    result = cli.json(*words.split())
+    assert (result["kernel"], result["causal"], result["resources"]["spilled_bytes"]) == (
+        "attention",
+        True,
+        0,
+    )
+    assert "ds_read_b64_tr_b16" in (cli.folder / "a.s").read_text()
+
+
+def test_bench_times_each_row(cli):
+    (cli.folder / "s.csv").write_text("Batch,heads,length,head_size,keys,causal\n1,1,8,8,,1\n1,2,4,16,20,0\n")
+    result = cli.json("bench", "attention", "--shapes", "s.csv", "--check", "--device", "sim:sm_90a")
+    assert [(row["shape"]["keys"], row["causal"]) for row in result["rows"]] == [(8, True), (20, False)]
+    for row, flops in zip(result["rows"], [2 * 8 * 8 * 8, 4 * 2 * 4 * 20 * 16], strict=True):
+        assert row["check"]["passed"]
+        assert row["teraflops"] * row["microseconds"] * 1e6 == pytest.approx(flops)
+    speeds = [row["teraflops"] for row in result["rows"]]
+    assert result["groups"][0]["teraflops"] == pytest.approx(np.prod(speeds) ** 0.5)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("m,n,k\n1,1,1\n", "columns batch, heads, length and head_size"),
+        ("batch,heads,length,head_size\n1,1,8,8\n1,1,8,12\n", "s.csv:3: the head size"),
+        ("batch,heads,length,head_size,causal\n1,1,8,8,yes\n", 's.csv:2: causal is "yes"'),
+    ],
+)
+def test_bench_refuses_a_bad_file(cli, text, cause):
+    (cli.folder / "s.csv").write_text(text)
+    assert cause in cli.refusal("bench", "attention", "--shapes", "s.csv", "--device", "sim:gfx950")
