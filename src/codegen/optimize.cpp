@@ -1,8 +1,12 @@
-// Alone in its file, because PassBuilder.h is slow to compile.
+// LLVM's optimiser, and then what keeps its back ends from changing a result. PassBuilder.h is slow to
+// compile.
+#include <llvm/ADT/SetVector.h>
 #include <llvm/Analysis/ValueTracking.h>
 #include <llvm/IR/IRBuilder.h>
 #include <llvm/IR/InstIterator.h>
+#include <llvm/IR/IntrinsicInst.h>
 #include <llvm/Passes/PassBuilder.h>
+#include <llvm/Target/TargetMachine.h>
 
 #include "codegen/backend.hpp"
 
@@ -34,6 +38,46 @@ void keep_selects_of_zeros(llvm::Function& function) {
   }
 }
 
+bool is_min_or_max(const llvm::Value* value) {
+  const auto* call = llvm::dyn_cast<llvm::IntrinsicInst>(value);
+  return call != nullptr && (call->getIntrinsicID() == llvm::Intrinsic::minimumnum ||
+                             call->getIntrinsicID() == llvm::Intrinsic::maximumnum);
+}
+
+// Whether a float may be bits that were loaded or passed in, rather than the result of any arithmetic.
+bool may_be_signalling(const llvm::Value* start) {
+  llvm::SmallSetVector<const llvm::Value*, 8> sources;
+  sources.insert(start);
+  for (std::size_t i = 0; i < sources.size(); ++i) {
+    const llvm::Value* value = sources[i];
+    if (llvm::isa<llvm::Constant, llvm::BinaryOperator>(value) || is_min_or_max(value)) continue;
+    const auto* call = llvm::dyn_cast<llvm::IntrinsicInst>(value);
+    if (call != nullptr && call->getCalledFunction()->getName().starts_with("llvm.amdgcn.mfma")) continue;
+    if (!llvm::isa<llvm::PHINode, llvm::SelectInst, llvm::ExtractElementInst, llvm::InsertElementInst,
+                   llvm::ShuffleVectorInst>(value) ||
+        sources.size() > 256) {
+      return true;
+    }
+    for (const llvm::Value* operand : llvm::cast<llvm::User>(value)->operands()) {
+      if (operand->getType()->isFPOrFPVectorTy()) sources.insert(operand);
+    }
+  }
+  return false;
+}
+
+// On AMD, a signalling NaN wins a minimum or a maximum. LLVM quiets the operands of each, but forgets to
+// where it fuses two into v_min3 or v_max3. It drops a quieting that it knows to be needless.
+void quiet_operands_of_min_and_max(llvm::Function& function) {
+  for (llvm::Instruction& instruction : llvm::instructions(function)) {
+    if (!is_min_or_max(&instruction) || instruction.getType()->getScalarType()->isBFloatTy()) continue;
+    llvm::IRBuilder<> ir(&instruction);
+    for (llvm::Use& operand : llvm::cast<llvm::CallInst>(instruction).args()) {
+      if (may_be_signalling(operand))
+        operand.set(ir.CreateUnaryIntrinsic(llvm::Intrinsic::canonicalize, operand));
+    }
+  }
+}
+
 }  // namespace
 
 void optimize(llvm::Module& module, llvm::TargetMachine& machine) {
@@ -56,7 +100,10 @@ void optimize(llvm::Module& module, llvm::TargetMachine& machine) {
   passes.registerLoopAnalyses(loops);
   passes.crossRegisterProxies(loops, functions, call_graph, modules);
   passes.buildPerModuleDefaultPipeline(llvm::OptimizationLevel::O2).run(module, modules);
-  for (llvm::Function& function : module) keep_selects_of_zeros(function);
+  for (llvm::Function& function : module) {
+    keep_selects_of_zeros(function);
+    if (machine.getTargetTriple().isAMDGCN()) quiet_operands_of_min_and_max(function);
+  }
 }
 
 }  // namespace wavesmith::codegen

@@ -171,6 +171,22 @@ void float_operations(Probe& p, Scalar type) {
   CHECK_COMPARISONS();
 }
 
+// A signalling NaN loses too, wherever it stands among three, for which AMD has one instruction.
+void signalling_nans(Probe& p, Scalar type) {
+  const auto loaded = [&](int place) {
+    return p.load_bits(type, [&](int t, int) {
+      return t % 3 == place ? encode(type, INFINITY) + 1 : encode(type, place + 1);
+    });
+  };
+  const std::array x = {loaded(0), loaded(1), loaded(2)};
+  for (const Scalar wide : {type, type == f64 ? f64 : f32}) {
+    const std::array y = {cast(x[0], wide), cast(x[1], wide), cast(x[2], wide)};
+    const std::string label = fmt::format("of three {} in {}", name_of(type), name_of(wide));
+    p.expect("min " + label, min(min(y[0], y[1]), y[2]), [](int t, int) { return t % 3 == 0 ? 2 : 1; });
+    p.expect("max " + label, max(max(y[2], y[1]), y[0]), [](int t, int) { return t % 3 == 2 ? 2 : 3; });
+  }
+}
+
 void flag_operations(Probe& p) {
   using Number = bool;
   const Value a = p.load(i1, [](int t, int) { return t & 1; });
@@ -318,6 +334,10 @@ std::vector<Recipe> arithmetic_recipes() {
       {"casts_from_floats",
        [](Probe& p) {
          casts_from(p, {f16, bf16, f32, f64, p.b.target().native_e4m3, p.b.target().native_e5m2});
+       }},
+      {"signalling_nans",
+       [](Probe& p) {
+         for (const Scalar type : {f16, bf16, f32, f64}) signalling_nans(p, type);
        }},
       {"vector_casts", vector_casts},
       {"vectors",

@@ -205,7 +205,10 @@ void Generator::exchange_through_shared_memory() {
   const Type type = any_type(is_storable);
   const int stride = stride_of(type);
   const Value slots = b_.shared(fmt::format("slots{}", step_), type.element, threads_ * stride);
-  b_.store(slots + b_.thread_id() * stride, operand(type));
+  // LLVM widens a load to a power of two, so the padding must have been written.
+  const Value value = operand(type);
+  b_.store(slots + b_.thread_id() * stride, value);
+  for (int i = type.length; i < stride; ++i) b_.store(slots + b_.thread_id() * stride + i, value[0]);
   b_.barrier();
   define(b_.load(slots + index_below(256) % threads_ * stride, type.length));
   if (depth_ > 1) b_.barrier();  // A loop may come round to the store again.
