@@ -13,6 +13,37 @@
 namespace wavesmith::codegen {
 namespace {
 
+// The optimiser turns `bitcast(x) == 0` into a test of x's bits, and makes invalid IR if x is a float too. So
+// where a kernel has both f16 and bf16, whatever can reinterpret one as the other is fenced off for a while.
+void fence_reinterpreted_floats(llvm::Function& function) {
+  std::vector<llvm::Instruction*> sources;
+  llvm::SmallPtrSet<llvm::Type*, 2> types;
+  for (llvm::Instruction& instruction : llvm::instructions(function)) {
+    for (const llvm::Value* operand : instruction.operands()) {
+      llvm::Type* element = operand->getType()->getScalarType();
+      if (element->is16bitFPTy()) types.insert(element);
+    }
+    if (llvm::isa<llvm::BitCastInst, llvm::LoadInst>(instruction) &&
+        instruction.getType()->getScalarType()->is16bitFPTy())
+      sources.push_back(&instruction);
+  }
+  if (types.size() < 2) return;
+  for (llvm::Instruction* source : sources) {
+    llvm::Value* fence =
+        llvm::IRBuilder<>(source->getNextNode()).CreateArithmeticFence(source, source->getType());
+    source->replaceUsesWithIf(fence, [&](const llvm::Use& use) { return use.getUser() != fence; });
+  }
+}
+
+void remove_fences(llvm::Function& function) {
+  for (llvm::Instruction& instruction : llvm::make_early_inc_range(llvm::instructions(function))) {
+    auto* call = llvm::dyn_cast<llvm::IntrinsicInst>(&instruction);
+    if (call == nullptr || call->getIntrinsicID() != llvm::Intrinsic::arithmetic_fence) continue;
+    call->replaceAllUsesWith(call->getArgOperand(0));
+    call->eraseFromParent();
+  }
+}
+
 // LLVM's instruction selection takes `x < 0 ? x : 0` for a minimum, which gives -0 where the select gives +0.
 // It leaves a select of integers alone.
 void keep_selects_of_zeros(llvm::Function& function) {
@@ -99,8 +130,10 @@ void optimize(llvm::Module& module, llvm::TargetMachine& machine) {
   passes.registerFunctionAnalyses(functions);
   passes.registerLoopAnalyses(loops);
   passes.crossRegisterProxies(loops, functions, call_graph, modules);
+  for (llvm::Function& function : module) fence_reinterpreted_floats(function);
   passes.buildPerModuleDefaultPipeline(llvm::OptimizationLevel::O2).run(module, modules);
   for (llvm::Function& function : module) {
+    remove_fences(function);
     keep_selects_of_zeros(function);
     if (machine.getTargetTriple().isAMDGCN()) quiet_operands_of_min_and_max(function);
   }

@@ -169,6 +169,11 @@ void float_operations(Probe& p, Scalar type) {
   CHECK(select(a < 0, a, 0), x < 0 ? x : 0.0);  // Unlike a minimum, it never gives -0.
   CHECK(select(a > -0.0, a, -0.0), x > 0 ? x : -0.0);
   CHECK_COMPARISONS();
+  if (bit_width(type) == 16) {
+    p.expect(fmt::format("{} as the other 16-bit float is 0", name_of(type)),
+             bitcast(b, type == f16 ? bf16 : f16) == 0,
+             [&](int t, int) { return columns.second.bits[t] % 0x8000 == 0; });
+  }
 }
 
 // A signalling NaN loses too, wherever it stands among three, for which AMD has one instruction.
