@@ -127,7 +127,7 @@ class Norms : public OnDevice {
 WAVESMITH_TEST_ON(Norms, "sim:gfx942", "sim:gfx950", "sim:sm_90a", "emu:gfx942", "emu:gfx950", "cuda", "hip");
 
 TEST_P(Norms, RandomProblemsMatchF64AndAreClean) {
-  std::mt19937 random(7);
+  std::mt19937 random(7);  // NOLINT(bugprone-random-generator-seed)
   const auto pick = [&]<typename T>(std::initializer_list<T> options) {
     return options.begin()[random() % options.size()];
   };
