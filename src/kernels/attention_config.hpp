@@ -14,7 +14,6 @@ struct AttentionConfig {
   std::optional<int> wave_queries;
   int threads = 0;
   int query_stages = 1;
-  bool takes_turns = false;
   int heads_together = 1;  // How many heads' tiles are dealt out side by side.
 };
 

@@ -307,8 +307,7 @@ class SpecializedAttention {
     const Problem& problem = problem_;
     const Scalar element = problem.spec.element;
     const Products products(b_, element, element, problem.tile, consumers, std::nullopt);
-    std::optional<hopper::Turns> turns;
-    if (problem.config.takes_turns) turns.emplace(b_, consumers);
+    const hopper::Turns turns(b_, consumers);
     RunningSoftmax softmax(b_, products.score_rows);
     const Value zeros = b_.constant(vector_of(f32, products.pv.layout().slots()), 0);
     Var output = b_.var(zeros);
@@ -326,10 +325,10 @@ class SpecializedAttention {
     // Gives the correction for the output so far.
     const auto step = [&](const SharedTile& queries, const TileScores& scores, const Value& block) {
       const SharedTile keys = keys_.front();
-      if (turns) turns->take();
+      turns.take();
       Accumulator started = products.qk.multiply(queries, keys);
       Accumulator sums = start_values();
-      if (turns) turns->pass();
+      turns.pass();
       const RegisterTile dots = products.qk.finish(started, 1);
       keys_.pop();
       const RegisterTile ruled = scores.apply(products.score_rows, dots, block);
@@ -374,7 +373,7 @@ class SpecializedAttention {
       problem.store(item, products, output, totals);
     };
     b_.while_loop([&] { return has_work(note); }, finish_item);
-    if (turns) turns->finish();
+    turns.finish();
   }
 
   Builder b_;

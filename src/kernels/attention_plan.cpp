@@ -81,7 +81,6 @@ void configure_specialized(AttentionConfig& config, const Target& target, const 
         fmt::format("a tile on {} has 64, 128 or 192 queries, not {}.", target.name, options.tile_queries));
   }
   config.threads = 128 + 2 * options.tile_queries;
-  config.takes_turns = options.tile_queries == 128;
   const int rows_that_fit = (target.shared_bytes - 4096) / (2 * size);
   config.query_stages =
       2 * options.tile_queries + 2 * options.stages * options.tile_keys <= rows_that_fit ? 2 : 1;

@@ -20,6 +20,9 @@ std::vector<int> flips_for_lds(const Target& target, const SharedFormat& format,
   if (!target.is_amd() || format.swizzle_bytes < 64 || size > 2) return flips;
   if (format.transposed && size == 2) flips = {0, wide ? 4 : 0, 0, 2};
   if (format.transposed && size == 1) flips = {0, wide ? 4 : 0, 2, 0, 1};
+  // Two rows of 128 bytes span gfx950's banks. A phase of the instruction that is 32 wide has rows 24 apart,
+  // which TMA's permutation would put in the same ones.
+  if (!format.transposed && size == 2 && wide && target.chip == Chip::gfx950) flips = {0, 1, 2, 4};
   // Rows of 64 bytes of fp8 go to the instruction that is 32 wide.
   if (!format.transposed && size == 1 && !wide && target.chip == Chip::gfx950) flips = {0, 0, 0, 1, 2};
   return stored_rows % (1 << flips.size()) == 0 ? flips : std::vector<int>();

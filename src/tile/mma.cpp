@@ -225,14 +225,11 @@ std::vector<Value> Mma::read_side(const SharedTile& tile, const Layout& operand,
   const int paired = operand.shape().columns / instruction_.k;
   const int part = operand.slots() / paired;
   const int rows = operand.shape().rows;
-  Value first_row = is_a ? corner_.row : corner_.column;
-  // Each of a warpgroup's warps holds 16 of wgmma's 64 rows.
-  if (uses_wgmma_) first_row = first_row + (quotient(team_.thread(b_), 32) & 3) * rows;
+  const Value first_row = is_a ? corner_.row : corner_.column;
   std::vector<Value> fragments(static_cast<std::size_t>(count) * shape_.k / instruction_.k);
   for (int step = 0; step < shape_.k / instruction_.k; step += paired) {
     for (int i = 0; i < count; ++i) {
-      const Cell<int> corner{i * (is_a ? instruction_.m : instruction_.n), step * instruction_.k};
-      const Value values = reader.read(b_, tile, first_row, corner, uses_wgmma_ ? rows : count * rows);
+      const Value values = reader.read(b_, tile, first_row, {i * rows, step * instruction_.k}, count * rows);
       for (int half = 0; half < paired; ++half)
         fragments[(step + half) * count + i] = slice(values, half * part, part);
     }

@@ -59,20 +59,6 @@ RegisterTile Mma::operand(SourceLocation where) const {
   return {layout, team_, b_.constant(vector_of(instruction_.input, layout.slots()), 0)};
 }
 
-RegisterTile Mma::operand(const SharedTile& a, SourceLocation where) const {
-  const SourceScope scope(b_, where);
-  const RegisterTile model = operand();
-  require(scope, a.format().element == instruction_.input && a.format().shape == model.layout.shape(),
-          "this product's A is {}×{} {}, not {}.", shape_.m, shape_.k, name_of(instruction_.input),
-          describe(a.format()));
-  const std::vector<Value> by_step = read_side(a, read_layout(true), true);
-  std::vector<Value> by_row;
-  for (int i = 0; i < blocks().rows; ++i) {
-    for (std::size_t next = i; next < by_step.size(); next += blocks().rows) by_row.push_back(by_step[next]);
-  }
-  return model.with(concat(by_row));
-}
-
 void Mma::multiply_registers(const SourceScope& scope, Accumulator& sums, const RegisterTile& a,
                              const SharedTile& w) const {
   // Hopper's sums lie just as its operands do. AMD's have K in another order, in which W is then read too.

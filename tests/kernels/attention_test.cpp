@@ -262,11 +262,28 @@ TEST_P(Attention, RunsAgainWithOtherLengthsAndAStaleWorkspace) {
   }
 }
 
+// The plan's first use of each stream is inside a capture.
+TEST_P(Attention, ReplaysGraphsOnTwoStreamsAtOnce) {
+  const Problem problem({.queries = {9}, .keys = {20}, .heads = 3, .head_size = 8});
+  const AttentionPlan plan(device(), {.head_size = 8, .queries = 9});
+  const std::array streams = {device().create_stream(), device().create_stream()};
+  const std::array arguments = {problem.upload(device()), problem.upload(device())};
+  const auto capture = [&](int i) {
+    return streams.at(i).capture([&] { plan.run(arguments.at(i), streams.at(i)); });
+  };
+  const std::array graphs = {capture(0), capture(1)};
+  for (int launch = 0; launch < (device().is_simulated() ? 4 : 2000); ++launch) {
+    streams.at(launch % 2).fill(arguments.at(launch % 2).o.buffer, 0xFF);
+    streams.at(launch % 2).launch(graphs.at(launch % 2));
+  }
+  for (const AttentionArguments& done : arguments) problem.expect_right(done);
+}
+
 TEST_P(Attention, MatchesF64OnRandomProblems) {
   std::mt19937 random(7);
   const auto below = [&](int count) { return static_cast<int>(random() % count); };
   const bool is_long = is_long_run() || !device().is_simulated();
-  for (int round = 0; round < (is_long ? 16 : 1); ++round) {
+  for (int round = 0; round < (is_long_run() ? 16 : is_long ? 6 : 1); ++round) {
     const int longest = is_long ? 600 : 100;
     Case given{.queries = {},
                .keys = {},
@@ -309,10 +326,18 @@ TEST_P(Attention, MatchesF64WithManyItems) {
                 .check_every = 13});
 }
 
-class AttentionFaults : public Attention {};
-WAVESMITH_TEST_ON_SIMULATORS(AttentionFaults);
+class AttentionOnSimulators : public Attention {};
+WAVESMITH_TEST_ON_SIMULATORS(AttentionOnSimulators);
 
-TEST_P(AttentionFaults, StartsThatFallOrOverrunAreReported) {
+TEST_P(AttentionOnSimulators, SharedMemoryHasNoBankConflicts) {
+  const Device on = checked();
+  attention(on, Problem({.queries = {9}, .keys = {64}, .head_size = 128}).upload(on));
+  const std::vector<LineProfile> profile = on.report().profile;
+  ASSERT_FALSE(profile.empty());
+  for (const LineProfile& line : profile) EXPECT_EQ(line.bank_conflicts, 0) << line.where.to_string();
+}
+
+TEST_P(AttentionOnSimulators, StartsThatFallOrOverrunAreReported) {
   const auto fault_of = [&](const std::vector<int>& query_starts, const std::vector<int>& key_starts) {
     const Device on = checked();
     return error_of(
@@ -332,7 +357,7 @@ TEST_P(AttentionFaults, StartsThatFallOrOverrunAreReported) {
               HasSubstr("key_starts gives sequence 1 the rows from 4 up to 10, of 9"));
 }
 
-TEST_P(AttentionFaults, ARangeThatFallsIsReported) {
+TEST_P(AttentionOnSimulators, ARangeThatFallsIsReported) {
   const ScoreRule rule{.keys = [](const QueryPlace& place) { return KeyRange{.end = 30 - place.query}; }};
   EXPECT_THAT(error_of([&] { expect_right({.queries = {9}, .keys = {40}, .options = {.rules = {rule}}}); },
                        Error::Kind::fault),

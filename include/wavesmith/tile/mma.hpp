@@ -64,9 +64,8 @@ class Mma {
                                      SourceLocation where = here()) const;
   void accumulate(Accumulator& sums, const RegisterTile& a, const SharedTile& w,
                   SourceLocation where = here()) const;
-  /// An A of zeros, as a model for `load_tile`; or one that is read from a shared tile.
+  /// An A of zeros, as a model for `load_tile`.
   [[nodiscard]] RegisterTile operand(SourceLocation where = here()) const;
-  [[nodiscard]] RegisterTile operand(const SharedTile& a, SourceLocation where = here()) const;
 
   // `accumulate` in two halves, for authors who schedule them apart. Not for wgmma, which reads shared memory
   // itself.
