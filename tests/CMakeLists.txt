@@ -3,7 +3,7 @@ find_package(GTest REQUIRED)
 # The folders mirror src/. They make one program, so that it is easy to carry to a GPU.
 file(GLOB test_sources CONFIGURE_DEPENDS
   common/*.cpp support/*.cpp target/*.cpp ir/*.cpp builder/*.cpp tile/*.cpp codegen/*.cpp sim/*.cpp
-  runtime/*.cpp kernels/*.cpp conformance/*.cpp fuzz/*.cpp)
+  runtime/*.cpp kernels/*.cpp conformance/*.cpp emulator/*.cpp fuzz/*.cpp)
 add_executable(wavesmith_tests ${test_sources})
 wavesmith_compile_options(wavesmith_tests)
 target_include_directories(wavesmith_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src)
@@ -59,6 +59,10 @@ if(WAVESMITH_BUILD_CLI)
     wavesmith_add_pytest(cli.${name} ${path} ${programs})
   endforeach()
   add_subdirectory(hip)
+  foreach(name assembly clang triton)
+    wavesmith_add_pytest(emulator.${name} tests/emulator/test_${name}.py ${programs}
+      TRITON_CACHE_DIR=${PROJECT_SOURCE_DIR}/.venv/triton-cache)
+  endforeach()
   wavesmith_add_pytest(example.gpt2 examples/gpt2 ${programs})
 
   foreach(route installed fetched)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <map>
+#include <set>
 
 namespace wavesmith::test {
 
@@ -48,5 +49,13 @@ std::string error_of(const std::function<void()>& action, Error::Kind kind) {
 }
 
 bool is_long_run() { return std::getenv("WAVESMITH_TEST_LONG") != nullptr; }
+
+std::vector<std::string> every_device(std::string_view suite) {
+  std::vector<std::string> devices = {"sim:gfx942", "sim:gfx950", "sim:sm_90a", "cuda", "hip"};
+  const std::set<std::string_view> quick = {"Runtime", "Launches", "TileLayoutInKernel", "TilePersistence"};
+  if (quick.contains(suite) || is_long_run() || std::getenv("WAVESMITH_TEST_EMULATORS") != nullptr)
+    devices.insert(devices.end(), {"emu:gfx942", "emu:gfx950"});
+  return devices;
+}
 
 }  // namespace wavesmith::test

@@ -37,6 +37,7 @@ std::optional<U64> parse_constant(std::string_view word, Scalar format) {
     if (bit_width(format) == 64) return value > 0 && value < 0.5 ? 0x3FC45F306DC9C882 : bits_of(value);
     return encode(format == f16 || format == bf16 ? format : f32, value);
   }
+  take_wrapper(word, "lit(", ")");  // A literal that could have been an inline constant.
   const bool is_literal = word.starts_with("0x");
   const std::optional<I64> value = take_integer(word);
   if (!value || !word.empty()) return std::nullopt;
