@@ -50,11 +50,13 @@ std::string error_of(const std::function<void()>& action, Error::Kind kind) {
 
 bool is_long_run() { return std::getenv("WAVESMITH_TEST_LONG") != nullptr; }
 
-std::vector<std::string> every_device(std::string_view suite) {
-  std::vector<std::string> devices = {"sim:gfx942", "sim:gfx950", "sim:sm_90a", "cuda", "hip"};
-  const std::set<std::string_view> quick = {"Runtime", "Launches", "TileLayoutInKernel", "TilePersistence"};
-  if (quick.contains(suite) || is_long_run() || std::getenv("WAVESMITH_TEST_EMULATORS") != nullptr)
-    devices.insert(devices.end(), {"emu:gfx942", "emu:gfx950"});
+std::vector<std::string> with_emulators(std::string_view suite, std::vector<std::string> devices) {
+  const std::set<std::string_view> quick = {"Runtime", "Launches", "TileLayoutInKernel"};
+  if (!quick.contains(suite) && !is_long_run() && std::getenv("WAVESMITH_TEST_EMULATORS") == nullptr)
+    return devices;
+  for (const std::string chip : {"gfx942", "gfx950"}) {
+    if (std::ranges::count(devices, "sim:" + chip) > 0) devices.push_back("emu:" + chip);
+  }
   return devices;
 }
 

@@ -39,15 +39,18 @@ std::string error_of(const std::function<void()>& action, Error::Kind kind = Err
 // Whether `make test-long` is running, so that sweeps should go on for much longer.
 bool is_long_run();
 
-// The emulators compile every kernel, so the slower suites get them only in a long run, or if
-// WAVESMITH_TEST_EMULATORS is set.
-std::vector<std::string> every_device(std::string_view suite);
+// Adds the emulator of each AMD simulator among `devices`. They compile every kernel, so the slower suites
+// get them only in a long run, or if WAVESMITH_TEST_EMULATORS is set.
+std::vector<std::string> with_emulators(std::string_view suite, std::vector<std::string> devices);
 
 }  // namespace wavesmith::test
 
 #define WAVESMITH_TEST_ON(suite, ...) \
   INSTANTIATE_TEST_SUITE_P(, suite, testing::Values(__VA_ARGS__), wavesmith::test::device_label)
 #define WAVESMITH_TEST_ON_SIMULATORS(suite) WAVESMITH_TEST_ON(suite, "sim:gfx942", "sim:gfx950", "sim:sm_90a")
-#define WAVESMITH_TEST_EVERYWHERE(suite)                                                      \
-  INSTANTIATE_TEST_SUITE_P(, suite, testing::ValuesIn(wavesmith::test::every_device(#suite)), \
+#define WAVESMITH_TEST_WITH_EMULATORS(suite, ...)                                                     \
+  INSTANTIATE_TEST_SUITE_P(, suite,                                                                   \
+                           testing::ValuesIn(wavesmith::test::with_emulators(#suite, {__VA_ARGS__})), \
                            wavesmith::test::device_label)
+#define WAVESMITH_TEST_EVERYWHERE(suite) \
+  WAVESMITH_TEST_WITH_EMULATORS(suite, "sim:gfx942", "sim:gfx950", "sim:sm_90a", "cuda", "hip")

@@ -14,6 +14,8 @@ HERE = Path(__file__).resolve().parent
 PROGRAM = Path(os.environ.get("WAVESMITH_PROGRAM", HERE.parents[1] / "build/wavesmith")).resolve()
 CHIPS = ["gfx942", "gfx950"]
 IS_LONG_RUN = "WAVESMITH_TEST_LONG" in os.environ
+# What the checker may say of the lack of each.
+FINDINGS = {"s_waitcnt": {"wait_count", "race"}, "s_barrier": {"race", "unwritten"}, "s_nop": {"wait_states"}}
 
 
 def clang(source, chip, *options):
@@ -24,12 +26,14 @@ def clang(source, chip, *options):
         "--offload-device-only",
         "--no-gpu-bundle-output",
         "-nogpuinc",
+        "-nogpulib",
+        "-O2",
     ]
     if "-xassembler" in options:
         target = ["--target=amdgcn-amd-amdhsa", f"-mcpu={chip}"]
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "k.hsaco"
-        command = ["clang-22", *target, "-nogpulib", "-O2", *options, "-", "-o", output]
+        command = ["clang-22", *target, *options, "-", "-o", output]
         subprocess.run(command, input=source, text=True, check=True)
         return output.read_bytes()
 
@@ -106,3 +110,32 @@ class Launch:
         for offset in offsets:
             binary[offset : offset + 4] = (0xBF800000).to_bytes(4, "little")
         return replace(self, binary=bytes(binary))
+
+    def needed(self, mnemonic):
+        """Those instructions, less the ones that cannot be shortened or plainly do nothing."""
+        instructions = self.instructions()
+        # Only old firmware runs the first 256 bytes of a kernel whose arguments are preloaded.
+        preloads = [text.split()[0] for _, text in instructions[:64]].count("s_nop") > 32
+        loads_in_flight = False
+        for offset, text in instructions:
+            if preloads and offset < instructions[0][0] + 256:
+                continue
+            is_idle = text == "s_nop 0" or (text == "s_waitcnt lgkmcnt(0)" and not loads_in_flight)
+            if text.startswith(mnemonic) and not is_idle:
+                yield offset, text
+            loads_in_flight = text.startswith(("ds_", "s_load")) or (
+                loads_in_flight and "lgkmcnt(0)" not in text
+            )
+
+    def unreported_mutants(self, mnemonic):
+        """Takes out one such instruction at a time: two of them, or in a long run all."""
+        places = list(self.needed(mnemonic))
+        assert places
+        print(len(places), "places")
+        survivors = []
+        for offset, text in places if IS_LONG_RUN else places[:: len(places) // 2 + 1]:
+            outcome = self.without(offset).attempt("--check")
+            assert outcome.status == bool(outcome.kinds), outcome.message
+            if not outcome.kinds & FINDINGS[mnemonic]:
+                survivors.append((hex(offset), text))
+        return survivors

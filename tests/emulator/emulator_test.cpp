@@ -62,6 +62,18 @@ TEST_P(Emulator, InlineAssemblyNeedsNoMeaningAndIsCheckedToo) {
   }
 }
 
+TEST_P(Emulator, ThePaddingThatAWidenedLoadReadsNeedNotBeWritten) {
+  const Builder b("widened", target(), {.threads = 64});
+  const Value bytes = b.shared("bytes", u8, 256);
+  b.store(bytes + 4 * b.thread_id(), b.constant(u8, 1));
+  b.barrier();
+  const Assembly load{"ds_read_b32 $0, $1\ns_waitcnt lgkmcnt(0)", {{i32}}, {{bytes + b.param("first", i32)}}};
+  inline_assembly(b, load);
+  const Program program = checked().load(b.finish());
+  program.launch({}, 4);
+  EXPECT_THAT(error_of([&] { program.launch({}, 5); }, Error::Kind::fault), HasSubstr("nothing has written"));
+}
+
 // One tile, whose steps each block takes one of.
 Kernel fix_up_kernel(const Target& target, const SchedulePolicy& policy) {
   const Builder b("fix_up", target, {.threads = 128});

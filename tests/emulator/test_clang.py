@@ -95,6 +95,19 @@ def test_atomics(plain):
     assert list(totals) == [x[x % 2 == i].sum() / 2 for i in range(2)]
 
 
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("mnemonic", ["s_waitcnt", "s_barrier"])
+def test_a_replaced_instruction_is_reported(chip, mnemonic):
+    arguments = [
+        np.arange(256, dtype=np.uint8)[::-1],
+        np.zeros(256, np.int32),
+        np.zeros(4, np.int64),
+        np.zeros(2),
+    ]
+    launch = Launch(compiled("plain_kernels.hip", chip, "-O2"), chip, "histogram", arguments, block=256)
+    assert launch.unreported_mutants(mnemonic) == []
+
+
 def test_scratch_memory_and_indexed_registers(plain):
     rows = np.random.default_rng(3).integers(-999, 999, (40, 100), np.int16)
     expected = np.sort(rows)

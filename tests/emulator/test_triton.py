@@ -1,11 +1,12 @@
 """Triton's kernels give NumPy's answers on the emulator, with no finding; and their mutants are reported."""
 
+import itertools
 import math
 
 import numpy as np
 import pytest
 import triton_kernels as kernels
-from code_objects import CHIPS, IS_LONG_RUN
+from code_objects import CHIPS, FINDINGS, IS_LONG_RUN
 
 
 @pytest.fixture(params=CHIPS)
@@ -180,6 +181,13 @@ def test_reductions_scans_and_library_functions(chip):
         np.testing.assert_array_equal(found, wanted)
 
 
+def test_sines_of_huge_doubles():
+    # Fusing would spoil the library's arithmetic on pairs of doubles.
+    x = np.geomspace(1e-3, 1e308, 256)
+    launch = kernels.compiled(kernels.sine, "gfx942", "1", [("fp64", x)], {}, enable_fp_fusion=False)
+    np.testing.assert_allclose(launch.run()[0], np.sin(x), rtol=1e-15)
+
+
 @pytest.mark.parametrize("name", ["e4m3", "e5m2"])
 @pytest.mark.parametrize("wide", ["fp32", "fp16", "bf16"] if IS_LONG_RUN else ["fp32"])
 def test_conversions_to_and_from_fp8(chip, name, wide):
@@ -206,32 +214,14 @@ def test_release_and_acquire(chip):
         assert name in outcome.message
 
 
-def needed(instructions):
-    """The waits, barriers and `s_nop`s that can be shortened, less those that are plainly idle."""
-    loads_in_flight = False
-    # Only old firmware runs what comes before the first branch, to load the arguments.
-    start = next(index for index, (_, text) in enumerate(instructions) if text.startswith("s_branch"))
-    for offset, text in instructions[start:]:
-        is_idle = text == "s_nop 0" or (text == "s_waitcnt lgkmcnt(0)" and not loads_in_flight)
-        if text.startswith(("s_waitcnt", "s_barrier", "s_nop")) and not is_idle:
-            yield offset, text
-        loads_in_flight = text.startswith(("ds_", "s_load")) or (loads_in_flight and "lgkmcnt(0)" not in text)
-
-
 SUBJECTS = {"matmul": lambda chip: matmul(chip, "bf16", "nn", 16), "softmax": softmax, "attention": attention}
-KINDS = {"s_waitcnt": {"wait_count", "race"}, "s_barrier": {"race", "unwritten"}, "s_nop": {"wait_states"}}
 
 
-@pytest.mark.parametrize("subject", SUBJECTS)
-@pytest.mark.parametrize("mnemonic", KINDS)
+# The matmul has no `s_nop` that could be shorter.
+MUTATIONS = [pair for pair in itertools.product(SUBJECTS, FINDINGS) if pair != ("matmul", "s_nop")]
+
+
+@pytest.mark.parametrize(("subject", "mnemonic"), MUTATIONS)
 def test_a_replaced_instruction_is_reported(chip, subject, mnemonic):
     launch, _ = SUBJECTS[subject](chip)
-    places = [place for place in needed(launch.instructions()) if place[1].startswith(mnemonic)]
-    assert places
-    survivors = []
-    for offset, text in places if IS_LONG_RUN else places[:: len(places) // 2 + 1]:
-        outcome = launch.without(offset).attempt("--check")
-        assert outcome.status == bool(outcome.kinds), outcome.message
-        if not outcome.kinds & KINDS[mnemonic]:
-            survivors.append((hex(offset), text))
-    assert survivors == []
+    assert launch.unreported_mutants(mnemonic) == []

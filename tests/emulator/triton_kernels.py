@@ -113,6 +113,11 @@ def row_statistics(x, normed, running, ordered, best, totals, width: tl.constexp
 
 
 @triton.jit
+def sine(x):
+    tl.store(x + tl.arange(0, 256), tl.sin(tl.load(x + tl.arange(0, 256))))
+
+
+@triton.jit
 def convert(x, narrow, wide):
     at = tl.arange(0, 1024)
     rounded = tl.load(x + at).to(narrow.dtype.element_ty)

@@ -24,13 +24,16 @@ class GemmUnderTheChecker : public OnDevice {
     ASSERT_TRUE(problem.is_exact_on(checked));
     std::int64_t matrix_instructions = 0;
     for (const LineProfile& line : checked.report().profile) {
-      EXPECT_EQ(line.bank_conflicts, 0) << line.where.to_string() << " in " << problem.describe();
+      // LLVM merges some narrow accesses into ones whose lanes are grouped differently, which `emu` sees.
+      if (GetParam().starts_with("sim:")) {
+        EXPECT_EQ(line.bank_conflicts, 0) << line.where.to_string() << " in " << problem.describe();
+      }
       matrix_instructions += line.matrix_instructions;
     }
     EXPECT_GT(matrix_instructions, 0);
   }
 };
-WAVESMITH_TEST_ON_SIMULATORS(GemmUnderTheChecker);
+WAVESMITH_TEST_WITH_EMULATORS(GemmUnderTheChecker, "sim:gfx942", "sim:gfx950", "sim:sm_90a");
 
 TEST_P(GemmUnderTheChecker, EveryScheduleIsClean) {
   for (const bool aligned : {true, false}) {

@@ -35,7 +35,8 @@ TEST_P(GemmFeatures, TheReadyMadeEpiloguesMatchTheirFormulas) {
   constexpr int side = 64;
   std::vector<double> identity(std::size_t{side} * side), values(std::size_t{side} * 2 * side);
   for (int i = 0; i < side; ++i) identity[i * side + i] = 1;
-  for (std::size_t i = 0; i < values.size(); ++i) values[i] = (static_cast<double>(i * 37 % 509) - 254) * (i % 7 == 0 ? 0.5 : 1.0 / 32);
+  for (std::size_t i = 0; i < values.size(); ++i)
+    values[i] = (static_cast<double>(i * 37 % 509) - 254) * (i % 7 == 0 ? 0.5 : 1.0 / 32);
   const Tensor a = Tensor::dense(device().upload(bf16, identity), {side, side});
   const Buffer b = device().upload(bf16, values);
   const auto silu = [](double x) { return x / (1 + std::exp(-x)); };
@@ -49,7 +50,9 @@ TEST_P(GemmFeatures, TheReadyMadeEpiloguesMatchTheirFormulas) {
       {Epilogue::residual(), [](double x, double other) { return x + other; }},
       {Epilogue::swiglu(), [&](double x, double other) { return silu(x) * other; }}};
   for (const auto& [epilogue, formula] : cases) {
-    GemmArguments arguments{a, {b, {side, epilogue.gated ? 2 * side : side}, {2 * side, 1}}, filled(device(), f32, side, side, NAN)};
+    GemmArguments arguments{a,
+                            {b, {side, epilogue.gated ? 2 * side : side}, {2 * side, 1}},
+                            filled(device(), f32, side, side, NAN)};
     if (epilogue.inputs > 0) arguments.inputs = {{b, {side, side}, {2 * side, 1}, side}};
     gemm(device(), arguments, {}, epilogue);
     const std::vector<double> c = arguments.c.buffer.values();
@@ -61,8 +64,15 @@ TEST_P(GemmFeatures, TheReadyMadeEpiloguesMatchTheirFormulas) {
 }
 
 TEST_P(GemmFeatures, GroupsMayBeEmptyAndNeedNotFillTheRows) {
-  for (const std::vector<int>& sizes : {std::vector{0, 70, 0, 0, 1, 129, 0}, std::vector{0, 0}, std::vector{200}}) {
-    EXPECT_TRUE((GemmProblem{.m = 200, .n = 136, .k = 72, .batches = std::ssize(sizes), .output = bf16, .bias = f32, .group_sizes = sizes}
+  for (const std::vector<int>& sizes :
+       {std::vector{0, 70, 0, 0, 1, 129, 0}, std::vector{0, 0}, std::vector{200}}) {
+    EXPECT_TRUE((GemmProblem{.m = 200,
+                             .n = 136,
+                             .k = 72,
+                             .batches = std::ssize(sizes),
+                             .output = bf16,
+                             .bias = f32,
+                             .group_sizes = sizes}
                      .is_exact_on(device())));
   }
 }
@@ -74,19 +84,24 @@ TEST(GemmGroups, SizesThatPassTheRowsAreReported) {
                                   .b = Tensor::dense(filled(device, bf16, 32, 8, 1).buffer, {2, 16, 8}),
                                   .c = filled(device, f32, 8, 8, 0),
                                   .group_sizes = device.upload(sizes)};
-    EXPECT_THAT(error_of([&] { gemm(device, arguments); }, Error::Kind::fault),
-                HasSubstr(sizes[0] < 0 ? "group 0 has -1 rows" : "group 1 has 4 rows from row 5, and A has 8"));
+    EXPECT_THAT(
+        error_of([&] { gemm(device, arguments); }, Error::Kind::fault),
+        HasSubstr(sizes[0] < 0 ? "group 0 has -1 rows" : "group 1 has 4 rows from row 5, and A has 8"));
   }
 }
 
 TEST(GemmEpilogue, MistakesAreNamed) {
   const Device device = Device::open("sim:gfx950");
-  const GemmArguments arguments{filled(device, bf16, 8, 16, 1), filled(device, bf16, 16, 8, 1), filled(device, f32, 8, 8, 0)};
-  const auto refusal = [&](const Epilogue& epilogue) { return error_of([&] { gemm(device, arguments, {}, epilogue); }); };
+  const GemmArguments arguments{filled(device, bf16, 8, 16, 1), filled(device, bf16, 16, 8, 1),
+                                filled(device, f32, 8, 8, 0)};
+  const auto refusal = [&](const Epilogue& epilogue) {
+    return error_of([&] { gemm(device, arguments, {}, epilogue); });
+  };
   EXPECT_THAT(refusal(Epilogue::residual()), HasSubstr("reads 1 inputs, and 0 are given"));
   EXPECT_THAT(refusal(Epilogue::swiglu()), HasSubstr("M×N/2"));
   EXPECT_THAT(refusal({[](const EpilogueValues& v) { return v.x[0]; }}), HasSubstr("as long as `x`"));
-  EXPECT_THAT(refusal({[](const EpilogueValues& v) { return v.x + v.row; }}), HasSubstr("gemm_features_test.cpp"));
+  EXPECT_THAT(refusal({[](const EpilogueValues& v) { return v.x + v.row; }}),
+              HasSubstr("gemm_features_test.cpp"));
 }
 
 // Rows of random codes of an MX format, packed, with a scale for each 32.
@@ -98,13 +113,16 @@ struct MxMatrix {
     std::vector<std::uint8_t> bytes(rows * k * bits / 8), exponents(rows * k / 32);
     for (std::uint8_t& exponent : exponents) exponent = 126 + random() % 3;
     for (int i = 0; i < rows * k; ++i) {
-      const auto code = static_cast<unsigned>(bits == 8 ? encode(fp8, static_cast<double>(random() % 9) - 4) : random() % (1U << bits));
+      const auto code = static_cast<unsigned>(bits == 8 ? encode(fp8, static_cast<double>(random() % 9) - 4)
+                                                        : random() % (1U << bits));
       const int exponent = static_cast<int>(code % (1U << (bits - 1)) >> mantissa_bits);
       const double fraction = std::ldexp(code % (1U << mantissa_bits), -mantissa_bits);
-      const double magnitude = exponent == 0 ? std::ldexp(fraction, 1 - bias) : std::ldexp(1 + fraction, exponent - bias);
+      const double magnitude =
+          exponent == 0 ? std::ldexp(fraction, 1 - bias) : std::ldexp(1 + fraction, exponent - bias);
       const double value = bits == 8 ? decode(fp8, code) : code >> (bits - 1) != 0 ? -magnitude : magnitude;
       values.push_back(std::ldexp(value, exponents[i / 32] - 127));
-      for (int bit = 0; bit < bits; ++bit) bytes[(i * bits + bit) / 8] |= (code >> bit & 1) << (i * bits + bit) % 8;
+      for (int bit = 0; bit < bits; ++bit)
+        bytes[(i * bits + bit) / 8] |= (code >> bit & 1) << (i * bits + bit) % 8;
     }
     tensor = Tensor::dense(device.upload(bytes).as(bits == 8 ? fp8 : u8), {rows, k * bits / 8});
     scales = {format, Tensor::dense(device.upload(exponents), {rows, k / 32})};
@@ -116,20 +134,26 @@ struct MxMatrix {
 };
 
 class GemmMx : public OnDevice {};
-WAVESMITH_TEST_ON(GemmMx, "sim:gfx950");
+WAVESMITH_TEST_WITH_EMULATORS(GemmMx, "sim:gfx950");
 
 TEST_P(GemmMx, EveryPairOfFormatsIsExactAndClean) {
   const std::array formats = {Scaling::mx_fp8, Scaling::mx_e2m3, Scaling::mx_e3m2, Scaling::mx_e2m1};
-  const std::array options = {"", "tile_m=128 tile_n=128 blocks=1", "tile_m=16 splits=2 fix_up=last-block", "tile_m=32 tile_n=192",
-                              "splits=3 fix_up=second-kernel"};
+  const std::array options = {"", "tile_m=128 tile_n=128 blocks=1", "tile_m=16 splits=2 fix_up=last-block",
+                              "tile_m=32 tile_n=192", "splits=3 fix_up=second-kernel"};
   for (unsigned pair = 0; pair < 16; ++pair) {
     const Device on = Device::open(GetParam(), {.sim = {.check = true, .seed = pair}});
     std::mt19937 random(pair);
     // With 11 blocks of K, the rows of fp6 are not aligned, and so are copied first.
     const int m = 37, n = 136, k = pair % 3 == 0 ? 352 : 640;
-    const MxMatrix a(on, formats.at(pair / 4), e4m3, m, k, random), w(on, formats.at(pair % 4), e5m2, n, k, random);
+    const MxMatrix a(on, formats.at(pair / 4), e4m3, m, k, random),
+        w(on, formats.at(pair % 4), e5m2, n, k, random);
     const Tensor c = filled(on, f32, m, n, NAN);
-    gemm(on, {.a = a.tensor, .b = w.tensor.transposed(), .c = c, .a_scales = a.scales, .b_scales = {w.scales.scaling, w.scales.values.transposed()}},
+    gemm(on,
+         {.a = a.tensor,
+          .b = w.tensor.transposed(),
+          .c = c,
+          .a_scales = a.scales,
+          .b_scales = {w.scales.scaling, w.scales.values.transposed()}},
          GemmOptions::parse(options.at(pair % options.size())));
     const std::vector<double> actual = c.buffer.values();
     for (int i = 0; i < m * n; ++i) {
@@ -148,7 +172,11 @@ TEST(GemmMxErrors, MistakesAreNamed) {
     const GemmScales b_scales = of_b == Scaling::none ? GemmScales{} : GemmScales{of_b, scales.transposed()};
     const Tensor b = of_b == Scaling::none ? filled(device, e4m3, 32, 16, 0) : a.transposed();
     return error_of([&] {
-      gemm(device, {.a = a, .b = b, .c = filled(device, f32, 16, 16, 0), .a_scales = {Scaling::mx_e2m1, scales}, .b_scales = b_scales});
+      gemm(device, {.a = a,
+                    .b = b,
+                    .c = filled(device, f32, 16, 16, 0),
+                    .a_scales = {Scaling::mx_e2m1, scales},
+                    .b_scales = b_scales});
     });
   };
   EXPECT_THAT(refusal("sim:sm_90a", 16, Scaling::mx_e2m1), HasSubstr("only gfx950 has"));

@@ -1,6 +1,7 @@
 // Each faulty kernel gives its finding, whatever the seed, and its mended twin gives none.
 #include <algorithm>
 #include <ostream>
+#include <set>
 
 #include "builder/refusal.hpp"
 #include "sim/faulty_kernels.hpp"
@@ -73,6 +74,34 @@ TEST_P(CheckerTwins, TheMendedTwinIsClean) {
     const Device eager = Device::open("sim:" + std::string(kernel.target().name), {.sim = options});
     EXPECT_EQ(GetParam().run(eager, kernel), *draft.mended_result);
   });
+}
+
+TEST_P(CheckerTwins, TheEmulatorTellsThemApartToo) {
+  // Once compiled, these faults are no longer in the code, or are things that the chip allows.
+  const std::set<std::string> lost = {
+      "lanes_of_one_wave",   "lanes_write_one_word", "lds_barrier_for_global_memory",
+      "sum_of_block_scope",  "mixed_scopes",         "copy_source_overwritten",
+      "misaligned_vector",   "divergent_barrier",    "not_uniform",
+      "wave_skips_a_barrier"};
+  SimOptions options = faulty_kernel_options(1);
+  options.check = true;
+  for (const char* chip : {"gfx942", "gfx950"}) {
+    const Target& target = Target::named(chip);
+    if (!GetParam().applies_to(target) || (target.chip == Chip::gfx942 && !is_long_run())) continue;
+    for (const bool mended : {true, false}) {
+      const Draft draft = GetParam().draft(target, mended);
+      const Device device = Device::open(std::string("emu:") + chip, {.sim = options});
+      try {
+        const int result = GetParam().run(device, draft.b.finish());
+        if (mended) {
+          EXPECT_EQ(result, draft.mended_result.value_or(result));
+        }
+      } catch (const Error& error) {
+        ASSERT_EQ(error.kind(), Error::Kind::fault) << error.what();
+      }
+      EXPECT_EQ(device.report().is_clean(), mended || lost.contains(GetParam().name)) << device.report();
+    }
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(, CheckerTwins, testing::ValuesIn(faulty_kernels()),

@@ -88,7 +88,8 @@ int nops_from(Lines::const_iterator line, int direction) {
 }
 
 TEST(PinnedMma, MultipliesEveryPairOfFormatsInBothShapes) {
-  const Device device = Device::open("sim:gfx950");
+  const Device simulator = Device::open("sim:gfx950");
+  const Device emulator = Device::open("emu:gfx950", {.sim = {.check = true}});
   Dice dice(1);
   for (int i = 0; i < 100 && !HasFailure(); ++i) {
     SCOPED_TRACE(i);
@@ -108,11 +109,14 @@ TEST(PinnedMma, MultipliesEveryPairOfFormatsInBothShapes) {
         expected[(2 * lane + 1) * slots + slot] = sum + 1;
       }
     }
-    const Buffer out = device.allocate(f32, std::ssize(expected));
-    device.load(cluster_kernel({.form = form, .gap = i % 3}, scaled))
-        .launch({}, device.upload(a.words), device.upload(b.words), device.upload(a.scales),
-                device.upload(b.scales), out);
-    EXPECT_TRUE(same_elements(out.values(), expected));
+    for (const Device& device : {simulator, emulator}) {
+      if (device.name() == emulator.name() && i % 7 != 0 && !is_long_run()) continue;
+      const Buffer out = device.allocate(f32, std::ssize(expected));
+      device.load(cluster_kernel({.form = form, .gap = i % 3}, scaled))
+          .launch({}, device.upload(a.words), device.upload(b.words), device.upload(a.scales),
+                  device.upload(b.scales), out);
+      EXPECT_TRUE(same_elements(out.values(), expected)) << device.name();
+    }
   }
 }
 

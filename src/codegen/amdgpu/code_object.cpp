@@ -14,7 +14,7 @@ namespace {
 
 using Elf = llvm::object::ELF64LEFile;
 
-constexpr std::uint64_t most_image_bytes = 1 << 30;
+constexpr std::uint64_t most_image_bytes = 1 << 28;
 constexpr int most_argument_bytes = 1 << 16;
 
 [[noreturn]] void damaged(std::string_view why) { fail("the code object is damaged: {}.", why); }

@@ -67,6 +67,8 @@ void WaveChecker::finish(AccessId access, std::uint16_t agent, Time time) {
 // Neighbouring bytes nearly always have the same past, and then the same future.
 void WaveChecker::touch(std::span<ShadowByte> shadow, const Touch& touch) {
   ShadowByte before = shadow[0];
+  // LLVM widens an aligned load of 3, 6 or 12 bytes, over padding that nothing need have written.
+  may_read_padding_ = runs_machine_code_ && before.is_written;
   ShadowByte after = updated(before, touch);
   for (ShadowByte& byte : shadow) {
     if (byte != before) after = updated(before = byte, touch);
@@ -97,7 +99,7 @@ ShadowByte WaveChecker::updated(ShadowByte byte, const Touch& touch) {
   } else if (byte.atomics != 0) {
     check_atomic_scopes(byte.atomics, touch);
   }
-  if (!byte.is_written && !is_plain_write(kind) && !touch.changes_nothing) {
+  if (!byte.is_written && !is_plain_write(kind) && !touch.changes_nothing && !may_read_padding_) {
     checker_.find(Finding::Kind::unwritten, current_.site, current_.site, [&] {
       const Place place = place_of(touch);
       return Finding{.summary = "read of " + place.description + ", which nothing has written",

@@ -63,7 +63,8 @@ std::string WaveChecker::what_is_missing(const Access& earlier, const Touch& tou
     return "An atomic of the block's scope is not atomic for other blocks.";
   if (earlier.cluster != current_.cluster && runs_machine_code_) {
     return "Nothing orders the two blocks. The first needs `buffer_wbl2 sc1` and a wait for it before its "
-           "atomic, and the second a wait for its own atomic and then `buffer_inv sc1`.";
+           "atomic, and the second a wait for its own atomic and then `buffer_inv sc1`. LLVM 22 can drop the "
+           "first wait.";
   }
   if (earlier.cluster != current_.cluster) {
     return "Nothing orders the two blocks. That takes a release by the first and an acquire by the second, "

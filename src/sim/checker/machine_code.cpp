@@ -25,6 +25,7 @@ std::function<void()> WaveChecker::start_write_back() {
 
 void WaveChecker::synchronize_instruction(bool in_shared_memory, std::uint64_t address, bool reads,
                                           bool writes) {
+  if (!writes && !in_shared_memory && !checker_.published.contains(address)) return;
   Published& published =
       in_shared_memory ? state_of(block_).published[static_cast<int>(address)] : checker_.published[address];
   const std::pair own_block(cluster_->number, block_.rank);

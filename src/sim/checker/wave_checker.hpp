@@ -137,6 +137,7 @@ class WaveChecker {
   std::array<Clock, 2> awaiting_fence_;
 
   bool runs_machine_code_ = false;
+  bool may_read_padding_ = false;
   Clock arriving_;  // What the current atomic instruction finds, and what it publishes.
   Clock leaving_;
 };

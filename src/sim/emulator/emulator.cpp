@@ -14,6 +14,7 @@ using codegen::amdgpu::CodeObject;
 using codegen::amdgpu::KernelArgument;
 
 constexpr U32 most_private_bytes = 1 << 17;
+constexpr std::size_t most_instructions = 1 << 20;
 
 int grid_dimensions(const LaunchShape& shape) {
   const auto is_used = [&](int axis) { return shape.blocks[axis] > 1 || shape.threads[axis] > 1; };
@@ -98,6 +99,8 @@ const Instruction& Emulator::instruction_at(U64 address) {
   if (const auto found = instructions_.find(address); found != instructions_.end()) return found->second;
   const std::span<const std::byte> code = object_->code_at(address);
   if (code.size() < 4) fault("the kernel runs on to {:#x}, which is outside its code.", address);
+  if (instructions_.size() == most_instructions)
+    fault("the kernel has more than {} instructions, which is the limit.", most_instructions);
   auto line = disassembler_.first_of(code);
   if (!line) {
     fault("the word {:#010x} at {:#x} starts no instruction of {}.", read_bits(code.data(), 4), address,

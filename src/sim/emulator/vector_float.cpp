@@ -84,6 +84,21 @@ double sine_of_turns(double turns, int quarters_ahead) {
   return quadrant >= 2 ? 0 - value : value;
 }
 
+// 53 bits of 2/π, for the reduction of a large angle. Those before them would only add whole turns.
+double two_over_pi_segment(double angle, U32 segment) {
+  static constexpr std::array<U64, 19> fraction = {
+      0xA2F9836E4E441529, 0xFC2757D1F534DDC0, 0xDB6295993C439041, 0xFE5163ABDEBBC561, 0xB7246E3A424DD2E0,
+      0x06492EEA09D1921C, 0xFE1DEB1CB129A73E, 0xE88235F52EBB4484, 0xE99C7026B45F7E41, 0x3991D639835339F4,
+      0x9C845F8BBDF9283B, 0x1FF897FFDE05980F, 0xEF2F118B5A0A6D1F, 0x6D367ECF27CB09B7, 0x4F463F669E5FEA2D,
+      0x7527BAC7EBE5F17B, 0x3D0739F78A5292EA, 0x6BFB5FB11F8D5D08, 0x56033046FC7B0000};
+  const int exponent = static_cast<int>(bits_of(angle) >> 52) & 2047;
+  const int first = 53 * static_cast<int>(segment & 31) + std::max(exponent - 1077, 0);
+  U64 bits = 0;
+  for (int at = first; at < first + 53; ++at)
+    bits = bits << 1 | (at / 64 < std::ssize(fraction) ? (fraction[at / 64] >> (63 - at % 64)) & 1 : 0);
+  return std::ldexp(static_cast<double>(bits), -53 - first + (exponent >= 1968 ? 128 : 0));
+}
+
 // Gives a quotient its sign, and replaces it where an operand is special.
 template <typename T>
 T fix_quotient(T quotient, T denominator, T numerator) {
@@ -226,6 +241,7 @@ void add_float_operations(VectorTable& table) {
   table.add("cmp_class", "_f32", [](U32 a, U32 mask) { return is_in_class(a, 32, 23, mask); });
   table.add("cmp_class", "_f64", [](U64 a, U32 mask) { return is_in_class(a, 64, 52, mask); });
   add_approximation<float>(table, "rcp_iflag", "_f32", [](double a) { return 1 / a; });
+  table.add("trig_preop", "_f64", [](double a, U32 b) { return two_over_pi_segment(a, b); });
   table.add("mul_legacy", "_f32", [](float a, float b) { return a == 0 || b == 0 ? 0 : a * b; });
 
   const auto unfused = [](Lane& lane, Half a, Half b, Half c) -> Half {
