@@ -61,39 +61,27 @@ void copy_async(const LoaderPlan& plan, const TileAccess& access, const SharedTi
   }
 }
 
-// Visits the boxes of a tile that this block loads: their coordinates, and their offset in the tile.
-void for_each_box(const LoaderPlan& plan, const TileIndex& index,
-                  const std::function<void(const std::vector<Operand>&, const Value& offset)>& visit) {
+}  // namespace
+
+void detail::issue_tma(const LoaderPlan& plan, const TileIndex& index, const SharedTile& to,
+                       const Value& mbarrier) {
   const Builder& b = plan.b;
   const ViewData& view = plan.view.data();
   const int own_rows = plan.stored.rows / plan.sharers();
-  const Value first_row = plan.sharers() > 1 ? hopper::cluster_rank(b) * own_rows : b.constant(i32, 0);
+  const int ranks = plan.sharers() > 1 ? (1 << plan.sharers()) - 1 : 0;
+  const Value first_row = ranks != 0 ? hopper::cluster_rank(b) * own_rows : b.constant(i32, 0);
   const Cell<Value> origin = origin_of(b, view, plan.stored, index, i32);
   const int box_columns = plan.width / byte_size(view.element());
   for (int column = 0; column < plan.stored.columns; column += box_columns) {
     for (int row = 0; row < own_rows; row += plan.box_rows) {
       // TMA applies the swizzle itself.
-      visit(tma_coordinates(b, view, {origin.row + first_row + row, origin.column + column}, index.batch),
-            (first_row + row) * box_columns + column * plan.stored.rows);
+      const Value place = to.base() + (first_row + row) * box_columns + column * plan.stored.rows;
+      hopper::tma_load(
+          place, plan.map,
+          tma_coordinates(b, view, {origin.row + first_row + row, origin.column + column}, index.batch),
+          mbarrier, ranks, plan.options.access.cache.non_temporal);
     }
   }
-}
-
-}  // namespace
-
-void detail::issue_tma(const LoaderPlan& plan, const TileIndex& index, const SharedTile& to,
-                       const Value& mbarrier) {
-  const int ranks = plan.sharers() > 1 ? (1 << plan.sharers()) - 1 : 0;
-  for_each_box(plan, index, [&](const std::vector<Operand>& coordinates, const Value& offset) {
-    hopper::tma_load(to.base() + offset, plan.map, coordinates, mbarrier, ranks,
-                     plan.options.access.cache.non_temporal);
-  });
-}
-
-void detail::prefetch_tma(const LoaderPlan& plan, const TileIndex& index) {
-  for_each_box(plan, index, [&](const std::vector<Operand>& coordinates, const Value&) {
-    hopper::tma_prefetch_box(plan.map, coordinates);
-  });
 }
 
 TileLoader::TileLoader(const Builder& b, const MatrixView& view, Shape shape, const LoaderOptions& options,

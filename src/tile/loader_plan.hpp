@@ -31,6 +31,5 @@ LoaderPlan plan_loader(const Builder& b, const SourceScope& scope, const MatrixV
 
 // The TMA copies of one tile, issued by the calling thread.
 void issue_tma(const LoaderPlan& plan, const TileIndex& index, const SharedTile& to, const Value& mbarrier);
-void prefetch_tma(const LoaderPlan& plan, const TileIndex& index);
 
 }  // namespace wavesmith::detail

@@ -64,6 +64,9 @@ class PartialTile {
   Value own_;
 };
 
+// With room to step past the last tile.
+Value as_unsigned(const Value& count) { return cast(count, count.type() == i32 ? u32 : u64); }
+
 // A part at a time: the sums and a whole partial tile would not fit the registers together.
 Value sum_in_order(const Builder& b, int slots, const Value& first_run, const Value& last_run,
                    const std::function<PartialTile(const Value& run)>& partial) {
@@ -94,17 +97,40 @@ std::int64_t SchedulePolicy::partial_sums(std::int64_t blocks, Shape tile) const
   return (reduction == Reduction::ordered ? 2 : 1) * blocks * tile.rows * tile.columns;
 }
 
+TileSchedule::Divisor::Divisor(const Value& by) : value(max(by, 1)) {
+  if (by.type() == i32) reciprocal = UINT32_MAX / cast(value, u32);
+}
+
+Value TileSchedule::Divisor::quotient_of(const Value& number) const {
+  if (reciprocal.empty()) return number / value;
+  // The reciprocal is rounded down, so this is right or one short.
+  const Value guess = cast((cast(cast(number, u32), u64) * cast(reciprocal, u64)) >> 32, i32);
+  return guess + cast(number - guess * value >= value, i32);
+}
+
 TileSchedule::TileSchedule(const Builder& b, const TileGrid& grid, const SchedulePolicy& policy,
                            ScheduleWorkspace workspace, SourceLocation where)
-    : b_(b), policy_(policy), workspace_(std::move(workspace)) {
+    : b_(b), policy_(policy), workspace_(std::move(workspace)), index_(grid.index) {
   const SourceScope scope(b, where);
-  rows_ = integer(b, grid.rows, i64);
-  columns_ = integer(b, grid.columns, i64);
-  steps_ = integer(b, grid.steps, i64);
-  batches_ = integer(b, grid.batches, i64);
-  worker_ = cast(quotient(b.block_id(), b.options().cluster), i64);
-  workers_ = cast(quotient(b.grid_size(), b.options().cluster), i64);
-  const Value tiles = batches_ * rows_ * columns_;
+  require(scope, policy.band >= 1, "a band has at least one row, not {}.", policy.band);
+  require(scope, index_ == i32 || index_ == i64, "tiles are counted in i32 or i64, not {}.", name_of(index_));
+  const Value rows = integer(b, grid.rows, index_);
+  const Value columns = integer(b, grid.columns, index_);
+  steps_ = integer(b, grid.steps, i32);
+  batches_ = integer(b, grid.batches, index_);
+  if (index_ == i32) {
+    const Value in_a_batch = cast(rows, i64) * cast(columns, i64);
+    b.expect(min(in_a_batch, 1LL << 31) * cast(batches_, i64) <= INT32_MAX,
+             "{} batches of {} tiles are too many to count in i32.", {batches_, in_a_batch});
+  }
+  per_batch_ = Divisor(rows * columns);
+  per_band_ = Divisor(min(rows, policy.band) * columns);
+  whole_bands_ = rows / policy.band;
+  last_height_ = Divisor(rows % policy.band);
+  worker_ = quotient(b.block_id(), b.options().cluster);
+  workers_ = quotient(b.grid_size(), b.options().cluster);
+  const Value workers = cast(workers_, index_);
+  const Value tiles = batches_ * rows * columns;
   whole_tiles_ = tiles;
   if (policy.split == Split::whole_tiles) return;
 
@@ -113,73 +139,110 @@ TileSchedule::TileSchedule(const Builder& b, const TileGrid& grid, const Schedul
           "blocks that share tiles need a workspace: a global i32* of counters, and a global f32* of partial "
           "sums.");
   require(scope, policy.parts >= 1, "a tile is cut into at least one part, not {}.", policy.parts);
-  const Value last_round = tiles % workers_;
-  Value shared_tiles = policy.split == Split::aligned ? last_round : tiles;
+  const Value last_round = tiles % workers;
+  shared_tiles_ = policy.split == Split::aligned ? last_round : tiles;
   if (policy.split == Split::stream_k_tail) {
     // Workers at different K no longer share operands in L2. That costs more than a round that is half full
     // wastes.
-    const Value full_enough = last_round == 0 || (tiles > workers_ && 2 * last_round >= workers_);
-    shared_tiles = select(full_enough, 0, min(tiles, last_round + workers_));
+    const Value full_enough = last_round == 0 || (tiles > workers && last_round >= workers - last_round);
+    shared_tiles_ = select(full_enough, 0, select(tiles > workers, last_round + workers, tiles));
   }
-  shared_tiles = select(steps_ > 0, shared_tiles, 0);  // A tile with no steps still has to be stored.
-  whole_tiles_ = tiles - shared_tiles;
-  shared_steps_ = shared_tiles * steps_;
-  // With a whole number of runs to a tile, every tile is cut at the same steps.
-  runs_ = policy.split == Split::aligned
-              ? shared_tiles * min(min(steps_, policy.parts), workers_ / max(shared_tiles, 1))
-              : min(workers_, shared_steps_);
+  shared_tiles_ = select(steps_ > 0, shared_tiles_, 0);  // A tile with no steps still has to be stored.
+  whole_tiles_ = tiles - shared_tiles_;
+  if (policy.split == Split::aligned) {
+    parts_ = Divisor(min(min(steps_, policy.parts), workers_ / max(cast(shared_tiles_, i32), 1)));
+  } else {
+    runs_ = min(cast(workers_, i64), cast(shared_tiles_, i64) * cast(steps_, i64));
+  }
 }
 
 Value TileSchedule::run_start(const Value& run) const {
-  return min(run, runs_) * shared_steps_ / max(runs_, 1);
+  return min(cast(run, i64), runs_) * cast(shared_tiles_, i64) * cast(steps_, i64) / max(runs_, 1);
 }
-Value TileSchedule::run_holding(const Value& step) const { return ((step + 1) * runs_ - 1) / shared_steps_; }
 
+std::pair<Value, Value> TileSchedule::sharers_of(const Value& tile) const {
+  const Value index = tile - whole_tiles_;
+  if (policy_.split == Split::aligned)
+    return {cast(index, i32) * parts_.value, (cast(index, i32) + 1) * parts_.value - 1};
+  const Value steps = cast(steps_, i64);
+  const auto run_holding = [&](const Value& step) {
+    return cast(((step + 1) * runs_ - 1) / (cast(shared_tiles_, i64) * steps), i32);
+  };
+  return {run_holding(cast(index, i64) * steps), run_holding(cast(index + 1, i64) * steps - 1)};
+}
+
+// The order is `banded_order`'s.
 TileWork TileSchedule::work_on(const Value& tile, const Value& begin, const Value& end) const {
   const Target& target = b_.target();
   // Only whole tiles go to the blocks in turn, and so to the chiplets.
   const Value index =
       chiplet_order(tile, whole_tiles_, target.chiplets, target.compute_units / target.chiplets);
-  const Value batch = known_integer(batches_) == 1 ? b_.constant(i64, 0) : index / (rows_ * columns_);
-  const Cell<Value> cell = banded_order(index - batch * (rows_ * columns_), rows_, columns_, policy_.band);
-  return {cast(cell.row, i32),
-          cast(cell.column, i32),
-          cast(batch, i32),
-          {cast(begin, i32), cast(end, i32)},
-          begin == 0,
-          end == steps_,
-          tile};
+  const Value batch = known_integer(batches_) == 1 ? b_.constant(index_, 0) : per_batch_.quotient_of(index);
+  const Value in_batch = index - batch * per_batch_.value;
+  const Value band = per_band_.quotient_of(in_batch);
+  const Value in_band = in_batch - band * per_band_.value;
+  const Value is_whole = band < whole_bands_;
+  const Value column =
+      select(is_whole, cast(as_unsigned(in_band) / policy_.band, index_), last_height_.quotient_of(in_band));
+  const Value row =
+      band * policy_.band + in_band - column * select(is_whole, policy_.band, last_height_.value);
+  return {cast(row, i32), cast(column, i32), cast(batch, i32), {begin, end}, begin == 0, end == steps_, tile};
 }
 
 TileWork TileSchedule::decode(const Operand& index) const {
   const SourceScope scope(b_, index.where());
   const Value linear = integer(b_, index, i64);
-  return work_on(linear / steps_, linear % steps_, linear % steps_ + 1);
+  const Value step = cast(linear % cast(steps_, i64), i32);
+  return work_on(cast(linear / cast(steps_, i64), index_), step, step + 1);
 }
 
 void TileSchedule::for_each(const std::function<void(const TileWork&)>& body, SourceLocation where) const {
   const SourceScope scope(b_, where);
-  if (policy_.split == Split::whole_tiles) {
-    return b_.for_range(worker_, whole_tiles_, workers_, [&](const Value& tile) {
-      call_back(b_, body, work_on(tile, b_.constant(i64, 0), steps_));
-    });
-  }
-  // One loop takes both the whole tiles and the run, so that the body is compiled once.
-  Var next_tile = b_.var(worker_);
-  Var next_step = b_.var(run_start(worker_));
-  const Value run_end = run_start(worker_ + 1);
-  b_.while_loop([&] { return next_tile < whole_tiles_ || next_step < run_end; },
-                [&] {
-                  const Value whole = next_tile < whole_tiles_;
-                  const Value shared_tile = next_step / max(steps_, 1);
-                  const Value begin = select(whole, 0, next_step - shared_tile * steps_);
-                  const Value end = select(whole, steps_, min(steps_, begin + run_end - next_step));
-                  const TileWork work =
-                      work_on(select(whole, next_tile, whole_tiles_ + shared_tile), begin, end);
-                  next_tile += select(whole, workers_, 0);
-                  next_step += select(whole, 0, end - begin);
-                  call_back(b_, body, work);
-                });
+  if (policy_.split == Split::aligned) return for_each_aligned(body);
+  if (policy_.split != Split::whole_tiles) return for_each_in_run(body);
+  b_.for_range(cast(worker_, index_), whole_tiles_, cast(workers_, index_),
+               [&](const Value& tile) { call_back(b_, body, work_on(tile, b_.constant(i32, 0), steps_)); });
+}
+
+// The parts make one more round. One loop takes them and the whole tiles, so that the body is compiled once.
+void TileSchedule::for_each_aligned(const std::function<void(const TileWork&)>& body) const {
+  const Value share = parts_.quotient_of(steps_);
+  const auto start = [&](const Value& part) {
+    return part * share + min(part, steps_ - share * parts_.value);
+  };
+  const Value own_tile = parts_.quotient_of(worker_);
+  const Value own_part = worker_ - own_tile * parts_.value;
+  const Value items = as_unsigned(whole_tiles_) + as_unsigned(shared_tiles_ * cast(parts_.value, index_));
+  const Scalar type = items.type().element;
+  b_.for_range(cast(worker_, type), items, cast(workers_, type), [&](const Value& item) {
+    const Value whole = item < as_unsigned(whole_tiles_);
+    call_back(b_, body,
+              work_on(select(whole, cast(item, index_), whole_tiles_ + cast(own_tile, index_)),
+                      select(whole, 0, start(own_part)), select(whole, steps_, start(own_part + 1))));
+  });
+}
+
+// Likewise, one loop takes the whole tiles and then the run.
+void TileSchedule::for_each_in_run(const std::function<void(const TileWork&)>& body) const {
+  const Value first_step = run_start(worker_);
+  const Value steps = cast(max(steps_, 1), i64);
+  Var next_whole = b_.var(as_unsigned(cast(worker_, index_)));
+  Var next_shared = b_.var(whole_tiles_ + cast(first_step / steps, index_));
+  Var next_step = b_.var(cast(first_step % steps, i32));
+  Var steps_left = b_.var(run_start(worker_ + 1) - first_step);
+  Value whole;
+  b_.while_loop(
+      [&] { return (whole = next_whole < as_unsigned(whole_tiles_)) || steps_left > 0; },
+      [&] {
+        const Value begin = select(whole, 0, next_step);
+        const Value end = select(whole, steps_, cast(min(steps, cast(begin, i64) + steps_left), i32));
+        const TileWork work = work_on(select(whole, cast(next_whole, index_), next_shared), begin, end);
+        next_whole += as_unsigned(cast(select(whole, workers_, 0), index_));
+        next_shared += cast(!whole, index_);
+        next_step = select(whole, next_step, 0);
+        steps_left -= cast(select(whole, 0, end - begin), i64);
+        call_back(b_, body, work);
+      });
 }
 
 Value TileSchedule::arrives_last(const Team& team, const Value& counter, const Value& others) const {
@@ -193,7 +256,7 @@ Value TileSchedule::arrives_last(const Team& team, const Value& counter, const V
   };
   meet();
   b_.when(team.thread(b_) == 0, [&] {
-    const Value last = b_.atomic(AtomicOp::add, counter, 1, {Order::acq_rel}) == cast(others, i32);
+    const Value last = b_.atomic(AtomicOp::add, counter, 1, {Order::acq_rel}) == others;
     // The addition has acquired all the others, and none follows, so the reset needs no atomic.
     b_.when(last, [&] { b_.store(counter, 0); });
     b_.store(verdict, cast(last, i32));
@@ -221,11 +284,11 @@ void TileSchedule::when_complete(const TileWork& work, const RegisterTile& sums,
   Var total = b_.var(sums.values);
   Var complete = b_.var(work.is_first && work.is_last);
   b_.when(!complete, [&] {
-    const Value tile_start = (work.tile - whole_tiles_) * steps_;
-    const Value first = run_holding(tile_start);
-    const Value last = run_holding(tile_start + steps_ - 1);
+    const std::pair<Value, Value> sharers = sharers_of(work.tile);
+    const Value& first = sharers.first;
+    const Value& last = sharers.second;
     const auto block_of = [&](const Value& run) {
-      return run * cluster + cast(remainder(b_.block_id(), cluster), i64);
+      return cast(run * cluster + remainder(b_.block_id(), cluster), i64);
     };
     const bool ordered = policy_.reduction == Reduction::ordered;
     // A run is the first of at most one shared tile, so its number serves for the tile's counter.

@@ -72,13 +72,13 @@ void SplitPipeline::produce(const Steps& steps, const std::vector<TileStrip>& st
   });
 }
 
-void SplitPipeline::prefetch(const Steps& steps, const std::vector<TileStrip>& strips,
-                             SourceLocation where) const {
-  const Builder& b = state_->ring.b;
-  const SourceScope scope(b, where);
-  state_->ring.check_strips(scope, strips);
-  b.for_range(integer(b, steps.begin, i32), integer(b, steps.end, i32), [&](const Value& step) {
-    for (const TileStrip& strip : strips) prefetch_tma(strip.loader.plan(), tile_of(strip, step));
+void SplitPipeline::drain(SourceLocation where) const {
+  Ring& ring = state_->ring;
+  const SourceScope scope(ring.b, where);
+  if (state_->peers == 1) return;
+  ring.b.for_range(0, ring.stages, [&](const Value&) {
+    mbarrier_wait(state_->empty_barriers + ring.stage(), ring.parity() ^ 1);
+    ring.advance();
   });
 }
 

@@ -39,14 +39,13 @@ struct GemmOptions {
   int band = 0;  ///< Tiles are taken a column at a time, in bands of this many rows of them.
 
   // Hopper alone.
-  int cluster_m = 0;  ///< With 2, blocks that lie one above the other load their tile of B once.
-  int cluster_n = 0;  ///< With 2, blocks that lie side by side load their tile of A once.
+  int cluster_m = 0;  ///< 1 to 4 blocks that lie one above another, and load their tile of B once.
+  int cluster_n = 0;  ///< Or that lie side by side, and load their tile of A once.
   /// wgmma has 64 rows, and any multiple of 8 columns. Swapped, B takes the rows, so `tile_m` is the free
   /// side.
   std::optional<bool> swapped = {};
   /// Two warpgroups take whole tiles in turn, so that one multiplies while the other stores.
   std::optional<bool> ping_pong = {};
-  int experiment = 0;
 
   bool operator==(const GemmOptions&) const = default;
 

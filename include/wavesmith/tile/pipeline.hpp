@@ -49,8 +49,7 @@ enum class StepEnd : std::uint8_t {
 };
 
 /// The same ring for specialised warps: one thread produces through TMA, and a team consumes. They meet only
-/// on mbarriers, and must run the same steps. Make it outside any loop or branch. With multicast, the kernel
-/// must end with `cluster_barrier`.
+/// on mbarriers, and must run the same steps. Make it outside any loop or branch.
 class SplitPipeline {
  public:
   SplitPipeline(const Builder& b, const std::vector<TileLoader>& loaders, int stages, Team consumers,
@@ -58,9 +57,8 @@ class SplitPipeline {
 
   /// For one thread alone, which is not a consumer.
   void produce(const Steps& steps, const std::vector<TileStrip>& strips, SourceLocation where = here()) const;
-  /// Brings those steps only as far as L2, which may be done before `wait_for_previous_kernel`.
-  void prefetch(const Steps& steps, const std::vector<TileStrip>& strips,
-                SourceLocation where = here()) const;
+  /// With multicast the producer must end with this, so that its block outlives its peers' last arrivals.
+  void drain(SourceLocation where = here()) const;
 
   void consume(const Steps& steps, const StepBody& body, StepEnd end = StepEnd::in_flight,
                SourceLocation where = here()) const;

@@ -46,9 +46,11 @@ struct TileGrid {
   Operand columns;
   Operand steps;
   Operand batches = 1;
+  /// The type that counts tiles. `i32` promises fewer than 2^31 in all, and finds each of them much faster.
+  Scalar index = i64;
 };
 
-/// Some of the K steps of one tile. The indices are i32.
+/// Some of the K steps of one tile. The coordinates are i32.
 struct TileWork {
   Value row;
   Value column;
@@ -56,7 +58,7 @@ struct TileWork {
   Steps steps;
   Value is_first;  ///< Whether the steps include the tile's first.
   Value is_last;
-  Value tile;  ///< Its i64 place in the order of tiles.
+  Value tile;  ///< Its place in the order of tiles, in the grid's index type.
 };
 
 /// A persistent loop over a grid of tiles, with Stream-K's partition and fix-up. It suits any number of
@@ -79,19 +81,36 @@ class TileSchedule {
   [[nodiscard]] TileWork decode(const Operand& index) const;
 
  private:
+  // A tile is found between one main loop and the next, where a true division would stall the matrix units.
+  struct Divisor {
+    Divisor() = default;
+    explicit Divisor(const Value& by);
+    [[nodiscard]] Value quotient_of(const Value& number) const;
+
+    Value value;
+    Value reciprocal;
+  };
+
   [[nodiscard]] TileWork work_on(const Value& tile, const Value& begin, const Value& end) const;
-  // The shared tiles' steps are laid end to end, and cut into `runs_` runs, one for each of the first
-  // workers.
+  void for_each_aligned(const std::function<void(const TileWork&)>& body) const;
+  void for_each_in_run(const std::function<void(const TileWork&)>& body) const;
+  // For Stream-K, the shared tiles' steps are laid end to end, and cut into `runs_` runs, one for each of the
+  // first workers.
   [[nodiscard]] Value run_start(const Value& run) const;
-  [[nodiscard]] Value run_holding(const Value& step) const;
+  // The first and the last of the workers that share a tile.
+  [[nodiscard]] std::pair<Value, Value> sharers_of(const Value& tile) const;
   [[nodiscard]] Value arrives_last(const Team& team, const Value& counter, const Value& others) const;
 
   Builder b_;
   SchedulePolicy policy_;
   ScheduleWorkspace workspace_;
-  Value rows_, columns_, steps_, batches_;
+  Scalar index_;
+  Value steps_, batches_;
+  Divisor per_batch_, per_band_, last_height_;
+  Value whole_bands_;
   Value worker_, workers_;
-  Value whole_tiles_, shared_steps_, runs_;
+  Value whole_tiles_, shared_tiles_, runs_;
+  Divisor parts_;  // For `aligned`.
 };
 
 }  // namespace wavesmith

@@ -109,11 +109,12 @@ void divide_shared_memory(const Target& target, const GemmSpec& spec, GemmConfig
     config.staging_buffers = buffers;
     return (target.shared_bytes - reserved_bytes(config)) / stage;
   };
-  const bool upright = config.is_swapped() == (spec.c.contiguous_axis == 1);
-  const bool can_stage =
-      config.parts() == 1 && spec.c.contiguous_axis && (upright || byte_size(spec.c.element) == 2);
-  // Staging is worth a stage of the ring, but a second buffer is not worth the fourth.
-  constexpr int stages_that_matter = 4;
+  const TensorFormat& written = options.fix_up == GemmFixUp::second_kernel ? parts_format : spec.c;
+  const bool upright = config.is_swapped() == (written.contiguous_axis == 1);
+  const bool can_stage = options.fix_up != GemmFixUp::cluster && written.contiguous_axis &&
+                         (upright || byte_size(written.element) == 2);
+  // Unless the stages are given, a first buffer comes before them, and a second after those that matter.
+  constexpr int stages_that_matter = 6;
   constexpr int most_stages = 16;
   const int needed = options.stages > 0 ? options.stages : std::min(stages_beside(1), stages_that_matter);
   int buffers = can_stage ? 2 : 0;
@@ -148,7 +149,7 @@ void configure_hopper(Rules& rules, const Target& target, const GemmSpec& spec, 
   // A thread's scales for its columns take registers too.
   const Scaling column_scaling = swapped ? spec.a_scaling : spec.b_scaling;
   const int scales = config.promotes && column_scaling == Scaling::row_block ? columns / 4 : 0;
-  const int most_registers = team == 3 ? 104 : options.fix_up == GemmFixUp::last_block ? 160 : 208;
+  const int most_registers = team == 3 ? 96 : options.fix_up == GemmFixUp::last_block ? 160 : 208;
   rules.require(sums <= most_sums && registers + scales <= most_registers,
                 "the tile's sums do not fit the registers");
 
@@ -156,9 +157,9 @@ void configure_hopper(Rules& rules, const Target& target, const GemmSpec& spec, 
   const bool b_across = spec.b.contiguous_axis == 2;
   rules.require(!(swapped ? a_across : b_across) || columns % 32 == 0,
                 "where K is not contiguous, that operand's side of the tile is a multiple of 32");
-  rules.require(options.cluster_m * options.cluster_n <= 2 && options.tile_m % (8 * options.cluster_n) == 0 &&
-                    half % (8 * options.cluster_m) == 0,
-                "a cluster is two blocks, each of which loads a multiple of 8 rows");
+  rules.require(std::min(options.cluster_m, options.cluster_n) == 1 &&
+                    options.tile_m % (8 * options.cluster_n) == 0 && half % (8 * options.cluster_m) == 0,
+                "a cluster is one row or column of blocks, each of which loads a multiple of 8 rows");
   if (!rules.is_broken()) divide_shared_memory(target, spec, config);
 }
 

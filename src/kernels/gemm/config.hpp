@@ -8,6 +8,9 @@
 
 namespace wavesmith::kernels {
 
+// What the `second_kernel` fix-up is given: batches of M×N, with a batch's parts one after another.
+inline constexpr TensorFormat parts_format = {f32, 3, 2, 16, 4};
+
 // Every choice that goes into a GEMM kernel: the options, and what follows from them.
 struct GemmConfig {
   GemmOptions options;

@@ -1,37 +1,209 @@
+// How long a GEMM configuration takes. Three things bound it, and the estimate is a soft maximum of them:
+//
+//   the path    the steps and epilogues of the busiest compute unit, so whole rounds of tiles count;
+//   the power   an H100 under load lowers its clock, so every product and every byte moved costs time;
+//   the memory  what has to come from DRAM, given which tiles are in flight together.
+//
+// Times are in microseconds and traffic is in megabytes. Hopper's constants were fitted to the output of
+// bench/gemm_sweep. AMD's come from data sheets, and none has been measured.
 #include <algorithm>
 #include <cmath>
 
 #include "kernels/gemm/config.hpp"
 
 namespace wavesmith::kernels {
+namespace {
+
+double soft_max(double exponent, std::initializer_list<double> terms) {
+  double sum = 0;
+  for (const double term : terms) sum += std::pow(term, exponent);
+  return std::pow(sum, 1 / exponent);
+}
+
+double whole(double count) { return std::ceil(count - 1e-9); }
+
+// How a configuration divides a problem among the compute units.
+struct Division {
+  Division(const GemmSpec& spec, const GemmConfig& config, int compute_units) {
+    const GemmOptions& options = config.options;
+    const auto m = static_cast<double>(std::max<std::int64_t>(spec.m, 1));
+    const auto n = static_cast<double>(std::max<std::int64_t>(spec.n, 1));
+    const auto batches = static_cast<double>(std::max<std::int64_t>(spec.batches, 1));
+    // Clusters lie within groups of 16 or 18 SMs, so those of more than two leave some over.
+    const int cluster = config.cluster();
+    units = cluster <= 2 ? compute_units : compute_units * (16 / cluster * cluster) / 18;
+    if (options.blocks > 0) units = std::min<double>(units, options.blocks);
+    units = std::max(std::floor(units / cluster), 1.0) * cluster;
+
+    // Groups are taken to be uneven, with sizes that are distributed exponentially.
+    const double height = options.tile_m * options.cluster_m;
+    const double matrices = spec.grouped ? std::min(batches, m) : batches;
+    const double own_rows = spec.grouped ? m / matrices : m;
+    rows = options.cluster_m * (spec.grouped ? 1 / -std::expm1(-height / own_rows) : whole(m / height));
+    columns = options.cluster_n * whole(n / (options.tile_n * options.cluster_n));
+    tiles = matrices * rows * columns;
+    steps = whole(static_cast<double>(spec.k) / options.tile_k);
+    area = options.tile_m * options.tile_n;
+    filled = own_rows * n / (rows * columns * area);
+    rounds = whole(tiles * config.parts() / units);
+    path_steps = rounds * whole(steps / config.parts());
+    parts = config.parts();
+    cut_tiles = parts > 1 ? tiles : 0;
+    if (options.fix_up == GemmFixUp::last_block) cut_last_round(options.splits);
+
+    const double row_bytes = static_cast<double>(spec.k) * element_bits(spec.a.element, spec.a_scaling) / 8e6;
+    first_reads = matrices * (own_rows + n) * row_bytes;
+    writes = matrices * own_rows * n * byte_size(spec.c.element) / 1e6;
+    // The tiles in flight make a patch, which reads its rows and its columns once.
+    const double at_once = std::min(rows * columns, units / config.parts());
+    const double patch_columns =
+        std::min(at_once / std::min<double>(rows, options.band * options.cluster_m), columns);
+    patch_of_a = std::min(at_once / patch_columns * options.tile_m, own_rows) * row_bytes;
+    const double patch = patch_of_a + std::min(patch_columns * options.tile_n, n) * row_bytes;
+    further_reads = std::max(tiles / at_once * patch - first_reads, 0.0);
+    loaded_rows = std::min<double>(options.tile_m, m) / options.cluster_n +
+                  std::min<double>(options.tile_n, n) / options.cluster_m;
+    rows_outside = (spec.grouped ? 0 : options.tile_m - m / rows) + options.tile_n - n / columns;
+    shared_reads =
+        ((rows > options.cluster_m ? n : 0) + (columns > options.cluster_n ? own_rows : 0)) / (own_rows + n);
+  }
+
+  // With no count of parts, Stream-K spreads the steps evenly.
+  void cut_last_round(int splits) {
+    cut_tiles = std::fmod(whole(tiles), units);
+    if (cut_tiles == 0) return;
+    parts = splits > 0 ? std::min<double>(splits, std::floor(units / cut_tiles)) : units / cut_tiles;
+    path_steps += whole(steps / parts) - steps;
+  }
+
+  double units;
+  double rows, columns, tiles;  // The first two are of one matrix.
+  double area;
+  double filled;  // The share of the tiles' area that lies inside C.
+  double steps, rounds, path_steps;
+  double parts, cut_tiles;
+  double loaded_rows;   // That one block asks for in a step.
+  double rows_outside;  // Of A and W, in the average tile.
+  double shared_reads;  // The share of the first reads that several clusters want.
+  double first_reads, further_reads, patch_of_a, writes;
+};
+
+double fix_up_time(const GemmConfig& config, const Division& work) {
+  const double partial_sums = work.cut_tiles * work.parts * work.area * 4 / 1e6;
+  if (work.cut_tiles == 0) return 0;
+  switch (config.options.fix_up) {
+    case GemmFixUp::cluster: return 0.0564 + 1.09e-4 * work.area;
+    case GemmFixUp::second_kernel: return 0.47 + 0.4 * partial_sums;
+    default:
+      return 0.969 + 4.30e-5 * work.parts * work.area +
+             0.29 * partial_sums;  // One block reads all the parts.
+  }
+}
+
+double hopper_time(const GemmSpec& spec, const GemmConfig& config, const Division& work, int compute_units) {
+  const GemmOptions& options = config.options;
+  // All that follows is for each 128 bytes of K, which is one line of a row and four wgmmas.
+  const double lines = options.tile_k * byte_size(spec.a.element) / 128.0;
+  const double tile_rows = options.tile_m + options.tile_n;
+  const double wgmma_columns = config.is_swapped() ? options.tile_m : options.tile_n / config.halves;
+  const double product_cycles = work.area / 32;
+  const double shared_read_cycles = work.area / wgmma_columns / 16 * (16 + wgmma_columns / 4);
+  const bool is_alone = config.consumers == 1 || config.takes_turns();
+  // TMA takes a row that straddles two lines as two. The pitch is taken to be K, and a copy's is aligned.
+  const std::int64_t pitch = spec.k * byte_size(spec.a.element);
+  const bool straddles = pitch % 128 != 0 && pitch % 16 == 0;
+
+  constexpr double cycles_per_microsecond = 1700;
+  // A warpgroup that waits for each product leaves the tensor cores idle, unless another fills the gap.
+  const double cycles =
+      lines * std::max(product_cycles, shared_read_cycles) * (config.promotes && is_alone ? 1.59 : 1) + 1.77 +
+      (is_alone ? 0.815 : 0);
+  const double waiting = 1.07 / (options.stages - 1);
+  // Rows outside the matrix are slower than those inside, by a cost that the whole chip shares.
+  const double asking = work.loaded_rows * (straddles ? 2.52e-3 : 1.10e-3) + work.rows_outside * 3.36e-3;
+  const double step = soft_max(
+      27.6, {cycles / cycles_per_microsecond, lines * std::max(asking, tile_rows * 1.10e-3), waiting});
+
+  const bool stores_directly = config.staging_buffers == 0 && config.parts() == 1;
+  const double epilogue_weight = 1 + (stores_directly ? 8.02 : 0) + (spec.c.alignment < 16 ? 4.01 : 0) +
+                                 (spec.epilogue.function ? 2.8 : 0);
+  const double epilogue = 0.221 + 2.36e-5 * work.area * epilogue_weight;
+  const double path =
+      work.path_steps * step + (work.rounds - 1) * epilogue * (config.takes_turns() ? 0.648 : 1);
+
+  // A band of A that fits L2 partly stays there.
+  constexpr double kept_in_l2 = 20;
+  const double traffic = work.first_reads +
+                         work.further_reads * (work.patch_of_a < kept_in_l2 ? 2.09 : 2.43) +
+                         0.158 * work.writes;
+  // Products of the zeros beyond C's edges take less power.
+  const double switching = work.filled + 0.7 * (1 - work.filled);
+  const double per_line =
+      switching * (product_cycles * (config.promotes ? 2.88e-4 : 1.73e-4) + shared_read_cycles * 1.61e-4) +
+      work.loaded_rows * 2.09e-4 + tile_rows * 1.88e-4;
+  const double power = work.tiles * work.steps * lines / compute_units * per_line + 0.0968 * traffic;
+
+  // DRAM gives less when several SMs want the same bytes, and when some SMs want none.
+  constexpr double megabytes_per_microsecond = 2.93;
+  const double idle = std::max(1 - work.tiles * work.parts / compute_units, 0.0);
+  const double memory =
+      traffic / megabytes_per_microsecond * (1 + 0.126 * work.shared_reads) * (1 + 0.172 * idle);
+
+  const double start = config.cluster() > 1 ? 3.2 + 0.185 * (config.cluster() - 2) : 2.94;
+  return start + soft_max(4.93, {soft_max(4, {path, power}), memory}) + epilogue;
+}
+
+struct AmdRates {
+  double cycles_per_microsecond;
+  double products_per_cycle;  // Of one compute unit, on 16-bit elements.
+  double lds_bytes_per_cycle;
+  double megabytes_per_microsecond;
+};
+
+double amd_time(const Target& target, const GemmSpec& spec, const GemmConfig& config, const Division& work) {
+  const GemmOptions& options = config.options;
+  const AmdRates rates =
+      target.chip == Chip::gfx950 ? AmdRates{2400, 2048, 256, 6.4} : AmdRates{2100, 1024, 128, 4.2};
+  const double element_bytes = element_bits(spec.a.element, spec.a_scaling) / 8.0;
+  const double step_bytes = (options.tile_m + options.tile_n) * options.tile_k * element_bytes;
+  const double waves = config.threads / static_cast<double>(target.wave_size);
+  // A SIMD has 512 registers a lane for all its waves. A thread needs its sums, a step's fragments, and some
+  // more.
+  const double fragment_bytes = step_bytes * std::sqrt(waves);
+  const double registers = (work.area * (config.promotes ? 2 : 1) + fragment_bytes / 4) / config.threads + 40;
+  const double occupancy =
+      std::max(std::floor(std::min({512 / registers / (waves / 4), work.rounds,
+                                    target.shared_bytes / static_cast<double>(config.shared_bytes)})),
+               1.0);
+
+  constexpr double l2_bytes_per_cycle = 32;
+  constexpr double load_latency = 0.8;
+  constexpr double barrier_cycles = 64;
+  const double product_cycles = work.area * options.tile_k * element_bytes / 2 / rates.products_per_cycle;
+  const double lds_cycles = (step_bytes + fragment_bytes) / rates.lds_bytes_per_cycle;
+  // One wave on a SIMD reads and multiplies in turn; two overlap.
+  const double cycles = occupancy * waves > 4
+                            ? std::max(product_cycles, lds_cycles) + barrier_cycles / occupancy
+                            : product_cycles + lds_cycles + barrier_cycles;
+  const double step = soft_max(4, {cycles / rates.cycles_per_microsecond,
+                                   step_bytes / l2_bytes_per_cycle / rates.cycles_per_microsecond,
+                                   load_latency / (options.stages - 1) / occupancy});
+  const double epilogue = load_latency / occupancy + work.area * byte_size(spec.c.element) /
+                                                         l2_bytes_per_cycle / rates.cycles_per_microsecond;
+  const double traffic = work.first_reads + work.writes + work.further_reads / 2;
+  constexpr double launch = 3;
+  return launch + soft_max(4, {work.path_steps * step + work.rounds * epilogue,
+                               traffic / rates.megabytes_per_microsecond});
+}
+
+}  // namespace
 
 double estimate_seconds(const Target& target, int compute_units, const GemmSpec& spec,
                         const GemmConfig& config) {
-  const GemmOptions& o = config.options;
-  const double groups = spec.grouped ? spec.batches : 0;
-  const double rows = ceil_div(spec.m, o.tile_m * o.cluster_m) * o.cluster_m + groups / 2;
-  const double tiles =
-      rows * ceil_div(spec.n, o.tile_n * o.cluster_n) * o.cluster_n * (spec.grouped ? 1 : spec.batches);
-  const double steps = ceil_div(spec.k, o.tile_k);
-  const double lines = o.tile_k * byte_size(spec.a.element) / 128.0;
-  const double area = o.tile_m * o.tile_n;
-  const double step = lines *
-                      std::max(area / 32 + 0.15 * (o.tile_m + o.tile_n), 2.4 * (o.tile_m + o.tile_n)) / 1650 *
-                      (config.consumers == 1 ? 1.05 : 1) * (config.cluster() > 1 ? 0.995 : 1);
-  const double epilogue = (config.takes_turns() ? 0.3 : 1) * (0.3 + area / 25000);
-  const double rounds = std::ceil(tiles * config.parts() / compute_units);
-  double us = rounds * (std::ceil(steps / config.parts()) * step + epilogue);
-  if (o.fix_up == GemmFixUp::last_block) {
-    const double parts = std::max(o.splits, 1);
-    us += (std::ceil(steps / parts) - steps) * step + 2 + parts * area / 20000;
-  }
-  const double memory = (spec.m * (spec.grouped ? 1.0 : spec.batches) + 1.0 * spec.n * spec.batches) *
-                        spec.k * byte_size(spec.a.element) / 3.0e6;
-  us = std::pow(std::pow(us, 6) + std::pow(memory, 6), 1.0 / 6);
-  if (o.fix_up == GemmFixUp::cluster) us += 1 + area / 20000;
-  if (o.fix_up == GemmFixUp::second_kernel) us += 2 + tiles * o.splits * area * 8 / 6e6;
-  (void)target;
-  return (us + 1.5) * 1e-6;
+  const Division work(spec, config, compute_units);
+  const double multiplying =
+      target.is_amd() ? amd_time(target, spec, config, work) : hopper_time(spec, config, work, compute_units);
+  return (multiplying + fix_up_time(config, work)) * 1e-6;
 }
 
 }  // namespace wavesmith::kernels

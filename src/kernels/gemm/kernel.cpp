@@ -51,7 +51,7 @@ void multiply_specialized(const Problem& problem) {
       problem.loaders(problem.a, problem.w, options.tile_k, options.tile_k);
   std::optional<hopper::StagedStore> staged;
   if (config.staging_buffers > 0)
-    staged.emplace(b, problem.spec.c.element, consumers, config.staging_buffers);
+    staged.emplace(b, problem.output.c.format.element, consumers, config.staging_buffers);
   const hopper::SplitPipeline pipeline(b, loaders, options.stages, consumers);
   std::optional<hopper::ClusterSum> cluster_sum;
   if (options.fix_up == GemmFixUp::cluster)
@@ -60,30 +60,17 @@ void multiply_specialized(const Problem& problem) {
   // The producer gives its registers to the consumers, if they need more than an equal share.
   const int sums_held = mma.layout().slots() * (config.halves + (config.promotes ? 1 : 0));
   const bool moves_registers = config.consumers > 1 && sums_held > (config.consumers == 2 ? 64 : 32);
-  const bool needs_all = sums_held > 160;
-  const bool early = (options.experiment & 1) == 0;
+  const bool needs_all = sums_held > 192;
 
   const auto produce = [&] {
     if (moves_registers) hopper::set_registers(b, config.consumers == 3 ? 32 : needs_all ? 24 : 40);
     b.when(b.thread_id() == 0, [&] {
-      // While the previous kernel ends, the first steps can already come as far as L2.
-      Var is_first = b.var(b.constant(i1, !problem.spec.grouped));
-      if (problem.spec.grouped) hopper::wait_for_previous_kernel(b);
-      if (early && (options.experiment & 8)) hopper::let_next_kernel_start(b);
-      problem.for_each_piece([&](const Piece& piece) {
-        const std::vector<TileStrip> strips = problem.strips(loaders, piece);
-        b.when(is_first, [&] {
-          const int depth = options.experiment >> 4 ? options.experiment >> 4 : 4;
-          if ((options.experiment & 4) == 0)
-            pipeline.prefetch(
-                {piece.steps.begin, min(piece.steps.end, piece.steps.begin + b.constant(i32, depth))},
-                strips);
-          if (early) hopper::wait_for_previous_kernel(b);
-        });
-        is_first = false;
-        pipeline.produce(piece.steps, strips);
-      });
-      if (early) hopper::let_next_kernel_start(b);
+      hopper::wait_for_previous_kernel(b);
+      hopper::let_next_kernel_start(b);
+      problem.for_each_piece(
+          [&](const Piece& piece) { pipeline.produce(piece.steps, problem.strips(loaders, piece)); });
+
+      pipeline.drain();
     });
     if (cluster_sum) cluster_sum->pass();
   };
@@ -108,15 +95,13 @@ void multiply_specialized(const Problem& problem) {
                                              ? layout
                                              : layout.repeat_slots(config.halves, Axis::column));
     }
-    if (early) hopper::wait_for_previous_kernel(b);
+    hopper::wait_for_previous_kernel(b);
     problem.for_each_piece(
         [&](const Piece& piece) { pipeline.in_turn(piece.steps, [&] { multiply_piece(piece); }); });
     if (staged) staged->drain();
   };
 
   b.when(b.wave_id() < 4, produce, consume);
-  // A block must outlive its peer's last arrivals on its barriers.
-  if (options.cluster_m * options.cluster_n > 1) hopper::cluster_barrier(b);
 }
 
 }  // namespace

@@ -26,7 +26,6 @@ void for_each_member(Options& options, Visit visit) {
   visit("cluster_n", options.cluster_n);
   visit("swapped", options.swapped);
   visit("ping_pong", options.ping_pong);
-  visit("experiment", options.experiment);
 }
 
 using Words = std::vector<std::string_view>;

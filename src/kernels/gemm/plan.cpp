@@ -21,8 +21,13 @@ constexpr std::int64_t cache_line = 128;
 std::int64_t rounded_up(std::int64_t count, std::int64_t unit) { return ceil_div(count, unit) * unit; }
 
 std::int64_t tiles_of(std::int64_t batches, std::int64_t rows, std::int64_t columns, Shape tile) {
-  return std::min(ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns), std::int64_t{INT32_MAX}) *
-         batches;
+  const std::int64_t in_a_batch = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns);
+  if (in_a_batch > INT32_MAX / batches) {
+    throw Error(
+        fmt::format("{} batches of {}×{} make 2^31 or more tiles of {}×{}.\n  Multiply fewer in one launch.",
+                    batches, rows, columns, tile.rows, tile.columns));
+  }
+  return in_a_batch * batches;
 }
 
 struct SideProgram {
@@ -129,14 +134,12 @@ struct GemmPlan::State {
     const std::int64_t tiles =
         spec.grouped
             ? tiles_of(1, tensors.m + std::min(tensors.batches, tensors.m) * (tile.rows - 1), tensors.n, tile)
-            : tiles_of(tensors.batches, tensors.m, tensors.n, tile);
+            : tiles_of(tensors.batches * config.parts(), tensors.m, tensors.n, tile);
     // A cluster adds up one tile in its life.
-    if (options.fix_up == GemmFixUp::cluster)
-      return std::min(tiles, std::int64_t{INT32_MAX}) * options.splits;
+    if (options.fix_up == GemmFixUp::cluster) return tiles;
     const std::int64_t limit =
         options.schedule == GemmSchedule::tiles ? max_workers : most_blocks / config.cluster();
-    return config.cluster() * config.policy().workers(std::min(tiles, max_workers) * config.parts(),
-                                                      ceil_div(tensors.k, options.tile_k), limit);
+    return config.cluster() * config.policy().workers(tiles, ceil_div(tensors.k, options.tile_k), limit);
   }
 
   [[nodiscard]] WorkspaceLayout lay_out(const GemmTensors& tensors) const {

@@ -41,7 +41,7 @@ Problem::Problem(const Builder& builder, const GemmSpec& problem_spec, const Gem
   const int batch_parts = options.fix_up == GemmFixUp::second_kernel ? options.splits : 1;
   schedule_.emplace(b,
                     TileGrid{count(a.extents[1], options.tile_m * options.cluster_m), columns_, steps_,
-                             w.extents[0] * batch_parts},
+                             w.extents[0] * batch_parts, i32},
                     config.policy(), workspace);
 }
 
@@ -82,8 +82,8 @@ void Problem::for_each_piece(const std::function<void(const Piece&)>& body) cons
 void Problem::for_each_groups_piece(const std::function<void(const Piece&)>& body) const {
   const GemmOptions& options = config.options;
   const Value zero = b.constant(i32, 0);
-  const Value workers = cast(divided(b.grid_size(), config.cluster()), i64);
-  Var next = b.var(cast(divided(b.block_id(), config.cluster()), i64));
+  const Value workers = cast(b.grid_size(), u32) / config.cluster();
+  Var next = b.var(cast(b.block_id(), u32) / config.cluster());
   Var first_row = b.var(zero);
   b.for_range(0, cast(w.extents[0], i32), [&](const Value& group) {
     Value size = b.load(group_sizes_ + group);
@@ -93,12 +93,12 @@ void Problem::for_each_groups_piece(const std::function<void(const Piece&)>& bod
              {group, size, first_row, a.extents[1]});
     const Value rows = min(max(size, 0), cast(a.extents[1], i32) - first_row);
     const int height = options.tile_m * options.cluster_m;
-    const Value tile_rows = cast(divided(rows + (height - 1), height), i64);
-    const Value tiles = tile_rows * cast(columns_, i64);
+    const Value tile_rows = divided(rows + (height - 1), height);
+    const Value tiles = cast(tile_rows * columns_, u32);
     b.while_loop([&] { return next < tiles; },
                  [&] {
-                   const Cell<Value> tile = banded_order(next, tile_rows, cast(columns_, i64), options.band);
-                   Piece piece = piece_at({cast(tile.row, i32), cast(tile.column, i32)}, zero, {0, steps_});
+                   const Cell<Value> tile = banded_order(cast(next, i32), tile_rows, columns_, options.band);
+                   Piece piece = piece_at(tile, zero, {0, steps_});
                    piece.w_batch = group;
                    piece.first_row = first_row;
                    piece.rows = rows;
@@ -113,8 +113,12 @@ void Problem::for_each_groups_piece(const std::function<void(const Piece&)>& bod
 std::vector<TileLoader> Problem::loaders(const MatrixView& a_view, const MatrixView& w_view, int a_depth,
                                          int w_depth) const {
   const GemmOptions& options = config.options;
-  // Weights that a single row of tiles reads once should not push A out of L2.
-  const bool streams_w = !b.target().is_amd() && (options.experiment & 2) != 0;
+  // A small A stays in L2 while W streams past, if W is the first to be evicted.
+  constexpr double small_bytes = 8e6;
+  const double rows = static_cast<double>(spec.m) /
+                      static_cast<double>(spec.grouped ? std::max<std::int64_t>(spec.batches, 1) : 1);
+  const bool streams_w = !b.target().is_amd() && spec.n > spec.m &&
+                         rows * static_cast<double>(spec.k) * byte_size(spec.a.element) <= small_bytes;
   std::vector<TileLoader> list;
   list.emplace_back(b, a_view, Shape{options.tile_m, a_depth},
                     LoaderOptions{.multicast = options.cluster_n > 1});

@@ -126,7 +126,5 @@ struct SideKernel {
 SideKernel build_packing(const Target& target, TensorFormat from);
 // Adds up the parts that the `second_kernel` fix-up leaves, and applies the epilogue.
 SideKernel build_fix_up(const Target& target, const GemmSpec& spec);
-// The format of those parts: batches of M×N, with a tile's parts one after another.
-inline constexpr TensorFormat parts_format = {f32, 3, 2, 16, 4};
 
 }  // namespace wavesmith::kernels

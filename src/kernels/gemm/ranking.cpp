@@ -23,8 +23,8 @@ void check_options(const GemmOptions& options) {
   require_range("tile_k", options.tile_k, 32, max_side);
   require_range("stages", options.stages, 2, 32);
   require_range("band", options.band, 1, 1 << 20);
-  require_range("cluster_m", options.cluster_m, 1, 2);
-  require_range("cluster_n", options.cluster_n, 1, 2);
+  require_range("cluster_m", options.cluster_m, 1, 4);
+  require_range("cluster_n", options.cluster_n, 1, 4);
   const bool takes_whole_tiles =
       options.schedule == GemmSchedule::tiles || options.schedule == GemmSchedule::persistent;
   if (takes_whole_tiles && (options.splits > 0 || options.fix_up != GemmFixUp::automatic))
@@ -102,7 +102,8 @@ class Search {
 
   void try_clusters(GemmOptions options) {
     const auto sizes = [&](std::int64_t extent, int side) {
-      return target_.max_cluster > 1 && extent > side ? std::vector{1, 2} : std::vector{1};
+      if (target_.max_cluster == 1 || extent <= side) return std::vector{1};
+      return ceil_div(extent, side) % 4 == 0 ? std::vector{1, 2, 4} : std::vector{1, 2};
     };
     for (const int down : choices(asked_.cluster_m, sizes(spec_.m, options.tile_m))) {
       for (const int across : choices(asked_.cluster_n, sizes(spec_.n, options.tile_n))) {
@@ -168,6 +169,12 @@ class Search {
     const auto& config = std::get<GemmConfig>(result);
     found_.emplace_back(GemmCandidate{config.options, estimate_seconds(target_, units_, spec_, config)},
                         found_.size());
+    // A short ring may gain more from another stage than the epilogue does from its buffer.
+    if (options.stages == 0 && config.staging_buffers > 0 && config.options.stages <= 4) {
+      GemmOptions deeper = options;
+      deeper.stages = config.options.stages + 1;
+      consider(deeper);
+    }
   }
 
   const Target& target_;

@@ -9,7 +9,7 @@ void for_each_tile(const Builder& b, const TensorParam& tensor, Shape tile,
                    const std::function<void(const TileWork&)>& body) {
   const TileSchedule schedule(b,
                               {ceil_div(tensor.extents[1], tile.rows),
-                               ceil_div(tensor.extents[2], tile.columns), 0, tensor.extents[0]},
+                               ceil_div(tensor.extents[2], tile.columns), 0, tensor.extents[0], i32},
                               {.band = 1});
   if (!b.target().is_amd()) {
     hopper::wait_for_previous_kernel(b);

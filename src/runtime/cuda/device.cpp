@@ -109,7 +109,9 @@ class CudaDevice : public gpu::GpuBackend<driver, InContext> {
     const int data_type = std::array{0, 1, 2, 4}.at(std::countr_zero(map.stride_bytes[0]));
     const int swizzle =
         map.swizzle_bytes == 0 ? 0 : std::countr_zero(static_cast<unsigned>(map.swizzle_bytes)) - 4;
-    constexpr int promote_to_l2_by_256_bytes = 3;
+    // Fetching 256 bytes at a time helps DRAM, but only slows rows that do not start on cache lines.
+    const bool on_lines = map.base % 128 == 0 && map.stride_bytes[1] % 128 == 0;
+    const int l2_promotion = on_lines ? 3 : 0;
     constexpr std::array<std::uint32_t, 5> steps = {1, 1, 1, 1, 1};
     std::array<std::uint64_t, 5> extents{};
     std::array<std::uint32_t, 5> box{};
@@ -117,7 +119,7 @@ class CudaDevice : public gpu::GpuBackend<driver, InContext> {
     std::ranges::copy(map.box, box.begin());
     const InContext scope(context_);
     driver().encode_tensor_map(to, data_type, map.rank, map.base, extents.data(), &map.stride_bytes[1],
-                               box.data(), steps.data(), 0, swizzle, promote_to_l2_by_256_bytes, 0);
+                               box.data(), steps.data(), 0, swizzle, l2_promotion, 0);
   }
 
  private:
