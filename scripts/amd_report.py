@@ -91,14 +91,24 @@ def gpu_tests(program: str, pattern: str) -> list[str]:
     return names
 
 
-def benchmarks(build: Path, shapes: Path) -> list[tuple[str, list[str]]]:
+def later_steps(build: Path, shapes: Path) -> dict[str, list[str]]:
+    """What follows the library's tests. `bench` checks each result before it times it."""
     bench = [str(build / "wavesmith"), "bench"]
-    gemm = [*bench, "gemm", "--device", "hip", "--shapes", str(shapes)]
-    return [
-        ("GEMM, bf16", gemm),
-        ("GEMM, f16, layout nn", [*gemm, "--dtype", "f16", "--layout", "nn"]),
-        ("host costs", [str(build / "bench/host_costs"), "--benchmark_filter=gfx950|launch"]),
-    ]
+    gemm = [*bench, "gemm", "--device", "hip", "--shapes"]
+    return {
+        "cli": [sys.executable, "-m", "pytest", "-q", "tests/cli", "-m", "hip"],
+        "gemm": [*gemm, str(shapes / "shapes.csv")],
+        "gemm-f16-nn": [*gemm, str(shapes / "shapes.csv"), "--dtype", "f16", "--layout", "nn"],
+        "attention": [
+            *bench,
+            "attention",
+            "--device",
+            "hip",
+            "--shapes",
+            str(shapes / "attention_shapes.csv"),
+        ],
+        "host-costs": [str(build / "bench/host_costs"), "--benchmark_filter=gfx950|launch"],
+    }
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -108,8 +118,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--tests", default="*", help="only these of the library's tests, as for --gtest_filter"
     )
-    parser.add_argument("--shapes", type=Path, default=ROOT / "bench/shapes.csv", help="the GEMMs to time")
-    parser.add_argument("--skip", action="append", default=[], choices=["cli", "benchmarks"])
+    parser.add_argument("--shapes", type=Path, default=ROOT / "bench", help="the folder of the shapes files")
+    parser.add_argument("--skip", nargs="+", default=[], choices=list(later_steps(ROOT, ROOT)))
     parser.add_argument("--timeout", type=float, default=600, help="in seconds, for each step")
     return parser.parse_args()
 
@@ -141,12 +151,8 @@ def main() -> int:
     report = Report(arguments.output, "\n".join(heading))
     for name in names:
         report.add(run(name, [tests, f"--gtest_filter={name}"], limit), keep_output=False)
-    if "cli" not in arguments.skip:
-        report.add(
-            run("command line", [sys.executable, "-m", "pytest", "-q", "tests/cli", "-m", "hip"], limit)
-        )
-    if "benchmarks" not in arguments.skip:
-        for name, command in benchmarks(build, arguments.shapes.resolve()):
+    for name, command in later_steps(build, arguments.shapes.resolve()).items():
+        if name not in arguments.skip:
             report.add(run(name, command, limit))
     report.save("finished")
     print(f"{report.summary()}. The report is in {arguments.output}.")

@@ -10,7 +10,9 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("WAVESMITH_BUILD", ROOT / "build")).resolve()
-REPORT = [sys.executable, ROOT / "scripts/amd_report.py", "--skip", "cli", "--skip", "benchmarks"]
+# The benchmarks launch thousands of times, which takes the emulator minutes.
+LATER_STEPS = ["cli", "gemm", "gemm-f16-nn", "attention", "host-costs"]
+REPORT = [sys.executable, ROOT / "scripts/amd_report.py", "--skip", *LATER_STEPS]
 
 pytestmark = pytest.mark.skipif(
     not (BUILD / "tests/hip/libamdhip64.so.7").exists(), reason="the stand-in for HIP is not built"

@@ -28,10 +28,10 @@ struct DeviceInfo {
 /// A GPU, or a simulated one. Copies share it, and any number of threads may use it at once.
 class Device {
  public:
-  /// "cuda", "cuda:N", "sim:gfx942", "sim:gfx950", "sim:sm_90a", "emu:gfx942", "emu:gfx950", or "auto": the
-  /// first supported GPU, else "sim:gfx950". If the calling thread has a current CUDA context on that GPU,
-  /// the device works in it, and it must outlive the device; otherwise in the GPU's primary context. No call
-  /// leaves the current context changed.
+  /// "cuda[:N]", "hip[:N]", "sim:gfx942", "sim:gfx950", "sim:sm_90a", "emu:gfx942", "emu:gfx950", or "auto":
+  /// the first supported GPU, else "sim:gfx950". If the calling thread has a current CUDA context on that
+  /// GPU, the device works in it, and it must outlive the device; otherwise in the GPU's primary context. No
+  /// call leaves CUDA's current context, or HIP's current GPU, changed.
   static Device open(std::string_view name = "auto", DeviceOptions options = {});
   static std::vector<DeviceInfo> list();
 
@@ -58,7 +58,7 @@ class Device {
   [[nodiscard]] Buffer upload(Scalar element, const std::vector<double>& values) const;
 
   [[nodiscard]] Stream create_stream() const;
-  /// The caller's own `CUstream`. Null is the default stream.
+  /// The caller's own `CUstream` or `hipStream_t`. Null is the default stream.
   [[nodiscard]] Stream wrap_stream(void* native_handle = nullptr) const;
 
   /// As `wavesmith::compile`, but where there is no ptxas, the resources and the log come from the CUDA

@@ -24,7 +24,7 @@ class Graph {
 /// A queue of work on a device. Copies share it. The simulator runs work as it is queued.
 class Stream {
  public:
-  /// The `CUstream`; null for the default stream.
+  /// The `CUstream` or `hipStream_t`; null for the default stream.
   [[nodiscard]] void* native_handle() const { return handle_.get(); }
 
   void synchronize() const;
