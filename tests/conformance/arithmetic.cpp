@@ -192,6 +192,39 @@ void signalling_nans(Probe& p, Scalar type) {
   }
 }
 
+// Each result has operands of its own, as only then does LLVM make it one permutation or packing.
+void joined_bytes(Probe& p) {
+  const auto x = [](int t, int) { return (t % 2 == 0 ? -1 : 1) * (0x1234567 + t * 0x10101); };
+  const auto top = [&](int t, int shift) { return x(t, 0) >> shift; };
+  const auto word = [&] { return p.load(i32, x); };
+  const auto high_half = [&] { return p.load(i32, [](int t, int) { return t; }) << 16; };
+  const auto beside = [&](const char* label, const Value& low, const std::function<int(int)>& at) {
+    p.expect(label, low | high_half(), [&](int t, int) { return at(t) | t << 16; });
+  };
+  beside("x >> 16", word() >> 16, [&](int t) { return top(t, 16); });
+  beside("x >> 24", word() >> 24, [&](int t) { return top(t, 24); });
+  beside("x >> 24 & 0xFFFF", word() >> 24 & 0xFFFF, [&](int t) { return top(t, 24) & 0xFFFF; });
+  beside("x / 65536", word() / 65536, [&](int t) { return x(t, 0) / 65536; });
+  beside("i64 >> 48", cast(p.load(i64, [&](int t, int) { return x(t, 0) * 0x1p32; }) >> 48, i32),
+         [&](int t) { return top(t, 16); });
+  for (const Type type : {vector_of(i16, 2), vector_of(i8, 4)}) {
+    const int shift = 32 - bit_width(type.element);
+    const Value parts = p.load(type, [&](int t, int) { return top(t, shift); });
+    p.expect("the first part", parts[0], [&](int t, int) { return top(t, shift); });
+    beside("the last part", cast(parts[type.length - 1], i32), [&](int t) { return top(t, shift); });
+  }
+  const auto half = [&] { return p.load(i16, [&](int t, int) { return top(t, 16); }); };
+  p.expect("a pair of i16 >> 8", concat({half() >> 8, half() >> 8}), [&](int t, int) { return top(t, 24); });
+  p.expect("a pair of i32 >> 24", cast(concat({word() >> 24, word() >> 24}), i16),
+           [&](int t, int) { return top(t, 24); });
+  for (const Scalar type : {f16, bf16}) {
+    const Value zero = p.b.constant(type, -0.0);
+    const auto one = [&] { return p.load(type, [](int, int) { return 1; }); };
+    p.expect("-0 beside 1", concat({one(), zero, zero, one()}),
+             [](int, int e) { return e % 3 == 0 ? 1 : -0.0; });
+  }
+}
+
 void flag_operations(Probe& p) {
   using Number = bool;
   const Value a = p.load(i1, [](int t, int) { return t & 1; });
@@ -344,6 +377,7 @@ std::vector<Recipe> arithmetic_recipes() {
        [](Probe& p) {
          for (const Scalar type : {f16, bf16, f32, f64}) signalling_nans(p, type);
        }},
+      {"joined_bytes", joined_bytes},
       {"vector_casts", vector_casts},
       {"vectors",
        [](Probe& p) {

@@ -1,0 +1,214 @@
+#include "codegen/workarounds.hpp"
+
+#include <llvm/ADT/SetVector.h>
+#include <llvm/Analysis/ValueTracking.h>
+#include <llvm/IR/IRBuilder.h>
+#include <llvm/IR/InlineAsm.h>
+#include <llvm/IR/InstIterator.h>
+#include <llvm/IR/IntrinsicInst.h>
+#include <llvm/IR/Module.h>
+#include <llvm/IR/PatternMatch.h>
+
+namespace wavesmith::codegen {
+namespace {
+
+// The optimiser turns `bitcast(x) == 0` into a test of x's bits, and makes invalid IR if x is a float too. So
+// where a kernel has both f16 and bf16, whatever can reinterpret one as the other is fenced off for a while.
+void fence_reinterpreted_floats(llvm::Function& function) {
+  std::vector<llvm::Instruction*> sources;
+  llvm::SmallPtrSet<llvm::Type*, 2> types;
+  for (llvm::Instruction& instruction : llvm::instructions(function)) {
+    for (const llvm::Value* operand : instruction.operands()) {
+      llvm::Type* element = operand->getType()->getScalarType();
+      if (element->is16bitFPTy()) types.insert(element);
+    }
+    if (llvm::isa<llvm::BitCastInst, llvm::LoadInst>(instruction) &&
+        instruction.getType()->getScalarType()->is16bitFPTy())
+      sources.push_back(&instruction);
+  }
+  if (types.size() < 2) return;
+  for (llvm::Instruction* source : sources) {
+    llvm::Value* fence =
+        llvm::IRBuilder<>(source->getNextNode()).CreateArithmeticFence(source, source->getType());
+    source->replaceUsesWithIf(fence, [&](const llvm::Use& use) { return use.getUser() != fence; });
+  }
+}
+
+void remove_fences(llvm::Function& function) {
+  for (llvm::Instruction& instruction : llvm::make_early_inc_range(llvm::instructions(function))) {
+    auto* call = llvm::dyn_cast<llvm::IntrinsicInst>(&instruction);
+    if (call == nullptr || call->getIntrinsicID() != llvm::Intrinsic::arithmetic_fence) continue;
+    call->replaceAllUsesWith(call->getArgOperand(0));
+    call->eraseFromParent();
+  }
+}
+
+// LLVM's instruction selection takes `x < 0 ? x : 0` for a minimum, which gives -0 where the select gives +0.
+// It leaves a select of integers alone.
+void keep_selects_of_zeros(llvm::Function& function) {
+  const auto is_nonzero = [](llvm::Value* value) {
+    return llvm::isa<llvm::ConstantFP>(value) && !llvm::cast<llvm::ConstantFP>(value)->isZero();
+  };
+  for (llvm::Instruction& instruction : llvm::make_early_inc_range(llvm::instructions(function))) {
+    auto* select = llvm::dyn_cast<llvm::SelectInst>(&instruction);
+    if (select == nullptr) continue;
+    llvm::Value* left = nullptr;
+    llvm::Value* right = nullptr;
+    const llvm::SelectPatternFlavor flavor = llvm::matchSelectPattern(select, left, right).Flavor;
+    if ((flavor != llvm::SPF_FMINNUM && flavor != llvm::SPF_FMAXNUM) || is_nonzero(left) || is_nonzero(right))
+      continue;
+    llvm::IRBuilder<> ir(select);
+    llvm::Type* floats = select->getType();
+    llvm::Type* bits = floats->getWithNewType(ir.getIntNTy(floats->getScalarSizeInBits()));
+    llvm::Value* if_true = ir.CreateBitCast(select->getTrueValue(), bits);
+    llvm::Value* if_false = ir.CreateBitCast(select->getFalseValue(), bits);
+    select->replaceAllUsesWith(
+        ir.CreateBitCast(ir.CreateSelect(select->getCondition(), if_true, if_false), floats));
+    select->eraseFromParent();
+  }
+}
+
+bool is_min_or_max(const llvm::Value* value) {
+  const auto* call = llvm::dyn_cast<llvm::IntrinsicInst>(value);
+  return call != nullptr && (call->getIntrinsicID() == llvm::Intrinsic::minimumnum ||
+                             call->getIntrinsicID() == llvm::Intrinsic::maximumnum);
+}
+
+// Whether a float may be bits that were loaded or passed in, rather than the result of any arithmetic.
+bool may_be_signalling(const llvm::Value* start) {
+  llvm::SmallSetVector<const llvm::Value*, 8> sources;
+  sources.insert(start);
+  for (std::size_t i = 0; i < sources.size(); ++i) {
+    const llvm::Value* value = sources[i];
+    if (llvm::isa<llvm::Constant, llvm::BinaryOperator>(value) || is_min_or_max(value)) continue;
+    const auto* call = llvm::dyn_cast<llvm::IntrinsicInst>(value);
+    if (call != nullptr && call->getCalledFunction()->getName().starts_with("llvm.amdgcn.mfma")) continue;
+    if (!llvm::isa<llvm::PHINode, llvm::SelectInst, llvm::ExtractElementInst, llvm::InsertElementInst,
+                   llvm::ShuffleVectorInst>(value) ||
+        sources.size() > 256) {
+      return true;
+    }
+    for (const llvm::Value* operand : llvm::cast<llvm::User>(value)->operands()) {
+      if (operand->getType()->isFPOrFPVectorTy()) sources.insert(operand);
+    }
+  }
+  return false;
+}
+
+// On AMD, a signalling NaN wins a minimum or a maximum. LLVM quiets the operands of each, but forgets to
+// where it fuses two into v_min3 or v_max3. It drops a quieting that it knows to be needless.
+void quiet_operands_of_min_and_max(llvm::Function& function) {
+  for (llvm::Instruction& instruction : llvm::instructions(function)) {
+    if (!is_min_or_max(&instruction) || instruction.getType()->getScalarType()->isBFloatTy()) continue;
+    llvm::IRBuilder<> ir(&instruction);
+    for (llvm::Use& operand : llvm::cast<llvm::CallInst>(instruction).args()) {
+      if (may_be_signalling(operand))
+        operand.set(ir.CreateUnaryIntrinsic(llvm::Intrinsic::canonicalize, operand));
+    }
+  }
+}
+
+// A number in a scalar register, whose value the AMD back end cannot see.
+llvm::Value* hidden(llvm::IRBuilder<>& ir, std::uint32_t number) {
+  auto* type = llvm::FunctionType::get(ir.getInt32Ty(), {ir.getInt32Ty()}, false);
+  llvm::CallInst* call = ir.CreateCall(llvm::InlineAsm::get(type, "", "=s,0", false), ir.getInt32(number));
+  call->setDoesNotAccessMemory();
+  return call;
+}
+
+// AMD's back end packs a 16-bit -0 beside another float as if it were +0.
+void hide_negative_zeros(llvm::Function& function) {
+  llvm::IRBuilder<> ir(&*function.getEntryBlock().getFirstInsertionPt());
+  llvm::DenseMap<llvm::Constant*, llvm::Value*> replacements;
+  const auto replacement = [&](llvm::Constant* constant) {
+    const auto negative_zero = [&] {
+      return ir.CreateBitCast(ir.CreateTrunc(hidden(ir, 0x8000), ir.getInt16Ty()),
+                              constant->getType()->getScalarType());
+    };
+    llvm::Value* value = constant;
+    const auto* vector = llvm::dyn_cast<llvm::FixedVectorType>(constant->getType());
+    if (vector == nullptr) return constant->isNegativeZeroValue() ? negative_zero() : value;
+    for (unsigned i = 0; i < vector->getNumElements(); ++i) {
+      if (constant->getAggregateElement(i)->isNegativeZeroValue())
+        value = ir.CreateInsertElement(value, negative_zero(), i);
+    }
+    return value;
+  };
+  for (llvm::Instruction& instruction : llvm::instructions(function)) {
+    for (llvm::Use& operand : instruction.operands()) {
+      auto* constant = llvm::dyn_cast<llvm::Constant>(operand);
+      if (constant == nullptr || !constant->getType()->getScalarType()->is16bitFPTy()) continue;
+      llvm::Value*& known = replacements[constant];
+      if (known == nullptr) known = replacement(constant);
+      operand.set(known);
+    }
+  }
+}
+
+// Whether the back end may compute this as an arithmetic shift right by whole bytes.
+bool fills_bytes_with_sign(const llvm::Instruction& instruction) {
+  using namespace llvm::PatternMatch;
+  const llvm::APInt* number = nullptr;
+  if (match(&instruction, m_AShr(m_Value(), m_APInt(number)))) return number->getZExtValue() % 8 == 0;
+  if (match(&instruction, m_SDiv(m_Value(), m_APInt(number))))
+    return number->abs().countr_zero() % 8 == 0 && number->abs().isPowerOf2();
+  // A narrow number may be the top of a word.
+  const unsigned from = instruction.getOperand(0)->getType()->getScalarSizeInBits();
+  return llvm::isa<llvm::SExtInst>(instruction) && (from == 8 || from == 16);
+}
+
+// Whether the bytes of a value may be joined with others, by an `or` or in a vector.
+bool may_be_joined(const llvm::Value* value, int depth = 0) {
+  constexpr int deepest = 6;  // As far as the back end looks.
+  return depth < deepest && llvm::any_of(
+                                value->users(),
+                                [&](const llvm::User* user) {
+                                  const auto* instruction = llvm::cast<llvm::Instruction>(user);
+                                  if (instruction->getOpcode() == llvm::Instruction::Or ||
+                                      llvm::isa<llvm::InsertElementInst, llvm::ShuffleVectorInst,
+                                                llvm::IntrinsicInst, llvm::StoreInst>(user)) {
+                                    return true;
+                                  }
+                                  return (instruction->isBitwiseLogicOp() || instruction->isShift() ||
+                                          llvm::isa<llvm::CastInst, llvm::ExtractElementInst>(user)) &&
+                                         may_be_joined(user, depth + 1);
+                                });
+}
+
+// Where AMD's back end makes a v_perm_b32 of `(x >> 16) | (y << 16)`, it takes the copies of x's sign for
+// zeros.
+void hide_sign_bytes(llvm::Function& function) {
+  for (llvm::Instruction& instruction : llvm::make_early_inc_range(llvm::instructions(function))) {
+    if (!llvm::isa<llvm::BinaryOperator, llvm::SExtInst>(instruction) ||
+        !fills_bytes_with_sign(instruction) || !may_be_joined(&instruction)) {
+      continue;
+    }
+    llvm::IRBuilder<> ir(instruction.getNextNode());
+    llvm::Value* zero = ir.CreateZExtOrTrunc(hidden(ir, 0), instruction.getType()->getScalarType());
+    if (const auto* vector = llvm::dyn_cast<llvm::VectorType>(instruction.getType()))
+      zero = ir.CreateVectorSplat(vector->getElementCount(), zero);
+    // A subtraction of 64 bits hides both halves.
+    llvm::Value* same = ir.CreateSub(&instruction, zero);
+    instruction.replaceUsesWithIf(same, [&](const llvm::Use& use) { return use.getUser() != same; });
+  }
+}
+
+}  // namespace
+
+void protect_from_optimizer(llvm::Module& module) {
+  for (llvm::Function& function : module) fence_reinterpreted_floats(function);
+}
+
+void protect_from_back_end(llvm::Module& module) {
+  for (llvm::Function& function : module) {
+    if (function.isDeclaration()) continue;
+    remove_fences(function);
+    keep_selects_of_zeros(function);
+    if (!module.getTargetTriple().isAMDGCN()) continue;
+    quiet_operands_of_min_and_max(function);
+    hide_negative_zeros(function);
+    hide_sign_bytes(function);
+  }
+}
+
+}  // namespace wavesmith::codegen
