@@ -174,6 +174,16 @@ TEST_P(Emulator, RandomInstructionsHarmNothing) {
   EXPECT_GT(completed, trials / 50);
 }
 
+TEST(EmulatedLongMfma, GetsTheTwentiethWaitStateThatLlvmOverlooks) {
+  for (const char* reader : {"v_add_f32_e64 v0, -|v15|, 1.0", "v_mov_b32 v3, 0"}) {
+    const Builder b("long_mfma", Target::named("gfx950"), {.threads = 64});
+    const std::string text = "v_mfma_f32_32x32x64_f8f6f4 v[0:15], v[16:23], v[16:23], 0\ns_nop 15\ns_nop 2\n";
+    inline_assembly(b, {text + reader, {{vector_of(u32, 16)}, {vector_of(u32, 8)}}});
+    const Device device = Device::open("emu:gfx950", {.sim = {.check = true}});
+    EXPECT_NO_THROW(device.load(b.finish()).launch({}));
+  }
+}
+
 TEST(EmulatedPinnedMma, OursIsCleanAndTheBlockThatEndsInNop8IsNot) {
   const auto run = [](const amd::PinnedOptions& options) {
     const Builder b("pinned", Target::named("gfx950"), {.threads = 64});

@@ -1,6 +1,7 @@
 // An MFMA that reads what another wrote needs wait states after it. LLVM 22 inserts none where the two are of
 // different kinds and share their sums, or where either is inline assembly. This adds them to the final
 // assembly, across branches too; and likewise the wait that must follow a write-back of L2.
+#include <algorithm>
 #include <map>
 #include <tuple>
 
@@ -13,9 +14,14 @@
 namespace wavesmith::codegen::amdgpu {
 namespace {
 
+// LLVM 22 looks back over this many wait states, and gfx950's longest MFMAs need one more.
+constexpr int llvm_look_back = 19;
+
 // An operand such as v4 or a[0:7]. Anything else overlaps nothing.
 struct Registers {
   explicit Registers(llvm::StringRef operand) {
+    operand.consume_front("sext(");
+    operand = operand.ltrim("-|");
     if (!operand.starts_with("v") && !operand.starts_with("a")) return;
     llvm::StringRef numbers = operand.drop_front().ltrim('[');
     if (numbers.consumeInteger(0, first)) return;
@@ -43,6 +49,11 @@ struct Line {
     return !mnemonic.empty() && !mnemonic.starts_with(".") && !mnemonic.ends_with(":");
   }
   [[nodiscard]] bool is_mfma() const { return mnemonic.starts_with("v_mfma") && operands.size() >= 4; }
+
+  [[nodiscard]] bool uses(const Registers& registers) const {
+    return std::ranges::any_of(
+        operands, [&](llvm::StringRef operand) { return Registers(operand).overlaps(registers); });
+  }
 
   // "cbsz:" and "blgp:" are an f8f6f4 instruction's formats. A 0 may be left out.
   [[nodiscard]] int modifier(llvm::StringRef name) const {
@@ -102,6 +113,9 @@ class HazardWalk {
       if (line.is_mfma()) {
         line.added_wait_states =
             std::max(line.added_wait_states, wait_states_between(writer, line, hazards) - passed);
+      } else if (passed >= llvm_look_back && line.is_instruction() &&
+                 line.uses(Registers(writer.operands[0]))) {
+        line.added_wait_states = std::max(line.added_wait_states, hazards.before_result_use - passed);
       }
       passed += line.added_wait_states + line.wait_states();
       const bool jumps = line.mnemonic == "s_branch";
