@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <limits>
 #include <numeric>
 #include <random>
@@ -96,6 +97,7 @@ class OnCheckedDevice : public OnDevice {
     const std::array chosen = {"TakesPackedBatches/", "IgnoresNaNPastTheKeys/",
                                "MatchesF64ForSequencesOfAnyLength/", "ReachesBothEnds"};
     if (GetParam().starts_with("emu:") && !is_long_run() &&
+        std::getenv("WAVESMITH_TEST_EMULATORS") == nullptr &&
         std::ranges::none_of(chosen, [&](const char* name) { return test.starts_with(name); })) {
       GTEST_SKIP() << "for a long run";
     }
