@@ -137,6 +137,8 @@ TEST_P(PagedDecode, MergesManySplitsRepeatably) {
   EXPECT_EQ(expect_right(given, {.seed = 1}), expect_right(given, {.seed = 2, .resident = 3}));
 }
 
+// On emu:gfx950 this also holds the waits for LDS reads that lie before a copy into LDS, which LLVM 22
+// miscounts.
 TEST_P(PagedDecode, TakesRules) {
   const auto meaning = [](double score, int head, int distance) {
     return distance > 40 ? masked : score - std::exp2(-2 * (head + 1)) * distance;

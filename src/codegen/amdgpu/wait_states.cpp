@@ -1,6 +1,6 @@
 // An MFMA that reads what another wrote needs wait states after it. LLVM 22 inserts none where the two are of
 // different kinds and share their sums, or where either is inline assembly. This adds them to the final
-// assembly, across branches too; and likewise the wait that must follow a write-back of L2.
+// assembly, across branches too; and likewise two waits for memory that LLVM 22 gets wrong.
 #include <algorithm>
 #include <map>
 #include <tuple>
@@ -147,7 +147,15 @@ std::string insert_missing_wait_states(const std::string& assembly, const Target
 
   std::string result;
   bool writes_back = false;
+  bool lds_may_be_busy = false;
   for (const Line& line : lines) {
+    // LLVM 22 counts `global_load_lds` in lgkmcnt, and the chip does not, so its later waits for earlier LDS
+    // accesses are too weak (llvm-project pull request 179305). With none in flight, they are right.
+    const bool copies = line.mnemonic.starts_with("global_load_lds");
+    if (copies && lds_may_be_busy) result += "\ts_waitcnt lgkmcnt(0)\n";
+    if (copies || (line.mnemonic == "s_waitcnt" && line.text.split(';').first.contains("lgkmcnt(0)")))
+      lds_may_be_busy = false;
+    if (line.mnemonic.starts_with("ds_") || line.mnemonic.ends_with(":")) lds_may_be_busy = true;
     if (line.is_instruction()) {
       // LLVM 22 drops this wait when nothing else is in flight, and a flag could then overtake the data that
       // it releases (llvm-project pull request 178316).
