@@ -14,7 +14,7 @@ namespace wavesmith {
 namespace {
 
 constexpr int most_candidates = 256;
-constexpr std::size_t best_of_search = 3;
+constexpr std::size_t best_of_search = 4;
 
 // The model's errors go by tile and by kind of kernel, and its first places are often near twins. So each
 // pick counts against the others of its tile and its kind.
@@ -181,10 +181,12 @@ TuneResult tune_gemm(const Device& device, const GemmSpec& spec, const GemmArgum
   if (plans.empty() || plans.front().options() != candidates.front())
     plans.insert(plans.begin(), GemmPlan(device, spec, candidates.front()));
 
-  TimingMethod method = TimingMethod::on(device).for_search();
-  TuneResult result = {.winner = candidates.front(), .search = trials.time(plans, method)};
-  method.rounds = TimingMethod::on(device).rounds;
-  result.finalists = trials.time(compile_together(device, spec, finalists_of(result.search)), method);
+  const TimingMethod method = TimingMethod::on(device);
+  TuneResult result = {.winner = candidates.front(), .search = trials.time(plans, method.for_search())};
+  // Some configurations are fast only while their blocks stay in step, or on some addresses. So the final has
+  // long graphs and other buffers.
+  result.finalists =
+      Trials(device, like).time(compile_together(device, spec, finalists_of(result.search)), method);
   if (device.is_simulated()) return result;
 
   result.winner = std::ranges::min(result.finalists, {}, &GemmTiming::seconds).options;

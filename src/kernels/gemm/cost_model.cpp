@@ -65,7 +65,9 @@ struct Division {
                   std::min<double>(options.tile_n, n) / options.cluster_m;
     rows_outside = (spec.grouped ? 0 : options.tile_m - m / rows) + options.tile_n - n / columns;
     shared_reads =
-        ((rows > options.cluster_m ? n : 0) + (columns > options.cluster_n ? own_rows : 0)) / (own_rows + n);
+        (n * (1 - options.cluster_m / rows) + own_rows * (1 - options.cluster_n / columns)) / (own_rows + n);
+    has_idle_blocks =
+        whole(n / options.tile_n) < columns || (!spec.grouped && whole(m / options.tile_m) < rows);
   }
 
   // With no count of parts, Stream-K spreads the steps evenly.
@@ -82,9 +84,10 @@ struct Division {
   double filled;  // The share of the tiles' area that lies inside C.
   double steps, rounds, path_steps;
   double parts, cut_tiles;
-  double loaded_rows;   // That one block asks for in a step.
-  double rows_outside;  // Of A and W, in the average tile.
-  double shared_reads;  // The share of the first reads that several clusters want.
+  double loaded_rows;    // That one block asks for in a step.
+  double rows_outside;   // Of A and W, in the average tile.
+  double shared_reads;   // From 0, if each byte is wanted by one cluster, toward 1 if by many.
+  bool has_idle_blocks;  // Whether the last clusters reach a whole tile past the edge.
   double first_reads, further_reads, patch_of_a, writes;
 };
 
@@ -92,11 +95,11 @@ double fix_up_time(const GemmConfig& config, const Division& work) {
   const double partial_sums = work.cut_tiles * work.parts * work.area * 4 / 1e6;
   if (work.cut_tiles == 0) return 0;
   switch (config.options.fix_up) {
-    case GemmFixUp::cluster: return 0.0564 + 1.09e-4 * work.area;
-    case GemmFixUp::second_kernel: return 0.47 + 0.4 * partial_sums;
+    case GemmFixUp::cluster: return 0.233 + 7.49e-5 * work.area;
+    case GemmFixUp::second_kernel: return 0.535 + 0.499 * partial_sums;
     default:
-      return 0.969 + 4.30e-5 * work.parts * work.area +
-             0.29 * partial_sums;  // One block reads all the parts.
+      return 1.69 + 4.93e-5 * work.parts * work.area +
+             0.252 * partial_sums;  // One block reads all the parts.
   }
 }
 
@@ -113,44 +116,51 @@ double hopper_time(const GemmSpec& spec, const GemmConfig& config, const Divisio
   const std::int64_t pitch = spec.k * byte_size(spec.a.element);
   const bool straddles = pitch % 128 != 0 && pitch % 16 == 0;
 
-  constexpr double cycles_per_microsecond = 1700;
+  constexpr double cycles_per_microsecond = 1820;
   // A warpgroup that waits for each product leaves the tensor cores idle, unless another fills the gap.
   const double cycles =
-      lines * std::max(product_cycles, shared_read_cycles) * (config.promotes && is_alone ? 1.59 : 1) + 1.77 +
-      (is_alone ? 0.815 : 0);
-  const double waiting = 1.07 / (options.stages - 1);
-  // Rows outside the matrix are slower than those inside, by a cost that the whole chip shares.
-  const double asking = work.loaded_rows * (straddles ? 2.52e-3 : 1.10e-3) + work.rows_outside * 3.36e-3;
-  const double step = soft_max(
-      27.6, {cycles / cycles_per_microsecond, lines * std::max(asking, tile_rows * 1.10e-3), waiting});
+      lines * std::max(product_cycles, shared_read_cycles) * (config.promotes && is_alone ? 1.69 : 1) + 11.2 +
+      (is_alone ? 14.7 : 0);
+  const double waiting = 0.605 / (options.stages - 1);
+  // Rows outside the matrix are slower than those inside.
+  const double asking = work.loaded_rows * (straddles ? 1.68e-3 : 1.16e-3);
+  const double copying = lines * std::max(asking + work.rows_outside * 3.45e-3, tile_rows * 9.70e-4);
+  // L2 serves the whole chip, and serves best those who ask for the same rows at the same time.
+  const double busy = std::min(work.tiles * work.parts, work.units) / compute_units;
+  const bool at_different_k = work.parts > 1 && (config.parts() > 1 || work.rounds == 1);
+  const double serving =
+      lines * work.loaded_rows * busy * 9.56e-4 *
+      (1 + (at_different_k ? 0.134 : 0) + 0.168 * work.shared_reads + (straddles ? 1.55 : 0));
+  const double step = soft_max(7.11, {cycles / cycles_per_microsecond, copying, serving, waiting}) +
+                      (work.has_idle_blocks ? 0.148 * lines * asking / work.rounds : 0);
 
   const bool stores_directly = config.staging_buffers == 0 && config.parts() == 1;
-  const double epilogue_weight = 1 + (stores_directly ? 8.02 : 0) + (spec.c.alignment < 16 ? 4.01 : 0) +
-                                 (spec.epilogue.function ? 2.8 : 0);
-  const double epilogue = 0.221 + 2.36e-5 * work.area * epilogue_weight;
+  const double epilogue_weight = 1 + (stores_directly ? 3.61 : 0) + (spec.c.alignment < 16 ? 1.46 : 0) +
+                                 (spec.epilogue.function ? 1.18 : 0);
+  const double epilogue = 0.116 + 5.40e-5 * work.area * epilogue_weight;
   const double path =
-      work.path_steps * step + (work.rounds - 1) * epilogue * (config.takes_turns() ? 0.648 : 1);
+      work.path_steps * step + (work.rounds - 1) * epilogue * (config.takes_turns() ? 0.44 : 1);
 
   // A band of A that fits L2 partly stays there.
   constexpr double kept_in_l2 = 20;
   const double traffic = work.first_reads +
-                         work.further_reads * (work.patch_of_a < kept_in_l2 ? 2.09 : 2.43) +
-                         0.158 * work.writes;
+                         work.further_reads * (work.patch_of_a < kept_in_l2 ? 0.409 : 1.08) +
+                         0.211 * work.writes;
   // Products of the zeros beyond C's edges take less power.
   const double switching = work.filled + 0.7 * (1 - work.filled);
   const double per_line =
-      switching * (product_cycles * (config.promotes ? 2.88e-4 : 1.73e-4) + shared_read_cycles * 1.61e-4) +
-      work.loaded_rows * 2.09e-4 + tile_rows * 1.88e-4;
-  const double power = work.tiles * work.steps * lines / compute_units * per_line + 0.0968 * traffic;
+      switching * (product_cycles * (config.promotes ? 3.98e-4 : 3.00e-4) + shared_read_cycles * 1.05e-4) +
+      work.loaded_rows * 6.82e-5 + tile_rows * 3.62e-4;
+  const double power = work.tiles * work.steps * lines / compute_units * per_line + 0.032 * traffic;
 
-  // DRAM gives less when several SMs want the same bytes, and when some SMs want none.
+  // DRAM gives less when several SMs want the same bytes, wait for each other, or want none.
   constexpr double megabytes_per_microsecond = 2.93;
-  const double idle = std::max(1 - work.tiles * work.parts / compute_units, 0.0);
-  const double memory =
-      traffic / megabytes_per_microsecond * (1 + 0.126 * work.shared_reads) * (1 + 0.172 * idle);
+  const double in_step = options.cluster_m * options.cluster_n > 1 ? 0.028 : 0;
+  const double memory = traffic / megabytes_per_microsecond * (1 + 0.122 * work.shared_reads + in_step) *
+                        (1 + 0.169 * (1 - busy));
 
-  const double start = config.cluster() > 1 ? 3.2 + 0.185 * (config.cluster() - 2) : 2.94;
-  return start + soft_max(4.93, {soft_max(4, {path, power}), memory}) + epilogue;
+  const double start = config.cluster() > 1 ? 2.59 + 0.149 * (config.cluster() - 2) : 1.81;
+  return start + soft_max(10.9, {soft_max(4, {path, power}), memory}) + epilogue;
 }
 
 struct AmdRates {
