@@ -38,7 +38,7 @@ class Problem {
         k_(tensor(c_.key_heads, c_.keys)),
         v_(k_),
         o_(q_) {
-    std::mt19937 random(1);
+    std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the cases must repeat.
     for (HostTensor* input : {&q_, &k_, &v_}) {
       for (int i = 0; i < input->extents[0] * input->extents[1] * input->extents[2]; ++i) {
         const std::int64_t rows = input->extents[2];
@@ -154,6 +154,19 @@ TEST_P(Attention, TakesGroupsBatchesAndStrides) {
 
 TEST_P(Attention, TakesRowsThatAreNotAligned) {
   for (const int gap : {1, 4}) expect_right({.queries = {20}, .keys = {50}, .head_size = 24, .gap = gap});
+}
+
+// Without a mask, the order of the keys does not matter. These views also rule out TMA and AMD's buffers.
+TEST_P(Attention, TakesStridesThatAreNegative) {
+  const Device on = checked();
+  const Problem problem({.queries = {10}, .keys = {70}});
+  AttentionArguments arguments = problem.upload(on);
+  for (Tensor* tensor : {&arguments.k, &arguments.v}) {
+    tensor->offset = 69 * tensor->strides[2];
+    tensor->strides[2] = -tensor->strides[2];
+  }
+  attention(on, arguments);
+  problem.expect_right(arguments);
 }
 
 TEST_P(Attention, AlignsTheCausalMaskToEitherEnd) {
@@ -280,7 +293,7 @@ TEST_P(Attention, ReplaysGraphsOnTwoStreamsAtOnce) {
 }
 
 TEST_P(Attention, MatchesF64OnRandomProblems) {
-  std::mt19937 random(7);
+  std::mt19937 random(7);  // NOLINT(bugprone-random-generator-seed): the cases must repeat.
   const auto below = [&](int count) { return static_cast<int>(random() % count); };
   const bool is_long = is_long_run() || !device().is_simulated();
   for (int round = 0; round < (is_long_run() ? 16 : is_long ? 6 : 1); ++round) {

@@ -38,7 +38,7 @@ class Problem {
            c_.keys_outside_heads ? std::vector{0, 2, 1} : std::vector{0, 1, 2}),
         v_(k_),
         o_(c_.element, q_.extents, {1, 0}, 3) {
-    std::mt19937 random(1);
+    std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the cases must repeat.
     std::vector<int> pages(table_.size());
     std::iota(pages.begin(), pages.end(), 0);
     std::ranges::shuffle(pages, random);
