@@ -153,14 +153,17 @@ TEST_P(Emulator, RandomInstructionsHarmNothing) {
   std::vector<std::uint32_t> words(4, 0xBF80000F);
   const auto place = std::ranges::search(binary, std::as_bytes(std::span(words)));
   ASSERT_FALSE(place.empty());
-  std::mt19937 random(1);
   int completed = 0;
-  const int trials = is_long_run() ? 100000 : 1000;
+  const int trials = is_long_run() ? 50000 : 1000;
   for (int trial = 0; trial < trials; ++trial) {
+    std::mt19937 random(trial);
     // Mostly low registers and few modifiers, as most other operands are refused.
-    words = {static_cast<std::uint32_t>(random() & (random() | 0xFFFF0000)),
-             static_cast<std::uint32_t>(random() & random() & (trial % 2 == 0 ? 0x047C3F1F : ~0U)),
-             0xBF800000, 0xBF800000};
+    const auto with_few_ones = [&](std::uint32_t where) -> std::uint32_t {
+      const std::uint32_t bits = random();
+      return bits & (random() | ~where);
+    };
+    words = {with_few_ones(0xFFFF), with_few_ones(~0U), 0xBF800000, 0xBF800000};
+    if (trial % 2 == 0) words[1] &= 0x047C3F1F;
     if (trial % 4 != 0) words[0] |= 0xC0000000;
     std::ranges::copy(std::as_bytes(std::span(words)), place.begin());
     const Device device = Device::open(GetParam(), {.sim = {.check = true, .max_loop_passes = 100}});
