@@ -3,6 +3,7 @@ project(Wavesmith VERSION 0.1.0 LANGUAGES C CXX)
 
 option(WAVESMITH_BUILD_CLI "Build the command line" ${PROJECT_IS_TOP_LEVEL})
 option(WAVESMITH_BUILD_TESTS "Build the tests, the examples and the benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(WAVESMITH_UNITY_BUILD "Compile each folder's sources together: faster when whole, slower after one edit" ON)
 option(WAVESMITH_WERROR "Treat warnings as errors" OFF)
 
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
@@ -14,31 +15,36 @@ find_package(fmt 9 REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
 find_package(Threads REQUIRED)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-add_library(wavesmith SHARED ${sources})
+# Clang does not carry a namespace's visibility from a declaration to its definition, as GCC does. So there the files
+# that define the public API export all that they have; the others, and with them all that names LLVM, stay hidden.
+file(GLOB_RECURSE public_sources CONFIGURE_DEPENDS src/*.cpp)
+set(internal_sources ${public_sources})
+list(FILTER public_sources INCLUDE REGEX "/src/((support|target|builder|tile|runtime|kernels|kernels/gemm)/[^/]*|ir/function.cpp|codegen/compile.cpp|sim/report.cpp)$")
+list(REMOVE_ITEM internal_sources ${public_sources})
+add_library(wavesmith SHARED ${public_sources} $<TARGET_OBJECTS:wavesmith_internals>)
+add_library(wavesmith_internals OBJECT ${internal_sources})
 add_library(Wavesmith::wavesmith ALIAS wavesmith)
-wavesmith_compile_options(wavesmith)
-target_include_directories(wavesmith
-  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
-  PRIVATE src)
-target_link_libraries(wavesmith PRIVATE wavesmith_llvm fmt::fmt nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
+foreach(target wavesmith wavesmith_internals)
+  wavesmith_compile_options(${target})
+  wavesmith_join_sources(${target} 12)
+  target_include_directories(${target}
+    PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
+    PRIVATE src)
+  target_link_libraries(${target}
+    PRIVATE wavesmith_llvm fmt::fmt nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
+  set_target_properties(${target} PROPERTIES
+    CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON POSITION_INDEPENDENT_CODE ON)
+endforeach()
+if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
+  set_target_properties(wavesmith PROPERTIES CXX_VISIBILITY_PRESET default)
+endif()
 # The compile cache tells one build of the library from another by its build id.
 target_link_options(wavesmith PRIVATE "LINKER:--build-id"
   "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map" "LINKER:--gc-sections" "LINKER:--as-needed")
 set_target_properties(wavesmith PROPERTIES
-  CXX_VISIBILITY_PRESET hidden
-  VISIBILITY_INLINES_HIDDEN ON
   VERSION ${PROJECT_VERSION}
   SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
   LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cmake/exports.map)
-
-if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
-  # Clang does not carry a namespace's visibility from a declaration to its definition, as GCC does. So the files that
-  # define the public API export all that they have; the others, and with them all that names LLVM, stay hidden.
-  set(public_sources ${sources})
-  list(FILTER public_sources INCLUDE REGEX "/src/((support|target|builder|tile|runtime|kernels|kernels/gemm)/[^/]*|ir/function.cpp|codegen/compile.cpp|sim/report.cpp)$")
-  set_source_files_properties(${public_sources} PROPERTIES COMPILE_OPTIONS -fvisibility=default)
-endif()
 
 if(WAVESMITH_BUILD_CLI)
   add_subdirectory(cli)

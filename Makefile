@@ -26,7 +26,8 @@ test-long: .venv/installed build-all
 	ctest --preset long --parallel $(JOBS) --exclude-regex '^mutation$$'
 	ctest --preset long --tests-regex '^mutation$$' --verbose
 
-test-sanitize: .venv/installed
+# The library, the command line and the examples are built again. The C++ tests are only linked again.
+test-sanitize: .venv/installed build-all
 	@scripts/install-dependencies build sanitize
 	cmake --preset sanitize
 	cmake --build --preset sanitize --parallel $(JOBS)
@@ -55,7 +56,7 @@ lint: .venv/installed configure
 	$(VENV)/ruff format --check
 	$(VENV)/ruff check
 	$(VENV)/mypy
-	run-clang-tidy-22 -p build -j $(JOBS) -quiet '\.cpp$$'
+	run-clang-tidy-22 -p build -j $(JOBS) -quiet '\.(cpp|cxx)$$'
 
 format: .venv/installed
 	@scripts/install-dependencies lint

@@ -8,7 +8,7 @@
 
 // The example is one file, so that it reads from top to bottom.
 #define main example_main            // NOLINT(readability-identifier-naming)
-#include "tutorial/07_stream_k.cpp"  // NOLINT(bugprone-suspicious-include)
+#include "tutorial/07_stream_k.cpp"
 #undef main
 
 int main() try {

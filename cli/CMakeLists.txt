@@ -4,6 +4,7 @@ find_package(CLI11 2.1 REQUIRED)
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS *.cpp)
 add_library(wavesmith_cli_objects OBJECT ${cli_sources})
 wavesmith_compile_options(wavesmith_cli_objects)
+wavesmith_join_sources(wavesmith_cli_objects 12)
 target_include_directories(wavesmith_cli_objects PRIVATE .)
 target_link_libraries(wavesmith_cli_objects
   PUBLIC wavesmith

@@ -4,12 +4,23 @@ find_package(GTest REQUIRED)
 file(GLOB test_sources CONFIGURE_DEPENDS
   common/*.cpp support/*.cpp target/*.cpp ir/*.cpp builder/*.cpp tile/*.cpp codegen/*.cpp sim/*.cpp
   runtime/*.cpp kernels/*.cpp conformance/*.cpp emulator/*.cpp fuzz/*.cpp)
-add_executable(wavesmith_tests ${test_sources})
+set(WAVESMITH_TEST_ARCHIVE "" CACHE FILEPATH "Another build's libwavesmith_test_code.a, to run on this build's library")
+if(WAVESMITH_TEST_ARCHIVE)
+  add_library(wavesmith_test_code STATIC IMPORTED)
+  set_target_properties(wavesmith_test_code PROPERTIES IMPORTED_LOCATION ${WAVESMITH_TEST_ARCHIVE})
+else()
+  add_library(wavesmith_test_code STATIC ${test_sources})
+  wavesmith_compile_options(wavesmith_test_code)
+  wavesmith_join_sources(wavesmith_test_code 8)
+  target_include_directories(wavesmith_test_code PRIVATE . ${PROJECT_SOURCE_DIR}/src)
+  # Tests are mostly lambdas and macros, which are slow to optimise and gain nothing by it.
+  target_compile_options(wavesmith_test_code PRIVATE -O1)
+  target_link_libraries(wavesmith_test_code PRIVATE wavesmith fmt::fmt GTest::gmock)
+endif()
+add_executable(wavesmith_tests main.cpp)
 wavesmith_compile_options(wavesmith_tests)
-target_include_directories(wavesmith_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src)
-# Tests are mostly lambdas and macros, which are slow to optimise and gain nothing by it.
-target_compile_options(wavesmith_tests PRIVATE -O1)
-target_link_libraries(wavesmith_tests PRIVATE wavesmith fmt::fmt GTest::gtest_main GTest::gmock ${CMAKE_DL_LIBS})
+target_link_libraries(wavesmith_tests
+  PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,wavesmith_test_code> wavesmith fmt::fmt GTest::gmock ${CMAKE_DL_LIBS})
 
 include(GoogleTest)
 gtest_discover_tests(wavesmith_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
@@ -38,6 +49,7 @@ wavesmith_add_pytest(layers tests/layers WAVESMITH_LIBRARY=$<TARGET_FILE:wavesmi
 file(GLOB vendor_tools_sources CONFIGURE_DEPENDS vendor_tools/*.cpp sim/faulty_*.cpp)
 add_executable(wavesmith_vendor_tools ${vendor_tools_sources})
 wavesmith_compile_options(wavesmith_vendor_tools)
+wavesmith_join_sources(wavesmith_vendor_tools 8)
 target_include_directories(wavesmith_vendor_tools PRIVATE .)
 target_compile_options(wavesmith_vendor_tools PRIVATE -O0)
 target_link_libraries(wavesmith_vendor_tools PRIVATE wavesmith fmt::fmt)

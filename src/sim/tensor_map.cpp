@@ -9,7 +9,7 @@
 namespace wavesmith::sim {
 namespace {
 
-constexpr int unit_bytes = 16;
+constexpr int tma_unit_bytes = 16;
 
 // Visits each 16-byte unit of the box with its place in shared memory, its global address, and how many of
 // its bytes lie inside the tensor.
@@ -26,11 +26,11 @@ void for_each_unit(const TensorCopy& copy, Visit visit) {
       inside = inside && coordinate >= 0 && coordinate < map.extents[axis];
       row_address += coordinate * map.stride_bytes[axis];
     }
-    for (int byte = 0; byte < row_bytes; byte += unit_bytes) {
+    for (int byte = 0; byte < row_bytes; byte += tma_unit_bytes) {
       const std::int64_t start = copy.corner[0] * element_bytes + byte;
       const std::int64_t left = inside && start >= 0 ? map.extents[0] * element_bytes - start : 0;
       visit(swizzled(copy.shared.offset() + row * row_bytes + byte, map.swizzle_bytes), row_address + start,
-            std::clamp<std::int64_t>(left, 0, unit_bytes));
+            std::clamp<std::int64_t>(left, 0, tma_unit_bytes));
     }
   }
 }
@@ -46,7 +46,7 @@ int TensorCopy::bytes() const {
 void TensorCopy::validate(SharedMemory& memory, bool is_store) const {
   if (map.rank == 0) fault("a TMA copy uses the map of a tensor that has no elements.");
   check_alignment(shared.offset(), 128, "a TMA copy's shared memory");
-  check_alignment(corner[0] * map.stride_bytes[0], unit_bytes,
+  check_alignment(corner[0] * map.stride_bytes[0], tma_unit_bytes,
                   "a TMA box's corner along the contiguous axis");
   memory.access(shared, bytes());
   if (is_store && std::ranges::min(corner) < 0) fault("a TMA store cannot start at a negative coordinate.");
@@ -60,22 +60,22 @@ void TensorCopy::for_each_global_row(bool is_store,
     if (inside == 0) return;
     if (bytes > 0 && address != start + bytes) visit(start, std::exchange(bytes, 0));
     if (bytes == 0) start = address;
-    bytes += is_store ? unit_bytes : static_cast<int>(inside);
+    bytes += is_store ? tma_unit_bytes : static_cast<int>(inside);
   });
   if (bytes > 0) visit(start, bytes);
 }
 
 void TensorCopy::load(GlobalMemory& from, SharedMemory& to) const {
   for_each_unit(*this, [&](int unit, std::uint64_t address, std::int64_t inside) {
-    std::byte* place = to.access(unit, unit_bytes);
-    std::memset(place, 0, unit_bytes);
+    std::byte* place = to.access(unit, tma_unit_bytes);
+    std::memset(place, 0, tma_unit_bytes);
     if (inside > 0) std::memcpy(place, from.access(address, inside), inside);
   });
 }
 
 void TensorCopy::store(SharedMemory& from, GlobalMemory& to) const {
   for_each_unit(*this, [&](int unit, std::uint64_t address, std::int64_t inside) {
-    if (inside > 0) std::memcpy(to.access(address, unit_bytes), from.access(unit, unit_bytes), unit_bytes);
+    if (inside > 0) std::memcpy(to.access(address, tma_unit_bytes), from.access(unit, tma_unit_bytes), tma_unit_bytes);
   });
 }
 

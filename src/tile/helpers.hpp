@@ -7,6 +7,8 @@
 
 namespace wavesmith::detail {
 
+inline constexpr int warpgroup_threads = 128;
+
 template <typename... Args>
 void require(const SourceScope& scope, bool holds, fmt::format_string<Args...> format, Args&&... args) {
   if (!holds) scope.fail(fmt::vformat(format, fmt::make_format_args(args...)));

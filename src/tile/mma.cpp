@@ -15,7 +15,6 @@ using namespace detail;
 
 namespace {
 
-constexpr int warpgroup_threads = 128;
 constexpr int wgmma_rows = 64;
 constexpr int max_sums_per_thread = 256;
 

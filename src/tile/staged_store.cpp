@@ -12,7 +12,6 @@ using namespace detail;
 
 namespace {
 
-constexpr int warpgroup_threads = 128;
 constexpr int wgmma_rows = 64;
 constexpr int group_columns = 8;  // Four of a thread's slots.
 constexpr int last_named_barrier = 15;

@@ -9,7 +9,6 @@ using namespace detail;
 
 namespace {
 
-constexpr int warpgroup_threads = 128;
 
 SharedTile allocate_stages(const Builder& b, const TensorParam& tensor, Shape shape,
                            const QueueOptions& options, SourceLocation where) {

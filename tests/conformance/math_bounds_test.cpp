@@ -18,7 +18,7 @@ struct Expansion {
   double bound;
 };
 
-const std::array<Expansion, 8> expansions = {{{"exp2", exp2, std::exp2, 3},
+const std::array<Expansion, 8> bounded_functions = {{{"exp2", exp2, std::exp2, 3},
                                               {"exp", exp, std::exp, 3},
                                               {"log", log, std::log, 2},
                                               {"rsqrt", rsqrt, [](double x) { return 1 / std::sqrt(x); }, 3},
@@ -68,7 +68,7 @@ TEST_P(MathBounds, HoldForEdgesAndScatteredInputs) {
       inputs((device().is_simulated() ? 1U << 17 : 1U << 24) << (is_long_run() ? 4 : 0));
   const Buffer in = device().upload(xs);
   const Buffer out = device().allocate(f32, in.size());
-  for (const Expansion& expansion : expansions) {
+  for (const Expansion& expansion : bounded_functions) {
     const Builder b("expansion", target());
     const Value from = b.param("from", pointer_to(f32));
     const Value to = b.param("to", pointer_to(f32));

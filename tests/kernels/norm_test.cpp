@@ -36,7 +36,7 @@ Numbers reference(Norm kind, Numbers row, double epsilon) {
 }
 
 // Random rows in buffers of the exact size, with NaN between them.
-struct Problem {
+struct NormProblem {
   Norm kind = Norm::rms;
   Scalar element = bf16;
   std::int64_t rows = 3;
@@ -132,7 +132,7 @@ TEST_P(Norms, RandomProblemsMatchF64AndAreClean) {
     return options.begin()[random() % options.size()];
   };
   for (int i = 0; i < (is_long_run() ? 600 : 27); ++i) {
-    Problem problem{.kind = kinds.at(i % 3), .element = std::array{bf16, f16, f32}.at(i / 3 % 3)};
+    NormProblem problem{.kind = kinds.at(i % 3), .element = std::array{bf16, f16, f32}.at(i / 3 % 3)};
     const int unit = pick({1, 2, 8, 8});
     problem.rows = pick({1, 2, 5, 19});
     problem.columns = unit * (1 + random() % pick({4, 40, 400}));
@@ -151,16 +151,16 @@ TEST_P(Norms, RandomProblemsMatchF64AndAreClean) {
 
 TEST_P(Norms, RowsLongerThanTheRegistersHold) {
   for (const Norm kind : kinds) {
-    Problem{.kind = kind, .rows = 2, .columns = 50257}.expect_right_on(device());
-    Problem{.kind = kind, .element = f32, .rows = 1, .columns = 40000, .residual = true, .in_place = true}
+    NormProblem{.kind = kind, .rows = 2, .columns = 50257}.expect_right_on(device());
+    NormProblem{.kind = kind, .element = f32, .rows = 1, .columns = 40000, .residual = true, .in_place = true}
         .expect_right_on(device());
   }
 }
 
 TEST_P(Norms, ALargeMeanCostsNoAccuracy) {
   for (const Norm kind : kinds)
-    Problem{.kind = kind, .element = f32, .columns = 1000, .mean = 1e6}.expect_right_on(device());
-  Problem{.kind = Norm::layer, .element = f16, .columns = 4096, .mean = 2000}.expect_right_on(device());
+    NormProblem{.kind = kind, .element = f32, .columns = 1000, .mean = 1e6}.expect_right_on(device());
+  NormProblem{.kind = Norm::layer, .element = f16, .columns = 4096, .mean = 2000}.expect_right_on(device());
   EXPECT_THAT(of_one_row(Norm::layer, f32, Numbers(777, 12345.678)), Each(testing::DoubleNear(0, 1e-7)));
   EXPECT_THAT(of_one_row(Norm::rms, f16, Numbers(24, 60000)), Each(1));
 }
@@ -197,13 +197,13 @@ TEST_P(Norms, RowsMayLieBeyondFourGibibytes) {
 
 TEST_P(Norms, ManyBlocksAreFoldedIntoTwoAxes) {
   if (device().is_simulated() && !is_long_run()) GTEST_SKIP() << "it takes a GPU, or the long run";
-  Problem{.rows = 65539, .columns = 8, .threads_per_row = 128}.expect_right_on(device());
+  NormProblem{.rows = 65539, .columns = 8, .threads_per_row = 128}.expect_right_on(device());
 }
 
 TEST(NormKernel, ReadsEachRowOnceInWholeSectors) {
   for (const Target& target : Target::all()) {
     const CheckReport report = check(target, [](const Device& device) {
-      Problem{.kind = Norm::layer, .rows = 2, .columns = 8192}.expect_right_on(device);
+      NormProblem{.kind = Norm::layer, .rows = 2, .columns = 8192}.expect_right_on(device);
     });
     std::int64_t moved = 0;
     for (const LineProfile& line : report.profile) moved += line.global_bytes_moved;

@@ -8,7 +8,7 @@ namespace {
 using testing::Each;
 using testing::HasSubstr;
 
-struct Case {
+struct DecodeCase {
   std::vector<int> lengths = {70};
   int heads = 4;
   int key_heads = 1;
@@ -28,7 +28,7 @@ struct Case {
 // -1.
 class Problem {
  public:
-  explicit Problem(Case given)
+  explicit Problem(DecodeCase given)
       : c_(std::move(given)),
         width_(ceil_div(std::ranges::max(c_.lengths), c_.page_size) + 1),
         table_(width_ * c_.lengths.size(), -1),
@@ -94,7 +94,7 @@ class Problem {
     return k_.row(table_[sequence * width_ + key / c_.page_size], head, key % c_.page_size);
   }
 
-  Case c_;
+  DecodeCase c_;
   std::int64_t width_;
   std::vector<int> table_;
   HostTensor q_, k_, v_, o_;
@@ -102,7 +102,7 @@ class Problem {
 
 class PagedDecode : public OnCheckedDevice {
  protected:
-  std::vector<double> expect_right(const Case& given, SimOptions options = {}) const {
+  std::vector<double> expect_right(const DecodeCase& given, SimOptions options = {}) const {
     const Device on = checked(options);
     const Problem problem(given);
     const DecodeArguments arguments = problem.upload(on);
@@ -133,7 +133,7 @@ TEST_P(PagedDecode, ReadsACacheOfFp8) {
 }
 
 TEST_P(PagedDecode, MergesManySplitsRepeatably) {
-  const Case given{.lengths = {300}, .heads = 2, .head_size = 16, .options = {.splits = 70}};
+  const DecodeCase given{.lengths = {300}, .heads = 2, .head_size = 16, .options = {.splits = 70}};
   EXPECT_EQ(expect_right(given, {.seed = 1}), expect_right(given, {.seed = 2, .resident = 3}));
 }
 

@@ -4,7 +4,7 @@
 
 // An example is one whole program, so this is the way to its kernel.
 #define main convolution_main              // NOLINT(readability-identifier-naming)
-#include "../../examples/convolution.cpp"  // NOLINT(bugprone-suspicious-include)
+#include "../../examples/convolution.cpp"
 #undef main
 
 namespace wavesmith::test {

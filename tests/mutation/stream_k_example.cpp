@@ -4,7 +4,7 @@
 
 // An example is one whole program, so this is the way to its kernel.
 #define main stream_k_gemm_main                     // NOLINT(readability-identifier-naming)
-#include "../../examples/tutorial/07_stream_k.cpp"  // NOLINT(bugprone-suspicious-include)
+#include "../../examples/tutorial/07_stream_k.cpp"
 #undef main
 
 namespace wavesmith::test {

@@ -4,7 +4,7 @@
 namespace wavesmith::test {
 namespace {
 
-constexpr int threads = 64;
+constexpr int storing_threads = 64;
 
 // Of 64 threads. Half of these layouts mix the threads' bits with the slots'.
 Layout random_register_layout(Dice& dice) {
@@ -62,7 +62,7 @@ class TileStoring : public TileTest {
 
   void check_load(const TestMatrix& matrix, const Layout& layout, std::optional<int> only_row, int seed) {
     SCOPED_TRACE(fmt::format("seed {}, {}", seed, matrix.to_string()));
-    const Builder b("load", target(), {.threads = threads});
+    const Builder b("load", target(), {.threads = storing_threads});
     const MatrixView view = matrix.view(b);
     const Value out = b.param("out", pointer_to(matrix.element)) + b.global_thread_id() * layout.slots();
     const TileIndex index = tested_tile(b.block_id());
@@ -74,7 +74,7 @@ class TileStoring : public TileTest {
     if (seed < 2) expect_compiles(kernel);
 
     const std::vector<double> memory = matrix.random_memory();
-    std::vector<double> expected(static_cast<std::size_t>(tested_tiles) * threads * layout.slots());
+    std::vector<double> expected(static_cast<std::size_t>(tested_tiles) * storing_threads * layout.slots());
     for_each_element(matrix, layout, [&](int number, int row, int column) {
       if (const auto from = matrix.index_of(only_row.value_or(row), column)) expected[number] = memory[*from];
     });
@@ -91,7 +91,7 @@ TEST_P(TileStoring, RegistersReachOnlyTheViewsElements) {
     Dice dice(seed);
     const Layout layout = random_register_layout(dice);
     const TestMatrix matrix = matrix_for(dice, layout);
-    const Builder b("store", target(), {.threads = threads});
+    const Builder b("store", target(), {.threads = storing_threads});
     const MatrixView view = matrix.view(b);
     const Value in = b.param("in", pointer_to(matrix.element)) + b.global_thread_id() * layout.slots();
     std::vector<Value> values(layout.slots());

@@ -6,7 +6,7 @@ namespace wavesmith::sim::emu {
 namespace {
 
 template <typename T>
-void add_comparisons(VectorTable& table, std::string_view type) {
+void add_integer_comparisons(VectorTable& table, std::string_view type) {
   table.add("cmp_f", type, [](T, T) { return false; });
   table.add("cmp_lt", type, [](T a, T b) { return a < b; });
   table.add("cmp_eq", type, [](T a, T b) { return a == b; });
@@ -18,8 +18,8 @@ void add_comparisons(VectorTable& table, std::string_view type) {
 }
 
 template <typename T>
-void add_arithmetic(VectorTable& table, std::string_view type) {
-  add_comparisons<T>(table, type);
+void add_integer_arithmetic(VectorTable& table, std::string_view type) {
+  add_integer_comparisons<T>(table, type);
   // The 16-bit instructions that have only the long encoding keep the other half.
   constexpr unsigned keeps = sizeof(T) == 2 ? keeps_rest : 0;
   table.add("add", type, [](T a, T b) { return Exact<T>{I64{a} + b}; }, std::is_signed_v<T> ? keeps : 0);
@@ -192,12 +192,12 @@ void add_bitwise(VectorTable& table) {
 void add_integer_operations(VectorTable& table) {
   add_bitwise(table);
   add_carries(table);
-  add_arithmetic<U16>(table, "_u16");
-  add_arithmetic<I16>(table, "_i16");
-  add_arithmetic<U32>(table, "_u32");
-  add_arithmetic<I32>(table, "_i32");
-  add_comparisons<U64>(table, "_u64");
-  add_comparisons<I64>(table, "_i64");
+  add_integer_arithmetic<U16>(table, "_u16");
+  add_integer_arithmetic<I16>(table, "_i16");
+  add_integer_arithmetic<U32>(table, "_u32");
+  add_integer_arithmetic<I32>(table, "_i32");
+  add_integer_comparisons<U64>(table, "_u64");
+  add_integer_comparisons<I64>(table, "_i64");
   add_products<U32>(table, 'u');
   add_products<I32>(table, 'i');
   table.add("mul_lo", "_u16", [](U16 a, U16 b) -> U16 { return U32{a} * b; });
