@@ -35,8 +35,12 @@ foreach(target wavesmith wavesmith_internals)
   set_target_properties(${target} PROPERTIES
     CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON POSITION_INDEPENDENT_CODE ON)
 endforeach()
+target_sources(wavesmith_internals PRIVATE ${WAVESMITH_UNUSED_BACK_ENDS})
 if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
   set_target_properties(wavesmith PROPERTIES CXX_VISIBILITY_PRESET default)
+else()
+  # In a unity build GCC takes the sources for headers, where a member of a local type would be a mistake.
+  target_compile_options(wavesmith PRIVATE -Wno-subobject-linkage)
 endif()
 # The compile cache tells one build of the library from another by its build id.
 target_link_options(wavesmith PRIVATE "LINKER:--build-id"

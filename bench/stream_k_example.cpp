@@ -7,7 +7,7 @@
 #include "bench/workload.hpp"
 
 // The example is one file, so that it reads from top to bottom.
-#define main example_main            // NOLINT(readability-identifier-naming)
+#define main example_main  // NOLINT(readability-identifier-naming)
 #include "tutorial/07_stream_k.cpp"
 #undef main
 

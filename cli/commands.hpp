@@ -78,6 +78,7 @@ struct CompileResult {
   CompileRequest request;
   CompiledKernel compiled;
   std::size_t emitted_bytes = 0;
+  std::optional<GemmRanking> choice = {};  // For a GEMM: the one candidate that was compiled.
 };
 
 struct RunRequest {

@@ -17,13 +17,15 @@ CompiledKernel compile_anywhere(const Kernel& kernel, const CompileOptions& opti
   return device.target().chip == kernel.target().chip ? device.compile(kernel, options) : compiled;
 }
 
-Kernel build(const Target& target, const CompileRequest& request) {
+Kernel build(const Target& target, const CompileRequest& request, std::optional<GemmRanking>& choice) {
   if (request.attention)
     return attention_kernel(target, request.attention->spec(), request.attention->options);
   const GemmSpec spec =
       GemmSpec::dense(request.shape.m, request.shape.n, request.shape.k, request.formats.input,
                       request.formats.output, request.formats.layout);
-  return gemm_kernel(target, spec, request.options);
+  choice = rank_gemm(target, spec, request.options);
+  choice->candidates.resize(1);
+  return gemm_kernel(target, spec, choice->candidates.front().options);
 }
 
 std::vector<std::byte> emitted(const CompiledKernel& compiled, std::string_view form) {
@@ -43,7 +45,8 @@ CompileResult run(const CompileRequest& request) {
   const bool wants_binary = output && request.emit == "binary";
 
   const auto start = std::chrono::steady_clock::now();
-  const Kernel kernel = build(target, request);
+  std::optional<GemmRanking> choice;
+  const Kernel kernel = build(target, request, choice);
   const std::chrono::duration<double, std::milli> building = std::chrono::steady_clock::now() - start;
 
   // Whoever asks for text may be looking for the reason why ptxas degrades the kernel.
@@ -65,7 +68,7 @@ CompileResult run(const CompileRequest& request) {
 
   const std::vector<std::byte> bytes = output ? emitted(compiled, request.emit) : std::vector<std::byte>();
   if (output) output->replace({bytes});
-  return {request, std::move(compiled), bytes.size()};
+  return {request, std::move(compiled), bytes.size(), std::move(choice)};
 }
 
 }  // namespace wavesmith::cli

@@ -154,7 +154,7 @@ GemmResult run(const GemmRequest& request) {
     device.synchronize();
   }
 
-  if (request.verify && !result.failed()) result.verification = verify_product(problem.arguments);
+  if (request.verify && !result.failed()) result.verification = verify_product(device, problem.arguments);
   if (result.failed()) {
     note("wavesmith: the {} failed, so nothing was saved.", result.verification ? "verification" : "check");
   } else if (output) {

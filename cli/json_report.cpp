@@ -180,6 +180,13 @@ Json json_of(const CompileResult& result) {
                                        {"dtype", name_of(request.formats.input)},
                                        {"out_dtype", name_of(request.formats.output)},
                                        {"layout", request.formats.layout}});
+  if (result.choice) {
+    const GemmCandidate& chosen = result.choice->candidates.front();
+    json["configuration"] = json_of(chosen.options);
+    json["cost_model"] = {
+        {"calibrated", result.choice->is_calibrated},
+        {"microseconds", result.choice->is_calibrated ? Json(chosen.seconds * 1e6) : Json()}};
+  }
   json.update({{"threads", compiled.kernel.options().threads},
                {"shared_bytes", compiled.kernel.shared_bytes()},
                {"resources", compiled.resources ? json_of(*compiled.resources) : Json()},

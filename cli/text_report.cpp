@@ -103,6 +103,13 @@ std::string text_of(const CompileResult& result) {
                                                   types_text(request.formats), request.formats.layout)},
       {"threads", fmt::format("{} a block", kernel.options().threads)},
       {"shared memory", fmt::format("{} of {} bytes", kernel.shared_bytes(), kernel.target().shared_bytes)}};
+  if (result.choice) {
+    const GemmCandidate& chosen = result.choice->candidates.front();
+    table.push_back({"configuration", chosen.options.to_string()});
+    table.push_back({"cost model", result.choice->is_calibrated
+                                       ? fmt::format("about {:.1f} us", chosen.seconds * 1e6)
+                                       : "uncalibrated for this chip, so it gives no time"});
+  }
   if (const std::optional<Resources>& used = result.compiled.resources) {
     const bool amd = kernel.target().is_amd();
     table.push_back(

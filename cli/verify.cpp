@@ -103,7 +103,7 @@ std::int64_t spread(std::int64_t i, std::int64_t count, std::int64_t extent) {
 
 }  // namespace
 
-Verification verify_product(const GemmArguments& product) {
+Verification verify_product(const Device& device, const GemmArguments& product) {
   const Index extents = {product.c.extents[0], product.c.extents[1], product.c.extents[2]};
   const std::int64_t k = product.a.extents[2];
   Verification result = {.elements = element_count(extents)};
@@ -114,7 +114,10 @@ Verification verify_product(const GemmArguments& product) {
   const HostTensor a(product.a);
   const HostTensor b_transposed(product.b.transposed());
   const HostTensor c(product.c);
-  const ErrorBound error_bound(k);
+  ErrorBound error_bound(k);
+  // The chip truncates each fp8 product of a block of 128 to about 14 bits of the block's sum.
+  if (is_fp8(product.a.buffer.element()) && !device.target().is_amd() && !device.is_simulated())
+    error_bound.per_magnitude += 0x1p-7;
   const auto pick = [&](int axis, std::int64_t i) {
     return spread(i, result.sample.at(axis), extents.at(axis));
   };

@@ -26,6 +26,6 @@ struct Verification {
 
 // Compares C with A·B in f64 on the host. The tensors have three axes. Of a large product it takes evenly
 // spread rows and columns, the first and the last among them, so that it needs a second or two.
-Verification verify_product(const GemmArguments& product);
+Verification verify_product(const Device& device, const GemmArguments& product);
 
 }  // namespace wavesmith::cli

@@ -43,7 +43,7 @@ foreach(back_end IN LISTS unused_back_ends)
   endforeach()
 endforeach()
 file(CONFIGURE OUTPUT unused_back_ends.c CONTENT "${stand_ins}")
-target_sources(wavesmith_llvm INTERFACE ${CMAKE_CURRENT_BINARY_DIR}/unused_back_ends.c)
+set(WAVESMITH_UNUSED_BACK_ENDS ${CMAKE_CURRENT_BINARY_DIR}/unused_back_ends.c)
 
 # See src/codegen/amdgpu/linker.cpp.
 set(on_signal _ZN4llvm3sys18RemoveFileOnSignalENS_9StringRefEPNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE)

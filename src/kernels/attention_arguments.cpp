@@ -1,7 +1,6 @@
 #include "kernels/attention_arguments.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <numeric>
 
@@ -103,29 +102,6 @@ int row_alignment(const Tensor& tensor) {
     if (tensor.strides[axis] < 0) alignment = std::min<std::uint64_t>(alignment, 8);
   }
   return static_cast<int>(alignment);
-}
-
-Buffer Workspaces::get(const Buffer& callers, const Stream& stream, std::int64_t bytes) {
-  if (!callers.is_null()) {
-    if (callers.bytes() >= bytes && callers.address() % 16 == 0) return callers.as(u8).slice(0, bytes);
-    throw Error(fmt::format(
-        "this launch needs a workspace of {} bytes, aligned to 16; the one given has {}, at address {:#x}.",
-        bytes, callers.bytes(), callers.address()));
-  }
-  // CUDA's handle 2 means a different stream in each thread.
-  const bool per_thread = reinterpret_cast<std::uintptr_t>(stream.native_handle()) == 2;
-  const std::scoped_lock lock(mutex_);
-  std::vector<Buffer>& buffers =
-      buffers_[{stream.native_handle(), per_thread ? std::this_thread::get_id() : std::thread::id()}];
-  if (buffers.empty() || buffers.back().bytes() < bytes) {
-    const Buffer fresh = device_.allocate(u8, static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(bytes)));
-    // Not on the caller's stream, which may be recording a graph rather than running.
-    const Stream aside = device_.create_stream();
-    aside.fill(fresh, 0);
-    aside.synchronize();
-    buffers.push_back(fresh);
-  }
-  return buffers.back().slice(0, bytes);
 }
 
 }  // namespace wavesmith::kernels

@@ -1,10 +1,7 @@
 // What the plans for attention and for decode both do with their arguments.
 #pragma once
 
-#include <map>
-#include <mutex>
 #include <string>
-#include <thread>
 
 #include "wavesmith/runtime/device.hpp"
 
@@ -28,20 +25,5 @@ float checked_scale(std::optional<float> scale, std::int64_t head_size);
 // The bytes, up to 16, at a multiple of which every row starts. A negative stride gives less than 16, since
 // TMA cannot follow it.
 int row_alignment(const Tensor& tensor);
-
-// Memory for the launches of a plan. Those on one stream never overlap, so they share it.
-class Workspaces {
- public:
-  explicit Workspaces(Device device) : device_(std::move(device)) {}
-
-  // The caller's own, if that is not null. Otherwise it starts as zeros.
-  Buffer get(const Buffer& callers, const Stream& stream, std::int64_t bytes);
-
- private:
-  Device device_;
-  std::mutex mutex_;
-  // A buffer that has been outgrown is kept, as a graph may still name it.
-  std::map<std::pair<void*, std::thread::id>, std::vector<Buffer>> buffers_;
-};
 
 }  // namespace wavesmith::kernels

@@ -7,6 +7,7 @@
 #include "kernels/attention_arguments.hpp"
 #include "kernels/attention_config.hpp"
 #include "kernels/attention_parts.hpp"
+#include "kernels/workspaces.hpp"
 
 namespace wavesmith {
 
@@ -160,7 +161,7 @@ struct AttentionPlan::State {
         config(choose_config(on.target(), spec, options)),
         program(on.load(build_attention(on.target(), spec, config))),
         zero_row(on.upload(spec.element, std::vector<double>(spec.head_size))),
-        workspaces(on) {}
+        workspaces(on, workspace_bytes) {}
 
   void check_promises(const AttentionSpec& given) const {
     const auto require = [](bool holds, const std::string& what) {
@@ -207,11 +208,7 @@ void AttentionPlan::run(const AttentionArguments& arguments, const std::optional
 
   Buffer counter;
   const bool draws_items = !plan.config.wave_queries;
-  if (draws_items) {
-    const Stream on = stream ? *stream : plan.device.wrap_stream();
-    counter = plan.workspaces.get(arguments.workspace, on, workspace_bytes).as(i32);
-    if (!arguments.workspace.is_null()) on.fill(counter, 0);
-  }
+  if (draws_items) counter = plan.workspaces.take(arguments.workspace, workspace_bytes, stream).as(i32);
   // TMA cannot be given a tensor without elements, so a masked row of zeros stands in.
   const auto or_zeros = [&](const Tensor& keys) {
     if (has_elements(keys)) return keys;

@@ -7,6 +7,7 @@
 #include "kernels/attention_arguments.hpp"
 #include "kernels/attention_config.hpp"
 #include "kernels/attention_parts.hpp"
+#include "kernels/workspaces.hpp"
 
 namespace wavesmith {
 
@@ -127,7 +128,7 @@ struct DecodePlan::State {
         config(choose_config(on.target(), spec, options)),
         parts(on.load(build_decode(on.target(), spec, config))),
         merge(on.load(build_decode_merge(on.target(), spec))),
-        workspaces(on) {}
+        workspaces(on, 0) {}
 
   // For arguments that have been checked. The splits fill the chip once, unless that leaves them too few
   // keys.
@@ -180,10 +181,7 @@ void DecodePlan::run(const DecodeArguments& arguments, const std::optional<Strea
   const std::int64_t heads = arguments.q.extents[1];
   const std::int64_t count = grid.z * heads * grid.y;
   const int size = padded_head_size(given.head_size);
-  const Buffer workspace =
-      plan.workspaces
-          .get(arguments.workspace, stream ? *stream : plan.device.wrap_stream(), count * (size + 1) * 4)
-          .as(f32);
+  const Buffer workspace = plan.workspaces.take(arguments.workspace, count * (size + 1) * 4, stream).as(f32);
   const Buffer outputs = workspace.slice(0, count * size);
   const Buffer log_sums = workspace.slice(count * size, count);
   plan.parts.launch({grid, stream}, arguments.q, arguments.k, arguments.v, arguments.page_table,

@@ -75,7 +75,8 @@ void TensorCopy::load(GlobalMemory& from, SharedMemory& to) const {
 
 void TensorCopy::store(SharedMemory& from, GlobalMemory& to) const {
   for_each_unit(*this, [&](int unit, std::uint64_t address, std::int64_t inside) {
-    if (inside > 0) std::memcpy(to.access(address, tma_unit_bytes), from.access(unit, tma_unit_bytes), tma_unit_bytes);
+    if (inside > 0)
+      std::memcpy(to.access(address, tma_unit_bytes), from.access(unit, tma_unit_bytes), tma_unit_bytes);
   });
 }
 

@@ -217,8 +217,6 @@ void StagedStore::store(const MatrixView& to, const TileIndex& index, const Regi
   }
 }
 
-void StagedStore::drain(SourceLocation where) const {
-  tma_store_wait(b_, 0, where);
-}
+void StagedStore::drain(SourceLocation where) const { tma_store_wait(b_, 0, where); }
 
 }  // namespace wavesmith::hopper

@@ -9,7 +9,6 @@ using namespace detail;
 
 namespace {
 
-
 SharedTile allocate_stages(const Builder& b, const TensorParam& tensor, Shape shape,
                            const QueueOptions& options, SourceLocation where) {
   const SourceScope scope(b, where);

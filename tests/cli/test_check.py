@@ -71,7 +71,8 @@ def test_profile_implies_check(racy_cli):
 def test_the_profile_counts_the_product_alone(cli, simulator, products_per_instruction):
     report = cli.json("gemm", "--shape", "64x64x128", "--tile", "64x64", "--device", simulator, "--profile")
     profile = report["check"]["profile"]
-    assert {(line["kernel"], line["file"]) for line in profile} == {("gemm", "gemm_kernel.cpp")}
+    assert {line["kernel"] for line in profile} == {"gemm"}
+    assert {"kernel.cpp", "problem.cpp"} == {line["file"] for line in profile}
     assert total(profile, "matrix_instructions") == 64 * 64 * 128 // products_per_instruction
     assert total(profile, "global_bytes_used") == 2 * 64 * 128 * 2 + 64 * 64 * 4
     assert total(profile, "global_bytes_moved") >= total(profile, "global_bytes_used")
@@ -83,7 +84,7 @@ def test_the_table_agrees_with_the_json_and_marks_assumed_phases(cli, simulator,
     words = ["gemm", "--shape", "64x64x64", "--device", simulator, "--profile"]
     text = cli.run(*words).stdout
     assert ("phases are assumed" in text) == assumed
-    assert [row.split() for row in text.splitlines() if row.startswith("gemm_kernel.cpp")] == [
+    assert [row.split() for row in text.splitlines() if ".cpp:" in row] == [
         [
             f"{line['file']}:{line['line']}",
             str(line["shared_instructions"]),

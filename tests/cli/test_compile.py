@@ -66,7 +66,16 @@ def test_with_no_assembler_there_is_only_ptx(cli):
     assert "no ptxas on the PATH" in cli.refusal(*COMPILE, "--target", "sm_90a")
 
 
-@pytest.mark.parametrize(("options", "cause"), [("--dtype e4m3", "e4m3fnuz"), ("--cluster 2", "cluster")])
+@pytest.mark.parametrize(
+    ("options", "cause"), [("--dtype e4m3", "e4m3fnuz"), ("--config cluster_m=2", "cluster")]
+)
 def test_what_the_chip_lacks(cli, options, cause):
     (cli.folder / "out").write_text("an earlier result")
     assert cause in cli.refusal(*COMPILE, "--target", "gfx942", *options.split())
+
+
+def test_the_cost_model_says_where_it_is_uncalibrated(cli):
+    words = [*COMPILE, "--emit", "ir", "--target"]
+    assert "uncalibrated" in cli.run(*words, "gfx942").stdout
+    assert cli.json(*words, "gfx942")["cost_model"] == {"calibrated": False, "microseconds": None}
+    assert cli.json(*words, "sm_90a")["cost_model"]["microseconds"] > 0

@@ -132,3 +132,11 @@ def test_random_inputs_are_normal(cli, device):
     assert c.shape == (96, 80)
     assert abs(c.mean()) < 1
     assert c.std() == pytest.approx(16, rel=0.05)
+
+
+def test_random_fp8_is_within_the_bound(cli, device):
+    fp8 = "e4m3fnuz" if "gfx942" in device else "e4m3"
+    if device == "hip":
+        pytest.skip("the name of the device does not tell its fp8 family")
+    report = cli.json("gemm", "--shape", "40x48x1000", "--dtype", fp8, "--device", device, "--verify")
+    assert report["verification"]["wrong"] == 0

@@ -18,14 +18,15 @@ struct Expansion {
   double bound;
 };
 
-const std::array<Expansion, 8> bounded_functions = {{{"exp2", exp2, std::exp2, 3},
-                                              {"exp", exp, std::exp, 3},
-                                              {"log", log, std::log, 2},
-                                              {"rsqrt", rsqrt, [](double x) { return 1 / std::sqrt(x); }, 3},
-                                              {"tanh", tanh, std::tanh, 3},
-                                              {"erf", erf, std::erf, 3},
-                                              {"sin", sin, std::sin, 2},
-                                              {"cos", cos, std::cos, 2}}};
+const std::array<Expansion, 8> bounded_functions = {
+    {{"exp2", exp2, std::exp2, 3},
+     {"exp", exp, std::exp, 3},
+     {"log", log, std::log, 2},
+     {"rsqrt", rsqrt, [](double x) { return 1 / std::sqrt(x); }, 3},
+     {"tanh", tanh, std::tanh, 3},
+     {"erf", erf, std::erf, 3},
+     {"sin", sin, std::sin, 2},
+     {"cos", cos, std::cos, 2}}};
 
 std::vector<float> inputs(std::uint32_t count) {
   std::vector<float> list = {NAN};

@@ -3,7 +3,7 @@
 #include "mutation/subjects.hpp"
 
 // An example is one whole program, so this is the way to its kernel.
-#define main convolution_main              // NOLINT(readability-identifier-naming)
+#define main convolution_main  // NOLINT(readability-identifier-naming)
 #include "../../examples/convolution.cpp"
 #undef main
 

@@ -3,7 +3,7 @@
 #include "mutation/subjects.hpp"
 
 // An example is one whole program, so this is the way to its kernel.
-#define main stream_k_gemm_main                     // NOLINT(readability-identifier-naming)
+#define main stream_k_gemm_main  // NOLINT(readability-identifier-naming)
 #include "../../examples/tutorial/07_stream_k.cpp"
 #undef main
 

@@ -185,8 +185,12 @@ TEST_P(StagedStoring, ABufferIsNotRefilledWhileItLeaves) {
     int columns;  // An odd number keeps TMA out.
     bool column_major;
   };
-  for (const auto& [element, buffers, columns, column_major] : {Form{f16, 2, 184, false}, {f32, 2, 184, false}, {f16, 1, 184, true},
-                                                               {f16, 1, 181, false}, {f32, 3, 181, false}, {f16, 2, 181, true}}) {
+  for (const auto& [element, buffers, columns, column_major] : {Form{f16, 2, 184, false},
+                                                                {f32, 2, 184, false},
+                                                                {f16, 1, 184, true},
+                                                                {f16, 1, 181, false},
+                                                                {f32, 3, 181, false},
+                                                                {f16, 2, 181, true}}) {
     const int rows = 128 * 7 - 8 - columns % 2;
     const Builder b("staged", target(), {.threads = 256});
     TensorFormat format = columns % 2 == 0 ? aligned_rows(element) : TensorFormat{element};
@@ -201,11 +205,14 @@ TEST_P(StagedStoring, ABufferIsNotRefilledWhileItLeaves) {
                    [&, type = element](const RegisterTile& part) { return cast(part, type); });
       for (int row = 128 * band; row < std::min(128 * band + 128, rows); ++row) {
         for (int column = 0; column < std::min(widths[band], columns); ++column)
-          expected[column_major ? column * rows + row : row * columns + column] = (row % 128 * 37 + column) % 509 + band;
+          expected[column_major ? column * rows + row : row * columns + column] =
+              (row % 128 * 37 + column) % 509 + band;
       }
     }
     output.drain();
-    on.load(b.finish()).launch({}, column_major ? Tensor::dense(c, {columns, rows}).transposed() : Tensor::dense(c, {rows, columns}));
+    on.load(b.finish())
+        .launch({}, column_major ? Tensor::dense(c, {columns, rows}).transposed()
+                                 : Tensor::dense(c, {rows, columns}));
     EXPECT_TRUE(same_elements(c.values(), expected));
   }
 }
@@ -215,13 +222,15 @@ TEST(TileStoreErrors, AStagedStoreRefusesWhatItWouldScramble) {
   const TensorParam c = b.tensor_param("c", aligned_rows(bf16));
   const auto refusal = [&](const MatrixView& to, Scalar element, Scalar converted) {
     return error_of([&] {
-      hopper::StagedStore(b, element, {}).store(to, {0, 0}, numbered_sums(b, {128, 64}, {2, 1}, 0),
-                                                [&](const RegisterTile& part) { return cast(part, converted); });
+      hopper::StagedStore(b, element, {})
+          .store(to, {0, 0}, numbered_sums(b, {128, 64}, {2, 1}, 0),
+                 [&](const RegisterTile& part) { return cast(part, converted); });
     });
   };
   EXPECT_THAT(refusal(c, bf16, f16), HasSubstr("`convert` must give"));
   EXPECT_THAT(refusal(c, f16, f16), HasSubstr("the view holds bf16"));
-  EXPECT_THAT(refusal(MatrixView(b.tensor_param("d", {f32})).transposed(), f32, f32), HasSubstr("transposes only 16-bit"));
+  EXPECT_THAT(refusal(MatrixView(b.tensor_param("d", {f32})).transposed(), f32, f32),
+              HasSubstr("transposes only 16-bit"));
   EXPECT_THAT(error_of([&] { hopper::StagedStore(b, bf16, {.barrier = 14}); }), HasSubstr("named barriers"));
   EXPECT_THAT(error_of([&] { hopper::StagedStore(b, e4m3, {}); }), HasSubstr("Use `store_tile`"));
 }

@@ -5,8 +5,8 @@
 #include <fmt/core.h>
 
 #include "kernels/gemm/problem.hpp"
-#include "kernels/gemm/workspace.hpp"
 #include "kernels/tuning_file.hpp"
+#include "kernels/workspaces.hpp"
 
 namespace wavesmith {
 

@@ -11,7 +11,6 @@ namespace {
 
 using Action = MemoryInstruction::Action;
 using Family = MemoryInstruction::Family;
-using Half = MemoryInstruction::Half;
 using Part = MemoryInstruction::Part;
 using Words = std::array<U32, 4>;
 
@@ -152,8 +151,8 @@ Words load(const MemoryInstruction& instruction, EmulatedWave& wave, const Locat
 // With ECC on the registers, as these chips usually run, a d16 load clears the other half.
 void deliver(const MemoryInstruction& instruction, EmulatedWave& wave, const Operand& to, int lane,
              Words words) {
-  if (instruction.half != Half::neither) {
-    const int shift = instruction.half == Half::high ? 16 : 0;
+  if (instruction.half != MemoryInstruction::Half::neither) {
+    const int shift = instruction.half == MemoryInstruction::Half::high ? 16 : 0;
     const U32 kept =
         wave.dispatch.emulator.object().may_have_ecc ? 0 : wave.vector(to)[lane] & ~(0xFFFFU << shift);
     words[0] = kept | (words[0] & 0xFFFF) << shift;
@@ -179,7 +178,7 @@ void access_lane(const MemoryInstruction& instruction, const Part& part, Emulate
     if (instruction.action == Action::store) {
       Words words{};
       for (int word = 0; word < part.data.count; ++word) words[word] = wave.vector(part.data, word)[lane];
-      if (instruction.half == Half::high) words[0] >>= 16;
+      if (instruction.half == MemoryInstruction::Half::high) words[0] >>= 16;
       changed = store(wave, location, lane, words.data());
     } else {
       loaded = load(instruction, wave, location, lane);

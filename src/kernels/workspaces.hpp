@@ -14,7 +14,7 @@ class Workspaces {
   Workspaces(Device device, std::int64_t zeroed_bytes)
       : device_(std::move(device)), zeroed_bytes_(zeroed_bytes) {}
 
-  // At least `bytes` of u8 for one launch on `stream`: the caller's if it is not null, else the stream's own.
+  // `bytes` of u8 for one launch on `stream`: the caller's if it is not null, else the stream's own.
   Buffer take(const Buffer& callers, std::int64_t bytes, const std::optional<Stream>& stream);
 
  private:

@@ -1,4 +1,4 @@
-#include "kernels/gemm/workspace.hpp"
+#include "kernels/workspaces.hpp"
 
 #include <algorithm>
 
@@ -7,13 +7,13 @@
 namespace wavesmith::kernels {
 
 Buffer Workspaces::take(const Buffer& callers, std::int64_t bytes, const std::optional<Stream>& stream) {
-  if (callers.is_null()) return own(bytes, stream ? stream->native_handle() : nullptr);
+  if (callers.is_null()) return own(bytes, stream ? stream->native_handle() : nullptr).slice(0, bytes);
   if (callers.bytes() < bytes || callers.address() % 16 != 0) {
     throw Error(fmt::format(
         "this launch needs a workspace of {} bytes, aligned to 16; the one given has {}, at address {:#x}.",
         bytes, callers.bytes(), callers.address()));
   }
-  Buffer workspace = callers.as(u8);
+  Buffer workspace = callers.as(u8).slice(0, bytes);
   if (zeroed_bytes_ > 0)
     (stream ? *stream : device_.wrap_stream()).fill(workspace.slice(0, zeroed_bytes_), 0);
   return workspace;
