@@ -35,6 +35,8 @@ foreach(target wavesmith wavesmith_internals)
   set_target_properties(${target} PROPERTIES
     CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON POSITION_INDEPENDENT_CODE ON)
 endforeach()
+# Seen beside their callers, these make clang-tidy think that destructors may open a driver, and throw.
+set_source_files_properties(src/runtime/cuda/driver.cpp src/runtime/hip/driver.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_sources(wavesmith_internals PRIVATE ${WAVESMITH_UNUSED_BACK_ENDS})
 if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
   set_target_properties(wavesmith PROPERTIES CXX_VISIBILITY_PRESET default)

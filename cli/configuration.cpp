@@ -51,7 +51,9 @@ constexpr auto all_settings = std::to_array<Setting>({
     {"--stages", "N", "K steps held in shared memory",
      [](GemmOptions& options, std::string_view text) { options.stages = option_int("--stages", text); }},
     {"--config", "TEXT", "Any options, as reports print them: \"tile_m=144 swapped=1 cluster_n=2\"",
-     [](GemmOptions& options, std::string_view text) { options = GemmOptions::parse(fmt::format("{} {}", options.to_string(), text)); }},
+     [](GemmOptions& options, std::string_view text) {
+       options = GemmOptions::parse(fmt::format("{} {}", options.to_string(), text));
+     }},
 });
 
 }  // namespace

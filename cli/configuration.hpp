@@ -32,7 +32,6 @@ std::int64_t option_count(std::string_view option, std::string_view text,
 std::string_view schedule_name(GemmSchedule schedule);
 std::string_view reduction_name(Reduction reduction);
 
-
 std::string configuration_text(const GemmOptions& options);
 
 }  // namespace wavesmith::cli

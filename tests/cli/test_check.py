@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 SIMULATORS = ["sim:gfx942", "sim:gfx950", "sim:sm_90a"]
-# An odd K keeps Hopper off TMA, and so on the pipeline that racy_gemm.cpp breaks.
-RACY_SHAPE = "64x64x161"
+# racy_gemm.cpp breaks the pipeline that the AMD kernels use. K is long enough to go round its ring.
+RACY_SHAPE = "64x64x1024"
 
 
 def total(profile, count):
@@ -38,7 +38,7 @@ def test_a_gpu_cannot_be_checked(cli, command, option):
     assert "simulated device" in cli.refusal(*command.split(), option, "--device", "cuda")
 
 
-@pytest.mark.parametrize("simulator", SIMULATORS)
+@pytest.mark.parametrize("simulator", ["sim:gfx942", "sim:gfx950"])
 def test_a_race_fails_the_command_and_saves_nothing(racy_cli, simulator):
     (racy_cli.folder / "c.npy").write_text("an earlier result")
     words = ["gemm", "--shape", RACY_SHAPE, "--device", simulator, "--check", "--verify", "-o", "c.npy"]

@@ -205,6 +205,11 @@ std::vector<Recipe> control_flow_recipes() {
   return {{"indices", indices, {.threads = 100}, {3, 2, 4}},
           {"counted_loops", counted_loops, {.threads = 128}},
           {"variables", variables},
+          {"expectation_that_holds",
+           [](Probe& p) {
+             p.b.expect(p.thread >= 0, "thread {} is negative.", {p.thread});
+             p.expect("t", p.thread, [](int t, int) { return t; });
+           }},
           random_control_flow(1),
           random_control_flow(2),
           random_control_flow(3)};

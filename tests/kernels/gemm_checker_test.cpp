@@ -43,7 +43,8 @@ TEST_P(GemmUnderTheChecker, EveryScheduleIsClean) {
           GemmOptions{.schedule = GemmSchedule::stream_k, .blocks = 10},
           GemmOptions{.blocks = 16, .splits = 2},
           GemmOptions{.schedule = GemmSchedule::stream_k, .reduction = Reduction::atomic, .blocks = 10}}) {
-      GemmProblem problem = aligned ? with_the_largest_tile() : GemmProblem{.m = 70, .n = 131, .k = 171};
+      GemmProblem problem =
+          aligned ? with_the_largest_tile() : GemmProblem{.m = 70, .n = 131, .k = 171, .output = bf16};
       const GemmOptions sized = std::exchange(problem.options, options);
       problem.options.tile_m = sized.tile_m;
       problem.options.tile_n = sized.tile_n;

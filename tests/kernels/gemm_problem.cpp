@@ -32,30 +32,35 @@ std::string GemmProblem::describe() const {
     return fmt::format("{{{}, {}, {}, {}, {}, {}}}", s.transposed, s.padding, s.step, s.offset, s.backwards,
                        s.one_batch);
   };
-  return fmt::format("{}×({}×{}×{}) {} to {}, A {}, B {}, C {}, bias {}, alpha {}, beta {}, scalings {} and {}, fast {}, "
-                     "epilogue {}, gated {}, groups ({})",
-                     batches, m, n, k, name_of(input), name_of(output), stored(a), stored(b), stored(c),
-                     bias ? name_of(*bias) : "none", alpha, beta, static_cast<int>(a_scaling), static_cast<int>(b_scaling),
-                     fast_fp8_sums, has_epilogue, gated, fmt::join(group_sizes, ", "));
+  return fmt::format(
+      "{}×({}×{}×{}) {} to {}, A {}, B {}, C {}, bias {}, alpha {}, beta {}, scalings {} and {}, fast {}, "
+      "epilogue {}, gated {}, groups ({})",
+      batches, m, n, k, name_of(input), name_of(output), stored(a), stored(b), stored(c),
+      bias ? name_of(*bias) : "none", alpha, beta, static_cast<int>(a_scaling), static_cast<int>(b_scaling),
+      fast_fp8_sums, has_epilogue, gated, fmt::join(group_sizes, ", "));
 }
 
 namespace {
 
 // Stored with the operand's own axis first, like the weights.
 struct HostScales {
-  HostScales(const Device& device, Scaling kind, std::int64_t batches, std::int64_t rows, std::int64_t k, std::mt19937& random)
+  HostScales(const Device& device, Scaling kind, std::int64_t batches, std::int64_t rows, std::int64_t k,
+             std::mt19937& random)
       : scaling(kind),
         matrix(device, f32,
                {batches, scaling <= Scaling::tensor ? 1 : ceil_div(rows, scaling == Scaling::block ? 128 : 1),
                 scaling < Scaling::row_block ? 1 : ceil_div(k, 128)},
-               {.transposed = random() % 2 == 0, .padding = 1}, [&] { return scaling == Scaling::none ? 1 : 1 << random() % 3; }) {}
+               {.transposed = random() % 2 == 0, .padding = 1},
+               [&] { return scaling == Scaling::none ? 1 : 1 << random() % 3; }) {}
 
   [[nodiscard]] double at(std::int64_t batch, std::int64_t row, std::int64_t k) const {
-    return matrix.values[matrix.index(batch, scaling <= Scaling::tensor ? 0 : row / (scaling == Scaling::block ? 128 : 1),
-                                      scaling < Scaling::row_block ? 0 : k / 128)];
+    return matrix.values[matrix.index(
+        batch, scaling <= Scaling::tensor ? 0 : row / (scaling == Scaling::block ? 128 : 1),
+        scaling < Scaling::row_block ? 0 : k / 128)];
   }
   [[nodiscard]] GemmScales argument(bool of_b) const {
-    return scaling == Scaling::none ? GemmScales{} : GemmScales{scaling, of_b ? matrix.tensor.transposed() : matrix.tensor};
+    return scaling == Scaling::none ? GemmScales{}
+                                    : GemmScales{scaling, of_b ? matrix.tensor.transposed() : matrix.tensor};
   }
 
   Scaling scaling;
@@ -88,20 +93,31 @@ testing::AssertionResult GemmProblem::is_exact_on(const Device& device) const {
   const HostMatrix left(device, input, {outer, m, k}, a, small);
   const HostMatrix right(device, input, {batches, k, n}, b, small);
   HostMatrix result(device, output, {outer, m, width}, c, [&] { return beta != 0 ? small() : NAN; });
-  const HostMatrix shift(device, bias.value_or(f32), {grouped ? batches : 1, 1, n}, {}, [&] { return bias ? small() : 0; });
+  const HostMatrix shift(device, bias.value_or(f32), {grouped ? batches : 1, 1, n}, {},
+                         [&] { return bias ? small() : 0; });
   const HostMatrix extra(device, bf16, {outer, has_epilogue ? m : 0, width}, {.padding = c.padding}, small);
-  const HostScales left_scales(device, a_scaling, outer, m, k, random), right_scales(device, b_scaling, batches, n, k, random);
+  const HostScales left_scales(device, a_scaling, outer, m, k, random),
+      right_scales(device, b_scaling, batches, n, k, random);
   const auto like_c = [&](const Tensor& tensor) { return grouped ? without_batch_axis(tensor) : tensor; };
-  GemmArguments arguments{like_c(left.tensor), right.tensor, like_c(result.tensor), bias ? shift.tensor.buffer : Buffer(),
-                          alpha, beta, left_scales.argument(false), right_scales.argument(true)};
+  GemmArguments arguments{like_c(left.tensor),
+                          right.tensor,
+                          like_c(result.tensor),
+                          bias ? shift.tensor.buffer : Buffer(),
+                          alpha,
+                          beta,
+                          left_scales.argument(false),
+                          right_scales.argument(true)};
   if (has_epilogue) arguments.inputs = {like_c(extra.tensor)};
   if (grouped) arguments.group_sizes = device.upload(group_sizes);
   GemmOptions chosen = options;
-  const auto failure = [&] { return testing::AssertionFailure() << describe() << "\n" << chosen.to_string() << "\n"; };
+  const auto failure = [&] {
+    return testing::AssertionFailure() << describe() << "\n" << chosen.to_string() << "\n";
+  };
   try {
     GemmSpec spec = GemmSpec::of(arguments, has_epilogue ? telling_epilogue(gated) : Epilogue());
     spec.fast_fp8_sums = fast_fp8_sums;
-    const std::vector<GemmCandidate> candidates = rank_gemm(device.target(), spec, options, device.compute_units()).candidates;
+    const std::vector<GemmCandidate> candidates =
+        rank_gemm(device.target(), spec, options, device.compute_units()).candidates;
     chosen = candidates.at(choose ? choose(candidates.size()) : 0).options;
     const GemmPlan plan(device, spec, chosen);
     if (plan.options() != chosen) return failure() << "the plan took " << plan.options().to_string();
@@ -118,7 +134,8 @@ testing::AssertionResult GemmProblem::is_exact_on(const Device& device) const {
       const double* from_a = &left.values[left.index(batch, row, first)];
       const double* from_b = &right.values[right.index(group, first, column)];
       double sum = 0;
-      for (std::int64_t j = 0, count = std::min<std::int64_t>(128, k - first); j < count; ++j) sum += from_a[j * a_step] * from_b[j * b_step];
+      for (std::int64_t j = 0, count = std::min<std::int64_t>(128, k - first); j < count; ++j)
+        sum += from_a[j * a_step] * from_b[j * b_step];
       total += sum * left_scales.at(batch, row, first) * right_scales.at(group, column, first);
     }
     return alpha * total + shift.values[(grouped ? group * n : 0) + column];
@@ -131,7 +148,9 @@ testing::AssertionResult GemmProblem::is_exact_on(const Device& device) const {
       double& cell = result.values[result.index(batch, row, column)];
       double value = linear(batch, group, row, column) + (beta != 0 ? beta * cell : 0);
       if (gated) value -= 2 * linear(batch, group, row, width + column);
-      if (has_epilogue) value += extra.values[extra.index(batch, row, column)] + static_cast<double>(row % 3 + 4 * (column % 5));
+      if (has_epilogue)
+        value +=
+            extra.values[extra.index(batch, row, column)] + static_cast<double>(row % 3 + 4 * (column % 5));
       cell = decode(output, encode(output, value));
     }
     if (grouped) first_row += rows;

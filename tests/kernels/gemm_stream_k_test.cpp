@@ -30,8 +30,10 @@ WAVESMITH_TEST_EVERYWHERE(GemmStreamK);
 
 TEST_P(GemmStreamK, OrderedSumsHaveTheSameBitsInEveryRun) {
   for (const GemmOptions& options :
-       {GemmOptions{.splits = 16, .fix_up = GemmFixUp::last_block}, GemmOptions{.splits = 16, .fix_up = GemmFixUp::second_kernel},
- GemmOptions{.splits = 8, .fix_up = target().is_amd() ? GemmFixUp::last_block : GemmFixUp::cluster}, GemmOptions{.schedule = GemmSchedule::stream_k, .blocks = 23}}) {
+       {GemmOptions{.splits = 16, .fix_up = GemmFixUp::last_block},
+        GemmOptions{.splits = 16, .fix_up = GemmFixUp::second_kernel},
+        GemmOptions{.splits = 8, .fix_up = target().is_amd() ? GemmFixUp::last_block : GemmFixUp::cluster},
+        GemmOptions{.schedule = GemmSchedule::stream_k, .blocks = 23}}) {
     std::vector<std::uint32_t> first;
     const auto compare = [&](const Device& on, int runs) {
       const GemmArguments arguments = random_arguments(on, 32, scaled(512, 72), scaled(7168, 1024), 1);
@@ -84,14 +86,16 @@ TEST_P(GemmStreamK, StaleScratchDoesNoHarmInGraphsOrBetweenThem) {
   const int k = scaled(4096, 256);
   const Tensor ones = filled(device(), bf16, 64, k, 1);
   const Stream stream = device().create_stream();
-  for (const char* options : {"schedule=stream-k blocks=4", "schedule=stream-k blocks=4 reduction=atomic", "splits=4 fix_up=second-kernel"}) {
+  for (const char* options : {"schedule=stream-k blocks=4", "schedule=stream-k blocks=4 reduction=atomic",
+                              "splits=4 fix_up=second-kernel"}) {
     for (const bool callers : {true, false}) {
       GemmArguments arguments{ones, ones.transposed(), filled(device(), f32, 64, 64, NAN)};
-      const GemmPlan plan(device(), GemmSpec::of(arguments),
-                          GemmOptions::parse(options));
+      const GemmPlan plan(device(), GemmSpec::of(arguments), GemmOptions::parse(options));
       if (callers) arguments.workspace = device().allocate(u8, plan.workspace_bytes(arguments));
       const Graph graph = stream.capture([&] { plan.run(arguments, stream); });
-      const auto next_free_address = [&] { return device().allocate(u8, plan.workspace_bytes(arguments)).address(); };
+      const auto next_free_address = [&] {
+        return device().allocate(u8, plan.workspace_bytes(arguments)).address();
+      };
       const std::uint64_t before = next_free_address();
       for (int replay = 0; replay < scaled(2000, 4); ++replay) {
         stream.fill(arguments.workspace, 0xFF);
@@ -123,7 +127,8 @@ TEST_P(GemmStreamK, NoBlockNeedsAnotherToBeResident) {
 TEST_P(GemmStreamK, APartKnowsWhereInKItIs) {
   const Tensor ones = filled(device(), bf16, 128, 512, 1);
   const Tensor fp8_ones = filled(device(), target().native_e4m3, 128, 512, 1);
-  const GemmScales scales{Scaling::block, Tensor::dense(device().upload(std::vector<float>{1, 2, 4, 8}), {1, 4})};
+  const GemmScales scales{Scaling::block,
+                          Tensor::dense(device().upload(std::vector<float>{1, 2, 4, 8}), {1, 4})};
   const Buffer bias = filled(device(), f32, 1, 128, 5).buffer;
   for (const GemmFixUp fix_up : fix_ups()) {
     for (int splits = fix_up == GemmFixUp::last_block ? 1 : 2; splits <= 4; ++splits) {
@@ -131,7 +136,8 @@ TEST_P(GemmStreamK, APartKnowsWhereInKItIs) {
       const Tensor c = filled(device(), f32, 128, 128, NAN);
       gemm(device(), {ones, ones.transposed(), c, bias}, options);
       EXPECT_TRUE(all_equal(c.buffer, 517)) << options.to_string();
-      gemm(device(), {.a = fp8_ones, .b = fp8_ones.transposed(), .c = c, .bias = bias, .a_scales = scales}, options);
+      gemm(device(), {.a = fp8_ones, .b = fp8_ones.transposed(), .c = c, .bias = bias, .a_scales = scales},
+           options);
       EXPECT_TRUE(all_equal(c.buffer, 1925)) << options.to_string();
     }
   }
@@ -139,7 +145,8 @@ TEST_P(GemmStreamK, APartKnowsWhereInKItIs) {
 
 TEST_P(GemmStreamK, AGraphOutlivesTheGrowthOfThePlansWorkspace) {
   const auto problem = [&](int rows) {
-    return GemmArguments{filled(device(), bf16, rows, 67, 1), filled(device(), bf16, 9, 67, 1).transposed(), filled(device(), f32, rows, 9, NAN)};
+    return GemmArguments{filled(device(), bf16, rows, 67, 1), filled(device(), bf16, 9, 67, 1).transposed(),
+                         filled(device(), f32, rows, 9, NAN)};
   };
   const GemmArguments small = problem(3), large = problem(300);
   const GemmPlan plan(device(), GemmSpec::of(small));
@@ -159,7 +166,8 @@ TEST_P(GemmStreamK, EachLaunchOfAChainSeesAllOfTheOneBefore) {
   for (int i = 0; i < side; ++i) rotation[i * side + (i + 1) % side] = 1;
   const Tensor b = Tensor::dense(device().upload(bf16, rotation), {side, side});
   const Stream stream = device().create_stream();
-  for (const char* options : {"tile_m=64 tile_n=64", "splits=2 fix_up=last-block", "splits=2 fix_up=second-kernel"}) {
+  for (const char* options :
+       {"tile_m=64 tile_n=64", "splits=2 fix_up=last-block", "splits=2 fix_up=second-kernel"}) {
     const std::array turns = {normal_random(device(), 64, side, 1), filled(device(), bf16, 64, side, NAN)};
     const std::vector<double> before = turns[0].buffer.values();
     const GemmPlan plan(device(), GemmSpec::of({turns[0], b, turns[1]}), GemmOptions::parse(options));
@@ -169,7 +177,8 @@ TEST_P(GemmStreamK, EachLaunchOfAChainSeesAllOfTheOneBefore) {
     });
     stream.launch(graph);
     const std::vector<double> after = turns[0].buffer.values();
-    for (int i = 0; i < 64 * side; ++i) ASSERT_EQ(after[i - i % side + (i + launches) % side], before[i]) << options;
+    for (int i = 0; i < 64 * side; ++i)
+      ASSERT_EQ(after[i - i % side + (i + launches) % side], before[i]) << options;
   }
 }
 

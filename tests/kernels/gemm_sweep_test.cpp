@@ -52,7 +52,8 @@ class RandomProblem {
   void choose_features() {
     if (below(5) == 0) {
       problem.batches = 1 + below(5);
-      for (std::int64_t left = problem.m; std::ssize(problem.group_sizes) < problem.batches; left -= problem.group_sizes.back())
+      for (std::int64_t left = problem.m; std::ssize(problem.group_sizes) < problem.batches;
+           left -= problem.group_sizes.back())
         problem.group_sizes.push_back(below(4) == 0 ? 0 : below(left + 1));
     }
     if (is_fp8(problem.input) || below(8) == 0) {
@@ -83,7 +84,8 @@ class RandomProblem {
         break;
       default:
         options.splits = pick({2, 3, 5, 8});
-        if (!problem.gated) options.fix_up = target.is_amd() || below(2) == 0 ? GemmFixUp::second_kernel : GemmFixUp::cluster;
+        if (!problem.gated)
+          options.fix_up = target.is_amd() || below(2) == 0 ? GemmFixUp::second_kernel : GemmFixUp::cluster;
     }
   }
 

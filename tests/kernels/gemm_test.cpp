@@ -22,16 +22,17 @@ TEST_P(Gemm, IsExactInEveryLayoutWithTheLargestTile) {
                      : target().is_amd()           ? Shape{256, 128}
                                                    : Shape{128, 256};
   for (const int layout : {0, 1, 2, 3}) {
-    const GemmProblem problem{
-        .m = 392,
-        .n = 328,
-        .k = 328,
-        .input = layout % 3 == 0 ? bf16 : f16,
-        .output = layout < 2 ? bf16 : f32,
-        .a = {.transposed = layout / 2 == 1},
-        .b = {.transposed = layout % 2 == 1},
-        .options = {
-            .blocks = 2, .tile_m = tile.rows, .tile_n = tile.columns, .cluster_m = target().is_amd() ? 1 : 2}};
+    const GemmProblem problem{.m = 392,
+                              .n = 328,
+                              .k = 328,
+                              .input = layout % 3 == 0 ? bf16 : f16,
+                              .output = layout < 2 ? bf16 : f32,
+                              .a = {.transposed = layout / 2 == 1},
+                              .b = {.transposed = layout % 2 == 1},
+                              .options = {.blocks = 2,
+                                          .tile_m = tile.rows,
+                                          .tile_n = tile.columns,
+                                          .cluster_m = target().is_amd() ? 1 : 2}};
     EXPECT_TRUE(problem.is_exact_on(device()));
   }
 }
@@ -173,19 +174,29 @@ TEST(GemmArguments, MistakesAreNamed) {
   EXPECT_THAT(refusal([&](GemmArguments& x) { x.bias = matrix(f32, 1, 8).buffer; }),
               HasSubstr("made without a bias"));
   EXPECT_THAT(refusal([&](GemmArguments& x) { x.beta = 1; }), HasSubstr("never reads C"));
-  EXPECT_THAT(refusal([&](GemmArguments& x) { x.a_scales = {Scaling::row, matrix(f32, 1, 8)}; }), HasSubstr("A's scales must be 8×1"));
-  EXPECT_THAT(refusal([&](GemmArguments& x) { x.b_scales = {Scaling::row, matrix(f32, 1, 8)}; }), HasSubstr("made for other scales"));
-  EXPECT_THAT(refusal([&](GemmArguments& x) { x.b_scales.values = matrix(f32, 1, 1); }), HasSubstr("`scaling` is `none`"));
-  EXPECT_THAT(refusal([&](GemmArguments& x) { x.inputs = {matrix(f32, 1, 8)}; }), HasSubstr("input 0 is 1×8, and C is 8×8"));
-  EXPECT_THAT(refusal([&](GemmArguments& x) { x.inputs = {matrix(f32, 8, 8)}; }), HasSubstr("another number of inputs"));
-  EXPECT_THAT(refusal([&](GemmArguments& x) { x.group_sizes = device.upload(std::vector{8}); }), HasSubstr("B has three"));
+  EXPECT_THAT(refusal([&](GemmArguments& x) { x.a_scales = {Scaling::row, matrix(f32, 1, 8)}; }),
+              HasSubstr("A's scales must be 8×1"));
+  EXPECT_THAT(refusal([&](GemmArguments& x) { x.b_scales = {Scaling::row, matrix(f32, 1, 8)}; }),
+              HasSubstr("made for other scales"));
+  EXPECT_THAT(refusal([&](GemmArguments& x) { x.b_scales.values = matrix(f32, 1, 1); }),
+              HasSubstr("`scaling` is `none`"));
+  EXPECT_THAT(refusal([&](GemmArguments& x) { x.inputs = {matrix(f32, 1, 8)}; }),
+              HasSubstr("input 0 is 1×8, and C is 8×8"));
+  EXPECT_THAT(refusal([&](GemmArguments& x) { x.inputs = {matrix(f32, 8, 8)}; }),
+              HasSubstr("another number of inputs"));
+  EXPECT_THAT(refusal([&](GemmArguments& x) { x.group_sizes = device.upload(std::vector{8}); }),
+              HasSubstr("B has three"));
 }
 
 TEST(GemmOptions, WhatNoKernelCanHaveIsRefusedWithTheRule) {
   const auto refusal = [](const char* target, const char* options) {
-    return error_of([&] { gemm_kernel(Target::named(target), GemmSpec::dense(512, 512, 512, bf16, f32), GemmOptions::parse(options)); });
+    return error_of([&] {
+      gemm_kernel(Target::named(target), GemmSpec::dense(512, 512, 512, bf16, f32),
+                  GemmOptions::parse(options));
+    });
   };
-  EXPECT_THAT(refusal("gfx950", "tile_m=100 tile_n=64"), HasSubstr("\"tile_m=100 tile_n=64\": `tile_m` is 16, 32 or a multiple of 64"));
+  EXPECT_THAT(refusal("gfx950", "tile_m=100 tile_n=64"),
+              HasSubstr("\"tile_m=100 tile_n=64\": `tile_m` is 16, 32 or a multiple of 64"));
   EXPECT_THAT(refusal("gfx950", "stages=32 tile_m=256"), HasSubstr("do not fit shared memory"));
   EXPECT_THAT(refusal("gfx950", "cluster_m=2"), HasSubstr("are for Hopper"));
   EXPECT_THAT(refusal("sm_90a", "tile_m=256 tile_n=256"), HasSubstr("do not fit the registers"));

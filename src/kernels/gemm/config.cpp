@@ -71,6 +71,9 @@ void configure_amd(Rules& rules, const Target& target, const GemmSpec& spec, Gem
   rules.require((options.tile_m == 16 || options.tile_m == 32 || options.tile_m % 64 == 0) &&
                     options.tile_n % (64 * config.halves) == 0,
                 "`tile_m` is 16, 32 or a multiple of 64, and `tile_n` a multiple of 64 (128 if gated)");
+  // A narrower tile has too few units in a row to spread over the banks.
+  rules.require(spec.a.contiguous_axis != 1 || options.tile_m >= 64,
+                "where A's K is not contiguous, `tile_m` is at least 64");
   const int step_bytes = options.tile_k * byte_size(spec.a.element);
   rules.require(is_mx(spec.a_scaling) ? options.tile_k == 128
                                       : step_bytes == 64 || step_bytes == 128 || step_bytes == 256,

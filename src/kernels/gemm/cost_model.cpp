@@ -4,12 +4,14 @@
 //   the power   an H100 under load lowers its clock, so every product and every byte moved costs time;
 //   the memory  what has to come from DRAM, given which tiles are in flight together.
 //
-// Times are in microseconds and traffic is in megabytes. Hopper's constants were fitted to the output of
-// bench/gemm_sweep. AMD's come from data sheets, and none has been measured.
+// Times are in microseconds and traffic is in megabytes. Hopper's constants were fitted. AMD's come from
+// data sheets, and it borrows Hopper's fix-ups.
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "kernels/gemm/config.hpp"
+#include "kernels/gemm/fitted_costs.hpp"
 
 namespace wavesmith::kernels {
 namespace {
@@ -31,7 +33,7 @@ struct Division {
     const auto batches = static_cast<double>(std::max<std::int64_t>(spec.batches, 1));
     // Clusters lie within groups of 16 or 18 SMs, so those of more than two leave some over.
     const int cluster = config.cluster();
-    units = cluster <= 2 ? compute_units : compute_units * (16 / cluster * cluster) / 18;
+    units = cluster <= 2 ? compute_units : compute_units * 10 / 11 * (16 / cluster * cluster) / 16;
     if (options.blocks > 0) units = std::min<double>(units, options.blocks);
     units = std::max(std::floor(units / cluster), 1.0) * cluster;
 
@@ -95,11 +97,12 @@ double fix_up_time(const GemmConfig& config, const Division& work) {
   const double partial_sums = work.cut_tiles * work.parts * work.area * 4 / 1e6;
   if (work.cut_tiles == 0) return 0;
   switch (config.options.fix_up) {
-    case GemmFixUp::cluster: return 0.233 + 7.49e-5 * work.area;
-    case GemmFixUp::second_kernel: return 0.535 + 0.499 * partial_sums;
+    case GemmFixUp::cluster: return fitted::cluster_sum + fitted::cluster_sum_of_an_element * work.area;
+    case GemmFixUp::second_kernel:
+      return fitted::second_launch + fitted::second_kernel_megabyte * partial_sums;
     default:
-      return 1.69 + 4.93e-5 * work.parts * work.area +
-             0.252 * partial_sums;  // One block reads all the parts.
+      return fitted::last_block + fitted::last_block_reading_an_element * work.parts * work.area +
+             fitted::last_block_megabyte * partial_sums;  // One block reads all the parts.
   }
 }
 
@@ -116,51 +119,71 @@ double hopper_time(const GemmSpec& spec, const GemmConfig& config, const Divisio
   const std::int64_t pitch = spec.k * byte_size(spec.a.element);
   const bool straddles = pitch % 128 != 0 && pitch % 16 == 0;
 
-  constexpr double cycles_per_microsecond = 1820;
   // A warpgroup that waits for each product leaves the tensor cores idle, unless another fills the gap.
-  const double cycles =
-      lines * std::max(product_cycles, shared_read_cycles) * (config.promotes && is_alone ? 1.69 : 1) + 11.2 +
-      (is_alone ? 14.7 : 0);
-  const double waiting = 0.605 / (options.stages - 1);
+  const double cycles = lines * std::max(product_cycles, shared_read_cycles) *
+                            (config.promotes && is_alone ? fitted::promotion_when_alone : 1) +
+                        fitted::cycles_between_steps + (is_alone ? fitted::further_cycles_when_alone : 0);
+  const double waiting = fitted::load_latency / (options.stages - 1);
   // Rows outside the matrix are slower than those inside.
-  const double asking = work.loaded_rows * (straddles ? 1.68e-3 : 1.16e-3);
-  const double copying = lines * std::max(asking + work.rows_outside * 3.45e-3, tile_rows * 9.70e-4);
+  const double asking =
+      work.loaded_rows * (straddles ? fitted::asking_for_a_straddling_row : fitted::asking_for_a_row);
+  const double copying =
+      lines * std::max(asking + work.rows_outside *
+                                    (straddles ? fitted::straddling_row_outside : fitted::row_outside),
+                       tile_rows * fitted::receiving_a_row);
   // L2 serves the whole chip, and serves best those who ask for the same rows at the same time.
   const double busy = std::min(work.tiles * work.parts, work.units) / compute_units;
   const bool at_different_k = work.parts > 1 && (config.parts() > 1 || work.rounds == 1);
   const double serving =
-      lines * work.loaded_rows * busy * 9.56e-4 *
-      (1 + (at_different_k ? 0.134 : 0) + 0.168 * work.shared_reads + (straddles ? 1.55 : 0));
-  const double step = soft_max(7.11, {cycles / cycles_per_microsecond, copying, serving, waiting}) +
-                      (work.has_idle_blocks ? 0.148 * lines * asking / work.rounds : 0);
+      lines * work.loaded_rows * busy * fitted::serving_a_row *
+      (1 + (at_different_k ? fitted::serving_at_different_k : 0) +
+       fitted::serving_shared_rows * work.shared_reads + (straddles ? fitted::serving_straddling_rows : 0));
+  const double step =
+      soft_max(fitted::step_sharpness, {cycles / fitted::cycles_per_microsecond, copying, serving, waiting}) +
+      (work.has_idle_blocks ? fitted::idle_blocks * lines * asking / work.rounds : 0);
 
   const bool stores_directly = config.staging_buffers == 0 && config.parts() == 1;
-  const double epilogue_weight = 1 + (stores_directly ? 3.61 : 0) + (spec.c.alignment < 16 ? 1.46 : 0) +
-                                 (spec.epilogue.function ? 1.18 : 0);
-  const double epilogue = 0.116 + 5.40e-5 * work.area * epilogue_weight;
-  const double path =
-      work.path_steps * step + (work.rounds - 1) * epilogue * (config.takes_turns() ? 0.44 : 1);
+  const double epilogue_weight = 1 + (stores_directly ? fitted::weight_without_staging : 0) +
+                                 (spec.c.alignment < 16 ? fitted::weight_if_unaligned : 0) +
+                                 (spec.epilogue.function ? fitted::weight_of_a_function : 0);
+  const double epilogue = fitted::epilogue_start + fitted::storing_an_element * work.area * epilogue_weight;
+  // What is left of a tile's width after its chunks of 64 is stored in narrower ones.
+  const bool stores_rows = !config.is_swapped() && options.fix_up == GemmFixUp::automatic;
+  const int narrow_chunks = stores_rows ? std::popcount(static_cast<unsigned>(options.tile_n % 64)) : 0;
+  const double path = work.path_steps * step +
+                      (work.rounds - 1) * epilogue * (config.takes_turns() ? fitted::left_by_ping_pong : 1);
 
   // A band of A that fits L2 partly stays there.
   constexpr double kept_in_l2 = 20;
   const double traffic = work.first_reads +
-                         work.further_reads * (work.patch_of_a < kept_in_l2 ? 0.409 : 1.08) +
-                         0.211 * work.writes;
+                         work.further_reads * (work.patch_of_a < kept_in_l2 ? fitted::weight_of_rereads_in_l2
+                                                                            : fitted::weight_of_rereads) +
+                         fitted::weight_of_writes * work.writes;
   // Products of the zeros beyond C's edges take less power.
-  const double switching = work.filled + 0.7 * (1 - work.filled);
-  const double per_line =
-      switching * (product_cycles * (config.promotes ? 3.98e-4 : 3.00e-4) + shared_read_cycles * 1.05e-4) +
-      work.loaded_rows * 6.82e-5 + tile_rows * 3.62e-4;
-  const double power = work.tiles * work.steps * lines / compute_units * per_line + 0.032 * traffic;
+  const double switching = work.filled + fitted::power_on_zeros * (1 - work.filled);
+  const double per_line = switching * (product_cycles * (config.promotes ? fitted::power_of_a_promoted_cycle
+                                                                         : fitted::power_of_a_product_cycle) +
+                                       shared_read_cycles * fitted::power_of_a_read_cycle) +
+                          work.loaded_rows * fitted::power_of_asking_for_a_row +
+                          tile_rows * fitted::power_of_receiving_a_row;
+  const double power =
+      work.tiles * work.steps * lines / compute_units * per_line + fitted::power_of_a_megabyte * traffic;
 
+  // While half the SMs are free, the next launch starts on those, and spreads its blocks evenly.
+  const bool is_crowded = 2 * busy > 1;
   // DRAM gives less when several SMs want the same bytes, wait for each other, or want none.
-  constexpr double megabytes_per_microsecond = 2.93;
-  const double in_step = options.cluster_m * options.cluster_n > 1 ? 0.028 : 0;
-  const double memory = traffic / megabytes_per_microsecond * (1 + 0.122 * work.shared_reads + in_step) *
-                        (1 + 0.169 * (1 - busy));
+  const double in_step = options.cluster_m * options.cluster_n > 1 ? fitted::dram_in_step : 0;
+  const double memory = traffic / fitted::megabytes_per_microsecond *
+                        (1 + fitted::dram_shared_rows * work.shared_reads + in_step) *
+                        (1 + (is_crowded ? fitted::dram_idle_units * (1 - busy) : 0));
 
-  const double start = config.cluster() > 1 ? 2.59 + 0.149 * (config.cluster() - 2) : 1.81;
-  return start + soft_max(10.9, {soft_max(4, {path, power}), memory}) + epilogue;
+  const double start = fitted::launch + (is_crowded ? fitted::crowded_launch : 0) +
+                       (config.cluster() > 1 ? fitted::cluster_start +
+                                                   fitted::further_block_of_a_cluster * (config.cluster() - 2)
+                                             : 0);
+  return start +
+         soft_max(fitted::memory_sharpness, {soft_max(fitted::power_sharpness, {path, power}), memory}) +
+         epilogue + fitted::narrow_chunk * narrow_chunks;
 }
 
 struct AmdRates {
