@@ -21,7 +21,7 @@ struct Array {
 // Queues a compiled kernel on arrays like those that it was planned for.
 using Plan = std::function<void(const Array* arrays, const ws::Stream& stream)>;
 
-struct Session {
+struct Connection {
   ws::Device device;
   std::list<Plan> plans;
 
@@ -55,73 +55,75 @@ const char* guarded(const std::function<void()>& work) try {
 
 extern "C" {
 
-const char* open_session(const char* device, Session** session) {
-  return guarded([&] { *session = new Session{ws::Device::open(device)}; });
+const char* open_connection(const char* device, Connection** connection) {
+  return guarded([&] { *connection = new Connection{ws::Device::open(device)}; });
 }
 
-void close_session(Session* session) { delete session; }
+void close_connection(Connection* connection) { delete connection; }
 
 // The arrays are x, y, the weight, the bias, the residual and the sum.
-const char* plan_norm(Session* session, const Array* arrays, int kind, int threads_per_row, Plan** made) {
-  const auto arguments = [session](const Array* given) {
-    return ws::NormArguments{session->tensor(given[0]).value(), session->tensor(given[1]).value(),
-                             session->buffer(given[2]),         session->buffer(given[3]),
-                             session->tensor(given[4]),         session->tensor(given[5])};
+const char* plan_norm(Connection* connection, const Array* arrays, int kind, int threads_per_row,
+                      Plan** made) {
+  const auto arguments = [connection](const Array* given) {
+    return ws::NormArguments{connection->tensor(given[0]).value(), connection->tensor(given[1]).value(),
+                             connection->buffer(given[2]),         connection->buffer(given[3]),
+                             connection->tensor(given[4]),         connection->tensor(given[5])};
   };
   return guarded([&] {
-    const ws::NormPlan plan(session->device, ws::NormSpec::of(static_cast<ws::Norm>(kind), arguments(arrays)),
+    const ws::NormPlan plan(connection->device,
+                            ws::NormSpec::of(static_cast<ws::Norm>(kind), arguments(arrays)),
                             {threads_per_row});
-    *made = &session->plans.emplace_back(
+    *made = &connection->plans.emplace_back(
         [=](const Array* given, const ws::Stream& stream) { plan.run(arguments(given), stream); });
   });
 }
 
 // The arrays are Q, K, V and O.
-const char* plan_attention(Session* session, const Array* arrays, int causal, Plan** made) {
-  const auto arguments = [session](const Array* given) {
-    const auto tensor = [&](int i) { return session->tensor(given[i]).value(); };
+const char* plan_attention(Connection* connection, const Array* arrays, int causal, Plan** made) {
+  const auto arguments = [connection](const Array* given) {
+    const auto tensor = [&](int i) { return connection->tensor(given[i]).value(); };
     return ws::AttentionArguments{tensor(0), tensor(1), tensor(2), tensor(3)};
   };
   return guarded([&] {
-    const ws::AttentionPlan plan(session->device, ws::AttentionSpec::of(arguments(arrays)),
+    const ws::AttentionPlan plan(connection->device, ws::AttentionSpec::of(arguments(arrays)),
                                  {.causal = causal != 0 ? ws::Causal::last_key : ws::Causal::none});
-    *made = &session->plans.emplace_back(
+    *made = &connection->plans.emplace_back(
         [=](const Array* given, const ws::Stream& stream) { plan.run(arguments(given), stream); });
   });
 }
 
 // The arrays are Q, K, V, O, the page table and the lengths.
-const char* plan_decode(Session* session, const Array* arrays, Plan** made) {
-  const auto arguments = [session](const Array* given) {
-    const auto tensor = [&](int i) { return session->tensor(given[i]).value(); };
+const char* plan_decode(Connection* connection, const Array* arrays, Plan** made) {
+  const auto arguments = [connection](const Array* given) {
+    const auto tensor = [&](int i) { return connection->tensor(given[i]).value(); };
     return ws::DecodeArguments{tensor(0), tensor(1), tensor(2), tensor(3), tensor(4), tensor(5).buffer};
   };
   return guarded([&] {
-    const ws::DecodePlan plan(session->device, ws::DecodeSpec::of(arguments(arrays)));
-    *made = &session->plans.emplace_back(
+    const ws::DecodePlan plan(connection->device, ws::DecodeSpec::of(arguments(arrays)));
+    *made = &connection->plans.emplace_back(
         [=](const Array* given, const ws::Stream& stream) { plan.run(arguments(given), stream); });
   });
 }
 
 // The arrays are A, B, C and the group sizes.
-const char* plan_gemm(Session* session, const Array* arrays, int tunes, Plan** made) {
-  const auto arguments = [session](const Array* given) {
-    return ws::GemmArguments{.a = session->tensor(given[0]).value(),
-                             .b = session->tensor(given[1]).value(),
-                             .c = session->tensor(given[2]).value(),
-                             .group_sizes = session->buffer(given[3])};
+const char* plan_gemm(Connection* connection, const Array* arrays, int tunes, Plan** made) {
+  const auto arguments = [connection](const Array* given) {
+    return ws::GemmArguments{.a = connection->tensor(given[0]).value(),
+                             .b = connection->tensor(given[1]).value(),
+                             .c = connection->tensor(given[2]).value(),
+                             .group_sizes = connection->buffer(given[3])};
   };
   return guarded([&] {
     const ws::GemmSpec spec = ws::GemmSpec::of(arguments(arrays));
-    if (tunes != 0) ws::tune_gemm(session->device, spec, arguments(arrays));
-    const ws::GemmPlan plan(session->device, spec);
-    *made = &session->plans.emplace_back(
+    if (tunes != 0) ws::tune_gemm(connection->device, spec, arguments(arrays));
+    const ws::GemmPlan plan(connection->device, spec);
+    *made = &connection->plans.emplace_back(
         [=](const Array* given, const ws::Stream& stream) { plan.run(arguments(given), stream); });
   });
 }
 
-const char* run_plan(Session* session, const Array* arrays, const Plan* plan, void* stream) {
-  return guarded([&] { (*plan)(arrays, session->device.wrap_stream(stream)); });
+const char* run_plan(Connection* connection, const Array* arrays, const Plan* plan, void* stream) {
+  return guarded([&] { (*plan)(arrays, connection->device.wrap_stream(stream)); });
 }
 
 }  // extern "C"

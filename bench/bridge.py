@@ -40,14 +40,14 @@ class Bridge:
         torch.zeros(1)  # PyTorch makes its CUDA context now, and we join it.
         self.description = f"{device}, a simulator" if self.is_simulated else torch.cuda.get_device_name()
         self._library = ctypes.CDLL(str(build.resolve() / "bench/libbench_bridge.so"))
-        self._session = ctypes.c_void_p()
-        self._call("open_session", device.encode(), ctypes.byref(self._session))
+        self._connection = ctypes.c_void_p()
+        self._call("open_connection", device.encode(), ctypes.byref(self._connection))
 
     def __enter__(self) -> "Bridge":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._library.close_session(self._session)
+        self._library.close_connection(self._connection)
 
     def norm(self, kind: str, tensors: Tensors, threads_per_row: int = 0) -> Plan:
         """The tensors are x, y, the weight, the bias, the residual and the sum."""
@@ -67,11 +67,11 @@ class Bridge:
 
     def _plan(self, function: str, tensors: Tensors, *options: int) -> Plan:
         plan = ctypes.c_void_p()
-        self._call(function, self._session, arrays_of(tensors), *options, ctypes.byref(plan))
+        self._call(function, self._connection, arrays_of(tensors), *options, ctypes.byref(plan))
 
         def run(given: Tensors) -> None:
             stream = ctypes.c_void_p(0 if self.is_simulated else torch.cuda.current_stream().cuda_stream)
-            self._call("run_plan", self._session, arrays_of(given), plan, stream)
+            self._call("run_plan", self._connection, arrays_of(given), plan, stream)
 
         return run
 

@@ -173,6 +173,19 @@ struct Problem {
 };
 
 // A block takes one item, and every wave both loads and multiplies.
+// Loads each block of keys and values only when its turn has come, so that none waits in registers.
+void run_without_prefetch(const Builder& b, const TileLoader& keys, const TileLoader& values,
+                          const Steps& blocks, const StepBody& body) {
+  const std::vector<SharedTile> tiles = {{b, "keys", keys.format()}, {b, "values", values.format()}};
+  b.for_range(blocks.begin, blocks.end, [&](const Value& block) {
+    b.barrier();
+    keys.commit(keys.fetch({block, 0}), tiles[0]);
+    values.commit(values.fetch({0, block}), tiles[1]);
+    b.barrier();
+    body(tiles);
+  });
+}
+
 void pipelined_attention(const Builder& b, const Problem& problem) {
   const Scalar element = problem.spec.element;
   constexpr int items_per_chiplet = 32;
@@ -181,7 +194,10 @@ void pipelined_attention(const Builder& b, const Problem& problem) {
   const TileLoader keys(b, problem.key_view(problem.k, item), {problem.tile.n, problem.tile.k});
   const TileLoader values(b, problem.key_view(problem.v, item).transposed(),
                           {problem.tile.k, problem.tile.n});
-  const Pipeline pipeline(b, {keys, values}, problem.config.options.stages);
+  // On Hopper, single elements of the widest heads do not fit the registers beside the output.
+  std::optional<Pipeline> pipeline;
+  if (b.target().is_amd() || keys.width() > 2 || problem.tile.k < 256)
+    pipeline.emplace(b, std::vector{keys, values}, problem.config.options.stages);
   const Products products(b, element, element, problem.tile, {}, problem.config.wave_queries);
   const HeldQueries queries(b, products, problem.query_view(problem.q, item));
 
@@ -191,16 +207,18 @@ void pipelined_attention(const Builder& b, const Problem& problem) {
     RunningSoftmax softmax(b, products.score_rows);
     Var output = b.var(b.constant(vector_of(f32, products.pv.layout().slots()), 0));
     Var block = b.var(scores.first_block());
-    pipeline.run({scores.first_block(), scores.end_block()}, {keys.column(0), values.row(0)},
-                 [&](const auto& tiles) {
-                   const RegisterTile dots = queries.times(tiles[0]);
-                   const auto [weights, correction] =
-                       softmax.add(scores.apply(products.score_rows, dots, block), problem.scoring.unit());
-                   Accumulator sums = products.pv.starting_from(products.scaled_output(output, correction));
-                   products.pv.accumulate(sums, cast(weights, element), tiles[1]);
-                   output = products.pv.finish(sums).values;
-                   block += 1;
-                 });
+    const StepBody attend = [&](const std::vector<SharedTile>& tiles) {
+      const RegisterTile dots = queries.times(tiles[0]);
+      const auto [weights, correction] =
+          softmax.add(scores.apply(products.score_rows, dots, block), problem.scoring.unit());
+      Accumulator sums = products.pv.starting_from(products.scaled_output(output, correction));
+      products.pv.accumulate(sums, cast(weights, element), tiles[1]);
+      output = products.pv.finish(sums).values;
+      block += 1;
+    };
+    const Steps blocks{scores.first_block(), scores.end_block()};
+    pipeline ? pipeline->run(blocks, {keys.column(0), values.row(0)}, attend)
+             : run_without_prefetch(b, keys, values, blocks, attend);
     problem.store(item, products, output, softmax.totals());
   });
 }

@@ -92,8 +92,7 @@ TEST_P(AttentionResources, ForwardNeverSpills) {
     expect({.packed = true, .near_rows = false}, {.rules = {sliding_window(1000)}}, "packed, with a window");
     expect({.packed = true}, {.causal = Causal::last_key, .rules = all_rules()}, "packed, with every rule");
     expect({.positive_scale = false}, {}, "any scale");
-    // On Hopper, the widest heads spill where they must be loaded an element at a time.
-    for (const int alignment : {size == 256 && !target().is_amd() ? 4 : 2, 8})
+    for (const int alignment : {2, 4, 8})
       expect({.alignment = alignment}, {}, "aligned to " + std::to_string(alignment));
   }
 }

@@ -154,6 +154,7 @@ TEST_P(Attention, TakesGroupsBatchesAndStrides) {
 
 TEST_P(Attention, TakesRowsThatAreNotAligned) {
   for (const int gap : {1, 4}) expect_right({.queries = {20}, .keys = {50}, .head_size = 24, .gap = gap});
+  expect_right({.queries = {20}, .keys = {50}, .head_size = 200, .gap = 1});
 }
 
 // Without a mask, the order of the keys does not matter. These views also rule out TMA and AMD's buffers.
