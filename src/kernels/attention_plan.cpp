@@ -208,7 +208,8 @@ void AttentionPlan::run(const AttentionArguments& arguments, const std::optional
 
   Buffer counter;
   const bool draws_items = !plan.config.wave_queries;
-  if (draws_items) counter = plan.workspaces.take(arguments.workspace, workspace_bytes, stream).as(i32);
+  if (draws_items)
+    counter = plan.workspaces.take(arguments.workspace, workspace_bytes, stream).memory.as(i32);
   // TMA cannot be given a tensor without elements, so a masked row of zeros stands in.
   const auto or_zeros = [&](const Tensor& keys) {
     if (has_elements(keys)) return keys;

@@ -181,7 +181,9 @@ void DecodePlan::run(const DecodeArguments& arguments, const std::optional<Strea
   const std::int64_t heads = arguments.q.extents[1];
   const std::int64_t count = grid.z * heads * grid.y;
   const int size = padded_head_size(given.head_size);
-  const Buffer workspace = plan.workspaces.take(arguments.workspace, count * (size + 1) * 4, stream).as(f32);
+  const kernels::Workspaces::Lease lease =
+      plan.workspaces.take(arguments.workspace, count * (size + 1) * 4, stream);
+  const Buffer workspace = lease.memory.as(f32);
   const Buffer outputs = workspace.slice(0, count * size);
   const Buffer log_sums = workspace.slice(count * size, count);
   plan.parts.launch({grid, stream}, arguments.q, arguments.k, arguments.v, arguments.page_table,

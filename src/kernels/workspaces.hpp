@@ -14,17 +14,28 @@ class Workspaces {
   Workspaces(Device device, std::int64_t zeroed_bytes)
       : device_(std::move(device)), zeroed_bytes_(zeroed_bytes) {}
 
-  // `bytes` of u8 for one launch on `stream`: the caller's if it is not null, else the stream's own.
-  Buffer take(const Buffer& callers, std::int64_t bytes, const std::optional<Stream>& stream);
+  // Keep it until the last kernel of the run is queued, or another thread's could come between them.
+  struct Lease {
+    Buffer memory;
+    std::unique_lock<std::mutex> turn = {};
+  };
+
+  // `bytes` of u8 for one run on `stream`: the caller's if it is not null, else the stream's own.
+  [[nodiscard]] Lease take(const Buffer& callers, std::int64_t bytes, const std::optional<Stream>& stream);
 
  private:
-  Buffer own(std::int64_t bytes, void* stream);
+  struct OfStream {
+    std::mutex mutex;
+    std::vector<Buffer> buffers;  // Those that were outgrown stay too, because a graph may still use them.
+  };
+
+  OfStream& of_stream(void* stream);
+  void grow(std::vector<Buffer>& buffers, std::int64_t bytes) const;
 
   Device device_;
   std::int64_t zeroed_bytes_;
   std::mutex mutex_;
-  // Those that were outgrown stay too, because a graph may still use them.
-  std::map<std::pair<void*, std::thread::id>, std::vector<Buffer>> by_stream_;
+  std::map<std::pair<void*, std::thread::id>, OfStream> by_stream_;
 };
 
 }  // namespace wavesmith::kernels

@@ -82,6 +82,24 @@ TEST_P(GemmStreamK, StreamsDoNotShareScratch) {
   for (const GemmFixUp fix_up : fix_ups()) run_on_two_streams({.splits = 4, .fix_up = fix_up});
 }
 
+TEST_P(GemmStreamK, ThreadsOnOneStreamDoNotMixTheirKernels) {
+  // Each run copies both operands, multiplies, and adds up the parts.
+  const auto problem = [&](double value) {
+    return GemmArguments{filled(device(), bf16, 8, 257, value),
+                         filled(device(), bf16, 8, 257, 1).transposed(), filled(device(), f32, 8, 8, NAN)};
+  };
+  const GemmPlan plan(device(), GemmSpec::of(problem(1)), {.splits = 2, .fix_up = GemmFixUp::second_kernel});
+  std::vector<std::jthread> threads;
+  for (const double value : {1, 2}) {
+    threads.emplace_back([&, value, arguments = problem(value)] {
+      for (int run = 0; run < scaled(500, 10); ++run) {
+        plan.run(arguments);
+        ASSERT_TRUE(all_equal(arguments.c.buffer, 257 * value));
+      }
+    });
+  }
+}
+
 TEST_P(GemmStreamK, StaleScratchDoesNoHarmInGraphsOrBetweenThem) {
   const int k = scaled(4096, 256);
   const Tensor ones = filled(device(), bf16, 64, k, 1);

@@ -210,6 +210,29 @@ TEST(GemmOptions, WhatNoKernelCanHaveIsRefusedWithTheRule) {
   EXPECT_THAT(refusal("sm_90a", "swapped=yes"), HasSubstr("one of 0, 1"));
 }
 
+TEST(GemmSpec, OneWrittenByHandMayCountAxesFromTheEndAndNeedsThreeOfThem) {
+  const Target& target = Target::named("sm_90a");
+  const GemmSpec dense = GemmSpec::dense(64, 200, 512, bf16, f32, "nn");
+  GemmSpec spec = dense;
+  for (TensorFormat* format : {&spec.a, &spec.b, &spec.c}) format->contiguous_axis = -1;
+  EXPECT_EQ(gemm_kernel(target, spec).to_string(false), gemm_kernel(target, dense).to_string(false));
+  spec.grouped = true;
+  spec.epilogue = Epilogue::residual();
+  spec.inputs = {{f32, 1}};
+  EXPECT_THAT(error_of([&] { gemm_kernel(target, spec); }), HasSubstr("three axes each"));
+  EXPECT_THAT(error_of([&] { gemm_kernel(target, dense, {.cluster_m = 3}); }),
+              HasSubstr("no GEMM on sm_90a can have"));
+}
+
+TEST(GemmSpec, ADenseOneKeepsItsLayoutWhereASizeIsOne) {
+  const Device device = Device::open("sim:gfx942");
+  for (const auto& [m, n, k] : {std::array{1, 8, 9}, {8, 1, 9}, {8, 8, 1}}) {
+    const Tensor ones = filled(device, bf16, 8, 9, 1), c = filled(device, f32, 8, 8, NAN);
+    GemmPlan(device, GemmSpec::dense(m, n, k, bf16, f32)).run({ones, ones.transposed(), c});
+    EXPECT_TRUE(all_equal(c.buffer, 9));
+  }
+}
+
 TEST(GemmOptions, EveryCandidateSurvivesAsText) {
   for (const Target& target : Target::all()) {
     const GemmRanking ranking = rank_gemm(target, GemmSpec::dense(200, 300, 9000, bf16, bf16));

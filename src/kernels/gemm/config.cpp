@@ -161,7 +161,8 @@ void configure_hopper(Rules& rules, const Target& target, const GemmSpec& spec, 
   rules.require(!(swapped ? a_across : b_across) || columns % 32 == 0,
                 "where K is not contiguous, that operand's side of the tile is a multiple of 32");
   rules.require(std::min(options.cluster_m, options.cluster_n) == 1 &&
-                    options.tile_m % (8 * options.cluster_n) == 0 && half % (8 * options.cluster_m) == 0,
+                    (a_across ? options.tile_k : options.tile_m) % (8 * options.cluster_n) == 0 &&
+                    (b_across ? options.tile_k : half) % (8 * options.cluster_m) == 0,
                 "a cluster is one row or column of blocks, each of which loads a multiple of 8 rows");
   if (!rules.is_broken()) divide_shared_memory(target, spec, config);
 }

@@ -1,5 +1,7 @@
 #include "kernels/gemm/operands.hpp"
 
+#include <algorithm>
+
 #include <fmt/core.h>
 
 namespace wavesmith::kernels {
@@ -41,7 +43,12 @@ int k_axis(Side side) { return side == Side::a ? 2 : 1; }
 }  // namespace
 
 void check_spec(const Target& target, const GemmSpec& spec) {
-  require(spec.a.rank == 3 && spec.b.rank == 3 && spec.c.rank == 3,
+  const auto has_three_axes = [](const TensorFormat& format) {
+    return format.rank == 3 && format.contiguous_axis.value_or(0) >= -3 &&
+           format.contiguous_axis.value_or(0) < 3;
+  };
+  require(std::ranges::all_of(std::array{spec.a, spec.b, spec.c}, has_three_axes) &&
+              std::ranges::all_of(spec.inputs, has_three_axes),
           "the formats of a GemmSpec have three axes each.");
   (is_mx(spec.a_scaling) || is_mx(spec.b_scaling) ? check_mx_types : check_input_types)(target, spec);
   for (const Scalar type : {spec.c.element, spec.bias.value_or(f32)}) {
@@ -67,7 +74,7 @@ void check_spec(const Target& target, const GemmSpec& spec) {
 bool needs_packing(const Target& target, const GemmSpec& spec, Side side) {
   const TensorFormat& format = side == Side::a ? spec.a : spec.b;
   const int size = byte_size(format.element);
-  if (format.alignment < 16 || format.contiguous_axis.value_or(0) == 0) return true;
+  if (format.alignment < 16 || format.contiguous_axis.value_or(0) % 3 == 0) return true;
   // TMA masks each element; AMD masks whole vectors.
   if (target.is_amd() && format.extent_multiple * size % 16 != 0) return true;
   if ((*format.contiguous_axis + 3) % 3 == k_axis(side)) return false;
@@ -78,6 +85,11 @@ bool needs_packing(const Target& target, const GemmSpec& spec, Side side) {
 }
 
 GemmSpec packed_spec(const Target& target, GemmSpec spec) {
+  const auto count_from_the_front = [](TensorFormat& format) {
+    if (format.contiguous_axis.value_or(0) < 0) *format.contiguous_axis += format.rank;
+  };
+  for (TensorFormat* format : {&spec.a, &spec.b, &spec.c}) count_from_the_front(*format);
+  std::ranges::for_each(spec.inputs, count_from_the_front);
   for (const Side side : {Side::a, Side::b}) {
     TensorFormat& format = side == Side::a ? spec.a : spec.b;
     const int vector = 16 / byte_size(format.element);

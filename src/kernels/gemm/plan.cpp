@@ -78,9 +78,9 @@ struct WorkspaceLayout {
 std::optional<SideProgram> load_packing(const Device& device, const GemmSpec& spec, Side side) {
   if (!needs_packing(device.target(), spec, side)) return {};
   TensorFormat from = side == Side::a ? spec.a : spec.b;
-  if (side == Side::b && from.contiguous_axis.value_or(0) != 0)
+  if (side == Side::b && from.contiguous_axis.value_or(0) % 3 != 0)
     from.contiguous_axis = 3 - (*from.contiguous_axis + 3) % 3;
-  return SideProgram(device, build_packing(device.target(), from));
+  return SideProgram(device, build_packing(device.target(), side, from));
 }
 
 void check_against(const GemmSpec& spec, const GemmArguments& arguments) {
@@ -149,6 +149,14 @@ struct GemmPlan::State {
       layout.a.emplace(spec.a.element, distinct(tensors.a), tensors.m, tensors.a.extents[2], layout.bytes);
     if (pack_w)
       layout.w.emplace(spec.b.element, distinct(tensors.b), tensors.n, tensors.b.extents[1], layout.bytes);
+    for (const auto& [copy, format] : {std::pair(&layout.a, &spec.a), {&layout.w, &spec.b}}) {
+      if (*copy && (*copy)->pitch > format->max_pitch.value_or(INT64_MAX)) {
+        throw Error(
+            fmt::format("this plan copies operands whose K is up to {}, and K is {}.\n  Make another from "
+                        "`GemmSpec::of` these arguments.",
+                        usual_pitch_limit, tensors.k));
+      }
+    }
     if (fix_up)
       layout.parts.emplace(f32, tensors.batches * config.parts(), tensors.m, tensors.n, layout.bytes);
     return layout;
@@ -201,8 +209,10 @@ void GemmPlan::run(const GemmArguments& arguments, const std::optional<Stream>& 
   if (tensors.is_empty()) return;
   check_against(plan.spec, arguments);
   const WorkspaceLayout layout = plan.lay_out(tensors);
-  const Buffer workspace =
-      layout.bytes > 0 ? plan.workspaces.take(arguments.workspace, layout.bytes, stream) : Buffer();
+  const Workspaces::Lease lease = layout.bytes > 0
+                                      ? plan.workspaces.take(arguments.workspace, layout.bytes, stream)
+                                      : Workspaces::Lease{};
+  const Buffer& workspace = lease.memory;
   if (layout.a) tensors.a = State::pack(*plan.pack_a, tensors.a, layout.a->in(workspace), stream);
   if (layout.w)
     tensors.b =

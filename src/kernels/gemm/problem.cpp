@@ -120,12 +120,12 @@ std::vector<TileLoader> Problem::loaders(const MatrixView& a_view, const MatrixV
   const bool streams_w = !b.target().is_amd() && spec.n > spec.m &&
                          rows * static_cast<double>(spec.k) * byte_size(spec.a.element) <= small_bytes;
   std::vector<TileLoader> list;
-  list.emplace_back(b, a_view, Shape{options.tile_m, a_depth},
-                    LoaderOptions{.multicast = options.cluster_n > 1});
+  list.push_back(TileLoader(b, a_view, Shape{options.tile_m, a_depth},
+                            LoaderOptions{.multicast = options.cluster_n > 1}));
   for (int half = 0; half < config.halves; ++half) {
-    list.emplace_back(
+    list.push_back(TileLoader(
         b, w_view.transposed(), Shape{options.tile_n / config.halves, w_depth},
-        LoaderOptions{.access = {.cache = {.non_temporal = streams_w}}, .multicast = options.cluster_m > 1});
+        LoaderOptions{.access = {.cache = {.non_temporal = streams_w}}, .multicast = options.cluster_m > 1}));
   }
   return list;
 }

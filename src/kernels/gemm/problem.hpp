@@ -123,7 +123,7 @@ struct SideKernel {
   Shape tile;
 };
 // Copies a batch of matrices whose columns count K into rows that are aligned, and end in zeros.
-SideKernel build_packing(const Target& target, TensorFormat from);
+SideKernel build_packing(const Target& target, Side side, TensorFormat from);
 // Adds up the parts that the `second_kernel` fix-up leaves, and applies the epilogue.
 SideKernel build_fix_up(const Target& target, const GemmSpec& spec);
 

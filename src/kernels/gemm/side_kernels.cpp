@@ -20,10 +20,11 @@ void for_each_tile(const Builder& b, const TensorParam& tensor, Shape tile,
 
 }  // namespace
 
-SideKernel build_packing(const Target& target, TensorFormat from) {
+SideKernel build_packing(const Target& target, Side side, TensorFormat from) {
   const int size = byte_size(from.element);
   const Builder b("gemm_pack", target, {.threads = 256});
-  const TensorParam source = b.tensor_param("from", {from.element, 3, from.contiguous_axis});
+  const TensorParam source =
+      b.tensor_param(side == Side::a ? "a" : "b_transposed", {from.element, 3, from.contiguous_axis});
   const TensorParam packed = b.tensor_param("to", {from.element, 3, 2, 16, 16 / size});
   // The loads are single elements, so the lanes run along the source's contiguous axis. Across it, a thread
   // gathers a whole sector before it stores.

@@ -42,15 +42,22 @@ std::uint64_t start_of(const Tensor& tensor, Scalar element) {
   return tensor.buffer.address() + static_cast<std::uint64_t>(tensor.offset) * byte_size(element);
 }
 
-TensorFormat format_of(const Tensor& tensor, Scalar element) {
-  TensorFormat format{.element = element, .rank = 3, .contiguous_axis = std::nullopt};
+std::optional<int> contiguous_axis_of(const Tensor& tensor) {
+  std::optional<int> found;
   // Later choices win: an axis of one element is contiguous too, but gives no vectors.
   for (const bool needs_length : {false, true}) {
     for (const int axis : {1, 2}) {
       if (needs_length ? tensor.extents[axis] > 1 && tensor.strides[axis] == 1 : tensor.extents[axis] <= 1)
-        format.contiguous_axis = axis;
+        found = axis;
     }
   }
+  return found;
+}
+
+TensorFormat format_of(const Tensor& tensor, Scalar element, std::optional<int> contiguous_axis = {}) {
+  TensorFormat format{.element = element,
+                      .rank = 3,
+                      .contiguous_axis = contiguous_axis ? contiguous_axis : contiguous_axis_of(tensor)};
   const int size = byte_size(element);
   std::uint64_t alignment = std::gcd<std::uint64_t>(16, start_of(tensor, element));
   format.max_pitch = usual_pitch_limit;
@@ -208,7 +215,7 @@ GemmSpec GemmSpec::dense(std::int64_t m, std::int64_t n, std::int64_t k, Scalar 
   const auto format = [](std::int64_t rows, std::int64_t columns, char letter, Scalar element) {
     const Tensor tensor =
         letter == 'n' ? Tensor::dense({}, {rows, columns}) : Tensor::dense({}, {columns, rows}).transposed();
-    return format_of(with_batch_axis(tensor), element);
+    return format_of(with_batch_axis(tensor), element, letter == 'n' ? 2 : 1);
   };
   return {.m = m,
           .n = n,
