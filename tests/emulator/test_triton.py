@@ -154,6 +154,19 @@ def test_block_scaled_product(a_format, b_format, mfma):
     np.testing.assert_array_equal(launch.run()[4], factors[0] @ factors[1].T)
 
 
+def test_block_scaled_weights(chip):
+    """gfx942 has no scaled MFMA, and this is a pair of formats that Triton can expand for it."""
+    left, right = integers(0, 64, 256), integers(1, 64, 256)
+    scales = np.random.default_rng(1).integers(125, 130, (64, 8), np.uint8)
+    codes = encoded(right, "e2m1")
+    arguments = [("bf16", encoded(left, "bf16")), ("u8", codes[:, ::2] | codes[:, 1::2] << 4), ("u8", scales)]
+    arguments += [("fp32", np.zeros((64, 64), np.float32)), 256]
+    launch = kernels.compiled(kernels.weights_matmul, chip, "1", arguments, {})
+    np.testing.assert_array_equal(
+        launch.run()[3], left @ (right * np.repeat(2.0 ** (scales - 127.0), 32, 1)).T
+    )
+
+
 def test_softmax(chip):
     launch, expected = softmax(chip)
     np.testing.assert_allclose(launch.run()[1], expected, rtol=1e-5)

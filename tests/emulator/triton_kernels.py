@@ -136,3 +136,16 @@ def last_block_sums(x, parts, arrivals, out):
         for block in range(tl.num_programs(0)):
             total += tl.load(parts + block * 256 + at)
         tl.store(out + at, total)
+
+
+@triton.jit
+def weights_matmul(a, b, b_scales, c, k):
+    """64 by 64: bf16 times block-scaled fp4, which is stored N by K."""
+    lines = tl.arange(0, 64)
+    sums = tl.zeros((64, 64), tl.float32)
+    for start in range(0, k, 128):
+        left = tl.load(a + lines[:, None] * k + start + tl.arange(0, 128)[None, :])
+        right = tl.load(b + lines[None, :] * (k // 2) + start // 2 + tl.arange(0, 64)[:, None])
+        scales = tl.load(b_scales + lines[:, None] * (k // 32) + start // 32 + tl.arange(0, 4)[None, :])
+        sums = tl.dot_scaled(left, None, "bf16", right, scales, "e2m1", sums)
+    tl.store(c + lines[:, None] * 64 + lines[None, :], sums)
