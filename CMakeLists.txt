@@ -19,7 +19,7 @@ find_package(Threads REQUIRED)
 # that define the public API export all that they have; the others, and with them all that names LLVM, stay hidden.
 file(GLOB_RECURSE public_sources CONFIGURE_DEPENDS src/*.cpp)
 set(internal_sources ${public_sources})
-list(FILTER public_sources INCLUDE REGEX "/src/((support|target|builder|tile|runtime|kernels|kernels/gemm)/[^/]*|ir/function.cpp|codegen/compile.cpp|sim/report.cpp)$")
+list(FILTER public_sources INCLUDE REGEX "/src/((support|target|builder|tile|runtime|kernels|kernels/[a-z]*)/[^/]*|ir/function.cpp|codegen/compile.cpp|sim/report.cpp)$")
 list(REMOVE_ITEM internal_sources ${public_sources})
 add_library(wavesmith SHARED ${public_sources} $<TARGET_OBJECTS:wavesmith_internals>)
 add_library(wavesmith_internals OBJECT ${internal_sources})

@@ -1,5 +1,7 @@
 #include "wavesmith/runtime/buffer.hpp"
 
+#include <algorithm>
+
 #include "runtime/backend.hpp"
 #include "support/fail.hpp"
 
@@ -86,6 +88,26 @@ Tensor Tensor::transposed() const {
   std::swap(swapped.extents.rbegin()[0], swapped.extents.rbegin()[1]);
   std::swap(swapped.strides.rbegin()[0], swapped.strides.rbegin()[1]);
   return swapped;
+}
+
+bool Tensor::is_empty() const { return std::ranges::count(extents, 0) > 0; }
+
+// The axes must nest: each stride steps over all that the axes with shorter strides span.
+bool Tensor::may_overlap_itself() const {
+  if (is_empty()) return false;
+  const std::size_t rank = std::min(extents.size(), strides.size());
+  const auto step = [&](std::size_t axis) {
+    return strides[axis] < 0 ? -__int128{strides[axis]} : strides[axis];
+  };
+  for (std::size_t axis = 0; axis < rank; ++axis) {
+    __int128 span = 1;
+    for (std::size_t other = 0; other < rank && span <= step(axis); ++other) {
+      if (other != axis && step(other) <= step(axis) && extents[other] > 1)
+        span += step(other) * (extents[other] - 1);
+    }
+    if (extents[axis] > 1 && step(axis) < span) return true;
+  }
+  return false;
 }
 
 }  // namespace wavesmith

@@ -70,6 +70,15 @@ struct Tensor {
   static Tensor dense(Buffer buffer, std::vector<std::int64_t> extents);
   /// With the last two axes swapped.
   [[nodiscard]] Tensor transposed() const;
+
+  [[nodiscard]] bool is_empty() const;
+  /// The device's pointer to the element whose indices are all 0.
+  [[nodiscard]] std::uint64_t address() const {
+    return buffer.address() + static_cast<std::uint64_t>(offset) * byte_size(buffer.element());
+  }
+  /// Whether two indices may name one element. It is false for all that slicing and transposing make of a
+  /// dense tensor.
+  [[nodiscard]] bool may_overlap_itself() const;
 };
 
 }  // namespace wavesmith

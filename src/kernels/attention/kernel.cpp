@@ -1,6 +1,6 @@
 // Attention forward. An item of work is a tile of one head's queries, which meets its keys a block at a time.
-#include "kernels/attention_config.hpp"
-#include "kernels/attention_parts.hpp"
+#include "kernels/attention/config.hpp"
+#include "kernels/attention/parts.hpp"
 #include "wavesmith/wavesmith.hpp"
 
 namespace wavesmith::kernels {

@@ -6,7 +6,7 @@
 
 #include <fmt/core.h>
 
-#include "kernels/norm_config.hpp"
+#include "kernels/norm/config.hpp"
 #include "wavesmith/builder/builder.hpp"
 #include "wavesmith/builder/math.hpp"
 #include "wavesmith/builder/wave.hpp"

@@ -1,4 +1,4 @@
-#include "kernels/attention_arguments.hpp"
+#include "kernels/attention/arguments.hpp"
 
 #include <algorithm>
 #include <cmath>

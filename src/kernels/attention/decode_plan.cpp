@@ -4,9 +4,9 @@
 
 #include <fmt/core.h>
 
-#include "kernels/attention_arguments.hpp"
-#include "kernels/attention_config.hpp"
-#include "kernels/attention_parts.hpp"
+#include "kernels/attention/arguments.hpp"
+#include "kernels/attention/config.hpp"
+#include "kernels/attention/parts.hpp"
 #include "kernels/workspaces.hpp"
 
 namespace wavesmith {

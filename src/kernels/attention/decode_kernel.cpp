@@ -3,8 +3,8 @@
 #include <limits>
 #include <numeric>
 
-#include "kernels/attention_config.hpp"
-#include "kernels/attention_parts.hpp"
+#include "kernels/attention/config.hpp"
+#include "kernels/attention/parts.hpp"
 #include "wavesmith/wavesmith.hpp"
 
 namespace wavesmith::kernels {

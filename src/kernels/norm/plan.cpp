@@ -5,7 +5,7 @@
 
 #include <fmt/format.h>
 
-#include "kernels/norm_config.hpp"
+#include "kernels/norm/config.hpp"
 
 namespace wavesmith {
 namespace {

@@ -1,4 +1,4 @@
-#include "kernels/attention_parts.hpp"
+#include "kernels/attention/parts.hpp"
 
 #include <algorithm>
 #include <bit>
