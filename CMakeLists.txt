@@ -3,6 +3,7 @@ project(Wavesmith VERSION 0.1.0 LANGUAGES C CXX)
 
 option(WAVESMITH_BUILD_CLI "Build the command line" ${PROJECT_IS_TOP_LEVEL})
 option(WAVESMITH_BUILD_TESTS "Build the tests, the examples and the benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(WAVESMITH_BUILD_PYTHON "Build the Python package, which takes Python and nanobind" OFF)
 option(WAVESMITH_UNITY_BUILD "Compile each folder's sources together: faster when whole, slower after one edit" ON)
 option(WAVESMITH_WERROR "Treat warnings as errors" OFF)
 
@@ -54,6 +55,9 @@ set_target_properties(wavesmith PROPERTIES
 
 if(WAVESMITH_BUILD_CLI)
   add_subdirectory(cli)
+endif()
+if(WAVESMITH_BUILD_PYTHON)
+  add_subdirectory(python)
 endif()
 if(WAVESMITH_BUILD_TESTS)
   enable_testing()

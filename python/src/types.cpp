@@ -1,0 +1,111 @@
+// Number formats, types and targets.
+
+#include <fmt/core.h>
+
+#include "binding.hpp"
+#include "wavesmith/ir/memory_model.hpp"
+
+namespace wavesmith::python {
+namespace {
+
+void bind_scalar(nb::module_& m) {
+  nb::enum_<Scalar> scalars(m, "Scalar", "A number format.");
+  for (int code = 0; code <= static_cast<int>(e5m2fnuz); ++code) {
+    const auto scalar = static_cast<Scalar>(code);
+    scalars.value(std::string(name_of(scalar)).c_str(), scalar);
+  }
+  scalars.export_values();
+  m.def("is_float", &is_float, "scalar"_a);
+  m.def("is_fp8", &is_fp8, "scalar"_a);
+  m.def("is_integer", &is_integer, "scalar"_a);
+  m.def("is_signed_integer", &is_signed_integer, "scalar"_a);
+  m.def("bit_width", &bit_width, "scalar"_a);
+  m.def("byte_size", &byte_size, "scalar"_a);
+}
+
+void bind_type(nb::module_& m) {
+  nb::enum_<AddressSpace>(m, "AddressSpace")
+      .value("global_", AddressSpace::global)
+      .value("shared", AddressSpace::shared)
+      .value("cluster", AddressSpace::cluster);
+  nb::class_<Type>(m, "Type", "What one thread holds in a value: a scalar, a vector or a pointer.")
+      .def(nb::init_implicit<Scalar>(), "element"_a)
+      .def_ro("element", &Type::element)
+      .def_ro("space", &Type::space)
+      .def_ro("length", &Type::length)
+      .def_prop_ro("is_number", &Type::is_number)
+      .def_prop_ro("is_pointer", [](const Type& type) { return type.is_pointer(); })
+      .def_prop_ro("bytes", &Type::bytes)
+      .def(
+          "__eq__",
+          [](const Type& type, nb::handle other) {
+            Type converted;
+            return nb::try_cast(other, converted) && type == converted;
+          },
+          "other"_a.none())
+      .def("__hash__", [](const Type& type) { return nb::hash(nb::cast(type.element)); })
+      .def("__repr__", &Type::to_string);
+  m.def("vector_of", &vector_of, "element"_a, "length"_a);
+  m.def("pointer_to", &pointer_to, "element"_a, "space"_a = AddressSpace::global);
+}
+
+void bind_target(nb::module_& m) {
+  nb::enum_<Chip>(m, "Chip")
+      .value("gfx942", Chip::gfx942)
+      .value("gfx950", Chip::gfx950)
+      .value("sm_90a", Chip::sm_90a);
+  nb::class_<MatrixInstruction>(m, "MatrixInstruction",
+                                "D[m, n] = A[m, k] B[k, n] + C[m, n], done by one wave.")
+      .def(nb::init<int, int, int, Scalar>(), "m"_a, "n"_a, "k"_a, "input"_a = bf16)
+      .def_ro("m", &MatrixInstruction::m)
+      .def_ro("n", &MatrixInstruction::n)
+      .def_ro("k", &MatrixInstruction::k)
+      .def_ro("input", &MatrixInstruction::input)
+      .def(
+          "__eq__",
+          [](const MatrixInstruction& one, nb::handle other) {
+            return nb::isinstance<MatrixInstruction>(other) && one == nb::cast<MatrixInstruction>(other);
+          },
+          "other"_a.none())
+      .def("__hash__", [](const MatrixInstruction& one) { return one.k; })
+      .def("__repr__", [](const MatrixInstruction& one) {
+        return fmt::format("MatrixInstruction({}, {}, {}, {})", one.m, one.n, one.k, name_of(one.input));
+      });
+
+  // The library has one Target for each chip, for ever, so Python refers to them and compares by identity.
+  nb::class_<Target>(m, "Target", "One chip, as data.")
+      .def_static("named", &Target::named, "name"_a, nb::rv_policy::reference)
+      .def_static(
+          "all",
+          [] {
+            std::vector<const Target*> targets;
+            for (const Target& target : Target::all()) targets.push_back(&target);
+            return targets;
+          },
+          nb::rv_policy::reference)
+      .def_ro("chip", &Target::chip)
+      .def_ro("name", &Target::name)
+      .def_ro("wave_size", &Target::wave_size)
+      .def_ro("max_threads", &Target::max_threads)
+      .def_ro("max_cluster", &Target::max_cluster)
+      .def_ro("shared_bytes", &Target::shared_bytes)
+      .def_ro("compute_units", &Target::compute_units)
+      .def_ro("chiplets", &Target::chiplets)
+      .def_ro("sector_bytes", &Target::sector_bytes)
+      .def_ro("native_e4m3", &Target::native_e4m3)
+      .def_ro("native_e5m2", &Target::native_e5m2)
+      .def_ro("async_copy_bytes", &Target::async_copy_bytes)
+      .def_ro("matrix_instructions", &Target::matrix_instructions, nb::rv_policy::copy)
+      .def_prop_ro("is_amd", &Target::is_amd)
+      .def("__repr__", [](const Target& target) { return fmt::format("Target.named('{}')", target.name); });
+}
+
+}  // namespace
+
+void bind_types(nb::module_& m) {
+  bind_scalar(m);
+  bind_type(m);
+  bind_target(m);
+}
+
+}  // namespace wavesmith::python
