@@ -96,10 +96,10 @@ const char* plan_attention(Connection* connection, const Array* arrays, int caus
 const char* plan_decode(Connection* connection, const Array* arrays, Plan** made) {
   const auto arguments = [connection](const Array* given) {
     const auto tensor = [&](int i) { return connection->tensor(given[i]).value(); };
-    return ws::DecodeArguments{tensor(0), tensor(1), tensor(2), tensor(3), tensor(4), tensor(5).buffer};
+    return ws::PagedDecodeArguments{tensor(0), tensor(1), tensor(2), tensor(3), tensor(4), tensor(5).buffer};
   };
   return guarded([&] {
-    const ws::DecodePlan plan(connection->device, ws::DecodeSpec::of(arguments(arrays)));
+    const ws::PagedDecodePlan plan(connection->device, ws::PagedDecodeSpec::of(arguments(arrays)));
     *made = &connection->plans.emplace_back(
         [=](const Array* given, const ws::Stream& stream) { plan.run(arguments(given), stream); });
   });

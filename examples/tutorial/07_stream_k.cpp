@@ -6,7 +6,7 @@ namespace {
 
 // Whole tiles while they fill the chip, and cuts only in the last rounds. Tiles are taken in bands of 16
 // rows, so that those in flight share their operands in L2.
-constexpr ws::SchedulePolicy policy{.split = ws::Split::stream_k_tail, .band = 16};
+constexpr ws::SchedulePolicy policy{.partition = ws::Partition::stream_k_tail, .band = 16};
 
 // As much of K in a step as leaves room for two stages, up to 64.
 ws::MmaShape tile_for(const ws::Target& target) {

@@ -121,7 +121,7 @@ TensorMap tensor_map(const TensorParam& tensor, const std::vector<int>& box, int
   return {recorder.add_slot(slot, call.where()), slot.box.axes};
 }
 
-void tma_prefetch(const TensorMap& map, SourceLocation where) {
+void tma_prefetch_map(const TensorMap& map, SourceLocation where) {
   const Operand handle(map.handle, where);
   Call{handle}.effect(Opcode::tma_prefetch, {map.handle});
 }

@@ -219,8 +219,8 @@ Value rsqrt(const Operand& x) { return expand("rsqrt", x, rsqrt_f32); }
 Value tanh(const Operand& x) { return expand("tanh", x, tanh_f32); }
 Value erf(const Operand& x) { return expand("erf", x, erf_f32); }
 
-Value sigmoid(const Operand& x) {
-  return expand("sigmoid", x, [](const Value& value) {
+Value fast_sigmoid(const Operand& x) {
+  return expand("fast_sigmoid", x, [](const Value& value) {
     return primitive(Opcode::approx_reciprocal,
                      primitive(Opcode::approx_exp2, value * -0x1.715476p+0F) + 1.0F);
   });

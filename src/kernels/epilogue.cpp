@@ -13,12 +13,13 @@ Epilogue Epilogue::gelu() {
 Epilogue Epilogue::gelu_tanh() {
   // (1 + tanh(y)) / 2 is sigmoid(2y), and y is √(2/π) · (x + 0.044715 x³).
   constexpr double linear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-  return {
-      [](const EpilogueValues& v) { return v.x * sigmoid(v.x * fma(v.x * v.x, 0.044715 * linear, linear)); }};
+  return {[](const EpilogueValues& v) {
+    return v.x * fast_sigmoid(v.x * fma(v.x * v.x, 0.044715 * linear, linear));
+  }};
 }
 
 Epilogue Epilogue::silu() {
-  return {[](const EpilogueValues& v) { return v.x * sigmoid(v.x); }};
+  return {[](const EpilogueValues& v) { return v.x * fast_sigmoid(v.x); }};
 }
 
 Epilogue Epilogue::residual() {
@@ -26,7 +27,7 @@ Epilogue Epilogue::residual() {
 }
 
 Epilogue Epilogue::swiglu() {
-  return {.function = [](const EpilogueValues& v) { return v.x * sigmoid(v.x) * v.up; }, .gated = true};
+  return {.function = [](const EpilogueValues& v) { return v.x * fast_sigmoid(v.x) * v.up; }, .gated = true};
 }
 
 }  // namespace wavesmith

@@ -8,6 +8,8 @@ namespace wavesmith::detail {
 // A view as it is stored: if any axis is contiguous, it is the columns. So are the shapes and cells in this
 // file.
 struct ViewData {
+  static const ViewData& of(const MatrixView& view) { return *view.data_; }
+
   Value pointer;
   Value rows, columns, row_stride, column_stride, batch_stride;  // i64. Empty for a gathered view.
   MatrixView::AddressFunction address;

@@ -66,7 +66,7 @@ void copy_async(const LoaderPlan& plan, const TileAccess& access, const SharedTi
 void detail::issue_tma(const LoaderPlan& plan, const TileIndex& index, const SharedTile& to,
                        const Value& mbarrier) {
   const Builder& b = plan.b;
-  const ViewData& view = plan.view.data();
+  const ViewData& view = ViewData::of(plan.view);
   const int own_rows = plan.stored.rows / plan.sharers();
   const int ranks = plan.sharers() > 1 ? (1 << plan.sharers()) - 1 : 0;
   const Value first_row = ranks != 0 ? hopper::cluster_rank(b) * own_rows : b.constant(i32, 0);
@@ -113,7 +113,7 @@ std::vector<Value> TileLoader::fetch(const TileIndex& index, SourceLocation wher
   require(scope, !is_async(),
           "this loader copies asynchronously, so it has nothing to fetch.\n  Use `start`, or set `method` to "
           "`registers`.");
-  const TileAccess access(b, plan_->view.data(), plan_->stored, index, plan_->options.access);
+  const TileAccess access(b, ViewData::of(plan_->view), plan_->stored, index, plan_->options.access);
   const Chunks chunks = plan_->chunks();
   const Value thread = plan_->options.team.thread(b);
   std::vector<Value> fetched;
@@ -154,7 +154,7 @@ void TileLoader::start(const TileIndex& index, const SharedTile& to, const Value
             "cp.async.");
     return b.when(plan_->options.team.thread(b) == 0, [&] { issue_tma(*plan_, index, to, mbarrier); });
   }
-  const TileAccess access(b, plan_->view.data(), plan_->stored, index, plan_->options.access);
+  const TileAccess access(b, ViewData::of(plan_->view), plan_->stored, index, plan_->options.access);
   (b.target().is_amd() ? copy_to_lds : copy_async)(*plan_, access, as_stored(to));
 }
 

@@ -30,7 +30,7 @@ std::vector<int> flips_for_lds(const Target& target, const SharedFormat& format,
 
 // The rows of a TMA box, or 0 if TMA cannot load this tile.
 int tma_box_rows(const LoaderPlan& plan) {
-  const ViewData& view = plan.view.data();
+  const ViewData& view = ViewData::of(plan.view);
   const LoaderOptions& options = plan.options;
   const bool tensor_suits =
       view.tensor && view.tensor->format.alignment >= 16 && known_integer(view.column_stride) == 1;
@@ -48,7 +48,7 @@ int tma_box_rows(const LoaderPlan& plan) {
 }
 
 void plan_tma(LoaderPlan& plan) {
-  const TensorParam& tensor = plan.view.data().tensor.value();
+  const TensorParam& tensor = ViewData::of(plan.view).tensor.value();
   const int size = byte_size(plan.format.element);
   const int swizzle = plan.format.swizzle_bytes.value_or(0);
   plan.instruction = CopyInstruction::tma;
@@ -74,7 +74,7 @@ int async_width(const LoaderPlan& plan) {
   for (const int bytes : plan.b.target().async_copy_bytes) {
     const bool swizzle_allows = bytes != 12 || options.swizzle_bytes.value_or(0) == 0;
     if (bytes <= options.access.max_bytes && bytes == options.width.value_or(bytes) && swizzle_allows &&
-        plan.view.data().allows_width(bytes, plan.stored)) {
+        ViewData::of(plan.view).allows_width(bytes, plan.stored)) {
       widest = bytes;
     }
   }
@@ -82,7 +82,7 @@ int async_width(const LoaderPlan& plan) {
 }
 
 [[noreturn]] void refuse(const SourceScope& scope, const LoaderPlan& plan, const std::string& what) {
-  const ViewPromises& promises = plan.view.data().promises;
+  const ViewPromises& promises = ViewData::of(plan.view).promises;
   scope.fail(fmt::format(
       "{} is not possible: the tile's rows are {} {}, and the view promises runs of {} aligned to {} bytes.\n"
       "  Promise more, or leave `method` and `width` unset and the loader picks them.",
@@ -112,7 +112,7 @@ void plan_async(const SourceScope& scope, LoaderPlan& plan) {
   }
   if (plan.width == 12)
     plan.format = {plan.format.element, plan.format.shape, plan.format.transposed, 0, true};
-  const bool buffer = plan.view.data().uses_buffer(target, plan.stored, plan.options.access);
+  const bool buffer = ViewData::of(plan.view).uses_buffer(target, plan.stored, plan.options.access);
   const CopyInstruction on_amd =
       buffer ? CopyInstruction::buffer_load_to_lds : CopyInstruction::global_load_to_lds;
   plan.instruction = target.is_amd() ? on_amd : CopyInstruction::copy_async;
@@ -120,7 +120,7 @@ void plan_async(const SourceScope& scope, LoaderPlan& plan) {
 }
 
 void plan_registers(const SourceScope& scope, LoaderPlan& plan, int widest) {
-  const ViewData& view = plan.view.data();
+  const ViewData& view = ViewData::of(plan.view);
   plan.width = plan.options.width.value_or(widest);
   if (!is_power_of_two(plan.width) || plan.width > 16 || !view.allows_width(plan.width, plan.stored)) {
     refuse(scope, plan, fmt::format("a load of {} bytes", plan.width));
@@ -134,7 +134,7 @@ void plan_registers(const SourceScope& scope, LoaderPlan& plan, int widest) {
 
 LoaderPlan plan_loader(const Builder& b, const SourceScope& scope, const MatrixView& view, Shape shape,
                        const LoaderOptions& options) {
-  const ViewData& data = view.data();
+  const ViewData& data = ViewData::of(view);
   check_options(scope, options.access, data.element());
   require(
       scope, options.width.value_or(0) <= options.access.max_bytes,

@@ -8,6 +8,8 @@ namespace wavesmith::detail {
 
 // What a loader decided when it was made.
 struct LoaderPlan {
+  static const LoaderPlan& of(const TileLoader& loader) { return *loader.plan_; }
+
   Builder b;
   MatrixView view;
   LoaderOptions options;

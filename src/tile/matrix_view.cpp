@@ -128,7 +128,7 @@ MatrixView MatrixView::transposed() const {
 RegisterTile load_tile(const Builder& b, const MatrixView& from, const TileIndex& index,
                        const RegisterTile& like, AccessOptions options, SourceLocation where) {
   const SourceScope scope(b, where);
-  const ViewData& view = from.data();
+  const ViewData& view = ViewData::of(from);
   const RegisterWalk walk(b, scope, view, index, like, options);
   std::vector<Value> parts;
   for (int slot = 0; slot < like.slots(); slot += walk.length())
@@ -139,7 +139,7 @@ RegisterTile load_tile(const Builder& b, const MatrixView& from, const TileIndex
 RegisterTile load_row(const Builder& b, const MatrixView& from, const TileIndex& index,
                       const RegisterTile& like, SourceLocation where) {
   const SourceScope scope(b, where);
-  ViewData view = from.data();
+  ViewData view = ViewData::of(from);
   require(scope, !view.address && !view.transposed,
           "`load_row` needs a strided view whose rows are stored as rows.");
   view.pointer = view.pointer + integer(b, index.row, i64) * view.row_stride;
@@ -158,8 +158,8 @@ RegisterTile load_row(const Builder& b, const MatrixView& from, const TileIndex&
 void store_tile(const Builder& b, const MatrixView& to, const TileIndex& index, const RegisterTile& tile,
                 AccessOptions options, SourceLocation where) {
   const SourceScope scope(b, where);
-  check_element(scope, to.data(), tile.values.type().element);
-  const RegisterWalk walk(b, scope, to.data(), index, tile, options);
+  check_element(scope, ViewData::of(to), tile.values.type().element);
+  const RegisterWalk walk(b, scope, ViewData::of(to), index, tile, options);
   for (int slot = 0; slot < tile.slots(); slot += walk.length())
     walk.access().store(walk.locate(slot), slice(tile.values, slot, walk.length()));
 }
@@ -167,7 +167,7 @@ void store_tile(const Builder& b, const MatrixView& to, const TileIndex& index, 
 void store_tile(const Builder& b, const MatrixView& to, const TileIndex& index, const SharedTile& tile,
                 Team team, AccessOptions options, SourceLocation where) {
   const SourceScope scope(b, where);
-  const ViewData& view = to.data();
+  const ViewData& view = ViewData::of(to);
   check_element(scope, view, tile.format().element);
   check_options(scope, options, view.element());
   const SharedTile source = view.transposed ? tile.transposed() : tile;

@@ -134,7 +134,8 @@ Accumulator Mma::zeros(SourceLocation where) const {
   Accumulator sums;
   // Left free, LLVM sets a wgmma's zeros on a path that ptxas takes to be in the middle of a group, and ptxas
   // then serialises every wgmma.
-  for (int i = 0; i < count; ++i) sums.fragments_.push_back(b_.var(uses_wgmma_ ? pinned(b_, zeros) : zeros));
+  for (int i = 0; i < count; ++i)
+    sums.fragments_.push_back(b_.var(uses_wgmma_ ? compute_here(b_, zeros) : zeros));
   return sums;
 }
 
@@ -251,13 +252,13 @@ void Mma::accumulate(Accumulator& sums, const Fragments& fragments, SourceLocati
   check_sums(scope, sums);
   require(scope,
           std::ssize(fragments.a) == std::int64_t{steps} * count.rows &&
-              std::ssize(fragments.w) == std::int64_t{steps} * count.columns,
+              std::ssize(fragments.b) == std::int64_t{steps} * count.columns,
           "the fragments must come from this `Mma`'s `read`.");
   for (int step = 0; step < steps; ++step) {
     for (int i = 0; i < count.rows; ++i) {
       for (int j = 0; j < count.columns; ++j) {
         const Value& a = fragments.a[step * count.rows + i];
-        const Value& w = fragments.w[step * count.columns + j];
+        const Value& w = fragments.b[step * count.columns + j];
         Var& fragment = sums.fragments_[i * count.columns + j];
         fragment =
             b_.target().is_amd() ? mma(instruction_, w, a, fragment) : mma(instruction_, a, w, fragment);

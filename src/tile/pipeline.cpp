@@ -94,9 +94,9 @@ class Run {
     if (!b_.target().is_amd()) return loop(begin_, end_, false);
     Value whole_steps = cast(end_, i64);
     for (const TileStrip& strip : strips_) {
-      const ViewData& view = strip.loader.plan().view.data();
+      const ViewData& view = ViewData::of(LoaderPlan::of(strip.loader).view);
       if (view.address) continue;
-      const Shape tile = strip.loader.plan().stored;
+      const Shape tile = LoaderPlan::of(strip.loader).stored;
       const bool along_stored_rows = (strip.along == Axis::row) != view.transposed;
       whole_steps = min(whole_steps, along_stored_rows ? view.rows / tile.rows : view.columns / tile.columns);
     }
@@ -124,7 +124,7 @@ class Run {
     std::vector<std::vector<Var>> fetched(strips_.size());
     for (std::size_t i = 0; i < strips_.size(); ++i) {
       if (strips_[i].loader.is_async()) continue;
-      const Chunks chunks = strips_[i].loader.plan().chunks();
+      const Chunks chunks = LoaderPlan::of(strips_[i].loader).chunks();
       const Value zero = b_.constant(vector_of(tiles[i].format().element, chunks.length), 0);
       for (int pass = 0; pass < chunks.passes(); ++pass) fetched[i].push_back(b_.var(zero));
     }
@@ -178,7 +178,7 @@ Pipeline::Pipeline(const Builder& b, const std::vector<TileLoader>& loaders, int
                    SourceLocation where) {
   const SourceScope scope(b, where);
   for (const TileLoader& loader : loaders) {
-    const LoaderOptions& options = loader.plan().options;
+    const LoaderOptions& options = LoaderPlan::of(loader).options;
     require(scope, options.team.size(b) == b.options().threads && !options.multicast,
             "a `Pipeline` is run by one whole block, so its loaders have no team and no multicast.\n  Use "
             "`hopper::SplitPipeline`.");

@@ -216,10 +216,10 @@ RegisterTile with_long_runs(const RegisterTile& tile, SourceLocation where) {
   return {to, tile.team, bitcast(concat(result), tile.values.type())};
 }
 
-Value pinned(const Builder& b, const Operand& values) {
+Value compute_here(const Builder& b, const Operand& values) {
   const SourceScope scope(b, values.where());
   const Value vector = Call(b, values.where()).get(values, f32);
-  require(scope, vector.type() == vector_of(f32, vector.type().length), "`pinned` takes f32, not {}.",
+  require(scope, vector.type() == vector_of(f32, vector.type().length), "`compute_here` takes f32, not {}.",
           vector.type().to_string());
   Assembly nothing;
   std::vector<Value> elements;

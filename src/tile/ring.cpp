@@ -12,7 +12,7 @@ Ring::Ring(const Builder& builder, const SourceScope& scope, const std::vector<T
   require(scope, stages >= 2 && stages <= 32, "a pipeline has 2 to 32 stages, not {}.", stages);
   require(scope, !loaders.empty(), "a pipeline needs at least one loader.");
   for (const TileLoader& loader : loaders) {
-    const std::optional<TensorParam>& tensor = loader.plan().view.data().tensor;
+    const std::optional<TensorParam>& tensor = ViewData::of(LoaderPlan::of(loader).view).tensor;
     const std::string source =
         tensor ? Recorder::of(b).parameter_name(tensor->data) : fmt::format("view{}", first_tiles_.size());
     first_tiles_.emplace_back(b, source + "_tiles", loader.format(), stages);
@@ -24,7 +24,7 @@ Ring::Ring(const Builder& builder, const SourceScope& scope, const std::vector<T
 void Ring::initialize_barriers(const std::function<void(int)>& others, bool across_cluster) const {
   b.when(b.thread_id() == 0, [&] {
     for (const TileLoader& loader : loaders) {
-      if (loader.instruction() == CopyInstruction::tma) hopper::tma_prefetch(loader.plan().map);
+      if (loader.instruction() == CopyInstruction::tma) hopper::tma_prefetch_map(LoaderPlan::of(loader).map);
     }
     for (int stage = 0; stage < stages; ++stage) {
       hopper::mbarrier_init(full_barriers_ + stage, 1);
@@ -38,7 +38,7 @@ void Ring::initialize_barriers(const std::function<void(int)>& others, bool acro
 
 void Ring::check_strips(const SourceScope& scope, const std::vector<TileStrip>& strips) const {
   const auto matches = [](const TileStrip& strip, const TileLoader& loader) {
-    return &strip.loader.plan() == &loader.plan();
+    return &LoaderPlan::of(strip.loader) == &LoaderPlan::of(loader);
   };
   require(scope, std::ranges::equal(strips, loaders, matches),
           "this pipeline needs a strip from each of its {} loaders, in their order.", loaders.size());
@@ -71,7 +71,7 @@ void Ring::start_tma(const std::vector<TileStrip>& strips, const Value& step, co
   hopper::mbarrier_arrive(full_barriers_ + stage, tma_bytes);
   for (std::size_t i = 0; i < strips.size(); ++i) {
     if (loaders[i].instruction() != CopyInstruction::tma) continue;
-    issue_tma(loaders[i].plan(), tile_of(strips[i], step), first_tiles_[i].stage(stage),
+    issue_tma(LoaderPlan::of(loaders[i]), tile_of(strips[i], step), first_tiles_[i].stage(stage),
               full_barriers_ + stage);
   }
 }

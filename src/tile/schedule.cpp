@@ -85,13 +85,13 @@ Value sum_in_order(const Builder& b, int slots, const Value& first_run, const Va
 
 std::int64_t SchedulePolicy::workers(std::int64_t tiles, std::int64_t steps, std::int64_t resident) const {
   std::int64_t pieces = std::max<std::int64_t>(steps, 1);
-  if (split == Split::whole_tiles) pieces = 1;
-  if (split == Split::aligned) pieces = std::clamp<std::int64_t>(parts, 1, pieces);
+  if (partition == Partition::whole_tiles) pieces = 1;
+  if (partition == Partition::aligned) pieces = std::clamp<std::int64_t>(splits, 1, pieces);
   return std::min(resident, std::min(tiles, resident) * std::min(pieces, resident));
 }
 
 std::int64_t SchedulePolicy::partial_sums(std::int64_t blocks, Shape tile) const {
-  if (split == Split::whole_tiles) return 0;
+  if (partition == Partition::whole_tiles) return 0;
   // A run may share the tile that it starts in and the one that it ends in. Atomics need one for each shared
   // tile.
   return (reduction == Reduction::ordered ? 2 : 1) * blocks * tile.rows * tile.columns;
@@ -132,16 +132,16 @@ TileSchedule::TileSchedule(const Builder& b, const TileGrid& grid, const Schedul
   const Value workers = cast(workers_, index_);
   const Value tiles = batches_ * rows * columns;
   whole_tiles_ = tiles;
-  if (policy.split == Split::whole_tiles) return;
+  if (policy.partition == Partition::whole_tiles) return;
 
   require(scope,
           workspace_.counters.type() == pointer_to(i32) && workspace_.partial_sums.type() == pointer_to(f32),
           "blocks that share tiles need a workspace: a global i32* of counters, and a global f32* of partial "
           "sums.");
-  require(scope, policy.parts >= 1, "a tile is cut into at least one part, not {}.", policy.parts);
+  require(scope, policy.splits >= 1, "a tile is cut into at least one part, not {}.", policy.splits);
   const Value last_round = tiles % workers;
-  shared_tiles_ = policy.split == Split::aligned ? last_round : tiles;
-  if (policy.split == Split::stream_k_tail) {
+  shared_tiles_ = policy.partition == Partition::aligned ? last_round : tiles;
+  if (policy.partition == Partition::stream_k_tail) {
     // Workers at different K no longer share operands in L2. That costs more than a round that is half full
     // wastes.
     const Value full_enough = last_round == 0 || (tiles > workers && last_round >= workers - last_round);
@@ -149,8 +149,8 @@ TileSchedule::TileSchedule(const Builder& b, const TileGrid& grid, const Schedul
   }
   shared_tiles_ = select(steps_ > 0, shared_tiles_, 0);  // A tile with no steps still has to be stored.
   whole_tiles_ = tiles - shared_tiles_;
-  if (policy.split == Split::aligned) {
-    parts_ = Divisor(min(min(steps_, policy.parts), workers_ / max(cast(shared_tiles_, i32), 1)));
+  if (policy.partition == Partition::aligned) {
+    parts_ = Divisor(min(min(steps_, policy.splits), workers_ / max(cast(shared_tiles_, i32), 1)));
   } else {
     runs_ = min(cast(workers_, i64), cast(shared_tiles_, i64) * cast(steps_, i64));
   }
@@ -162,7 +162,7 @@ Value TileSchedule::run_start(const Value& run) const {
 
 std::pair<Value, Value> TileSchedule::sharers_of(const Value& tile) const {
   const Value index = tile - whole_tiles_;
-  if (policy_.split == Split::aligned)
+  if (policy_.partition == Partition::aligned)
     return {cast(index, i32) * parts_.value, (cast(index, i32) + 1) * parts_.value - 1};
   const Value steps = cast(steps_, i64);
   const auto run_holding = [&](const Value& step) {
@@ -189,7 +189,7 @@ TileWork TileSchedule::work_on(const Value& tile, const Value& begin, const Valu
   return {cast(row, i32), cast(column, i32), cast(batch, i32), {begin, end}, begin == 0, end == steps_, tile};
 }
 
-TileWork TileSchedule::decode(const Operand& index) const {
+TileWork TileSchedule::step_at(const Operand& index) const {
   const SourceScope scope(b_, index.where());
   const Value linear = integer(b_, index, i64);
   const Value step = cast(linear % cast(steps_, i64), i32);
@@ -198,8 +198,8 @@ TileWork TileSchedule::decode(const Operand& index) const {
 
 void TileSchedule::for_each(const std::function<void(const TileWork&)>& body, SourceLocation where) const {
   const SourceScope scope(b_, where);
-  if (policy_.split == Split::aligned) return for_each_aligned(body);
-  if (policy_.split != Split::whole_tiles) return for_each_in_run(body);
+  if (policy_.partition == Partition::aligned) return for_each_aligned(body);
+  if (policy_.partition != Partition::whole_tiles) return for_each_in_run(body);
   b_.for_range(cast(worker_, index_), whole_tiles_, cast(workers_, index_),
                [&](const Value& tile) { call_back(b_, body, work_on(tile, b_.constant(i32, 0), steps_)); });
 }
@@ -269,7 +269,7 @@ void TileSchedule::when_complete(const TileWork& work, const RegisterTile& sums,
                                  const std::function<void(const RegisterTile&)>& body,
                                  SourceLocation where) const {
   const SourceScope scope(b_, where);
-  if (policy_.split == Split::whole_tiles) return call_back(b_, body, sums);
+  if (policy_.partition == Partition::whole_tiles) return call_back(b_, body, sums);
   require(scope, sums.values.type().element == f32,
           "partial sums are f32, not {}.\n  Convert them inside the body.",
           name_of(sums.values.type().element));

@@ -31,7 +31,7 @@ SplitPipeline::SplitPipeline(const Builder& b, const std::vector<TileLoader>& lo
     require(scope, loader.instruction() == CopyInstruction::tma,
             "a `SplitPipeline` needs loaders that use TMA: on sm_90a, over tensor parameters aligned to 16 "
             "bytes.\n  Use a `Pipeline`.");
-    peers = std::max(peers, loader.plan().sharers());
+    peers = std::max(peers, LoaderPlan::of(loader).sharers());
   }
   require(scope, consumers.first_thread % 128 == 0 && consumers.size(b) % 128 == 0,
           "the consumers must be whole warpgroups of 128 threads.");

@@ -158,19 +158,19 @@ const TensorMap& StagedStore::map_for(const TensorParam& tensor, Shape stored) c
 
 void StagedStore::prefetch(const MatrixView& to, const Layout& layout, SourceLocation where) const {
   const SourceScope scope(b_, where);
-  const ViewData& view = to.data();
+  const ViewData& view = ViewData::of(to);
   if (!suits_tma(b_, view)) return;
   for (const Chunk& chunk : chunks_of(scope, view.transposed ? layout.transposed() : layout, element_))
     static_cast<void>(map_for(*view.tensor, chunk.shape()));
   b_.when(b_.thread_id() == team_.first_thread, [&] {
-    for (const auto& [key, map] : *maps_) tma_prefetch(map);
+    for (const auto& [key, map] : *maps_) tma_prefetch_map(map);
   });
 }
 
 void StagedStore::store(const MatrixView& to, const TileIndex& index, const RegisterTile& tile,
                         const Convert& convert, SourceLocation where) const {
   const SourceScope scope(b_, where);
-  const ViewData& view = to.data();
+  const ViewData& view = ViewData::of(to);
   require(scope, view.element() == element_, "this stores {}, and the view holds {}.", name_of(element_),
           name_of(view.element()));
   require(scope, tile.layout.threads() == team_.size(b_) && tile.slots() == tile.layout.slots(),

@@ -56,7 +56,7 @@ TileQueue::TileQueue(const Builder& b, const TensorParam& tensor, Shape shape, c
   if (options.note_length > 0)
     notes_ = b.shared(name + "_notes", i32, std::int64_t{options.stages} * options.note_length);
   b.when(b.thread_id() == 0, [&] {
-    tma_prefetch(map_);
+    tma_prefetch_map(map_);
     for (int stage = 0; stage < options.stages; ++stage) {
       mbarrier_init(barriers_ + stage, 1);
       // Each warp reads the stage on its own, so each frees it.

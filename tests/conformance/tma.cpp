@@ -66,7 +66,7 @@ void load(Probe& p, const Copy& copy, int multicast = 0) {
   const Value landed = b.shared("landed", u64, 1);
   const Value leader = b.thread_id() == 0;
   b.when(leader, [&] {
-    tma_prefetch(map);
+    tma_prefetch_map(map);
     mbarrier_init(landed, 1);
     fence_mbarrier_init(b);
   });

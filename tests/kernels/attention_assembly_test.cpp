@@ -99,9 +99,10 @@ TEST_P(AttentionResources, ForwardNeverSpills) {
 
 TEST_P(AttentionResources, DecodeNeverSpills) {
   for (const int size : is_long_run() ? std::vector{64, 128, 184, 256} : std::vector{128}) {
-    const auto expect = [&](DecodeSpec spec, const DecodeOptions& options, const std::string& which) {
+    const auto expect = [&](PagedDecodeSpec spec, const PagedDecodeOptions& options,
+                            const std::string& which) {
       spec.head_size = size;
-      for (const Kernel& kernel : DecodePlan(device(), spec, options).kernels())
+      for (const Kernel& kernel : PagedDecodePlan(device(), spec, options).kernels())
         expect_no_spills(kernel, which + ", head size " + std::to_string(size));
     };
     expect({}, {}, "16 bits");

@@ -205,7 +205,7 @@ TEST_P(Attention, BuildsWindowsCapsAndAlibiFromRules) {
 
 TEST_P(Attention, RunsAUsersRuleThatReadsMemory) {
   const ScoreRule rule{.change = [](const Value& score, const ScorePlace& place) {
-    const Value bias = place.b.load_if(place.exists, place.data + place.batch * 50 + place.key);
+    const Value bias = place.b.load_if(place.exists, place.rule_data + place.batch * 50 + place.key);
     return select((place.query + place.key) % 3 == 0, masked, score + bias);
   }};
   std::vector<float> biases(100);

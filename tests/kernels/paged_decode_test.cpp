@@ -19,7 +19,7 @@ struct DecodeCase {
   bool keys_outside_heads = true;
   float k_scale = 1;
   float v_scale = 1;
-  DecodeOptions options = {};
+  PagedDecodeOptions options = {};
   std::function<double(double score, int head, int distance)> rule =
       nullptr;  // What the options' rules mean.
 };
@@ -54,7 +54,7 @@ class Problem {
     }
   }
 
-  [[nodiscard]] DecodeArguments upload(const Device& device) const {
+  [[nodiscard]] PagedDecodeArguments upload(const Device& device) const {
     return {.q = q_.upload(device),
             .k = k_.upload(device),
             .v = v_.upload(device),
@@ -66,7 +66,7 @@ class Problem {
             .log_sum_exp = device.allocate(f32, q_.extents[0] * c_.heads)};
   }
 
-  void expect_right(const DecodeArguments& done) const {
+  void expect_right(const PagedDecodeArguments& done) const {
     const std::vector<double> output = done.o.buffer.values();
     const std::vector<double> log_sums = done.log_sum_exp.values();
     for (int i = 0; i < std::ssize(log_sums); ++i) {
@@ -105,7 +105,7 @@ class PagedDecode : public OnCheckedDevice {
   std::vector<double> expect_right(const DecodeCase& given, SimOptions options = {}) const {
     const Device on = checked(options);
     const Problem problem(given);
-    const DecodeArguments arguments = problem.upload(on);
+    const PagedDecodeArguments arguments = problem.upload(on);
     paged_decode(on, arguments, given.options);
     problem.expect_right(arguments);
     return arguments.log_sum_exp.values();
@@ -171,7 +171,7 @@ TEST_P(PagedDecode, NeverFollowsABadPageOrLength) {
   const Problem problem({.lengths = {20, 20}, .heads = 1, .head_size = 8});
   const auto expect_caught = [&](int page, int length, const std::string& message) {
     const Device on = checked();
-    DecodeArguments arguments = problem.upload(on);
+    PagedDecodeArguments arguments = problem.upload(on);
     std::vector<int> table = arguments.page_table.buffer.download<int>();
     if (page != 0) table[4] = page;
     arguments.page_table.buffer = on.upload(table);
@@ -200,13 +200,14 @@ TEST_P(PagedDecode, MatchesF64OnLongContexts) {
 
 TEST(PagedDecodeErrors, NameWhatIsWrong) {
   const Device device = Device::open("sim:gfx950");
-  const DecodeArguments good = Problem({.lengths = {5, 5}, .key_heads = 2, .head_size = 16}).upload(device);
-  const auto refusal = [&](const std::function<void(DecodeArguments&)>& spoil) {
-    DecodeArguments arguments = good;
+  const PagedDecodeArguments good =
+      Problem({.lengths = {5, 5}, .key_heads = 2, .head_size = 16}).upload(device);
+  const auto refusal = [&](const std::function<void(PagedDecodeArguments&)>& spoil) {
+    PagedDecodeArguments arguments = good;
     spoil(arguments);
     return error_of([&] { paged_decode(device, arguments); });
   };
-  const auto retype_cache = [](DecodeArguments& a, Scalar type) {
+  const auto retype_cache = [](PagedDecodeArguments& a, Scalar type) {
     a.k.buffer = a.v.buffer = a.k.buffer.as(type);
   };
   EXPECT_THAT(refusal([](auto& a) { a.k.extents.pop_back(); }),

@@ -81,19 +81,19 @@ class TileScheduling : public TileTest {
  protected:
   void check_sizes(const SchedulePolicy& policy, int cluster) {
     const Kernel kernel = summing_kernel(target(), policy, cluster);
-    if (policy.split == Split::stream_k_tail) expect_compiles(kernel);
+    if (policy.partition == Partition::stream_k_tail) expect_compiles(kernel);
     std::vector<Sizes> all = {
         {0, 3, 4, 1, 5}, {2, 3, 0, 1, 4}, {1, 1, 3, 1, 9}, {1, 1, 40, 1, 13}, {2, 2, 1, 1, 3}};
-    Dice dice(static_cast<int>(policy.split) * 10 + static_cast<int>(policy.reduction));
+    Dice dice(static_cast<int>(policy.partition) * 10 + static_cast<int>(policy.reduction));
     for (int i = 0; i < sweep(10, 60); ++i)
       all.push_back({dice.between(1, 5), dice.between(1, 3), dice.between(1, 9), dice.between(1, 2),
                      dice.between(1, 17)});
     std::optional<Program> program;
     for (int i = 0; i < std::ssize(all) && !HasFailure(); ++i) {
       const auto [rows, columns, steps, batches, workers] = all[i];
-      SCOPED_TRACE(fmt::format("split {}, reduction {}, {}×{}×{} tiles of {} steps, {} workers of {}",
-                               static_cast<int>(policy.split), static_cast<int>(policy.reduction), batches,
-                               rows, columns, steps, workers, cluster));
+      SCOPED_TRACE(fmt::format("partition {}, reduction {}, {}×{}×{} tiles of {} steps, {} workers of {}",
+                               static_cast<int>(policy.partition), static_cast<int>(policy.reduction),
+                               batches, rows, columns, steps, workers, cluster));
       std::vector<float> expected(std::size_t{1} * rows * columns * batches * cluster * threads * slots, 2);
       for (int j = 0; j < std::ssize(expected); ++j) {
         for (int step = 0; step < steps; ++step)
@@ -110,14 +110,14 @@ WAVESMITH_TEST_EVERYWHERE(TileScheduling);
 
 TEST_P(TileScheduling, EveryStepOfEveryTileIsSummedOnce) {
   check_sizes({.band = 2}, 1);
-  for (const Split split : {Split::aligned, Split::stream_k, Split::stream_k_tail}) {
+  for (const Partition partition : {Partition::aligned, Partition::stream_k, Partition::stream_k_tail}) {
     for (const Reduction reduction : {Reduction::ordered, Reduction::atomic})
-      check_sizes({split, 3, reduction, 3}, 1);
+      check_sizes({partition, 3, reduction, 3}, 1);
   }
 }
 
 TEST_P(TileScheduling, OrderedSumsHaveTheSameBitsUnderEverySchedule) {
-  const SchedulePolicy policy{.split = Split::stream_k};
+  const SchedulePolicy policy{.partition = Partition::stream_k};
   const Kernel kernel = summing_kernel(target(), policy, 1);
   std::set<std::vector<float>> results;
   for (int variant = 0; variant < sweep(9, 2); ++variant) {
@@ -127,11 +127,11 @@ TEST_P(TileScheduling, OrderedSumsHaveTheSameBitsUnderEverySchedule) {
   EXPECT_EQ(results.size(), 1);
 }
 
-TEST_P(TileScheduling, DecodeCountsPastThirtyTwoBits) {
+TEST_P(TileScheduling, StepsCountPastThirtyTwoBits) {
   constexpr std::int64_t rows = 100'003, columns = 70'001, steps = 1'000'003, batches = 3;
   const Builder b("decode", target(), {.threads = 64});
   const TileSchedule schedule(b, {rows, columns, steps, batches}, {.band = 1});
-  const TileWork work = schedule.decode(b.load(b.param("indices", pointer_to(i64)) + b.thread_id()));
+  const TileWork work = schedule.step_at(b.load(b.param("indices", pointer_to(i64)) + b.thread_id()));
   const Value out = b.param("out", pointer_to(i64)) + 8 * b.thread_id();
   int field = 0;
   for (const Operand& value :
@@ -162,33 +162,33 @@ using TileSchedulingInClusters = TileScheduling;
 WAVESMITH_TEST_ON(TileSchedulingInClusters, "sim:sm_90a", "cuda");
 
 TEST_P(TileSchedulingInClusters, EachRankHasItsOwnSums) {
-  check_sizes({.split = Split::stream_k_tail}, 2);
-  check_sizes({.split = Split::aligned, .reduction = Reduction::atomic}, 2);
+  check_sizes({.partition = Partition::stream_k_tail}, 2);
+  check_sizes({.partition = Partition::aligned, .reduction = Reduction::atomic}, 2);
 }
 
 TEST(TileSchedulePolicy, LaunchesNoMoreWorkersThanHaveWork) {
   EXPECT_EQ(SchedulePolicy{}.workers(5, 100, 132), 5);
   EXPECT_EQ(SchedulePolicy{}.workers(0, 100, 132), 0);
-  EXPECT_EQ((SchedulePolicy{Split::aligned, 4}).workers(5, 100, 132), 20);
-  EXPECT_EQ((SchedulePolicy{Split::aligned, 4}).workers(5, 3, 132), 15);
-  EXPECT_EQ(SchedulePolicy{Split::stream_k}.workers(5, 0, 132), 5);
-  EXPECT_EQ(SchedulePolicy{Split::stream_k}.workers(1LL << 62, 1LL << 30, 132), 132);
+  EXPECT_EQ((SchedulePolicy{Partition::aligned, 4}).workers(5, 100, 132), 20);
+  EXPECT_EQ((SchedulePolicy{Partition::aligned, 4}).workers(5, 3, 132), 15);
+  EXPECT_EQ(SchedulePolicy{Partition::stream_k}.workers(5, 0, 132), 5);
+  EXPECT_EQ(SchedulePolicy{Partition::stream_k}.workers(1LL << 62, 1LL << 30, 132), 132);
 }
 
 TEST(TileScheduleErrors, SharingTilesNeedsAWorkspaceAndWholeF32Sums) {
   const Builder b("refused", Target::named("gfx942"), {.threads = threads});
   const ScheduleWorkspace workspace{b.param("counters", pointer_to(i32)),
                                     b.param("partials", pointer_to(f32))};
-  EXPECT_THAT(error_of([&] { TileSchedule(b, {1, 1, 1}, {Split::stream_k}); }),
+  EXPECT_THAT(error_of([&] { TileSchedule(b, {1, 1, 1}, {Partition::stream_k}); }),
               AllOf(HasSubstr("schedule_test.cpp"), HasSubstr("need a workspace")));
-  EXPECT_THAT(error_of([&] { TileSchedule(b, {1, 1, 1}, {Split::aligned, 0}, workspace); }),
+  EXPECT_THAT(error_of([&] { TileSchedule(b, {1, 1, 1}, {Partition::aligned, 0}, workspace); }),
               HasSubstr("one part"));
-  const TileSchedule schedule(b, {1, 1, 8}, {Split::stream_k}, workspace);
+  const TileSchedule schedule(b, {1, 1, 8}, {Partition::stream_k}, workspace);
   const RegisterTile sums{Layout().repeat_slots(4, Axis::column).repeat_threads(threads, Axis::row),
                           {},
                           b.constant(vector_of(f32, 4), 0)};
   const auto refusal = [&](const RegisterTile& tile) {
-    return error_of([&] { schedule.when_complete(schedule.decode(0), tile, [](const RegisterTile&) {}); });
+    return error_of([&] { schedule.when_complete(schedule.step_at(0), tile, [](const RegisterTile&) {}); });
   };
   EXPECT_THAT(refusal(cast(sums, f16)), HasSubstr("are f32"));
   EXPECT_THAT(refusal(sums.part(0, 2)), HasSubstr("Pass all the sums"));

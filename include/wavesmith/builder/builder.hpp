@@ -98,7 +98,8 @@ class Builder {
               SourceLocation where = here()) const;
 
   /// States a rule about data that only the device sees. Where it is broken, a `sim` device stops with the
-  /// message, in which each `{}` stands for one of the integers. Compiled code leaves it out.
+  /// message, in which each `{}` stands for one of the integers. So does an `emu` device whose checker is on.
+  /// Compiled code leaves it out.
   void expect(const Operand& condition, std::string_view message,
               const std::vector<Operand>& integers = {}) const;
 

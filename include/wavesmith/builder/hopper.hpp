@@ -59,7 +59,8 @@ struct TensorMap {
 /// axes.
 TensorMap tensor_map(const TensorParam& tensor, const std::vector<int>& box, int swizzle_bytes = 0,
                      SourceLocation where = here());
-void tma_prefetch(const TensorMap& map, SourceLocation where = here());
+/// Fetches the map itself, which its first copy would otherwise wait for.
+void tma_prefetch_map(const TensorMap& map, SourceLocation where = here());
 /// Copies the box whose corner is at `coordinates`; what lies outside the tensor reads as zero. `multicast`
 /// has a bit for each rank that gets the box, and the bytes on its barrier, at the same addresses.
 /// `evict_first` keeps data that is read once from pushing the rest out of L2.

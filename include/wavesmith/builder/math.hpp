@@ -34,6 +34,6 @@ Value cos(const Operand& x);    ///< 2 ulp
 /// The chip's own single instruction: `exp2`, but results below 2^-126 are zero.
 Value fast_exp2(const Operand& x);
 /// 1 / (1 + e^-x), in four instructions. It errs by up to 4 + 2|x| ulp, and results below 2^-126 are zero.
-Value sigmoid(const Operand& x);
+Value fast_sigmoid(const Operand& x);
 
 }  // namespace wavesmith

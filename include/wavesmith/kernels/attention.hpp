@@ -14,8 +14,8 @@ namespace WAVESMITH_API wavesmith {
 /// What a `ScoreRule` knows of a query. The numbers are i32, and count within the query's own sequence.
 struct QueryPlace {
   Builder b;
-  Value data;   ///< The arguments' `rule_data`.
-  Value batch;  ///< In a packed batch, the sequence.
+  Value rule_data;  ///< A global f32*, from the arguments.
+  Value batch;      ///< In a packed batch, the sequence.
   Value query;
   Value position;  ///< The key that the query is aligned with; see `Causal`. It may be negative.
 };
@@ -38,7 +38,7 @@ struct ScoreRule {
   /// Takes one f32 score, scale · q·k, and gives another. Minus infinity masks it.
   std::function<Value(Value score, const ScorePlace&)> change = nullptr;
   /// The keys that a query may see. Blocks of keys that none of a tile's queries sees are never loaded.
-  /// Neither bound may fall from one query to the next; a `sim` device checks that.
+  /// Neither bound may fall from one query to the next; a `sim` device checks that, as does the checker.
   std::function<KeyRange(const QueryPlace&)> keys = nullptr;
 };
 
@@ -100,14 +100,13 @@ struct AttentionOptions {
   int stages = 0;
 };
 
+/// The kernel that a plan would load.
 Kernel attention_kernel(const Target& target, const AttentionSpec& spec,
                         const AttentionOptions& options = {});
 
 /// A compiled attention. Copies share it, and any number of threads and streams may run it at once.
 class AttentionPlan {
  public:
-  static constexpr std::int64_t workspace_bytes = 16;
-
   AttentionPlan(const Device& device, const AttentionSpec& spec, const AttentionOptions& options = {});
 
   /// Queues the work. It never compiles: arguments that break the spec's promises are an error.
@@ -116,6 +115,7 @@ class AttentionPlan {
   /// The options, with every choice made.
   [[nodiscard]] const AttentionOptions& options() const;
   [[nodiscard]] const Kernel& kernel() const;
+  [[nodiscard]] std::int64_t workspace_bytes(const AttentionArguments& arguments) const;
 
  private:
   struct State;

@@ -59,15 +59,16 @@ class NormPlan {
   /// Queues the norm. It never compiles: arguments that break the spec's promises are an error.
   void run(const NormArguments& arguments, const std::optional<Stream>& stream = {}) const;
 
-  [[nodiscard]] const Kernel& kernel() const { return program_.kernel(); }
+  /// The options, with every choice made.
+  [[nodiscard]] const NormOptions& options() const;
+  [[nodiscard]] const Kernel& kernel() const;
 
  private:
-  NormSpec spec_;
-  int threads_per_row_;
-  Program program_;
+  struct State;
+  std::shared_ptr<const State> state_;
 };
 
 /// Plans one norm, runs it, and waits for it.
-void norm(const Device& device, Norm kind, const NormArguments& arguments);
+void norm(const Device& device, Norm kind, const NormArguments& arguments, const NormOptions& options = {});
 
 }  // namespace wavesmith

@@ -71,10 +71,8 @@ class TileLoader {
   [[nodiscard]] TileStrip column(const Operand& index, const Operand& batch = 0,
                                  const Operand& shift = 0) const;
 
-  /// For the library's own layers; the type is not public.
-  [[nodiscard]] const detail::LoaderPlan& plan() const { return *plan_; }
-
  private:
+  friend struct detail::LoaderPlan;
   std::shared_ptr<const detail::LoaderPlan> plan_;
 };
 

@@ -45,10 +45,8 @@ class MatrixView {
 
   [[nodiscard]] MatrixView transposed() const;
 
-  /// For the library's own layers; the type is not public.
-  [[nodiscard]] const detail::ViewData& data() const { return *data_; }
-
  private:
+  friend struct detail::ViewData;
   explicit MatrixView(detail::ViewData data);
 
   std::shared_ptr<const detail::ViewData> data_;

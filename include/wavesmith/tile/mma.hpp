@@ -28,14 +28,14 @@ class Accumulator {
   std::vector<Var> fragments_;
 };
 
-/// A team's product of two tiles, on the chip's matrix instructions: sums[m, n] += a[m, k] · w[n, k]ᵀ. A
-/// shared tile may be stored either way round.
+/// A team's product of two tiles, on the chip's matrix instructions: sums[m, n] += a[m, k] · w[n, k]ᵀ. So
+/// `w` is the B operand as N×K, like a layer's weights. A shared tile may be stored either way round.
 class Mma {
  public:
   /// Operands that are in registers already.
   struct Fragments {
     std::vector<Value> a;
-    std::vector<Value> w;
+    std::vector<Value> b;
   };
 
   Mma(const Builder& b, Scalar input, MmaShape shape, const MmaOptions& options = {},

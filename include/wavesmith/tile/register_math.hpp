@@ -66,7 +66,7 @@ RegisterTile with_long_runs(const RegisterTile& tile, SourceLocation where = her
 
 /// The same f32 values, computed here. Left free, a compiler puts arithmetic off until its result is needed,
 /// which may be after the wait that it was meant to hide.
-Value pinned(const Builder& b, const Operand& values);
+Value compute_here(const Builder& b, const Operand& values);
 
 /// Copies a shared tile to another of the same shape and orientation, with each element `cast`. Barriers must
 /// part it from the writers of `from` and the readers of `to`.

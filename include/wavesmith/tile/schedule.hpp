@@ -8,7 +8,7 @@
 namespace WAVESMITH_API wavesmith {
 
 /// How the K steps of a grid of tiles are dealt out among the workers: the blocks along x, or their clusters.
-enum class Split : std::uint8_t {
+enum class Partition : std::uint8_t {
   whole_tiles,
   aligned,        ///< Whole tiles, but those of the last, partial round are each cut into equal parts.
   stream_k,       ///< All steps are laid end to end, and each worker takes an equal run of them.
@@ -23,8 +23,8 @@ enum class Reduction : std::uint8_t {
 };
 
 struct SchedulePolicy {
-  Split split = Split::whole_tiles;
-  int parts = 2;  ///< For `aligned`: at most this many, and no more than there are steps or workers for.
+  Partition partition = Partition::whole_tiles;
+  int splits = 2;  ///< For `aligned`: at most this many parts, and no more than there are steps or workers.
   Reduction reduction = Reduction::ordered;
   int band = 8;  ///< As in `banded_order`.
 
@@ -78,7 +78,7 @@ class TileSchedule {
                      SourceLocation where = here()) const;
 
   /// The single step at an i64 index into all tiles' steps, laid end to end.
-  [[nodiscard]] TileWork decode(const Operand& index) const;
+  [[nodiscard]] TileWork step_at(const Operand& index) const;
 
  private:
   // A tile is found between one main loop and the next, where a true division would stall the matrix units.

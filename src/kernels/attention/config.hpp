@@ -20,12 +20,12 @@ struct AttentionConfig {
 Kernel build_attention(const Target& target, const AttentionSpec& spec, const AttentionConfig& config);
 
 struct DecodeConfig {
-  DecodeOptions options;  // With every choice made but that of `splits`.
-  int tile_heads = 0;     // 16 for each wave.
-  int table_entries = 0;  // Of the page table, that a block holds at once. A power of two.
+  PagedDecodeOptions options;  // With every choice made but that of `splits`.
+  int tile_heads = 0;          // 16 for each wave.
+  int table_entries = 0;       // Of the page table, that a block holds at once. A power of two.
 };
 
-Kernel build_decode(const Target& target, const DecodeSpec& spec, const DecodeConfig& config);
-Kernel build_decode_merge(const Target& target, const DecodeSpec& spec);
+Kernel build_decode(const Target& target, const PagedDecodeSpec& spec, const DecodeConfig& config);
+Kernel build_decode_merge(const Target& target, const PagedDecodeSpec& spec);
 
 }  // namespace wavesmith::kernels

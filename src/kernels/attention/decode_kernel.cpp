@@ -16,7 +16,7 @@ constexpr int wave_heads = 16;
 // would hold up a copy; and on AMD, waiting for it would wait for every copy in flight too.
 class PageWindow {
  public:
-  PageWindow(const Builder& b, const DecodeSpec& spec, int entries)
+  PageWindow(const Builder& b, const PagedDecodeSpec& spec, int entries)
       : b_(b), spec_(spec), entries_(entries), pages_(b.shared("pages", i32, entries)) {}
 
   // How many keys it can hold, wherever in a page they start.
@@ -46,7 +46,7 @@ class PageWindow {
 
  private:
   Builder b_;
-  DecodeSpec spec_;
+  PagedDecodeSpec spec_;
   int entries_;
   Value pages_;
 };
@@ -62,7 +62,7 @@ std::optional<SharedTile> wide_tile(const Builder& b, std::string_view name, con
 }  // namespace
 
 // The grid is tiles of heads, by splits, by sequences.
-Kernel build_decode(const Target& target, const DecodeSpec& spec, const DecodeConfig& config) {
+Kernel build_decode(const Target& target, const PagedDecodeSpec& spec, const DecodeConfig& config) {
   const Builder b("paged_decode", target, {.threads = config.tile_heads / wave_heads * target.wave_size});
   const MmaShape tile{config.tile_heads, config.options.tile_keys, padded_head_size(spec.head_size)};
   const TensorFormat cache_format{
@@ -170,7 +170,7 @@ Kernel build_decode(const Target& target, const DecodeSpec& spec, const DecodeCo
 
 // Merging is a softmax again, over the parts' log sums. A block takes one head of one sequence, as a tile
 // with a row for each element of the output and a column for each part.
-Kernel build_decode_merge(const Target& target, const DecodeSpec& spec) {
+Kernel build_decode_merge(const Target& target, const PagedDecodeSpec& spec) {
   const int size = padded_head_size(spec.head_size);
   const Layout layout = Layout()
                             .repeat_slots(4, Axis::row)

@@ -18,7 +18,7 @@ namespace {
 constexpr int max_grid_side = 65535;
 constexpr int max_splits = 1024;
 
-void check_page_table(const DecodeArguments& arguments) {
+void check_page_table(const PagedDecodeArguments& arguments) {
   const Tensor& table = arguments.page_table;
   const std::int64_t batch = arguments.q.extents[0];
   if (table.extents.size() != 2 || table.strides.size() != 2 || table.extents[0] != batch ||
@@ -38,7 +38,7 @@ void check_page_table(const DecodeArguments& arguments) {
   check_buffer("`lengths`", arguments.lengths, i32, batch);
 }
 
-void check_arguments(const DecodeArguments& arguments) {
+void check_arguments(const PagedDecodeArguments& arguments) {
   const Tensor &q = arguments.q, &k = arguments.k, &v = arguments.v, &o = arguments.o;
   for (const auto& [name, tensor] : {std::pair("Q", &q), {"O", &o}})
     check_axes(name, *tensor, 3, "[batch, heads, head size]");
@@ -66,7 +66,7 @@ void check_arguments(const DecodeArguments& arguments) {
   check_output(o, {&q, &k, &v});
 }
 
-void check_spec(const Target& target, const DecodeSpec& spec) {
+void check_spec(const Target& target, const PagedDecodeSpec& spec) {
   check_head_size(spec.head_size, spec.element);
   const Scalar cache = spec.cache_element;
   if (cache != spec.element && cache != target.native_e4m3 && cache != target.native_e5m2) {
@@ -86,7 +86,8 @@ void check_spec(const Target& target, const DecodeSpec& spec) {
                             spec.group));
 }
 
-DecodeConfig choose_config(const Target& target, const DecodeSpec& spec, const DecodeOptions& options) {
+DecodeConfig choose_config(const Target& target, const PagedDecodeSpec& spec,
+                           const PagedDecodeOptions& options) {
   check_spec(target, spec);
   if (std::min({options.splits, options.tile_keys, options.stages}) < 0 || options.splits > max_splits ||
       options.tile_keys > 128 || options.tile_keys % 16 != 0) {
@@ -108,7 +109,7 @@ DecodeConfig choose_config(const Target& target, const DecodeSpec& spec, const D
 
 }  // namespace
 
-DecodeSpec DecodeSpec::of(const DecodeArguments& arguments) {
+PagedDecodeSpec PagedDecodeSpec::of(const PagedDecodeArguments& arguments) {
   check_arguments(arguments);
   const Tensor &q = arguments.q, &k = arguments.k;
   const Scalar element = element_or(q, bf16);
@@ -121,8 +122,8 @@ DecodeSpec DecodeSpec::of(const DecodeArguments& arguments) {
           .cache_alignment = std::min(row_alignment(k), row_alignment(arguments.v))};
 }
 
-struct DecodePlan::State {
-  State(const Device& on, const DecodeSpec& problem, const DecodeOptions& options)
+struct PagedDecodePlan::State {
+  State(const Device& on, const PagedDecodeSpec& problem, const PagedDecodeOptions& options)
       : device(on),
         spec(problem),
         config(choose_config(on.target(), spec, options)),
@@ -132,7 +133,7 @@ struct DecodePlan::State {
 
   // For arguments that have been checked. The splits fill the chip once, unless that leaves them too few
   // keys.
-  [[nodiscard]] Grid grid_for(const DecodeArguments& arguments, std::int64_t group) const {
+  [[nodiscard]] Grid grid_for(const PagedDecodeArguments& arguments, std::int64_t group) const {
     constexpr int least_keys = 128;
     constexpr int most_chosen = 256;
     const std::int64_t batch = arguments.q.extents[0];
@@ -146,30 +147,33 @@ struct DecodePlan::State {
   }
 
   Device device;
-  DecodeSpec spec;
+  PagedDecodeSpec spec;
   DecodeConfig config;
   Program parts, merge;
   Workspaces workspaces;
 };
 
-DecodePlan::DecodePlan(const Device& device, const DecodeSpec& spec, const DecodeOptions& options)
+PagedDecodePlan::PagedDecodePlan(const Device& device, const PagedDecodeSpec& spec,
+                                 const PagedDecodeOptions& options)
     : state_(std::make_shared<State>(device, spec, options)) {}
 
-const DecodeOptions& DecodePlan::options() const { return state_->config.options; }
-std::vector<Kernel> DecodePlan::kernels() const { return {state_->parts.kernel(), state_->merge.kernel()}; }
+const PagedDecodeOptions& PagedDecodePlan::options() const { return state_->config.options; }
+std::vector<Kernel> PagedDecodePlan::kernels() const {
+  return {state_->parts.kernel(), state_->merge.kernel()};
+}
 
-std::int64_t DecodePlan::workspace_bytes(const DecodeArguments& arguments) const {
-  const Grid grid = state_->grid_for(arguments, DecodeSpec::of(arguments).group);
+std::int64_t PagedDecodePlan::workspace_bytes(const PagedDecodeArguments& arguments) const {
+  const Grid grid = state_->grid_for(arguments, PagedDecodeSpec::of(arguments).group);
   return grid.z * arguments.q.extents[1] * grid.y * (padded_head_size(state_->spec.head_size) + 1) * 4;
 }
 
-void DecodePlan::run(const DecodeArguments& arguments, const std::optional<Stream>& stream) const {
+void PagedDecodePlan::run(const PagedDecodeArguments& arguments, const std::optional<Stream>& stream) const {
   State& plan = *state_;
-  const DecodeSpec given = DecodeSpec::of(arguments);
+  const PagedDecodeSpec given = PagedDecodeSpec::of(arguments);
   if (given.head_size != plan.spec.head_size || given.page_size != plan.spec.page_size) {
     throw Error(
         fmt::format("this plan was made for heads of {} and pages of {}, not {} and {}.\n  Make another from "
-                    "`DecodeSpec::of` "
+                    "`PagedDecodeSpec::of` "
                     "these arguments.",
                     plan.spec.head_size, plan.spec.page_size, given.head_size, given.page_size));
   }
@@ -192,8 +196,9 @@ void DecodePlan::run(const DecodeArguments& arguments, const std::optional<Strea
                     v_scale);
 }
 
-void paged_decode(const Device& device, const DecodeArguments& arguments, const DecodeOptions& options) {
-  const DecodePlan plan(device, DecodeSpec::of(arguments), options);
+void paged_decode(const Device& device, const PagedDecodeArguments& arguments,
+                  const PagedDecodeOptions& options) {
+  const PagedDecodePlan plan(device, PagedDecodeSpec::of(arguments), options);
   plan.run(arguments);
   device.synchronize();
 }

@@ -371,7 +371,7 @@ class SpecializedAttention {
       const TileScores scores = problem.scores(item);
       scores.expect_rising_ranges(products.score_rows);
       if (problem.spec.packed) clear_foreign_values(item, scores);
-      output = pinned(b_, zeros);
+      output = compute_here(b_, zeros);
       const SharedTile queries = queries_.front();
       const Value last = last_block(scores);
       b_.for_range(0, last - scores.first_block(), [&](const Value& i) {

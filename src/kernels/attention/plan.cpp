@@ -155,13 +155,15 @@ AttentionSpec AttentionSpec::of(const AttentionArguments& arguments) {
 }
 
 struct AttentionPlan::State {
+  static constexpr std::int64_t counter_bytes = 16;
+
   State(const Device& on, const AttentionSpec& problem, const AttentionOptions& options)
       : device(on),
         spec(problem),
         config(choose_config(on.target(), spec, options)),
         program(on.load(build_attention(on.target(), spec, config))),
         zero_row(on.upload(spec.element, std::vector<double>(spec.head_size))),
-        workspaces(on, workspace_bytes) {}
+        workspaces(on, counter_bytes) {}
 
   void check_promises(const AttentionSpec& given) const {
     const auto require = [](bool holds, const std::string& what) {
@@ -189,6 +191,10 @@ AttentionPlan::AttentionPlan(const Device& device, const AttentionSpec& spec, co
 const AttentionOptions& AttentionPlan::options() const { return state_->config.options; }
 const Kernel& AttentionPlan::kernel() const { return state_->program.kernel(); }
 
+std::int64_t AttentionPlan::workspace_bytes(const AttentionArguments& /*arguments*/) const {
+  return state_->config.wave_queries ? 0 : State::counter_bytes;
+}
+
 void AttentionPlan::run(const AttentionArguments& arguments, const std::optional<Stream>& stream) const {
   State& plan = *state_;
   plan.check_promises(AttentionSpec::of(arguments));
@@ -209,7 +215,7 @@ void AttentionPlan::run(const AttentionArguments& arguments, const std::optional
   Buffer counter;
   const bool draws_items = !plan.config.wave_queries;
   if (draws_items)
-    counter = plan.workspaces.take(arguments.workspace, workspace_bytes, stream).memory.as(i32);
+    counter = plan.workspaces.take(arguments.workspace, State::counter_bytes, stream).memory.as(i32);
   // TMA cannot be given a tensor without elements, so a masked row of zeros stands in.
   const auto or_zeros = [&](const Tensor& keys) {
     if (has_elements(keys)) return keys;

@@ -171,9 +171,9 @@ void configure_hopper(Rules& rules, const Target& target, const GemmSpec& spec, 
 
 SchedulePolicy GemmConfig::policy() const {
   SchedulePolicy policy{
-      .parts = std::max(options.splits, 1), .reduction = options.reduction, .band = options.band};
+      .splits = std::max(options.splits, 1), .reduction = options.reduction, .band = options.band};
   if (options.fix_up == GemmFixUp::last_block)
-    policy.split = options.splits > 0 ? Split::aligned : Split::stream_k_tail;
+    policy.partition = options.splits > 0 ? Partition::aligned : Partition::stream_k_tail;
   return policy;
 }
 

@@ -144,34 +144,45 @@ NormSpec NormSpec::of(Norm kind, const NormArguments& arguments) {
           .stores_sum = arguments.sum.has_value()};
 }
 
+struct NormPlan::State {
+  NormSpec spec;
+  NormOptions options;
+  Program program;
+};
+
 NormPlan::NormPlan(const Device& device, const NormSpec& spec, const NormOptions& options)
-    : spec_(spec),
-      threads_per_row_(kernels::choose_norm_config(spec, options).threads_per_row),
-      program_(device.load(norm_kernel(device.target(), spec, options))) {}
+    : state_(std::make_shared<State>(State{spec,
+                                           {kernels::choose_norm_config(spec, options).threads_per_row},
+                                           device.load(norm_kernel(device.target(), spec, options))})) {}
+
+const NormOptions& NormPlan::options() const { return state_->options; }
+const Kernel& NormPlan::kernel() const { return state_->program.kernel(); }
 
 void NormPlan::run(const NormArguments& arguments, const std::optional<Stream>& stream) const {
+  const NormSpec& spec = state_->spec;
   std::vector<View> views = checked_views(arguments);
   if (is_empty(arguments.x)) return;
-  if (arguments.x.extents[1] > spec_.columns) {
+  if (arguments.x.extents[1] > spec.columns) {
     throw Error(fmt::format(
         "this plan was made for rows of up to {} columns, and these have {}.\n  Raise `columns` in its spec.",
-        spec_.columns, arguments.x.extents[1]));
+        spec.columns, arguments.x.extents[1]));
   }
-  check_presence("weight", spec_.weight.has_value(), !arguments.weight.is_null());
-  check_presence("bias", spec_.bias.has_value(), !arguments.bias.is_null());
-  check_presence("residual", spec_.adds_residual, arguments.residual.has_value());
-  check_presence("sum", spec_.stores_sum, arguments.sum.has_value());
+  check_presence("weight", spec.weight.has_value(), !arguments.weight.is_null());
+  check_presence("bias", spec.bias.has_value(), !arguments.bias.is_null());
+  check_presence("residual", spec.adds_residual, arguments.residual.has_value());
+  check_presence("sum", spec.stores_sum, arguments.sum.has_value());
 
   std::vector<Argument> list = {arguments.epsilon};
   for (View& view : views) list.emplace_back(std::move(view.tensor));
   // AMD's grid has under 2³² threads along an axis, so many blocks are folded into two.
-  const std::int64_t blocks = ceil_div(arguments.x.extents[0], kernel().options().threads / threads_per_row_);
+  const std::int64_t blocks =
+      ceil_div(arguments.x.extents[0], kernel().options().threads / options().threads_per_row);
   const std::int64_t folds = ceil_div(blocks, 1 << 16);
-  program_.launch({.blocks = {ceil_div(blocks, folds), folds}, .stream = stream}, list);
+  state_->program.launch({.blocks = {ceil_div(blocks, folds), folds}, .stream = stream}, list);
 }
 
-void norm(const Device& device, Norm kind, const NormArguments& arguments) {
-  NormPlan(device, NormSpec::of(kind, arguments)).run(arguments);
+void norm(const Device& device, Norm kind, const NormArguments& arguments, const NormOptions& options) {
+  NormPlan(device, NormSpec::of(kind, arguments), options).run(arguments);
   device.synchronize();
 }
 
