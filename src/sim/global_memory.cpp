@@ -26,6 +26,26 @@ std::byte* GlobalMemory::Allocation::touch(std::uint64_t offset, std::uint64_t s
   return host + offset;
 }
 
+void GlobalMemory::Trial::save_pages(std::uint64_t address, std::uint64_t bytes) {
+  Allocation& allocation = *memory_.recent_;
+  const std::uint64_t first = address - allocation.address;
+  for (std::uint64_t offset = first - first % page_bytes; offset < first + bytes; offset += page_bytes) {
+    if (!saved_addresses_.insert(allocation.address + offset).second) continue;
+    const std::uint64_t size = std::min(page_bytes, allocation.bytes - offset);
+    std::byte* page = allocation.touch(offset, size);
+    saved_pages_.emplace_back(page, std::vector(page, page + size));
+  }
+}
+
+GlobalMemory::Trial::~Trial() {
+  memory_.trial_ = nullptr;
+  // The caller's memory may be wrapped twice, so the oldest copy goes back last. It may also be read-only.
+  for (auto saved = saved_pages_.rbegin(); saved != saved_pages_.rend(); ++saved) {
+    const auto& [page, content] = *saved;
+    if (std::memcmp(page, content.data(), content.size()) != 0) std::ranges::copy(content, page);
+  }
+}
+
 // Addresses are used again as late as possible, so that a stale pointer faults.
 std::uint64_t GlobalMemory::free_address(std::uint64_t bytes) {
   for (int laps = 0; laps < 2;) {

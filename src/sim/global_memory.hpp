@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <unordered_set>
 #include <vector>
 
 #include "sim/checker/written_ranges.hpp"
@@ -14,6 +15,25 @@ namespace wavesmith::sim {
 // overruns one does not land in another. Their pages are mapped and poisoned only when first touched.
 class GlobalMemory {
  public:
+  // Whatever is written to the memory while one of these lives is undone when it ends. No allocation may be
+  // released meanwhile.
+  class Trial {
+   public:
+    explicit Trial(GlobalMemory& memory) : memory_(memory) { memory.trial_ = this; }
+    Trial(const Trial&) = delete;
+    Trial& operator=(const Trial&) = delete;
+    ~Trial();
+
+   private:
+    friend GlobalMemory;
+    // Of the allocation that was accessed last.
+    void save_pages(std::uint64_t address, std::uint64_t bytes);
+
+    GlobalMemory& memory_;
+    std::unordered_set<std::uint64_t> saved_addresses_;
+    std::vector<std::pair<std::byte*, std::vector<std::byte>>> saved_pages_;
+  };
+
   GlobalMemory() = default;
   GlobalMemory(const GlobalMemory&) = delete;
   GlobalMemory& operator=(const GlobalMemory&) = delete;
@@ -28,6 +48,7 @@ class GlobalMemory {
   // Faults unless one allocation holds the whole range.
   std::byte* access(std::uint64_t address, std::uint64_t bytes) {
     if (recent_ == nullptr || !recent_->holds(address, bytes)) recent_ = &find(address, bytes);
+    if (trial_ != nullptr) trial_->save_pages(address, bytes);
     return recent_->touch(address - recent_->address, bytes);
   }
 
@@ -63,6 +84,7 @@ class GlobalMemory {
 
   std::map<std::uint64_t, Allocation> allocations_;
   Allocation* recent_ = nullptr;
+  Trial* trial_ = nullptr;
   alignas(16) std::array<std::byte, 16> zeros_{};
   std::uint64_t zeros_address_ = 0;
   std::uint64_t next_address_ = 0;

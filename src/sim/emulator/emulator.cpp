@@ -163,6 +163,13 @@ Place Emulator::name_address(std::span<const std::byte> arguments, GlobalMemory&
 
 void Emulator::launch(GlobalMemory& memory, const SimOptions& options, const LaunchShape& shape,
                       std::span<const std::byte> arguments, CheckReport& report) {
+  // Machine code has no expectations, and must be checked as it ships. So the IR has a trial run first, and
+  // takes the launch over if it has one to report.
+  if (options.check && source_ && source_->function().uses(ir::Opcode::expect)) {
+    const Interpreter interpreter(*source_);
+    if (interpreter.breaks_expectation(memory, options, shape.blocks, arguments))
+      return interpreter.launch(memory, options, shape.blocks, arguments, report);
+  }
   const codegen::amdgpu::KernelDescriptor& descriptor = object_->descriptor;
   const int shared_bytes = static_cast<int>(descriptor.shared_bytes) + shape.shared_bytes;
   const std::vector<ir::SharedArray> whole_lds = {

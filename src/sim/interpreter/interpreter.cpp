@@ -83,25 +83,45 @@ Interpreter::Interpreter(Kernel kernel) : kernel_(std::move(kernel)) {
   register_count_ = allocator.count();
 }
 
+Launch Interpreter::prepare(GlobalMemory& memory, const SimOptions& options, std::array<int, 3> grid,
+                            std::span<const std::byte> arguments) const {
+  return {.kernel_name = kernel_.name(),
+          .target = kernel_.target(),
+          .options = options,
+          .grid = grid,
+          .shape = kernel_.options(),
+          .shared_arrays = function().shared_arrays,
+          .shared_bytes = kernel_.shared_bytes(),
+          .arguments = arguments,
+          .memory = memory};
+}
+
+void Interpreter::run_waves(Launch& launch, Checker* checker) const {
+  run(launch, [&](Block& block, int index) {
+    return std::make_unique<InterpretedWave>(*this, launch, block, index, checker);
+  });
+}
+
 void Interpreter::launch(GlobalMemory& memory, const SimOptions& options, std::array<int, 3> grid,
                          std::span<const std::byte> arguments, CheckReport& report) const {
-  Launch launch{.kernel_name = kernel_.name(),
-                .target = kernel_.target(),
-                .options = options,
-                .grid = grid,
-                .shape = kernel_.options(),
-                .shared_arrays = function().shared_arrays,
-                .shared_bytes = kernel_.shared_bytes(),
-                .arguments = arguments,
-                .memory = memory};
+  Launch launch = prepare(memory, options, grid, arguments);
   const auto name_global = [&](std::uint64_t address, int bytes) {
     return name_global_address(function(), arguments, memory, address, bytes);
   };
-  run_checked(launch, report, name_global, [&](Checker* checker) {
-    run(launch, [&](Block& block, int index) {
-      return std::make_unique<InterpretedWave>(*this, launch, block, index, checker);
-    });
-  });
+  run_checked(launch, report, name_global, [&](Checker* checker) { run_waves(launch, checker); });
+}
+
+bool Interpreter::breaks_expectation(GlobalMemory& memory, SimOptions options, std::array<int, 3> grid,
+                                     std::span<const std::byte> arguments) const {
+  options.copies_land_early = false;  // As under the checker.
+  Launch launch = prepare(memory, options, grid, arguments);
+  const GlobalMemory::Trial trial(memory);
+  try {
+    run_waves(launch, nullptr);
+  } catch (const Error&) {
+    return launch.broke_expectation;
+  }
+  return false;
 }
 
 }  // namespace wavesmith::sim

@@ -11,6 +11,9 @@ class Interpreter {
 
   void launch(GlobalMemory& memory, const SimOptions& options, std::array<int, 3> grid,
               std::span<const std::byte> arguments, CheckReport& report) const;
+  // Whether that launch would stop at a `Builder::expect`. The memory is left as it was.
+  [[nodiscard]] bool breaks_expectation(GlobalMemory& memory, SimOptions options, std::array<int, 3> grid,
+                                        std::span<const std::byte> arguments) const;
 
   [[nodiscard]] const ir::Function& function() const { return kernel_.function(); }
   // A wave has `register_count` registers, each with 64 bits for every lane. A value takes one for each
@@ -21,6 +24,10 @@ class Interpreter {
   [[nodiscard]] bool starts_early() const { return starts_early_; }
 
  private:
+  [[nodiscard]] Launch prepare(GlobalMemory& memory, const SimOptions& options, std::array<int, 3> grid,
+                               std::span<const std::byte> arguments) const;
+  void run_waves(Launch& launch, Checker* checker) const;
+
   Kernel kernel_;
   std::vector<int> first_register_;
   int register_count_ = 0;

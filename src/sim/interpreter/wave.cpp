@@ -229,6 +229,7 @@ bool InterpretedWave::execute(const Operation& operation) {
         for (std::size_t i = 1; i < operation.operands.size(); ++i)
           message.replace(message.find("{}"), 2,
                           std::to_string(sign_extend(operand(operation, i)(lane), 64)));
+        launch_.broke_expectation = true;
         fault("{}", message);
       });
       break;
