@@ -2,9 +2,13 @@
 
 JOBS ?= $(shell nproc)
 VENV := .venv/bin
-CXX_SOURCES = $(shell find include src cli tests examples bench -name '*.cpp' -o -name '*.hpp')
+PYTHON ?= python3
+CXX_SOURCES = $(shell find include src cli python tests examples bench -name '*.cpp' -o -name '*.hpp')
 
-.PHONY: build demo build-all test test-long test-sanitize test-gpu amd-report test-gpt2 performance lint format configure
+# pip compiles none of PyTorch, which saves a minute; without a cache of bytecode, each import of it would.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: build demo build-all wheel configure-all test-install test test-long test-sanitize test-gpu amd-report test-gpt2 performance lint format configure
 .NOTPARALLEL:
 
 # The library, and the command line at build/wavesmith.
@@ -14,49 +18,60 @@ build: configure
 demo: build
 	build/wavesmith gemm --shape 512x512x512 --verify
 
-build-all: configure
+# Also the tests, the examples, and the Python package at build/python.
+build-all: configure-all
 	cmake --build --preset release --parallel $(JOBS)
 
-# The Python packages come first, because HIP's headers are among them.
-test: .venv/installed build-all
+# For PYTHON, in dist/. One that is built by 3.12 or later serves all of those.
+wheel:
+	@scripts/install-dependencies build wheel
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/build-wheel $(PYTHON)
+
+test: build-all
 	ctest --preset release --parallel $(JOBS)
 
 # The same tests, with their sweeps run for much longer. The mutation run goes last, and shows its table.
-test-long: .venv/installed build-all
+test-long: build-all
 	ctest --preset long --parallel $(JOBS) --exclude-regex '^mutation$$'
 	ctest --preset long --tests-regex '^mutation$$' --verbose
 
 # The library, the command line and the examples are built again. The C++ tests are only linked again.
-test-sanitize: .venv/installed build-all
+test-sanitize: build-all
 	@scripts/install-dependencies build sanitize
 	cmake --preset sanitize
 	cmake --build --preset sanitize --parallel $(JOBS)
 	ctest --preset sanitize --parallel $(JOBS)
 
-test-gpu: .venv/installed build-all
+test-gpu: build-all
 	PYTHON=$(VENV)/python scripts/test-gpu
 
 # For the owner of an MI300 or MI355: every GPU test and the benchmarks, with the results in amd-report.txt.
-amd-report: .venv/installed build-all
+amd-report: build-all
 	$(VENV)/python scripts/amd_report.py
 
 # Apart from `test`, because it downloads 550 MB.
-test-gpt2: build .venv/installed
-	$(VENV)/pytest examples/gpt2 -m download
+test-gpt2: build-all
+	PYTHONPATH=build/python $(VENV)/pytest examples/gpt2 -m download
+
+# pip installs the wheel, and then the last commit by its git URL. Apart from `test`, because each builds the library.
+test-install: .venv/installed wheel
+	PYTHON=$(PYTHON) $(VENV)/pytest tests/package -m install
 
 # On an NVIDIA GPU. PYTHON must have PyTorch and Triton.
-PYTHON ?= python3
 performance: configure
 	cmake --build --preset release --parallel $(JOBS) --target wavesmith_cli bench_bridge
 	$(PYTHON) bench/performance.py
 
-lint: .venv/installed configure
+# mypy reads the stubs, which are made from the built module.
+lint: configure-all
 	@scripts/install-dependencies lint
+	cmake --build --preset release --parallel $(JOBS) --target wavesmith_python
 	@clang-format-22 --dry-run --Werror $(CXX_SOURCES)
 	$(VENV)/ruff format --check
 	$(VENV)/ruff check
 	$(VENV)/mypy
-	run-clang-tidy-22 -p build -j $(JOBS) -quiet '\.(cpp|cxx)$$'
+	$(VENV)/mypy build/python/wavesmith/*.py
+	run-clang-tidy-22 -p build -j $(JOBS) -quiet '^(?!.*/nanobind/).*\.(cpp|cxx)$$'
 
 format: .venv/installed
 	@scripts/install-dependencies lint
@@ -65,10 +80,15 @@ format: .venv/installed
 
 configure:
 	@scripts/install-dependencies build
-	cmake --preset release --log-level=NOTICE
+	cmake --preset release --log-level=NOTICE -DWAVESMITH_BUILD_PYTHON=OFF
+
+# The Python packages come first, because nanobind and HIP's headers are among them.
+configure-all: .venv/installed
+	@scripts/install-dependencies build
+	cmake --preset release --log-level=NOTICE -DWAVESMITH_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(CURDIR)/$(VENV)/python"
 
 .venv/installed: requirements-dev.txt examples/gpt2/requirements.txt
 	@scripts/install-dependencies test
 	python3 -m venv .venv
-	$(VENV)/pip install --quiet --requirement requirements-dev.txt
+	$(VENV)/pip install --quiet --no-compile --requirement requirements-dev.txt
 	@touch $@

@@ -27,3 +27,9 @@ endforeach()
 
 nanobind_add_stub(wavesmith_python MODULE wavesmith._core OUTPUT ${package}/_core.pyi INCLUDE_PRIVATE
   PYTHON_PATH ${CMAKE_CURRENT_BINARY_DIR} DEPENDS wavesmith_core)
+
+if(SKBUILD)
+  set_target_properties(wavesmith_core PROPERTIES INSTALL_RPATH $ORIGIN/${CMAKE_INSTALL_LIBDIR})
+  install(TARGETS wavesmith_core LIBRARY DESTINATION .)
+  install(FILES ${package}/_core.pyi DESTINATION .)
+endif()

@@ -75,10 +75,14 @@ if(WAVESMITH_BUILD_CLI)
     wavesmith_add_pytest(emulator.${name} tests/emulator/test_${name}.py ${programs}
       TRITON_CACHE_DIR=${PROJECT_SOURCE_DIR}/.venv/triton-cache)
   endforeach()
-  wavesmith_add_pytest(example.gpt2 examples/gpt2 ${programs})
 
   foreach(route installed fetched)
     add_test(NAME package.${route} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check ${route} ${PROJECT_BINARY_DIR})
     set_tests_properties(package.${route} PROPERTIES LABELS package ENVIRONMENT CXX=${CMAKE_CXX_COMPILER})
   endforeach()
+endif()
+
+if(WAVESMITH_BUILD_PYTHON)
+  # One process, because PyTorch is slow to import.
+  wavesmith_add_pytest(frameworks "tests/frameworks;tests/package;examples/gpt2" PYTHONPATH=${PROJECT_BINARY_DIR}/python)
 endif()

@@ -1,102 +1,86 @@
-"""Multiplies a sentence by a layer of GPT-2 with `wavesmith gemm`, and checks the product against NumPy.
+"""Runs GPT-2 from `transformers` with its linear layers and attention replaced by Wavesmith's.
 
-    python gpt2.py run FOLDER         both of the steps below
-    python gpt2.py save FOLDER        needs the network, and requirements.txt
-    python gpt2.py multiply FOLDER    needs only NumPy, and the two files that `save` wrote
-
-The product is the first thing that the model computes: the queries, keys and values of its first layer.
+It downloads the model (550 MB), continues the prompt, and compares each token with PyTorch's own in float32.
+With no GPU, the kernels run on the simulator.
 """
 
 import argparse
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
+from functools import partial
+from typing import Any
 
-import numpy as np
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM, AutoTokenizer
+from transformers.masking_utils import sdpa_mask
+from transformers.pytorch_utils import Conv1D
+
+import wavesmith.torch
 
 MODEL = "openai-community/gpt2"
-SENTENCE = "A kernel written in plain C++ runs on three different chips, and on none at all."
-PROGRAM = Path(__file__).resolve().parent / "../../build/wavesmith"
-EMBEDDINGS_FILE = "embeddings.npy"
-WEIGHTS_FILE = "weights.npy"
-LAYER_NORM_EPSILON = 1e-5
-STATUS_WRONG = 1
-STATUS_BAD_INPUT = 2
-STATUS_NO_HUB = 3
+PROMPT = "The United States of"
 
 
-def save(folder: Path, sentence: str) -> int:
-    # Imported here, so that `multiply` runs without them.
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
-    from safetensors import safe_open
-    from tokenizers import Tokenizer
-
-    try:
-        tokenizer_path = hf_hub_download(MODEL, "tokenizer.json")
-        model_path = hf_hub_download(MODEL, "model.safetensors")
-    except (HfHubHTTPError, LocalEntryNotFoundError) as error:
-        print(f"cannot fetch {MODEL}: {error}", file=sys.stderr)
-        return STATUS_NO_HUB
-
-    tokens = Tokenizer.from_file(tokenizer_path).compile().encode(sentence).ids
-    with safe_open(model_path, framework="numpy") as model:
-        positions = model.get_tensor("wpe.weight")
-        if not 1 <= len(tokens) <= len(positions):
-            print(f"GPT-2 takes 1 to {len(positions)} tokens, not {len(tokens)}.", file=sys.stderr)
-            return STATUS_BAD_INPUT
-        x = model.get_tensor("wte.weight")[tokens] + positions[: len(tokens)]
-        x = (x - x.mean(axis=1, keepdims=True)) / np.sqrt(x.var(axis=1, keepdims=True) + LAYER_NORM_EPSILON)
-        embeddings = x * model.get_tensor("h.0.ln_1.weight") + model.get_tensor("h.0.ln_1.bias")
-        weights = model.get_tensor("h.0.attn.c_attn.weight")
-
-    folder.mkdir(parents=True, exist_ok=True)
-    np.save(folder / EMBEDDINGS_FILE, embeddings)
-    np.save(folder / WEIGHTS_FILE, weights)
-    print(f"saved embeddings {embeddings.shape} and weights {weights.shape} in {folder}", flush=True)
-    return 0
+def attend(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **_: Any,
+) -> tuple[torch.Tensor, None]:
+    # A lone query is the newest token, which sees every key in the cache.
+    is_causal = query.shape[2] > 1
+    output = wavesmith.torch.attention(query, key, value, attention_mask, dropout, is_causal, scale=scaling)
+    return output.transpose(1, 2), None
 
 
-def multiply(folder: Path, program: Path, device: str) -> int:
-    inputs = [folder / EMBEDDINGS_FILE, folder / WEIGHTS_FILE]
-    with tempfile.TemporaryDirectory() as scratch:
-        output = Path(scratch) / "product.npy"
-        status = subprocess.call([program, "gemm", *inputs, "-o", output, "--device", device, "--verify"])
-        if status != 0:
-            return status
-        product = np.load(output)
-
-    a, b = (np.load(path).astype(np.float64) for path in inputs)
-    exact = a @ b
-    error = np.abs(product - exact)
-    # Rounding to bf16 moves each factor by up to 2^-8 of itself, and each f32 addition errs by up to 2^-23.
-    bound = ((1 + 2**-8) ** 2 - 1 + a.shape[1] * 2**-23) * (np.abs(a) @ np.abs(b))
-    outside = np.count_nonzero(~(error <= bound))
-    verdict = f"{outside} elements are outside" if outside else "every element is within"
-    print(f"against NumPy: {verdict} bf16's error", end="; ")
-    print(f"relative error {np.linalg.norm(error) / np.linalg.norm(exact):.2e}")
-    return STATUS_WRONG if outside else 0
+def project(layer: Any, x: torch.Tensor) -> torch.Tensor:
+    # GPT-2's Conv1D is a linear layer whose weight is stored transposed.
+    weight = layer.weight.t() if isinstance(layer, Conv1D) else layer.weight
+    return wavesmith.torch.linear(x, weight, layer.bias)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("step", choices=["run", "save", "multiply"])
-    parser.add_argument("folder", type=Path, help="where the .npy files are kept")
-    parser.add_argument("--sentence", default=SENTENCE)
-    parser.add_argument("--device", default="auto")
-    parser.add_argument(
-        "--program", type=Path, default=PROGRAM, help="default: the checkout's build/wavesmith"
+def use_wavesmith(model: Any) -> None:
+    AttentionInterface.register("wavesmith", attend)
+    # This gives no mask where `is_causal` will do. Without it, a padded batch's mask would be dropped.
+    AttentionMaskInterface.register("wavesmith", sdpa_mask)
+    model.set_attn_implementation("wavesmith")
+    for layer in model.modules():
+        if isinstance(layer, Conv1D | torch.nn.Linear):
+            layer.forward = partial(project, layer)
+
+
+def continuation(model: Any, prompt: torch.Tensor, count: int) -> list[int]:
+    """The likeliest next token, `count` times over."""
+    text = model.generate(
+        prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, do_sample=False
     )
-    arguments = parser.parse_args()
+    return list(text[0, prompt.shape[1] :].tolist())
 
-    if arguments.step != "save" and not arguments.program.is_file():
-        parser.error(f"there is no {arguments.program}; run `make build`, or give --program")
-    if arguments.step != "multiply":
-        status = save(arguments.folder, arguments.sentence)
-        if status != 0 or arguments.step == "save":
-            return status
-    return multiply(arguments.folder, arguments.program.resolve(), arguments.device)
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompt", nargs="?", default=PROMPT)
+    parser.add_argument("--tokens", type=int, default=1, help="how many to add")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    arguments = parser.parse_args(argv)
+
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(arguments.device)
+    prompt = tokenizer(arguments.prompt, return_tensors="pt").input_ids.to(arguments.device)
+    length, limit = prompt.shape[1], model.config.n_positions
+    if min(length, arguments.tokens) < 1 or length + arguments.tokens > limit:
+        parser.error(f"the prompt and what is added each need a token, and together have at most {limit}")
+
+    expected = continuation(model, prompt, arguments.tokens)
+    print(f"PyTorch:   {arguments.prompt + tokenizer.decode(expected)!r}", flush=True)
+    # The logits are near -100, where bfloat16's steps of 0.5 would often tie.
+    use_wavesmith(model.to(torch.float16))
+    tokens = continuation(model, prompt, arguments.tokens)
+    print(f"Wavesmith: {arguments.prompt + tokenizer.decode(tokens)!r}")
+    return 0 if tokens == expected else 1
 
 
 if __name__ == "__main__":

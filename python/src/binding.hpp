@@ -41,5 +41,7 @@ Grid to_grid(nb::handle blocks);
 void bind_types(nb::module_& m);
 void bind_kernel(nb::module_& m);
 void bind_runtime(nb::module_& m);
+void bind_operators(nb::module_& m);
+void bind_plans(nb::module_& m);
 
 }  // namespace wavesmith::python

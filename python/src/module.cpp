@@ -101,4 +101,6 @@ NB_MODULE(_core, m) {
   bind_types(m);
   bind_kernel(m);
   bind_runtime(m);
+  bind_operators(m);
+  bind_plans(m);
 }

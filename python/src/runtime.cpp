@@ -3,7 +3,7 @@
 #include <fmt/core.h>
 #include <fmt/ranges.h>
 
-#include "binding.hpp"
+#include "arrays.hpp"
 
 namespace wavesmith::python {
 namespace {
@@ -157,20 +157,7 @@ void bind_stream(nb::module_& m) {
 
 void launch_program(const Program& program, nb::handle blocks, const nb::args& given,
                     std::optional<Stream> stream) {
-  const LaunchOptions options = {.blocks = to_grid(blocks), .stream = std::move(stream)};
-  std::vector<Argument> arguments;
-  for (const nb::handle object : given) {
-    std::optional<Argument> argument = to_argument(object);
-    if (!argument) {
-      throw Error(
-          fmt::format("argument {} of \"{}\" is of type {}. Pass a number, a Buffer or a Tensor; "
-                      "`Device.upload` makes a Buffer of an array.",
-                      arguments.size() + 1, program.kernel().name(), type_name_of(object)));
-    }
-    arguments.push_back(*std::move(argument));
-  }
-  const nb::gil_scoped_release released;
-  program.launch(options, std::span<const Argument>(arguments));
+  launch_with_arrays(program, to_grid(blocks), given, std::move(stream));
 }
 
 void bind_program(nb::module_& m) {

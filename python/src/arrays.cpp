@@ -1,0 +1,374 @@
+// Reads arrays through DLPack, and finds their device and stream. The GIL guards the tables here. They are
+// never destroyed, because at exit the interpreter and the drivers may go first.
+
+#include "arrays.hpp"
+
+#include <algorithm>
+#include <map>
+#include <unordered_map>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+namespace wavesmith::python {
+
+/// A type of array: its exchange table if it has one, and the methods of its class in _frameworks.py.
+struct Framework {
+  nb::object type;
+  nb::object family;
+  const dlpack::ExchangeTable* table = nullptr;
+  nb::object refusal, empty, current_stream, is_capturing, note_write;
+};
+
+namespace {
+
+using dlpack::Code;
+using dlpack::Memory;
+
+struct ElementCode {
+  Scalar element;
+  Code code;
+  const char* name;  // As NumPy, PyTorch and JAX spell it.
+};
+
+constexpr auto element_codes = std::to_array<ElementCode>({
+    {bf16, Code::brain_float, "bfloat16"},
+    {f16, Code::ieee_float, "float16"},
+    {f32, Code::ieee_float, "float32"},
+    {f64, Code::ieee_float, "float64"},
+    {e4m3, Code::e4m3fn, "float8_e4m3fn"},
+    {e5m2, Code::e5m2, "float8_e5m2"},
+    {e4m3fnuz, Code::e4m3fnuz, "float8_e4m3fnuz"},
+    {e5m2fnuz, Code::e5m2fnuz, "float8_e5m2fnuz"},
+    {i8, Code::signed_integer, "int8"},
+    {i16, Code::signed_integer, "int16"},
+    {i32, Code::signed_integer, "int32"},
+    {i64, Code::signed_integer, "int64"},
+    {u8, Code::unsigned_integer, "uint8"},
+    {u16, Code::unsigned_integer, "uint16"},
+    {u32, Code::unsigned_integer, "uint32"},
+    {u64, Code::unsigned_integer, "uint64"},
+    {u8, Code::boolean, "bool"},
+});
+
+Scalar element_of(const dlpack::View& view, std::string_view name) {
+  for (const ElementCode& known : element_codes) {
+    if (known.code == view.code && bit_width(known.element) == view.bits && view.lanes == 1)
+      return known.element;
+  }
+  throw Error(fmt::format("{} holds a type that no kernel takes: DLPack's code {}, of {} bits.", name,
+                          static_cast<int>(view.code), view.bits * view.lanes));
+}
+
+const dlpack::ExchangeTable* exchange_table_of(nb::handle type) {
+  constexpr const char* capsule_name = "dlpack_exchange_api";
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), capsule_name) == 0) return nullptr;
+  const auto* table = static_cast<dlpack::ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), capsule_name));
+  while (table != nullptr && table->version.major != dlpack::major_version) table = table->earlier;
+  return table != nullptr && table->view_of != nullptr ? table : nullptr;
+}
+
+const Framework& framework_of(nb::handle object, std::string_view name) {
+  static auto& known = *new std::unordered_map<PyObject*, Framework>;
+  const nb::handle type = object.type();
+  if (const auto found = known.find(type.ptr()); found != known.end()) return found->second;
+  if (!is_array(object)) {
+    throw nb::type_error(
+        fmt::format("{} must be an array with `__dlpack__`, such as NumPy's or PyTorch's, not {}.", name,
+                    type_name_of(object))
+            .c_str());
+  }
+  const nb::object methods = nb::module_::import_("wavesmith._frameworks").attr("framework_of")(type);
+  Framework framework{nb::borrow(type),
+                      nb::borrow(methods.type()),
+                      exchange_table_of(type),
+                      methods.attr("refusal"),
+                      methods.attr("empty"),
+                      methods.attr("current_stream"),
+                      methods.attr("is_capturing"),
+                      methods.attr("note_write")};
+  return known.emplace(type.ptr(), std::move(framework)).first->second;
+}
+
+dlpack::View view_through(const dlpack::ExchangeTable& table, nb::handle object) {
+  dlpack::View view{};
+  if (table.view_of(object.ptr(), &view) != 0) throw nb::python_error();
+  return view;
+}
+
+// Pinned memory is the host's, and managed memory its GPU's.
+dlpack::Place simplified(dlpack::Place place, std::string_view name) {
+  switch (place.memory) {
+    case Memory::cpu:
+    case Memory::cuda_host:
+    case Memory::rocm_host: return {Memory::cpu, 0};
+    case Memory::cuda:
+    case Memory::cuda_managed: return {Memory::cuda, place.ordinal};
+    case Memory::rocm: return place;
+  }
+  throw Error(
+      fmt::format("{} is on a device of DLPack's type {}.\n  Move it to the host, or to a CUDA or ROCm GPU.",
+                  name, static_cast<int>(place.memory)));
+}
+
+dlpack::Place place_of(const Framework& framework, nb::handle object, std::string_view name) {
+  if (framework.table != nullptr) return simplified(view_through(*framework.table, object).place, name);
+  const nb::object pair = object.attr("__dlpack_device__")();
+  return simplified({static_cast<Memory>(nb::cast<int>(nb::int_(pair[0]))), nb::cast<int>(pair[1])}, name);
+}
+
+std::string name_of_place(dlpack::Place place) {
+  if (place.memory == Memory::cpu) return "the host";
+  return fmt::format("{}:{}", place.memory == Memory::cuda ? "cuda" : "hip", place.ordinal);
+}
+
+const Device& device_named(const std::string& name) {
+  static auto& opened = *new std::map<std::string, Device>;
+  const auto found = opened.find(name);
+  return found != opened.end() ? found->second : opened.emplace(name, Device::open(name)).first->second;
+}
+
+const Device& choose_device(dlpack::Place place, nb::handle wanted) {
+  const bool is_device = nb::isinstance<Device>(wanted);
+  const std::string name = wanted.is_none() ? "auto"
+                           : is_device      ? nb::cast<const Device&>(wanted).name()
+                                            : nb::str(wanted).c_str();
+  if (place.memory == Memory::cpu) return is_device ? nb::cast<const Device&>(wanted) : device_named(name);
+  const std::string own = name_of_place(place);
+  if (name != "auto" && name != own && !own.starts_with(name + ':')) {
+    throw Error(fmt::format(
+        "the arrays are on {}, and `device` is {}.\n  Leave it out, or move the arrays to the host first.",
+        own, name));
+  }
+  return is_device ? nb::cast<const Device&>(wanted) : device_named(own);
+}
+
+// The producer makes `stream` wait for the array's content.
+nb::object export_capsule(nb::handle object, dlpack::Place place, const Stream& stream) {
+  auto handle = std::bit_cast<std::uintptr_t>(stream.native_handle());
+  if (handle == 0 && place.memory == Memory::cuda) handle = 1;  // DLPack's name for CUDA's default stream.
+  const nb::object number = place.memory == Memory::cpu ? nb::object(nb::none()) : nb::int_(handle);
+  try {
+    return object.attr("__dlpack__")("stream"_a = number,
+                                     "max_version"_a = nb::make_tuple(dlpack::major_version, 3));
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_TypeError)) throw;
+  }
+  return object.attr("__dlpack__")("stream"_a = number);  // A producer from before DLPack 1.0.
+}
+
+// The capsule is left unconsumed, so it releases the array when it goes.
+dlpack::View open_capsule(Array& array) {
+  PyObject* capsule = array.capsule.ptr();
+  if (PyCapsule_IsValid(capsule, "dltensor") != 0)
+    return *static_cast<dlpack::View*>(PyCapsule_GetPointer(capsule, "dltensor"));
+  const auto* held = static_cast<dlpack::VersionedView*>(PyCapsule_GetPointer(capsule, "dltensor_versioned"));
+  if (held == nullptr) throw nb::python_error();
+  if (held->version.major != dlpack::major_version) {
+    throw Error(fmt::format("{} comes in version {} of DLPack, and this Wavesmith knows version {}.",
+                            array.name, held->version.major, dlpack::major_version));
+  }
+  array.is_read_only = (held->flags & (dlpack::flag_read_only | dlpack::flag_copied)) != 0;
+  return held->view;
+}
+
+Tensor wrap_array(const Device& device, const Array& array) {
+  if (array.is_empty()) return {device.wrap(nullptr, array.element, 0), array.extents, array.strides};
+  const auto [lowest, highest] = reach_of(array);
+  return {device.wrap(array.data + lowest * byte_size(array.element), array.element, highest - lowest + 1),
+          array.extents, array.strides, -lowest};
+}
+
+bool is_contiguous(const Array& array) {
+  std::int64_t stride = 1;
+  for (int axis = array.rank(); axis-- > 0; stride *= array.extents[axis]) {
+    if (array.extents[axis] > 1 && array.strides[axis] != stride) return array.is_empty();
+  }
+  return true;
+}
+
+}  // namespace
+
+bool is_array(nb::handle object) { return nb::hasattr(object, "__dlpack__"); }
+
+bool Array::is_empty() const { return std::ranges::count(extents, 0) > 0; }
+
+std::string Array::describe() const {
+  return fmt::format("{} is ({}{})", name, fmt::join(extents, ", "), rank() == 1 ? "," : "");
+}
+
+ArrayCall::ArrayCall(nb::handle first, std::string_view name, nb::handle device, std::optional<Stream> stream)
+    : first_(first),
+      first_name_(name),
+      framework_(&framework_of(first, name)),
+      place_(place_of(*framework_, first, name)),
+      device_(&choose_device(place_, device)),
+      stream_(std::move(stream)),
+      orders_own_work_(stream_.has_value()) {
+  if (stream_) return;
+  void* handle = nullptr;
+  if (is_on_host()) {
+    must_wait_ = true;
+  } else if (framework_->table != nullptr) {
+    if (framework_->table->current_stream(place_.memory, place_.ordinal, &handle) != 0)
+      throw nb::python_error();
+  } else {
+    const auto current = nb::cast<std::optional<std::uintptr_t>>(framework_->current_stream(first));
+    handle = std::bit_cast<void*>(current.value_or(0));
+    must_wait_ = !current;
+  }
+  stream_ = device_->wrap_stream(handle);
+}
+
+bool ArrayCall::is_capturing() const {
+  return stream().native_handle() != nullptr && nb::cast<bool>(framework_->is_capturing(first_));
+}
+
+Array ArrayCall::read(nb::handle object, std::string_view name) {
+  const Framework& framework = framework_of(object, name);
+  if (const nb::object refusal = framework.refusal(object); !refusal.is_none())
+    throw Error(fmt::format("{} {}", name, nb::str(refusal).c_str()));
+  const auto require_place = [&](dlpack::Place place) {
+    if (place == place_) return;
+    throw Error(fmt::format("{} is on {}, and {} is on {}.\n  Move them to one place.", first_name_,
+                            name_of_place(place_), name, name_of_place(place)));
+  };
+
+  Array array{.name = name, .object = nb::borrow(object)};
+  dlpack::View view{};
+  const bool shares_stream = framework.family.is(framework_->family) && framework.table == framework_->table;
+  must_wait_ = must_wait_ || (!shares_stream && !orders_own_work_);
+  if (framework.table != nullptr && (shares_stream || is_on_host())) {
+    view = view_through(*framework.table, object);
+    require_place(simplified(view.place, name));
+  } else {
+    require_place(place_of(framework, object, name));
+    array.capsule = export_capsule(object, place_, stream());
+    view = open_capsule(array);
+  }
+  array.element = element_of(view, name);
+  array.extents.assign(view.extents, view.extents + view.rank);
+  array.strides = view.strides != nullptr ? Sizes(view.strides, view.strides + view.rank)
+                                          : Tensor::dense({}, array.extents).strides;
+  if (array.is_empty()) return array;
+  if (view.data == nullptr)
+    throw Error(fmt::format("{} is a {} with no memory of its own.", name, type_name_of(object)));
+  array.data = static_cast<std::byte*>(view.data) + view.byte_offset;
+  return array;
+}
+
+Array ArrayCall::read_output(nb::handle object, std::string_view name,
+                             std::initializer_list<const Array*> inputs) {
+  Array array = read(object, name);
+  if (array.is_read_only) throw Error(fmt::format("{} is read-only.", name));
+  if (Tensor{{}, array.extents, array.strides}.may_overlap_itself()) {
+    throw Error(fmt::format("the elements of {} overlap: {} with strides ({}).", name, array.describe(),
+                            fmt::join(array.strides, ", ")));
+  }
+  for (const Array* input : inputs) {
+    if (input == nullptr || !may_share_memory(array, *input)) continue;
+    throw Error(fmt::format(
+        "{0} shares memory with {1}, which is still read while {0} is written.\n  Give {0} its own.", name,
+        input->name));
+  }
+  framework_of(object, name).note_write(object);
+  return array;
+}
+
+Array ArrayCall::create(const Sizes& extents, Scalar element) {
+  const char* type = std::ranges::find(element_codes, element, &ElementCode::element)->name;
+  return read(framework_->empty(first_, extents, type), "the result");
+}
+
+Scalar ArrayCall::operand_type(const Array& array) const {
+  const bool is_wide = array.element == f32 || array.element == f64;
+  if (is_wide && is_on_host()) return bf16;
+  if (is_wide || !is_float(array.element)) {
+    throw Error(fmt::format("{} holds {}, and the kernels multiply bf16, f16 or fp8.\n  Convert it first{}.",
+                            array.name, name_of(array.element),
+                            is_wide ? ": arrays on a GPU are never copied or rounded" : ""));
+  }
+  return array.element;
+}
+
+bool ArrayCall::is_within_reach(const Array& array, Scalar element) const {
+  if (!is_on_host()) return true;
+  return device().is_simulated() && element == array.element &&
+         std::bit_cast<std::uintptr_t>(array.data) % byte_size(element) == 0;
+}
+
+Tensor ArrayCall::input(const Array& array, Scalar element, bool needs_contiguous_rows) const {
+  const bool needs_copy = is_on_host() && needs_contiguous_rows && array.strides.back() != 1;
+  if (is_within_reach(array, element) && !needs_copy) return wrap_array(device(), array);
+  const nb::gil_scoped_release released;
+  return upload_rounded(device(), array, element);
+}
+
+Tensor ArrayCall::output(const Array& array, Scalar element) {
+  if (is_within_reach(array, element)) return wrap_array(device(), array);
+  std::int64_t count = 1;
+  for (const std::int64_t extent : array.extents) count *= extent;
+  return staged_output_.emplace(array, Tensor::dense(device().allocate(element, count), array.extents))
+      .second;
+}
+
+Buffer ArrayCall::borrow_workspace(std::int64_t bytes) {
+  if (must_wait_) return {};
+  Array array = create({bytes}, u8);
+  workspace_ = std::move(array.object);
+  return device().wrap(array.data, u8, bytes);
+}
+
+void ArrayCall::finish() {
+  if (!must_wait_) return;
+  const nb::gil_scoped_release released;
+  stream().synchronize();
+  if (staged_output_) download_into(staged_output_->first, staged_output_->second);
+}
+
+void launch_with_arrays(const Program& program, const Grid& blocks, const nb::args& given,
+                        std::optional<Stream> stream) {
+  const std::vector<Parameter>& parameters = program.kernel().parameters();
+  std::optional<ArrayCall> call;
+  std::vector<Array> arrays;
+  std::vector<Argument> arguments;
+  for (const nb::handle object : given) {
+    if (std::optional<Argument> plain = to_argument(object)) {
+      arguments.push_back(*std::move(plain));
+      continue;
+    }
+    const Parameter* parameter =
+        arguments.size() < parameters.size() ? &parameters[arguments.size()] : nullptr;
+    const auto refuse = [&](const std::string& why) {
+      throw Error(
+          fmt::format("argument {} of \"{}\" {}", arguments.size() + 1, program.kernel().name(), why));
+    };
+    const std::string_view name =
+        parameter != nullptr ? std::string_view(parameter->name) : "an extra argument";
+    if (!is_array(object) || place_of(framework_of(object, name), object, name).memory == Memory::cpu) {
+      refuse(
+          fmt::format("is of type {}. Pass a number, a Buffer, a Tensor or an array on a GPU; "
+                      "`Device.upload` makes a Buffer of an array on the host.",
+                      type_name_of(object)));
+    }
+    if (!call) call.emplace(object, name, nb::none(), stream);
+    const Array& array = arrays.emplace_back(call->read(object, name));
+    Tensor tensor = call->input(array, array.element);
+    if (parameter == nullptr || std::holds_alternative<TensorFormat>(parameter->type)) {
+      arguments.emplace_back(std::move(tensor));
+    } else if (is_contiguous(array)) {
+      arguments.emplace_back(std::move(tensor.buffer));
+    } else {
+      refuse(fmt::format("must be contiguous, as the kernel is not told its strides: {} with strides ({}).",
+                         array.describe(), fmt::join(array.strides, ", ")));
+    }
+  }
+  {
+    const nb::gil_scoped_release released;
+    program.launch({blocks, call ? call->stream() : std::move(stream)}, std::span<const Argument>(arguments));
+  }
+  if (call) call->finish();
+}
+
+}  // namespace wavesmith::python

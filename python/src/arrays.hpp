@@ -1,0 +1,94 @@
+#pragma once
+
+// Other libraries' arrays, as arguments of our kernels.
+
+#include <bit>
+
+#include "binding.hpp"
+#include "dlpack.hpp"
+
+namespace wavesmith::python {
+
+using Sizes = std::vector<std::int64_t>;
+
+struct Framework;
+
+/// Valid until the call that it was passed to returns.
+struct Array {
+  std::string_view name;  ///< Of the argument, for messages.
+  nb::object object;
+  nb::object capsule;  ///< Owns the description, if that came from `__dlpack__`.
+  std::byte* data = nullptr;
+  Scalar element = f32;
+  Sizes extents;
+  Sizes strides;
+  bool is_read_only = false;
+
+  [[nodiscard]] int rank() const { return static_cast<int>(extents.size()); }
+  [[nodiscard]] bool is_empty() const;
+  /// "a is (3, 4)".
+  [[nodiscard]] std::string describe() const;
+};
+
+bool is_array(nb::handle object);
+
+/// The arrays of one call. The first decides where they all lie, which stream orders the work, and what kind
+/// of array is returned.
+class ArrayCall {
+ public:
+  /// `device` is None, a name or a Device. With `stream`, the caller orders the work itself.
+  ArrayCall(nb::handle first, std::string_view name, nb::handle device, std::optional<Stream> stream = {});
+
+  [[nodiscard]] const Device& device() const { return *device_; }
+  [[nodiscard]] const Stream& stream() const { return *stream_; }
+  [[nodiscard]] bool is_on_host() const { return place_.memory == dlpack::Memory::cpu; }
+  /// Whether the stream is recording a graph.
+  [[nodiscard]] bool is_capturing() const;
+
+  Array read(nb::handle object, std::string_view name);
+  /// Refuses an array that cannot be written, or that shares memory with one of `inputs`.
+  Array read_output(nb::handle object, std::string_view name, std::initializer_list<const Array*> inputs);
+  Array create(const Sizes& extents, Scalar element);
+
+  /// The type in which a kernel gets the array: its own, but bf16 for the host's f32 and f64.
+  [[nodiscard]] Scalar operand_type(const Array& array) const;
+  /// The array itself where the device can read it, and otherwise a copy, rounded to `element`.
+  [[nodiscard]] Tensor input(const Array& array, Scalar element, bool needs_contiguous_rows = false) const;
+  /// Likewise; `finish` copies back. There is one in a call.
+  Tensor output(const Array& array, Scalar element);
+  /// Scratch memory from the framework's allocator, which knows of streams and graphs. Null if it has none.
+  Buffer borrow_workspace(std::int64_t bytes);
+
+  /// Call it after queueing the work.
+  void finish();
+
+ private:
+  [[nodiscard]] bool is_within_reach(const Array& array, Scalar element) const;
+
+  nb::handle first_;
+  std::string_view first_name_;
+  const Framework* framework_;
+  dlpack::Place place_{};
+  const Device* device_ = nullptr;
+  std::optional<Stream> stream_;
+  bool orders_own_work_;
+  bool must_wait_ = false;  ///< Some array's framework does not know of our stream.
+  std::optional<std::pair<Array, Tensor>> staged_output_;
+  nb::object workspace_;
+};
+
+/// Launches with arguments of which some are arrays on a GPU, by default on their framework's current stream.
+void launch_with_arrays(const Program& program, const Grid& blocks, const nb::args& given,
+                        std::optional<Stream> stream);
+
+// host_arrays.cpp
+
+/// A dense copy. A finite value that `element` cannot hold is an Error.
+Tensor upload_rounded(const Device& device, const Array& array, Scalar element);
+void download_into(const Array& array, const Tensor& dense);
+/// It errs towards yes, but passes column slices of one matrix.
+bool may_share_memory(const Array& first, const Array& second);
+/// The offsets of an array's lowest and highest elements from its first. It is not empty.
+std::pair<std::int64_t, std::int64_t> reach_of(const Array& array);
+
+}  // namespace wavesmith::python

@@ -1,0 +1,90 @@
+"""What DLPack does not say of an array's framework. None is imported until one of its arrays comes."""
+
+import sys
+from typing import Any
+
+from wavesmith._core import Error
+
+_HOST_MEMORIES = (1, 3, 11)  # DLPack's numbers for plain and pinned memory.
+
+
+class Framework:
+    """Any library with DLPack, such as NumPy or JAX."""
+
+    def refusal(self, array: Any) -> str | None:
+        """Why the array's memory does not stand for it, to follow the argument's name."""
+        return None
+
+    def empty(self, like: Any, shape: list[int], dtype: str) -> Any:
+        if hasattr(like, "__array_namespace__"):
+            library, place = like.__array_namespace__(), like.device
+        elif like.__dlpack_device__()[0] in _HOST_MEMORIES:
+            import numpy
+
+            library, place = numpy, "cpu"
+        else:
+            library = place = None
+        if not hasattr(library, dtype):
+            raise Error(
+                f"a {type(like).__name__} has no `__array_namespace__` that makes arrays of {dtype}.\n"
+                "  Convert it with some framework's `from_dlpack`, or give `gemm` an `out`."
+            )
+        return library.empty(tuple(shape), dtype=getattr(library, dtype), device=place)
+
+    def current_stream(self, array: Any) -> int | None:
+        """With None, work goes on the default stream, and the call waits for it."""
+        return None
+
+    def is_capturing(self, array: Any) -> bool:
+        return False
+
+    def note_write(self, array: Any) -> None:
+        pass
+
+
+class PyTorch(Framework):
+    """Its stream comes from DLPack's exchange table."""
+
+    def __init__(self) -> None:
+        self._torch = sys.modules["torch"]
+
+    def refusal(self, array: Any) -> str | None:
+        if array.requires_grad and self._torch.is_grad_enabled():
+            return (
+                "requires a gradient, which would be lost.\n"
+                "  Use `wavesmith.torch`, `detach()` or `torch.no_grad()`."
+            )
+        return "is a lazily negated view.\n  Call `resolve_neg()`." if array.is_neg() else None
+
+    def empty(self, like: Any, shape: list[int], dtype: str) -> Any:
+        # DLPack's own allocator gives tensors that cannot be resized, and that `record_stream` ignores.
+        return like.new_empty(shape, dtype=getattr(self._torch, dtype))
+
+    def is_capturing(self, array: Any) -> bool:
+        return bool(self._torch.cuda.is_current_stream_capturing())
+
+    def note_write(self, array: Any) -> None:
+        # So that autograd notices if it had saved the old content.
+        self._torch.autograd.graph.increment_version(array)
+
+
+class CuPy(Framework):
+    def __init__(self) -> None:
+        self._cupy = sys.modules["cupy"]
+
+    def empty(self, like: Any, shape: list[int], dtype: str) -> Any:
+        with like.device:
+            return self._cupy.empty(shape, dtype)
+
+    def current_stream(self, array: Any) -> int | None:
+        return int(self._cupy.cuda.get_current_stream(array.device.id).ptr)
+
+    def is_capturing(self, array: Any) -> bool:
+        return bool(self._cupy.cuda.get_current_stream(array.device.id).is_capturing())
+
+
+def framework_of(array_type: type) -> Framework:
+    packages = {base.__module__.partition(".")[0] for base in array_type.__mro__}
+    if "torch" in packages:
+        return PyTorch()
+    return CuPy() if "cupy" in packages else Framework()

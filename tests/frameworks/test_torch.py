@@ -1,0 +1,202 @@
+"""wavesmith.torch against torch.nn.functional."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+import wavesmith as ws
+from wavesmith.torch import attention, linear, rms_norm
+
+
+def whole(*shape, dtype=torch.bfloat16):
+    return torch.randint(-3, 4, shape).to(dtype)
+
+
+def normal(*shape, dtype=torch.float16):
+    return torch.randn(shape).to(dtype)
+
+
+@pytest.mark.parametrize(
+    ("x", "weight", "bias"),
+    [
+        ((5, 16), (8, 16), None),
+        ((2, 3, 17), (9, 17), (9,)),
+        ((16,), (8, 16), (8,)),
+        ((5, 16), (16,), None),
+        ((5, 16), (8, 16), ()),
+        ((5, 16), (8, 16), (5, 1)),
+        ((0, 16), (8, 16), (8,)),
+        ((5, 0), (8, 0), (8,)),
+    ],
+)
+def test_linear_and_its_gradients(x, weight, bias, place):
+    inputs = [whole(*shape).requires_grad_() for shape in (x, weight, bias) if shape is not None]
+    ours, theirs = linear(*inputs), functional.linear(*inputs)
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+    upstream = whole(*theirs.shape)
+    expected = torch.autograd.grad(theirs, inputs, upstream)
+    torch.testing.assert_close(torch.autograd.grad(ours, inputs, upstream), expected, atol=0, rtol=0)
+
+
+def test_linear_has_second_gradients_and_takes_a_broadcast_one(place):
+    x, weight = whole(4, 8).requires_grad_(), whole(3, 8).requires_grad_()
+
+    def second(function):
+        (first,) = torch.autograd.grad(function(x, weight).sum(), x, create_graph=True)
+        return torch.autograd.grad((first * x).sum(), weight)
+
+    torch.testing.assert_close(second(linear), second(functional.linear), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("q", "k", "options"),
+    [
+        ((2, 2, 5, 16), (2, 2, 9, 16), {}),
+        ((2, 2, 5, 16), (2, 2, 9, 16), {"is_causal": True}),
+        ((2, 2, 9, 16), (2, 2, 5, 16), {"is_causal": True}),
+        ((1, 2, 1, 16), (1, 2, 600, 16), {"is_causal": True}),
+        ((1, 4, 1, 16), (1, 2, 600, 16), {"enable_gqa": True, "scale": -0.5}),
+        ((1, 4, 5, 16), (1, 2, 9, 16), {"enable_gqa": True, "scale": 0.7}),
+        ((2, 4, 5, 16), (1, 1, 9, 16), {"scale": 0.0}),
+        ((1, 1, 5, 16), (2, 3, 9, 16), {}),
+        ((5, 16), (9, 16), {}),
+        ((4, 5, 16), (2, 9, 16), {"enable_gqa": True}),
+        ((2, 3, 2, 5, 16), (3, 2, 9, 16), {"is_causal": True}),
+    ],
+)
+def test_attention(q, k, options, place):
+    inputs = normal(*q), normal(*k), normal(*k)
+    expected = functional.scaled_dot_product_attention(*(x.double() for x in inputs), **options)
+    torch.testing.assert_close(attention(*inputs, **options), expected.half(), atol=3e-3, rtol=0)
+
+
+def test_is_causal_aligns_the_first_keys_and_causal_the_last(place):
+    q, k = torch.zeros(1, 1, 2, 8).half(), torch.zeros(1, 1, 4, 8).half()
+    v = torch.arange(4).half()[:, None].expand(1, 1, 4, 8).contiguous()
+    assert attention(q, k, v, is_causal=True)[0, 0, :, 0].tolist() == [0, 0.5]
+    assert ws.attention(q, k, v, causal=True)[0, 0, :, 0].tolist() == [1, 1.5]
+
+
+def test_attention_takes_views_and_keeps_the_querys_order(place):
+    q, k, _ = normal(2, 7, 3, 2, 16).permute(2, 0, 3, 1, 4)
+    v = normal(2, 2, 16, 7).mT
+    result = attention(q, k, v)
+    assert result.transpose(1, 2).is_contiguous()
+    torch.testing.assert_close(result, functional.scaled_dot_product_attention(q, k, v), atol=3e-3, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(
+    ("shape", "axes", "eps"), [((2, 3, 40), 1, None), ((3, 5, 7), 2, 1e-6), ((9,), 1, 0.0), ((0, 8), 1, None)]
+)
+def test_rms_norm(shape, axes, eps, dtype, place):
+    x = normal(*shape, dtype=dtype) / 1000  # So that epsilon matters.
+    for weight in [None, normal(*shape[-axes:], dtype=dtype)]:
+        arguments = x, shape[-axes:], weight, eps
+        torch.testing.assert_close(rms_norm(*arguments), functional.rms_norm(*arguments))
+
+
+def test_rms_norm_takes_views(place):
+    x, weight = normal(8, 5).T, normal(16)[::2]
+    torch.testing.assert_close(rms_norm(x, [8], weight), functional.rms_norm(x, [8], weight))
+
+
+Q = torch.zeros(1, 4, 3, 8, dtype=torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: linear(Q.float(), Q[0, 0].float()), "bfloat16 or float16, not torch.float32"),
+        (lambda: linear(Q, Q[0, 0].bfloat16()), "must be of one type"),
+        (lambda: linear(Q, Q[0]), r"weight is \(4, 3, 8\)"),
+        (lambda: attention(Q, Q, Q, attn_mask=torch.ones(3, 3, dtype=torch.bool)), "no `attn_mask`"),
+        (lambda: attention(Q, Q, Q, dropout_p=0.1), "no dropout"),
+        (lambda: attention(Q, Q[:, :2], Q[:, :2]), "enable_gqa=True"),
+        (lambda: attention(Q, Q[:, :3], Q[:, :3], enable_gqa=True), "cannot be shared evenly"),
+        (lambda: attention(Q, Q[:, :2], Q, enable_gqa=True), "as many heads"),
+        (lambda: attention(Q, Q, Q.repeat(1, 1, 1, 2)), "head size must be that of the keys"),
+        (lambda: attention(*[Q[..., :4]] * 3), "multiple of 8"),
+        (lambda: attention(*[Q.float()] * 3), "not torch.float32"),
+        (lambda: rms_norm(Q.double(), [8]), "not torch.float64"),
+        (lambda: rms_norm(Q, [3]), "does not end in"),
+        (lambda: rms_norm(Q, [3, 8], Q[0, 0].T), r"weight is \(8, 3\)"),
+    ],
+)
+def test_what_is_not_supported_raises(call, message):
+    with pytest.raises(ws.Error, match=message):
+        call()
+
+
+WITHOUT_GRADIENTS = {"attention": lambda x: attention(x, x, x), "rms_norm": lambda x: rms_norm(x, [8])}
+
+
+@pytest.mark.parametrize("name", WITHOUT_GRADIENTS)
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_missing_gradient_is_an_error_only_when_it_is_asked_for(name, is_compiled):
+    function = WITHOUT_GRADIENTS[name]
+    if is_compiled:
+        function = torch.compile(function, fullgraph=True, backend="aot_eager")
+    result = function(Q.clone().requires_grad_())
+    with pytest.raises(ws.Error, match=f"wavesmith.torch.{name} has no gradient"):
+        result.sum().backward()
+
+
+def test_forward_mode_is_an_error():
+    with pytest.raises(ws.Error, match="no forward-mode gradient"):
+        torch.func.jvp(lambda x: linear(x, Q[0, 0]), (Q,), (Q,))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast(dtype, place):
+    x, weight = whole(2, 4, 8).float(), whole(3, 8).float().requires_grad_()
+    with torch.autocast(place, dtype):
+        torch.testing.assert_close(linear(x, weight), functional.linear(x, weight))
+        assert attention(x, x, x).dtype == dtype
+        assert rms_norm(x.to(dtype), [8]).dtype == functional.rms_norm(x.to(dtype), [8]).dtype
+        linear(x, weight).sum().backward()
+    assert torch.equal(weight.grad, x.sum((0, 1)).expand(3, 8))
+
+
+def test_pytorchs_own_checks_of_an_operator(place):
+    q = normal(2, 5, 2, 8).transpose(1, 2)
+    operators = torch.ops.wavesmith
+    torch.library.opcheck(operators.linear, [whole(*s).requires_grad_() for s in [(2, 3, 8), (8, 8), (8,)]])
+    torch.library.opcheck(operators.attention, (q, q, q, True, None, False))
+    torch.library.opcheck(operators.rms_norm, (q, [8], normal(8), None))
+
+
+# Inductor would spend a minute in the C++ compiler for the CPU.
+BACKENDS = {"cpu": "aot_eager", "cuda": "inductor"}
+
+
+def block(x, gain, weight):
+    heads = linear(rms_norm(x, [32], gain), weight).view(*x.shape[:2], 3, 2, 16).permute(2, 0, 3, 1, 4)
+    return attention(*heads, is_causal=True).transpose(1, 2).flatten(2) + x
+
+
+def test_compile_makes_one_graph_for_all_lengths(place):
+    torch.compiler.reset()
+    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=BACKENDS[place])
+    gain, weight = normal(32), normal(96, 32) / 6
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for length in (5, 11):
+            x = normal(4, length, 32)
+            torch.testing.assert_close(compiled(x, gain, weight), block(x, gain, weight))
+
+
+def test_compile_trains_a_linear_layer(place):
+    inputs = [whole(*shape).requires_grad_() for shape in [(2, 3, 8), (8, 8), (8,)]]
+    compiled = torch.compile(linear, fullgraph=True, backend=BACKENDS[place])
+    ours, theirs = (torch.autograd.grad(f(*inputs).sum(), inputs) for f in (compiled, functional.linear))
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+
+
+def test_compile_records_its_own_cuda_graphs(cuda):
+    torch.compiler.reset()
+    compiled = torch.compile(block, fullgraph=True, mode="reduce-overhead")
+    gain, weight = normal(32).cuda(), normal(96, 32).cuda() / 6
+    for _ in range(4):
+        x = normal(2, 9, 32).cuda()
+        torch.testing.assert_close(compiled(x, gain, weight), block(x, gain, weight))
+    assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == 0
