@@ -1,17 +1,21 @@
-// Times many GEMM configurations beside the cost model's estimates, as data to fit the model to.
+// Times many GEMM configurations beside the cost model's estimates, as data for gemm_fit.
 //
 // Each line of stdin is a job: M N K KIND COUNT [OPTIONS]. KIND is bf16, e4m3, e4m3-fast or swiglu, and
-// OPTIONS are as GemmOptions::parse reads them. Half of the COUNT configurations are the model's best, and
-// the others are drawn from all that it expects to take under 1.5 times as long. The output is CSV.
+// OPTIONS are as GemmOptions::parse reads them. The output is CSV. For bf16, a row without options has the
+// time of the vendor's library.
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <iostream>
+#include <map>
 #include <random>
 #include <sstream>
 #include <thread>
 
 #include <fmt/core.h>
 
+#include "bench/blaslt.hpp"
+#include "sweep_spec.hpp"
 #include "wavesmith/wavesmith.hpp"
 
 namespace ws = wavesmith;
@@ -24,28 +28,47 @@ struct Job {
   std::vector<ws::GemmCandidate> candidates;
 };
 
+// The model's best few, and then those that would be best if it misjudged tiles, clusters or kinds of kernel.
+std::vector<ws::GemmCandidate> sample(std::vector<ws::GemmCandidate> ranked, std::size_t count,
+                                      unsigned seed) {
+  std::mt19937 random(seed);
+  std::vector<ws::GemmCandidate> picked;
+  while (picked.size() < count && !ranked.empty()) {
+    std::map<std::tuple<char, int, int>, double> errors;
+    const auto error = [&](char aspect, int first, int second) {
+      const auto [entry, is_new] = errors.try_emplace({aspect, first, second});
+      if (is_new) entry->second = std::lognormal_distribution(0.0, 0.06)(random);
+      return entry->second;
+    };
+    const auto misjudged = [&](const ws::GemmCandidate& candidate) {
+      const ws::GemmOptions& x = candidate.options;
+      return candidate.seconds * error('t', x.tile_m, x.tile_n) * error('c', x.cluster_m, x.cluster_n) *
+             error('f', static_cast<int>(x.fix_up), 0) * error('k', x.tile_k, x.ping_pong.value_or(false));
+    };
+    const auto next =
+        5 * picked.size() < count ? ranked.begin() : std::ranges::min_element(ranked, {}, misjudged);
+    picked.push_back(*next);
+    ranked.erase(next);
+  }
+  return picked;
+}
+
 Job read_job(const ws::Device& device, const std::string& line) {
   std::istringstream words(line);
   std::int64_t m = 0, n = 0, k = 0;
   std::size_t count = 0;
   Job job;
-  if (!(words >> m >> n >> k >> job.kind >> count))
+  if (!(words >> m >> n >> k >> job.kind >> count) || count == 0)
     throw ws::Error("a job is M N K KIND COUNT [OPTIONS], not: " + line);
   std::string options;
   std::getline(words, options);
-  job.spec = ws::GemmSpec::dense(m, n, k, job.kind.starts_with("e4m3") ? ws::e4m3 : ws::bf16, ws::bf16);
-  job.spec.fast_fp8_sums = job.kind == "e4m3-fast";
-  if (job.kind == "swiglu") job.spec.epilogue = ws::Epilogue::swiglu();
-
-  std::vector<ws::GemmCandidate>& all = job.candidates;
-  all = ws::rank_gemm(device.target(), job.spec, ws::GemmOptions::parse(options), device.compute_units())
-            .candidates;
-  const double limit = 1.5 * all.front().seconds;
-  std::erase_if(all, [&](const ws::GemmCandidate& candidate) { return candidate.seconds > limit; });
-  if (all.size() <= count) return job;
-  std::shuffle(all.begin() + static_cast<std::ptrdiff_t>((count + 1) / 2), all.end(),
-               std::mt19937(m + n + k));
-  all.resize(count);
+  job.spec = sweep_spec(m, n, k, job.kind);
+  std::vector<ws::GemmCandidate> ranked =
+      ws::rank_gemm(device.target(), job.spec, ws::GemmOptions::parse(options), device.compute_units())
+          .candidates;
+  const double limit = 1.5 * ranked.front().seconds;
+  std::erase_if(ranked, [&](const ws::GemmCandidate& candidate) { return candidate.seconds > limit; });
+  job.candidates = sample(std::move(ranked), count, m + n + k);
   return job;
 }
 
@@ -85,28 +108,43 @@ std::vector<ws::GemmArguments> input_sets(const ws::Device& device, const ws::Ge
 }
 
 // Shorter graphs and pauses than `wavesmith bench` takes, in the same proportion.
-void time_job(const ws::Device& device, const ws::Stream& stream, const Job& job) {
+double microseconds_of(const ws::Stream& stream, const ws::cli::Multiply& multiply,
+                       const std::vector<ws::GemmArguments>& sets, double expected_seconds) {
+  const auto launches = std::max(sets.size(), static_cast<std::size_t>(6e-4 / expected_seconds) + 1);
+  const ws::Graph graph = stream.capture([&] {
+    for (std::size_t launch = 0; launch < launches; ++launch) multiply(sets[launch % sets.size()]);
+  });
+  double fastest = 1e9;
+  for (int round = 0; round < 3; ++round) {
+    const double seconds = stream.time([&] { stream.launch(graph); });
+    fastest = std::min(fastest, seconds / static_cast<double>(launches));
+    std::this_thread::sleep_for(std::chrono::duration<double>(3 * seconds));
+  }
+  return fastest * 1e6;
+}
+
+void time_job(const ws::Device& device, const ws::Stream& stream, const ws::cli::BlasLt& vendor,
+              const Job& job) {
   std::vector<std::optional<ws::GemmPlan>> plans(job.candidates.size());
   in_parallel(plans.size(),
               [&](std::size_t i) { plans[i].emplace(device, job.spec, job.candidates[i].options); });
   const std::vector<ws::GemmArguments> sets = input_sets(device, job.spec);
   device.synchronize();
-  const auto launches =
-      std::max(sets.size(), static_cast<std::size_t>(6e-4 / job.candidates.front().seconds) + 1);
+  const double expected = job.candidates.front().seconds;
+  const std::string shape = fmt::format("{},{},{},{}", job.spec.m, job.spec.n, job.spec.k, job.kind);
   for (std::size_t i = 0; i < plans.size(); ++i) {
     if (!plans[i]) continue;
-    const ws::Graph graph = stream.capture([&] {
-      for (std::size_t launch = 0; launch < launches; ++launch)
-        plans[i]->run(sets[launch % sets.size()], stream);
-    });
-    double fastest = 1e9;
-    for (int round = 0; round < 3; ++round) {
-      const double seconds = stream.time([&] { stream.launch(graph); });
-      fastest = std::min(fastest, seconds / static_cast<double>(launches));
-      std::this_thread::sleep_for(std::chrono::duration<double>(3 * seconds));
+    const auto multiply = [&](const ws::GemmArguments& set) { plans[i]->run(set, stream); };
+    fmt::print("{},{},{:.2f},{:.2f}\n", shape, plans[i]->options().to_string(),
+               job.candidates[i].seconds * 1e6, microseconds_of(stream, multiply, sets, expected));
+  }
+  if (job.kind == "bf16") {
+    double fastest = HUGE_VAL;
+    for (const ws::cli::Multiply& multiply : vendor.candidates(sets.front(), "nt")) {
+      multiply(sets.front());  // A first launch may allocate.
+      fastest = std::min(fastest, microseconds_of(stream, multiply, sets, expected));
     }
-    fmt::print("{},{},{},{},{},{:.2f},{:.2f}\n", job.spec.m, job.spec.n, job.spec.k, job.kind,
-               plans[i]->options().to_string(), job.candidates[i].seconds * 1e6, fastest * 1e6);
+    fmt::print("{},,,{:.2f}\n", shape, fastest);
   }
   std::fflush(stdout);
 }
@@ -115,8 +153,11 @@ void time_job(const ws::Device& device, const ws::Stream& stream, const Job& job
 
 int main() try {
   const auto device = ws::Device::open("cuda");
-  std::vector<Job> jobs;
-  for (std::string line; std::getline(std::cin, line);) jobs.push_back(read_job(device, line));
+  std::vector<std::string> lines;
+  for (std::string line; std::getline(std::cin, line);) lines.push_back(line);
+  std::vector<Job> jobs(lines.size());
+  in_parallel(jobs.size(), [&](std::size_t i) { jobs[i] = read_job(device, lines[i]); });
+  if (std::ranges::any_of(jobs, [](const Job& job) { return job.candidates.empty(); })) return 1;
 
   // Later jobs' kernels go into the cache while earlier ones are timed.
   std::vector<std::pair<const Job*, ws::GemmOptions>> kernels;
@@ -130,8 +171,9 @@ int main() try {
     });
   });
   const ws::Stream stream = device.create_stream();
+  const ws::cli::BlasLt vendor(device, stream);
   fmt::print("m,n,k,kind,options,estimated_us,measured_us\n");
-  for (const Job& job : jobs) time_job(device, stream, job);
+  for (const Job& job : jobs) time_job(device, stream, vendor, job);
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

@@ -11,15 +11,13 @@
 namespace wavesmith::cli {
 namespace {
 
-// In the order of their enumerations.
-constexpr auto schedule_names = std::to_array<std::string_view>({"auto", "tiles", "persistent", "stream-k"});
-constexpr auto reduction_names = std::to_array<std::string_view>({"ordered", "atomic"});
+void apply_text(GemmOptions& options, std::string_view text) {
+  options = GemmOptions::parse(fmt::format("{} {}", options.to_string(), text));
+}
 
-template <typename Enum>
-Enum option_choice(std::string_view option, std::string_view text, std::span<const std::string_view> names) {
-  const auto found = std::ranges::find(names, text);
-  if (found == names.end()) refuse("{} takes one of {}, not \"{}\".", option, fmt::join(names, ", "), text);
-  return static_cast<Enum>(found - names.begin());
+void apply_word(GemmOptions& options, std::string_view name, std::string_view word) {
+  if (word.find('=') != std::string_view::npos) refuse("--{} takes one word, not \"{}\".", name, word);
+  apply_text(options, fmt::format("{}={}", name, word));
 }
 
 int option_int(std::string_view option, std::string_view text) {
@@ -36,13 +34,9 @@ void apply_tile(GemmOptions& options, std::string_view text) {
 
 constexpr auto all_settings = std::to_array<Setting>({
     {"--schedule", "NAME", "auto (default), tiles, persistent or stream-k",
-     [](GemmOptions& options, std::string_view text) {
-       options.schedule = option_choice<GemmSchedule>("--schedule", text, schedule_names);
-     }},
+     [](GemmOptions& options, std::string_view text) { apply_word(options, "schedule", text); }},
     {"--reduction", "NAME", "How Stream-K sums partial tiles: ordered (default, repeatable) or atomic",
-     [](GemmOptions& options, std::string_view text) {
-       options.reduction = option_choice<Reduction>("--reduction", text, reduction_names);
-     }},
+     [](GemmOptions& options, std::string_view text) { apply_word(options, "reduction", text); }},
     {"--blocks", "N", "The grid of a persistent or Stream-K launch",
      [](GemmOptions& options, std::string_view text) { options.blocks = option_int("--blocks", text); }},
     {"--splits", "N", "Cut every tile's K into this many equal parts; implies stream-k",
@@ -51,9 +45,7 @@ constexpr auto all_settings = std::to_array<Setting>({
     {"--stages", "N", "K steps held in shared memory",
      [](GemmOptions& options, std::string_view text) { options.stages = option_int("--stages", text); }},
     {"--config", "TEXT", "Any options, as reports print them: \"tile_m=144 swapped=1 cluster_n=2\"",
-     [](GemmOptions& options, std::string_view text) {
-       options = GemmOptions::parse(fmt::format("{} {}", options.to_string(), text));
-     }},
+     apply_text},
 });
 
 }  // namespace
@@ -79,14 +71,9 @@ std::int64_t option_count(std::string_view option, std::string_view text, std::i
   return *count;
 }
 
-std::string_view schedule_name(GemmSchedule schedule) {
-  return schedule_names.at(static_cast<int>(schedule));
+std::string word_of(const GemmOptions& one_member, std::string_view unset) {
+  const std::string text = one_member.to_string();
+  return text.empty() ? std::string(unset) : text.substr(text.find('=') + 1);
 }
-
-std::string_view reduction_name(Reduction reduction) {
-  return reduction_names.at(static_cast<int>(reduction));
-}
-
-std::string configuration_text(const GemmOptions& options) { return options.to_string(); }
 
 }  // namespace wavesmith::cli

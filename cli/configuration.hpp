@@ -29,9 +29,7 @@ std::vector<GemmOptions> combinations(const std::vector<GemmOptions>& bases, con
 std::int64_t option_count(std::string_view option, std::string_view text,
                           std::int64_t most = std::numeric_limits<int>::max());
 
-std::string_view schedule_name(GemmSchedule schedule);
-std::string_view reduction_name(Reduction reduction);
-
-std::string configuration_text(const GemmOptions& options);
+// What `to_string` writes as the value of the only member that is set.
+std::string word_of(const GemmOptions& one_member, std::string_view unset);
 
 }  // namespace wavesmith::cli

@@ -25,8 +25,8 @@ Json json_of(const Shape& shape) {
 }
 
 Json json_of(const GemmOptions& options) {
-  return {{"schedule", schedule_name(options.schedule)},
-          {"reduction", reduction_name(options.reduction)},
+  return {{"schedule", word_of({.schedule = options.schedule}, "auto")},
+          {"reduction", word_of({.reduction = options.reduction}, "ordered")},
           {"tile_m", options.tile_m},
           {"tile_n", options.tile_n},
           {"stages", options.stages},

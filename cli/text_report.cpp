@@ -85,7 +85,7 @@ std::string text_of(const GemmResult& result) {
   std::string text =
       fmt::format("gemm {}{}, {}, on {}: {}\n", result.shape.to_string(),
                   result.shape.batches == 1 ? "" : fmt::format(", batch of {}", result.shape.batches),
-                  types_text(result.formats), result.device, configuration_text(result.options));
+                  types_text(result.formats), result.device, result.options.to_string());
   if (result.check) text += text_of(*result.check);
   if (result.verification) text += text_of(*result.verification);
   if (result.output_path) text += fmt::format("saved {}\n", *result.output_path);
@@ -159,7 +159,7 @@ std::string timings_text(const BenchResult& result) {
                     std::to_string(row.shape.k), time(row.ours.seconds), speed(row.ours.seconds),
                     time(row.baseline_seconds), speed(row.baseline_seconds), ratio_text(row.ratio()),
                     time(row.model.seconds), ratio_text(row.model_ratio()),
-                    (row.is_tuned ? "tuned: " : "") + configuration_text(row.ours.options)});
+                    (row.is_tuned ? "tuned: " : "") + row.ours.options.to_string()});
   }
   Table means = {{"geometric mean", "rows", "TFLOP/s", "ratio", "model's"}};
   for (const BenchGroup& group : result.groups)
@@ -181,8 +181,8 @@ std::string timings_text(const BenchResult& result) {
 std::string text_of(const BenchResult& result) {
   std::string text;
   for (const BenchCheck& check : result.checks)
-    text += fmt::format("{}, {}: {}", check.shape.to_string(), configuration_text(check.options),
-                        text_of(check.result));
+    text +=
+        fmt::format("{}, {}: {}", check.shape.to_string(), check.options.to_string(), text_of(check.result));
   return result.failed() ? text : text + timings_text(result);
 }
 

@@ -95,7 +95,7 @@ class Bench {
         plans.emplace_back(device_, spec, options);
       } catch (const Error& error) {
         if (request_.candidates.size() == 1 || error.kind() == Error::Kind::fault) throw;
-        note("  skipping {}: {}", configuration_text(options), error.what());
+        note("  skipping {}: {}", options.to_string(), error.what());
       }
     }
     if (plans.empty()) refuse("{} can run none of the combinations.", device_.name());
@@ -104,9 +104,8 @@ class Bench {
 
   [[nodiscard]] GemmPlan checked(const Workload& work, GemmPlan plan) const {
     if (const auto error = find_error(work, running(plan))) {
-      throw Error(
-          fmt::format("our product is wrong with {}: {}.", configuration_text(plan.options()), *error),
-          Error::Kind::fault);
+      throw Error(fmt::format("our product is wrong with {}: {}.", plan.options().to_string(), *error),
+                  Error::Kind::fault);
     }
     return plan;
   }
@@ -120,7 +119,7 @@ class Bench {
     const std::vector<double> seconds = work.time(contenders, method_.for_search());
     for (std::size_t i = 0; i < plans.size(); ++i) {
       search.push_back({plans[i].options(), seconds[i]});
-      note("  {:9.1f} us  {}", seconds[i] * 1e6, configuration_text(plans[i].options()));
+      note("  {:9.1f} us  {}", seconds[i] * 1e6, plans[i].options().to_string());
     }
     return std::ranges::min(search, {}, &GemmTiming::seconds).options;
   }
@@ -211,7 +210,7 @@ std::vector<BenchCheck> check_candidates(const BenchRequest& request, const Devi
       } catch (const Error&) {
         continue;  // The search says why the chip cannot run it.
       }
-      note("checking {} {}: {}", row.group, row.shape.to_string(), configuration_text(plan->options()));
+      note("checking {} {}: {}", row.group, row.shape.to_string(), plan->options().to_string());
       checks.push_back(
           {row.shape, plan->options(), run_checked(device, *plan, work.first(), choice.profile)});
       if (!checks.back().result.passed()) return checks;

@@ -127,19 +127,16 @@ void tma_prefetch_map(const TensorMap& map, SourceLocation where) {
 }
 
 void tma_load(const Operand& shared_to, const TensorMap& map, const std::vector<Operand>& coordinates,
-              const Operand& barrier, int multicast, bool evict_first) {
+              const Operand& barrier, const Operand& multicast, bool evict_first) {
   const Call call{shared_to};
-  std::vector<Value> operands = {map.handle, call.get(shared_to), call.get(barrier)};
+  const std::optional<std::int64_t> mask = known_integer(multicast);
+  const int all_ranks = (1 << call.builder().options().cluster) - 1;
+  if (mask && (*mask < 0 || *mask > all_ranks))
+    call.fail("the mask of ranks is 0 to {}, not {}.", all_ranks, *mask);
+  std::vector<Value> operands = {map.handle, call.get(shared_to), call.get(barrier),
+                                 call.get(multicast, i32)};
   append_coordinates(call, map, coordinates, operands);
-  call.effect(Opcode::tma_load, operands, {multicast, code(evict_first)});
-}
-
-void tma_prefetch_box(const TensorMap& map, const std::vector<Operand>& coordinates, SourceLocation where) {
-  const Operand handle(map.handle, where);
-  const Call call{handle};
-  std::vector<Value> operands = {map.handle};
-  append_coordinates(call, map, coordinates, operands);
-  call.effect(Opcode::tma_prefetch_box, operands);
+  call.effect(Opcode::tma_load, operands, {code(mask != 0), code(evict_first)});
 }
 
 void tma_store(const Operand& shared_from, const TensorMap& map, const std::vector<Operand>& coordinates) {

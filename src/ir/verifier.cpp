@@ -275,11 +275,8 @@ class Verifier {
       case Opcode::copy_async: return check_copy_width(operation_.attribute(0));
       case Opcode::copy_wait:
       case Opcode::tma_store_wait: return require_attribute(0, "the count", 0, 63);
-      case Opcode::tma_load:
-        require_attribute(0, "the mask of ranks", 0, (1 << function_.options.cluster) - 1);
-        return check_tma(3);
+      case Opcode::tma_load: return check_tma(4);
       case Opcode::tma_store: return check_tma(2);
-      case Opcode::tma_prefetch_box: return check_coordinates(1);
       case Opcode::load_matrices: return check_matrices(results_[0]);
       case Opcode::store_matrices: check_stored(1); return check_matrices(operand(1));
       case Opcode::wgmma: return check_wgmma();
@@ -292,11 +289,7 @@ class Verifier {
 
   void check_tma(std::size_t first_coordinate) const {
     require_operand(1, pointer_to(operand(0).element, AddressSpace::shared));
-    check_coordinates(first_coordinate);
-  }
-
-  void check_coordinates(std::size_t first) const {
-    for (std::size_t i = first; i < operation_.operands.size(); ++i) require_operand(i, i32);
+    for (std::size_t i = first_coordinate; i < operation_.operands.size(); ++i) require_operand(i, i32);
   }
 
   void check_matrices(Type type) const {

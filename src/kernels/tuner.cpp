@@ -40,10 +40,11 @@ std::vector<GemmOptions> varied_best(std::vector<GemmCandidate> ranked, int coun
 
 // The model sets these by rule, and does not rank them.
 std::vector<GemmOptions> variants_of(const GemmOptions& options) {
-  std::vector<GemmOptions> variants(3, options);
+  std::vector<GemmOptions> variants(4, options);
   variants[0].band = std::max(options.band / 2, 1);
   variants[1].band = options.band * 2;
   variants[2].stages = std::max(options.stages * 2 / 3, 2);
+  if (options.evict_b_first) variants[3].evict_b_first = !*options.evict_b_first;
   std::erase(variants, options);
   return variants;
 }

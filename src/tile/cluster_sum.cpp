@@ -21,7 +21,7 @@ ClusterSum::ClusterSum(const Builder& b, Team team, int slots, SourceLocation wh
   inbox_ =
       b.shared("cluster_inbox", f32,
                std::int64_t{b.options().cluster - 1} * vectors_per_slice_ * team.size(b) * vector_length);
-  cluster_barrier(b);  // A block's memory may be written only once it has started.
+  cluster_start_barrier(b);  // A block's memory may be written only once it has started.
 }
 
 void ClusterSum::add_up(const RegisterTile& tile, const std::function<void(const RegisterTile&)>& body,

@@ -46,6 +46,12 @@ inline Value barrier_of(const Builder& b, const Team& team) {
   return quotient(b.thread_id() - team.first_thread, team.size(b)) + team.barrier;
 }
 
+// Waits for every thread of the cluster to have started, and orders only the `mbarrier_init`s that have been
+// fenced. `cluster_barrier` would also fence all memory, which takes a trip to L2.
+inline void cluster_start_barrier(const Builder& b) {
+  Call(b, here()).effect(ir::Opcode::cluster_start_barrier);
+}
+
 // A number, in the same form as `model`: for formulas that run both on the host and in a kernel.
 inline int number_like(int /*model*/, int number) { return number; }
 inline Value number_like(const Value& model, int number) { return builder_of(model).constant(i32, number); }

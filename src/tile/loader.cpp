@@ -68,8 +68,9 @@ void detail::issue_tma(const LoaderPlan& plan, const TileIndex& index, const Sha
   const Builder& b = plan.b;
   const ViewData& view = ViewData::of(plan.view);
   const int own_rows = plan.stored.rows / plan.sharers();
-  const int ranks = plan.sharers() > 1 ? (1 << plan.sharers()) - 1 : 0;
-  const Value first_row = ranks != 0 ? hopper::cluster_rank(b) * own_rows : b.constant(i32, 0);
+  const Value zero = b.constant(i32, 0);
+  const Value ranks = plan.sharers() > 1 ? plan.group_of(hopper::cluster_rank(b)) : zero;
+  const Value first_row = plan.sharers() > 1 ? plan.place_in_group(hopper::cluster_rank(b)) * own_rows : zero;
   const Cell<Value> origin = origin_of(b, view, plan.stored, index, i32);
   const int box_columns = plan.width / byte_size(view.element());
   for (int column = 0; column < plan.stored.columns; column += box_columns) {

@@ -140,15 +140,19 @@ LoaderPlan plan_loader(const Builder& b, const SourceScope& scope, const MatrixV
       scope, options.width.value_or(0) <= options.access.max_bytes,
       "`width` is {} bytes, and `max_bytes` caps it at {}.\n  Leave `width` unset and the loader picks one.",
       options.width.value_or(0), options.access.max_bytes);
+  const auto [sharers, stride] = options.multicast;
+  require(scope, sharers >= 1 && stride >= 1 && b.options().cluster % (std::int64_t{sharers} * stride) == 0,
+          "multicast groups of {} blocks, {} apart, do not fill a cluster of {}.", sharers, stride,
+          b.options().cluster);
   LoaderPlan plan{b, view, options, flipped(shape, data.transposed)};
   plan.format = resolved({data.element(), shape, data.transposed, options.swizzle_bytes}, blamed(b, {}));
 
   plan.format.row_bit_flips = flips_for_lds(b.target(), plan.format, plan.stored.rows);
 
   plan.box_rows = options.method == CopyMethod::registers ? 0 : tma_box_rows(plan);
-  require(scope, plan.box_rows > 0 || !options.multicast,
+  require(scope, plan.box_rows > 0 || plan.sharers() == 1,
           "multicast needs TMA: sm_90a, a tensor parameter aligned to 16 bytes, and a tile whose {} rows "
-          "divide among the cluster.",
+          "divide among a group.",
           plan.stored.rows);
   const int through_registers =
       coalesced_width(data, plan.stored, options.team.size(b), options.access.max_bytes);

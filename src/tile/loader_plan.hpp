@@ -22,7 +22,19 @@ struct LoaderPlan {
   // For copies into LDS: the team's thread in lane 0. LLVM would not move it out of a loop.
   Value wave_start = {};
 
-  [[nodiscard]] int sharers() const { return options.multicast ? b.options().cluster : 1; }
+  [[nodiscard]] int sharers() const { return options.multicast.blocks; }
+  // Where a rank stands in its multicast group, and a bit for each rank of that group.
+  template <typename Int>
+  [[nodiscard]] Int place_in_group(const Int& rank) const {
+    return remainder(quotient(rank, options.multicast.stride), sharers());
+  }
+  template <typename Int>
+  [[nodiscard]] Int group_of(const Int& rank) const {
+    int first_group = 0;
+    for (int place = 0; place < sharers(); ++place) first_group |= 1 << (place * options.multicast.stride);
+    if (sharers() == b.options().cluster) return number_like(rank, first_group);
+    return number_like(rank, first_group) << (rank - place_in_group(rank) * options.multicast.stride);
+  }
   [[nodiscard]] Chunks chunks() const {
     return {stored, width / byte_size(format.element), options.team.size(b)};
   }

@@ -179,7 +179,7 @@ Pipeline::Pipeline(const Builder& b, const std::vector<TileLoader>& loaders, int
   const SourceScope scope(b, where);
   for (const TileLoader& loader : loaders) {
     const LoaderOptions& options = LoaderPlan::of(loader).options;
-    require(scope, options.team.size(b) == b.options().threads && !options.multicast,
+    require(scope, options.team.size(b) == b.options().threads && options.multicast.blocks == 1,
             "a `Pipeline` is run by one whole block, so its loaders have no team and no multicast.\n  Use "
             "`hopper::SplitPipeline`.");
   }

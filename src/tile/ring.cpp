@@ -32,7 +32,7 @@ void Ring::initialize_barriers(const std::function<void(int)>& others, bool acro
     }
     hopper::fence_mbarrier_init(b);
   });
-  if (across_cluster) return hopper::cluster_barrier(b);
+  if (across_cluster) return cluster_start_barrier(b);
   b.barrier();
 }
 

@@ -196,6 +196,15 @@ TileWork TileSchedule::step_at(const Operand& index) const {
   return work_on(cast(linear / cast(steps_, i64), index_), step, step + 1);
 }
 
+Steps equal_part(const Value& steps, const Operand& parts, const Value& part, SourceLocation where) {
+  const Builder b = builder_of({steps, where});
+  const SourceScope scope(b, where);
+  const Value count = integer(b, parts, i32);
+  const Value share = cast(cast(steps, u32) / cast(count, u32), i32);
+  const auto start = [&](const Value& index) { return index * share + min(index, steps - share * count); };
+  return {start(part), start(part + 1)};
+}
+
 void TileSchedule::for_each(const std::function<void(const TileWork&)>& body, SourceLocation where) const {
   const SourceScope scope(b_, where);
   if (policy_.partition == Partition::aligned) return for_each_aligned(body);
@@ -206,19 +215,15 @@ void TileSchedule::for_each(const std::function<void(const TileWork&)>& body, So
 
 // The parts make one more round. One loop takes them and the whole tiles, so that the body is compiled once.
 void TileSchedule::for_each_aligned(const std::function<void(const TileWork&)>& body) const {
-  const Value share = parts_.quotient_of(steps_);
-  const auto start = [&](const Value& part) {
-    return part * share + min(part, steps_ - share * parts_.value);
-  };
   const Value own_tile = parts_.quotient_of(worker_);
-  const Value own_part = worker_ - own_tile * parts_.value;
+  const Steps own_part = equal_part(steps_, parts_.value, worker_ - own_tile * parts_.value);
   const Value items = as_unsigned(whole_tiles_) + as_unsigned(shared_tiles_ * cast(parts_.value, index_));
   const Scalar type = items.type().element;
   b_.for_range(cast(worker_, type), items, cast(workers_, type), [&](const Value& item) {
     const Value whole = item < as_unsigned(whole_tiles_);
     call_back(b_, body,
               work_on(select(whole, cast(item, index_), whole_tiles_ + cast(own_tile, index_)),
-                      select(whole, 0, start(own_part)), select(whole, steps_, start(own_part + 1))));
+                      select(whole, 0, own_part.begin), select(whole, steps_, own_part.end)));
   });
 }
 

@@ -1,4 +1,4 @@
-#include <algorithm>
+#include <bit>
 
 #include "tile/ring.hpp"
 #include "wavesmith/builder/wave.hpp"
@@ -6,6 +6,18 @@
 namespace wavesmith::hopper {
 
 using namespace detail;
+
+namespace {
+
+// A bit for each rank that loads into this one's stages, and whose stages it loads into.
+template <typename Int>
+Int peers_of(const std::vector<TileLoader>& loaders, const Int& rank) {
+  Int ranks = number_like(rank, 0);
+  for (const TileLoader& loader : loaders) ranks = ranks | LoaderPlan::of(loader).group_of(rank);
+  return ranks;
+}
+
+}  // namespace
 
 struct SplitPipeline::State {
   Ring ring;
@@ -26,12 +38,20 @@ struct SplitPipeline::State {
 SplitPipeline::SplitPipeline(const Builder& b, const std::vector<TileLoader>& loaders, int stages,
                              Team consumers, SourceLocation where) {
   const SourceScope scope(b, where);
-  int peers = 1;
   for (const TileLoader& loader : loaders) {
     require(scope, loader.instruction() == CopyInstruction::tma,
             "a `SplitPipeline` needs loaders that use TMA: on sm_90a, over tensor parameters aligned to 16 "
             "bytes.\n  Use a `Pipeline`.");
-    peers = std::max(peers, LoaderPlan::of(loader).sharers());
+  }
+  const auto count_peers = [&](int rank) {
+    return std::popcount(static_cast<unsigned>(peers_of(loaders, rank)));
+  };
+  const int peers = count_peers(0);
+  for (int rank = 1; rank < b.options().cluster; ++rank) {
+    require(scope, count_peers(rank) == peers,
+            "by these loaders' multicast groups, rank 0 shares tiles among {} blocks and rank {} among {}. "
+            "The counts must be equal.",
+            peers, rank, count_peers(rank));
   }
   require(scope, consumers.first_thread % 128 == 0 && consumers.size(b) % 128 == 0,
           "the consumers must be whole warpgroups of 128 threads.");
@@ -94,8 +114,11 @@ void SplitPipeline::consume(const Steps& steps, const StepBody& body, StepEnd st
   const Value begin = integer(b, steps.begin, i32);
   const Value end = integer(b, steps.end, i32);
   const Value lane = b.lane_id();
+  // Each peer is told by the lane with its number.
+  const Value tells =
+      state.peers == 1 ? lane == 0 : ((peers_of(ring.loaders, cluster_rank(b)) >> lane) & 1) == 1;
   const auto free_stage = [&](const Value& stage, const Operand& there_is_one) {
-    b.when(there_is_one && lane < state.peers, [&] {
+    b.when(there_is_one && tells, [&] {
       const Value barrier = state.empty_barriers + stage;
       mbarrier_arrive(state.peers > 1 ? map_to_rank(barrier, lane) : barrier);
     });

@@ -78,9 +78,16 @@ void write(const Builder& b, const Chunk& chunk, const Value& buffer, const Valu
   const Value lane = b.lane_id();
   const Value warps_first_row = ((b.thread_id() >> 5) & 3) * 16;
   if (chunk.element_bytes == 4) {
+    // Half a warp stores 32 bytes in each of four rows, which the swizzle moves by only 16. So two of the
+    // rows start in the chunk's other half, whose banks are free.
+    const int half = chunk.columns > group_columns ? chunk.slots() / 2 : 0;
+    const Value crosses = (lane & (chunk.row_bytes() == 128 ? 4 : 8)) != 0;
     for (int slot = 0; slot < chunk.slots(); slot += 2) {
+      const int other = slot ^ half;
       const Value row = warps_first_row + (lane >> 2) + 4 * (slot % 4);
-      b.store(buffer + chunk.offset(row, (lane & 3) * 2 + slot / 4 * group_columns), slice(values, slot, 2));
+      const Value group = select(crosses, b.constant(i32, other / 4), slot / 4);
+      b.store(buffer + chunk.offset(row, (lane & 3) * 2 + group * group_columns),
+              select(crosses, slice(values, other, 2), slice(values, slot, 2)));
     }
     return;
   }

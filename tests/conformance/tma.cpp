@@ -74,10 +74,8 @@ void load(Probe& p, const Copy& copy, int multicast = 0) {
   const int receivers = std::max(multicast, 1);
   b.when((receivers >> cluster_rank(b) & 1) == 1, [&] {
     b.when(leader, [&] { mbarrier_arrive(landed, copy.box_elements() * byte_size(copy.type)); });
-    b.when(leader && cluster_rank(b) == std::countr_zero(static_cast<unsigned>(receivers)), [&] {
-      tma_prefetch_box(map, copy.coordinates());
-      tma_load(tile, map, copy.coordinates(), landed, multicast, copy.swizzle_bytes > 0);
-    });
+    b.when(leader && cluster_rank(b) == std::countr_zero(static_cast<unsigned>(receivers)),
+           [&] { tma_load(tile, map, copy.coordinates(), landed, multicast, copy.swizzle_bytes > 0); });
     mbarrier_wait(landed, 0);
   });
   if (multicast != 0) cluster_barrier(b);

@@ -58,7 +58,7 @@ TEST_P(GemmUnderTheChecker, NoLayoutTypeOrTileHasBankConflicts) {
   for (const Scalar input : {bf16, target().is_amd() ? target().native_e4m3 : f16}) {
     for (const int layout : {0, 1, 2, 3}) {
       for (GemmProblem problem : {with_the_largest_tile(), GemmProblem{.m = 64, .n = 64, .output = bf16},
-                                  GemmProblem{.m = 66, .n = 67}}) {
+                                  GemmProblem{.m = 64, .n = 56}, GemmProblem{.m = 66, .n = 67}}) {
         problem.m = std::min<std::int64_t>(problem.m, 128);
         problem.k = problem.n == 67 ? 65 : 128;
         problem.input = input;
@@ -66,6 +66,36 @@ TEST_P(GemmUnderTheChecker, NoLayoutTypeOrTileHasBankConflicts) {
         problem.b.transposed = layout % 2 == 1;
         expect_clean_and_free_of_conflicts(problem);
       }
+    }
+  }
+}
+
+class GemmClusters : public OnDevice {};
+WAVESMITH_TEST_ON(GemmClusters, "sim:sm_90a", "cuda");
+
+// Some blocks' shares of a tile end at the edge, some cross it, and some lie wholly past it.
+TEST_P(GemmClusters, EveryShapeOfClusterIsExactAndClean) {
+  unsigned seed = 0;
+  for (const Shape cluster : {Shape{2, 2}, Shape{2, 4}, Shape{4, 2}, Shape{3, 2}, Shape{1, 4}}) {
+    for (const bool across : {false, true}) {
+      if (across && cluster.rows == 3) continue;  // A step of K has no thirds.
+      const SimOptions schedule{.check = true, .seed = ++seed, .copies_land_early = across};
+      const int blocks = cluster.rows * cluster.columns;
+      const GemmProblem problem{.m = 136,
+                                .n = 200,
+                                .k = 264,
+                                .output = bf16,
+                                .a = {.transposed = across},
+                                .b = {.transposed = !across},
+                                .options = {.blocks = blocks,
+                                            .tile_m = across ? 32 : 40,
+                                            .tile_n = cluster.rows == 3 ? 192 : 64,
+                                            .stages = 3,
+                                            .cluster_m = cluster.rows,
+                                            .cluster_n = cluster.columns,
+                                            .swapped = true}};
+      EXPECT_TRUE(problem.is_exact_on(device().is_simulated() ? Device::open(GetParam(), {.sim = schedule})
+                                                              : device()));
     }
   }
 }

@@ -75,11 +75,11 @@ class RandomProblem {
     switch (below(can_cut ? 6 : 2)) {
       case 0: break;
       case 1:
-      case 2: options = {.schedule = GemmSchedule::persistent, .blocks = pick({1, 2, 2, 4, 7})}; break;
+      case 2: options = {.schedule = GemmSchedule::persistent, .blocks = pick({1, 2, 4, 7, 8})}; break;
       case 3:
         options = {.schedule = GemmSchedule::stream_k,
                    .reduction = pick({Reduction::ordered, Reduction::atomic}),
-                   .blocks = pick({0, 2, 4, 7, 12}),
+                   .blocks = pick({0, 2, 4, 7, 12, 16}),
                    .splits = pick({0, 0, 2, 3})};
         break;
       default:

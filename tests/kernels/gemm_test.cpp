@@ -220,7 +220,7 @@ TEST(GemmSpec, OneWrittenByHandMayCountAxesFromTheEndAndNeedsThreeOfThem) {
   spec.epilogue = Epilogue::residual();
   spec.inputs = {{f32, 1}};
   EXPECT_THAT(error_of([&] { gemm_kernel(target, spec); }), HasSubstr("three axes each"));
-  EXPECT_THAT(error_of([&] { gemm_kernel(target, dense, {.cluster_m = 3}); }),
+  EXPECT_THAT(error_of([&] { gemm_kernel(target, dense, {.cluster_m = 4, .cluster_n = 4}); }),
               HasSubstr("no GEMM on sm_90a can have"));
 }
 

@@ -63,6 +63,7 @@ std::vector<Change> changes_to(const ir::Operation& operation, const Kernel& ker
     case Opcode::wave_barrier:
     case Opcode::named_barrier:
     case Opcode::cluster_barrier:
+    case Opcode::cluster_start_barrier:
     case Opcode::mbarrier_wait:
     case Opcode::fence_async_proxy:
     case Opcode::fence_mbarrier_init:

@@ -202,7 +202,7 @@ TEST_P(TmaLoading, TilesLargerThanABoxAreCutUp) {
 
 TEST_P(TmaLoading, MulticastGivesEveryBlockTheWholeTile) {
   for (const int cluster : {2, 4}) {
-    EXPECT_EQ(check({bf16, {24, 96}, Source::tensor, cluster == 4, 1, 16}, {.multicast = true},
+    EXPECT_EQ(check({bf16, {24, 96}, Source::tensor, cluster == 4, 1, 16}, {.multicast = {cluster}},
                     {.threads = 64, .cluster = cluster}, cluster),
               Choice(tma, 64));
   }
@@ -242,7 +242,7 @@ TEST(TileLoaderErrors, ImpossibleRequestsNameTheLineAndAWayOut) {
     EXPECT_THAT(refusal("sm_90a", 16, {64, 64}, {.width = width}), HasSubstr("is not possible"));
   EXPECT_THAT(refusal("gfx950", 16, {64, 64}, {.access = {.max_bytes = 1}}), HasSubstr("one f16 takes 2"));
   EXPECT_THAT(refusal("gfx950", 16, {64, 64}, {.access = {.out_of_range = ~0U}}), HasSubstr("could wrap"));
-  EXPECT_THAT(refusal("gfx950", 16, {64, 64}, {.multicast = true}), HasSubstr("multicast needs TMA"));
+  EXPECT_THAT(refusal("sm_90a", 16, {64, 64}, {.multicast = {2}}), HasSubstr("do not fill a cluster of 1"));
   EXPECT_THAT(refusal("gfx950", 16, {64, 64}, {.team = {32, 64}}), HasSubstr("whole waves"));
   EXPECT_THAT(refusal("gfx950", 16, {-1, 64}, {}), HasSubstr("-1×64"));
   EXPECT_THAT(refusal("gfx950", 2, {1024, 1024}, {}), HasSubstr("Use more threads"));

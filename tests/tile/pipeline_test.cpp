@@ -64,7 +64,7 @@ class AnyPipeline {
 constexpr Shape tile{24, 32};  // Its 16-byte chunks fill no whole number of passes.
 constexpr int tile_size = tile.rows * tile.columns;
 
-TileLoader loader_for(const Builder& b, const TensorParam& data, Feed feed, bool multicast) {
+TileLoader loader_for(const Builder& b, const TensorParam& data, Feed feed, Multicast multicast) {
   const auto address = [data](const Value& row, const Value& column) {
     return ElementAddress{row * data.strides[0] + column, column >= 0 && column < data.extents[1]};
   };
@@ -87,7 +87,7 @@ Kernel hashing_kernel(const Target& target, const RingCase& ring, int runs) {
   std::vector<TileLoader> loaders;
   std::vector<TileStrip> strips;
   for (const Feed feed : ring.feeds) {
-    const TileLoader& loader = loaders.emplace_back(loader_for(b, data, feed, ring.cluster > 1));
+    const TileLoader& loader = loaders.emplace_back(loader_for(b, data, feed, {ring.cluster}));
     const int band = static_cast<int>(strips.size());
     strips.push_back(feed == Feed::down_a_column ? loader.column(band) : loader.row(band));
   }

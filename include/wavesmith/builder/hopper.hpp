@@ -62,13 +62,11 @@ TensorMap tensor_map(const TensorParam& tensor, const std::vector<int>& box, int
 /// Fetches the map itself, which its first copy would otherwise wait for.
 void tma_prefetch_map(const TensorMap& map, SourceLocation where = here());
 /// Copies the box whose corner is at `coordinates`; what lies outside the tensor reads as zero. `multicast`
-/// has a bit for each rank that gets the box, and the bytes on its barrier, at the same addresses.
+/// is an i32 with a bit for each rank that gets the box, and the bytes on its barrier, at the same addresses.
+/// Only a constant may be 0, which means this block alone.
 /// `evict_first` keeps data that is read once from pushing the rest out of L2.
 void tma_load(const Operand& shared_to, const TensorMap& map, const std::vector<Operand>& coordinates,
-              const Operand& barrier, int multicast = 0, bool evict_first = false);
-/// Brings a box into L2. It changes no result, so it may come before `wait_for_previous_kernel`.
-void tma_prefetch_box(const TensorMap& map, const std::vector<Operand>& coordinates,
-                      SourceLocation where = here());
+              const Operand& barrier, const Operand& multicast = 0, bool evict_first = false);
 /// What lies outside the tensor is dropped, but only in whole 16-byte units along the contiguous axis.
 void tma_store(const Operand& shared_from, const TensorMap& map, const std::vector<Operand>& coordinates);
 void tma_store_commit(const Builder& b, SourceLocation where = here());

@@ -29,8 +29,8 @@ struct GemmOptions {
   GemmSchedule schedule = GemmSchedule::automatic;
   Reduction reduction = Reduction::ordered;
   int blocks = 0;  ///< The grid of a persistent or Stream-K launch. By default each launch picks its own.
-  int splits =
-      0;  ///< Cuts K into this many equal parts. It implies `stream_k`, which without it cuts anywhere.
+  /// Cuts K into this many equal parts. It implies `stream_k`, which without it cuts anywhere.
+  int splits = 0;
   GemmFixUp fix_up = GemmFixUp::automatic;
   int tile_m = 0;
   int tile_n = 0;
@@ -40,12 +40,15 @@ struct GemmOptions {
 
   // Hopper alone.
   int cluster_m = 0;  ///< 1 to 4 blocks that lie one above another, and load their tile of B once.
-  int cluster_n = 0;  ///< Or that lie side by side, and load their tile of A once.
+  int cluster_n = 0;  ///< 1 to 4 that lie side by side, and load their tile of A once. A cluster has up to 8.
   /// wgmma has 64 rows, and any multiple of 8 columns. Swapped, B takes the rows, so `tile_m` is the free
   /// side.
   std::optional<bool> swapped = {};
-  /// Two warpgroups take whole tiles in turn, so that one multiplies while the other stores.
+  /// Two warpgroups take whole tiles in turn, so that one multiplies while the other stores. AMD's
+  /// `Pipeline::run_ping_pong` is another technique, which follows from the tile.
   std::optional<bool> ping_pong = {};
+  /// B is the first to leave L2, so that a small A stays there while B streams past.
+  std::optional<bool> evict_b_first = {};
 
   bool operator==(const GemmOptions&) const = default;
 

@@ -26,6 +26,14 @@ enum class CopyInstruction : std::uint8_t {
   tma
 };
 
+/// Groups of a Hopper cluster's blocks that want the same tiles. Each block loads an equal share of the
+/// stored rows for its whole group, in the order of the ranks. In a cluster of 8, {2} pairs ranks 0 and 1,
+/// and {4, 2} groups ranks 0, 2, 4 and 6.
+struct Multicast {
+  int blocks = 1;
+  int stride = 1;  ///< From one of a group's ranks to the next.
+};
+
 struct LoaderOptions {
   CopyMethod method = CopyMethod::automatic;
   /// The bytes that a thread moves at once. Unset, it is the most that is possible, up to `access.max_bytes`.
@@ -33,8 +41,7 @@ struct LoaderOptions {
   AccessOptions access = {};
   Team team = {};
   std::optional<int> swizzle_bytes = {};  ///< As in `SharedFormat`.
-  /// All the blocks of a Hopper cluster want the same tiles, so each loads a part for all. Needs TMA.
-  bool multicast = false;
+  Multicast multicast = {};               ///< Needs TMA.
 };
 
 struct TileStrip;

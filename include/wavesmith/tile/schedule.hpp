@@ -61,6 +61,10 @@ struct TileWork {
   Value tile;  ///< Its place in the order of tiles, in the grid's index type.
 };
 
+/// One of `parts` runs into which `steps` are cut. The first few are a step longer than the rest. All are
+/// i32.
+Steps equal_part(const Value& steps, const Operand& parts, const Value& part, SourceLocation where = here());
+
 /// A persistent loop over a grid of tiles, with Stream-K's partition and fix-up. It suits any number of
 /// workers.
 class TileSchedule {

@@ -201,12 +201,8 @@ class HopperLowering : public Lowering {
           inputs);
       return;
     }
-    if (operation.opcode == Opcode::tma_prefetch_box) {
-      const std::size_t rank = inputs.size() - 1;
-      ptx(fmt::format("cp.async.bulk.prefetch.tensor.{}d.L2.global [$0, {}];", rank, register_list(1, rank)),
-          inputs);
-      return;
-    }
+    llvm::Value* ranks = inputs[3];
+    inputs.erase(inputs.begin() + 3);
     const std::size_t rank = inputs.size() - 3;
     std::string modifiers;
     std::string further_operands;
@@ -215,7 +211,7 @@ class HopperLowering : public Lowering {
       further_operands += fmt::format(", ${}", inputs.size());
       inputs.push_back(operand);
     };
-    if (operation.attribute(0) != 0) add(".multicast::cluster", ir_.getInt16(operation.attribute(0)));
+    if (operation.attribute<bool>(0)) add(".multicast::cluster", ir_.CreateTrunc(ranks, ir_.getInt16Ty()));
     if (operation.attribute<bool>(1))
       add(".L2::cache_hint",
           pure_ptx("createpolicy.fractional.L2::evict_first.b64 $0;", {}, ir_.getInt64Ty()));
@@ -269,6 +265,7 @@ class HopperLowering : public Lowering {
         return number == 0 && uses_copies_ ? "cp.async.wait_all; bar.sync 0;" : "bar.sync 0;";
       case Opcode::wave_barrier: return "bar.warp.sync 0xffffffff;";
       case Opcode::cluster_barrier: return "barrier.cluster.arrive; barrier.cluster.wait;";
+      case Opcode::cluster_start_barrier: return "barrier.cluster.arrive.relaxed; barrier.cluster.wait;";
       case Opcode::named_barrier:
         return fmt::format("bar.{} $0, {};", operation.attribute<bool>(1) ? "sync" : "arrive", number);
       case Opcode::set_registers:
@@ -330,7 +327,6 @@ class HopperLowering : public Lowering {
       case Opcode::store_matrices: return lower_matrix_access(operation);
       case Opcode::mbarrier_arrive: return lower_mbarrier_arrive(operation);
       case Opcode::tma_load:
-      case Opcode::tma_prefetch_box:
       case Opcode::tma_store: return lower_tma(operation);
       case Opcode::wgmma: return lower_wgmma(operation);
       case Opcode::copy_async: {  // A source size of 0 reads nothing and writes zeros.

@@ -66,8 +66,9 @@ void configure_amd(Rules& rules, const Target& target, const GemmSpec& spec, Gem
   const bool copies_directly = target.chip == Chip::gfx950;
   config.halves = spec.epilogue.gated ? 2 : 1;
   config.threads = area > 256 * 128 ? 512 : 256;
-  rules.require(!config.is_swapped() && !config.takes_turns() && config.cluster() == 1,
-                "clusters, `swapped` and `ping_pong` are for Hopper");
+  rules.require(!config.is_swapped() && !config.takes_turns() && config.cluster() == 1 &&
+                    !options.evict_b_first.value_or(false),
+                "clusters, `swapped`, `ping_pong` and `evict_b_first` are for Hopper");
   rules.require((options.tile_m == 16 || options.tile_m == 32 || options.tile_m % 64 == 0) &&
                     options.tile_n % (64 * config.halves) == 0,
                 "`tile_m` is 16, 32 or a multiple of 64, and `tile_n` a multiple of 64 (128 if gated)");
@@ -127,8 +128,16 @@ void divide_shared_memory(const Target& target, const GemmSpec& spec, GemmConfig
   config.shared_bytes = reserved_bytes(config) + options.stages * stage;
 }
 
+bool has_small_a(const GemmSpec& spec) {
+  constexpr double small_bytes = 8e6;
+  const double rows = static_cast<double>(spec.m) /
+                      static_cast<double>(spec.grouped ? std::max<std::int64_t>(spec.batches, 1) : 1);
+  return spec.n > spec.m && rows * static_cast<double>(spec.k) * byte_size(spec.a.element) <= small_bytes;
+}
+
 void configure_hopper(Rules& rules, const Target& target, const GemmSpec& spec, GemmConfig& config) {
-  const GemmOptions& options = config.options;
+  GemmOptions& options = config.options;
+  if (!options.evict_b_first) options.evict_b_first = has_small_a(spec);
   const bool swapped = config.is_swapped();
   // Two consumers, or one that takes turns with another, have 240 registers a thread; three have 160.
   const int most_sums = config.promotes ? 128 : 208;
@@ -160,10 +169,10 @@ void configure_hopper(Rules& rules, const Target& target, const GemmSpec& spec, 
   const bool b_across = spec.b.contiguous_axis == 2;
   rules.require(!(swapped ? a_across : b_across) || columns % 32 == 0,
                 "where K is not contiguous, that operand's side of the tile is a multiple of 32");
-  rules.require(std::min(options.cluster_m, options.cluster_n) == 1 &&
-                    (a_across ? options.tile_k : options.tile_m) % (8 * options.cluster_n) == 0 &&
-                    (b_across ? options.tile_k : half) % (8 * options.cluster_m) == 0,
-                "a cluster is one row or column of blocks, each of which loads a multiple of 8 rows");
+  rules.require(config.cluster() <= target.max_cluster, "a cluster has at most 8 blocks");
+  rules.require((a_across ? options.tile_k : options.tile_m) % options.cluster_n == 0 &&
+                    (b_across ? options.tile_k : half) % options.cluster_m == 0,
+                "the blocks that share a tile each load an equal part of its rows");
   if (!rules.is_broken()) divide_shared_memory(target, spec, config);
 }
 

@@ -3,6 +3,7 @@
 #include <functional>
 #include <variant>
 
+#include "kernels/gemm/fitted_costs.hpp"
 #include "kernels/gemm/operands.hpp"
 #include "wavesmith/tile/mma.hpp"
 
@@ -47,13 +48,13 @@ struct Obstacle {
   const char* rule = "";
 };
 
-// `spec` is a `packed_spec`. Of the options, only `stages` and `band` may still be open.
+// `spec` is a `packed_spec`. Of the options, only `stages`, `band` and `evict_b_first` may still be open.
 std::variant<GemmConfig, Obstacle> configure(const Target& target, const GemmSpec& spec,
                                              const GemmOptions& options);
 
 // The cost model: how long the kernel that multiplies takes, with its fix-up.
 double estimate_seconds(const Target& target, int compute_units, const GemmSpec& spec,
-                        const GemmConfig& config);
+                        const GemmConfig& config, const FittedCosts& fitted = {});
 
 // The first of `rank_gemm`'s configurations.
 GemmConfig choose_config(const Target& target, int compute_units, const GemmSpec& spec,

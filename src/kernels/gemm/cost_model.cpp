@@ -11,7 +11,6 @@
 #include <cmath>
 
 #include "kernels/gemm/config.hpp"
-#include "kernels/gemm/fitted_costs.hpp"
 
 namespace wavesmith::kernels {
 namespace {
@@ -65,7 +64,9 @@ struct Division {
     further_reads = std::max(tiles / at_once * patch - first_reads, 0.0);
     loaded_rows = std::min<double>(options.tile_m, m) / options.cluster_n +
                   std::min<double>(options.tile_n, n) / options.cluster_m;
-    rows_outside = (spec.grouped ? 0 : options.tile_m - m / rows) + options.tile_n - n / columns;
+    const auto outside = [](double extent, int box) { return whole(extent / box) * box - extent; };
+    rows_outside = (spec.grouped ? 0 : outside(m, options.tile_m / options.cluster_n)) +
+                   outside(n, options.tile_n / options.cluster_m);
     shared_reads =
         (n * (1 - options.cluster_m / rows) + own_rows * (1 - options.cluster_n / columns)) / (own_rows + n);
     has_idle_blocks =
@@ -87,26 +88,26 @@ struct Division {
   double steps, rounds, path_steps;
   double parts, cut_tiles;
   double loaded_rows;    // That one block asks for in a step.
-  double rows_outside;   // Of A and W, in the average tile.
+  double rows_outside;   // Of A and W, in the last boxes.
   double shared_reads;   // From 0, if each byte is wanted by one cluster, toward 1 if by many.
   bool has_idle_blocks;  // Whether the last clusters reach a whole tile past the edge.
   double first_reads, further_reads, patch_of_a, writes;
 };
 
-double fix_up_time(const GemmConfig& config, const Division& work) {
+double fix_up_time(const FittedCosts& fitted, const GemmConfig& config, const Division& work) {
   const double partial_sums = work.cut_tiles * work.parts * work.area * 4 / 1e6;
   if (work.cut_tiles == 0) return 0;
   switch (config.options.fix_up) {
-    case GemmFixUp::cluster: return fitted::cluster_sum + fitted::cluster_sum_of_an_element * work.area;
-    case GemmFixUp::second_kernel:
-      return fitted::second_launch + fitted::second_kernel_megabyte * partial_sums;
+    case GemmFixUp::cluster: return fitted.cluster_sum + fitted.cluster_sum_of_an_element * work.area;
+    case GemmFixUp::second_kernel: return fitted.second_launch + fitted.second_kernel_megabyte * partial_sums;
     default:
-      return fitted::last_block + fitted::last_block_reading_an_element * work.parts * work.area +
-             fitted::last_block_megabyte * partial_sums;  // One block reads all the parts.
+      return fitted.last_block + fitted.last_block_reading_an_element * work.parts * work.area +
+             fitted.last_block_megabyte * partial_sums;  // One block reads all the parts.
   }
 }
 
-double hopper_time(const GemmSpec& spec, const GemmConfig& config, const Division& work, int compute_units) {
+double hopper_time(const FittedCosts& fitted, const GemmSpec& spec, const GemmConfig& config,
+                   const Division& work, int compute_units) {
   const GemmOptions& options = config.options;
   // All that follows is for each 128 bytes of K, which is one line of a row and four wgmmas.
   const double lines = options.tile_k * byte_size(spec.a.element) / 128.0;
@@ -121,69 +122,72 @@ double hopper_time(const GemmSpec& spec, const GemmConfig& config, const Divisio
 
   // A warpgroup that waits for each product leaves the tensor cores idle, unless another fills the gap.
   const double cycles = lines * std::max(product_cycles, shared_read_cycles) *
-                            (config.promotes && is_alone ? fitted::promotion_when_alone : 1) +
-                        fitted::cycles_between_steps + (is_alone ? fitted::further_cycles_when_alone : 0);
-  const double waiting = fitted::load_latency / (options.stages - 1);
+                            (config.promotes && is_alone ? fitted.promotion_when_alone : 1) +
+                        fitted.cycles_between_steps + (is_alone ? fitted.further_cycles_when_alone : 0);
+  const double waiting = fitted.load_latency / (options.stages - 1);
   // Rows outside the matrix are slower than those inside.
   const double asking =
-      work.loaded_rows * (straddles ? fitted::asking_for_a_straddling_row : fitted::asking_for_a_row);
+      work.loaded_rows * (straddles ? fitted.asking_for_a_straddling_row : fitted.asking_for_a_row);
   const double copying =
-      lines * std::max(asking + work.rows_outside *
-                                    (straddles ? fitted::straddling_row_outside : fitted::row_outside),
-                       tile_rows * fitted::receiving_a_row);
+      lines *
+      std::max(asking + work.rows_outside * (straddles ? fitted.straddling_row_outside : fitted.row_outside),
+               tile_rows * fitted.receiving_a_row);
   // L2 serves the whole chip, and serves best those who ask for the same rows at the same time.
   const double busy = std::min(work.tiles * work.parts, work.units) / compute_units;
   const bool at_different_k = work.parts > 1 && (config.parts() > 1 || work.rounds == 1);
-  const double serving =
-      lines * work.loaded_rows * busy * fitted::serving_a_row *
-      (1 + (at_different_k ? fitted::serving_at_different_k : 0) +
-       fitted::serving_shared_rows * work.shared_reads + (straddles ? fitted::serving_straddling_rows : 0));
+  const double serving = lines * work.loaded_rows * busy * fitted.serving_a_row *
+                         (1 + (at_different_k ? fitted.serving_at_different_k : 0) +
+                          fitted.serving_shared_rows * work.shared_reads +
+                          (!straddles        ? 0
+                           : pitch % 64 == 0 ? fitted.serving_rows_on_64_bytes
+                           : pitch % 32 == 0 ? fitted.serving_rows_on_32_bytes
+                                             : fitted.serving_rows_on_16_bytes));
   const double step =
-      soft_max(fitted::step_sharpness, {cycles / fitted::cycles_per_microsecond, copying, serving, waiting}) +
-      (work.has_idle_blocks ? fitted::idle_blocks * lines * asking / work.rounds : 0);
+      soft_max(fitted.step_sharpness, {cycles / fitted.cycles_per_microsecond, copying, serving, waiting}) +
+      (work.has_idle_blocks ? fitted.idle_blocks * lines * asking / work.rounds : 0);
 
   const bool stores_directly = config.staging_buffers == 0 && config.parts() == 1;
-  const double epilogue_weight = 1 + (stores_directly ? fitted::weight_without_staging : 0) +
-                                 (spec.c.alignment < 16 ? fitted::weight_if_unaligned : 0) +
-                                 (spec.epilogue.function ? fitted::weight_of_a_function : 0);
-  const double epilogue = fitted::epilogue_start + fitted::storing_an_element * work.area * epilogue_weight;
+  const double epilogue_weight = 1 + (stores_directly ? fitted.weight_without_staging : 0) +
+                                 (spec.c.alignment < 16 ? fitted.weight_if_unaligned : 0) +
+                                 (spec.epilogue.function ? fitted.weight_of_a_function : 0);
+  const double epilogue = fitted.epilogue_start + fitted.storing_an_element * work.area * epilogue_weight;
   // What is left of a tile's width after its chunks of 64 is stored in narrower ones.
   const bool stores_rows = !config.is_swapped() && options.fix_up == GemmFixUp::automatic;
   const int narrow_chunks = stores_rows ? std::popcount(static_cast<unsigned>(options.tile_n % 64)) : 0;
   const double path = work.path_steps * step +
-                      (work.rounds - 1) * epilogue * (config.takes_turns() ? fitted::left_by_ping_pong : 1);
+                      (work.rounds - 1) * epilogue * (config.takes_turns() ? fitted.left_by_ping_pong : 1);
 
   // A band of A that fits L2 partly stays there.
   constexpr double kept_in_l2 = 20;
   const double traffic = work.first_reads +
-                         work.further_reads * (work.patch_of_a < kept_in_l2 ? fitted::weight_of_rereads_in_l2
-                                                                            : fitted::weight_of_rereads) +
-                         fitted::weight_of_writes * work.writes;
+                         work.further_reads * (work.patch_of_a < kept_in_l2 ? fitted.weight_of_rereads_in_l2
+                                                                            : fitted.weight_of_rereads) +
+                         fitted.weight_of_writes * work.writes;
   // Products of the zeros beyond C's edges take less power.
-  const double switching = work.filled + fitted::power_on_zeros * (1 - work.filled);
-  const double per_line = switching * (product_cycles * (config.promotes ? fitted::power_of_a_promoted_cycle
-                                                                         : fitted::power_of_a_product_cycle) +
-                                       shared_read_cycles * fitted::power_of_a_read_cycle) +
-                          work.loaded_rows * fitted::power_of_asking_for_a_row +
-                          tile_rows * fitted::power_of_receiving_a_row;
+  const double switching = work.filled + fitted.power_on_zeros * (1 - work.filled);
+  const double per_line = switching * (product_cycles * (config.promotes ? fitted.power_of_a_promoted_cycle
+                                                                         : fitted.power_of_a_product_cycle) +
+                                       shared_read_cycles * fitted.power_of_a_read_cycle) +
+                          work.loaded_rows * fitted.power_of_asking_for_a_row +
+                          tile_rows * fitted.power_of_receiving_a_row;
   const double power =
-      work.tiles * work.steps * lines / compute_units * per_line + fitted::power_of_a_megabyte * traffic;
+      work.tiles * work.steps * lines / compute_units * per_line + fitted.power_of_a_megabyte * traffic;
 
   // While half the SMs are free, the next launch starts on those, and spreads its blocks evenly.
   const bool is_crowded = 2 * busy > 1;
   // DRAM gives less when several SMs want the same bytes, wait for each other, or want none.
-  const double in_step = options.cluster_m * options.cluster_n > 1 ? fitted::dram_in_step : 0;
-  const double memory = traffic / fitted::megabytes_per_microsecond *
-                        (1 + fitted::dram_shared_rows * work.shared_reads + in_step) *
-                        (1 + (is_crowded ? fitted::dram_idle_units * (1 - busy) : 0));
+  const double in_step = options.cluster_m * options.cluster_n > 1 ? fitted.dram_in_step : 0;
+  const double memory = traffic / fitted.megabytes_per_microsecond *
+                        (1 + fitted.dram_shared_rows * work.shared_reads + in_step) *
+                        (1 + (is_crowded ? fitted.dram_idle_units * (1 - busy) : 0));
 
-  const double start = fitted::launch + (is_crowded ? fitted::crowded_launch : 0) +
-                       (config.cluster() > 1 ? fitted::cluster_start +
-                                                   fitted::further_block_of_a_cluster * (config.cluster() - 2)
+  const double start = fitted.launch + (is_crowded ? fitted.crowded_launch : 0) +
+                       (config.cluster() > 1 ? fitted.cluster_start +
+                                                   fitted.further_block_of_a_cluster * (config.cluster() - 2)
                                              : 0);
   return start +
-         soft_max(fitted::memory_sharpness, {soft_max(fitted::power_sharpness, {path, power}), memory}) +
-         epilogue + fitted::narrow_chunk * narrow_chunks;
+         soft_max(fitted.memory_sharpness, {soft_max(fitted.power_sharpness, {path, power}), memory}) +
+         epilogue + fitted.narrow_chunk * narrow_chunks;
 }
 
 struct AmdRates {
@@ -232,11 +236,11 @@ double amd_time(const Target& target, const GemmSpec& spec, const GemmConfig& co
 }  // namespace
 
 double estimate_seconds(const Target& target, int compute_units, const GemmSpec& spec,
-                        const GemmConfig& config) {
+                        const GemmConfig& config, const FittedCosts& fitted) {
   const Division work(spec, config, compute_units);
-  const double multiplying =
-      target.is_amd() ? amd_time(target, spec, config, work) : hopper_time(spec, config, work, compute_units);
-  return (multiplying + fix_up_time(config, work)) * 1e-6;
+  const double multiplying = target.is_amd() ? amd_time(target, spec, config, work)
+                                             : hopper_time(fitted, spec, config, work, compute_units);
+  return (multiplying + fix_up_time(fitted, config, work)) * 1e-6;
 }
 
 }  // namespace wavesmith::kernels

@@ -65,11 +65,14 @@ void multiply_specialized(const Problem& problem) {
   const auto produce = [&] {
     if (moves_registers) hopper::set_registers(b, config.consumers == 3 ? 32 : needs_all ? 24 : 40);
     b.when(b.thread_id() == 0, [&] {
-      hopper::wait_for_previous_kernel(b);
-      hopper::let_next_kernel_start(b);
-      problem.for_each_piece(
-          [&](const Piece& piece) { pipeline.produce(piece.steps, problem.strips(loaders, piece)); });
-
+      // Finding the first tile need not wait, unless it reads the groups' sizes.
+      if (problem.spec.grouped) hopper::wait_for_previous_kernel(b);
+      problem.for_each_piece([&](const Piece& piece) {
+        const std::vector<TileStrip> strips = problem.strips(loaders, piece);
+        hopper::wait_for_previous_kernel(b);
+        hopper::let_next_kernel_start(b);
+        pipeline.produce(piece.steps, strips);
+      });
       pipeline.drain();
     });
     if (cluster_sum) cluster_sum->pass();

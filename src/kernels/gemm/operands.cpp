@@ -74,10 +74,10 @@ void check_spec(const Target& target, const GemmSpec& spec) {
 bool needs_packing(const Target& target, const GemmSpec& spec, Side side) {
   const TensorFormat& format = side == Side::a ? spec.a : spec.b;
   const int size = byte_size(format.element);
-  if (format.alignment < 16 || format.contiguous_axis.value_or(0) % 3 == 0) return true;
+  if (format.alignment < 16 || contiguous_axis_of(format) == 0) return true;
   // TMA masks each element; AMD masks whole vectors.
   if (target.is_amd() && format.extent_multiple * size % 16 != 0) return true;
-  if ((*format.contiguous_axis + 3) % 3 == k_axis(side)) return false;
+  if (contiguous_axis_of(format) == k_axis(side)) return false;
   // wgmma and the MX reads cannot transpose bytes.
   if (size == 1 && (!target.is_amd() || is_mx(spec.a_scaling))) return true;
   // A group starts at any row, and the second half of a gated B at N/2. Those must be aligned too.
@@ -86,7 +86,7 @@ bool needs_packing(const Target& target, const GemmSpec& spec, Side side) {
 
 GemmSpec packed_spec(const Target& target, GemmSpec spec) {
   const auto count_from_the_front = [](TensorFormat& format) {
-    if (format.contiguous_axis.value_or(0) < 0) *format.contiguous_axis += format.rank;
+    if (format.contiguous_axis) format.contiguous_axis = contiguous_axis_of(format);
   };
   for (TensorFormat* format : {&spec.a, &spec.b, &spec.c}) count_from_the_front(*format);
   std::ranges::for_each(spec.inputs, count_from_the_front);

@@ -38,6 +38,12 @@ struct GemmTensors {
 // Refuses a spec that no kernel can meet on this chip.
 void check_spec(const Target& target, const GemmSpec& spec);
 
+// Of a format with three axes, counted from the front. 0 also stands for none, as neither is of use to a
+// loader.
+inline int contiguous_axis_of(const TensorFormat& format) {
+  return (format.contiguous_axis.value_or(0) + 3) % 3;
+}
+
 enum class Side : std::uint8_t { a, b };
 
 // Whether an operand is first copied into aligned rows along K.

@@ -26,6 +26,7 @@ void for_each_member(Options& options, Visit visit) {
   visit("cluster_n", options.cluster_n);
   visit("swapped", options.swapped);
   visit("ping_pong", options.ping_pong);
+  visit("evict_b_first", options.evict_b_first);
 }
 
 using Words = std::vector<std::string_view>;

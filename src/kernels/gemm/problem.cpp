@@ -45,12 +45,21 @@ Problem::Problem(const Builder& builder, const GemmSpec& problem_spec, const Gem
                     config.policy(), workspace);
 }
 
+// Ranks count down the columns.
+Cell<Value> Problem::place_in_cluster() const {
+  const int rows = config.options.cluster_m;
+  const int columns = config.options.cluster_n;
+  const Value zero = b.constant(i32, 0);
+  if (rows * columns == 1) return {zero, zero};
+  const Value rank = hopper::cluster_rank(b);
+  const Value column = columns == 1 ? zero : divided(rank, rows);
+  return {rank - column * rows, column};
+}
+
 Piece Problem::piece_at(const Cell<Value>& tile, const Value& batch, const Steps& steps) const {
-  const auto own = [&](const Value& index, int sharers) {
-    return sharers > 1 ? index * sharers + hopper::cluster_rank(b) : index;
-  };
-  return {own(tile.row, config.options.cluster_m),
-          own(tile.column, config.options.cluster_n),
+  const Cell<Value> place = place_in_cluster();
+  return {tile.row * config.options.cluster_m + place.row,
+          tile.column * config.options.cluster_n + place.column,
           batch,
           batch,
           batch,
@@ -68,11 +77,7 @@ void Problem::for_each_piece(const std::function<void(const Piece&)>& body) cons
       const bool in_cluster = config.options.fix_up == GemmFixUp::cluster;
       if (!in_cluster) piece.a_batch = piece.w_batch = divided(work.batch, parts);
       const Value part = in_cluster ? hopper::cluster_rank(b) : work.batch - piece.a_batch * parts;
-      const Value share = divided(steps_, parts);
-      const auto start = [&](const Value& index) {
-        return index * share + min(index, steps_ - share * parts);
-      };
-      piece.steps = {start(part), start(part + 1)};
+      piece.steps = equal_part(steps_, parts, part);
     }
     body(piece);
   });
@@ -113,19 +118,14 @@ void Problem::for_each_groups_piece(const std::function<void(const Piece&)>& bod
 std::vector<TileLoader> Problem::loaders(const MatrixView& a_view, const MatrixView& w_view, int a_depth,
                                          int w_depth) const {
   const GemmOptions& options = config.options;
-  // A small A stays in L2 while W streams past, if W is the first to be evicted.
-  constexpr double small_bytes = 8e6;
-  const double rows = static_cast<double>(spec.m) /
-                      static_cast<double>(spec.grouped ? std::max<std::int64_t>(spec.batches, 1) : 1);
-  const bool streams_w = !b.target().is_amd() && spec.n > spec.m &&
-                         rows * static_cast<double>(spec.k) * byte_size(spec.a.element) <= small_bytes;
   std::vector<TileLoader> list;
   list.push_back(TileLoader(b, a_view, Shape{options.tile_m, a_depth},
-                            LoaderOptions{.multicast = options.cluster_n > 1}));
+                            LoaderOptions{.multicast = {options.cluster_n, options.cluster_m}}));
   for (int half = 0; half < config.halves; ++half) {
-    list.push_back(TileLoader(
-        b, w_view.transposed(), Shape{options.tile_n / config.halves, w_depth},
-        LoaderOptions{.access = {.cache = {.non_temporal = streams_w}}, .multicast = options.cluster_m > 1}));
+    list.push_back(
+        TileLoader(b, w_view.transposed(), Shape{options.tile_n / config.halves, w_depth},
+                   LoaderOptions{.access = {.cache = {.non_temporal = options.evict_b_first.value_or(false)}},
+                                 .multicast = {options.cluster_m}}));
   }
   return list;
 }
@@ -136,9 +136,28 @@ Value Problem::w_shift(const Piece& piece, int half) const {
 }
 
 std::vector<TileStrip> Problem::strips(std::span<const TileLoader> from, const Piece& piece) const {
-  std::vector<TileStrip> list = {from[0].row(piece.row, piece.a_batch, piece.first_row)};
-  for (int half = 0; half < config.halves; ++half)
-    list.push_back(from[1 + half].row(piece.column, piece.w_batch, w_shift(piece, half)));
+  const GemmOptions& options = config.options;
+  const Cell<Value> place = place_in_cluster();
+  // In a cluster, all the rows that a block loads may lie past the edge, where TMA is slow and would hold up
+  // the others. What they hold reaches no element of C, so it loads the first rows instead.
+  const auto kept_inside = [&](const Value& tile, int side, const Value& shift, const Value& own_first,
+                               const Value& extent) {
+    if (options.cluster_m * options.cluster_n == 1) return shift;
+    const Value first = tile * side + shift + own_first;
+    return select(first < cast(extent, i32), shift, shift - first);
+  };
+  // Where K is not contiguous, blocks share out the K of a tile, and each loads all its rows.
+  const int w_side = options.tile_n / config.halves;
+  const int a_share = spec.a.contiguous_axis == 2 ? options.tile_m / options.cluster_n : 0;
+  const int w_share = spec.b.contiguous_axis == 1 ? w_side / options.cluster_m : 0;
+  std::vector<TileStrip> list = {from[0].row(
+      piece.row, piece.a_batch,
+      kept_inside(piece.row, options.tile_m, piece.first_row, place.column * a_share, a.extents[1]))};
+  for (int half = 0; half < config.halves; ++half) {
+    list.push_back(from[1 + half].row(
+        piece.column, piece.w_batch,
+        kept_inside(piece.column, w_side, w_shift(piece, half), place.row * w_share, w.extents[2])));
+  }
   return list;
 }
 

@@ -80,6 +80,7 @@ class Problem {
   Output output;
 
  private:
+  [[nodiscard]] Cell<Value> place_in_cluster() const;
   [[nodiscard]] Piece piece_at(const Cell<Value>& tile, const Value& batch, const Steps& steps) const;
   void for_each_groups_piece(const std::function<void(const Piece&)>& body) const;
 

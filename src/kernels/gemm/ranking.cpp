@@ -103,7 +103,9 @@ class Search {
   void try_clusters(GemmOptions options) {
     const auto sizes = [&](std::int64_t extent, int side) {
       if (target_.max_cluster == 1 || extent <= side) return std::vector{1};
-      return ceil_div(extent, side) % 4 == 0 ? std::vector{1, 2, 4} : std::vector{1, 2};
+      const std::int64_t count = ceil_div(extent, side);
+      const std::int64_t idle = ceil_div(count, 4) * 4 - count;
+      return idle <= 1 || 8 * idle <= count ? std::vector{1, 2, 4} : std::vector{1, 2};
     };
     for (const int down : choices(asked_.cluster_m, sizes(spec_.m, options.tile_m))) {
       for (const int across : choices(asked_.cluster_n, sizes(spec_.n, options.tile_n))) {

@@ -19,6 +19,12 @@ void WaveChecker::mbarrier_init(int offset, int lane) {
 }
 
 void WaveChecker::fence_mbarrier_init() {
+  mark_inits_as_fenced();
+  at_init_fence_ = clock_;
+  tick();
+}
+
+void WaveChecker::mark_inits_as_fenced() {
   for (auto& [offset, state] : state_of(block_).mbarriers)
     state.init_is_fenced = state.init_is_fenced || is_own(cluster_->history[state.init]);
 }

@@ -16,11 +16,11 @@ void WaveChecker::tick() {
   own.global = ++own.shared;
 }
 
-void WaveChecker::arrive_at(const Barrier& barrier, std::uint64_t round) {
+void WaveChecker::arrive_at(const Barrier& barrier, std::uint64_t round, bool is_relaxed) {
   for (const AccessId access : in_flight_) cluster_->history[access].barrier_passed = current_.site;
   BarrierState& state = cluster_->barriers[&barrier];
   if (state.round != round) state = {.round = round};
-  state.clock->join(clock_);
+  state.clock->join(is_relaxed ? at_init_fence_ : clock_);
   awaited_ = state.clock;
   tick();
 }
@@ -75,7 +75,7 @@ void WaveChecker::end_atomic(Order order) {
 }
 
 void WaveChecker::fence_async_proxy(std::uint64_t lanes) {
-  fence_mbarrier_init();
+  mark_inits_as_fenced();
   cluster_->proxy_fences[current_.wave].push_back({now(), lanes});
   tick();
 }

@@ -33,7 +33,8 @@ class WaveChecker {
 
   // synchronization.cpp. Each belongs to the line of the last `begin`.
 
-  void arrive_at(const Barrier& barrier, std::uint64_t round);
+  // A relaxed arrival passes on only what the wave knew at its last `fence_mbarrier_init`.
+  void arrive_at(const Barrier& barrier, std::uint64_t round, bool is_relaxed = false);
   void pass_barrier(bool orders_global_memory);
   void order_lanes() { tick(); }
   void fence(Order order, Scope scope);
@@ -113,6 +114,7 @@ class WaveChecker {
   // Starts a new time for this wave, so that what it does next is not covered by what it has just let others
   // know.
   void tick();
+  void mark_inits_as_fenced();
   [[nodiscard]] Time now() const { return clock_.of(current_.wave).shared; }
   [[nodiscard]] BlockState& state_of(const Block& block) const { return cluster_->blocks[block.rank]; }
 
@@ -130,6 +132,7 @@ class WaveChecker {
 
   std::vector<AccessId> in_flight_;
   std::shared_ptr<Clock> awaited_;
+  Clock at_init_fence_;
   // Fences lend their order to relaxed atomics. Each scope has its own.
   static constexpr int in_block = 0;
   static constexpr int in_device = 1;

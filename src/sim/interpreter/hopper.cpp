@@ -45,7 +45,7 @@ void InterpretedWave::copy_async(const Operation& operation, int lane) {
 
 TensorCopy InterpretedWave::tensor_copy(const Operation& operation, int lane) {
   const bool is_store = operation.opcode == Opcode::tma_store;
-  const std::size_t first_coordinate = is_store ? 2 : 3;
+  const std::size_t first_coordinate = is_store ? 2 : 4;
   TensorCopy copy{.shared = {operand(operation, 1)(lane)}};
   std::memcpy(static_cast<void*>(&copy.map), &launch_.arguments[operand(operation, 0)(lane)],
               sizeof(TensorMap));
@@ -58,12 +58,18 @@ TensorCopy InterpretedWave::tensor_copy(const Operation& operation, int lane) {
   return copy;
 }
 
+Lanes InterpretedWave::receivers_of(const Operation& load, int lane) {
+  if (!load.attribute<bool>(0)) return 1ULL << block_.rank;
+  const Lanes ranks = operand(load, 3)(lane);
+  if (ranks == 0) fault("this multicast goes to no block, as its mask of ranks is 0.");
+  return ranks;
+}
+
 void InterpretedWave::tma_load(const Operation& operation, int lane) {
   TensorCopy copy = tensor_copy(operation, lane);
   const SharedAddress barrier_address{operand(operation, 2)(lane)};
   block_.mbarrier(barrier_address);
-  const auto multicast = operation.attribute<Lanes>(0);
-  for_each_lane(multicast != 0 ? multicast : 1ULL << block_.rank, [&](int rank) {
+  for_each_lane(receivers_of(operation, lane), [&](int rank) {
     Block& receiver = block_.peer(rank);
     Mbarrier& barrier = receiver.mbarrier(barrier_address.in_rank(rank));
     copy.shared = copy.shared.in_rank(rank);
@@ -100,6 +106,7 @@ bool InterpretedWave::execute_hopper(const Operation& operation) {
   const auto land = [&](const TensorStore& store) { store.copy.store(block_.shared, launch_.memory); };
   switch (operation.opcode) {
     case Opcode::cluster_barrier:
+    case Opcode::cluster_start_barrier:
       return wait_at(operation, block_.cluster.barrier, launch_.waves_per_block() * launch_.shape.cluster);
     case Opcode::named_barrier: {
       const std::uint64_t id = uniform_value(operand(operation, 0), "a barrier's id");

@@ -112,7 +112,10 @@ bool InterpretedWave::wait_at(const Operation& operation, Barrier& barrier, int 
   }
   if (!barrier.has_ended(*barrier_round_)) return false;
   barrier_round_.reset();
-  if (checker_ != nullptr) checker_->pass_barrier(!launch_.target.is_amd() || !operation.attribute<bool>(0));
+  const bool orders_global_memory = launch_.target.is_amd()
+                                        ? !operation.attribute<bool>(0)
+                                        : operation.opcode != Opcode::cluster_start_barrier;
+  if (checker_ != nullptr) checker_->pass_barrier(orders_global_memory);
   return true;
 }
 

@@ -107,9 +107,9 @@ void InterpretedWave::observe_copy(const Operation& operation) {
 void InterpretedWave::observe_tma(const Operation& operation, int lane) {
   const bool is_store = operation.opcode == Opcode::tma_store;
   const TensorCopy copy = tensor_copy(operation, lane);
-  const Lanes multicast = is_store ? 0 : operation.attribute<Lanes>(0);
+  const bool multicasts = !is_store && operation.attribute<bool>(0);
   // A multicast has read its source once any of its barriers says so, which one agent's time cannot express.
-  const AccessKind source = multicast != 0 ? AccessKind::read : AccessKind::copy_read;
+  const AccessKind source = multicasts ? AccessKind::read : AccessKind::copy_read;
   checker_->begin(operation.where, is_store ? AccessKind::tma_write : source);
   copy.for_each_global_row(is_store, [&](std::uint64_t address, int bytes) {
     checker_->touch_global(address, bytes, whole_wave);
@@ -129,7 +129,7 @@ void InterpretedWave::observe_tma(const Operation& operation, int lane) {
     return;
   }
 
-  for_each_lane(multicast != 0 ? multicast : 1ULL << block_.rank, [&](int rank) {
+  for_each_lane(receivers_of(operation, lane), [&](int rank) {
     checker_->begin(operation.where, AccessKind::tma_write);
     touch_box(block_.peer(rank));
     checker_->finishes_on(block_.peer(rank), SharedAddress{operand(operation, 2)(lane)}.offset());
@@ -239,7 +239,7 @@ void InterpretedWave::observe_arrival(const Operation& operation, const Barrier&
                                       std::uint64_t round) {
   observe_completions();
   checker_->begin(operation.where, AccessKind::read);
-  checker_->arrive_at(barrier, round);
+  checker_->arrive_at(barrier, round, operation.opcode == Opcode::cluster_start_barrier);
 }
 
 }  // namespace wavesmith::sim

@@ -152,6 +152,7 @@ class InterpretedWave : public Wave {
   bool wait_on_mbarrier(const Operation& operation);
   void copy_async(const Operation& operation, int lane);
   TensorCopy tensor_copy(const Operation& operation, int lane);
+  Lanes receivers_of(const Operation& load, int lane);
   void tma_load(const Operation& operation, int lane);
   void access_matrices(const Operation& operation);
 

@@ -1,0 +1,76 @@
+"""Prints a seeded list of aligned GEMM shapes, as `wavesmith bench gemm --shapes` reads it."""
+
+import argparse
+import math
+import random
+from collections.abc import Callable
+
+Shape = tuple[int, int, int]
+
+# The hidden and the feed-forward widths of some language, vision and speech models.
+WIDTHS = [
+    (768, 3072),
+    (896, 4864),
+    (1152, 4304),
+    (1280, 5120),
+    (1600, 6400),
+    (2048, 10944),
+    (2304, 9216),
+    (2880, 2880),
+    (3584, 18944),
+    (4096, 11008),
+    (4096, 13696),
+    (5120, 13824),
+    (7168, 2048),
+]
+
+
+def size(rng: random.Random, least: int, most: int, multiple: int = 8) -> int:
+    """Evenly spread over the orders of magnitude."""
+    return max(round(math.exp(rng.uniform(math.log(least), math.log(most))) / multiple), 1) * multiple
+
+
+def depth(rng: random.Random, least: int, most: int) -> int:
+    """Mostly a K whose rows straddle cache lines."""
+    return size(rng, least, most, rng.choice([8, 8, 16, 64]))
+
+
+def small(rng: random.Random) -> Shape:
+    return size(rng, 128, 1600), size(rng, 256, 2400), depth(rng, 256, 5000)
+
+
+def middling(rng: random.Random) -> Shape:
+    return size(rng, 500, 5000), size(rng, 1000, 6000), depth(rng, 500, 8000)
+
+
+def few_rows(rng: random.Random) -> Shape:
+    return size(rng, 8, 256), size(rng, 1000, 16000), depth(rng, 1000, 12000)
+
+
+def deep(rng: random.Random) -> Shape:
+    return size(rng, 64, 800), size(rng, 128, 1200), depth(rng, 8000, 50000)
+
+
+def layer(rng: random.Random) -> Shape:
+    hidden, wide = rng.choice(WIDTHS)
+    n, k = rng.choice([(3 * hidden, hidden), (hidden, hidden), (wide, hidden), (hidden, wide)])
+    return size(rng, 4, 4096, rng.choice([1, 8, 64])), n, k
+
+
+KINDS: list[Callable[[random.Random], Shape]] = [small, middling, few_rows, layer, small, layer, deep]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, required=True)
+    parser.add_argument("--count", type=int, default=70)
+    arguments = parser.parse_args()
+    rng = random.Random(arguments.seed)
+    print("group,m,n,k")
+    for index in range(arguments.count):
+        kind = KINDS[index % len(KINDS)]
+        print(kind.__name__, *kind(rng), sep=",")
+
+
+if __name__ == "__main__":
+    main()
