@@ -19,3 +19,11 @@ add_executable(gemm_sweep gemm_sweep.cpp ${PROJECT_SOURCE_DIR}/cli/bench/blaslt.
 wavesmith_compile_options(gemm_sweep)
 target_include_directories(gemm_sweep PRIVATE ${PROJECT_SOURCE_DIR}/cli)
 target_link_libraries(gemm_sweep PRIVATE wavesmith fmt::fmt ${CMAKE_DL_LIBS})
+
+# The library does not export the cost model, so this has the same sources compiled in.
+set(model_sources config.cpp cost_model.cpp operands.cpp)
+list(TRANSFORM model_sources PREPEND ${PROJECT_SOURCE_DIR}/src/kernels/gemm/)
+add_executable(gemm_fit gemm_fit.cpp ${model_sources})
+wavesmith_compile_options(gemm_fit)
+target_include_directories(gemm_fit PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(gemm_fit PRIVATE wavesmith fmt::fmt)

@@ -65,6 +65,6 @@ void ClusterSum::add_up(const RegisterTile& tile, const std::function<void(const
   }
 }
 
-void ClusterSum::pass(SourceLocation where) const { cluster_barrier(b_, where); }
+void ClusterSum::stand_by(SourceLocation where) const { cluster_barrier(b_, where); }
 
 }  // namespace wavesmith::hopper

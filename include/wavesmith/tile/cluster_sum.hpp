@@ -19,7 +19,7 @@ class ClusterSum {
   void add_up(const RegisterTile& tile, const std::function<void(const RegisterTile&)>& body,
               SourceLocation where = here()) const;
   /// For every other thread, since the cluster's barrier counts them too.
-  void pass(SourceLocation where = here()) const;
+  void stand_by(SourceLocation where = here()) const;
 
  private:
   Builder b_;

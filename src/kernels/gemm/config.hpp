@@ -3,7 +3,6 @@
 #include <functional>
 #include <variant>
 
-#include "kernels/gemm/fitted_costs.hpp"
 #include "kernels/gemm/operands.hpp"
 #include "wavesmith/tile/mma.hpp"
 
@@ -54,7 +53,7 @@ std::variant<GemmConfig, Obstacle> configure(const Target& target, const GemmSpe
 
 // The cost model: how long the kernel that multiplies takes, with its fix-up.
 double estimate_seconds(const Target& target, int compute_units, const GemmSpec& spec,
-                        const GemmConfig& config, const FittedCosts& fitted = {});
+                        const GemmConfig& config);
 
 // The first of `rank_gemm`'s configurations.
 GemmConfig choose_config(const Target& target, int compute_units, const GemmSpec& spec,

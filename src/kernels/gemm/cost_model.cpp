@@ -10,7 +10,7 @@
 #include <bit>
 #include <cmath>
 
-#include "kernels/gemm/config.hpp"
+#include "kernels/gemm/fitted_costs.hpp"
 
 namespace wavesmith::kernels {
 namespace {
@@ -241,6 +241,11 @@ double estimate_seconds(const Target& target, int compute_units, const GemmSpec&
   const double multiplying = target.is_amd() ? amd_time(target, spec, config, work)
                                              : hopper_time(fitted, spec, config, work, compute_units);
   return (multiplying + fix_up_time(fitted, config, work)) * 1e-6;
+}
+
+double estimate_seconds(const Target& target, int compute_units, const GemmSpec& spec,
+                        const GemmConfig& config) {
+  return estimate_seconds(target, compute_units, spec, config, FittedCosts());
 }
 
 }  // namespace wavesmith::kernels

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "kernels/gemm/config.hpp"
+
 namespace wavesmith::kernels {
 
 // The cost model's constants for an H100, in microseconds and megabytes. bench/gemm_fit fits them together
@@ -68,5 +70,9 @@ struct FittedCosts {
   double last_block_reading_an_element = 4.88e-5;
   double last_block_megabyte = 0.246;
 };
+
+// With other constants than these.
+double estimate_seconds(const Target& target, int compute_units, const GemmSpec& spec,
+                        const GemmConfig& config, const FittedCosts& fitted);
 
 }  // namespace wavesmith::kernels

@@ -75,7 +75,7 @@ void multiply_specialized(const Problem& problem) {
       });
       pipeline.drain();
     });
-    if (cluster_sum) cluster_sum->pass();
+    if (cluster_sum) cluster_sum->stand_by();
   };
 
   const auto multiply_piece = [&](const Piece& piece) {
