@@ -25,11 +25,12 @@ foreach(module IN LISTS modules)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/wavesmith/${module} ${package}/${module} SYMBOLIC)
 endforeach()
 
-nanobind_add_stub(wavesmith_python MODULE wavesmith._core OUTPUT ${package}/_core.pyi INCLUDE_PRIVATE
-  PYTHON_PATH ${CMAKE_CURRENT_BINARY_DIR} DEPENDS wavesmith_core)
+nanobind_add_stub(wavesmith_python MODULE wavesmith._core RECURSIVE INCLUDE_PRIVATE OUTPUT_PATH ${package}
+  OUTPUT ${package}/_core/__init__.pyi ${package}/_core/amd.pyi ${package}/_core/hopper.pyi
+  PATTERN_FILE ${CMAKE_CURRENT_SOURCE_DIR}/stub_patterns.txt PYTHON_PATH ${CMAKE_CURRENT_BINARY_DIR} DEPENDS wavesmith_core)
 
 if(SKBUILD)
   set_target_properties(wavesmith_core PROPERTIES INSTALL_RPATH $ORIGIN/${CMAKE_INSTALL_LIBDIR})
   install(TARGETS wavesmith_core LIBRARY DESTINATION .)
-  install(FILES ${package}/_core.pyi DESTINATION .)
+  install(DIRECTORY ${package}/_core DESTINATION .)
 endif()

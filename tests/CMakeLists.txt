@@ -83,6 +83,7 @@ if(WAVESMITH_BUILD_CLI)
 endif()
 
 if(WAVESMITH_BUILD_PYTHON)
+  add_subdirectory(python)
   # One process, because PyTorch is slow to import.
   wavesmith_add_pytest(frameworks "tests/frameworks;tests/package;examples/gpt2" PYTHONPATH=${PROJECT_BINARY_DIR}/python)
 endif()

@@ -40,6 +40,14 @@ Grid to_grid(nb::handle blocks);
 // One for each file. module.cpp calls them in an order that names each type before its first use.
 void bind_types(nb::module_& m);
 void bind_kernel(nb::module_& m);
+void bind_blocks(nb::module_& m);
+void bind_values(nb::module_& m);
+void bind_builder(nb::module_& m);
+void bind_operations(nb::module_& m);
+void bind_chips(nb::module_& m);
+void bind_tile_layouts(nb::module_& m);
+void bind_tile_movement(nb::module_& m);
+void bind_tile_work(nb::module_& m);
 void bind_runtime(nb::module_& m);
 void bind_operators(nb::module_& m);
 void bind_plans(nb::module_& m);

@@ -10,7 +10,12 @@ namespace wavesmith::python {
 namespace {
 
 void bind_finished_kernel(nb::module_& m) {
+  const TensorFormat usual;
   nb::class_<TensorFormat>(m, "TensorFormat", "What a kernel may assume of a tensor. Every launch checks it.")
+      .def(nb::init<Scalar, int, std::optional<int>, int, int, std::optional<std::int64_t>>(), "element"_a,
+           "rank"_a = usual.rank, nb::kw_only(), "contiguous_axis"_a.none() = usual.contiguous_axis,
+           "alignment"_a = usual.alignment, "extent_multiple"_a = usual.extent_multiple,
+           "max_pitch"_a = nb::none())
       .def_ro("element", &TensorFormat::element)
       .def_ro("rank", &TensorFormat::rank)
       .def_ro("contiguous_axis", &TensorFormat::contiguous_axis)

@@ -100,6 +100,14 @@ NB_MODULE(_core, m) {
   bind_error(m);
   bind_types(m);
   bind_kernel(m);
+  bind_blocks(m);
+  bind_values(m);
+  bind_builder(m);
+  bind_operations(m);
+  bind_chips(m);
+  bind_tile_layouts(m);
+  bind_tile_movement(m);
+  bind_tile_work(m);
   bind_runtime(m);
   bind_operators(m);
   bind_plans(m);

@@ -1,3 +1,11 @@
 """GPU kernels for AMD Instinct and NVIDIA Hopper, with a simulator for machines that have neither."""
 
+from wavesmith._check import check as check
 from wavesmith._core import *  # noqa: F403
+from wavesmith._tuples import Cell as Cell
+from wavesmith._tuples import MmaShape as MmaShape
+from wavesmith._tuples import Operand as Operand
+from wavesmith._tuples import Place as Place
+from wavesmith._tuples import Shape as Shape
+from wavesmith._tuples import Steps as Steps
+from wavesmith._tuples import TileIndex as TileIndex

@@ -40,7 +40,7 @@ def check_installation(venv):
     output_of(venv / "bin/wavesmith", "gemm", "--shape", "32x32x32", "--device", "emu:gfx950", "--verify")
     assert subprocess.run([venv / "bin/wavesmith", "no-such-command"], capture_output=True).returncode == 2
     (package,) = venv.glob("lib/*/site-packages/wavesmith")
-    assert "def gemm(" in (package / "_core.pyi").read_text()
+    assert "def gemm(" in (package / "_core/__init__.pyi").read_text()
     for name in ["py.typed", "include/wavesmith/wavesmith.hpp", "lib/cmake/Wavesmith/WavesmithConfig.cmake"]:
         assert (package / name).is_file()
     return package

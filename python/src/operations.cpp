@@ -1,0 +1,139 @@
+// The functions of values: maths, casts, vectors, the lanes of a wave, and inline assembly.
+
+#include <fmt/core.h>
+
+#include "recording.hpp"
+#include "wavesmith/builder/assembly.hpp"
+#include "wavesmith/builder/math.hpp"
+#include "wavesmith/builder/wave.hpp"
+
+namespace wavesmith::python {
+namespace {
+
+void bind_math(nb::module_& m) {
+  const auto unary = [&](const char* name, Value (*function)(const Operand&)) {
+    m.def(name, function, "x"_a);
+  };
+  unary("abs", abs);
+  unary("popcount", popcount);
+  unary("floor", floor);
+  unary("round_even", round_even);
+  unary("sqrt", sqrt);
+  unary("exp2", exp2);
+  unary("exp", exp);
+  unary("log", log);
+  unary("rsqrt", rsqrt);
+  unary("tanh", tanh);
+  unary("erf", erf);
+  unary("sin", sin);
+  unary("cos", cos);
+  unary("fast_exp2", fast_exp2);
+  unary("fast_sigmoid", fast_sigmoid);
+
+  using Binary = Value (*)(const Operand&, const Operand&);
+  const auto binary = [&](const char* name, Binary function, const char* text) {
+    m.def(name, function, "a"_a, "b"_a, text);
+  };
+  binary("min", min, "Of floats, NaN loses to a number.");
+  binary("max", max, "Of floats, NaN loses to a number.");
+  binary("truncated_div", operator/, "C++'s `/` of integers, which rounds toward zero.");
+  binary("truncated_mod", operator%, "C++'s `%`, which has the sign of `a`.");
+  m.def("fma", static_cast<Value (*)(const Operand&, const Operand&, const Operand&)>(fma), "a"_a, "b"_a,
+        "c"_a);
+
+  m.def(
+      "ceil_div",
+      [](std::int64_t count, std::int64_t size) {
+        if (count >= 0 && size > 0) return ceil_div(count, size);
+        throw Error(python_line(),
+                    fmt::format("`ceil_div` takes a count >= 0 and a size > 0, not {} and {}.", count, size));
+      },
+      "count"_a, "size"_a, "The quotient rounded up, for count >= 0 and size > 0.");
+  m.def("ceil_div", static_cast<Binary>(ceil_div), "count"_a, "size"_a);
+}
+
+void bind_conversions(nb::module_& m) {
+  m.def("select", static_cast<Value (*)(const Operand&, const Operand&, const Operand&)>(select),
+        "condition"_a, "if_true"_a, "if_false"_a);
+  m.def("cast", static_cast<Value (*)(const Operand&, Scalar)>(cast), "value"_a, "to"_a,
+        "Converts each element.");
+  m.def("bitcast", &bitcast, "value"_a, "to"_a,
+        nb::sig("def bitcast(value: wavesmith._tuples.Operand, to: Type | Scalar) -> Value"),
+        "The same bytes as another type of the same size.");
+  m.def(
+      "concat", [](const std::vector<Operand>& parts) { return concat(values_of(parts), python_line()); },
+      "parts"_a, "Joins scalars and vectors of one element type into a vector.");
+  m.def("address_of", &address_of, "pointer"_a, "A global pointer as u64, or a shared one as u32.");
+  m.def("known_integer", &known_integer, "value"_a,
+        "The value of an integer that is known while the kernel is built.");
+}
+
+void bind_wave(nb::module_& m) {
+  m.def("shuffle", &shuffle, "value"_a, "lane"_a);
+  m.def("shuffle_xor", &shuffle_xor, "value"_a, "mask"_a);
+  m.def("ballot", &ballot, "condition"_a, "A u64 with a bit set for each lane where the condition holds.");
+  m.def("uniform", &uniform, "value"_a, "Tells the compiler that a number is the same in every lane.");
+  m.def(
+      "wave_reduce",
+      [](const Operand& value, const PythonCombine& combine) {
+        return wave_reduce(value, to_combine(combine));
+      },
+      "value"_a, "combine"_a,
+      "Combines the values of all lanes, in a fixed order, and gives each lane the result.");
+  m.def("mma", &mma, "instruction"_a, "a"_a, "b"_a, "sums"_a);
+}
+
+using Meaning = nb::typed<nb::callable, std::vector<Operand>()>;
+
+std::vector<Value> returned_values(nb::handle result) {
+  if (!nb::isinstance<nb::list>(result) && !nb::isinstance<nb::tuple>(result)) {
+    throw Error(python_line(),
+                fmt::format("`meaning` must return a list of Values, not {}.", type_name_of(result)));
+  }
+  std::vector<Value> values;
+  for (const nb::handle item : result) values.push_back(returned_value(item));
+  return values;
+}
+
+std::vector<Value> record_assembly(const Builder& b, const std::string& text,
+                                   const std::vector<AssemblyResult>& results,
+                                   const std::vector<AssemblyInput>& inputs, bool side_effects,
+                                   bool convergent, const std::optional<Meaning>& meaning) {
+  Assembly assembly{text, results, inputs, side_effects, convergent};
+  if (meaning) assembly.meaning = [&] { return call_python(*meaning, returned_values); };
+  return inline_assembly(b, assembly, python_line());
+}
+
+void bind_assembly(nb::module_& m) {
+  nb::enum_<Register>(m, "Register")
+      .value("vector", Register::vector)
+      .value("scalar", Register::scalar)
+      .value("accumulator", Register::accumulator);
+  nb::class_<AssemblyResult>(m, "AssemblyResult")
+      .def(nb::init<Type, Register, std::optional<int>>(), "type"_a, "place"_a = Register::vector,
+           "tied_to"_a = nb::none(),
+           nb::sig("def __init__(self, type: Type | Scalar, place: Register = ..., tied_to: int | None = "
+                   "None) -> None"));
+  nb::class_<AssemblyInput>(m, "AssemblyInput")
+      .def(
+          "__init__",
+          [](AssemblyInput* self, const Operand& value, Register place) {
+            new (self) AssemblyInput{value_of(value), place};
+          },
+          "value"_a, "place"_a = Register::vector);
+  m.def("inline_assembly", &record_assembly, "b"_a, "text"_a, "results"_a = nb::tuple(),
+        "inputs"_a = nb::tuple(), nb::kw_only(), "side_effects"_a = true, "convergent"_a = true,
+        "meaning"_a = nb::none(),
+        "$0, $1, ... are the results and then the inputs. The simulator runs `meaning` in the text's place.");
+}
+
+}  // namespace
+
+void bind_operations(nb::module_& m) {
+  bind_math(m);
+  bind_conversions(m);
+  bind_wave(m);
+  bind_assembly(m);
+}
+
+}  // namespace wavesmith::python
