@@ -238,7 +238,7 @@ void bind_cluster_sum(nb::module_& m) {
           nb::sig("def add_up(self, tile: wavesmith._core.RegisterTile) -> "
                   "collections.abc.Iterator[wavesmith._core.RegisterTile]"),
           "`for part in ...` gets this block's slice of the sum. It is recorded once for each rank.")
-      .def("pass_", [](const Held& sum) { sum.pass(python_line()); });
+      .def("stand_by", [](const Held& sum) { sum.stand_by(python_line()); });
 }
 
 }  // namespace

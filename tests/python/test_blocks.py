@@ -39,7 +39,7 @@ def test_names_may_be_used_again_for_new_things(evaluate):
         result += term
         for k in range(2):
             with b.for_range(0, x) as i:
-                term = i * k
+                term = i * (k + 1)
                 for j in range(2):
                     term = term + j
                 result += term
@@ -51,7 +51,7 @@ def test_names_may_be_used_again_for_new_things(evaluate):
                     result += term
         return result
 
-    assert evaluate(total, XS) == [x + 2 * x + x * (x - 1) // 2 + 3 for x in XS]
+    assert evaluate(total, XS) == [x + 2 * x + 3 * x * (x - 1) // 2 + 3 for x in XS]
 
 
 def test_blocks_work_inside_a_users_own_context_managers(evaluate):
