@@ -92,19 +92,22 @@ void bind_loader(nb::module_& m) {
       .value("global_load_to_lds", CopyInstruction::global_load_to_lds)
       .value("copy_async", CopyInstruction::copy_async)
       .value("tma", CopyInstruction::tma);
+  nb::class_<Multicast>(m, "Multicast", "Groups of a Hopper cluster's blocks that want the same tiles.")
+      .def(nb::init<int, int>(), "blocks"_a = 1, "stride"_a = 1);
   const nb::class_<TileStrip> strip(m, "TileStrip", "The tiles that a pipeline takes from one loader.");
 
   nb::class_<TileLoader>(m, "TileLoader", "Brings tiles of one shape from a view into shared memory.")
       .def(
           "__init__",
           [](TileLoader* self, const Builder& b, const AnyView& view, Shape shape, CopyMethod method,
-             std::optional<int> width, AccessOptions access, Team team, std::optional<int> swizzle_bytes) {
-            new (self)
-                TileLoader(b, view, shape, {method, width, access, team, swizzle_bytes}, python_line());
+             std::optional<int> width, AccessOptions access, Team team, std::optional<int> swizzle_bytes,
+             Multicast multicast) {
+            new (self) TileLoader(b, view, shape, {method, width, access, team, swizzle_bytes, multicast},
+                                  python_line());
           },
           "b"_a, "view"_a, "shape"_a, nb::kw_only(), "method"_a = CopyMethod::automatic,
           "width"_a = nb::none(), "access"_a = AccessOptions(), "team"_a = Team(),
-          "swizzle_bytes"_a = nb::none())
+          "swizzle_bytes"_a = nb::none(), "multicast"_a = Multicast())
       .def_prop_ro("instruction", &TileLoader::instruction)
       .def_prop_ro("is_async", &TileLoader::is_async)
       .def_prop_ro("width", &TileLoader::width)

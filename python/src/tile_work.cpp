@@ -163,6 +163,14 @@ void bind_policy(nb::module_& m) {
            "How many workers to launch.")
       .def("partial_sums", &SchedulePolicy::partial_sums, "blocks"_a, "tile"_a,
            "The f32 elements of that workspace.");
+  m.def(
+      "equal_part",
+      [](const Operand& steps, const Operand& parts, const Operand& part) {
+        return steps_tuple(equal_part(value_of(steps), parts, value_of(part), python_line()));
+      },
+      "steps"_a, "parts"_a, "part"_a,
+      nb::sig("def equal_part(steps: wavesmith._tuples.Operand, parts: wavesmith._tuples.Operand, part: "
+              "wavesmith._tuples.Operand) -> wavesmith._tuples.Steps"));
   nb::class_<TileWork>(m, "TileWork", "Some of the K steps of one tile.")
       .def_ro("row", &TileWork::row)
       .def_ro("column", &TileWork::column)

@@ -17,7 +17,8 @@ Call::Call(std::initializer_list<std::reference_wrapper<const Operand>> operands
     return;
   }
   fail(
-      "every operand is a C++ number, so none names a kernel.\n  Make one a Value with `Builder::constant`.");
+      "every operand is a plain number, so none names a kernel.\n  Make one a Value with the builder's "
+      "`constant`.");
 }
 
 Value Call::get(const Operand& operand, Type literal_type) const {

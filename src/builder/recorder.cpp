@@ -87,14 +87,14 @@ Recorder::Values Recorder::emit(ir::Operation operation, const Values& operands,
   }
   if (trace_.nodes.size() >= max_operations) {
     fail(where,
-         "kernel \"{}\" has passed the limit of {} operations.\n  A C++ loop unrolls; use `for_range`.",
+         "kernel \"{}\" has passed the limit of {} operations.\n  A host loop unrolls; use `for_range`.",
          trace_.function.name, max_operations);
   }
   if (elements_ > max_elements) {
-    fail(
-        where,
-        "kernel \"{}\" has passed the limit of {} computed elements.\n  A C++ loop unrolls; use `for_range`.",
-        trace_.function.name, max_elements);
+    fail(where,
+         "kernel \"{}\" has passed the limit of {} computed elements.\n  A host loop unrolls; use "
+         "`for_range`.",
+         trace_.function.name, max_elements);
   }
 
   // What needs no operand is valid anywhere.
