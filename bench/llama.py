@@ -187,19 +187,9 @@ def main() -> int:
     if not arguments.check:
         time_model(model)
         print("\n| Batch | Keys | The cache's order | Ours, µs | PyTorch's |\n|---|---|---|---|---|")
-        for batch, keys in [
-            (1, 256),
-            (1, 511),
-            (1, 512),
-            (1, 2048),
-            (1, 32768),
-            (32, 511),
-            (32, 512),
-            (32, 2048),
-        ]:
+        for batch, keys in [(1, 512), (1, 2048), (1, 32768), (8, 2048), (32, 2048)]:
             time_lone_query(batch, keys, True)
-        for batch, keys in [(2, 8192), (32, 2048)]:
-            time_lone_query(batch, keys, False)
+        time_lone_query(2, 8192, False)
     return 0 if agrees else 1
 
 

@@ -130,10 +130,15 @@ const Device& device_named(const std::string& name) {
 }
 
 const Device& choose_device(dlpack::Place place, nb::handle wanted) {
+  // The usual case, which has no time to spell names.
+  static auto& by_place = *new std::map<std::pair<Memory, int>, const Device*>;
+  if (wanted.is_none()) {
+    const Device*& usual = by_place[{place.memory, place.ordinal}];
+    if (usual == nullptr) usual = &device_named(place.memory == Memory::cpu ? "auto" : name_of_place(place));
+    return *usual;
+  }
   const bool is_device = nb::isinstance<Device>(wanted);
-  const std::string name = wanted.is_none() ? "auto"
-                           : is_device      ? nb::cast<const Device&>(wanted).name()
-                                            : nb::str(wanted).c_str();
+  const std::string name = is_device ? nb::cast<const Device&>(wanted).name() : nb::str(wanted).c_str();
   if (place.memory == Memory::cpu) return is_device ? nb::cast<const Device&>(wanted) : device_named(name);
   const std::string own = name_of_place(place);
   if (name != "auto" && name != own && !own.starts_with(name + ':')) {
@@ -226,9 +231,13 @@ bool ArrayCall::is_capturing() const {
 }
 
 Array ArrayCall::read(nb::handle object, std::string_view name) {
-  const Framework& framework = framework_of(object, name);
-  if (const nb::object refusal = framework.refusal(object); !refusal.is_none())
+  if (const nb::object refusal = framework_of(object, name).refusal(object); !refusal.is_none())
     throw Error(fmt::format("{} {}", name, nb::str(refusal).c_str()));
+  return read_fresh(object, name);
+}
+
+Array ArrayCall::read_fresh(nb::handle object, std::string_view name) {
+  const Framework& framework = framework_of(object, name);
   const auto require_place = [&](dlpack::Place place) {
     if (place == place_) return;
     throw Error(fmt::format("{} is on {}, and {} is on {}.\n  Move them to one place.", first_name_,
@@ -251,6 +260,9 @@ Array ArrayCall::read(nb::handle object, std::string_view name) {
   array.extents.assign(view.extents, view.extents + view.rank);
   array.strides = view.strides != nullptr ? Sizes(view.strides, view.strides + view.rank)
                                           : Tensor::dense({}, array.extents).strides;
+  // CuPy divides a negative stride in bytes by the element's size as if it were unsigned. This undoes that.
+  const int spare_bits = std::countr_zero(static_cast<unsigned>(byte_size(array.element)));
+  for (std::int64_t& stride : array.strides) stride = stride << spare_bits >> spare_bits;
   if (array.is_empty()) return array;
   if (view.data == nullptr)
     throw Error(fmt::format("{} is a {} with no memory of its own.", name, type_name_of(object)));
@@ -278,7 +290,7 @@ Array ArrayCall::read_output(nb::handle object, std::string_view name,
 
 Array ArrayCall::create(const Sizes& extents, Scalar element) {
   const char* type = std::ranges::find(element_codes, element, &ElementCode::element)->name;
-  return read(framework_->empty(first_, extents, type), "the result");
+  return read_fresh(framework_->empty(first_, extents, type), "the result");
 }
 
 Scalar ArrayCall::operand_type(const Array& array) const {

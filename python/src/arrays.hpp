@@ -48,6 +48,8 @@ class ArrayCall {
   Array read(nb::handle object, std::string_view name);
   /// Refuses an array that cannot be written, or that shares memory with one of `inputs`.
   Array read_output(nb::handle object, std::string_view name, std::initializer_list<const Array*> inputs);
+  /// For one that was made just now, and needs no checks.
+  Array read_fresh(nb::handle object, std::string_view name);
   Array create(const Sizes& extents, Scalar element);
 
   /// The type in which a kernel gets the array: its own, but bf16 for the host's f32 and f64.
@@ -68,7 +70,7 @@ class ArrayCall {
   nb::handle first_;
   std::string_view first_name_;
   const Framework* framework_;
-  dlpack::Place place_{};
+  dlpack::Place place_;
   const Device* device_ = nullptr;
   std::optional<Stream> stream_;
   bool orders_own_work_;

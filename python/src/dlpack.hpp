@@ -33,8 +33,8 @@ enum class Code : std::uint8_t {
 };
 
 struct Place {
-  Memory memory;
-  std::int32_t ordinal;
+  Memory memory = Memory::cpu;
+  std::int32_t ordinal = 0;
 
   bool operator==(const Place&) const = default;
 };

@@ -132,11 +132,16 @@ void add_bias(GemmArguments& arguments, Tensor bias, const Array& given, const S
   }
 }
 
+template <bool is_b_transposed>
 nb::object gemm_of_arrays(nb::handle a_object, nb::handle b_object, nb::handle bias_object,
                           nb::handle out_object, nb::handle device) {
   ArrayCall call(a_object, "a", device);
   const Array a = call.read(a_object, "a");
-  const Array b = call.read(b_object, "b");
+  Array b = call.read(b_object, "b");
+  if (is_b_transposed) {
+    std::ranges::reverse(b.extents);
+    std::ranges::reverse(b.strides);
+  }
   const std::optional<Array> bias =
       bias_object.is_none() ? std::nullopt : std::optional(call.read(bias_object, "bias"));
   const Scalar a_type = call.operand_type(a);
@@ -178,10 +183,12 @@ nb::object gemm_of_arrays(nb::handle a_object, nb::handle b_object, nb::handle b
 // the batch is one sequence with many heads, and each key a page; its table and length are then counting
 // numbers.
 bool try_decode(ArrayCall& call, const AttentionArguments& given) {
-  constexpr std::int64_t least_keys = 512;
+  constexpr std::int64_t least_keys = 768;  // On an H100, fewer do not repay its second launch.
   constexpr std::int64_t most_heads = 65535;
   const std::int64_t keys = given.k.extents[2];
-  if (keys < least_keys || keys >= counting_numbers || given.q.extents[0] * given.q.extents[1] > most_heads)
+  const bool fills_chip = given.k.extents[0] * given.k.extents[1] * 2 > call.device().compute_units();
+  if (fills_chip || keys < least_keys || keys >= counting_numbers ||
+      given.q.extents[0] * given.q.extents[1] > most_heads)
     return false;
   PagedDecodeArguments arguments{
       .q = given.q, .k = given.k, .v = given.v, .o = given.o, .scale = given.scale};
@@ -232,8 +239,8 @@ nb::object attention_of_arrays(nb::handle q_object, nb::handle k_object, nb::han
                     "one or two axes.",
                     q.describe(), k.describe(), v.describe()));
   }
-  const Array out = out_object.is_none() ? call.create(q.extents, q.element)
-                                         : call.read_output(out_object, "out", {&q, &k, &v});
+  const Array out =
+      out_object.is_none() ? call.create(q.extents, q.element) : call.read_fresh(out_object, "out");
   AttentionArguments arguments{.q = call.input(q, element, true),
                                .k = call.input(k, element, true),
                                .v = call.input(v, element, true),
@@ -252,7 +259,7 @@ void rms_norm_of_arrays(nb::handle x_object, nb::handle weight_object, nb::handl
                         nb::handle device) {
   ArrayCall call(x_object, "input", device);
   const Array x = call.read(x_object, "input");
-  const Array out = call.read(out_object, "out");
+  const Array out = call.read_fresh(out_object, "out");
   NormArguments arguments{.x = call.input(x, x.element),
                           .y = Tensor::dense(call.output(out, out.element).buffer, x.extents),
                           .epsilon = epsilon};
@@ -268,7 +275,7 @@ void rms_norm_of_arrays(nb::handle x_object, nb::handle weight_object, nb::handl
 }  // namespace
 
 void bind_operators(nb::module_& m) {
-  m.def("gemm", &gemm_of_arrays, "a"_a, "b"_a, "bias"_a = nb::none(), "out"_a = nb::none(),
+  m.def("gemm", &gemm_of_arrays<false>, "a"_a, "b"_a, "bias"_a = nb::none(), "out"_a = nb::none(),
         "device"_a = nb::none(),
         nb::sig("def gemm(a: typing.Any, b: typing.Any, bias: typing.Any = None, out: typing.Any = None, "
                 "device: str | Device | None = None) -> typing.Any"),
@@ -296,6 +303,8 @@ Devices and types are as for `gemm`, without fp8: on the host, f32 and f64 ARE R
         attention_of_arrays(q, k, v, out, causal ? Causal::first_key : Causal::none, scale, device);
       },
       "q"_a, "k"_a, "v"_a, "out"_a, "causal"_a, "scale"_a.none(), "device"_a.none());
+  m.def("_torch_linear", &gemm_of_arrays<true>, "input"_a, "weight"_a, "bias"_a.none(), "out"_a.none(),
+        "device"_a.none());
   m.def("_torch_rms_norm", &rms_norm_of_arrays, "x"_a, "weight"_a.none(), "out"_a, "epsilon"_a,
         "device"_a.none());
 }

@@ -4,7 +4,7 @@ They run on their tensors' GPU and its current stream, and CPU tensors run on th
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 try:
@@ -34,8 +34,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if dtype := _autocast_type(input):
         input, weight = _lowered(input, dtype), _lowered(weight, dtype)
         bias = None if bias is None else _lowered(bias, dtype)
-    result: Tensor = _linear(input, weight, bias)
-    return result
+    return _call(_linear, input, weight, bias)
 
 
 def attention(
@@ -60,8 +59,7 @@ def attention(
     _refuse_forward_mode("attention", query, key, value)
     if dtype := _autocast_type(query):
         query, key, value = _lowered(query, dtype), _lowered(key, dtype), _lowered(value, dtype)
-    result: Tensor = _attention(query, key, value, is_causal, scale, enable_gqa)
-    return result
+    return _call(_attention, query, key, value, is_causal, scale, enable_gqa)
 
 
 def rms_norm(
@@ -69,8 +67,15 @@ def rms_norm(
 ) -> Tensor:
     """As `torch.nn.functional.rms_norm`, in bfloat16, float16 or float32. It has no gradients."""
     _refuse_forward_mode("rms_norm", input, weight)
-    result: Tensor = _rms_norm(input, normalized_shape, weight, eps)
-    return result
+    return _call(_rms_norm, input, normalized_shape, weight, eps)
+
+
+def _call(operator: Callable[..., Tensor], *arguments: object) -> Tensor:
+    if torch.compiler.is_compiling() or torch.is_grad_enabled():
+        return operator(*arguments)
+    # Its autograd layer, which is in Python, would take longer than a launch to find nothing to do.
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator(*arguments)
 
 
 def _autocast_type(tensor: Tensor) -> torch.dtype | None:
@@ -125,7 +130,7 @@ def _check_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
 
 def _linear_kernel(input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
     _check_linear(input, weight, bias)
-    return _core.gemm(input, weight.t(), bias, None, _device_for(input))
+    return _core._torch_linear(input, weight, bias, None, _device_for(input))
 
 
 def _linear_result(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

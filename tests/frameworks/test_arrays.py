@@ -235,7 +235,7 @@ def test_a_device_of_ones_own_is_used():
         ((2, 9, 8), (1, 5, 8)),
         ((5, 8), (5, 8)),
         ((2, 6, 1, 16), (2, 2, 70, 16)),
-        ((2, 4, 1, 8), (2, 2, 600, 8)),
+        ((2, 4, 1, 8), (2, 2, 800, 8)),
         ((1, 2, 3, 8), (1, 2, 0, 8)),
         ((1, 2, 1, 8), (1, 2, 0, 8)),
         ((0, 2, 1, 8), (0, 2, 4, 8)),
@@ -249,10 +249,10 @@ def test_attention(q, k, causal, place):
 
 @pytest.mark.parametrize("length_axis", [1, 2])
 def test_one_query_reads_only_the_filled_part_of_a_cache(length_axis, place):
-    shape = (2, 2, 700, 8) if length_axis == 2 else (2, 700, 2, 8)
+    shape = (2, 2, 1000, 8) if length_axis == 2 else (2, 1000, 2, 8)
     k, v = (torch.randn(shape).half().movedim(length_axis, 2) for _ in range(2))
-    k[:, :, 555:] = v[:, :, 555:] = torch.nan
-    q, k, v = 3 * torch.randn(2, 4, 1, 8).half(), k[:, :, :555], v[:, :, :555]
+    k[:, :, 888:] = v[:, :, 888:] = torch.nan
+    q, k, v = 3 * torch.randn(2, 4, 1, 8).half(), k[:, :, :888], v[:, :, :888]
     torch.testing.assert_close(
         ws.attention(q, k, v), softmax_attention(q, k, v, False).half(), atol=3e-3, rtol=0
     )

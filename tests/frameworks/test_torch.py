@@ -54,8 +54,8 @@ def test_linear_has_second_gradients_and_takes_a_broadcast_one(place):
         ((2, 2, 5, 16), (2, 2, 9, 16), {}),
         ((2, 2, 5, 16), (2, 2, 9, 16), {"is_causal": True}),
         ((2, 2, 9, 16), (2, 2, 5, 16), {"is_causal": True}),
-        ((1, 2, 1, 16), (1, 2, 600, 16), {"is_causal": True}),
-        ((1, 4, 1, 16), (1, 2, 600, 16), {"enable_gqa": True, "scale": -0.5}),
+        ((1, 2, 1, 16), (1, 2, 800, 16), {"is_causal": True}),
+        ((1, 4, 1, 16), (1, 2, 800, 16), {"enable_gqa": True, "scale": -0.5}),
         ((1, 4, 5, 16), (1, 2, 9, 16), {"enable_gqa": True, "scale": 0.7}),
         ((2, 4, 5, 16), (1, 1, 9, 16), {"scale": 0.0}),
         ((1, 1, 5, 16), (2, 3, 9, 16), {}),
@@ -183,6 +183,20 @@ def test_compile_makes_one_graph_for_all_lengths(place):
         for length in (5, 11):
             x = normal(4, length, 32)
             torch.testing.assert_close(compiled(x, gain, weight), block(x, gain, weight))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_without_gradients_it_still_compiles_and_exports(mode, place):
+    inputs = normal(2, 5, 32), torch.nn.Parameter(normal(32)), torch.nn.Parameter(normal(96, 32) / 6)
+    expected = block(*inputs).detach()
+
+    class Block(torch.nn.Module):
+        forward = staticmethod(block)
+
+    with mode():
+        compiled = torch.compile(block, fullgraph=True, backend=BACKENDS[place])
+        for function in [block, compiled, torch.export.export(Block(), inputs).module()]:
+            torch.testing.assert_close(function(*inputs), expected)
 
 
 def test_compile_trains_a_linear_layer(place):
