@@ -45,6 +45,10 @@ endfunction()
 
 wavesmith_add_pytest(layers tests/layers WAVESMITH_LIBRARY=$<TARGET_FILE:wavesmith>)
 
+# Python cannot load the sanitized library, so that build's tests leave this one out by its label.
+wavesmith_add_pytest(accuracy tests/kernels WAVESMITH_PROGRAM=${PROJECT_BINARY_DIR}/wavesmith)
+set_tests_properties(accuracy PROPERTIES LABELS in_process)
+
 # The kernels that vendor_tools/compare.py runs under compute-sanitizer and ncu.
 file(GLOB vendor_tools_sources CONFIGURE_DEPENDS vendor_tools/*.cpp sim/faulty_*.cpp)
 add_executable(wavesmith_vendor_tools ${vendor_tools_sources})
@@ -59,7 +63,7 @@ if(WAVESMITH_BUILD_CLI)
   foreach(flaw faulty racy)
     add_executable(wavesmith_${flaw} cli/${flaw}_gemm.cpp)
     wavesmith_compile_options(wavesmith_${flaw})
-    target_link_libraries(wavesmith_${flaw} PRIVATE wavesmith_cli_objects)
+    target_link_libraries(wavesmith_${flaw} PRIVATE wavesmith_cli_main wavesmith_cli_objects)
   endforeach()
 
   set(programs
@@ -71,6 +75,7 @@ if(WAVESMITH_BUILD_CLI)
     wavesmith_add_pytest(cli.${name} ${path} ${programs})
   endforeach()
   add_subdirectory(hip)
+  add_subdirectory(parsers)
   foreach(name assembly clang triton)
     wavesmith_add_pytest(emulator.${name} tests/emulator/test_${name}.py ${programs}
       TRITON_CACHE_DIR=${PROJECT_SOURCE_DIR}/.venv/triton-cache)

@@ -15,6 +15,7 @@ namespace {
 
 constexpr std::size_t most_bytes = 1 << 20;
 constexpr std::size_t most_rows = 10'000;
+constexpr std::size_t most_columns = 1000;
 constexpr std::string_view group_column = "group";
 constexpr std::string_view default_group = "all";
 
@@ -142,6 +143,8 @@ std::vector<SizeRow> read_sizes(const std::string& path, const std::vector<std::
     refuse("{}:{}: a quote is opened and never closed.", path, table.back().line);
   if (table.size() == 1) refuse("{}:{}: there are no shapes below the header.", path, table.front().line);
   if (table.size() - 1 > most_rows) refuse("\"{}\" has more than the limit of {} shapes.", path, most_rows);
+  if (table.front().cells.size() > most_columns)
+    refuse("\"{}\" has more than the limit of {} columns.", path, most_columns);
 
   const Columns columns(table.front(), path, wanted);
   std::vector<SizeRow> chosen;

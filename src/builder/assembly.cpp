@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cctype>
 #include <charconv>
-#include <ranges>
 
 #include "builder/recorder.hpp"
 #include "support/bits.hpp"
@@ -120,26 +119,50 @@ void check_register_count(const Call& call, const Assembly& assembly) {
       std::min(per_kind, budget), budget);
 }
 
-// AMD's assembler runs inside this process, where a directive could end the file early, read another, or
-// repeat until memory runs out. Those that only emit words can do no harm.
-void check_directives(const Call& call, std::string_view text) {
+void check_directives(const Call& call, std::string_view line) {
   constexpr std::array harmless = {".byte", ".short", ".long", ".quad"};
   const auto in_word = [](char c) {
     return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_' || c == '.';
   };
-  for (const auto range : std::views::split(text, '\n')) {
-    std::string_view line(range.begin(), range.end());
-    line = line.substr(0, line.find(';'));
-    for (const auto* at = line.begin(); at != line.end();) {
-      const std::string_view word(at, std::find_if_not(at, line.end(), in_word));
-      at += std::max<std::size_t>(word.size(), 1);
-      const bool is_directive = word.size() > 1 && word[0] == '.' && word[1] != 'L' && word[1] > '9';
-      if (!is_directive || std::ranges::count(harmless, word) > 0) continue;
+  const auto is_visible = [](char c) { return c > ' ' && c <= '~'; };
+  bool starts_statement = true;
+  for (const auto* at = line.begin(); (at = std::find_if(at, line.end(), is_visible)) != line.end();) {
+    const std::string_view word(at, std::max(std::find_if_not(at, line.end(), in_word), at + 1));
+    at = std::find_if(word.end(), line.end(), is_visible);
+    // Directives are read in either case, so .LCOMM is one unless it is a label or an operand.
+    const bool is_label = word.starts_with(".L") && (!starts_statement || (at != line.end() && *at == ':'));
+    const bool is_directive = word.size() > 1 && word[0] == '.' && word[1] > '9' && !is_label;
+    if (is_directive && std::ranges::count(harmless, word) == 0) {
       call.fail(
           "inline assembly cannot use the directive `{:.40}`; only {}.\n  Repeat or choose text in C++, and "
           "start labels with .L.",
           word, joined(harmless));
     }
+    starts_statement = word == ":" || word == "{" || word == "}";
+  }
+}
+
+// AMD's assembler runs inside this process, where a directive could end the file early, read another, or
+// repeat until memory runs out. Those that only emit words can do no harm.
+void check_amd_text(const Call& call, std::string_view text) {
+  constexpr std::size_t longest_line = 1024;  // The assembler recurses for each bracket and each sign.
+  while (!text.empty()) {
+    std::string_view line = text.substr(0, text.find_first_of("\r\n"));
+    text.remove_prefix(std::min(line.size() + 1, text.size()));
+    line = line.substr(0, std::min(line.find(';'), line.find("//")));
+    if (line.size() > longest_line) {
+      call.fail("a line of this inline assembly has {} characters, and the limit is {}.", line.size(),
+                longest_line);
+    }
+    // The first three change where a comment or a line ends. The last can move the assembler's position.
+    for (const std::string_view mark : {"/*", "\"", "'", "="}) {
+      if (line.find(mark) == std::string_view::npos) continue;
+      call.fail(
+          "inline assembly cannot have `{}` outside a comment.\n  Start comments with `;`, and compute in "
+          "C++.",
+          mark);
+    }
+    check_directives(call, line);
   }
 }
 
@@ -151,7 +174,7 @@ std::vector<Value> inline_assembly(const Builder& b, const Assembly& assembly, S
       std::make_shared<const ir::AssemblyText>(ir::AssemblyText{assembly.text, constraints(call, assembly)});
   check_references(call, assembly.text, text->constraints.size());
   if (b.target().is_amd()) {
-    check_directives(call, assembly.text);
+    check_amd_text(call, assembly.text);
     check_register_count(call, assembly);
   }
   std::vector<Type> results(assembly.results.size());

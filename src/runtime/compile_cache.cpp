@@ -23,6 +23,11 @@ concept Plain = std::is_trivially_copyable_v<T>;
 struct Writer {
   void field(const Plain auto& value) { bytes.append(reinterpret_cast<const char*>(&value), sizeof(value)); }
 
+  template <typename T>
+  void field(const std::optional<T>& value) {
+    field(value ? std::vector{*value} : std::vector<T>());
+  }
+
   template <std::ranges::contiguous_range Range>
   void field(const Range& items) {
     field(items.size());
@@ -39,12 +44,22 @@ struct Writer {
 struct Reader {
   void field(Plain auto& value) { take(std::as_writable_bytes(std::span(&value, 1))); }
 
+  template <typename T>
+  void field(std::optional<T>& value) {
+    std::vector<T> items;
+    field(items);
+    if (!items.empty()) value = items.front();
+  }
+
   template <std::ranges::contiguous_range Range>
   void field(Range& items) {
+    using Item = typename Range::value_type;
     std::size_t count = 0;
     field(count);
-    items.resize(std::min(count, rest.size()));
-    if constexpr (Plain<typename Range::value_type>) {
+    is_sound = is_sound && count <= rest.size() / (Plain<Item> ? sizeof(Item) : sizeof(count));
+    if (!is_sound) return;
+    items.resize(count);
+    if constexpr (Plain<Item>) {
       take(std::as_writable_bytes(std::span(items)));
     } else {
       for (auto& item : items) field(item);
@@ -52,10 +67,12 @@ struct Reader {
   }
 
   void take(std::span<std::byte> to) {
+    is_sound = is_sound && to.size() <= rest.size();
     rest.remove_prefix(rest.copy(reinterpret_cast<char*>(to.data()), to.size()));
   }
 
   std::string_view rest;
+  bool is_sound = true;
 };
 
 // A new member of CompiledKernel does not compile until it is named here. The kernel is always the caller's
@@ -156,18 +173,18 @@ const CompileCache& CompileCache::shared() {
 CompiledKernel CompileCache::compile(const Kernel& kernel, const CompileOptions& options) const {
   CompiledKernel compiled{.kernel = kernel};
   codegen::Stopwatch stopwatch(compiled);
-  const auto hit = [&](const Entry& entry, const char* stage) {
-    Reader reader{*entry};
+  const auto is_hit = [&](const std::string& entry, const char* stage) {
+    Reader reader{entry};
     transfer(reader, compiled);
     stopwatch.lap(stage);
-    return std::move(compiled);
+    return reader.is_sound && reader.rest.empty();
   };
   const std::string key = codegen::fingerprint(kernel, options);
-  if (const Entry entry = state_->memory.read(key)) return hit(entry, "memory cache");
-  if (auto content = state_->disk ? state_->disk->read(key) : std::nullopt) {
-    const Entry entry = std::make_shared<const std::string>(std::move(*content));
-    state_->memory.write(key, entry);
-    return hit(entry, "disk cache");
+  if (const Entry entry = state_->memory.read(key); entry && is_hit(*entry, "memory cache")) return compiled;
+  auto content = state_->disk ? state_->disk->read(key) : std::nullopt;
+  if (content && is_hit(*content, "disk cache")) {
+    state_->memory.write(key, std::make_shared<const std::string>(std::move(*content)));
+    return compiled;
   }
 
   compiled = wavesmith::compile(kernel, options);

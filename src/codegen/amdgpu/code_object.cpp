@@ -16,6 +16,7 @@ using Elf = llvm::object::ELF64LEFile;
 
 constexpr std::uint64_t most_image_bytes = 1 << 28;
 constexpr int most_argument_bytes = 1 << 16;
+constexpr int most_metadata_values = 1 << 22;
 
 [[noreturn]] void damaged(std::string_view why) { fail("the code object is damaged: {}.", why); }
 
@@ -24,6 +25,21 @@ T checked(llvm::Expected<T> value) {
   if (!value) damaged(llvm::toString(value.takeError()));
   return std::move(*value);
 }
+
+// A small file could name the same bytes as thousands of tables, or as thousands of symbols' names. A sound
+// one shares only the ends of names, and is never read several times over.
+class Allowance {
+ public:
+  explicit Allowance(const Elf& elf) : bytes_(8 * elf.getBufSize()) {}
+
+  void spend(std::uint64_t bytes) {
+    if (bytes > bytes_) damaged("its tables overlap, or are larger than the file");
+    bytes_ -= bytes;
+  }
+
+ private:
+  std::uint64_t bytes_;
+};
 
 // Names go into messages, so they must be plain text.
 std::string printable(llvm::StringRef name) {
@@ -52,17 +68,19 @@ struct Node {
   }
 };
 
-Node read_node(llvm::msgpack::Reader& reader, int depth = 0) {
+Node read_node(llvm::msgpack::Reader& reader, int& values, int depth = 0) {
   using llvm::msgpack::Type;
   llvm::msgpack::Object object;
   if (depth > 16 || !checked(reader.read(object))) damaged("its metadata is cut short, or nests too deeply");
+  if (++values > most_metadata_values)
+    fail("the code object's metadata has more than {} values, which is the limit.", most_metadata_values);
   Node node;
   if (object.Kind == Type::Int) node.number = object.Int;
   if (object.Kind == Type::UInt) node.number = static_cast<std::int64_t>(object.UInt);
   if (object.Kind == Type::String) node.text = object.Raw;
   if (object.Kind == Type::Array || object.Kind == Type::Map) {
     for (std::size_t i = 0; i < object.Length * (object.Kind == Type::Map ? 2 : 1); ++i)
-      node.items.push_back(read_node(reader, depth + 1));
+      node.items.push_back(read_node(reader, values, depth + 1));
   }
   return node;
 }
@@ -70,16 +88,19 @@ Node read_node(llvm::msgpack::Reader& reader, int depth = 0) {
 // A linker joins the notes of its inputs, so there may be several.
 std::vector<Node> read_kernels(const Elf& elf, llvm::StringRef file) {
   std::vector<Node> kernels;
+  Allowance allowance(elf);
+  int values = 0;
   for (const Elf::Elf_Phdr& segment : checked(elf.program_headers())) {
     if (segment.p_type != llvm::ELF::PT_NOTE) continue;
+    allowance.spend(segment.p_filesz);
     for (llvm::StringRef notes = file.substr(segment.p_offset, segment.p_filesz); notes.size() >= 12;) {
       std::array<std::uint32_t, 3> header{};
       std::memcpy(header.data(), notes.data(), sizeof(header));
       const auto [name_bytes, content_bytes, type] = header;
       notes = notes.substr(sizeof(header) + llvm::alignTo(name_bytes, 4));
       if (type == llvm::ELF::NT_AMDGPU_METADATA) {
-        llvm::msgpack::Reader reader(notes.take_front(std::min(content_bytes, 1U << 24)));
-        const Node metadata = read_node(reader);
+        llvm::msgpack::Reader reader(notes.take_front(content_bytes));
+        const Node metadata = read_node(reader, values);
         llvm::append_range(kernels, metadata["amdhsa.kernels"].items);
       }
       notes = notes.substr(llvm::alignTo(content_bytes, 4));
@@ -124,8 +145,10 @@ bool holds(const CodeObject& object, std::uint64_t address, std::uint64_t bytes)
 }
 
 void read_relocations(const Elf& elf, CodeObject& object) {
+  Allowance allowance(elf);
   for (const Elf::Elf_Shdr& section : checked(elf.sections())) {
     if (section.sh_type != llvm::ELF::SHT_RELA || (section.sh_flags & llvm::ELF::SHF_ALLOC) == 0) continue;
+    allowance.spend(section.sh_size);
     for (const Elf::Elf_Rela& entry : checked(elf.relas(section))) {
       std::uint64_t target = entry.r_addend;
       if (entry.getType(false) == llvm::ELF::R_AMDGPU_ABS64) {
@@ -182,11 +205,15 @@ int CodeObject::explicit_argument_bytes() const {
 std::map<std::string, std::uint64_t> symbols_of(const CodeObject& object) {
   const Elf elf = checked(Elf::create(bytes_of(object)));
   std::map<std::string, std::uint64_t> symbols;
+  Allowance allowance(elf);
   for (const Elf::Elf_Shdr& section : checked(elf.sections())) {
     if (section.sh_type != llvm::ELF::SHT_DYNSYM && section.sh_type != llvm::ELF::SHT_SYMTAB) continue;
     const llvm::StringRef names = checked(elf.getStringTableForSymtab(section));
-    for (const Elf::Elf_Sym& symbol : checked(elf.symbols(&section)))
-      symbols.emplace(printable(checked(symbol.getName(names))), symbol.st_value);
+    for (const Elf::Elf_Sym& symbol : checked(elf.symbols(&section))) {
+      const llvm::StringRef name = checked(symbol.getName(names));
+      allowance.spend(sizeof(symbol) + name.size());
+      symbols.emplace(printable(name), symbol.st_value);
+    }
   }
   return symbols;
 }

@@ -51,7 +51,7 @@ void accept(CompiledKernel& compiled, AssemblerOutput output, const CompileOptio
     if (has(line, "bytes spill stores"))
       resources.spilled_bytes = number_after(line, "stack frame,").value_or(0);
   }
-  if (!output.succeeded || resources.registers == 0) {
+  if (!output.succeeded || resources.registers == 0 || resources.registers > 255) {
     fail("ptxas did not assemble kernel \"{}\". Its log:\n{}", function.name, output.log);
   }
   // Registers can only move within what the block starts with; a warpgroup that asks for more waits for ever.
