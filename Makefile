@@ -8,7 +8,7 @@ CXX_SOURCES = $(shell find include src cli python tests examples bench -name '*.
 # pip compiles none of PyTorch, which saves a minute; without a cache of bytecode, each import of it would.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build demo build-all wheel configure-all test-install test test-long test-sanitize test-gpu amd-report test-gpt2 performance lint format configure
+.PHONY: build demo build-all wheel configure-all test-install test test-long test-sanitize fuzz test-gpu amd-report test-gpt2 performance lint format configure
 .NOTPARALLEL:
 
 # The library, and the command line at build/wavesmith.
@@ -41,6 +41,13 @@ test-sanitize: build-all
 	cmake --preset sanitize
 	cmake --build --preset sanitize --parallel $(JOBS)
 	ctest --preset sanitize --parallel $(JOBS)
+
+# libFuzzer on each parser in turn, for a minute. FUZZ takes parsers' names, and libFuzzer's options.
+fuzz:
+	@scripts/install-dependencies build sanitize
+	cmake --preset fuzz
+	cmake --build build-fuzz --parallel $(JOBS) --target wavesmith_fuzzer
+	WAVESMITH_CACHE_DIR="$(CURDIR)/build-fuzz/cache" build-fuzz/tests/parsers/wavesmith_fuzzer build-fuzz/corpus $(FUZZ)
 
 test-gpu: build-all
 	PYTHON=$(VENV)/python scripts/test-gpu
