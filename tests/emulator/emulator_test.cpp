@@ -99,7 +99,7 @@ TEST_P(Emulator, StreamKsFixUpNeedsItsWriteBackItsWaitAndItsInvalidation) {
                                                              {{write_back, 0}, {nop, nop}},
                                                              {{write_back, 0, wait}, {write_back, 0, nop}},
                                                              {{invalidate, 0}, {nop, nop}}};
-  const SchedulePolicy policy{.split = Split::stream_k};
+  const SchedulePolicy policy{.partition = Partition::stream_k};
   const std::vector<std::byte> original = compile(fix_up_kernel(target(), policy)).binary;
   for (const auto& [before, after] : replacements) {
     std::vector<std::byte> binary = original;
