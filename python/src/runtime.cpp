@@ -1,5 +1,7 @@
 // Devices, their memory, and launches.
 
+#include <utility>
+
 #include <fmt/core.h>
 #include <fmt/ranges.h>
 
@@ -136,19 +138,52 @@ std::function<void()> with_gil(nb::handle function) {
   };
 }
 
+// Python frees an object as soon as its last name goes, so a graph holds on to what its work uses.
+struct PythonGraph {
+  Graph graph;
+  nb::list used;
+};
+thread_local nb::list* used_by_capture = nullptr;
+
+PythonGraph capture_graph(const Stream& stream, const Enqueue& enqueue) {
+  nb::list used;
+  nb::list* const outer = std::exchange(used_by_capture, &used);
+  try {
+    Graph graph = [&] {
+      const nb::gil_scoped_release released;
+      return stream.capture(with_gil(enqueue));
+    }();
+    used_by_capture = outer;
+    return {std::move(graph), used};
+  } catch (...) {
+    used_by_capture = outer;
+    throw;
+  }
+}
+
+void fill_buffer(const Stream& stream, const Buffer& buffer, std::uint8_t byte) {
+  if (used_by_capture != nullptr) used_by_capture->append(nb::find(buffer));
+  const nb::gil_scoped_release released;
+  stream.fill(buffer, byte);
+}
+
+void launch_graph(const Stream& stream, const PythonGraph& graph) {
+  if (used_by_capture != nullptr) used_by_capture->append(graph.used);
+  const nb::gil_scoped_release released;
+  stream.launch(graph.graph);
+}
+
 void bind_stream(nb::module_& m) {
-  const nb::class_<Graph> graph(m, "Graph",
-                                "Captured work. The programs and buffers that it uses must outlive it.");
+  const nb::class_<PythonGraph> graph(
+      m, "Graph", "Captured work. It keeps the programs and the arguments of its launches.");
   nb::class_<Stream>(m, "Stream", "A queue of work on a device.")
       .def_prop_ro("native_handle",
                    [](const Stream& stream) { return std::bit_cast<std::uintptr_t>(stream.native_handle()); })
       .def("synchronize", &Stream::synchronize, WithoutGil())
-      .def("fill", &Stream::fill, "buffer"_a, "byte"_a, WithoutGil())
-      .def(
-          "capture",
-          [](const Stream& stream, const Enqueue& enqueue) { return stream.capture(with_gil(enqueue)); },
-          "enqueue"_a, WithoutGil(), "Records what `enqueue` puts on this stream, without running it.")
-      .def("launch", &Stream::launch, "graph"_a, WithoutGil())
+      .def("fill", &fill_buffer, "buffer"_a, "byte"_a)
+      .def("capture", &capture_graph, "enqueue"_a,
+           "Records what `enqueue` puts on this stream, without running it.")
+      .def("launch", &launch_graph, "graph"_a)
       .def(
           "time", [](const Stream& stream, const Enqueue& enqueue) { return stream.time(with_gil(enqueue)); },
           "enqueue"_a, WithoutGil(),
@@ -157,6 +192,7 @@ void bind_stream(nb::module_& m) {
 
 void launch_program(const Program& program, nb::handle blocks, const nb::args& given,
                     std::optional<Stream> stream) {
+  if (used_by_capture != nullptr) used_by_capture->append(nb::make_tuple(nb::find(program), given));
   launch_with_arrays(program, to_grid(blocks), given, std::move(stream));
 }
 

@@ -145,7 +145,7 @@ void Recorder::drop_slots_from(std::size_t first) {
 std::optional<int> Recorder::slot_of(const Value& value) const {
   const std::vector<ir::ValueId>& arguments = trace_.regions[0].arguments;
   const auto found = std::ranges::find(arguments, value.id_);
-  if (found == arguments.end()) return std::nullopt;
+  if (value.recorder_.get() != this || found == arguments.end()) return std::nullopt;
   return static_cast<int>(found - arguments.begin());
 }
 

@@ -15,7 +15,18 @@ import wavesmith as ws
 
 SENSIBLE = [0, 1, 1, 2, 2, 4, 8, 16, 32, 64, 64, 128]
 EXTREME = [-1, -128, 3, 7, 513, 65536, 2**30, 2**31 - 1, -(2**31), 2**62, 2**63 - 1, -(2**63)]
-RECORDING = ("_Block", "Error", "Device", "Stream", "Buffer", "Tensor", "Program", "compile", "gemm", "attention")
+RECORDING = (
+    "_Block",
+    "Error",
+    "Device",
+    "Stream",
+    "Buffer",
+    "Tensor",
+    "Program",
+    "compile",
+    "gemm",
+    "attention",
+)
 
 
 def functions_of(module, stub):
@@ -25,7 +36,7 @@ def functions_of(module, stub):
         if getattr(node, "name", "_").startswith("_") or node.name in RECORDING:
             continue
         for function in node.body if is_class else [node]:
-            if isinstance(function, ast.FunctionDef):
+            if isinstance(function, ast.FunctionDef) and (node.name, function.name) != ("Builder", "finish"):
                 yield getattr(module, node.name) if is_class else module, function
 
 
@@ -34,6 +45,8 @@ FUNCTIONS = [
     *functions_of(ws.amd, "amd.pyi"),
     *functions_of(ws.hopper, "hopper.pyi"),
 ]
+# Most of the others are properties and operators, which have less to get wrong.
+CALLS = [(owner, f) for owner, f in FUNCTIONS if len(f.args.args) > 1 and not f.decorator_list]
 
 
 class Session:
@@ -45,11 +58,17 @@ class Session:
         self.blocks = []
         self.succeeded = Counter()
         target = self.random.choice(ws.Target.all())
-        b = ws.Builder("kernel", target, threads=256, cluster=1 if target.is_amd else self.random.randint(1, 2))
-        tensor = b.tensor_param("a", ws.TensorFormat(ws.bf16, alignment=16, extent_multiple=8, max_pitch=1024))
+        b = ws.Builder(
+            "kernel", target, threads=256, cluster=1 if target.is_amd else self.random.randint(1, 2)
+        )
+        tensor = b.tensor_param(
+            "a", ws.TensorFormat(ws.bf16, alignment=16, extent_multiple=8, max_pitch=1024)
+        )
         loader, mma = ws.TileLoader(b, tensor, (128, 64)), ws.Mma(b, ws.bf16, (128, 128, 64))
         pointers = [b.param(f"p{i}", ws.pointer_to(kind)) for i, kind in enumerate([ws.i32, ws.i64, ws.f32])]
-        self.keep([b, b, b, target, *target.matrix_instructions, tensor, loader, loader.row(0), mma, *pointers])
+        self.keep(
+            [b, b, b, target, *target.matrix_instructions, tensor, loader, loader.row(0), mma, *pointers]
+        )
         self.keep([b.thread_id(), b.var(0), b.shared("s", ws.u64, 8), b.thread_id() < 3, tensor.data])
         self.keep([ws.SharedTile(b, "t", loader.format), mma.zeros(), mma.finish(mma.zeros()), mma.layout])
         self.keep([ws.Team(), ws.Team(128), loader.format, ws.TileSchedule(b, 2, 2, 2).step_at(0)])
@@ -110,9 +129,7 @@ class Session:
 
     def run(self, calls):
         for _ in range(calls):
-            owner, function = self.random.choice(FUNCTIONS)
-            if function.name == "finish" and owner is ws.Builder:
-                continue
+            owner, function = self.random.choice(FUNCTIONS if self.random.random() < 0.3 else CALLS)
             with contextlib.suppress(ws.Error, TypeError, IndexError, OverflowError):
                 self.keep(self.call(owner, function))
                 self.succeeded[owner.__name__, function.name] += 1
@@ -122,7 +139,7 @@ class Session:
 
 
 def test_no_call_crashes_or_hangs():
-    seeds = 1000 if os.environ.get("WAVESMITH_TEST_LONG") else 20
+    seeds = 4000 if os.environ.get("WAVESMITH_TEST_LONG") else 40
     run = subprocess.run([sys.executable, __file__, "0", str(seeds)], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-300:] + run.stderr
     assert int(run.stdout.splitlines()[-1]) > len(FUNCTIONS) // 2
@@ -133,6 +150,6 @@ if __name__ == "__main__":
     for seed in range(*map(int, sys.argv[1:])):
         faulthandler.dump_traceback_later(20, exit=True)
         session = Session(seed)
-        session.run(3000)
+        session.run(600)
         succeeded += session.succeeded
     print(len(succeeded))

@@ -74,6 +74,15 @@ def test_a_graph_replays_its_launches(device):
     assert y.download().tolist() == [4, 8, 12]
 
 
+def test_a_graph_keeps_what_only_it_uses(device):
+    stream, y = device.create_stream(), device.upload([1], ws.f32)
+    made = [device.load(saxpy(device.target)), device.upload([3], ws.f32)]
+    graph = stream.capture(lambda: made[0].launch(1, made[1], y, 2, 1, stream=stream))
+    made.clear()
+    stream.launch(graph)
+    assert y.download().tolist() == [7]
+
+
 def test_what_a_program_needs_outlives_its_names():
     def made():
         device = ws.Device.open("sim:sm_90a")

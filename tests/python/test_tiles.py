@@ -129,6 +129,15 @@ def test_each_row_of_mapped_cells_is_summed():
     assert sums.download().tolist() == [row * sum(range(1, 33)) for row in range(100, 132)]
 
 
+def test_a_loader_of_another_kernel_is_refused():
+    target = ws.Target.named("sm_90a")
+    other, a, _, _ = product_kernel(target)
+    b = ws.Builder("printing", target)
+    b.printf("Its log is now a parameter, where the other kernel has its tensor.")
+    with pytest.raises(ws.Error, match='belongs to kernel "product"'):
+        ws.Pipeline(b, [ws.TileLoader(other, a, (64, 64))], 2)
+
+
 def test_a_layout_answers_on_the_host():
     layout = ws.SharedFormat(ws.f32, (8, 32), swizzle_bytes=128).layout
     assert layout.shape == ws.Shape(rows=8, columns=32)
