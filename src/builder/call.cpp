@@ -16,9 +16,7 @@ Call::Call(std::initializer_list<std::reference_wrapper<const Operand>> operands
     where_ = recorder_->caller.value_or(where_);
     return;
   }
-  fail(
-      "every operand is a plain number, so none names a kernel.\n  Make one a Value with the builder's "
-      "`constant`.");
+  fail("every operand is a number, so none names a kernel.\n  Make one a Value with `Builder::constant`.");
 }
 
 Value Call::get(const Operand& operand, Type literal_type) const {

@@ -12,6 +12,9 @@ Ring::Ring(const Builder& builder, const SourceScope& scope, const std::vector<T
   require(scope, stages >= 2 && stages <= 32, "a pipeline has 2 to 32 stages, not {}.", stages);
   require(scope, !loaders.empty(), "a pipeline needs at least one loader.");
   for (const TileLoader& loader : loaders) {
+    Recorder& owner = Recorder::of(LoaderPlan::of(loader).b);
+    require(scope, &owner == &Recorder::of(b), "a loader belongs to kernel \"{}\", and is used in another.",
+            owner.function().name);
     const std::optional<TensorParam>& tensor = ViewData::of(LoaderPlan::of(loader).view).tensor;
     const std::string source =
         tensor ? Recorder::of(b).parameter_name(tensor->data) : fmt::format("view{}", first_tiles_.size());
