@@ -129,17 +129,19 @@ class Errors {
       const Vector estimated = product.estimated(weighed_at);
       const double least_estimated = std::ranges::min(estimated);
       const double least_measured = std::ranges::min(product.measured);
+      // Long products scatter less, and their best configurations lie closer together.
+      const double precision = std::clamp(std::sqrt(std::exp(least_measured) / 20e-6), 0.7, 3.0);
       Vector& weights = weights_.emplace_back();
       for (std::size_t i = 0; i < estimated.size(); ++i) {
         const double behind = std::min(estimated[i] - least_estimated, product.measured[i] - least_measured);
-        weights.push_back(1 / (1 + behind / half_weight));
+        weights.push_back(precision / (1 + behind / half_weight));
       }
     }
   }
 
   [[nodiscard]] Vector at(const Point& point) const {
     constexpr double forgiven = 0.7;  // Of the shared error.
-    constexpr double tether = 0.03;   // It holds in place the constants that the data say nothing about.
+    constexpr double tether = 0.15;   // It holds in place the constants that the data say nothing about.
     Vector errors;
     for (std::size_t index = 0; index < products_.size(); ++index) {
       const Vector& weights = weights_[index];

@@ -130,9 +130,11 @@ void divide_shared_memory(const Target& target, const GemmSpec& spec, GemmConfig
 
 bool has_small_a(const GemmSpec& spec) {
   constexpr double small_bytes = 8e6;
+  constexpr double most_rows = 1024;  // With more, later rounds of tiles want B again.
   const double rows = static_cast<double>(spec.m) /
                       static_cast<double>(spec.grouped ? std::max<std::int64_t>(spec.batches, 1) : 1);
-  return spec.n > spec.m && rows * static_cast<double>(spec.k) * byte_size(spec.a.element) <= small_bytes;
+  return spec.n > spec.m && rows <= most_rows &&
+         rows * static_cast<double>(spec.k) * byte_size(spec.a.element) <= small_bytes;
 }
 
 void configure_hopper(Rules& rules, const Target& target, const GemmSpec& spec, GemmConfig& config) {

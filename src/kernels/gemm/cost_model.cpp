@@ -1,7 +1,7 @@
-// How long a GEMM configuration takes. Three things bound it, and the estimate is a soft maximum of them:
+// How long a GEMM configuration takes. Two things bound it, and the estimate is a soft maximum of them:
 //
-//   the path    the steps and epilogues of the busiest compute unit, so whole rounds of tiles count;
-//   the power   an H100 under load lowers its clock, so every product and every byte moved costs time;
+//   the path    the steps and epilogues of the busiest compute unit, so whole rounds of tiles count. An H100
+//               under load lowers its clock, so there every product and every byte moved adds to it;
 //   the memory  what has to come from DRAM, given which tiles are in flight together.
 //
 // Times are in microseconds and traffic is in megabytes. Hopper's constants were fitted. AMD's come from
@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
 
 #include "kernels/gemm/fitted_costs.hpp"
 
@@ -16,9 +17,11 @@ namespace wavesmith::kernels {
 namespace {
 
 double soft_max(double exponent, std::initializer_list<double> terms) {
+  const double largest = std::max(terms);
+  if (largest == 0) return 0;
   double sum = 0;
-  for (const double term : terms) sum += std::pow(term, exponent);
-  return std::pow(sum, 1 / exponent);
+  for (const double term : terms) sum += std::pow(term / largest, exponent);
+  return largest * std::pow(sum, 1 / exponent);
 }
 
 double whole(double count) { return std::ceil(count - 1e-9); }
@@ -62,15 +65,16 @@ struct Division {
     patch_of_a = std::min(at_once / patch_columns * options.tile_m, own_rows) * row_bytes;
     const double patch = patch_of_a + std::min(patch_columns * options.tile_n, n) * row_bytes;
     further_reads = std::max(tiles / at_once * patch - first_reads, 0.0);
-    loaded_rows = std::min<double>(options.tile_m, m) / options.cluster_n +
-                  std::min<double>(options.tile_n, n) / options.cluster_m;
+    rows_of_a = std::min<double>(options.tile_m, m);
+    rows_of_w = std::min<double>(options.tile_n, n);
+    loaded_rows = rows_of_a / options.cluster_n + rows_of_w / options.cluster_m;
     const auto outside = [](double extent, int box) { return whole(extent / box) * box - extent; };
-    rows_outside = (spec.grouped ? 0 : outside(m, options.tile_m / options.cluster_n)) +
-                   outside(n, options.tile_n / options.cluster_m);
+    const double outside_a = spec.grouped ? 0 : outside(m, options.tile_m / options.cluster_n);
+    const double outside_w = outside(n, options.tile_n / options.cluster_m);
+    rows_outside = outside_a + outside_w;
+    mean_rows_outside = outside_a / rows + outside_w / columns;
     shared_reads =
         (n * (1 - options.cluster_m / rows) + own_rows * (1 - options.cluster_n / columns)) / (own_rows + n);
-    has_idle_blocks =
-        whole(n / options.tile_n) < columns || (!spec.grouped && whole(m / options.tile_m) < rows);
   }
 
   // With no count of parts, Stream-K spreads the steps evenly.
@@ -87,10 +91,11 @@ struct Division {
   double filled;  // The share of the tiles' area that lies inside C.
   double steps, rounds, path_steps;
   double parts, cut_tiles;
-  double loaded_rows;    // That one block asks for in a step.
-  double rows_outside;   // Of A and W, in the last boxes.
-  double shared_reads;   // From 0, if each byte is wanted by one cluster, toward 1 if by many.
-  bool has_idle_blocks;  // Whether the last clusters reach a whole tile past the edge.
+  double rows_of_a, rows_of_w;  // That a block needs in a step.
+  double loaded_rows;           // That it asks for itself.
+  double rows_outside;          // Of A and W, in the boxes that cross their edges.
+  double mean_rows_outside;
+  double shared_reads;  // From 0, if each byte is wanted by one cluster, toward 1 if by many.
   double first_reads, further_reads, patch_of_a, writes;
 };
 
@@ -98,97 +103,177 @@ double fix_up_time(const FittedCosts& fitted, const GemmConfig& config, const Di
   const double partial_sums = work.cut_tiles * work.parts * work.area * 4 / 1e6;
   if (work.cut_tiles == 0) return 0;
   switch (config.options.fix_up) {
-    case GemmFixUp::cluster: return fitted.cluster_sum + fitted.cluster_sum_of_an_element * work.area;
-    case GemmFixUp::second_kernel: return fitted.second_launch + fitted.second_kernel_megabyte * partial_sums;
+    case GemmFixUp::cluster:
+      return fitted.cluster_sum_of_a_part * work.parts + fitted.cluster_sum_of_an_element * work.area;
+    case GemmFixUp::second_kernel:
+      return fitted.second_launch + (config.cluster() > 1 ? fitted.second_launch_between_clusters : 0) +
+             fitted.second_kernel_megabyte * partial_sums * work.filled;
     default:
       return fitted.last_block + fitted.last_block_reading_an_element * work.parts * work.area +
              fitted.last_block_megabyte * partial_sums;  // One block reads all the parts.
   }
 }
 
-double hopper_time(const FittedCosts& fitted, const GemmSpec& spec, const GemmConfig& config,
-                   const Division& work, int compute_units) {
-  const GemmOptions& options = config.options;
-  // All that follows is for each 128 bytes of K, which is one line of a row and four wgmmas.
-  const double lines = options.tile_k * byte_size(spec.a.element) / 128.0;
-  const double tile_rows = options.tile_m + options.tile_n;
-  const double wgmma_columns = config.is_swapped() ? options.tile_m : options.tile_n / config.halves;
-  const double product_cycles = work.area / 32;
-  const double shared_read_cycles = work.area / wgmma_columns / 16 * (16 + wgmma_columns / 4);
-  const bool is_alone = config.consumers == 1 || config.takes_turns();
-  // TMA takes a row that straddles two lines as two. The pitch is taken to be K, and a copy's is aligned.
-  const std::int64_t pitch = spec.k * byte_size(spec.a.element);
-  const bool straddles = pitch % 128 != 0 && pitch % 16 == 0;
+// On Hopper, rows and the cycles of wgmma are for 128 bytes of K: one line, and four
+// instructions.
+class HopperModel {
+ public:
+  HopperModel(const FittedCosts& fitted, const GemmSpec& spec, const GemmConfig& config, const Division& work,
+              int compute_units)
+      : fitted_(fitted),
+        spec_(spec),
+        config_(config),
+        options_(config.options),
+        work_(work),
+        compute_units_(compute_units) {}
 
-  // A warpgroup that waits for each product leaves the tensor cores idle, unless another fills the gap.
-  const double cycles = lines * std::max(product_cycles, shared_read_cycles) *
-                            (config.promotes && is_alone ? fitted.promotion_when_alone : 1) +
-                        fitted.cycles_between_steps + (is_alone ? fitted.further_cycles_when_alone : 0);
-  const double waiting = fitted.load_latency / (options.stages - 1);
-  // Rows outside the matrix are slower than those inside.
-  const double asking =
-      work.loaded_rows * (straddles ? fitted.asking_for_a_straddling_row : fitted.asking_for_a_row);
-  const double copying =
-      lines *
-      std::max(asking + work.rows_outside * (straddles ? fitted.straddling_row_outside : fitted.row_outside),
-               tile_rows * fitted.receiving_a_row);
+  [[nodiscard]] double time() const {
+    const bool cuts_a_later_round =
+        options_.fix_up == GemmFixUp::last_block && work_.rounds > 1 && work_.cut_tiles > 0;
+    const double steps = work_.path_steps +
+                         (cuts_a_later_round ? fitted_.slower_in_a_cut_round * work_.steps / work_.parts : 0);
+    const double path =
+        steps * step() +
+        (work_.rounds - 1) * epilogue() * (config_.takes_turns() ? fitted_.left_by_ping_pong : 1) +
+        work_.rounds * storing_unaligned();
+    // What is left of a tile's width after its chunks of 64 is stored in narrower ones.
+    const bool stores_rows = !config_.is_swapped() && options_.fix_up == GemmFixUp::automatic;
+    const int narrow_chunks = stores_rows ? std::popcount(static_cast<unsigned>(options_.tile_n % 64)) : 0;
+    return start() + soft_max(fitted_.memory_sharpness, {path + power(), memory()}) + epilogue() +
+           fitted_.narrow_chunk * narrow_chunks;
+  }
+
+ private:
+  // What a row costs L2 beyond one that starts on a line. The pitch is taken to be K, and a copy's is
+  // aligned.
+  [[nodiscard]] double straddling() const {
+    switch (std::gcd(spec_.k * byte_size(spec_.a.element), 128)) {
+      case 16: return fitted_.rows_on_16_bytes;
+      case 32: return fitted_.rows_on_32_bytes;
+      case 64: return fitted_.rows_on_64_bytes;
+      default: return 0;
+    }
+  }
+
+  // Parts of K in blocks that no cluster holds together.
+  [[nodiscard]] bool has_lone_parts() const { return config_.parts() > 1 && config_.cluster() == 1; }
+
   // L2 serves the whole chip, and serves best those who ask for the same rows at the same time.
-  const double busy = std::min(work.tiles * work.parts, work.units) / compute_units;
-  const bool at_different_k = work.parts > 1 && (config.parts() > 1 || work.rounds == 1);
-  const double serving = lines * work.loaded_rows * busy * fitted.serving_a_row *
-                         (1 + (at_different_k ? fitted.serving_at_different_k : 0) +
-                          fitted.serving_shared_rows * work.shared_reads +
-                          (!straddles        ? 0
-                           : pitch % 64 == 0 ? fitted.serving_rows_on_64_bytes
-                           : pitch % 32 == 0 ? fitted.serving_rows_on_32_bytes
-                                             : fitted.serving_rows_on_16_bytes));
-  const double step =
-      soft_max(fitted.step_sharpness, {cycles / fitted.cycles_per_microsecond, copying, serving, waiting}) +
-      (work.has_idle_blocks ? fitted.idle_blocks * lines * asking / work.rounds : 0);
+  [[nodiscard]] double serving() const {
+    const bool at_different_k = work_.parts > 1 && (config_.parts() > 1 || work_.rounds == 1);
+    const double for_parts = has_lone_parts() ? fitted_.serving_lone_parts : fitted_.serving_at_different_k;
+    return work_.loaded_rows * busy_ * fitted_.serving_a_row *
+           (1 + (at_different_k ? for_parts : 0) + fitted_.serving_shared_rows * work_.shared_reads +
+            straddling());
+  }
 
-  const bool stores_directly = config.staging_buffers == 0 && config.parts() == 1;
-  const double epilogue_weight = 1 + (stores_directly ? fitted.weight_without_staging : 0) +
-                                 (spec.c.alignment < 16 ? fitted.weight_if_unaligned : 0) +
-                                 (spec.epilogue.function ? fitted.weight_of_a_function : 0);
-  const double epilogue = fitted.epilogue_start + fitted.storing_an_element * work.area * epilogue_weight;
-  // What is left of a tile's width after its chunks of 64 is stored in narrower ones.
-  const bool stores_rows = !config.is_swapped() && options.fix_up == GemmFixUp::automatic;
-  const int narrow_chunks = stores_rows ? std::popcount(static_cast<unsigned>(options.tile_n % 64)) : 0;
-  const double path = work.path_steps * step +
-                      (work.rounds - 1) * epilogue * (config.takes_turns() ? fitted.left_by_ping_pong : 1);
+  // The way from L2 to an SM gains far less from multicast than L2 does, and least in small clusters.
+  [[nodiscard]] double delivering() const {
+    const double rows = work_.rows_of_a / std::pow(options_.cluster_n, fitted_.gain_of_multicast) +
+                        work_.rows_of_w / std::pow(options_.cluster_m, fitted_.gain_of_multicast);
+    const bool is_pair = options_.cluster_m * options_.cluster_n == 2;
+    const bool is_square = options_.cluster_m == 2 && options_.cluster_n == 2;
+    return rows * fitted_.delivering_a_row * (is_pair ? fitted_.delivering_to_pairs : 1) *
+           (is_square ? fitted_.delivering_to_squares : 1) *
+           (1 + fitted_.delivering_straddling_rows * straddling()) *
+           std::pow(busy_, fitted_.delivering_when_busy);
+  }
+
+  [[nodiscard]] double step() const {
+    // A warpgroup that waits for each product leaves the tensor cores idle, unless another fills the gap.
+    const bool is_alone = config_.consumers == 1 || config_.takes_turns();
+    const double cycles = lines_ * std::max(product_cycles_, shared_read_cycles_) *
+                              (config_.promotes && is_alone ? fitted_.promotion_when_alone : 1) +
+                          fitted_.cycles_between_steps;
+    // Rows outside the matrix are slower than those inside.
+    const double asking = work_.loaded_rows * fitted_.asking_for_a_row +
+                          work_.rows_outside * fitted_.row_outside +
+                          work_.mean_rows_outside * fitted_.mean_row_outside;
+    const double latency = fitted_.load_latency + fitted_.latency_of_unshared_rows * (1 - work_.shared_reads);
+    return soft_max(fitted_.step_sharpness,
+                    {cycles / fitted_.cycles_per_microsecond, lines_ * asking, lines_ * serving(),
+                     lines_ * delivering(), latency / (options_.stages - 1), fitted_.shortest_step});
+  }
+
+  [[nodiscard]] double epilogue() const {
+    const bool stores_directly = config_.staging_buffers == 0 && config_.parts() == 1;
+    const double weight = 1 + (stores_directly ? fitted_.weight_without_staging : 0) +
+                          (spec_.epilogue.function ? fitted_.weight_of_a_function : 0);
+    return fitted_.epilogue_start + fitted_.storing_an_element * work_.area * weight;
+  }
+
+  // Threads copy such rows out, an element at a time.
+  [[nodiscard]] double storing_unaligned() const {
+    if (spec_.c.alignment >= 16) return 0;
+    return fitted_.unaligned_element * work_.area *
+           (config_.is_swapped() ? fitted_.unaligned_if_swapped : 1) *
+           (config_.takes_turns() ? fitted_.unaligned_with_ping_pong : 1);
+  }
 
   // A band of A that fits L2 partly stays there.
-  constexpr double kept_in_l2 = 20;
-  const double traffic = work.first_reads +
-                         work.further_reads * (work.patch_of_a < kept_in_l2 ? fitted.weight_of_rereads_in_l2
-                                                                            : fitted.weight_of_rereads) +
-                         fitted.weight_of_writes * work.writes;
-  // Products of the zeros beyond C's edges take less power.
-  const double switching = work.filled + fitted.power_on_zeros * (1 - work.filled);
-  const double per_line = switching * (product_cycles * (config.promotes ? fitted.power_of_a_promoted_cycle
-                                                                         : fitted.power_of_a_product_cycle) +
-                                       shared_read_cycles * fitted.power_of_a_read_cycle) +
-                          work.loaded_rows * fitted.power_of_asking_for_a_row +
-                          tile_rows * fitted.power_of_receiving_a_row;
-  const double power =
-      work.tiles * work.steps * lines / compute_units * per_line + fitted.power_of_a_megabyte * traffic;
+  [[nodiscard]] double traffic() const {
+    constexpr double kept_in_l2 = 20;
+    return work_.first_reads +
+           work_.further_reads *
+               (work_.patch_of_a < kept_in_l2 ? fitted_.weight_of_rereads_in_l2 : fitted_.weight_of_rereads) +
+           fitted_.weight_of_writes * work_.writes;
+  }
+
+  [[nodiscard]] double power() const {
+    // The part of a tile that lies beyond C's edges has a weight of its own.
+    const double switching = work_.filled + fitted_.power_outside_c * (1 - work_.filled);
+    const double of_a_cycle =
+        config_.promotes ? fitted_.power_of_a_promoted_cycle : fitted_.power_of_a_product_cycle;
+    const double per_line =
+        switching * (product_cycles_ * of_a_cycle + shared_read_cycles_ * fitted_.power_of_a_read_cycle) +
+        work_.loaded_rows * fitted_.power_of_asking_for_a_row + tile_rows_ * fitted_.power_of_receiving_a_row;
+    const double weight = 1 + (config_.takes_turns() ? fitted_.power_of_ping_pong : 0) +
+                          (std::fmod(wgmma_columns_, 16) > 0 ? fitted_.power_of_an_odd_width : 0);
+    return work_.tiles * work_.steps * lines_ / compute_units_ * per_line * weight +
+           fitted_.power_of_a_megabyte * traffic();
+  }
+
+  // DRAM gives less when several SMs want the same bytes, and when some want none.
+  [[nodiscard]] double memory() const {
+    const double idle_in_last_round =
+        work_.rounds > 1 && work_.parts == 1 ? 1 - work_.tiles / work_.units / work_.rounds : 0;
+    const double for_idle_units =
+        config_.cluster() > 2 ? fitted_.dram_idle_beside_clusters : fitted_.dram_idle_units;
+    const double losses = (has_lone_parts() ? fitted_.dram_shared_by_lone_parts : fitted_.dram_shared_rows) *
+                              work_.shared_reads +
+                          fitted_.dram_shared_w * (1 - options_.cluster_m / work_.rows) +
+                          fitted_.dram_straddling_rows * straddling() +
+                          fitted_.dram_last_round * idle_in_last_round +
+                          (is_crowded() ? for_idle_units * (1 - busy_) : 0);
+    return traffic() / fitted_.megabytes_per_microsecond * (1 + losses);
+  }
 
   // While half the SMs are free, the next launch starts on those, and spreads its blocks evenly.
-  const bool is_crowded = 2 * busy > 1;
-  // DRAM gives less when several SMs want the same bytes, wait for each other, or want none.
-  const double in_step = options.cluster_m * options.cluster_n > 1 ? fitted.dram_in_step : 0;
-  const double memory = traffic / fitted.megabytes_per_microsecond *
-                        (1 + fitted.dram_shared_rows * work.shared_reads + in_step) *
-                        (1 + (is_crowded ? fitted.dram_idle_units * (1 - busy) : 0));
+  [[nodiscard]] bool is_crowded() const {
+    return options_.fix_up == GemmFixUp::second_kernel || 2 * work_.tiles * work_.parts > work_.units;
+  }
 
-  const double start = fitted.launch + (is_crowded ? fitted.crowded_launch : 0) +
-                       (config.cluster() > 1 ? fitted.cluster_start +
-                                                   fitted.further_block_of_a_cluster * (config.cluster() - 2)
-                                             : 0);
-  return start +
-         soft_max(fitted.memory_sharpness, {soft_max(fitted.power_sharpness, {path, power}), memory}) +
-         epilogue + fitted.narrow_chunk * narrow_chunks;
-}
+  [[nodiscard]] double start() const {
+    const int peers = config_.cluster() - 1;
+    return fitted_.launch + (is_crowded() ? fitted_.crowded_launch : 0) +
+           fitted_.starting_a_stage * options_.stages + fitted_.row_of_the_first_step * lines_ * tile_rows_ +
+           (config_.takes_turns() ? fitted_.starting_ping_pong : 0) +
+           (peers > 0 ? fitted_.cluster_start + fitted_.further_block_of_a_cluster * (peers - 1) : 0);
+  }
+
+  const FittedCosts& fitted_;
+  const GemmSpec& spec_;
+  const GemmConfig& config_;
+  const GemmOptions& options_;
+  const Division& work_;
+  int compute_units_;
+  double lines_ = options_.tile_k * byte_size(spec_.a.element) / 128.0;  // In a step.
+  double tile_rows_ = options_.tile_m + options_.tile_n;
+  double wgmma_columns_ = config_.is_swapped() ? options_.tile_m : options_.tile_n / config_.halves;
+  double product_cycles_ = work_.area / 32;
+  double shared_read_cycles_ = work_.area / wgmma_columns_ / 16 * (16 + wgmma_columns_ / 4);
+  double busy_ = std::min(work_.tiles * work_.parts, work_.units) / compute_units_;
+};
 
 struct AmdRates {
   double cycles_per_microsecond;
@@ -239,7 +324,7 @@ double estimate_seconds(const Target& target, int compute_units, const GemmSpec&
                         const GemmConfig& config, const FittedCosts& fitted) {
   const Division work(spec, config, compute_units);
   const double multiplying = target.is_amd() ? amd_time(target, spec, config, work)
-                                             : hopper_time(fitted, spec, config, work, compute_units);
+                                             : HopperModel(fitted, spec, config, work, compute_units).time();
   return (multiplying + fix_up_time(fitted, config, work)) * 1e-6;
 }
 
