@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 #include <gmock/gmock.h>
 
+#include "codegen/amdgpu/disassembler.hpp"
 #include "parsers.hpp"
 #include "wavesmith/support/error.hpp"
 
@@ -71,6 +72,17 @@ TEST(HostileInstructions, CannotCrashTheDisassembler) {
   for (const std::vector<std::uint32_t>& words : instructions) {
     EXPECT_EQ(refusal("disassembler", {reinterpret_cast<const char*>(words.data()), 4 * words.size()}),
               "it starts no instruction.");
+  }
+}
+
+TEST(HostileInstructions, KeepTheirSmallConstants) {
+  const codegen::amdgpu::Disassembler disassembler(Target::named("gfx950"));
+  for (const std::uint32_t opcode : {0x17, 0x18, 0x24, 0x25}) {
+    for (std::uint32_t constant = 0; constant < 300; ++constant) {
+      const std::array<std::uint32_t, 2> words = {opcode << 25 | 0x100, constant};
+      EXPECT_THAT(disassembler.first_of(std::as_bytes(std::span(words))).value().text,
+                  testing::ContainsRegex(fmt::format(" {:#x}(,|$)", constant)));
+    }
   }
 }
 

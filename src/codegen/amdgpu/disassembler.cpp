@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include <fmt/core.h>
 #include <llvm/MC/MCAsmInfo.h>
 #include <llvm/MC/MCContext.h>
 #include <llvm/MC/MCDisassembler/MCDisassembler.h>
@@ -52,6 +53,15 @@ struct AnyLength : llvm::MCAsmInfo {
   AnyLength() { MaxInstLength = padded_bytes; }
 };
 
+// LLVM 22 takes a constant of 128 to 255 in v_fmamk_f32, v_fmaak_f32, v_madmk_f16 and v_madak_f16 for an
+// operand's code. It then prints another number, or crashes. So it is shown this one instead.
+constexpr std::uint32_t stand_in_constant = 0x1234;
+
+bool has_misread_constant(std::uint64_t bits) {
+  const std::uint64_t opcode = bits >> 25 & 0x7F;
+  return (opcode == 0x17 || opcode == 0x18 || opcode == 0x24 || opcode == 0x25) && bits >> 39 == 1;
+}
+
 }  // namespace
 
 struct Disassembler::Parts {
@@ -91,6 +101,7 @@ std::optional<Disassembler::Line> Disassembler::first_of(std::span<const std::by
   const bool has_scales = (first >> 16 & 0xFFFF) == 0xD3AC;  // They come as a prefix to the MFMA.
   if (has_reserved_selector(first) || has_bad_f8f6f4_operand(has_scales ? read_bits(&padded[8], 8) : first))
     return std::nullopt;
+  if (has_misread_constant(first)) write_bits(&padded[4], 4, stand_in_constant);
 
   llvm::MCInst instruction;
   std::uint64_t size = 0;
@@ -104,6 +115,11 @@ std::optional<Disassembler::Line> Disassembler::first_of(std::span<const std::by
   // These chips allow a literal only after an instruction of one word.
   if (size > code.size() || (size > 8 && !(has_scales && size == 16))) return std::nullopt;
   parts_->printer->printInst(&instruction, 0, "", *parts_->chip, stream);
+  if (has_misread_constant(first)) {
+    const std::string stand_in = fmt::format("{:#x}", stand_in_constant);
+    for (std::size_t at = text.find(stand_in); at != std::string::npos; at = text.find(stand_in))
+      text.replace(at, stand_in.size(), fmt::format("{:#x}", first >> 32));
+  }
   return Line{llvm::StringRef(text).trim().str(), static_cast<int>(size)};
 }
 
