@@ -17,6 +17,7 @@ struct Structure {
   int stages;
   int cluster = 1;
   Scalar output = f32;
+  bool takes_turns = false;
 
   [[nodiscard]] int step_k() const { return mark == Opcode::tma_load ? 64 : 32; }
 };
@@ -37,6 +38,7 @@ struct Schedule {
   Reduction reduction;
   int tiles;
   int workers;
+  int cluster_splits = 0;  // The parts of a tile that a cluster adds up.
 };
 
 // With 7 tiles among 3 workers, each takes a whole one and then a run, and the middle run shares both its
@@ -51,7 +53,8 @@ Subject gemm_subject(const Structure& structure, const Schedule& schedule) {
   const std::int64_t m = structure.tile.rows * structure.cluster - 8;
   const std::int64_t n = structure.tile.columns * schedule.tiles - 8;
   // More steps than stages wrap the ring, and end ragged. A lone step takes the paths for short runs.
-  const std::int64_t long_k = (structure.stages + 1) * structure.step_k() + 8;
+  const std::int64_t long_k =
+      (structure.stages + 1) * structure.step_k() * std::max(schedule.cluster_splits, 1) + 8;
   const std::int64_t short_k = 16;
   const int blocks = schedule.workers * structure.cluster;
   const std::string name = fmt::format("{} {}, {}", structure.target, structure.name, schedule.name);
@@ -59,7 +62,9 @@ Subject gemm_subject(const Structure& structure, const Schedule& schedule) {
       gemm_kernel(Target::named(structure.target), GemmSpec::dense(m, n, long_k, bf16, structure.output),
                   {.schedule = schedule.schedule,
                    .reduction = schedule.reduction,
-                   .blocks = blocks,
+                   .blocks = schedule.cluster_splits > 0 ? 0 : blocks,
+                   .splits = schedule.cluster_splits,
+                   .fix_up = schedule.cluster_splits > 0 ? GemmFixUp::cluster : GemmFixUp::automatic,
                    .tile_m = structure.tile.rows,
                    .tile_n = structure.tile.columns,
                    .tile_k = structure.step_k(),
@@ -67,7 +72,7 @@ Subject gemm_subject(const Structure& structure, const Schedule& schedule) {
                    .cluster_m = structure.cluster,
                    .cluster_n = 1,
                    .swapped = false,
-                   .ping_pong = false});
+                   .ping_pong = structure.takes_turns});
   if (!uses(kernel, structure.mark)) throw Error(name + " is not the structure that its name says.");
 
   const auto launch = [=](const Device& device, const Program& program) {
@@ -95,6 +100,11 @@ std::vector<Subject> gemm_subjects() {
   for (const Structure& structure : structures) {
     for (const Schedule& schedule : schedules) subjects.push_back(gemm_subject(structure, schedule));
   }
+  // These go with one schedule each. With four tiles, each warpgroup comes back for a second turn.
+  subjects.push_back(gemm_subject({"sm_90a", "ping-pong", Opcode::tma_load, {64, 96}, 3, 1, f32, true},
+                                  {"whole tiles", GemmSchedule::persistent, Reduction::ordered, 4, 1}));
+  subjects.push_back(gemm_subject({"sm_90a", "specialised", Opcode::tma_load, {128, 64}, 2},
+                                  {"cluster fix-up", GemmSchedule::stream_k, Reduction::ordered, 1, 2, 2}));
   return subjects;
 }
 

@@ -17,6 +17,7 @@ struct Subject {
 };
 
 std::vector<Subject> gemm_subjects();
+std::vector<Subject> attention_subjects();
 // saxpy has no synchronisation to mutate.
 std::vector<Subject> convolution_example_subjects();
 std::vector<Subject> stream_k_example_subjects();

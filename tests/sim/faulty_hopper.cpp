@@ -279,6 +279,30 @@ void block_barrier_for_a_peer(Draft& k) {
   k.mended_result = 5;
 }
 
+void peer_may_not_have_started(Draft& k) {
+  const Value slot = k.b.shared("slot", i32, 1);
+  if (k.mended) cluster_barrier(k.b);
+  k.b.when(cluster_rank(k.b) == 1 && k.t == 0, [&] { k.b.store(k.blamed(map_to_rank(slot, 0)), 5); });
+  cluster_barrier(k.b);
+  k.b.when(cluster_rank(k.b) == 0, [&] { k.b.store(k.out + k.t, k.b.load(slot)); });
+  k.expected = {race, "slot", {"the start of a block", "wave 0 of block 1 writes it", "`cluster_barrier`"}};
+  k.mended_result = 5;
+}
+
+void overwriting_wgmma_without_fence(Draft& k) {
+  const Value tile = fill_with_ones(k);
+  fence_async_proxy(k.b);
+  k.b.barrier();
+  keep(k, wgmma_wait(k.b, 0, {start_wgmma(k, tile)})[0]);
+  if (k.mended) wgmma_fence(k.b, {});
+  const Value descriptor = matrix_descriptor(tile, {});
+  const Value sums =
+      wgmma(k.blamed(k.b.constant(vector_of(f32, 4), 7)), descriptor, descriptor, {.overwrites = true});
+  wgmma_commit(k.b);
+  keep(k, wgmma_wait(k.b, 0, {sums})[0]);
+  k.expected = {stopped, "", {"no `wgmma_fence`"}};
+}
+
 }  // namespace
 
 std::vector<FaultyKernel> hopper_faults() {
@@ -301,6 +325,15 @@ std::vector<FaultyKernel> hopper_faults() {
       {.name = "accumulator_read_in_flight", .write = accumulator_read_in_flight, .waves = 4},
       {.name = "block_exits_early", .write = block_exits_early, .blocks = 2, .cluster = 2, .may_hang = true},
       {.name = "block_barrier_for_a_peer", .write = block_barrier_for_a_peer, .blocks = 2, .cluster = 2},
+      {.name = "peer_may_not_have_started",
+       .write = peer_may_not_have_started,
+       .blocks = 2,
+       .cluster = 2,
+       .may_hang = true},
+      {.name = "overwriting_wgmma_without_fence",
+       .write = overwriting_wgmma_without_fence,
+       .waves = 4,
+       .may_hang = true},
   };
   for (FaultyKernel& kernel : kernels) kernel.chips = FaultyKernel::Chips::only_hopper;
   return kernels;

@@ -33,6 +33,15 @@ void WaveChecker::touch_shared(const Block& owner, int offset, int bytes, int la
       in_flight_.push_back(shared_id_);
   }
   if (&owner != &block_) state_of(owner).visits[current_.wave] = {shared_id_, offset};
+  if (&owner != &block_ && !has_met_cluster_) {
+    checker_.find(Finding::Kind::race, current_.site, current_.site, [&] {
+      const Place place = checker_.shared_place(owner, offset, bytes);
+      return Finding{.summary = "race with the start of a block, on " + place.description,
+                     .buffer = place.buffer,
+                     .events = {event(current_, &owner)},
+                     .missing = "That block may not have started. Put a `cluster_barrier` before this."};
+    });
+  }
   touch(std::span(state_of(owner).shadow).subspan(offset, bytes),
         {cluster_->history, shared_id_, &owner, static_cast<std::uint64_t>(offset), bytes,
          static_cast<std::uint8_t>(lane), changes_nothing});

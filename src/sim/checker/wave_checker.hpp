@@ -35,6 +35,8 @@ class WaveChecker {
 
   // A relaxed arrival passes on only what the wave knew at its last `fence_mbarrier_init`.
   void arrive_at(const Barrier& barrier, std::uint64_t round, bool is_relaxed = false);
+  // A barrier of the cluster shows that its other blocks have started.
+  void meet_cluster() { has_met_cluster_ = true; }
   void pass_barrier(bool orders_global_memory);
   void order_lanes() { tick(); }
   void fence(Order order, Scope scope);
@@ -133,6 +135,7 @@ class WaveChecker {
   std::vector<AccessId> in_flight_;
   std::shared_ptr<Clock> awaited_;
   Clock at_init_fence_;
+  bool has_met_cluster_ = false;
   // Fences lend their order to relaxed atomics. Each scope has its own.
   static constexpr int in_block = 0;
   static constexpr int in_device = 1;

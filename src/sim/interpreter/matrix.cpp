@@ -103,7 +103,8 @@ void InterpretedWave::execute_scaled_mma(const Operation& operation) {
 // in flight, and the wait checks that the operands in shared memory still are what was read.
 void InterpretedWave::execute_wgmma(const Operation& operation) {
   require_whole_wave(operation);
-  const bool ignores_sums = operation.attribute<bool>(3) && !wgmma_states_.empty();
+  // Sums that it overwrites have no value to fence, but may get the registers of any that were waited for.
+  const bool ignores_sums = operation.attribute<bool>(3) && has_fenced_since_wait_;
   for (const ir::ValueId value : std::span(operation.operands).subspan(ignores_sums ? 1 : 0)) {
     if (types_[value] == u64 || (!wgmma_states_.empty() && wgmma_states_[value].is_fenced)) continue;
     fault(
@@ -132,6 +133,8 @@ void InterpretedWave::execute_wgmma(const Operation& operation) {
 void InterpretedWave::order_wgmma(const Operation& operation) {
   require_whole_wave(operation);
   move(operation.results, operation.operands, lanes_);
+  if (operation.opcode != Opcode::wgmma_commit)
+    has_fenced_since_wait_ = operation.opcode == Opcode::wgmma_fence;
   if (operation.opcode == Opcode::wgmma_fence) {
     wgmma_states_.resize(types_.size());
     for (const ir::ValueId value : operation.results) wgmma_states_[value].is_fenced = true;

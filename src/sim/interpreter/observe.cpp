@@ -240,6 +240,7 @@ void InterpretedWave::observe_arrival(const Operation& operation, const Barrier&
   observe_completions();
   checker_->begin(operation.where, AccessKind::read);
   checker_->arrive_at(barrier, round, operation.opcode == Opcode::cluster_start_barrier);
+  if (&barrier == &block_.cluster.barrier) checker_->meet_cluster();
 }
 
 }  // namespace wavesmith::sim

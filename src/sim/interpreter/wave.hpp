@@ -198,6 +198,7 @@ class InterpretedWave : public Wave {
 
   std::vector<WgmmaState> wgmma_states_;  // By value, from the first fence on.
   std::deque<WgmmaRead> wgmma_reads_;
+  bool has_fenced_since_wait_ = false;
   std::uint64_t wgmma_commits_ = 0;
   std::uint64_t wgmma_finished_ = 0;
 
