@@ -97,9 +97,9 @@ void describe(CLI::App& app, GemmRequest& request) {
 
 void add_compilation(CLI::App& app, CompileRequest& request) {
   app.add_option("--target", request.target, "gfx942, gfx950 or sm_90a")->type_name("CHIP")->required();
-  add_text(app, "-o,--output", "FILE", "Where to save the code",
+  add_text(app, "-o,--output", "FILE", "Where to save the code; for a bundle, a folder",
            [&](Text path) { request.output_path = path; });
-  add_choice(app, "--emit", {"ir", "llvm", "asm", "binary"}, "What to save (default binary)",
+  add_choice(app, "--emit", {"ir", "llvm", "asm", "binary", "bundle"}, "What to save (default binary)",
              [&](Text form) { request.emit = form; });
   app.add_flag("--no-cache", request.no_cache, "Neither read nor write the compile cache");
 }
@@ -109,6 +109,8 @@ void describe(CLI::App& app, CompileRequest& request) {
   add_shape(app, "--shape", "The sizes to choose a tile for", [&](Shape shape) {
     request.shape = shape;
   })->required();
+  add_text(app, "--tuned-on", "DEVICE", "Give a bundle what `tune` has stored for this device",
+           [&](Text name) { request.tuned_on = name; });
   add_layout(app, request.formats);
   add_types(app, request.formats);
   add_settings(app, request.options);

@@ -71,6 +71,7 @@ struct CompileRequest {
   Formats formats;
   GemmOptions options;
   bool no_cache = false;
+  std::optional<std::string> tuned_on;        // The device whose tuning results a bundle takes.
   std::optional<AttentionProblem> attention;  // If it is set, the GEMM's members go unused.
 };
 
@@ -79,6 +80,7 @@ struct CompileResult {
   CompiledKernel compiled;
   std::size_t emitted_bytes = 0;
   std::optional<GemmRanking> choice = {};  // For a GEMM: the one candidate that was compiled.
+  std::vector<std::string> variants = {};  // Of a bundle.
 };
 
 struct RunRequest {

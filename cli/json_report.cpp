@@ -194,6 +194,7 @@ Json json_of(const CompileResult& result) {
                {"warnings", compiled.warnings},
                {"log", compiled.log},
                {"emit", request.emit},
+               {"variants", result.variants},
                {"output", or_null(request.output_path)},
                {"output_bytes", result.emitted_bytes}});
   return json;

@@ -123,6 +123,7 @@ std::string text_of(const CompileResult& result) {
   for (const auto& [stage, milliseconds] : result.compiled.times)
     times += fmt::format("{}{} {:.1f}", times.empty() ? "" : ", ", stage, milliseconds);
   table.push_back({"milliseconds", times});
+  for (const std::string& variant : result.variants) table.push_back({"variant", variant});
   if (request.output_path) {
     table.push_back({"saved", fmt::format("{} ({}, {} bytes)", *request.output_path, request.emit,
                                           result.emitted_bytes)});

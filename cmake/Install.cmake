@@ -1,7 +1,7 @@
 include(CMakePackageConfigHelpers)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/Wavesmith)
-install(TARGETS wavesmith EXPORT Wavesmith)
+install(TARGETS wavesmith wavesmith_runtime EXPORT Wavesmith)
 install(DIRECTORY include/ TYPE INCLUDE)
 # The library's dependencies are all private, so the exported targets are the whole package.
 install(EXPORT Wavesmith NAMESPACE Wavesmith:: FILE WavesmithConfig.cmake DESTINATION ${package_folder})

@@ -14,6 +14,7 @@
 #include "wavesmith/kernels/norm.hpp"
 #include "wavesmith/kernels/paged_decode.hpp"
 #include "wavesmith/kernels/tuning.hpp"
+#include "wavesmith/runtime/bundle.hpp"
 #include "wavesmith/runtime/compile_cache.hpp"
 #include "wavesmith/runtime/device.hpp"
 #include "wavesmith/target/banks.hpp"

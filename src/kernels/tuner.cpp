@@ -7,7 +7,7 @@
 
 #include <fmt/core.h>
 
-#include "wavesmith/kernels/measure.hpp"
+#include "kernels/scratch_copies.hpp"
 #include "wavesmith/kernels/tuning.hpp"
 
 namespace wavesmith {
@@ -74,53 +74,16 @@ std::vector<GemmPlan> compile_together(const Device& device, const GemmSpec& spe
   return plans;
 }
 
-// The elements of its buffer that a view reaches.
-struct Reach {
-  Reach(const Tensor& tensor, char name) {
-    __int128 lowest = tensor.offset;
-    __int128 highest = tensor.offset;
-    for (std::size_t axis = 0; axis < tensor.extents.size(); ++axis) {
-      if (tensor.extents[axis] == 0)
-        throw Error(fmt::format("{} has no elements, so there is nothing to tune.", name));
-      (tensor.strides[axis] < 0 ? lowest : highest) +=
-          __int128{tensor.extents[axis] - 1} * tensor.strides[axis];
-    }
-    if (lowest < 0 || highest >= tensor.buffer.size())
-      throw Error(fmt::format("{} does not fit its buffer of {} elements.", name, tensor.buffer.size()));
-    first = static_cast<std::int64_t>(lowest);
-    count = static_cast<std::int64_t>(highest - lowest + 1);
-    bytes = static_cast<double>(count) * byte_size(tensor.buffer.element());
-  }
-
-  std::int64_t first = 0;
-  std::int64_t count = 0;
-  double bytes = 0;
-};
-
-// Random tensors with the strides of `like`, which start at the same place in a cache line.
-std::vector<Tensor> scratch_copies(const Device& device, const Tensor& like, char name, int copies) {
-  constexpr std::int64_t alignment = 256;
-  const Reach reach(like, name);
-  const Scalar element = like.buffer.element();
-  const auto lead =
-      static_cast<std::int64_t>((like.buffer.address() / byte_size(element) + reach.first) % alignment);
-  const std::int64_t pitch = ceil_div(lead + reach.count, alignment) * alignment;
-  const Buffer all = RandomFill(device, element).make(pitch * copies, name);
-  std::vector<Tensor> tensors;
-  for (int i = 0; i < copies; ++i)
-    tensors.push_back(
-        {all.slice(i * pitch + lead, reach.count), like.extents, like.strides, like.offset - reach.first});
-  return tensors;
-}
-
 class Trials {
  public:
-  Trials(const Device& device, const GemmArguments& like) : stream_(device.create_stream()) {
-    const int count = TimingMethod::on(device).sets_for(Reach(like.a, 'A').bytes + Reach(like.b, 'B').bytes);
-    const std::vector<Tensor> a = scratch_copies(device, like.a, 'A', count);
-    const std::vector<Tensor> b = scratch_copies(device, like.b, 'B', count);
+  Trials(const Device& device, const GemmArguments& like, const TimingMethod& method)
+      : stream_(device.create_stream()) {
+    using namespace kernels;
+    const int count = method.sets_for(Reach(like.a, "A").bytes + Reach(like.b, "B").bytes);
+    const std::vector<Tensor> a = scratch_copies(device, like.a, "A", count, Content::random);
+    const std::vector<Tensor> b = scratch_copies(device, like.b, "B", count, Content::random);
     GemmArguments set = like;
-    set.c = scratch_copies(device, like.c, 'C', 1).front();
+    set.c = scratch_copies(device, like.c, "C", 1, Content::random).front();
     set.workspace = {};
     for (int i = 0; i < count; ++i) {
       set.a = a[i];
@@ -175,19 +138,19 @@ TuneResult tune_gemm(const Device& device, const GemmSpec& spec, const GemmArgum
     std::ignore = options.file->find(device, spec);  // A damaged file is refused before the work.
   const std::vector<GemmOptions> candidates = varied_best(
       rank_gemm(device.target(), spec, {}, device.compute_units()).candidates, options.candidates);
-  const Trials trials(device, like);
+  const TimingMethod method = options.method.value_or(TimingMethod::on(device));
+  const Trials trials(device, like, method);
 
   std::vector<GemmPlan> plans = compile_together(device, spec, candidates);
   // The model's choice must work, so its error is wanted.
   if (plans.empty() || plans.front().options() != candidates.front())
     plans.insert(plans.begin(), GemmPlan(device, spec, candidates.front()));
 
-  const TimingMethod method = TimingMethod::on(device);
   TuneResult result = {.winner = candidates.front(), .search = trials.time(plans, method.for_search())};
   // Some configurations are fast only while their blocks stay in step, or on some addresses. So the final has
   // long graphs and other buffers.
   result.finalists =
-      Trials(device, like).time(compile_together(device, spec, finalists_of(result.search)), method);
+      Trials(device, like, method).time(compile_together(device, spec, finalists_of(result.search)), method);
   if (device.is_simulated()) return result;
 
   result.winner = std::ranges::min(result.finalists, {}, &GemmTiming::seconds).options;

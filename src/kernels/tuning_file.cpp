@@ -1,21 +1,24 @@
-// The file is {"format": 1, "chips": {chip: {product: options}}}. Writers take turns under a lock, and each
+// The file is {"format": 1, "chips": {chip: {problem: winner}}}. Writers take turns under a lock, and each
 // renames a whole new file into place, so readers need none.
 #include "kernels/tuning_file.hpp"
 
+#include <algorithm>
 #include <cerrno>
+#include <charconv>
 #include <filesystem>
 #include <fstream>
 #include <map>
 #include <mutex>
+#include <numeric>
+#include <set>
 #include <thread>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <nlohmann/json.hpp>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "wavesmith/kernels/tuning.hpp"
 #include "wavesmith/runtime/compile_cache.hpp"
 
 namespace wavesmith {
@@ -164,6 +167,44 @@ std::string epilogue_key(const GemmSpec& spec) {
                      spec.epilogue.function ? fmt::format(" epilogue={}", spec.epilogue.inputs) : "");
 }
 
+// A float is left out, as a scale or an epsilon has no bearing on speed.
+std::string argument_key(const Argument& argument) {
+  if (const auto* number = std::get_if<Literal>(&argument))
+    return is_float(number->natural_type()) ? "float" : number->to_string();
+  const auto* buffer = std::get_if<Buffer>(&argument);
+  const Tensor tensor =
+      buffer != nullptr ? Tensor::dense(*buffer, {buffer->size()}) : std::get<Tensor>(argument);
+  if (tensor.buffer.is_null()) return "null";
+  return fmt::format("{}[{}:{}],align{}", name_of(tensor.buffer.element()), fmt::join(tensor.extents, "x"),
+                     fmt::join(tensor.strides, ","), std::gcd<std::uint64_t>(16, tensor.address()));
+}
+
+// A winner among other candidates says nothing of these.
+std::string bundle_key(const BundleSpec& spec, std::span<const Argument> arguments) {
+  std::set<std::string> names;
+  for (const BundleVariant& variant : spec.variants) names.insert(variant.name);
+  std::string key = "bundle " + spec.name;
+  for (const Argument& argument : arguments) key += " " + argument_key(argument);
+  return fmt::format("{} among {}", key, fmt::join(names, "; "));
+}
+
+void put_entry(const std::string& path, const Device& device, const std::string& problem,
+               const std::string& winner) {
+  if (path.empty()) throw Error("there is no folder for the tuning file.\n  Set WAVESMITH_CACHE_DIR.");
+  const File lock = lock_for_writing(path);
+  Chips chips = stamp_of(path) ? parse(path) : Chips();
+  chips[chip_key(device)][problem] = winner;
+  try {
+    replace(path, Json({{"format", format}, {"chips", chips}}).dump(2) + "\n");
+  } catch (const Json::exception& error) {
+    refuse(path, fmt::format("holds only UTF-8: {}.", error.what()));
+  }
+
+  // Within one tick of the clock, a new file may get an old one's stamp.
+  const std::scoped_lock forgetting(last_read().mutex);
+  last_read().stamp.clear();
+}
+
 }  // namespace
 
 TuningFile::TuningFile() {
@@ -186,17 +227,36 @@ std::optional<GemmOptions> TuningFile::find(const Device& device, const GemmSpec
 }
 
 void TuningFile::store(const Device& device, const GemmSpec& spec, const GemmOptions& options) const {
-  if (path_.empty()) throw Error("there is no folder for the tuning file.\n  Set WAVESMITH_CACHE_DIR.");
-  std::ignore =
-      rank_gemm(device.target(), spec, options, device.compute_units());  // It refuses what cannot run.
-  const File lock = lock_for_writing(path_);
-  Chips chips = stamp_of(path_) ? parse(path_) : Chips();
-  chips[chip_key(device)][product_key(spec) + epilogue_key(spec)] = options.to_string();
-  replace(path_, Json({{"format", format}, {"chips", chips}}).dump(2) + "\n");
+  // It refuses what cannot run.
+  std::ignore = rank_gemm(device.target(), spec, options, device.compute_units());
+  put_entry(path_, device, product_key(spec) + epilogue_key(spec), options.to_string());
+}
 
-  // Within one tick of the clock, a new file may get an old one's stamp.
-  const std::scoped_lock forgetting(last_read().mutex);
-  last_read().stamp.clear();
+std::optional<BundleVariant> TuningFile::find(const Device& device, const BundleSpec& spec,
+                                              std::span<const Argument> arguments) const {
+  const std::optional<std::string> name = look_up(path_, chip_key(device), bundle_key(spec, arguments));
+  const auto found = std::ranges::find(spec.variants, name.value_or(""), &BundleVariant::name);
+  return name && found != spec.variants.end() ? std::optional(*found) : std::nullopt;
+}
+
+void TuningFile::store(const Device& device, const BundleSpec& spec, std::span<const Argument> arguments,
+                       const std::string& variant) const {
+  if (std::ranges::count(spec.variants, variant, &BundleVariant::name) == 0)
+    throw Error(fmt::format("bundle \"{}\" has no variant \"{}\".", spec.name, variant));
+  put_entry(path_, device, bundle_key(spec, arguments), variant);
+}
+
+std::map<std::int64_t, GemmOptions> kernels::tuned_for_each_m(const TuningFile& file, const Device& device,
+                                                              GemmSpec spec) {
+  constexpr std::string_view before_m = "gemm ";
+  Chips chips = stamp_of(file.path()) ? parse(file.path()) : Chips();
+  std::map<std::int64_t, GemmOptions> winners;
+  for (const auto& [key, text] : chips[chip_key(device)]) {
+    if (!key.starts_with(before_m)) continue;
+    std::from_chars(key.data() + before_m.size(), key.data() + key.size(), spec.m);
+    if (const std::optional<GemmOptions> winner = file.find(device, spec)) winners[spec.m] = *winner;
+  }
+  return winners;
 }
 
 GemmOptions kernels::or_tuned(const Device& device, const GemmSpec& spec, const GemmOptions& options) {

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "codegen/amdgpu/code_object.hpp"
+#include "runtime/argument_view.hpp"
 #include "runtime/print_log.hpp"
 #include "sim/tensor_map.hpp"
 #include "wavesmith/runtime/device.hpp"
@@ -10,6 +11,16 @@
 namespace wavesmith::detail {
 
 using GridSize = std::array<int, 3>;
+
+// A kernel's machine code, with all that a launch needs to know beside it.
+struct Executable {
+  static Executable of(const CompiledKernel& compiled);
+
+  Kernel kernel;  // One from a bundle has no body.
+  std::vector<std::byte> binary;
+  int blocks_per_unit = 0;
+  bool starts_early = false;  // It waits for the previous kernel itself.
+};
 
 class Module {
  public:
@@ -66,9 +77,13 @@ class Backend : public std::enable_shared_from_this<Backend> {
   virtual std::function<void(void*)> capture(void* stream, const std::function<void()>& enqueue) = 0;
   virtual double time(void* stream, const std::function<void()>& enqueue) = 0;
 
-  virtual CompiledKernel compile(const Kernel& kernel, const CompileOptions& options) = 0;
-  virtual std::unique_ptr<Module> load(const Kernel& kernel, const CompileOptions& options) = 0;
-  // The object is for this device's chip. By default it is refused.
+  // A simulated device has the first, a GPU or an emulator the second. By default each is refused.
+  virtual std::unique_ptr<Module> simulate(const Kernel& kernel, const CompileOptions& options);
+  virtual std::unique_ptr<Module> load_executable(const Executable& executable);
+  // For an executable without a binary. Null, if the driver cannot compile it.
+  virtual std::unique_ptr<Module> load_ptx(const Executable& executable, const std::string& ptx,
+                                           std::string& log);
+  // The object is for this device's chip.
   virtual std::unique_ptr<BinaryModule> load_binary(
       std::shared_ptr<const codegen::amdgpu::CodeObject> object);
   // The simulator's form of a tensor map serves as the description of one.
@@ -86,13 +101,13 @@ class Backend : public std::enable_shared_from_this<Backend> {
   PrintLogs print_logs;
 };
 
-std::shared_ptr<Backend> open_simulator(const Target& target, const DeviceOptions& options);
-DeviceInfo describe_simulator(const Target& target);
-std::shared_ptr<Backend> open_emulator(const Target& target, const DeviceOptions& options);
-DeviceInfo describe_emulator(const Target& target);
+// Nothing, for a name that starts with neither "sim:" nor "emu:". The run-time library has its own of these
+// two.
+std::shared_ptr<Backend> open_simulated(std::string_view name, const DeviceOptions& options);
+std::vector<DeviceInfo> list_simulated();
 // With no ordinal: the GPU of the current context, else the first that is supported.
 std::shared_ptr<Backend> open_cuda(std::optional<int> ordinal, const DeviceOptions& options);
-std::vector<DeviceInfo> list_cuda();
+std::vector<DeviceInfo> list_cuda();  // Both lists throw if there is no GPU.
 // With no ordinal: the calling thread's current GPU, else the first that is supported.
 std::shared_ptr<Backend> open_hip(std::optional<int> ordinal, const DeviceOptions& options);
 std::vector<DeviceInfo> list_hip();
@@ -109,17 +124,39 @@ struct Allocation {
   bool adopted;
 };
 
+// The grid and the arguments of one launch, which have been checked.
+struct PackedLaunch {
+  // Tensor maps must be aligned. An aligned type would make allocating one several times slower.
+  std::byte* arguments() { return storage.data() + (-reinterpret_cast<std::uintptr_t>(storage.data()) & 63); }
+
+  GridSize grid;
+  std::array<std::byte, ir::max_argument_bytes + 63> storage;
+};
+
+// A launch is `begin`, then `pack` for each parameter, then `queue`.
 struct LoadedProgram {
+  LoadedProgram(std::shared_ptr<Backend> device, Kernel loaded, std::unique_ptr<Module> code);
+
+  void begin(const Grid& grid, PackedLaunch& launch) const;
+  void pack(int parameter, const ArgumentView& argument, std::byte* block) const;
+  void queue(PackedLaunch& launch, void* stream) const;
+
   std::shared_ptr<Backend> backend;
   Kernel kernel;
   std::unique_ptr<Module> module;
   std::shared_ptr<const PrintLog> print_log;
+  std::vector<std::vector<ir::ArgumentSlot>> slots_by_parameter;
+  int print_log_offset = 0;
 };
 
 // The runtime's own way into its public classes.
 struct RuntimeAccess {
   static Buffer make_buffer(std::shared_ptr<Allocation> allocation, Scalar element, std::int64_t count);
   static Stream make_stream(std::shared_ptr<Backend> backend, std::shared_ptr<void> handle);
+  static const std::shared_ptr<Backend>& backend(const Device& device) { return device.backend_; }
+  static std::shared_ptr<const LoadedProgram> loaded(const Program& program) { return program.loaded_; }
+  // Null for a null buffer.
+  static const void* context_of(const Buffer& buffer);
   static bool is_on(const Backend& backend, const Buffer& buffer);
   // Throws if the stream is another device's.
   static void* handle_on(const Backend& backend, const Stream& stream);

@@ -76,11 +76,6 @@ void pack(const detail::LoadedBinary& loaded, std::size_t index, const BinaryArg
 
 }  // namespace
 
-std::unique_ptr<detail::BinaryModule> detail::Backend::load_binary(std::shared_ptr<const CodeObject> object) {
-  fail("{} cannot run machine code for {}.\n  Use emu:{}.", info.name, object->target->name,
-       object->target->name);
-}
-
 BinaryProgram Device::load_binary(std::span<const std::byte> code_object, std::string_view kernel) const {
   const auto object =
       std::make_shared<const CodeObject>(codegen::amdgpu::read_code_object(code_object, kernel));

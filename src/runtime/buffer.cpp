@@ -17,8 +17,12 @@ Buffer detail::RuntimeAccess::make_buffer(std::shared_ptr<Allocation> allocation
   return buffer;
 }
 
+const void* detail::RuntimeAccess::context_of(const Buffer& buffer) {
+  return buffer.is_null() ? nullptr : buffer.allocation_->backend->context();
+}
+
 bool detail::RuntimeAccess::is_on(const Backend& backend, const Buffer& buffer) {
-  return buffer.is_null() || buffer.allocation_->backend->context() == backend.context();
+  return buffer.is_null() || context_of(buffer) == backend.context();
 }
 
 Buffer Buffer::slice(std::int64_t first, std::int64_t count) const {
@@ -92,9 +96,12 @@ Tensor Tensor::transposed() const {
 
 bool Tensor::is_empty() const { return std::ranges::count(extents, 0) > 0; }
 
+bool Tensor::may_overlap_itself() const { return detail::may_overlap_itself(extents, strides); }
+
 // The axes must nest: each stride steps over all that the axes with shorter strides span.
-bool Tensor::may_overlap_itself() const {
-  if (is_empty()) return false;
+bool detail::may_overlap_itself(std::span<const std::int64_t> extents,
+                                std::span<const std::int64_t> strides) {
+  if (std::ranges::count(extents, 0) > 0) return false;
   const std::size_t rank = std::min(extents.size(), strides.size());
   const auto step = [&](std::size_t axis) {
     return strides[axis] < 0 ? -__int128{strides[axis]} : strides[axis];

@@ -19,23 +19,26 @@ struct GpuFamily {
 constexpr std::array<GpuFamily, 2> gpu_families = {
     {{"cuda", detail::list_cuda, detail::open_cuda}, {"hip", detail::list_hip, detail::open_hip}}};
 
-std::vector<DeviceInfo> simulated_devices() {
-  std::vector<DeviceInfo> devices;
-  for (const Target& target : Target::all()) devices.push_back(detail::describe_simulator(target));
-  for (const Target& target : Target::all()) {
-    if (target.is_amd()) devices.push_back(detail::describe_emulator(target));
+std::vector<DeviceInfo> gpus_of(const GpuFamily& family) {
+  try {
+    return family.list();
+  } catch (const Error& error) {
+    return {{std::string(family.name), error.what(), nullptr}};
   }
-  return devices;
 }
 
 std::string automatic_choice(const DeviceOptions& options) {
   for (const GpuFamily& family : gpu_families) {
-    for (const DeviceInfo& gpu : family.list()) {
+    for (const DeviceInfo& gpu : gpus_of(family)) {
       if (gpu.target == nullptr) continue;
       return options.sim.check ? fmt::format("sim:{}", gpu.target->name) : std::string(family.name);
     }
   }
-  return "sim:gfx950";
+  if (!detail::list_simulated().empty()) return "sim:gfx950";
+  const auto reason = [](const DeviceInfo& gpu) {
+    return fmt::format("\n  {}: {}", gpu.name, gpu.description);
+  };
+  fail("there is no supported GPU, and this library has no simulator.{}", joined(Device::list(), reason, ""));
 }
 
 std::shared_ptr<detail::Backend> open_backend(std::string_view name, const DeviceOptions& options) {
@@ -54,10 +57,9 @@ std::shared_ptr<detail::Backend> open_backend(std::string_view name, const Devic
     }
     return open(rest.empty() ? std::nullopt : std::optional(ordinal), options);
   }
-  if (name.starts_with("sim:")) return detail::open_simulator(Target::named(name.substr(4)), options);
-  if (name.starts_with("emu:")) return detail::open_emulator(Target::named(name.substr(4)), options);
-  fail("\"{}\" is not a device.\n  The devices are auto, cuda, cuda:N, hip, hip:N, {}.", name,
-       joined(simulated_devices(), std::mem_fn(&DeviceInfo::name)));
+  if (auto simulated = detail::open_simulated(name, options)) return simulated;
+  fail("\"{}\" is not a device.\n  The devices are auto, cuda, cuda:N, hip, hip:N{}.", name,
+       joined(detail::list_simulated(), [](const DeviceInfo& device) { return ", " + device.name; }, ""));
 }
 
 std::uint64_t size_in_bytes(Scalar element, std::int64_t count) {
@@ -65,12 +67,6 @@ std::uint64_t size_in_bytes(Scalar element, std::int64_t count) {
   if (count < 0) fail("a buffer cannot have {} elements.", count);
   if (count > 1LL << 56) fail("out of memory: no device holds {} elements of {}.", count, name_of(element));
   return count * byte_size(element);
-}
-
-void check_target(const Kernel& kernel, const Device& device) {
-  if (kernel.target().chip == device.target().chip) return;
-  fail("kernel \"{}\" was built for {}, and {} is {}.\n  Build it for `device.target()`.", kernel.name(),
-       kernel.target().name, device.name(), device.target().name);
 }
 
 }  // namespace
@@ -83,8 +79,9 @@ Device Device::open(std::string_view name, DeviceOptions options) {
 
 std::vector<DeviceInfo> Device::list() {
   std::vector<DeviceInfo> devices;
-  for (const GpuFamily& family : gpu_families) std::ranges::move(family.list(), std::back_inserter(devices));
-  std::ranges::copy(simulated_devices(), std::back_inserter(devices));
+  for (const GpuFamily& family : gpu_families)
+    std::ranges::move(gpus_of(family), std::back_inserter(devices));
+  std::ranges::copy(detail::list_simulated(), std::back_inserter(devices));
   return devices;
 }
 
@@ -122,34 +119,27 @@ Stream Device::wrap_stream(void* native_handle) const {
   return RuntimeAccess::make_stream(backend_, std::shared_ptr<void>(std::shared_ptr<void>(), native_handle));
 }
 
-CompiledKernel Device::compile(const Kernel& kernel, const CompileOptions& options) const {
-  check_target(kernel, *this);
-  return backend_->compile(kernel, options);
-}
-
-Program Device::load(const Kernel& kernel, const CompileOptions& options) const {
-  check_target(kernel, *this);
-  detail::LoadedProgram loaded{backend_, kernel, backend_->load(kernel, options)};
-  if (!kernel.function().print_formats.empty())
-    loaded.print_log = backend_->print_logs.open(*backend_, kernel);
-  Program program;
-  program.loaded_ = std::make_shared<const detail::LoadedProgram>(std::move(loaded));
-  return program;
-}
-
 void Device::synchronize() const { backend_->synchronize(); }
 
-CheckReport Device::report() const { return backend_->report(); }
+std::unique_ptr<detail::Module> detail::Backend::simulate(const Kernel& /*kernel*/,
+                                                          const CompileOptions& /*options*/) {
+  fail("{} is no simulator.", info.name);
+}
 
-CheckReport check(const Target& target, const std::function<void(const Device&)>& work, SimOptions options) {
-  options.check = true;
-  const Device device = Device::open(detail::describe_simulator(target).name, {.sim = options});
-  try {
-    work(device);
-  } catch (const Error& error) {
-    if (error.kind() != Error::Kind::fault || device.report().is_clean()) throw;
-  }
-  return device.report();
+std::unique_ptr<detail::Module> detail::Backend::load_executable(const Executable& /*executable*/) {
+  fail("{} runs kernels' IR, not machine code.\n  Use a GPU{}.", info.name,
+       info.target->is_amd() ? fmt::format(", or emu:{}", info.target->name) : "");
+}
+
+std::unique_ptr<detail::Module> detail::Backend::load_ptx(const Executable& /*executable*/,
+                                                          const std::string& /*ptx*/, std::string& /*log*/) {
+  fail("{} cannot compile PTX.", info.name);
+}
+
+std::unique_ptr<detail::BinaryModule> detail::Backend::load_binary(
+    std::shared_ptr<const codegen::amdgpu::CodeObject> object) {
+  fail("{} cannot run machine code for {}.\n  Use emu:{}.", info.name, object->target->name,
+       object->target->name);
 }
 
 }  // namespace wavesmith

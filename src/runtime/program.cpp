@@ -2,6 +2,7 @@
 #include "wavesmith/runtime/program.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "runtime/backend.hpp"
 #include "support/bits.hpp"
@@ -10,18 +11,12 @@
 namespace wavesmith {
 namespace {
 
+using detail::ArgumentView;
 using detail::RuntimeAccess;
 using Field = ir::ArgumentSlot::Field;
 
-bool is_empty(const Tensor& tensor) { return std::ranges::count(tensor.extents, 0) > 0; }
-
-std::uint64_t address_of(const Tensor& tensor) {
-  return tensor.buffer.address() +
-         static_cast<std::uint64_t>(tensor.offset) * byte_size(tensor.buffer.element());
-}
-
 // A stride that is never stepped along may be anything, and counts as 0. The tensor is not empty.
-std::int64_t stride_of(const Tensor& tensor, int axis) {
+std::int64_t stride_of(const ArgumentView& tensor, int axis) {
   return tensor.extents[axis] > 1 ? tensor.strides[axis] : 0;
 }
 
@@ -33,39 +28,31 @@ bool is_aligned(std::uint64_t bytes, const TensorFormat& format) {
 // One argument of a launch, beside its parameter.
 class Binding {
  public:
-  Binding(const detail::LoadedProgram& program, int index, const Argument& argument)
+  Binding(const detail::LoadedProgram& program, int index, const ArgumentView& argument)
       : program_(program),
         index_(index),
         parameter_(program.kernel.parameters()[index]),
         argument_(argument) {}
 
-  // Packs this parameter's slots from the front of `slots`, and gives how many those are.
-  std::size_t pack(std::span<const ir::ArgumentSlot> slots, std::byte* block) const {
-    const ir::ArgumentSlot& first = slots.front();
-    if (first.field == Field::value) {
-      write_bits(block + first.offset, first.bytes(),
-                 first.type.is_pointer() ? pointer(first.type) : number(first.type));
-      return 1;
-    }
-    const Tensor& tensor = as<Tensor>("a Tensor");
-    const bool empty = is_empty(tensor);
-    if (first.field == Field::data) check_tensor(tensor, empty);  // Its maps may come after other parameters.
-    std::size_t count = 0;
-    for (; count < slots.size() && slots[count].parameter == index_; ++count) {
-      const ir::ArgumentSlot& slot = slots[count];
+  void pack(std::byte* block) const {
+    const ArgumentView::Kind kind = ArgumentView::kind_of(parameter_);
+    if (argument_.kind != kind)
+      refuse("must be {}, not {}.", ArgumentView::describe(kind), ArgumentView::describe(argument_.kind));
+    const bool empty = kind == ArgumentView::Kind::tensor && !check_tensor(argument_);
+    for (const ir::ArgumentSlot& slot : program_.slots_by_parameter[index_]) {
       std::byte* to = block + slot.offset;
       switch (slot.field) {
-        case Field::data: write_bits(to, 8, address_of(tensor)); break;
-        case Field::extent: write_bits(to, 8, tensor.extents[slot.axis]); break;
-        case Field::stride: write_bits(to, 8, empty ? 0 : stride_of(tensor, slot.axis)); break;
+        case Field::data: write_bits(to, 8, argument_.address()); break;
+        case Field::extent: write_bits(to, 8, argument_.extents[slot.axis]); break;
+        case Field::stride: write_bits(to, 8, empty ? 0 : stride_of(argument_, slot.axis)); break;
         // No map can describe an empty tensor. A kernel makes no copy from one, so zeros will do.
         case Field::tensor_map:
-          if (!empty) pack_tensor_map(tensor, slot, to);
+          if (!empty) pack_tensor_map(argument_, slot, to);
           break;
-        default: return count;
+        default:
+          write_bits(to, slot.bytes(), slot.type.is_pointer() ? pointer(slot.type) : number(slot.type));
       }
     }
-    return count;
   }
 
  private:
@@ -75,53 +62,43 @@ class Binding {
          fmt::vformat(format, fmt::make_format_args(args...)));
   }
 
-  template <typename T>
-  const T& as(std::string_view wanted) const {
-    if (!std::holds_alternative<T>(argument_)) {
-      refuse("must be {}, not {}.", wanted,
-             std::array{"a number", "a Buffer", "a Tensor"}.at(argument_.index()));
-    }
-    return std::get<T>(argument_);
-  }
-
   [[nodiscard]] std::uint64_t number(Type type) const {
-    const auto& literal = as<Literal>("a number");
-    const auto bits = literal.bits_as(type.element);
-    if (!bits) refuse("is {}, and {} does not fit that.", type.to_string(), literal.to_string());
+    const auto bits = argument_.number.bits_as(type.element);
+    if (!bits) refuse("is {}, and {} does not fit that.", type.to_string(), argument_.number.to_string());
     return *bits;
   }
 
-  void check_buffer(const Buffer& buffer, Scalar element) const {
-    if (!RuntimeAccess::is_on(*program_.backend, buffer)) refuse("is on another device than the program.");
-    if (!buffer.is_null() && buffer.element() != element) {
+  void check_buffer(Scalar element) const {
+    if (argument_.is_null()) return;
+    if (argument_.context != program_.backend->context()) refuse("is on another device than the program.");
+    if (argument_.element != element) {
       refuse("must hold {}, not {}.\n  Convert the data, or reinterpret it with `as`.", name_of(element),
-             name_of(buffer.element()));
+             name_of(argument_.element));
     }
   }
 
   [[nodiscard]] std::uint64_t pointer(Type type) const {
-    const auto& buffer = as<Buffer>("a Buffer");
-    check_buffer(buffer, type.element);
-    return buffer.address();
+    check_buffer(type.element);
+    return argument_.address();
   }
 
-  void check_bounds(const Tensor& tensor) const {
+  void check_bounds(const ArgumentView& tensor) const {
     std::int64_t lowest = tensor.offset;
     std::int64_t highest = tensor.offset;
     bool overflows = false;
-    for (std::size_t axis = 0; axis < tensor.extents.size(); ++axis) {
+    for (std::size_t axis = 0; axis < tensor.rank; ++axis) {
       std::int64_t reach = 0;
       overflows |= __builtin_mul_overflow(tensor.extents[axis] - 1, tensor.strides[axis], &reach);
       std::int64_t& end = reach < 0 ? lowest : highest;
       overflows |= __builtin_add_overflow(end, reach, &end);
     }
-    if (overflows || lowest < 0 || highest >= tensor.buffer.size()) {
+    if (overflows || lowest < 0 || highest >= tensor.size) {
       refuse("does not fit its buffer of {} elements: it has extents ({}), strides ({}) and offset {}.",
-             tensor.buffer.size(), joined(tensor.extents), joined(tensor.strides), tensor.offset);
+             tensor.size, joined(tensor.own_extents()), joined(tensor.own_strides()), tensor.offset);
     }
   }
 
-  void check_axis(const Tensor& tensor, const TensorFormat& format, int axis) const {
+  void check_axis(const ArgumentView& tensor, const TensorFormat& format, int axis) const {
     const std::int64_t stride = stride_of(tensor, axis);
     if (axis == format.contiguous_axis) {
       if (tensor.extents[axis] > 1 && stride != 1)
@@ -139,26 +116,28 @@ class Binding {
     }
   }
 
-  void check_tensor(const Tensor& tensor, bool empty) const {
+  // Gives whether it has elements.
+  [[nodiscard]] bool check_tensor(const ArgumentView& tensor) const {
     const auto& format = std::get<TensorFormat>(parameter_.type);
-    check_buffer(tensor.buffer, format.element);
-    if (std::ssize(tensor.extents) != format.rank || std::ssize(tensor.strides) != format.rank) {
-      refuse("must have {} axes; it has {} extents and {} strides.", format.rank, tensor.extents.size(),
-             tensor.strides.size());
-    }
-    if (std::ranges::min(tensor.extents) < 0) refuse("has a negative extent: ({}).", joined(tensor.extents));
-    if (empty) return;
+    check_buffer(format.element);
+    if (std::cmp_not_equal(tensor.rank, format.rank) || tensor.stride_count != tensor.rank)
+      refuse("must have {} axes; it has {} extents and {} strides.", format.rank, tensor.rank,
+             tensor.stride_count);
+    if (std::ranges::min(tensor.own_extents()) < 0)
+      refuse("has a negative extent: ({}).", joined(tensor.own_extents()));
+    if (tensor.is_empty()) return false;
     check_bounds(tensor);
-    if (!is_aligned(address_of(tensor), format)) {
+    if (!is_aligned(tensor.address(), format)) {
       refuse("must start at a multiple of {} bytes, and starts {} past one.", format.alignment,
-             address_of(tensor) % format.alignment);
+             tensor.address() % format.alignment);
     }
     for (int axis = 0; axis < format.rank; ++axis) check_axis(tensor, format, axis);
+    return true;
   }
 
-  void pack_tensor_map(const Tensor& tensor, const ir::ArgumentSlot& slot, std::byte* to) const {
+  void pack_tensor_map(const ArgumentView& tensor, const ir::ArgumentSlot& slot, std::byte* to) const {
     const int element_bytes = byte_size(slot.type.element);
-    sim::TensorMap map{.base = address_of(tensor),
+    sim::TensorMap map{.base = tensor.address(),
                        .rank = static_cast<int>(slot.box.axes.size()),
                        .swizzle_bytes = slot.box.swizzle_bytes};
     for (int i = 0; i < map.rank; ++i) {
@@ -180,7 +159,7 @@ class Binding {
   const detail::LoadedProgram& program_;
   int index_;
   const Parameter& parameter_;
-  const Argument& argument_;
+  const ArgumentView& argument_;
 };
 
 detail::GridSize checked_grid(const Kernel& kernel, const Grid& grid) {
@@ -201,6 +180,65 @@ detail::GridSize checked_grid(const Kernel& kernel, const Grid& grid) {
 
 }  // namespace
 
+ArgumentView::ArgumentView(const Buffer& buffer)
+    : kind(Kind::buffer),
+      context(RuntimeAccess::context_of(buffer)),
+      element(buffer.element()),
+      start(buffer.address()),
+      size(buffer.size()) {}
+
+ArgumentView::ArgumentView(const Argument& argument) {
+  if (const auto* literal = std::get_if<Literal>(&argument)) {
+    number = *literal;
+  } else if (const auto* tensor = std::get_if<Tensor>(&argument)) {
+    *this = ArgumentView(tensor->buffer);
+    kind = Kind::tensor;
+    offset = tensor->offset;
+    rank = tensor->extents.size();
+    stride_count = tensor->strides.size();
+    std::copy_n(tensor->extents.begin(), std::min(rank, extents.size()), extents.begin());
+    std::copy_n(tensor->strides.begin(), std::min(stride_count, strides.size()), strides.begin());
+  } else {
+    *this = ArgumentView(std::get<Buffer>(argument));
+  }
+}
+
+ArgumentView::Kind ArgumentView::kind_of(const Parameter& parameter) {
+  const auto* type = std::get_if<Type>(&parameter.type);
+  if (type == nullptr) return Kind::tensor;
+  return type->is_pointer() ? Kind::buffer : Kind::number;
+}
+
+detail::LoadedProgram::LoadedProgram(std::shared_ptr<Backend> device, Kernel loaded,
+                                     std::unique_ptr<Module> code)
+    : backend(std::move(device)),
+      kernel(std::move(loaded)),
+      module(std::move(code)),
+      slots_by_parameter(kernel.parameters().size()) {
+  for (const ir::ArgumentSlot& slot : kernel.function().slots) {
+    if (slot.field == Field::print_log) {
+      print_log_offset = slot.offset;
+    } else {
+      slots_by_parameter[slot.parameter].push_back(slot);
+    }
+  }
+}
+
+void detail::LoadedProgram::begin(const Grid& grid, PackedLaunch& launch) const {
+  launch.grid = checked_grid(kernel, grid);
+  std::fill_n(launch.arguments(), kernel.function().argument_bytes(), std::byte{0});
+  if (print_log) write_bits(launch.arguments() + print_log_offset, 8, print_log->address);
+}
+
+void detail::LoadedProgram::pack(int parameter, const ArgumentView& argument, std::byte* block) const {
+  Binding(*this, parameter, argument).pack(block);
+}
+
+void detail::LoadedProgram::queue(PackedLaunch& launch, void* stream) const {
+  if (std::ranges::count(launch.grid, 0) > 0) return;
+  module->launch(launch.grid, std::span(launch.arguments(), kernel.function().argument_bytes()), stream);
+}
+
 const Kernel& Program::kernel() const { return loaded_->kernel; }
 int Program::resident_blocks() const { return loaded_->module->resident_blocks; }
 
@@ -210,24 +248,12 @@ void Program::launch(const LaunchOptions& options, std::span<const Argument> arg
     fail("kernel \"{}\" takes {} arguments ({}), not {}.", function.name, function.parameters.size(),
          joined(function.parameters, std::mem_fn(&Parameter::name)), arguments.size());
   }
-  const detail::GridSize grid = checked_grid(kernel(), options.blocks);
-  detail::Backend& backend = *loaded_->backend;
-  void* stream = options.stream ? RuntimeAccess::handle_on(backend, *options.stream) : nullptr;
-
-  alignas(64) std::array<std::byte, ir::max_argument_bytes> block;
-  std::fill_n(block.begin(), function.argument_bytes(), std::byte{0});
-  for (std::span rest(function.slots); !rest.empty();) {
-    const ir::ArgumentSlot& slot = rest.front();
-    if (slot.field == Field::print_log) {
-      write_bits(&block.at(slot.offset), 8, loaded_->print_log->address);
-      rest = rest.subspan(1);
-    } else {
-      rest =
-          rest.subspan(Binding(*loaded_, slot.parameter, arguments[slot.parameter]).pack(rest, block.data()));
-    }
-  }
-  if (std::ranges::count(grid, 0) == 0)
-    loaded_->module->launch(grid, std::span(block).first(function.argument_bytes()), stream);
+  void* stream = options.stream ? RuntimeAccess::handle_on(*loaded_->backend, *options.stream) : nullptr;
+  detail::PackedLaunch launch;
+  loaded_->begin(options.blocks, launch);
+  for (int index = 0; index < std::ssize(arguments); ++index)
+    loaded_->pack(index, ArgumentView(arguments[index]), launch.arguments());
+  loaded_->queue(launch, stream);
 }
 
 }  // namespace wavesmith

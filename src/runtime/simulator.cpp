@@ -14,6 +14,15 @@ namespace {
 
 using codegen::amdgpu::CodeObject;
 
+DeviceInfo describe_simulator(const Target& target) {
+  return {fmt::format("sim:{}", target.name), fmt::format("{}, simulated on the CPU", target.name), &target};
+}
+
+DeviceInfo describe_emulator(const Target& target) {
+  return {fmt::format("emu:{}", target.name),
+          fmt::format("{}'s machine code, emulated on the CPU", target.name), &target};
+}
+
 class Simulator : public Backend {
  public:
   Simulator(const Target& target, const DeviceOptions& options) : Backend(options), options_(options.sim) {
@@ -83,11 +92,7 @@ class Simulator : public Backend {
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
 
-  CompiledKernel compile(const Kernel& kernel, const CompileOptions& options) override {
-    return wavesmith::compile(kernel, options);
-  }
-
-  std::unique_ptr<Module> load(const Kernel& kernel, const CompileOptions& /*options*/) override {
+  std::unique_ptr<Module> simulate(const Kernel& kernel, const CompileOptions& /*options*/) override {
     return std::make_unique<InterpretedModule>(*this, kernel);
   }
 
@@ -153,10 +158,17 @@ class EmulatedDevice : public Simulator {
     info = describe_emulator(target);
   }
 
-  std::unique_ptr<Module> load(const Kernel& kernel, const CompileOptions& options) override {
+  std::unique_ptr<Module> simulate(const Kernel& kernel, const CompileOptions& options) override {
     const auto object = std::make_shared<const CodeObject>(codegen::amdgpu::read_code_object(
         CompileCache::shared().compile(kernel, options).binary, kernel.name()));
-    return std::make_unique<CompiledModule>(*this, object, kernel);
+    return std::make_unique<CompiledModule>(*this, object, kernel, kernel);
+  }
+
+  std::unique_ptr<Module> load_executable(const Executable& executable) override {
+    const Kernel& kernel = executable.kernel;
+    const auto object = std::make_shared<const CodeObject>(
+        codegen::amdgpu::read_code_object(executable.binary, kernel.name()));
+    return std::make_unique<CompiledModule>(*this, object, kernel, std::nullopt);
   }
 
   std::unique_ptr<BinaryModule> load_binary(std::shared_ptr<const CodeObject> object) override {
@@ -191,8 +203,9 @@ class EmulatedDevice : public Simulator {
 
   class CompiledModule : public Module {
    public:
-    CompiledModule(EmulatedDevice& device, std::shared_ptr<const CodeObject> object, const Kernel& kernel)
-        : binary_(device, std::move(object), kernel), threads_(kernel.options().threads) {
+    CompiledModule(EmulatedDevice& device, std::shared_ptr<const CodeObject> object, const Kernel& kernel,
+                   std::optional<Kernel> source)
+        : binary_(device, std::move(object), std::move(source)), threads_(kernel.options().threads) {
       resident_blocks = sim::chip_capacity(kernel.target(), kernel.options(), kernel.shared_bytes());
     }
 
@@ -208,22 +221,21 @@ class EmulatedDevice : public Simulator {
 
 }  // namespace
 
-DeviceInfo describe_emulator(const Target& target) {
-  return {fmt::format("emu:{}", target.name),
-          fmt::format("{}'s machine code, emulated on the CPU", target.name), &target};
-}
-
-std::shared_ptr<Backend> open_emulator(const Target& target, const DeviceOptions& options) {
+std::shared_ptr<Backend> open_simulated(std::string_view name, const DeviceOptions& options) {
+  if (!name.starts_with("sim:") && !name.starts_with("emu:")) return nullptr;
+  const Target& target = Target::named(name.substr(4));
+  if (name.starts_with("sim:")) return std::make_shared<Simulator>(target, options);
   if (!target.is_amd()) fail("the emulator runs only AMD's machine code.\n  Use sim:{}.", target.name);
   return std::make_shared<EmulatedDevice>(target, options);
 }
 
-DeviceInfo describe_simulator(const Target& target) {
-  return {fmt::format("sim:{}", target.name), fmt::format("{}, simulated on the CPU", target.name), &target};
-}
-
-std::shared_ptr<Backend> open_simulator(const Target& target, const DeviceOptions& options) {
-  return std::make_shared<Simulator>(target, options);
+std::vector<DeviceInfo> list_simulated() {
+  std::vector<DeviceInfo> devices;
+  for (const Target& target : Target::all()) devices.push_back(describe_simulator(target));
+  for (const Target& target : Target::all()) {
+    if (target.is_amd()) devices.push_back(describe_emulator(target));
+  }
+  return devices;
 }
 
 }  // namespace wavesmith::detail

@@ -14,6 +14,6 @@ std::string SourceLocation::to_string() const {
 Error::Error(const std::string& message, Kind kind) : std::runtime_error(message), kind_(kind) {}
 
 Error::Error(SourceLocation where, const std::string& message, Kind kind)
-    : Error(where.to_string() + ": " + message, kind) {}
+    : Error(where.line > 0 ? where.to_string() + ": " + message : message, kind) {}
 
 }  // namespace wavesmith

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "wavesmith/builder/builder.hpp"
-#include "wavesmith/runtime/device.hpp"
+#include "wavesmith/runtime/bundle.hpp"
 
 namespace WAVESMITH_API wavesmith {
 
@@ -103,6 +103,11 @@ struct AttentionOptions {
 /// The kernel that a plan would load.
 Kernel attention_kernel(const Target& target, const AttentionSpec& spec,
                         const AttentionOptions& options = {});
+
+/// For `save_bundle`. Its arguments are q, k, v, o, scale and log_sum_exp; then, if the batch is packed,
+/// query_starts and key_starts; and then, if there are rules, rule_data.
+BundleSpec attention_bundle(const Target& target, const AttentionSpec& spec,
+                            const AttentionOptions& options = {});
 
 /// A compiled attention. Copies share it, and any number of threads and streams may run it at once.
 class AttentionPlan {

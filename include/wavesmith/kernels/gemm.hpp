@@ -6,7 +6,7 @@
 
 #include "wavesmith/kernels/epilogue.hpp"
 #include "wavesmith/kernels/gemm_options.hpp"
-#include "wavesmith/runtime/device.hpp"
+#include "wavesmith/runtime/bundle.hpp"
 
 namespace WAVESMITH_API wavesmith {
 
@@ -101,6 +101,10 @@ GemmRanking rank_gemm(const Target& target, const GemmSpec& spec, const GemmOpti
 
 /// The kernel that multiplies, in the first of those configurations.
 Kernel gemm_kernel(const Target& target, const GemmSpec& spec, const GemmOptions& options = {});
+
+/// For `save_bundle`: a few configurations, of which each run picks one by its M. The arguments are a, b, c
+/// and alpha, and then those that the spec has of beta, bias, a_scales, b_scales, the inputs and group_sizes.
+BundleSpec gemm_bundle(const Target& target, const GemmSpec& spec, const GemmOptions& options = {});
 
 /// A compiled GEMM. Copies share it, and any number of threads and streams may run it at once.
 class GemmPlan {

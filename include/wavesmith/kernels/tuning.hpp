@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "wavesmith/kernels/gemm.hpp"
+#include "wavesmith/kernels/measure.hpp"
 
 namespace WAVESMITH_API wavesmith {
 
@@ -25,9 +26,19 @@ class TuningFile {
   /// Adds or replaces one entry. A simulator's are kept apart from any GPU's.
   void store(const Device& device, const GemmSpec& spec, const GemmOptions& options) const;
 
+  /// The same for your own kernels. An entry is for a bundle's name and its variants' names, and for the
+  /// types, shapes and alignments of the arguments and the values of the integers among them.
+  [[nodiscard]] std::optional<BundleVariant> find(const Device& device, const BundleSpec& spec,
+                                                  std::span<const Argument> arguments) const;
+  void store(const Device& device, const BundleSpec& spec, std::span<const Argument> arguments,
+             const std::string& variant) const;
+
  private:
   std::string path_;
 };
+
+/// As the other `gemm_bundle`, but with the file's winner on this kind of device for each M that has one.
+BundleSpec gemm_bundle(const Device& device, const GemmSpec& spec, const TuningFile& file = TuningFile());
 
 struct GemmTiming {
   GemmOptions options;
@@ -35,8 +46,9 @@ struct GemmTiming {
 };
 
 struct TuneOptions {
-  int candidates = 24;                            ///< How many of the cost model's to time: 1 to 256.
+  int candidates = 24;  ///< For a GEMM, how many of the cost model's to time: 1 to 256.
   std::optional<TuningFile> file = TuningFile();  ///< Where the winner goes, if anywhere.
+  std::optional<TimingMethod> method = {};        ///< Else `TimingMethod::on` the device.
 };
 
 struct TuneResult {
@@ -50,5 +62,21 @@ struct TuneResult {
 /// strides. It writes nothing that `like` points at, and reads only the bias, scales, inputs and group sizes.
 TuneResult tune_gemm(const Device& device, const GemmSpec& spec, const GemmArguments& like,
                      const TuneOptions& options = {});
+
+struct VariantTiming {
+  std::string name;
+  double seconds = 0;
+};
+
+struct VariantTuneResult {
+  BundleVariant winner;    ///< On a simulator it is the first that takes the arguments.
+  bool is_stored = false;  ///< Never on a simulator.
+  std::vector<VariantTiming> timings;
+  std::map<std::string, std::string> refusals;  ///< Why each of the other variants did not take them.
+};
+
+/// Times each variant that takes these arguments, on copies of them. It does not compare the results.
+VariantTuneResult tune_variants(const Device& device, const BundleSpec& spec, std::span<const Argument> like,
+                                const TuneOptions& options = {});
 
 }  // namespace wavesmith

@@ -20,9 +20,9 @@ struct DeviceOptions {
 };
 
 struct DeviceInfo {
-  std::string name;         ///< For `Device::open`.
-  std::string description;  ///< What it is, or why it is unavailable.
-  const Target* target;     ///< Null if it is unavailable.
+  std::string name;                ///< For `Device::open`.
+  std::string description;         ///< What it is, or why it is unavailable.
+  const Target* target = nullptr;  ///< Null if it is unavailable.
 };
 
 /// A GPU, or a simulated one. Copies share it, and any number of threads may use it at once.
@@ -77,6 +77,7 @@ class Device {
   [[nodiscard]] CheckReport report() const;
 
  private:
+  friend struct detail::RuntimeAccess;
   Device() = default;
 
   std::shared_ptr<detail::Backend> backend_;

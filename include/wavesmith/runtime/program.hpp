@@ -53,6 +53,7 @@ class Program {
 
  private:
   friend class Device;
+  friend struct detail::RuntimeAccess;
   Program() = default;
 
   std::shared_ptr<const detail::LoadedProgram> loaded_;

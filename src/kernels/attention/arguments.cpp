@@ -7,24 +7,6 @@
 #include <fmt/format.h>
 
 namespace wavesmith::kernels {
-namespace {
-
-std::uint64_t magnitude(std::int64_t value) { return value < 0 ? -static_cast<std::uint64_t>(value) : value; }
-
-std::uint64_t start_of(const Tensor& tensor) {
-  return tensor.buffer.address() +
-         static_cast<std::uint64_t>(tensor.offset) * byte_size(tensor.buffer.element());
-}
-
-}  // namespace
-
-std::string shape_text(const Tensor& tensor) { return fmt::format("{}", fmt::join(tensor.extents, "×")); }
-
-bool has_elements(const Tensor& tensor) { return std::ranges::count(tensor.extents, 0) == 0; }
-
-Scalar element_or(const Tensor& tensor, Scalar otherwise) {
-  return tensor.buffer.is_null() ? otherwise : tensor.buffer.element();
-}
 
 void check_axes(std::string_view name, const Tensor& tensor, std::size_t rank, std::string_view axes) {
   if (tensor.extents.size() != rank || tensor.strides.size() != rank ||
@@ -32,7 +14,7 @@ void check_axes(std::string_view name, const Tensor& tensor, std::size_t rank, s
     throw Error(fmt::format("{} must be {}, and it has extents ({}) and strides ({}).", name, axes,
                             fmt::join(tensor.extents, ", "), fmt::join(tensor.strides, ", ")));
   }
-  if (has_elements(tensor) && tensor.strides.back() != 1) {
+  if (!tensor.is_empty() && tensor.strides.back() != 1) {
     throw Error(
         fmt::format("the last axis of {} must be contiguous, and its stride is {}.\n  Copy the tensor.", name,
                     tensor.strides.back()));
@@ -56,24 +38,14 @@ void check_groups(std::int64_t heads, std::int64_t key_heads) {
   throw Error(fmt::format("{} key heads cannot be shared evenly among {} query heads.", key_heads, heads));
 }
 
-// Passes every view whose axes nest, which is all that slicing and transposing can make.
 void check_output(const Tensor& o, const std::vector<const Tensor*>& inputs) {
-  if (!has_elements(o)) return;
-  std::vector<std::pair<std::uint64_t, std::int64_t>> axes;
-  for (std::size_t i = 0; i < o.extents.size(); ++i) {
-    if (o.extents[i] > 1) axes.emplace_back(magnitude(o.strides[i]), o.extents[i]);
-  }
-  std::ranges::sort(axes);
-  std::uint64_t span = 1;
-  for (const auto& [stride, extent] : axes) {
-    if (stride < span) {
-      throw Error(fmt::format("the elements of O overlap: it is {} with strides ({}).", shape_text(o),
-                              fmt::join(o.strides, ", ")));
-    }
-    span += stride * (extent - 1);
+  if (o.is_empty()) return;
+  if (o.may_overlap_itself()) {
+    throw Error(fmt::format("the elements of O overlap: it is {} with strides ({}).", shape_text(o),
+                            fmt::join(o.strides, ", ")));
   }
   for (const Tensor* input : inputs) {
-    if (has_elements(*input) && !o.buffer.is_null() && start_of(*input) == start_of(o))
+    if (!input->is_empty() && !o.buffer.is_null() && input->address() == o.address())
       throw Error(
           "O is the same memory as an input, which is still read while O is written.\n  Give O its own.");
   }
@@ -93,9 +65,9 @@ float checked_scale(std::optional<float> scale, std::int64_t head_size) {
 }
 
 int row_alignment(const Tensor& tensor) {
-  if (!has_elements(tensor)) return 16;
+  if (tensor.is_empty()) return 16;
   const int size = byte_size(tensor.buffer.element());
-  std::uint64_t alignment = std::gcd<std::uint64_t>(16, start_of(tensor));
+  std::uint64_t alignment = std::gcd<std::uint64_t>(16, tensor.address());
   for (std::size_t axis = 0; axis + 1 < tensor.extents.size(); ++axis) {
     if (tensor.extents[axis] == 1) continue;
     alignment = std::gcd(alignment, magnitude(tensor.strides[axis]) * size);

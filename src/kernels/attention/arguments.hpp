@@ -3,15 +3,9 @@
 
 #include <string>
 
-#include "wavesmith/runtime/device.hpp"
+#include "kernels/tensors.hpp"
 
 namespace wavesmith::kernels {
-
-// "2×8×100×64".
-std::string shape_text(const Tensor& tensor);
-bool has_elements(const Tensor& tensor);
-// A null buffer has no type, and its tensor no elements.
-Scalar element_or(const Tensor& tensor, Scalar otherwise);
 
 // `axes` names them, as in "[batch, heads, head size]". The last must be contiguous.
 void check_axes(std::string_view name, const Tensor& tensor, std::size_t rank, std::string_view axes);

@@ -28,4 +28,9 @@ struct DecodeConfig {
 Kernel build_decode(const Target& target, const PagedDecodeSpec& spec, const DecodeConfig& config);
 Kernel build_decode_merge(const Target& target, const PagedDecodeSpec& spec);
 
+// For arguments that have been checked.
+BundleSpec attention_recipe(const Target& target, const AttentionSpec& spec, const AttentionConfig& config);
+// As formulas, the checks that a plan makes in C++.
+void add_requirements(BundleSpec& bundle, const AttentionSpec& spec);
+
 }  // namespace wavesmith::kernels

@@ -7,7 +7,6 @@
 #include "kernels/attention/arguments.hpp"
 #include "kernels/attention/config.hpp"
 #include "kernels/attention/parts.hpp"
-#include "kernels/workspaces.hpp"
 
 namespace wavesmith {
 
@@ -107,6 +106,35 @@ DecodeConfig choose_config(const Target& target, const PagedDecodeSpec& spec,
   return config;
 }
 
+// For arguments that have been checked.
+BundleSpec decode_recipe(const Target& target, const PagedDecodeSpec& spec, const DecodeConfig& config) {
+  constexpr int least_keys = 128;
+  constexpr int most_chosen = 256;
+  const BundleView outputs;
+  const BundleView log_sums{.offset_bytes = "output_bytes"};
+  const BundleLaunch parts{build_decode(target, spec, config),
+                           {"tiles", "splits", "batch"},
+                           {{"part_outputs", outputs}, {"part_log_sums", log_sums}}};
+  const BundleLaunch merge{build_decode_merge(target, spec), {"heads", "batch"}, parts.arguments};
+  // The splits fill the chip once, unless that leaves them too few keys.
+  const Formula fitting =
+      fmt::format("max(min({}.resident_blocks / (tiles * batch), page_table.extents[1] * {} / {}, {}), 1)",
+                  parts.kernel.name(), spec.page_size, least_keys, most_chosen);
+  return {
+      "paged_decode",
+      {{.name = "usual",
+        .launches = {parts, merge},
+        .definitions = {{"batch", "q.extents[0]"},
+                        {"heads", "q.extents[1]"},
+                        {"group", "heads / k.extents[1]"},
+                        {"tiles", fmt::format("k.extents[1] * ceil_div(group, {})", config.tile_heads)},
+                        {"splits",
+                         config.options.splits > 0 ? std::to_string(config.options.splits) : fitting},
+                        {"sum_bytes", "batch * heads * splits * 4"},
+                        {"output_bytes", fmt::format("sum_bytes * {}", padded_head_size(spec.head_size))}},
+        .workspace_bytes = "output_bytes + sum_bytes"}}};
+}
+
 }  // namespace
 
 PagedDecodeSpec PagedDecodeSpec::of(const PagedDecodeArguments& arguments) {
@@ -124,33 +152,32 @@ PagedDecodeSpec PagedDecodeSpec::of(const PagedDecodeArguments& arguments) {
 
 struct PagedDecodePlan::State {
   State(const Device& on, const PagedDecodeSpec& problem, const PagedDecodeOptions& options)
-      : device(on),
-        spec(problem),
+      : spec(problem),
         config(choose_config(on.target(), spec, options)),
-        parts(on.load(build_decode(on.target(), spec, config))),
-        merge(on.load(build_decode_merge(on.target(), spec))),
-        workspaces(on, 0) {}
+        recipe(decode_recipe(on.target(), spec, config)),
+        bundle(on, recipe) {}
 
-  // For arguments that have been checked. The splits fill the chip once, unless that leaves them too few
-  // keys.
-  [[nodiscard]] Grid grid_for(const PagedDecodeArguments& arguments, std::int64_t group) const {
-    constexpr int least_keys = 128;
-    constexpr int most_chosen = 256;
-    const std::int64_t batch = arguments.q.extents[0];
-    const std::int64_t tiles = arguments.k.extents[1] * ceil_div(group, config.tile_heads);
-    const std::int64_t fitting = std::min(parts.resident_blocks() / std::max<std::int64_t>(tiles * batch, 1),
-                                          arguments.page_table.extents[1] * spec.page_size / least_keys);
-    return {
-        tiles,
-        config.options.splits > 0 ? config.options.splits : std::clamp<std::int64_t>(fitting, 1, most_chosen),
-        batch};
+  // In the order in which the two kernels first name them.
+  [[nodiscard]] std::array<Argument, 10> list(const PagedDecodeArguments& arguments) const {
+    const PagedDecodeSpec given = PagedDecodeSpec::of(arguments);
+    if (given.head_size != spec.head_size || given.page_size != spec.page_size) {
+      throw Error(fmt::format(
+          "this plan was made for heads of {} and pages of {}, not {} and {}.\n  Make another from "
+          "`PagedDecodeSpec::of` these arguments.",
+          spec.head_size, spec.page_size, given.head_size, given.page_size));
+    }
+    const float scale = checked_scale(checked_scale(arguments.scale, given.head_size) * arguments.k_scale, 0);
+    return {arguments.q,           arguments.k,
+            arguments.v,           arguments.page_table,
+            arguments.lengths,     scale,
+            arguments.rule_data,   arguments.o,
+            arguments.log_sum_exp, checked_scale(arguments.v_scale, 0)};
   }
 
-  Device device;
   PagedDecodeSpec spec;
   DecodeConfig config;
-  Program parts, merge;
-  Workspaces workspaces;
+  BundleSpec recipe;
+  Bundle bundle;
 };
 
 PagedDecodePlan::PagedDecodePlan(const Device& device, const PagedDecodeSpec& spec,
@@ -158,42 +185,20 @@ PagedDecodePlan::PagedDecodePlan(const Device& device, const PagedDecodeSpec& sp
     : state_(std::make_shared<State>(device, spec, options)) {}
 
 const PagedDecodeOptions& PagedDecodePlan::options() const { return state_->config.options; }
+
 std::vector<Kernel> PagedDecodePlan::kernels() const {
-  return {state_->parts.kernel(), state_->merge.kernel()};
+  const std::vector<BundleLaunch>& launches = state_->recipe.variants.front().launches;
+  return {launches[0].kernel, launches[1].kernel};
 }
 
 std::int64_t PagedDecodePlan::workspace_bytes(const PagedDecodeArguments& arguments) const {
-  const Grid grid = state_->grid_for(arguments, PagedDecodeSpec::of(arguments).group);
-  return grid.z * arguments.q.extents[1] * grid.y * (padded_head_size(state_->spec.head_size) + 1) * 4;
+  const auto list = state_->list(arguments);
+  return arguments.q.is_empty() ? 0 : state_->bundle.workspace_bytes(list);
 }
 
 void PagedDecodePlan::run(const PagedDecodeArguments& arguments, const std::optional<Stream>& stream) const {
-  State& plan = *state_;
-  const PagedDecodeSpec given = PagedDecodeSpec::of(arguments);
-  if (given.head_size != plan.spec.head_size || given.page_size != plan.spec.page_size) {
-    throw Error(
-        fmt::format("this plan was made for heads of {} and pages of {}, not {} and {}.\n  Make another from "
-                    "`PagedDecodeSpec::of` "
-                    "these arguments.",
-                    plan.spec.head_size, plan.spec.page_size, given.head_size, given.page_size));
-  }
-  const float scale = checked_scale(checked_scale(arguments.scale, given.head_size) * arguments.k_scale, 0);
-  const float v_scale = checked_scale(arguments.v_scale, 0);
-  if (!has_elements(arguments.q)) return;
-
-  const Grid grid = plan.grid_for(arguments, given.group);
-  const std::int64_t heads = arguments.q.extents[1];
-  const std::int64_t count = grid.z * heads * grid.y;
-  const int size = padded_head_size(given.head_size);
-  const kernels::Workspaces::Lease lease =
-      plan.workspaces.take(arguments.workspace, count * (size + 1) * 4, stream);
-  const Buffer workspace = lease.memory.as(f32);
-  const Buffer outputs = workspace.slice(0, count * size);
-  const Buffer log_sums = workspace.slice(count * size, count);
-  plan.parts.launch({grid, stream}, arguments.q, arguments.k, arguments.v, arguments.page_table,
-                    arguments.lengths, outputs, log_sums, given.group, scale, arguments.rule_data);
-  plan.merge.launch({{heads, grid.z}, stream}, arguments.o, arguments.log_sum_exp, outputs, log_sums, grid.y,
-                    v_scale);
+  const auto list = state_->list(arguments);
+  if (!arguments.q.is_empty()) state_->bundle.run({stream, arguments.workspace}, list);
 }
 
 void paged_decode(const Device& device, const PagedDecodeArguments& arguments,

@@ -7,7 +7,6 @@
 #include "kernels/attention/arguments.hpp"
 #include "kernels/attention/config.hpp"
 #include "kernels/attention/parts.hpp"
-#include "kernels/workspaces.hpp"
 
 namespace wavesmith {
 
@@ -155,15 +154,11 @@ AttentionSpec AttentionSpec::of(const AttentionArguments& arguments) {
 }
 
 struct AttentionPlan::State {
-  static constexpr std::int64_t counter_bytes = 16;
-
   State(const Device& on, const AttentionSpec& problem, const AttentionOptions& options)
-      : device(on),
-        spec(problem),
+      : spec(problem),
         config(choose_config(on.target(), spec, options)),
-        program(on.load(build_attention(on.target(), spec, config))),
-        zero_row(on.upload(spec.element, std::vector<double>(spec.head_size))),
-        workspaces(on, counter_bytes) {}
+        recipe(attention_recipe(on.target(), spec, config)),
+        bundle(on, recipe) {}
 
   void check_promises(const AttentionSpec& given) const {
     const auto require = [](bool holds, const std::string& what) {
@@ -177,57 +172,43 @@ struct AttentionPlan::State {
     require(given.positive_scale || !spec.positive_scale, "a positive scale");
   }
 
-  Device device;
+  [[nodiscard]] std::vector<Argument> list(const AttentionArguments& arguments) const {
+    check_promises(AttentionSpec::of(arguments));
+    std::vector<Argument> all;
+    all.reserve(bundle.parameters().size());
+    for (const Tensor* tensor : {&arguments.q, &arguments.k, &arguments.v, &arguments.o})
+      all.emplace_back(*tensor);
+    all.insert(all.end(), {checked_scale(arguments.scale, spec.head_size), arguments.log_sum_exp});
+    if (spec.packed) all.insert(all.end(), {arguments.query_starts, arguments.key_starts});
+    if (!config.options.rules.empty()) all.emplace_back(arguments.rule_data);
+    return all;
+  }
+
   AttentionSpec spec;
   AttentionConfig config;
-  Program program;
-  Buffer zero_row;
-  Workspaces workspaces;
+  BundleSpec recipe;
+  Bundle bundle;
 };
 
 AttentionPlan::AttentionPlan(const Device& device, const AttentionSpec& spec, const AttentionOptions& options)
     : state_(std::make_shared<State>(device, spec, options)) {}
 
 const AttentionOptions& AttentionPlan::options() const { return state_->config.options; }
-const Kernel& AttentionPlan::kernel() const { return state_->program.kernel(); }
+const Kernel& AttentionPlan::kernel() const { return state_->recipe.variants.back().launches.front().kernel; }
 
-std::int64_t AttentionPlan::workspace_bytes(const AttentionArguments& /*arguments*/) const {
-  return state_->config.wave_queries ? 0 : State::counter_bytes;
+std::int64_t AttentionPlan::workspace_bytes(const AttentionArguments& arguments) const {
+  return state_->bundle.workspace_bytes(state_->list(arguments));
 }
 
 void AttentionPlan::run(const AttentionArguments& arguments, const std::optional<Stream>& stream) const {
-  State& plan = *state_;
-  plan.check_promises(AttentionSpec::of(arguments));
-  const Tensor& q = arguments.q;
-  const std::int64_t sequences = plan.spec.packed ? arguments.query_starts.size() - 1 : q.extents[0];
-  if (!has_elements(q) || sequences == 0) return;
+  state_->bundle.run({stream, arguments.workspace}, state_->list(arguments));
+}
 
-  const int tile_queries = plan.config.options.tile_queries;
-  const std::int64_t tiles =
-      plan.spec.packed ? q.extents[2] / tile_queries + sequences : ceil_div(q.extents[2], tile_queries);
-  const std::int64_t items = q.extents[0] * q.extents[1] * tiles;
-  constexpr std::int64_t max_items = 1 << 30;
-  if (items > max_items) {
-    throw Error(fmt::format("Q is {}, which makes {} tiles, and the limit is {}.\n  Split the batch.",
-                            shape_text(q), items, max_items));
-  }
-
-  Buffer counter;
-  const bool draws_items = !plan.config.wave_queries;
-  if (draws_items)
-    counter = plan.workspaces.take(arguments.workspace, State::counter_bytes, stream).memory.as(i32);
-  // TMA cannot be given a tensor without elements, so a masked row of zeros stands in.
-  const auto or_zeros = [&](const Tensor& keys) {
-    if (has_elements(keys)) return keys;
-    return Tensor{plan.zero_row, {1, 1, 1, keys.extents[3]}, {0, 0, 0, 1}};
-  };
-  plan.program.launch(
-      {.blocks = draws_items ? std::min<std::int64_t>(items, plan.program.resident_blocks()) : items,
-       .stream = stream},
-      q, or_zeros(arguments.k), or_zeros(arguments.v), arguments.o, arguments.log_sum_exp,
-      arguments.query_starts, arguments.key_starts, counter, sequences, tiles, arguments.k.extents[2],
-      q.extents[1] / arguments.k.extents[1], checked_scale(arguments.scale, q.extents[3]),
-      arguments.rule_data);
+BundleSpec attention_bundle(const Target& target, const AttentionSpec& spec,
+                            const AttentionOptions& options) {
+  BundleSpec bundle = attention_recipe(target, spec, choose_config(target, spec, options));
+  add_requirements(bundle, spec);
+  return bundle;
 }
 
 Kernel attention_kernel(const Target& target, const AttentionSpec& spec, const AttentionOptions& options) {

@@ -5,13 +5,15 @@
 #include <fmt/format.h>
 
 #include "kernels/gemm/operands.hpp"
+#include "kernels/tensors.hpp"
 
 namespace wavesmith {
 namespace {
 
+using kernels::element_or;
+using kernels::magnitude;
+using kernels::shape_text;
 using kernels::usual_pitch_limit;
-
-std::string shape_of(const Tensor& tensor) { return fmt::format("{}", fmt::join(tensor.extents, "×")); }
 
 Tensor with_batch_axis(const Tensor& tensor) {
   if (tensor.extents.size() != 2 || tensor.strides.size() != 2) return tensor;
@@ -19,23 +21,6 @@ Tensor with_batch_axis(const Tensor& tensor) {
           {1, tensor.extents[0], tensor.extents[1]},
           {0, tensor.strides[0], tensor.strides[1]},
           tensor.offset};
-}
-
-std::uint64_t magnitude(std::int64_t value) { return value < 0 ? -static_cast<std::uint64_t>(value) : value; }
-
-// Passes every view whose axes nest, which is all that slicing and transposing can make.
-void check_no_overlap(const Tensor& c) {
-  std::array<int, 3> axes = {0, 1, 2};
-  std::ranges::sort(axes, {}, [&](int axis) { return magnitude(c.strides[axis]); });
-  std::uint64_t span = 1;
-  for (const int axis : axes) {
-    if (c.extents[axis] == 1) continue;
-    if (magnitude(c.strides[axis]) < span) {
-      throw Error(fmt::format("C's elements overlap: it is {} with strides ({}).", shape_of(c),
-                              fmt::join(c.strides, ", ")));
-    }
-    span += magnitude(c.strides[axis]) * (c.extents[axis] - 1);
-  }
 }
 
 std::uint64_t start_of(const Tensor& tensor, Scalar element) {
@@ -113,7 +98,7 @@ Tensor checked_scales(const GemmScales& scales, char name, std::int64_t batches,
   if (scales.values.extents.size() == 2) values.extents[0] = batches;
   if (values.extents != wanted || values.strides.size() != 3) {
     throw Error(fmt::format("{}'s scales must be {}×{}, or {} with a batch axis; they are {}.", name,
-                            wanted[1], wanted[2], fmt::join(wanted, "×"), shape_of(scales.values)));
+                            wanted[1], wanted[2], fmt::join(wanted, "×"), shape_text(scales.values)));
   }
   return values;
 }
@@ -136,8 +121,8 @@ void check_ranks(const GemmArguments& arguments, const std::function<std::string
 kernels::GemmTensors::GemmTensors(const GemmArguments& arguments, bool gated)
     : a(with_batch_axis(arguments.a)), b(with_batch_axis(arguments.b)), c(with_batch_axis(arguments.c)) {
   const auto describe = [&] {
-    return fmt::format("A is {}, B is {} and C is {}", shape_of(arguments.a), shape_of(arguments.b),
-                       shape_of(arguments.c));
+    return fmt::format("A is {}, B is {} and C is {}", shape_text(arguments.a), shape_text(arguments.b),
+                       shape_text(arguments.c));
   };
   check_ranks(arguments, describe);
   const bool grouped = !arguments.group_sizes.is_null();
@@ -167,14 +152,15 @@ kernels::GemmTensors::GemmTensors(const GemmArguments& arguments, bool gated)
     if (input.extents != arguments.c.extents || input.strides.size() != input.extents.size()) {
       throw Error(fmt::format(
           "input {} is {}, and C is {}.\n  Give it C's extents, and a stride of 0 where it repeats.",
-          inputs.size(), shape_of(input), shape_of(arguments.c)));
+          inputs.size(), shape_text(input), shape_text(arguments.c)));
     }
     inputs.push_back(with_batch_axis(input));
   }
   if (is_empty()) return;
-  check_no_overlap(c);
-  const auto start = [](const Tensor& tensor) { return start_of(tensor, tensor.buffer.element()); };
-  if (k > 0 && !c.buffer.is_null() && (start(c) == start(a) || start(c) == start(b))) {
+  if (c.may_overlap_itself())
+    throw Error(fmt::format("C's elements overlap: it is {} with strides ({}).", shape_text(c),
+                            fmt::join(c.strides, ", ")));
+  if (k > 0 && !c.buffer.is_null() && (c.address() == a.address() || c.address() == b.address())) {
     throw Error(
         "C is the same memory as A or B, which are still read while C is written.\n  Give C a buffer of its "
         "own.");
@@ -183,26 +169,21 @@ kernels::GemmTensors::GemmTensors(const GemmArguments& arguments, bool gated)
 
 GemmSpec GemmSpec::of(const GemmArguments& arguments, Epilogue epilogue) {
   const kernels::GemmTensors tensors(arguments, epilogue.gated);
-  // A null buffer has no type, and its tensor no elements.
-  const auto type_of = [](const Buffer& buffer, Scalar otherwise) {
-    return buffer.is_null() ? otherwise : buffer.element();
-  };
-  const Scalar a_type = type_of(tensors.a.buffer, type_of(tensors.b.buffer, bf16));
+  const Scalar a_type = element_or(tensors.a, element_or(tensors.b, bf16));
   GemmSpec spec{.m = tensors.m,
                 .n = tensors.n,
                 .k = tensors.k,
                 .batches = tensors.batches,
                 .a = format_of(tensors.a, a_type),
-                .b = format_of(tensors.b, type_of(tensors.b.buffer, a_type)),
-                .c = format_of(tensors.c, type_of(tensors.c.buffer, f32)),
+                .b = format_of(tensors.b, element_or(tensors.b, a_type)),
+                .c = format_of(tensors.c, element_or(tensors.c, f32)),
                 .bias = arguments.bias.is_null() ? std::nullopt : std::optional(arguments.bias.element()),
                 .reads_c = arguments.beta != 0,
                 .a_scaling = arguments.a_scales.scaling,
                 .b_scaling = arguments.b_scales.scaling,
                 .grouped = !arguments.group_sizes.is_null(),
                 .epilogue = std::move(epilogue)};
-  for (const Tensor& input : tensors.inputs)
-    spec.inputs.push_back(format_of(input, type_of(input.buffer, f32)));
+  for (const Tensor& input : tensors.inputs) spec.inputs.push_back(format_of(input, element_or(input, f32)));
   return spec;
 }
 

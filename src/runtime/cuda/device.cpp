@@ -1,12 +1,9 @@
 #include <algorithm>
 #include <bit>
-#include <random>
 
-#include "codegen/backend.hpp"
 #include "runtime/cuda/driver.hpp"
 #include "runtime/gpu/gpu_backend.hpp"
 #include "support/fail.hpp"
-#include "wavesmith/runtime/compile_cache.hpp"
 
 namespace wavesmith::detail {
 namespace {
@@ -93,15 +90,29 @@ class CudaDevice : public gpu::GpuBackend<driver, InContext> {
 
   [[nodiscard]] const void* context() const override { return context_; }
 
-  CompiledKernel compile(const Kernel& kernel, const CompileOptions& options) override {
-    CompiledKernel compiled = wavesmith::compile(kernel, options);
-    if (compiled.binary.empty()) load_module(compiled, options);
-    return compiled;
+  std::unique_ptr<Module> load_executable(const Executable& executable) override {
+    const Scope scope(context_);
+    Handle module = nullptr;
+    driver().load_module(&module, executable.binary.data(), 0, nullptr, nullptr);
+    return std::make_unique<CudaModule>(*this, executable, module);
   }
 
-  std::unique_ptr<Module> load(const Kernel& kernel, const CompileOptions& options) override {
-    CompiledKernel compiled = CompileCache::shared().compile(kernel, options);
-    return std::make_unique<CudaModule>(*this, kernel, load_module(compiled, options));
+  std::unique_ptr<Module> load_ptx(const Executable& executable, const std::string& ptx,
+                                   std::string& log) override {
+    constexpr std::size_t log_bytes = 1 << 16;
+    std::vector<char> notes(log_bytes + 1);
+    std::vector<char> errors(log_bytes + 1);
+    std::array keys = {cuda::jit_info_log, cuda::jit_info_log_bytes, cuda::jit_error_log,
+                       cuda::jit_error_log_bytes, cuda::jit_log_verbose};
+    const auto number = [](std::uintptr_t value) { return std::bit_cast<void*>(value); };
+    std::array<void*, keys.size()> values = {notes.data(), number(log_bytes), errors.data(),
+                                             number(log_bytes), number(1)};
+    const Scope scope(context_);
+    Handle module = nullptr;
+    const bool loaded =
+        driver().load_module.unchecked(&module, ptx.c_str(), keys.size(), keys.data(), values.data()) == 0;
+    log = fmt::format("{}\n{}", errors.data(), notes.data());
+    return loaded ? std::make_unique<CudaModule>(*this, executable, module) : nullptr;
   }
 
   void encode_tensor_map(const sim::TensorMap& map, std::byte* to) override {
@@ -125,8 +136,11 @@ class CudaDevice : public gpu::GpuBackend<driver, InContext> {
  private:
   class CudaModule : public Module {
    public:
-    CudaModule(const CudaDevice& device, Kernel kernel, std::shared_ptr<void> module)
-        : context_(device.context_), kernel_(std::move(kernel)), module_(std::move(module)) {
+    CudaModule(CudaDevice& device, const Executable& executable, Handle module)
+        : context_(device.context_),
+          kernel_(executable.kernel),
+          module_(device.owned(module, [](Handle handle) { driver().unload_module.unchecked(handle); })),
+          starts_early_(executable.starts_early) {
       const Scope scope(context_);
       driver().find_function(&function_, module_.get(), kernel_.name().c_str());
       driver().set_function_attribute(function_, cuda::function_max_dynamic_shared_bytes,
@@ -174,40 +188,8 @@ class CudaDevice : public gpu::GpuBackend<driver, InContext> {
     Kernel kernel_;
     std::shared_ptr<void> module_;
     Handle function_ = nullptr;
-    bool starts_early_ = kernel_.function().uses(ir::Opcode::wait_for_previous_kernel);
+    bool starts_early_;
   };
-
-  // With no cubin, the driver compiles the PTX, and `compiled` gets its log and resources. The driver's
-  // linker could give us a cubin too, but it makes relocatable code, in which wgmma is serialised and
-  // setmaxnreg dropped.
-  std::shared_ptr<void> load_module(CompiledKernel& compiled, const CompileOptions& options) {
-    const Scope scope(context_);
-    const auto unload = [](Handle handle) { driver().unload_module.unchecked(handle); };
-    Handle module = nullptr;
-    if (!compiled.binary.empty()) {
-      driver().load_module(&module, compiled.binary.data(), 0, nullptr, nullptr);
-      return owned(module, unload);
-    }
-    codegen::Stopwatch stopwatch(compiled);
-    // A hit in the driver's cache comes with no log, and the log is where a serialised wgmma shows.
-    const std::string ptx =
-        fmt::format("{}// {:x}{:x}\n", compiled.assembly, std::random_device()(), std::random_device()());
-    constexpr std::size_t log_bytes = 1 << 16;
-    std::vector<char> notes(log_bytes + 1);
-    std::vector<char> errors(log_bytes + 1);
-    std::array keys = {cuda::jit_info_log, cuda::jit_info_log_bytes, cuda::jit_error_log,
-                       cuda::jit_error_log_bytes, cuda::jit_log_verbose};
-    const auto number = [](std::uintptr_t value) { return std::bit_cast<void*>(value); };
-    std::array<void*, keys.size()> values = {notes.data(), number(log_bytes), errors.data(),
-                                             number(log_bytes), number(1)};
-    const bool loaded =
-        driver().load_module.unchecked(&module, ptx.c_str(), keys.size(), keys.data(), values.data()) == 0;
-    std::shared_ptr<void> kept = loaded ? owned(module, unload) : nullptr;
-    codegen::nvptx::accept(
-        compiled, {.succeeded = loaded, .log = fmt::format("{}\n{}", errors.data(), notes.data())}, options);
-    stopwatch.lap("driver");
-    return kept;
-  }
 
   int device_;
   bool holds_primary_;
@@ -215,13 +197,7 @@ class CudaDevice : public gpu::GpuBackend<driver, InContext> {
 
 }  // namespace
 
-std::vector<DeviceInfo> list_cuda() {
-  try {
-    return describe_gpus();
-  } catch (const Error& error) {
-    return {{"cuda", error.what(), nullptr}};
-  }
-}
+std::vector<DeviceInfo> list_cuda() { return describe_gpus(); }
 
 std::shared_ptr<Backend> open_cuda(std::optional<int> ordinal, const DeviceOptions& options) {
   const std::vector<DeviceInfo> gpus = describe_gpus();

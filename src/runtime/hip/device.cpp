@@ -3,7 +3,6 @@
 
 #include "runtime/gpu/gpu_backend.hpp"
 #include "runtime/hip/driver.hpp"
-#include "wavesmith/runtime/compile_cache.hpp"
 
 namespace wavesmith::detail {
 namespace {
@@ -79,15 +78,10 @@ class HipDevice : public gpu::GpuBackend<driver, OnGpu> {
     throw;
   }
 
-  CompiledKernel compile(const Kernel& kernel, const CompileOptions& options) override {
-    return wavesmith::compile(kernel, options);
-  }
-
-  std::unique_ptr<Module> load(const Kernel& kernel, const CompileOptions& options) override {
-    CompiledKernel compiled = CompileCache::shared().compile(kernel, options);
-    auto module = std::make_unique<HipModule>(*this, std::move(compiled.binary), kernel.name());
-    module->threads = kernel.options().threads;
-    module->resident_blocks = compiled.resources.value().blocks_per_unit * compute_units;
+  std::unique_ptr<Module> load_executable(const Executable& executable) override {
+    auto module = std::make_unique<HipModule>(*this, executable.binary, executable.kernel.name());
+    module->threads = executable.kernel.options().threads;
+    module->resident_blocks = executable.blocks_per_unit * compute_units;
     return module;
   }
 
@@ -147,13 +141,7 @@ class HipDevice : public gpu::GpuBackend<driver, OnGpu> {
 
 }  // namespace
 
-std::vector<DeviceInfo> list_hip() {
-  try {
-    return describe_gpus();
-  } catch (const Error& error) {
-    return {{"hip", error.what(), nullptr}};
-  }
-}
+std::vector<DeviceInfo> list_hip() { return describe_gpus(); }
 
 std::shared_ptr<Backend> open_hip(std::optional<int> ordinal, const DeviceOptions& options) {
   const std::vector<DeviceInfo> gpus = describe_gpus();

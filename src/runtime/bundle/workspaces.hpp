@@ -6,9 +6,10 @@
 
 #include "wavesmith/runtime/device.hpp"
 
-namespace wavesmith::kernels {
+namespace wavesmith::detail {
 
-// A plan's scratch memory. Its first `zeroed_bytes` are 0 before every launch, and the kernels leave them so.
+// A variant's scratch memory. Its first `zeroed_bytes` are 0 before every launch, and the kernels leave them
+// so.
 class Workspaces {
  public:
   Workspaces(Device device, std::int64_t zeroed_bytes)
@@ -38,4 +39,4 @@ class Workspaces {
   std::map<std::pair<void*, std::thread::id>, OfStream> by_stream_;
 };
 
-}  // namespace wavesmith::kernels
+}  // namespace wavesmith::detail

@@ -1,10 +1,10 @@
-#include "kernels/workspaces.hpp"
+#include "runtime/bundle/workspaces.hpp"
 
 #include <algorithm>
 
 #include <fmt/core.h>
 
-namespace wavesmith::kernels {
+namespace wavesmith::detail {
 
 Workspaces::Lease Workspaces::take(const Buffer& callers, std::int64_t bytes,
                                    const std::optional<Stream>& stream) {
@@ -46,4 +46,4 @@ void Workspaces::grow(std::vector<Buffer>& buffers, std::int64_t bytes) const {
   buffers.push_back(fresh);
 }
 
-}  // namespace wavesmith::kernels
+}  // namespace wavesmith::detail

@@ -1,0 +1,213 @@
+#include "kernels/gemm/variant.hpp"
+
+#include <fmt/core.h>
+
+#include "kernels/gemm/problem.hpp"
+
+namespace wavesmith::kernels {
+namespace {
+
+// The kernels loop over tiles anyway, so a grid need not pass what every chip can launch.
+constexpr std::int64_t max_workers = 1 << 22;
+constexpr int cache_line = 128;
+
+class VariantWriter {
+ public:
+  VariantWriter(const Target& target, const GemmSpec& given, const GemmConfig& config)
+      : target_(target),
+        given_(given),
+        spec_(packed_spec(target, given)),
+        config_(config),
+        multiply_{build_gemm(target, spec_, config)},
+        variant_{config.options.to_string()} {}
+
+  GemmVariant write() {
+    define("most_blocks", most_blocks());
+    if (config_.options.fix_up == GemmFixUp::last_block) add_schedule_workspace();
+    for (const Side side : {Side::a, Side::b}) {
+      if (needs_packing(target_, given_, side)) add_packing(side);
+    }
+    multiply_.blocks = {blocks()};
+    if (config_.options.fix_up == GemmFixUp::second_kernel) {
+      add_with_fix_up();
+    } else {
+      add_with_epilogue(multiply_);
+    }
+    return {variant_, multiply_.kernel};
+  }
+
+ private:
+  Formula define(const std::string& name, const Formula& value) {
+    variant_.definitions.emplace_back(name, value);
+    return name;
+  }
+
+  // On Hopper, room for a second block on an SM is left to the next kernel, which starts early.
+  [[nodiscard]] Formula most_blocks() const {
+    if (config_.options.blocks > 0) return std::to_string(config_.options.blocks);
+    if (target_.is_amd()) return "gemm.resident_blocks";
+    return fmt::format("min(gemm.resident_blocks, max(compute_units / {0}, 1) * {0})", config_.cluster());
+  }
+
+  Formula count_tiles(const std::string& name, const Formula& batches, const Formula& rows,
+                      const Formula& columns, Shape tile) {
+    const Formula in_a_batch =
+        define(name + "_in_a_batch",
+               fmt::format("ceil_div({}, {}) * ceil_div({}, {})", rows, tile.rows, columns, tile.columns));
+    variant_.requirements.push_back({fmt::format("{} <= {} / max({}, 1)", in_a_batch, INT32_MAX, batches),
+                                     fmt::format("{{{}}} batches of {{{}}}×{{{}}} make 2^31 or more tiles of "
+                                                 "{}×{}.\n  Multiply fewer in one launch.",
+                                                 batches, rows, columns, tile.rows, tile.columns)});
+    return define(name, fmt::format("{} * {}", in_a_batch, batches));
+  }
+
+  // As `SchedulePolicy::workers`.
+  Formula blocks() {
+    const GemmOptions& options = config_.options;
+    const Shape tile{options.tile_m * options.cluster_m, options.tile_n * options.cluster_n};
+    // Each group may end in a tile of its own.
+    const Formula tiles =
+        spec_.grouped
+            ? count_tiles("tiles", "1", fmt::format("m + min(batches, m) * {}", tile.rows - 1), "n", tile)
+            : count_tiles("tiles", fmt::format("batches * {}", config_.parts()), "m", "n", tile);
+    if (options.blocks > 0) return "most_blocks";
+    // A cluster adds up one tile in its life.
+    if (options.fix_up == GemmFixUp::cluster) return "tiles";
+    const SchedulePolicy policy = config_.policy();
+    Formula pieces = fmt::format("max(ceil_div(k, {}), 1)", options.tile_k);
+    if (policy.partition == Partition::whole_tiles) pieces = "1";
+    if (policy.partition == Partition::aligned) pieces = fmt::format("min({}, {})", pieces, policy.splits);
+    const Formula limit = options.schedule == GemmSchedule::tiles
+                              ? std::to_string(max_workers)
+                              : fmt::format("most_blocks / {}", config_.cluster());
+    return fmt::format("{} * min({} * {}, {})", config_.cluster(), tiles, pieces, limit);
+  }
+
+  void add_schedule_workspace() {
+    const GemmOptions& options = config_.options;
+    const Formula counters =
+        define("counter_bytes", fmt::format("round_up(4 * most_blocks, {})", cache_line));
+    variant_.workspace_bytes =
+        define("schedule_bytes",
+               fmt::format("{} + most_blocks * {}", counters,
+                           4 * config_.policy().partial_sums(1, {options.tile_m, options.tile_n})));
+    variant_.zeroed_bytes = options.reduction == Reduction::atomic ? variant_.workspace_bytes : counters;
+    multiply_.arguments["counters"] = BundleView();
+    multiply_.arguments["partial_sums"] = BundleView{.offset_bytes = counters};
+  }
+
+  // A batch of matrices at the end of the workspace, whose rows start on cache lines.
+  BundleView add_scratch(const std::string& name, Scalar element, const Formula& batches, const Formula& rows,
+                         const Formula& columns) {
+    const int size = byte_size(element);
+    const Formula pitch =
+        define(name + "_pitch", fmt::format("round_up({}, {})", columns, cache_line / size));
+    const Formula step = define(name + "_step", fmt::format("{} * {}", rows, pitch));
+    variant_.requirements.push_back(
+        {fmt::format("{} <= {} / max({}, 1)", step, 1LL << 50, batches),
+         fmt::format("a workspace for {{{}}}×{{{}}}×{{{}}} elements is larger than any device.", batches,
+                     rows, columns)});
+    BundleView view{.offset_bytes = variant_.workspace_bytes,
+                    .extents = {batches, rows, fmt::format("round_up({}, {})", columns, 16 / size)},
+                    .strides = {step, pitch, "1"}};
+    variant_.workspace_bytes =
+        define(name + "_end", fmt::format("{} + {} * {} * {}", view.offset_bytes, batches, step, size));
+    return view;
+  }
+
+  BundleLaunch side_launch(const std::string& name, const SideKernel& side,
+                           const std::vector<Formula>& written) {
+    const Formula tiles = count_tiles(name + "_tiles", written[0], written[1], written[2], side.tile);
+    return {side.kernel, {fmt::format("min({}, {})", tiles, max_workers)}};
+  }
+
+  void add_packing(Side side) {
+    const std::string name = side == Side::a ? "a" : "b";
+    // The copy has K along its columns, so B is seen transposed.
+    const auto turned = [&](BundleView view) {
+      if (side == Side::b) {
+        std::swap(view.extents[1], view.extents[2]);
+        std::swap(view.strides[1], view.strides[2]);
+      }
+      return view;
+    };
+    BundleView whole{name};
+    for (int axis = 0; axis < 3; ++axis) {
+      whole.extents.push_back(fmt::format("{}.extents[{}]", name, axis));
+      whole.strides.push_back(fmt::format("{}.strides[{}]", name, axis));
+    }
+    BundleView from = turned(whole);
+    from.extents[0] =
+        define(name + "_copies", fmt::format("{} == 0 ? 1 : {}", whole.strides[0], whole.extents[0]));
+
+    TensorFormat format = side == Side::a ? given_.a : given_.b;
+    if (side == Side::b && format.contiguous_axis.value_or(0) % 3 != 0)
+      format.contiguous_axis = 3 - (*format.contiguous_axis + 3) % 3;
+    BundleView to = add_scratch(name, format.element, from.extents[0], from.extents[1], from.extents[2]);
+    if (const auto limit = (side == Side::a ? spec_.a : spec_.b).max_pitch) {
+      variant_.requirements.push_back(
+          {fmt::format("{} <= {}", to.strides[1], *limit),
+           fmt::format(
+               "this GEMM copies operands whose K is up to {}, and K is {{k}}.\n  Make another for that K.",
+               *limit)});
+    }
+    BundleLaunch launch = side_launch(name, build_packing(target_, side, format), to.extents);
+    launch.arguments = {{launch.kernel.parameters().front().name, from}, {"to", to}};
+    variant_.launches.push_back(launch);
+
+    to.extents[0] = whole.extents[0];
+    to.strides[0] = fmt::format("{} == 0 ? 0 : {}", whole.strides[0], to.strides[0]);
+    multiply_.arguments[name] = turned(to);
+  }
+
+  void add_with_epilogue(BundleLaunch launch) {
+    if (!spec_.bias) launch.arguments["bias"] = "null";
+    if (!spec_.reads_c) launch.arguments["beta"] = "0";
+    variant_.launches.push_back(std::move(launch));
+  }
+
+  void add_with_fix_up() {
+    const BundleView parts =
+        add_scratch("parts", f32, fmt::format("batches * {}", config_.parts()), "m", "n");
+    multiply_.arguments["c"] = parts;
+    variant_.launches.push_back(multiply_);
+    BundleLaunch fix_up = side_launch("fix_up", build_fix_up(target_, spec_), {"batches", "m", "n"});
+    fix_up.arguments = {{"parts", parts}, {"count", std::to_string(config_.parts())}};
+    add_with_epilogue(fix_up);
+  }
+
+  const Target& target_;
+  const GemmSpec& given_;
+  GemmSpec spec_;
+  const GemmConfig& config_;
+  BundleLaunch multiply_;
+  BundleVariant variant_;
+};
+
+}  // namespace
+
+BundleSpec gemm_interface(const GemmSpec& spec) {
+  BundleSpec bundle{"gemm", {}, {{"a", spec.a}, {"b", spec.b}, {"c", spec.c}, {"alpha", f32}}};
+  std::vector<Parameter>& parameters = bundle.parameters;
+  if (spec.reads_c) parameters.push_back({"beta", f32});
+  if (spec.bias) parameters.push_back({"bias", pointer_to(*spec.bias)});
+  for (const auto& [name, scaling] : {std::pair("a_scales", spec.a_scaling), {"b_scales", spec.b_scaling}}) {
+    if (scaling != Scaling::none) parameters.push_back({name, TensorFormat{is_mx(scaling) ? u8 : f32, 3}});
+  }
+  for (std::size_t i = 0; i < spec.inputs.size(); ++i)
+    parameters.push_back({fmt::format("input{}", i), spec.inputs[i]});
+  if (spec.grouped) parameters.push_back({"group_sizes", pointer_to(i32)});
+  bundle.definitions = {
+      {"batches", "b.extents[0]"},
+      {"m", "a.extents[1]"},
+      {"n", "b.extents[2]"},
+      {"k", is_mx(spec.a_scaling) ? fmt::format("a.extents[2] * 8 / {}", element_bits(u8, spec.a_scaling))
+                                  : "a.extents[2]"}};
+  return bundle;
+}
+
+GemmVariant gemm_variant(const Target& target, const GemmSpec& spec, const GemmConfig& config) {
+  return VariantWriter(target, spec, config).write();
+}
+
+}  // namespace wavesmith::kernels

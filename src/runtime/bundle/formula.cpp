@@ -1,0 +1,125 @@
+#include "runtime/bundle/formula.hpp"
+
+#include "ir/verifier.hpp"
+#include "support/bits.hpp"
+#include "support/fail.hpp"
+
+namespace wavesmith::detail {
+
+std::optional<std::int64_t> Formulas::apply(Operation operation, std::int64_t a, std::int64_t b) {
+  using enum Operation;
+  std::int64_t result = 0;
+  const auto unless = [&](bool overflows) { return overflows ? std::nullopt : std::optional(result); };
+  const bool divides = operation >= divide && operation <= round_up;
+  if (divides && (b == 0 || (b == -1 && a == INT64_MIN))) return std::nullopt;
+  const auto ceiling = [&] { return a / b + (a % b != 0 && (a < 0) == (b < 0) ? 1 : 0); };
+  switch (operation) {
+    case add: return unless(__builtin_add_overflow(a, b, &result));
+    case subtract: return unless(__builtin_sub_overflow(a, b, &result));
+    case multiply: return unless(__builtin_mul_overflow(a, b, &result));
+    case divide: return a / b;
+    case remainder: return a % b;
+    case ceil_div: return ceiling();
+    case round_up: return unless(__builtin_mul_overflow(ceiling(), b, &result));
+    case min: return std::min(a, b);
+    case max: return std::max(a, b);
+    case equal: return a == b;
+    case unequal: return a != b;
+    case less: return a < b;
+    case less_or_equal: return a <= b;
+    case greater: return a > b;
+    default: return a >= b;
+  }
+}
+
+Formulas::Id Formulas::add(Node node) {
+  // Evaluation recurses, also into definitions.
+  constexpr int max_depth = 256;
+  const auto& [first, second, third] = node.operands;
+  if (node.operation >= Operation::add && constant_value(first) && constant_value(second)) {
+    if (const auto folded = apply(node.operation, nodes_[first].value, nodes_[second].value))
+      return constant(*folded);
+  }
+  if (node.operation == Operation::choose && constant_value(first))
+    return nodes_[first].value != 0 ? second : third;
+  for (const Id operand : node.operands) {
+    if (operand >= 0) node.depth = std::max(node.depth, nodes_[operand].depth + 1);
+  }
+  if (node.depth > max_depth)
+    fail("the formula \"{}\" is more than {} operations deep.", texts_.back(), max_depth);
+  node.text = static_cast<int>(texts_.size()) - 1;
+  nodes_.push_back(node);
+  return static_cast<Id>(nodes_.size()) - 1;
+}
+
+Formulas::Id Formulas::constant(std::int64_t value) { return add({.value = value}); }
+
+std::optional<std::int64_t> Formulas::constant_value(Id id) const {
+  return nodes_[id].operation == Operation::constant ? std::optional(nodes_[id].value) : std::nullopt;
+}
+
+std::optional<int> Formulas::find_parameter(std::string_view name) const {
+  const auto found = std::ranges::find(parameters_, name, &Parameter::name);
+  return found == parameters_.end() ? std::nullopt
+                                    : std::optional(static_cast<int>(found - parameters_.begin()));
+}
+
+void Formulas::define(const std::string& name, std::string_view text, Scope& scope) {
+  ir::verify_name("definition", name, {});
+  if (find_parameter(name) || scope.names.contains(name)) fail("\"{}\" is defined twice.", name);
+  if (scope.definitions == max_definitions) fail("there are more than {} definitions.", max_definitions);
+  Id id = parse(text, scope);
+  if (nodes_[id].depth > 0) id = add({Operation::definition, {id, -1, -1}, scope.definitions});
+  scope.names[name] = id;
+  most_definitions_ = std::max(most_definitions_, ++scope.definitions);
+}
+
+std::int64_t Formulas::Evaluation::property(Id id) const {
+  const Node& node = formulas_.nodes_[id];
+  const ArgumentView& argument = arguments_[node.value];
+  switch (node.operation) {
+    case Operation::extent: return argument.extents[node.axis];
+    case Operation::stride: return argument.strides[node.axis];
+    case Operation::address: return static_cast<std::int64_t>(argument.address());
+    case Operation::size: return argument.size;
+    case Operation::may_overlap_itself:
+      return may_overlap_itself(argument.own_extents(), argument.own_strides());
+    default: break;
+  }
+  const Parameter& parameter = formulas_.parameters_[node.value];
+  const Scalar type = std::get<Type>(parameter.type).element;
+  const bool wants_bits = node.operation == Operation::bits;
+  const std::optional<std::uint64_t> bits = argument.number.bits_as(type);
+  if (!bits || (!wants_bits && !argument.number.bits_as(i64))) {
+    fail("\"{}\" is {}, which does not fit {}.", parameter.name, argument.number.to_string(),
+         name_of(bits ? i64 : type));
+  }
+  return is_signed_integer(type) && !wants_bits ? sign_extend(*bits, bit_width(type))
+                                                : static_cast<std::int64_t>(*bits);
+}
+
+std::int64_t Formulas::Evaluation::operator()(Id id) {
+  const Node& node = formulas_.nodes_[id];
+  const auto operand = [&](int index) { return (*this)(node.operands[index]); };
+  switch (node.operation) {
+    case Operation::constant: return node.value;
+    case Operation::definition:
+      if (remembered_[node.value].id != id) remembered_[node.value] = {id, operand(0)};
+      return remembered_[node.value].value;
+    case Operation::choose: return operand(operand(0) != 0 ? 1 : 2);
+    case Operation::both: return operand(0) != 0 && operand(1) != 0;
+    case Operation::either: return operand(0) != 0 || operand(1) != 0;
+    default: break;
+  }
+  if (node.operation < Operation::add) return property(id);
+  const std::int64_t a = operand(0);
+  const std::int64_t b = operand(1);
+  const std::optional<std::int64_t> result = apply(node.operation, a, b);
+  if (!result) {
+    fail("for these arguments the formula \"{}\" {}, with operands {} and {}.", formulas_.texts_[node.text],
+         b == 0 ? "divides by zero" : "overflows 64 bits", a, b);
+  }
+  return *result;
+}
+
+}  // namespace wavesmith::detail

@@ -1,0 +1,261 @@
+// Reads a bundle's folder. Nothing in it is believed until it has been checked.
+#include <fstream>
+
+#include "ir/verifier.hpp"
+#include "runtime/backend.hpp"
+#include "runtime/bundle/manifest.hpp"
+#include "support/fail.hpp"
+#include "wavesmith/runtime/bundle.hpp"
+
+namespace wavesmith {
+
+namespace manifest = detail::manifest;
+using manifest::Json;
+
+namespace {
+
+namespace fs = std::filesystem;
+
+template <typename... Args>
+[[noreturn]] void damaged(fmt::format_string<Args...> format, Args&&... args) {
+  fail("is damaged: {}\n  Copy it again, or make it again.",
+       fmt::vformat(format, fmt::make_format_args(args...)));
+}
+
+std::vector<std::byte> read_file(const fs::path& path, std::uintmax_t limit) {
+  std::error_code error;
+  const std::uintmax_t size = fs::file_size(path, error);  // It fails on a pipe, where reading would hang.
+  if (error) fail("has no readable {}: {}.", path.filename().string(), error.message());
+  if (size > limit) damaged("{} has {} bytes, and the limit is {}.", path.filename().string(), size, limit);
+  std::vector<std::byte> bytes(size);
+  if (!std::ifstream(path, std::ios::binary).read(reinterpret_cast<char*>(bytes.data()), std::ssize(bytes)))
+    fail("has no readable {}: {}.", path.filename().string(), std::generic_category().message(errno));
+  return bytes;
+}
+
+// Parsing does not recurse, but copying and printing do.
+void check_nesting(const Json& json, int depth = 0) {
+  constexpr int max_depth = 32;
+  if (depth > max_depth) damaged("{} is nested more than {} deep.", manifest::file_name, max_depth);
+  if (!json.is_structured()) return;
+  for (const Json& inner : json) check_nesting(inner, depth + 1);
+}
+
+// The library's own conversions would cut 1.5 or 2^32 + 1 down to 1.
+template <typename T = int>
+T integer_in(const Json& json) {
+  const bool fits = json.is_number_unsigned()
+                        ? std::in_range<T>(json.get<std::uint64_t>())
+                        : json.is_number_integer() && std::in_range<T>(json.get<std::int64_t>());
+  if (!fits) fail("{} is not a whole number in range.", json.dump());
+  return json.get<T>();
+}
+
+std::string text_in(const Json& json, const char* key) { return json.at(key).get<std::string>(); }
+
+template <typename Read>
+auto list_in(const Json& json, const char* key, const Read& read) {
+  std::vector<decltype(read(json))> items;
+  for (const Json& item : json.at(key).get_ref<const Json::array_t&>()) items.push_back(read(item));
+  return items;
+}
+
+std::vector<Formula> formulas_in(const Json& json, const char* key) {
+  return list_in(json, key, [](const Json& item) { return item.get<std::string>(); });
+}
+
+Parameter read_parameter(const Json& json) {
+  const std::string name = text_in(json, "name");
+  const std::string kind = text_in(json, "kind");
+  const Scalar element = scalar_named(text_in(json, "element"));
+  ir::verify_name("parameter", name, {});
+  if (kind == "number") return {name, Type(element)};
+  if (kind == "pointer") return {name, pointer_to(element)};
+  if (kind != "tensor") fail("\"{}\" is not a kind of parameter.", kind);
+  TensorFormat format{element, integer_in(json.at("rank")), std::nullopt, byte_size(element)};
+  if (json.contains("contiguous_axis"))
+    format.contiguous_axis = integer_in<std::uint8_t>(json["contiguous_axis"]);
+  if (json.contains("alignment"))
+    format.alignment = std::max(integer_in(json["alignment"]), format.alignment);
+  if (json.contains("extent_multiple")) format.extent_multiple = integer_in(json["extent_multiple"]);
+  if (json.contains("max_pitch")) format.max_pitch = integer_in<std::int64_t>(json["max_pitch"]);
+  ir::verify_format(format, {});
+  return {name, format};
+}
+
+ir::ArgumentSlot read_slot(const Json& json, const ir::Function& function) {
+  using Field = ir::ArgumentSlot::Field;
+  const auto parameter = std::ranges::find(function.parameters, text_in(json, "parameter"), &Parameter::name);
+  const auto* field = std::ranges::find(manifest::fields, text_in(json, "field"));
+  if (parameter == function.parameters.end() || field == manifest::fields.end() ||
+      (field == manifest::fields.begin()) != std::holds_alternative<Type>(parameter->type))
+    fail("no parameter has the slot {}.", json.dump());
+  ir::ArgumentSlot slot{.field = static_cast<Field>(field - manifest::fields.begin()),
+                        .parameter = static_cast<int>(parameter - function.parameters.begin()),
+                        .type = i64,
+                        .offset = integer_in<std::uint16_t>(json.at("offset"))};
+  const auto* format = std::get_if<TensorFormat>(&parameter->type);
+  const auto axis_in = [&](const Json& axis) {
+    if (integer_in<std::uint8_t>(axis) >= format->rank)
+      fail("\"{}\" has no axis {}.", parameter->name, axis.dump());
+    return axis.get<int>();
+  };
+  if (slot.field == Field::value) slot.type = std::get<Type>(parameter->type);
+  if (slot.field == Field::data) slot.type = pointer_to(format->element);
+  if (slot.field == Field::extent || slot.field == Field::stride) slot.axis = axis_in(json.at("axis"));
+  if (slot.field == Field::tensor_map) {
+    slot.type = format->element;
+    slot.type.kind = Type::Kind::tensor_map;
+    slot.box = {list_in(json, "axes", axis_in), list_in(json, "box", integer_in<int>),
+                integer_in(json.at("swizzle_bytes"))};
+    if (std::ssize(slot.box.axes) != format->rank || slot.box.extents.size() != slot.box.axes.size())
+      fail("a tensor map of \"{}\" does not have {} axes.", parameter->name, format->rank);
+  }
+  if (slot.offset < function.argument_bytes() || slot.offset % slot.alignment() != 0)
+    fail("the slot {} is out of place.", json.dump());
+  ir::verify_slot(function, slot, {});
+  return slot;
+}
+
+// The kernel has no body: a launch needs only what it declares.
+detail::Executable read_kernel(const Json& json, const Target& target) {
+  auto function = std::make_shared<ir::Function>(
+      ir::Function{.name = text_in(json, "name"),
+                   .target = &target,
+                   .options = {integer_in(json.at("threads")), integer_in(json.at("cluster"))},
+                   .parameters = list_in(json, "parameters", read_parameter)});
+  ir::verify_name("kernel", function->name, {});
+  ir::verify_options(*function, {});
+  if (std::ssize(function->parameters) > ir::max_argument_bytes) fail("a kernel has too many parameters.");
+  for (const Json& slot : json.at("slots")) function->slots.push_back(read_slot(slot, *function));
+  const int shared_bytes = integer_in(json.at("shared_bytes"));
+  if (shared_bytes < 0 || shared_bytes > target.shared_bytes)
+    fail("no block of {} has {} bytes of shared memory.", target.name, shared_bytes);
+  function->shared_arrays.push_back({"all", u8, 0, shared_bytes});
+  return {Kernel(std::move(function)),
+          {},
+          integer_in<std::uint8_t>(json.at("blocks_per_unit")),
+          json.at("starts_early").get<bool>()};
+}
+
+Definitions read_definitions(const Json& json) {
+  return list_in(json, "definitions",
+                 [](const Json& one) { return std::pair(text_in(one, "name"), text_in(one, "value")); });
+}
+
+std::vector<Requirement> read_requirements(const Json& json) {
+  return list_in(json, "requirements",
+                 [](const Json& one) { return Requirement{text_in(one, "holds"), text_in(one, "message")}; });
+}
+
+BundleLaunch read_launch(const Json& json, const std::vector<detail::Executable>& kernels) {
+  const auto index = integer_in<std::size_t>(json.at("kernel"));
+  if (index >= kernels.size()) fail("there is no kernel {}.", index);
+  BundleLaunch launch{kernels[index].kernel, formulas_in(json, "blocks")};
+  for (const auto& [name, given] : json.at("arguments").get_ref<const Json::object_t&>()) {
+    if (given.is_string()) {
+      launch.arguments[name] = given.get<std::string>();
+    } else {
+      launch.arguments[name] = BundleView{text_in(given, "of"), text_in(given, "offset_bytes"),
+                                          formulas_in(given, "extents"), formulas_in(given, "strides")};
+    }
+  }
+  return launch;
+}
+
+BundleSpec read_spec(const Json& json, const std::vector<detail::Executable>& kernels) {
+  const auto read_variant = [&](const Json& variant) {
+    return BundleVariant{
+        text_in(variant, "name"),
+        list_in(variant, "launches", [&](const Json& one) { return read_launch(one, kernels); }),
+        text_in(variant, "when"),
+        read_definitions(variant),
+        read_requirements(variant),
+        text_in(variant, "workspace_bytes"),
+        text_in(variant, "zeroed_bytes")};
+  };
+  return {text_in(json, "name"), list_in(json, "variants", read_variant),
+          list_in(json, "parameters", read_parameter), read_definitions(json), read_requirements(json)};
+}
+
+// The format comes first, since a later one may have another checksum.
+void check_header(const Json& json, const Device& device) {
+  const Json& format = json.at("format");
+  if (!format.is_number_unsigned() || format == 0)
+    damaged("its format, {}, is not a version number.", format.dump());
+  if (format != manifest::format) {
+    fail("has format {}, and this Wavesmith knows format {}.\n  Use a later Wavesmith.", format.dump(),
+         manifest::format);
+  }
+  if (json.at("checksum") != manifest::checksum_of(json))
+    damaged("{} does not match its checksum.", manifest::file_name);
+  if (const std::string target = text_in(json, "target"); target != device.target().name) {
+    fail("is for {}, and {} is {}.\n  Make one for {}.", target, device.name(), device.target().name,
+         device.target().name);
+  }
+}
+
+std::vector<std::byte> read_binary(const fs::path& folder, const Json& json) {
+  const std::string name = text_in(json, "file");
+  if (name.find_first_of(std::string_view("/\0", 2)) != std::string::npos)
+    damaged("\"{}\" is not a file of its folder.", name);
+  std::vector<std::byte> bytes = read_file(folder / name, manifest::max_binary_bytes);
+  if (json.at("checksum") != manifest::checksum(bytes)) damaged("{} does not match its checksum.", name);
+  return bytes;
+}
+
+}  // namespace
+
+Json manifest::read(const fs::path& folder) {
+  const std::vector<std::byte> bytes = read_file(folder / file_name, max_bytes);
+  const auto* text = reinterpret_cast<const char*>(bytes.data());
+  Json json;
+  try {
+    json = Json::parse(text, text + bytes.size());
+  } catch (const Json::exception& error) {
+    damaged("{} is not JSON: {}.", file_name, error.what());
+  }
+  check_nesting(json);
+  if (!json.contains("kind") || json["kind"] != kind)
+    fail("has a {} that is not a Wavesmith bundle's.", file_name);
+  return json;
+}
+
+Bundle Bundle::open(const Device& device, const std::string& folder) {
+  const std::shared_ptr<detail::Backend>& backend = detail::RuntimeAccess::backend(device);
+  try {
+    try {
+      const Json json = manifest::read(folder);
+      check_header(json, device);
+      std::vector<detail::Executable> kernels;
+      BundleSpec spec;
+      try {
+        kernels =
+            list_in(json, "kernels", [&](const Json& one) { return read_kernel(one, device.target()); });
+        spec = read_spec(json, kernels);
+      } catch (const Error& error) {
+        damaged("{}", error.what());
+      }
+      for (std::size_t i = 0; i < kernels.size(); ++i)
+        kernels[i].binary = read_binary(folder, json["kernels"][i]);
+      const auto load = [&](const Kernel& kernel) {
+        const auto found = std::ranges::find(kernels, &kernel.function(), [](const detail::Executable& one) {
+          return &one.kernel.function();
+        });
+        return std::make_shared<const detail::LoadedProgram>(backend, kernel,
+                                                             backend->load_executable(*found));
+      };
+      try {
+        return {device, spec, load};
+      } catch (const Error& error) {
+        throw Error(fmt::format("cannot be loaded: {}", error.what()), error.kind());
+      }
+    } catch (const Json::exception& error) {
+      damaged("{}: {}.", manifest::file_name, error.what());
+    }
+  } catch (const Error& error) {
+    throw Error(fmt::format("the bundle \"{}\" {}", folder, error.what()), error.kind());
+  }
+}
+
+}  // namespace wavesmith
