@@ -3,7 +3,7 @@
 JOBS ?= $(shell nproc)
 VENV := .venv/bin
 PYTHON ?= python3
-CXX_SOURCES = $(shell find include src cli python tests examples bench -name '*.cpp' -o -name '*.hpp')
+CXX_SOURCES = $(shell find include src c cli python tests examples bench -name '*.[ch]' -o -name '*.[ch]pp')
 
 # pip compiles none of PyTorch, which saves a minute; without a cache of bytecode, each import of it would.
 unexport PYTHONDONTWRITEBYTECODE
@@ -11,9 +11,9 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: build demo build-all wheel configure-all test-install test test-long test-sanitize fuzz test-gpu amd-report test-gpt2 performance lint format configure
 .NOTPARALLEL:
 
-# The library, and the command line at build/wavesmith.
+# The libraries, and the command line at build/wavesmith.
 build: configure
-	cmake --build --preset release --parallel $(JOBS) --target wavesmith_cli
+	cmake --build --preset release --parallel $(JOBS) --target wavesmith_cli wavesmith_runtime
 
 demo: build
 	build/wavesmith gemm --shape 512x512x512 --verify

@@ -8,7 +8,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
 #include <wavesmith/wavesmith.h>
 
 enum { n = 192, k = 256 };
@@ -23,7 +22,8 @@ static void check(wavesmith_status status) {
 static float number_at(int64_t index) { return (float)(index * 7919 % 13 - 6); }
 
 /* A buffer of f32 or bf16 that holds `number_at(first)` and those after it. */
-static wavesmith_buffer* numbers(const wavesmith_device* device, wavesmith_scalar element, int64_t first, int64_t count) {
+static wavesmith_buffer* numbers(const wavesmith_device* device, wavesmith_scalar element, int64_t first,
+                                 int64_t count) {
   const size_t size = element == WAVESMITH_F32 ? 4 : 2;
   char* bytes = malloc(count * size + 1);
   for (int64_t i = 0; i < count; ++i) {

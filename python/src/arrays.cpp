@@ -339,22 +339,18 @@ void ArrayCall::finish() {
   if (staged_output_) download_into(staged_output_->first, staged_output_->second);
 }
 
-void launch_with_arrays(const Program& program, const Grid& blocks, const nb::args& given,
-                        std::optional<Stream> stream) {
-  const std::vector<Parameter>& parameters = program.kernel().parameters();
-  std::optional<ArrayCall> call;
-  std::vector<Array> arrays;
-  std::vector<Argument> arguments;
+LaunchArguments::LaunchArguments(std::string_view owner, const std::vector<Parameter>& parameters,
+                                 const nb::args& given, std::optional<Stream> stream)
+    : stream_(std::move(stream)) {
   for (const nb::handle object : given) {
     if (std::optional<Argument> plain = to_argument(object)) {
-      arguments.push_back(*std::move(plain));
+      arguments_.push_back(*std::move(plain));
       continue;
     }
     const Parameter* parameter =
-        arguments.size() < parameters.size() ? &parameters[arguments.size()] : nullptr;
+        arguments_.size() < parameters.size() ? &parameters[arguments_.size()] : nullptr;
     const auto refuse = [&](const std::string& why) {
-      throw Error(
-          fmt::format("argument {} of \"{}\" {}", arguments.size() + 1, program.kernel().name(), why));
+      throw Error(fmt::format("argument {} of \"{}\" {}", arguments_.size() + 1, owner, why));
     };
     const std::string_view name =
         parameter != nullptr ? std::string_view(parameter->name) : "an extra argument";
@@ -364,23 +360,27 @@ void launch_with_arrays(const Program& program, const Grid& blocks, const nb::ar
                       "`Device.upload` makes a Buffer of an array on the host.",
                       type_name_of(object)));
     }
-    if (!call) call.emplace(object, name, nb::none(), stream);
-    const Array& array = arrays.emplace_back(call->read(object, name));
-    Tensor tensor = call->input(array, array.element);
+    if (!call_) call_.emplace(object, name, nb::none(), stream_);
+    const Array& array = arrays_.emplace_back(call_->read(object, name));
+    Tensor tensor = call_->input(array, array.element);
     if (parameter == nullptr || std::holds_alternative<TensorFormat>(parameter->type)) {
-      arguments.emplace_back(std::move(tensor));
+      arguments_.emplace_back(std::move(tensor));
     } else if (is_contiguous(array)) {
-      arguments.emplace_back(std::move(tensor.buffer));
+      arguments_.emplace_back(std::move(tensor.buffer));
     } else {
       refuse(fmt::format("must be contiguous, as the kernel is not told its strides: {} with strides ({}).",
                          array.describe(), fmt::join(array.strides, ", ")));
     }
   }
+  if (call_) stream_ = call_->stream();
+}
+
+void LaunchArguments::queue(const std::function<void()>& work) {
   {
     const nb::gil_scoped_release released;
-    program.launch({blocks, call ? call->stream() : std::move(stream)}, std::span<const Argument>(arguments));
+    work();
   }
-  if (call) call->finish();
+  if (call_) call_->finish();
 }
 
 }  // namespace wavesmith::python

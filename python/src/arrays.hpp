@@ -79,9 +79,27 @@ class ArrayCall {
   nb::object workspace_;
 };
 
-/// Launches with arguments of which some are arrays on a GPU, by default on their framework's current stream.
-void launch_with_arrays(const Program& program, const Grid& blocks, const nb::args& given,
-                        std::optional<Stream> stream);
+/// The arguments of a kernel or a bundle, of which some may be arrays on a GPU.
+class LaunchArguments {
+ public:
+  LaunchArguments(std::string_view owner, const std::vector<Parameter>& parameters, const nb::args& given,
+                  std::optional<Stream> stream = {});
+
+  [[nodiscard]] std::span<const Argument> list() const { return arguments_; }
+  /// The one that was given, else the current one of the arrays' framework.
+  [[nodiscard]] const std::optional<Stream>& stream() const { return stream_; }
+  /// Runs `work` without the GIL.
+  void queue(const std::function<void()>& work);
+
+ private:
+  std::optional<ArrayCall> call_;
+  std::vector<Array> arrays_;
+  std::vector<Argument> arguments_;
+  std::optional<Stream> stream_;
+};
+
+/// If this thread is in `Stream.capture`, the graph holds on to `used`. It is in runtime.cpp.
+void keep_for_graph(nb::handle used);
 
 // host_arrays.cpp
 

@@ -51,5 +51,6 @@ void bind_tile_work(nb::module_& m);
 void bind_runtime(nb::module_& m);
 void bind_operators(nb::module_& m);
 void bind_plans(nb::module_& m);
+void bind_bundles(nb::module_& m);
 
 }  // namespace wavesmith::python

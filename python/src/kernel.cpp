@@ -23,6 +23,8 @@ void bind_finished_kernel(nb::module_& m) {
       .def_ro("extent_multiple", &TensorFormat::extent_multiple)
       .def_ro("max_pitch", &TensorFormat::max_pitch);
   nb::class_<Parameter>(m, "Parameter")
+      .def(nb::init<std::string, Type>(), "name"_a, "type"_a)
+      .def(nb::init<std::string, TensorFormat>(), "name"_a, "type"_a)
       .def_ro("name", &Parameter::name)
       .def_prop_ro(
           "type",

@@ -111,4 +111,5 @@ NB_MODULE(_core, m) {
   bind_runtime(m);
   bind_operators(m);
   bind_plans(m);
+  bind_bundles(m);
 }

@@ -162,13 +162,13 @@ PythonGraph capture_graph(const Stream& stream, const Enqueue& enqueue) {
 }
 
 void fill_buffer(const Stream& stream, const Buffer& buffer, std::uint8_t byte) {
-  if (used_by_capture != nullptr) used_by_capture->append(nb::find(buffer));
+  keep_for_graph(nb::find(buffer));
   const nb::gil_scoped_release released;
   stream.fill(buffer, byte);
 }
 
 void launch_graph(const Stream& stream, const PythonGraph& graph) {
-  if (used_by_capture != nullptr) used_by_capture->append(graph.used);
+  keep_for_graph(graph.used);
   const nb::gil_scoped_release released;
   stream.launch(graph.graph);
 }
@@ -192,8 +192,10 @@ void bind_stream(nb::module_& m) {
 
 void launch_program(const Program& program, nb::handle blocks, const nb::args& given,
                     std::optional<Stream> stream) {
-  if (used_by_capture != nullptr) used_by_capture->append(nb::make_tuple(nb::find(program), given));
-  launch_with_arrays(program, to_grid(blocks), given, std::move(stream));
+  keep_for_graph(nb::make_tuple(nb::find(program), given));
+  const Grid grid = to_grid(blocks);
+  LaunchArguments arguments(program.kernel().name(), program.kernel().parameters(), given, std::move(stream));
+  arguments.queue([&] { program.launch({grid, arguments.stream()}, arguments.list()); });
 }
 
 void bind_program(nb::module_& m) {
@@ -280,6 +282,10 @@ void bind_device(nb::module_& m) {
 }
 
 }  // namespace
+
+void keep_for_graph(nb::handle used) {
+  if (used_by_capture != nullptr) used_by_capture->append(used);
+}
 
 void bind_runtime(nb::module_& m) {
   bind_memory(m);

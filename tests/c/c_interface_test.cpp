@@ -31,7 +31,8 @@ class CInterface : public OnDevice {
     const std::vector<double> values(dense.strides[0] * extents[0], value);
     const std::vector<std::byte> bytes = encode(element, values);
     wavesmith_buffer*& buffer = buffers_.emplace_back();
-    EXPECT_EQ(wavesmith_buffer_allocate(handle_, static_cast<int>(element), std::ssize(values), &buffer), WAVESMITH_OK);
+    EXPECT_EQ(wavesmith_buffer_allocate(handle_, static_cast<int>(element), std::ssize(values), &buffer),
+              WAVESMITH_OK);
     EXPECT_EQ(wavesmith_buffer_write(buffer, bytes.data(), bytes.size()), WAVESMITH_OK);
     wavesmith_tensor tensor = {buffer, static_cast<int>(extents.size())};
     std::ranges::copy(extents, tensor.extents);
@@ -56,8 +57,10 @@ class CInterface : public OnDevice {
 };
 
 TEST_P(CInterface, RunsAGemmInAnotherSizeThanWasPlanned) {
-  wavesmith_gemm_arguments arguments = {.a = filled(bf16, {16, 64}, 1), .b = filled(bf16, {64, 32}, 2),
-                                        .c = filled(f32, {16, 32}, 0), .bias = filled(f32, {32}, 5).buffer,
+  wavesmith_gemm_arguments arguments = {.a = filled(bf16, {16, 64}, 1),
+                                        .b = filled(bf16, {64, 32}, 2),
+                                        .c = filled(f32, {16, 32}, 0),
+                                        .bias = filled(f32, {32}, 5).buffer,
                                         .residual = filled(f32, {16, 32}, 100)};
   ASSERT_EQ(refusal(wavesmith_gemm_plan(handle_, &arguments, WAVESMITH_RESIDUAL, &plan_)), "");
   ASSERT_EQ(refusal(wavesmith_gemm_run(plan_, &arguments, nullptr)), "");
@@ -76,8 +79,10 @@ TEST_P(CInterface, RunsAGemmInAnotherSizeThanWasPlanned) {
 
 TEST_P(CInterface, RunsAttention) {
   const wavesmith_tensor log_sums = filled(f32, {3}, 0);
-  const wavesmith_attention_arguments arguments = {.q = filled(f16, {1, 1, 3, 64}, 0), .k = filled(f16, {1, 1, 5, 64}, 1),
-                                                   .v = filled(f16, {1, 1, 5, 64}, 4), .o = filled(f16, {1, 1, 3, 64}, 0),
+  const wavesmith_attention_arguments arguments = {.q = filled(f16, {1, 1, 3, 64}, 0),
+                                                   .k = filled(f16, {1, 1, 5, 64}, 1),
+                                                   .v = filled(f16, {1, 1, 5, 64}, 4),
+                                                   .o = filled(f16, {1, 1, 3, 64}, 0),
                                                    .log_sum_exp = log_sums.buffer};
   ASSERT_EQ(refusal(wavesmith_attention_plan(handle_, &arguments, WAVESMITH_CAUSAL_LAST_KEY, &plan_)), "");
   ASSERT_EQ(refusal(wavesmith_attention_run(plan_, &arguments, nullptr)), "");
@@ -87,10 +92,13 @@ TEST_P(CInterface, RunsAttention) {
 
 TEST_P(CInterface, RunsPagedDecode) {
   const float v_scale = 0.5F;
-  const wavesmith_paged_decode_arguments arguments = {
-      .q = filled(bf16, {1, 2, 64}, 0), .k = filled(bf16, {1, 1, 16, 64}, 1), .v = filled(bf16, {1, 1, 16, 64}, 6),
-      .o = filled(bf16, {1, 2, 64}, 0), .page_table = filled(i32, {1, 1}, 0), .lengths = filled(i32, {1}, 8).buffer,
-      .v_scale = &v_scale};
+  const wavesmith_paged_decode_arguments arguments = {.q = filled(bf16, {1, 2, 64}, 0),
+                                                      .k = filled(bf16, {1, 1, 16, 64}, 1),
+                                                      .v = filled(bf16, {1, 1, 16, 64}, 6),
+                                                      .o = filled(bf16, {1, 2, 64}, 0),
+                                                      .page_table = filled(i32, {1, 1}, 0),
+                                                      .lengths = filled(i32, {1}, 8).buffer,
+                                                      .v_scale = &v_scale};
   ASSERT_EQ(refusal(wavesmith_paged_decode_plan(handle_, &arguments, &plan_)), "");
   ASSERT_EQ(refusal(wavesmith_paged_decode_run(plan_, &arguments, nullptr)), "");
   EXPECT_THAT(values_of(arguments.o, bf16), Each(3));
@@ -101,8 +109,10 @@ TEST_P(CInterface, RunsPagedDecode) {
 }
 
 TEST_P(CInterface, RunsANorm) {
-  const wavesmith_norm_arguments arguments = {.x = filled(bf16, {3, 40}, 1), .y = filled(bf16, {3, 40}, 0),
-                                              .weight = filled(bf16, {40}, 3).buffer, .residual = filled(bf16, {3, 40}, 1),
+  const wavesmith_norm_arguments arguments = {.x = filled(bf16, {3, 40}, 1),
+                                              .y = filled(bf16, {3, 40}, 0),
+                                              .weight = filled(bf16, {40}, 3).buffer,
+                                              .residual = filled(bf16, {3, 40}, 1),
                                               .sum = filled(bf16, {3, 40}, 0)};
   ASSERT_EQ(refusal(wavesmith_norm_plan(handle_, &arguments, WAVESMITH_RMS_NORM, &plan_)), "");
   ASSERT_EQ(refusal(wavesmith_norm_run(plan_, &arguments, nullptr)), "");
@@ -117,16 +127,21 @@ TEST_P(CInterface, TurnsEveryMistakeIntoAStatus) {
   EXPECT_THAT(refusal(wavesmith_device_open(nullptr, &other)), HasSubstr("`name` is null"));
   EXPECT_THAT(refusal(wavesmith_device_open("auto", nullptr)), HasSubstr("null"));
   wavesmith_buffer* buffer = nullptr;
-  EXPECT_THAT(refusal(wavesmith_buffer_allocate(handle_, 99, 1, &buffer)), HasSubstr("99 is not a wavesmith_scalar"));
-  EXPECT_THAT(refusal(wavesmith_buffer_allocate(handle_, WAVESMITH_F32, INT64_MAX, &buffer)), HasSubstr("out of memory"));
-  EXPECT_THAT(refusal(wavesmith_buffer_read(filled(u8, {4}, 0).buffer, nullptr, 4)), HasSubstr("`to` is null"));
+  EXPECT_THAT(refusal(wavesmith_buffer_allocate(handle_, 99, 1, &buffer)),
+              HasSubstr("99 is not a wavesmith_scalar"));
+  EXPECT_THAT(refusal(wavesmith_buffer_allocate(handle_, WAVESMITH_F32, INT64_MAX, &buffer)),
+              HasSubstr("out of memory"));
+  EXPECT_THAT(refusal(wavesmith_buffer_read(filled(u8, {4}, 0).buffer, nullptr, 4)),
+              HasSubstr("`to` is null"));
   wavesmith_gemm_arguments arguments = {};
   EXPECT_THAT(refusal(wavesmith_gemm_plan(handle_, &arguments, 0, &plan_)), HasSubstr("two axes"));
   arguments.a.rank = 6;
   EXPECT_THAT(refusal(wavesmith_gemm_plan(handle_, &arguments, 0, &plan_)), HasSubstr("1 to 5 axes, not 6"));
   wavesmith_bundle* bundle = nullptr;
-  EXPECT_THAT(refusal(wavesmith_bundle_run(bundle, nullptr, 0, nullptr, nullptr)), HasSubstr("`bundle` is null"));
-  EXPECT_THAT(refusal(wavesmith_bundle_open(handle_, "nowhere", &bundle)), HasSubstr("the bundle \"nowhere\""));
+  EXPECT_THAT(refusal(wavesmith_bundle_run(bundle, nullptr, 0, nullptr, nullptr)),
+              HasSubstr("`bundle` is null"));
+  EXPECT_THAT(refusal(wavesmith_bundle_open(handle_, "nowhere", &bundle)),
+              HasSubstr("the bundle \"nowhere\""));
   std::thread([] { EXPECT_STREQ(wavesmith_last_error(), ""); }).join();
   EXPECT_THAT(wavesmith_last_error(), HasSubstr("nowhere"));
 }

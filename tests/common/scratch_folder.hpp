@@ -24,7 +24,8 @@ class ScratchFolder {
   std::string operator/(const std::string& name) const { return path_ / name; }
 
  private:
-  std::filesystem::path path_ = testing::TempDir() + "wavesmith-test-" + std::to_string(std::random_device()());
+  std::filesystem::path path_ =
+      testing::TempDir() + "wavesmith-test-" + std::to_string(std::random_device()());
 };
 
 inline std::string content_of(const std::string& path) {
@@ -33,8 +34,8 @@ inline std::string content_of(const std::string& path) {
   return text.str();
 }
 
-// A file of tests/fixtures. The tests may be carried to another machine, so they run from the repository's root or
-// are told where it is.
+// A file of tests/fixtures. The tests may be carried to another machine, so they run from the repository's
+// root or are told where it is.
 inline std::string fixture(const std::string& name) {
   const char* root = std::getenv("WAVESMITH_SOURCE_DIR");
   return std::string(root != nullptr ? root : ".") + "/tests/fixtures/" + name;

@@ -30,9 +30,16 @@ class BundledKernels : public OnDevice {
       spec.m = bundled_m;
       if (!bundle) bundle = load(gemm_bundle(target(), spec, options));
       const std::map<std::string, Argument> by_name = {
-          {"a", given.a}, {"b", given.b}, {"c", given.c}, {"alpha", given.alpha}, {"beta", given.beta},
-          {"bias", given.bias}, {"a_scales", given.a_scales.values}, {"b_scales", given.b_scales.values},
-          {"input0", given.inputs.empty() ? Tensor() : given.inputs[0]}, {"group_sizes", given.group_sizes}};
+          {"a", given.a},
+          {"b", given.b},
+          {"c", given.c},
+          {"alpha", given.alpha},
+          {"beta", given.beta},
+          {"bias", given.bias},
+          {"a_scales", given.a_scales.values},
+          {"b_scales", given.b_scales.values},
+          {"input0", given.inputs.empty() ? Tensor() : given.inputs[0]},
+          {"group_sizes", given.group_sizes}};
       std::vector<Argument> arguments;
       for (const Parameter& parameter : bundle->parameters()) arguments.push_back(by_name.at(parameter.name));
       if (variants != nullptr) variants->insert(bundle->variant_for(arguments));
@@ -46,32 +53,56 @@ class BundledKernels : public OnDevice {
 };
 
 TEST_P(BundledKernels, GemmRunsAnyM) {
-  std::optional<Bundle> bundle;
+  // N and K only guide its choices too.
+  std::optional<Bundle> bundle = load(gemm_bundle(target(), GemmSpec::dense(4096, 2048, 4096, bf16, f32)));
   std::set<std::string> variants;
   for (const std::int64_t m : {16, 1, 0, 9, 33, 130, 515, device().is_simulated() ? 2 : 9001}) {
     const GemmProblem problem{.m = m, .n = 64, .k = 1024, .run = through_bundle(bundle, 4096, &variants)};
     EXPECT_TRUE(problem.is_exact_on(device()));
   }
-  EXPECT_GE(variants.size(), 3);
+  EXPECT_GE(variants.size(), 4);
 }
 
 TEST_P(BundledKernels, GemmRunsAnyMWhereMIsContiguous) {
   std::optional<Bundle> bundle;
   for (const std::int64_t m : {64, 1, 37, 72, 128}) {
-    const GemmProblem problem{.m = m, .n = 64, .k = 64, .a = {.transposed = true}, .c = {.transposed = true},
-                              .options = one_kernel_, .run = through_bundle(bundle, 64)};
+    const GemmProblem problem{.m = m,
+                              .n = 64,
+                              .k = 64,
+                              .a = {.transposed = true},
+                              .c = {.transposed = true},
+                              .options = one_kernel_,
+                              .run = through_bundle(bundle, 64)};
     EXPECT_TRUE(problem.is_exact_on(device()));
   }
 }
 
 TEST_P(BundledKernels, GemmKeepsEveryFeature) {
   if (is_emulated() && !is_long_run()) GTEST_SKIP() << "for a long run";
-  const std::vector<GemmProblem> problems = {
-      {.m = 20, .n = 33, .k = 517, .batches = 2, .b = {.one_batch = true}, .bias = bf16, .alpha = 2, .beta = -1,
-       .options = {.splits = 2, .fix_up = GemmFixUp::second_kernel}},
-      {.m = 70, .n = 256, .k = 384, .batches = 2, .input = target().native_e4m3, .a_scaling = Scaling::row_block,
-       .b_scaling = Scaling::block},
-      {.m = 50, .n = 128, .k = 64, .batches = 3, .bias = f32, .has_epilogue = true, .gated = true, .group_sizes = {7, 0, 40}}};
+  const std::vector<GemmProblem> problems = {{.m = 20,
+                                              .n = 33,
+                                              .k = 517,
+                                              .batches = 2,
+                                              .b = {.one_batch = true},
+                                              .bias = bf16,
+                                              .alpha = 2,
+                                              .beta = -1,
+                                              .options = {.splits = 2, .fix_up = GemmFixUp::second_kernel}},
+                                             {.m = 70,
+                                              .n = 256,
+                                              .k = 384,
+                                              .batches = 2,
+                                              .input = target().native_e4m3,
+                                              .a_scaling = Scaling::row_block,
+                                              .b_scaling = Scaling::block},
+                                             {.m = 50,
+                                              .n = 128,
+                                              .k = 64,
+                                              .batches = 3,
+                                              .bias = f32,
+                                              .has_epilogue = true,
+                                              .gated = true,
+                                              .group_sizes = {7, 0, 40}}};
   for (GemmProblem problem : problems) {
     std::optional<Bundle> bundle;
     problem.run = through_bundle(bundle, problem.m);
@@ -83,11 +114,16 @@ TEST_P(BundledKernels, GemmRefusesWhatAPlanWould) {
   GemmSpec spec = GemmSpec::dense(64, 64, 64, bf16, bf16);
   spec.bias = f32;
   const Bundle bundle = load(gemm_bundle(target(), spec, one_kernel_));
-  const auto ones = [&](std::int64_t rows, std::int64_t columns) { return filled(device(), bf16, rows, columns, 1); };
+  const auto ones = [&](std::int64_t rows, std::int64_t columns) {
+    return filled(device(), bf16, rows, columns, 1);
+  };
   const Tensor a = ones(64, 64), b = ones(64, 64).transposed(), c = ones(64, 64);
   const Buffer bias = filled(device(), f32, 1, 64, 5).buffer;
-  const auto refusal = [&](const auto&... arguments) { return error_of([&] { bundle.run({}, arguments...); }); };
-  EXPECT_THAT(refusal(a, ones(64, 32).transposed(), c, 1, bias), HasSubstr("\"b\" must be 1×64×64, counting batches; it is 1×32×64"));
+  const auto refusal = [&](const auto&... arguments) {
+    return error_of([&] { bundle.run({}, arguments...); });
+  };
+  EXPECT_THAT(refusal(a, ones(64, 32).transposed(), c, 1, bias),
+              HasSubstr("\"b\" must be 1×64×64, counting batches; it is 1×32×64"));
   EXPECT_THAT(refusal(a, b, ones(63, 64), 1, bias), HasSubstr("\"c\" must be 1×64×64"));
   EXPECT_THAT(refusal(a, b, c, 1, bias.slice(0, 63)), HasSubstr("\"bias\" must have 64 elements, not 63"));
   EXPECT_THAT(refusal(a, b, a, 1, bias), HasSubstr("C is the same memory as A or B"));
@@ -112,24 +148,32 @@ TEST_P(BundledKernels, AttentionGivesAPlansBits) {
     bundle.run({}, q, k, v, bundled, 0.25F, Buffer());
     EXPECT_EQ(bundled.buffer.values(), planned.buffer.values());
   }
-  const auto refusal = [&](const auto&... arguments) { return error_of([&] { bundle.run({}, arguments...); }); };
+  const auto refusal = [&](const auto&... arguments) {
+    return error_of([&] { bundle.run({}, arguments...); });
+  };
   const Tensor three = random(3, 8, 6);
-  EXPECT_THAT(refusal(q, three, three, bundled, 1, Buffer()), HasSubstr("3 key heads cannot be shared evenly among 4"));
+  EXPECT_THAT(refusal(q, three, three, bundled, 1, Buffer()),
+              HasSubstr("3 key heads cannot be shared evenly among 4"));
   EXPECT_THAT(refusal(q, q, three, bundled, 1, Buffer()), HasSubstr("V is 1×3×8×64"));
   EXPECT_THAT(refusal(q, q, q, q, 1, Buffer()), HasSubstr("same memory"));
   EXPECT_THAT(refusal(q, q, q, bundled, -1, Buffer()), HasSubstr("the scale must be"));
-  EXPECT_THAT(refusal(q, q, q, bundled, 1, device().allocate(f32, 3)), HasSubstr("\"log_sum_exp\" must be null"));
+  EXPECT_THAT(refusal(q, q, q, bundled, 1, device().allocate(f32, 3)),
+              HasSubstr("\"log_sum_exp\" must be null"));
 }
 
 TEST_P(BundledKernels, GemmTakesEachTunedM) {
   const ScratchFolder folder;
   const TuningFile file(folder / "tuning.json");
-  const auto spec_for = [](std::int64_t m, std::int64_t n = 128) { return GemmSpec::dense(m, n, 128, bf16, f32); };
+  const auto spec_for = [](std::int64_t m, std::int64_t n = 128) {
+    return GemmSpec::dense(m, n, 128, bf16, f32);
+  };
   file.store(device(), spec_for(48), {.band = 77});
   file.store(device(), spec_for(96, 256), {.band = 78});
   std::string names;
-  for (const BundleVariant& variant : gemm_bundle(device(), spec_for(1024), file).variants) names += variant.name + "\n";
-  EXPECT_THAT(names, AllOf(testing::ContainsRegex("m <= 48: [^\n]*band=77"), testing::Not(HasSubstr("band=78"))));
+  for (const BundleVariant& variant : gemm_bundle(device(), spec_for(1024), file).variants)
+    names += variant.name + "\n";
+  EXPECT_THAT(names,
+              AllOf(testing::ContainsRegex("m <= 48: [^\n]*band=77"), testing::Not(HasSubstr("band=78"))));
 }
 
 // y += x, where each thread also spins `waste` times.
@@ -146,16 +190,19 @@ BundleVariant adding(const Target& target, int waste, const Formula& when = "1")
 TEST_P(BundledKernels, TuningOwnVariantsSpoilsNothing) {
   const ScratchFolder folder;
   const TuningFile file(folder / "tuning.json");
-  const BundleSpec spec{"add", {adding(target(), 1, "x.size > 1000"), adding(target(), 2000), adding(target(), 0)}};
-  const Buffer x = device().upload(std::vector<float>(128, 1)), y = device().upload(std::vector<float>(128, 2));
+  const BundleSpec spec{"add",
+                        {adding(target(), 1, "x.size > 1000"), adding(target(), 2000), adding(target(), 0)}};
+  const Buffer x = device().upload(std::vector<float>(128, 1)),
+               y = device().upload(std::vector<float>(128, 2));
   const std::array<Argument, 2> like = {x, y};
   const VariantTuneResult result = tune_variants(device(), spec, like, {.file = file});
   EXPECT_THAT(y.values(), Each(2));
   ASSERT_EQ(result.timings.size(), 2);
   EXPECT_THAT(result.refusals.at("waste 1"), HasSubstr("no variant"));
   EXPECT_EQ(result.is_stored, !device().is_simulated());
-  EXPECT_EQ(result.winner.name, device().is_simulated() ? "waste 2000"
-                                : std::ranges::min(result.timings, {}, &VariantTiming::seconds).name);
+  EXPECT_EQ(result.winner.name, device().is_simulated()
+                                    ? "waste 2000"
+                                    : std::ranges::min(result.timings, {}, &VariantTiming::seconds).name);
   EXPECT_EQ(file.find(device(), spec, like).has_value(), result.is_stored);
 
   file.store(device(), spec, like, "waste 0");

@@ -116,12 +116,16 @@ testing::AssertionResult GemmProblem::is_exact_on(const Device& device) const {
   try {
     GemmSpec spec = GemmSpec::of(arguments, has_epilogue ? telling_epilogue(gated) : Epilogue());
     spec.fast_fp8_sums = fast_fp8_sums;
-    const std::vector<GemmCandidate> candidates =
-        rank_gemm(device.target(), spec, options, device.compute_units()).candidates;
-    chosen = candidates.at(choose ? choose(candidates.size()) : 0).options;
-    const GemmPlan plan(device, spec, chosen);
-    if (plan.options() != chosen) return failure() << "the plan took " << plan.options().to_string();
-    plan.run(arguments);
+    if (run) {
+      run(spec, options, arguments);
+    } else {
+      const std::vector<GemmCandidate> candidates =
+          rank_gemm(device.target(), spec, options, device.compute_units()).candidates;
+      chosen = candidates.at(choose ? choose(candidates.size()) : 0).options;
+      const GemmPlan plan(device, spec, chosen);
+      if (plan.options() != chosen) return failure() << "the plan took " << plan.options().to_string();
+      plan.run(arguments);
+    }
     device.synchronize();
   } catch (const Error& error) {
     return failure() << error.what();

@@ -49,6 +49,8 @@ struct GemmProblem {
   // Given the configurations that agree with `options`, gives the index of the one to run.
   std::function<std::size_t(std::size_t count)> choose = nullptr;
   unsigned seed = 1;
+  // In place of a plan.
+  std::function<void(const GemmSpec&, const GemmOptions&, const GemmArguments&)> run = nullptr;
 
   [[nodiscard]] std::string describe() const;
   // Whether every element of C is right, and everything around it untouched.

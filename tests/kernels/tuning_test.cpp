@@ -1,6 +1,5 @@
 #include <filesystem>
 #include <fstream>
-#include <sstream>
 #include <thread>
 
 #include <fmt/core.h>
@@ -8,6 +7,7 @@
 #include <unistd.h>
 
 #include "common/devices.hpp"
+#include "common/scratch_folder.hpp"
 #include "wavesmith/runtime/compile_cache.hpp"
 
 namespace wavesmith::test {
@@ -40,12 +40,6 @@ class PrivateFolder {
   std::string before_ = cache_folder();
   fs::path folder_ = fs::path(before_) / fmt::format("tuning-{}", getpid());
 };
-
-std::string content_of(const std::string& path) {
-  std::ostringstream text;
-  text << std::ifstream(path).rdbuf();
-  return text.str();
-}
 
 GemmSpec spec_with_rows(std::int64_t m) { return GemmSpec::dense(m, 128, 128, bf16, f32); }
 

@@ -36,7 +36,7 @@ class BundleFolder : public testing::Test {
   }
   [[nodiscard]] std::vector<std::string> binaries() const {
     std::vector<std::string> found;
-    for (const fs::path entry : fs::directory_iterator(path_)) {
+    for (const fs::path& entry : fs::directory_iterator(path_)) {
       if (entry.extension() == ".hsaco") found.push_back(entry);
     }
     return found;
@@ -129,7 +129,8 @@ TEST_F(BundleFolder, NeverRunsOtherwiseAfterAFlippedBit) {
 
 TEST_F(BundleFolder, IsReplacedWholeOrNotAtAll) {
   std::ofstream(path_ + "/mine.hsaco") << "kept";
-  EXPECT_THAT(error_of([&] { save_bundle(filling(device_.target(), 8, true), path_); }), HasSubstr("calls printf"));
+  EXPECT_THAT(error_of([&] { save_bundle(filling(device_.target(), 8, true), path_); }),
+              HasSubstr("calls printf"));
   EXPECT_THAT(result(), Each(7));
   save_bundle(filling(device_.target(), 8), path_);
   EXPECT_THAT(result(), Each(8));
@@ -140,9 +141,11 @@ TEST_F(BundleFolder, IsReplacedWholeOrNotAtAll) {
 TEST_F(BundleFolder, LeavesAnotherProgramsLaunchFileAlone) {
   const std::string editors = R"({"version": "0.2.0", "configurations": []})";
   std::ofstream(manifest_) << editors;
-  EXPECT_THAT(error_of([&] { save_bundle(filling(device_.target(), 8), path_); }), HasSubstr("It is left as it is"));
+  EXPECT_THAT(error_of([&] { save_bundle(filling(device_.target(), 8), path_); }),
+              HasSubstr("It is left as it is"));
   EXPECT_EQ(content_of(manifest_), editors);
-  EXPECT_THAT(error_of([&] { save_bundle(filling(device_.target(), 8), manifest_); }), HasSubstr("cannot make the folder"));
+  EXPECT_THAT(error_of([&] { save_bundle(filling(device_.target(), 8), manifest_); }),
+              HasSubstr("cannot make the folder"));
 }
 
 }  // namespace

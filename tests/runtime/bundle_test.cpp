@@ -51,13 +51,32 @@ class Formulas : public testing::Test {
 };
 
 TEST_F(Formulas, MeanWhatTheyDoInC) {
-  const std::vector<std::pair<Formula, std::int64_t>> cases = {
-      {"1 + p * 3 - 4", 18}, {"(1 + p) * 3", 24}, {"20 - p - 3", 10}, {"p / q", -3}, {"p % q", 1}, {"-p % 4", -3},
-      {"ceil_div(p, 2)", 4}, {"ceil_div(-p, 2)", -3}, {"ceil_div(-p, q)", 4}, {"round_up(p, 4)", 8},
-      {"min(p, 9, q)", -2}, {"max(q, 3)", 3}, {"p > 3 && q > 0", 0}, {"0 && 0 || p", 1}, {"!p + 1", 1},
-      {"q < 0 ? 1 : p < 0 ? 2 : 3", 1}, {"p <= 7", 1}, {"p != 7", 0}, {"\tp\r\n", 7}, {"compute_units", 304},
-      {"t.extents[0]", 1}, {"t.extents[1] * 10 + t.extents[-1]", 43}, {"t.strides[0] + t.strides[2]", 8},
-      {"t.may_overlap_itself", 0}, {"out.size", 2}, {"f.bits", 0x3FC00000}};
+  const std::vector<std::pair<Formula, std::int64_t>> cases = {{"1 + p * 3 - 4", 18},
+                                                               {"(1 + p) * 3", 24},
+                                                               {"20 - p - 3", 10},
+                                                               {"p / q", -3},
+                                                               {"p % q", 1},
+                                                               {"-p % 4", -3},
+                                                               {"ceil_div(p, 2)", 4},
+                                                               {"ceil_div(-p, 2)", -3},
+                                                               {"ceil_div(-p, q)", 4},
+                                                               {"round_up(p, 4)", 8},
+                                                               {"min(p, 9, q)", -2},
+                                                               {"max(q, 3)", 3},
+                                                               {"p > 3 && q > 0", 0},
+                                                               {"0 && 0 || p", 1},
+                                                               {"!p + 1", 1},
+                                                               {"q < 0 ? 1 : p < 0 ? 2 : 3", 1},
+                                                               {"p <= 7", 1},
+                                                               {"p != 7", 0},
+                                                               {"\tp\r\n", 7},
+                                                               {"compute_units", 304},
+                                                               {"t.extents[0]", 1},
+                                                               {"t.extents[1] * 10 + t.extents[-1]", 43},
+                                                               {"t.strides[0] + t.strides[2]", 8},
+                                                               {"t.may_overlap_itself", 0},
+                                                               {"out.size", 2},
+                                                               {"f.bits", 0x3FC00000}};
   for (const auto& [formula, expected] : cases) EXPECT_EQ(value_of(formula), expected) << formula;
   EXPECT_EQ(value_of("t.address"), data_.address() + 8);
   EXPECT_EQ(value_of("echo.resident_blocks"), device_.load(kernel_).resident_blocks());
@@ -95,17 +114,30 @@ TEST_F(Formulas, AgreeWithRandomTrees) {
 }
 
 TEST_F(Formulas, AreRefusedWithThePlaceAndTheCause) {
-  EXPECT_THAT(refusal_of("p + m"), AllOf(HasSubstr("bundle \"echo\": variant \"only\": kernel \"echo\": parameter \"value\""),
-                                         HasSubstr("\"m\" is unknown; the parameters are (out, p, q, t, f)")));
+  EXPECT_THAT(refusal_of("p + m"),
+              AllOf(HasSubstr("bundle \"echo\": variant \"only\": kernel \"echo\": parameter \"value\""),
+                    HasSubstr("\"m\" is unknown; the parameters are (out, p, q, t, f)")));
   const std::vector<std::pair<Formula, std::string>> cases = {
-      {"", "a number or a name is missing"}, {"p +", "at character 4"}, {"1.5", "an operator is missing"},
-      {"p // 2", "a number or a name is missing"}, {"(p", "\")\" is missing"}, {"0 < p < 8", "do not chain"},
-      {"pow(p, 2)", "the functions are ceil_div, round_up, min, max"}, {"ceil_div(p, 1, 2)", "\")\" is missing"},
-      {"t.extents[3]", "has 3 axes, and no axis 3"}, {"t.size", "only t.extents, t.strides"}, {"f + 1", "only f.bits"},
-      {"9223372036854775808", "does not fit 64 bits"}, {std::string(100, '(') + "p", "nested more than 64"},
-      {std::string(5000, '1'), "the limit is 4096"}, {"p / (q + 2)", "divides by zero"}, {"1 / 0", "divides by zero"},
-      {"p * 9223372036854775807", "overflows 64 bits"}, {"round_up(9223372036854775807, p + 1)", "overflows"}};
-  for (const auto& [formula, message] : cases) EXPECT_THAT(refusal_of(formula), HasSubstr(message)) << formula;
+      {"", "a number or a name is missing"},
+      {"p +", "at character 4"},
+      {"1.5", "an operator is missing"},
+      {"p // 2", "a number or a name is missing"},
+      {"(p", "\")\" is missing"},
+      {"0 < p < 8", "do not chain"},
+      {"pow(p, 2)", "the functions are ceil_div, round_up, min, max"},
+      {"ceil_div(p, 1, 2)", "\")\" is missing"},
+      {"t.extents[3]", "has 3 axes, and no axis 3"},
+      {"t.size", "only t.extents, t.strides"},
+      {"f + 1", "only f.bits"},
+      {"9223372036854775808", "does not fit 64 bits"},
+      {std::string(100, '(') + "p", "nested more than 64"},
+      {std::string(5000, '1'), "the limit is 4096"},
+      {"p / (q + 2)", "divides by zero"},
+      {"1 / 0", "divides by zero"},
+      {"p * 9223372036854775807", "overflows 64 bits"},
+      {"round_up(9223372036854775807, p + 1)", "overflows"}};
+  for (const auto& [formula, message] : cases)
+    EXPECT_THAT(refusal_of(formula), HasSubstr(message)) << formula;
   EXPECT_THAT(refusal_of("p / -1", INT64_MIN), HasSubstr("overflows"));
   std::string chain = "p";
   for (int i = 0; i < 300; ++i) chain += "+p";
@@ -115,7 +147,8 @@ TEST_F(Formulas, AreRefusedWithThePlaceAndTheCause) {
 TEST_F(Formulas, WorkOutADefinitionOnceAndOnlyIfItIsNeeded) {
   BundleSpec spec = spec_for("d60");
   spec.definitions = {{"unused", "1 / (q + 2)"}, {"d0", "q + 3"}};
-  for (int i = 1; i <= 60; ++i) spec.definitions.emplace_back(fmt::format("d{}", i), fmt::format("d{0} + d{0}", i - 1));
+  for (int i = 1; i <= 60; ++i)
+    spec.definitions.emplace_back(fmt::format("d{}", i), fmt::format("d{0} + d{0}", i - 1));
   EXPECT_EQ(value_of(spec), 1LL << 60);
 }
 
@@ -129,7 +162,8 @@ TEST_F(Formulas, KeepEachVariantsDefinitionsApart) {
   EXPECT_EQ(value_of(spec, 7), 9);
   EXPECT_EQ(value_of(spec, 100), 101);
   spec.variants[1].when = "p < 0";
-  EXPECT_THAT(error_of([&] { value_of(spec); }), HasSubstr("no variant of bundle \"echo\" is for these arguments"));
+  EXPECT_THAT(error_of([&] { value_of(spec); }),
+              HasSubstr("no variant of bundle \"echo\" is for these arguments"));
 }
 
 TEST_F(Formulas, PutValuesIntoARequirementsMessage) {
@@ -147,28 +181,37 @@ TEST_F(Formulas, ComeWithASpecThatIsChecked) {
   };
   EXPECT_THAT(refusal([](auto& spec, auto&) { spec.variants.clear(); }), HasSubstr("1 to 256 variants"));
   EXPECT_THAT(refusal([](auto& spec, auto&) { spec.name = "a/b"; }), HasSubstr("cannot name a bundle"));
-  EXPECT_THAT(refusal([](auto& spec, auto&) { spec.variants.push_back({"only"}); }), HasSubstr("two variants"));
-  EXPECT_THAT(refusal([](auto& spec, auto&) { spec.definitions = {{"p", "1"}}; }), HasSubstr("defined twice"));
-  EXPECT_THAT(refusal([](auto& spec, auto&) { spec.variants[0].zeroed_bytes = "p"; }), HasSubstr("depends on no argument"));
-  EXPECT_THAT(refusal([](auto& spec, auto&) { spec.variants[0].zeroed_bytes = "8"; }), HasSubstr("8 are to be zeroed"));
+  EXPECT_THAT(refusal([](auto& spec, auto&) { spec.variants.push_back({"only"}); }),
+              HasSubstr("two variants"));
+  EXPECT_THAT(refusal([](auto& spec, auto&) { spec.definitions = {{"p", "1"}}; }),
+              HasSubstr("defined twice"));
+  EXPECT_THAT(refusal([](auto& spec, auto&) { spec.variants[0].zeroed_bytes = "p"; }),
+              HasSubstr("depends on no argument"));
+  EXPECT_THAT(refusal([](auto& spec, auto&) { spec.variants[0].zeroed_bytes = "8"; }),
+              HasSubstr("8 are to be zeroed"));
   EXPECT_THAT(refusal([](auto&, auto& launch) { launch.blocks.clear(); }), HasSubstr("1 to 3 sides"));
-  EXPECT_THAT(refusal([](auto&, auto& launch) { launch.blocks = {"q"}; }), HasSubstr("cannot run a grid of -2"));
-  EXPECT_THAT(refusal([](auto&, auto& launch) { launch.arguments["vaule"] = "1"; }), HasSubstr("no parameter \"vaule\""));
-  EXPECT_THAT(refusal([](auto&, auto& launch) { launch.arguments["out"] = "t"; }), HasSubstr("is f32 with 3 axes"));
+  EXPECT_THAT(refusal([](auto&, auto& launch) { launch.blocks = {"q"}; }),
+              HasSubstr("cannot run a grid of -2"));
+  EXPECT_THAT(refusal([](auto&, auto& launch) { launch.arguments["vaule"] = "1"; }),
+              HasSubstr("no parameter \"vaule\""));
+  EXPECT_THAT(refusal([](auto&, auto& launch) { launch.arguments["out"] = "t"; }),
+              HasSubstr("is f32 with 3 axes"));
   EXPECT_THAT(refusal([](auto&, auto& launch) { launch.arguments["out"] = BundleView{"out", "24"}; }),
               HasSubstr("24 bytes into 2 elements"));
   EXPECT_THAT(refusal([](auto&, auto& launch) { launch.kernel = echo_kernel(Target::named("sm_90a")); }),
               HasSubstr("was built for sm_90a"));
 }
 
-// Counts its blocks in the workspace. The last to arrive adds `count` to each of `sums`, and leaves the counter at 0.
+// Counts its blocks in the workspace. The last to arrive adds `count` to each of `sums`, and leaves the
+// counter at 0.
 Kernel counting_kernel(const Target& target) {
   const Builder b("counting", target, {.threads = 1});
   const TensorParam sums = b.tensor_param("sums", {i32, 1});
   const Value counter = b.param("counter", pointer_to(i32));
   b.when(b.atomic(AtomicOp::add, counter, 1, {Order::acq_rel}) == b.grid_size() - 1, [&] {
     b.store(counter, 0);
-    b.for_range(0, sums.extents[0], [&](const Value& i) { b.store(sums.data + i, b.load(sums.data + i) + b.grid_size()); });
+    b.for_range(0, sums.extents[0],
+                [&](const Value& i) { b.store(sums.data + i, b.load(sums.data + i) + b.grid_size()); });
   });
   return b.finish();
 }
@@ -196,7 +239,8 @@ TEST_P(Bundles, TakeTheParametersThatTheirKernelsLack) {
   EXPECT_THAT(error_of([&] { bundle.run({}, out); }), HasSubstr("takes 2 arguments (out, value), not 1"));
   EXPECT_THAT(error_of([&] { bundle.run({}, 1, 1); }), HasSubstr("\"out\", must be a Buffer, not a number"));
   EXPECT_THAT(error_of([&] { bundle.run({}, out.as(u64), 1); }), HasSubstr("must hold i64, not u64"));
-  EXPECT_THAT(error_of([&] { bundle.run({}, out, 1.5); }), HasSubstr("\"value\" is 1.5, which does not fit i64"));
+  EXPECT_THAT(error_of([&] { bundle.run({}, out, 1.5); }),
+              HasSubstr("\"value\" is 1.5, which does not fit i64"));
 }
 
 TEST_P(Bundles, ZeroTheirOwnWorkspaceOrTheCallers) {
@@ -207,12 +251,14 @@ TEST_P(Bundles, ZeroTheirOwnWorkspaceOrTheCallers) {
   bundle.run({}, sums, 5, 1);
   bundle.run({.workspace = dirty}, sums, 2, 0);
   EXPECT_THAT(sums.buffer.values(), ElementsAre(9, 14, 12));
-  EXPECT_THAT(error_of([&] { bundle.run({.workspace = dirty.slice(0, 1)}, sums, 2, 0); }), HasSubstr("16 bytes"));
+  EXPECT_THAT(error_of([&] { bundle.run({.workspace = dirty.slice(0, 1)}, sums, 2, 0); }),
+              HasSubstr("16 bytes"));
 }
 
 TEST_P(Bundles, RunNothingIfALaterLaunchIsRefused) {
   const Tensor sums = zeros();
-  EXPECT_THAT(error_of([&] { Bundle(device(), twice()).run({}, sums, 5, 2); }), HasSubstr("does not fit its buffer"));
+  EXPECT_THAT(error_of([&] { Bundle(device(), twice()).run({}, sums, 5, 2); }),
+              HasSubstr("does not fit its buffer"));
   EXPECT_THAT(sums.buffer.values(), Each(0));
 }
 

@@ -111,7 +111,7 @@ std::vector<Choice> choose_for_each_m(const Target& target, int units, GemmSpec 
   constexpr double tolerance = 1.08;
   const std::int64_t given_m = spec.m;
   std::set<std::int64_t, std::greater<>> ladder = {given_m};
-  for (std::int64_t m = 8; m <= 8192; m *= 2) ladder.insert(m);
+  for (std::int64_t m = 8; m <= 32768; m *= 2) ladder.insert(m);
   for (const auto& [m, winner] : tuned) ladder.insert(m);
   ladder.erase(0);
   std::vector<Choice> choices;
