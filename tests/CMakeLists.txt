@@ -23,7 +23,7 @@ target_link_libraries(wavesmith_tests
   PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,wavesmith_test_code> wavesmith fmt::fmt GTest::gmock ${CMAKE_DL_LIBS})
 
 include(GoogleTest)
-gtest_discover_tests(wavesmith_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+gtest_discover_tests(wavesmith_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 
 # The mutation run never needs a GPU, so it is a program of its own. The library hides its table of
 # operations, whose names the run prints.

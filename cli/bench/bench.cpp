@@ -130,7 +130,7 @@ class Bench {
     const TuningFile file;
     const std::optional<GemmOptions> stored = file.find(device_, spec);
     if (!request_.tunes) return stored;
-    const TuneResult result =
+    const GemmTuneResult result =
         tune_gemm(device_, spec, work.first(), {request_.tuned_candidates, std::nullopt});
     search = result.search;
     if (device_.is_simulated()) return stored;

@@ -122,8 +122,8 @@ std::vector<GemmOptions> finalists_of(std::vector<GemmTiming> search) {
 
 }  // namespace
 
-TuneResult tune_gemm(const Device& device, const GemmSpec& spec, const GemmArguments& like,
-                     const TuneOptions& options) {
+GemmTuneResult tune_gemm(const Device& device, const GemmSpec& spec, const GemmArguments& like,
+                         const TuneOptions& options) {
   if (options.candidates < 1 || options.candidates > most_candidates)
     throw Error(
         fmt::format("the tuner times 1 to {} candidates, not {}.", most_candidates, options.candidates));
@@ -146,7 +146,7 @@ TuneResult tune_gemm(const Device& device, const GemmSpec& spec, const GemmArgum
   if (plans.empty() || plans.front().options() != candidates.front())
     plans.insert(plans.begin(), GemmPlan(device, spec, candidates.front()));
 
-  TuneResult result = {.winner = candidates.front(), .search = trials.time(plans, method.for_search())};
+  GemmTuneResult result = {.winner = candidates.front(), .search = trials.time(plans, method.for_search())};
   // Some configurations are fast only while their blocks stay in step, or on some addresses. So the final has
   // long graphs and other buffers.
   result.finalists =

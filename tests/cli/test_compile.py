@@ -1,6 +1,8 @@
 """`compile gemm`."""
 
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -79,3 +81,42 @@ def test_the_cost_model_says_where_it_is_uncalibrated(cli):
     assert "uncalibrated" in cli.run(*words, "gfx942").stdout
     assert cli.json(*words, "gfx942")["cost_model"] == {"calibrated": False, "microseconds": None}
     assert cli.json(*words, "sm_90a")["cost_model"]["microseconds"] > 0
+
+
+def test_a_bundle_is_a_folder_with_a_variant_for_each_range_of_m(cli):
+    report = cli.json(*COMPILE, "--target", "gfx942", "--emit", "bundle")
+    files = {path.name: path.read_bytes() for path in (cli.folder / "out").iterdir()}
+    assert report["output_bytes"] == sum(map(len, files.values()))
+    manifest = json.loads(files.pop("launch.json"))
+    assert {kernel["file"] for kernel in manifest["kernels"]} == files.keys()
+    assert len(report["variants"]) > 1
+    assert any(name.endswith(report["configuration"]["text"]) for name in report["variants"])
+
+    # As docs/bundles.md gives it, for whoever reads the format without our library.
+    stated, checksum = manifest.pop("checksum"), 0xCBF29CE484222325
+    for byte in json.dumps(manifest, sort_keys=True, separators=(",", ":"), ensure_ascii=False).encode():
+        checksum = (checksum ^ byte) * 0x100000001B3 % 2**64
+    assert stated == f"{checksum:016x}"
+
+
+def test_a_bundle_of_attention(cli):
+    words = "compile attention --target gfx950 --shape 1x2x64x64 --causal --emit bundle -o out"
+    assert "usual" in cli.json(*words.split())["variants"]
+    assert json.loads((cli.folder / "out/launch.json").read_text())["name"] == "attention"
+
+
+def test_a_bundle_takes_what_was_tuned(cli):
+    cli.environment["WAVESMITH_CACHE_DIR"] = str(Path(__file__).parents[1] / "fixtures/format-1")
+    words = [*COMPILE[:2], "--shape", "64x1024x4096", "--out-dtype", "bf16", "--no-cache"]
+    words += ["--target", "sm_90a", "--emit", "bundle"]
+    report = cli.json(*words, "--tuned-on", "sim:sm_90a")
+    assert any(name.startswith("m <= 1024") and "band=77" in name for name in report["variants"])
+    assert "sim:gfx942 is gfx942" in cli.refusal(*words, "--tuned-on", "sim:gfx942")
+
+
+def test_a_bundle_that_cannot_be_made_changes_nothing(cli):
+    words = [*COMPILE, "--emit", "bundle", "--config", "tile_m=64 tile_n=64", "--target"]
+    cli.environment |= {"PATH": "", "CUDA_VISIBLE_DEVICES": ""}
+    assert "no ptxas on the PATH" in cli.refusal(*words, "sm_90a")
+    (cli.folder / "out").write_text("an earlier result")
+    assert 'cannot make the folder "out"' in cli.refusal(*words, "gfx942")

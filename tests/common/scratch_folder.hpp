@@ -34,11 +34,4 @@ inline std::string content_of(const std::string& path) {
   return text.str();
 }
 
-// A file of tests/fixtures. The tests may be carried to another machine, so they run from the repository's
-// root or are told where it is.
-inline std::string fixture(const std::string& name) {
-  const char* root = std::getenv("WAVESMITH_SOURCE_DIR");
-  return std::string(root != nullptr ? root : ".") + "/tests/fixtures/" + name;
-}
-
 }  // namespace wavesmith::test

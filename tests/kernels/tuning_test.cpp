@@ -60,7 +60,7 @@ WAVESMITH_TEST_EVERYWHERE(Tuner);
 TEST_P(Tuner, TuningAnAccumulatingProductLeavesItsOutputAlone) {
   const GemmArguments arguments = {.a = ones(bf16), .b = ones(bf16).transposed(), .c = ones(f32), .beta = 1};
   const GemmSpec spec = GemmSpec::of(arguments);
-  const TuneResult result = tune_gemm(device(), spec, arguments, {.candidates = 3});
+  const GemmTuneResult result = tune_gemm(device(), spec, arguments, {.candidates = 3});
   const GemmPlan plan(device(), spec);
   plan.run(arguments);
   EXPECT_THAT(arguments.c.buffer.values(), Each(129));

@@ -7,5 +7,6 @@ file(GLOB python_tests CONFIGURE_DEPENDS test_*.py)
 foreach(path IN LISTS python_tests)
   cmake_path(GET path STEM name)
   wavesmith_add_pytest(python.${name} ${path} PYTHONPATH=${PROJECT_BINARY_DIR}/python
-    WAVESMITH_PROGRAM=$<TARGET_FILE:wavesmith_cli> WAVESMITH_TUTORIAL_IR=$<TARGET_FILE:wavesmith_tutorial_ir>)
+    WAVESMITH_BUILD=${PROJECT_BINARY_DIR} WAVESMITH_PROGRAM=$<TARGET_FILE:wavesmith_cli>
+    WAVESMITH_TUTORIAL_IR=$<TARGET_FILE:wavesmith_tutorial_ir>)
 endforeach()

@@ -28,7 +28,9 @@ def spread(target):
 
 def second_half(target):
     view = ws.BundleView("x", offset_bytes="4 * half", extents=["half"], strides=[1])
-    launch = ws.BundleLaunch(spread(target), ["half", 1], {"to": view, "value": 6, "scale": 0.5, "unused": None})
+    launch = ws.BundleLaunch(
+        spread(target), ["half", 1], {"to": view, "value": 6, "scale": 0.5, "unused": None}
+    )
     return ws.BundleSpec(
         "second_half",
         [ws.BundleVariant("empty", [], when="half == 0"), ws.BundleVariant("usual", [launch])],
@@ -40,7 +42,9 @@ def second_half(target):
 
 def test_a_bundle_is_saved_and_opened(tmp_path):
     device = ws.Device.open("emu:gfx950")
-    assert ws.save_bundle(second_half(device.target), tmp_path) == sum(f.stat().st_size for f in tmp_path.iterdir())
+    assert ws.save_bundle(second_half(device.target), tmp_path) == sum(
+        f.stat().st_size for f in tmp_path.iterdir()
+    )
     bundle = ws.Bundle.open(device, tmp_path)
     x = ws.Tensor.dense(device.upload(np.zeros(4, np.float32)), [4])
     assert (bundle.variant_for(x), bundle.workspace_bytes(x)) == ("usual", 0)
@@ -89,7 +93,11 @@ def test_a_c_program_runs_our_gemm_and_a_kernel_that_was_tuned_in_python(gpu, tm
 
     def compile_gemm(chip, folder):
         words = f"compile gemm --target {chip} --shape 4096x192x256 --emit bundle -o {folder}"
-        run(BUILD / "wavesmith", *words.split(), *([] if chip == target else ["--config", "tile_m=64 tile_n=64"]))
+        run(
+            BUILD / "wavesmith",
+            *words.split(),
+            *([] if chip == target else ["--config", "tile_m=64 tile_n=64"]),
+        )
 
     compile_gemm(target, "gemm")
     quickly = [] if is_real else ["--long", "4096", "--quick"]
@@ -99,7 +107,9 @@ def test_a_c_program_runs_our_gemm_and_a_kernel_that_was_tuned_in_python(gpu, tm
 
     program = BUILD / "examples/run_bundles"
     sizes = ["0", "1", "40", "150", *(["1000", "9001"] if is_real else [])]
-    assert run(program, "gemm", "saxpy", *sizes).splitlines() == [f"{target}, M = {m}: 0 wrong" for m in sizes]
+    assert run(program, "gemm", "saxpy", *sizes).splitlines() == [
+        f"{target}, M = {m}: 0 wrong" for m in sizes
+    ]
 
     compile_gemm("gfx950", "other")
     assert 'the bundle "other" is for gfx950' in run(program, "other", "saxpy", "1", status=2)

@@ -51,7 +51,7 @@ struct TuneOptions {
   std::optional<TimingMethod> method = {};        ///< Else `TimingMethod::on` the device.
 };
 
-struct TuneResult {
+struct GemmTuneResult {
   GemmOptions winner;                 ///< On a simulator, whose times mean nothing, it is the model's choice.
   bool is_stored = false;             ///< Never on a simulator.
   std::vector<GemmTiming> search;     ///< The model's choice comes first, here and below.
@@ -60,8 +60,8 @@ struct TuneResult {
 
 /// Times the cost model's best candidates for `spec`, on scratch copies of A, B and C that have the same
 /// strides. It writes nothing that `like` points at, and reads only the bias, scales, inputs and group sizes.
-TuneResult tune_gemm(const Device& device, const GemmSpec& spec, const GemmArguments& like,
-                     const TuneOptions& options = {});
+GemmTuneResult tune_gemm(const Device& device, const GemmSpec& spec, const GemmArguments& like,
+                         const TuneOptions& options = {});
 
 struct VariantTiming {
   std::string name;
