@@ -211,7 +211,7 @@ void bind_program(nb::module_& m) {
 
 void print_to_python(std::string_view text) {
   const nb::gil_scoped_acquire held;
-  nb::print(nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace")), nb::str(""));
+  nb::print(nb::bytes(text.data(), text.size()).attr("decode")("utf-8", "replace"), nb::str(""));
 }
 
 Device open_device(std::string_view name, bool check, std::uint64_t seed, int resident,

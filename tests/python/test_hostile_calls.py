@@ -15,25 +15,16 @@ import wavesmith as ws
 
 SENSIBLE = [0, 1, 1, 2, 2, 4, 8, 16, 32, 64, 64, 128]
 EXTREME = [-1, -128, 3, 7, 513, 65536, 2**30, 2**31 - 1, -(2**31), 2**62, 2**63 - 1, -(2**63)]
-RECORDING = (
-    "_Block",
-    "Error",
-    "Device",
-    "Stream",
-    "Buffer",
-    "Tensor",
-    "Program",
-    "compile",
-    "gemm",
-    "attention",
-)
 
 
 def functions_of(module, stub):
-    """(owner, name, parameters) for the functions, methods and properties of a stub."""
+    """The functions, methods and properties of a stub, each with its module or class."""
     for node in ast.parse((Path(ws.__file__).parent / "_core" / stub).read_text()).body:
         is_class = isinstance(node, ast.ClassDef)
-        if getattr(node, "name", "_").startswith("_") or node.name in RECORDING:
+        name = getattr(node, "name", "_")
+        if name == "Buffer":
+            return  # From here on the stub has the runtime, whose calls take real memory and time.
+        if name.startswith("_") or name in ("Error", "compile"):
             continue
         for function in node.body if is_class else [node]:
             if isinstance(function, ast.FunctionDef) and (node.name, function.name) != ("Builder", "finish"):
