@@ -76,6 +76,16 @@ TEST_F(SimulatedTma, ABoxMustBeAlignedAlongItsRows) {
   expect_parts(k.fault(), {"misaligned", "corner"});
 }
 
+TEST_F(SimulatedTma, AMaskOfRanksThatIsComputedMustNameABlock) {
+  const std::string line = LINE_OF(tma_load(tile, map, {0, 0}, landed, k.b.thread_id()));
+  expect_parts(k.fault(), {line, "goes to no block"});
+}
+
+TEST_F(SimulatedTma, AMaskOfRanksThatIsComputedMustStayInTheCluster) {
+  const std::string line = LINE_OF(tma_load(tile, map, {0, 0}, landed, k.b.thread_id() + 2));
+  expect_parts(k.fault(), {line, "has no rank 1"});
+}
+
 TEST_F(SimulatedTma, AKernelCannotEndDuringALoad) {
   mbarrier_arrive(landed, 256);
   tma_load(tile, map, {0, 0}, landed);

@@ -225,6 +225,44 @@ TEST_P(TmaLoading, ATeamsBarrierWaitsForItsCopies) {
   EXPECT_EQ(result.download<int>(), std::vector<int>(64, 7));
 }
 
+TEST(TileLoaderErrors, MulticastNeedsTmaAndGroupsThatNest) {
+  const Builder b("refused", Target::named("sm_90a"), {.threads = 256, .cluster = 6});
+  const TensorParam odd = b.tensor_param("odd", {f16, 2, 1, 2});
+  EXPECT_THAT(error_of([&] { TileLoader(b, odd, {48, 64}, {.multicast = {2}}); }),
+              HasSubstr("multicast needs TMA"));
+  const TensorParam aligned = b.tensor_param("aligned", {f16, 2, 1, 16, 8});
+  const TileLoader in_pairs(b, aligned, {48, 64}, {.multicast = {2}});
+  const TileLoader in_threes(b, aligned, {48, 64}, {.multicast = {3}});
+  EXPECT_THAT(error_of([&] { hopper::SplitPipeline(b, {in_pairs, in_threes}, 2, {.first_thread = 128}); }),
+              HasSubstr("rank 2 among 4"));
+}
+
+// On the chip, that barrier fences nothing but the mbarriers.
+TEST(ClusterStart, OrdersNoOrdinaryWriteBeforeIt) {
+  for (const bool has_barrier : {false, true}) {
+    const Device device = Device::open("sim:sm_90a", {.sim = {.check = true}});
+    const Builder b("start", device.target(), {.threads = 256, .cluster = 2});
+    const TensorParam a = b.tensor_param("a", {f16, 2, 1, 16, 8});
+    const Value out = b.param("out", pointer_to(i32));
+    const Value slot = b.shared("slot", i32, 1);
+    b.when(b.thread_id() == 200, [&] { b.store(slot, 5); });
+    const hopper::SplitPipeline pipeline(b, {TileLoader(b, a, {8, 64}, {.multicast = {2}})}, 2,
+                                         {.first_thread = 128});
+    if (has_barrier) b.barrier();
+    b.store(out + b.global_thread_id(), b.load(slot));
+    const Buffer read = device.allocate(i32, 512);
+    const auto launch = [&, program = device.load(b.finish())] {
+      program.launch({.blocks = 2}, Tensor::dense(device.allocate(f16, 512), {8, 64}), read);
+    };
+    if (has_barrier) {
+      launch();
+      EXPECT_THAT(read.values(), testing::Each(5));
+    } else {
+      EXPECT_THAT(error_of(launch), HasSubstr("race on shared \"slot\""));
+    }
+  }
+}
+
 TEST(TileLoaderErrors, ImpossibleRequestsNameTheLineAndAWayOut) {
   const auto refusal = [](const char* chip, int alignment, Shape tile, const LoaderOptions& options) {
     const Builder b("refused", Target::named(chip), {.threads = 128});
