@@ -258,7 +258,7 @@ TEST(ClusterStart, OrdersNoOrdinaryWriteBeforeIt) {
       launch();
       EXPECT_THAT(read.values(), testing::Each(5));
     } else {
-      EXPECT_THAT(error_of(launch), HasSubstr("race on shared \"slot\""));
+      EXPECT_THAT(error_of(launch, Error::Kind::fault), HasSubstr("race on shared \"slot\""));
     }
   }
 }
