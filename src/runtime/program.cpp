@@ -131,7 +131,11 @@ class Binding {
       refuse("must start at a multiple of {} bytes, and starts {} past one.", format.alignment,
              tensor.address() % format.alignment);
     }
-    for (int axis = 0; axis < format.rank; ++axis) check_axis(tensor, format, axis);
+    // The contiguous axis goes first: a tensor that is the wrong way round also has an unaligned stride.
+    for (int i = 0, axis = format.contiguous_axis.value_or(0); i < format.rank; ++i) {
+      check_axis(tensor, format, axis);
+      if (++axis == format.rank) axis = 0;
+    }
     return true;
   }
 

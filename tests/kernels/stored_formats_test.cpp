@@ -16,7 +16,8 @@ TEST_P(StoredBundles, OfFormat1StillRun) {
     bundle.run({}, given.a, given.b, given.c, given.alpha);
   };
   for (const std::int64_t m : {64, 37}) {
-    const GemmProblem problem{.m = m, .n = 64, .k = 512, .a = {.transposed = true}, .alpha = 2, .run = run};
+    const GemmProblem problem{
+        .m = m, .n = 64, .k = 512, .a = {.transposed = true}, .b = {}, .alpha = 2, .run = run};
     EXPECT_TRUE(problem.is_exact_on(device()));
   }
 }
