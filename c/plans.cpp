@@ -39,7 +39,8 @@ GemmArguments converted(const wavesmith_gemm_arguments& given) {
                           .beta = given.beta,
                           .a_scales = scales_of(given.a_scaling, given.a_scales),
                           .b_scales = scales_of(given.b_scaling, given.b_scales),
-                          .group_sizes = buffer_of(given.group_sizes)};
+                          .group_sizes = buffer_of(given.group_sizes),
+                          .workspace = buffer_of(given.workspace)};
   if (const std::optional<Tensor> residual = optional_of(given.residual)) arguments.inputs = {*residual};
   return arguments;
 }
@@ -52,7 +53,8 @@ AttentionArguments converted(const wavesmith_attention_arguments& given) {
           .scale = optional_of(given.scale),
           .log_sum_exp = buffer_of(given.log_sum_exp),
           .query_starts = buffer_of(given.query_starts),
-          .key_starts = buffer_of(given.key_starts)};
+          .key_starts = buffer_of(given.key_starts),
+          .workspace = buffer_of(given.workspace)};
 }
 
 PagedDecodeArguments converted(const wavesmith_paged_decode_arguments& given) {
@@ -65,7 +67,8 @@ PagedDecodeArguments converted(const wavesmith_paged_decode_arguments& given) {
           .scale = optional_of(given.scale),
           .k_scale = optional_of(given.k_scale).value_or(1),
           .v_scale = optional_of(given.v_scale).value_or(1),
-          .log_sum_exp = buffer_of(given.log_sum_exp)};
+          .log_sum_exp = buffer_of(given.log_sum_exp),
+          .workspace = buffer_of(given.workspace)};
 }
 
 NormArguments converted(const wavesmith_norm_arguments& given) {
@@ -87,15 +90,27 @@ wavesmith_status make_plan(const wavesmith_device* device, const Like* like, wav
   });
 }
 
+template <typename Plan>
+const Plan& plan_in(const wavesmith_plan* handle) {
+  if (const Plan* plan = std::get_if<Plan>(&required(handle, "plan").plan)) return *plan;
+  constexpr std::array names = {"gemm", "attention", "paged_decode", "norm"};
+  throw Error(fmt::format("this plan is run by wavesmith_{}_run.", names.at(handle->plan.index())));
+}
+
+template <typename Plan, typename Arguments>
+wavesmith_status size_workspace(const wavesmith_plan* handle, const Arguments* arguments,
+                                std::int64_t* bytes) {
+  return guarded([&] {
+    required(bytes, "bytes") =
+        plan_in<Plan>(handle).workspace_bytes(converted(required(arguments, "arguments")));
+  });
+}
+
 template <typename Plan, typename Arguments>
 wavesmith_status run_plan(const wavesmith_plan* handle, const Arguments* arguments, void* stream) {
   return guarded([&] {
-    const Plan* plan = std::get_if<Plan>(&required(handle, "plan").plan);
-    if (plan == nullptr) {
-      constexpr std::array names = {"gemm", "attention", "paged_decode", "norm"};
-      throw Error(fmt::format("this plan is run by wavesmith_{}_run.", names.at(handle->plan.index())));
-    }
-    plan->run(converted(required(arguments, "arguments")), handle->device.wrap_stream(stream));
+    const Plan& plan = plan_in<Plan>(handle);
+    plan.run(converted(required(arguments, "arguments")), handle->device.wrap_stream(stream));
   });
 }
 
@@ -117,6 +132,11 @@ wavesmith_status wavesmith_gemm_plan(const wavesmith_device* device, const waves
   });
 }
 
+wavesmith_status wavesmith_gemm_workspace_bytes(const wavesmith_plan* plan,
+                                                const wavesmith_gemm_arguments* arguments, int64_t* bytes) {
+  return c::size_workspace<GemmPlan>(plan, arguments, bytes);
+}
+
 wavesmith_status wavesmith_gemm_run(const wavesmith_plan* plan, const wavesmith_gemm_arguments* arguments,
                                     void* stream) {
   return c::run_plan<GemmPlan>(plan, arguments, stream);
@@ -132,6 +152,12 @@ wavesmith_status wavesmith_attention_plan(const wavesmith_device* device,
   });
 }
 
+wavesmith_status wavesmith_attention_workspace_bytes(const wavesmith_plan* plan,
+                                                     const wavesmith_attention_arguments* arguments,
+                                                     int64_t* bytes) {
+  return c::size_workspace<AttentionPlan>(plan, arguments, bytes);
+}
+
 wavesmith_status wavesmith_attention_run(const wavesmith_plan* plan,
                                          const wavesmith_attention_arguments* arguments, void* stream) {
   return c::run_plan<AttentionPlan>(plan, arguments, stream);
@@ -143,6 +169,12 @@ wavesmith_status wavesmith_paged_decode_plan(const wavesmith_device* device,
   return c::make_plan(device, like, plan, [&](const Device& on, const PagedDecodeArguments& arguments) {
     return PagedDecodePlan(on, PagedDecodeSpec::of(arguments));
   });
+}
+
+wavesmith_status wavesmith_paged_decode_workspace_bytes(const wavesmith_plan* plan,
+                                                        const wavesmith_paged_decode_arguments* arguments,
+                                                        int64_t* bytes) {
+  return c::size_workspace<PagedDecodePlan>(plan, arguments, bytes);
 }
 
 wavesmith_status wavesmith_paged_decode_run(const wavesmith_plan* plan,

@@ -78,6 +78,8 @@ Tensor tensor_of(const wavesmith_tensor& tensor) {
 
 using namespace wavesmith::c;
 
+const char* wavesmith_version() { return WAVESMITH_VERSION; }
+
 const char* wavesmith_last_error() { return last_error.data(); }
 
 wavesmith_status wavesmith_device_open(const char* name, wavesmith_device** device) {

@@ -44,6 +44,7 @@ foreach(target wavesmith_runtime wavesmith_common)
   target_link_libraries(${target} PRIVATE fmt::fmt-header-only)
   target_compile_options(${target} PRIVATE -ffunction-sections -fdata-sections)
 endforeach()
+set_source_files_properties(c/runtime.cpp PROPERTIES COMPILE_DEFINITIONS WAVESMITH_VERSION="${PROJECT_VERSION}")
 # A C program need not be told to use C++20.
 set_property(TARGET wavesmith_runtime PROPERTY INTERFACE_COMPILE_FEATURES "")
 
@@ -59,13 +60,14 @@ foreach(target wavesmith wavesmith_common)
   endif()
 endforeach()
 
-function(wavesmith_finish_library target exports)
+function(wavesmith_finish_library target exports binary_version)
   add_library(Wavesmith::${target} ALIAS ${target})
   # The compile cache tells one build of the library from another by its build id.
   target_link_options(${target} PRIVATE
     "LINKER:--build-id" "LINKER:--version-script=${exports}" "LINKER:--gc-sections" "LINKER:--as-needed")
   set_target_properties(${target} PROPERTIES
-    VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR} LINK_DEPENDS ${exports})
+    VERSION ${PROJECT_VERSION} SOVERSION ${binary_version} LINK_DEPENDS ${exports})
 endfunction()
-wavesmith_finish_library(wavesmith ${PROJECT_SOURCE_DIR}/cmake/exports.map)
-wavesmith_finish_library(wavesmith_runtime ${PROJECT_SOURCE_DIR}/cmake/runtime_exports.map)
+# C++ programs are built again for a new minor version. The C interface only grows, so C programs are not.
+wavesmith_finish_library(wavesmith ${PROJECT_SOURCE_DIR}/cmake/exports.map ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+wavesmith_finish_library(wavesmith_runtime ${PROJECT_SOURCE_DIR}/cmake/runtime_exports.map 0)

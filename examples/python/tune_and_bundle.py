@@ -49,7 +49,8 @@ def main() -> None:
         for timing in result.timings:
             print(f"{count} elements, {timing.name}: {timing.seconds * 1e6:.1f} us")
         winner = result.winner
-        winner.name, winner.when = f"tuned at {count}: {winner.name}", when
+        winner.name = f"tuned at {count}: {winner.name}"
+        winner.when = f"({winner.when}) && {when}"
         winners.append(winner)
     ws.save_bundle(bundle_of(winners), options.folder)
     print(f"saved for {device.target.name}: " + "; ".join(winner.name for winner in winners))

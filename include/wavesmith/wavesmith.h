@@ -21,10 +21,13 @@ extern "C" {
 
 typedef enum wavesmith_status {
   WAVESMITH_OK = 0,
-  WAVESMITH_INVALID = 1,    /* The request cannot be met. Nothing ran. */
+  WAVESMITH_INVALID = 1,    /* The request cannot be met. Bad arguments queue nothing. */
   WAVESMITH_FAULT = 2,      /* A kernel did something wrong while it ran. */
   WAVESMITH_HOST_ERROR = 3, /* The host lacked memory, or failed in another way. */
 } wavesmith_status;
+
+/* Of the library, as in "0.1.0". */
+const char* wavesmith_version(void);
 
 /* Why this thread's last failing call failed. The text lasts until its next one. */
 const char* wavesmith_last_error(void);
@@ -108,7 +111,11 @@ wavesmith_status wavesmith_bundle_run(const wavesmith_bundle* bundle, const wave
 
 /* Plans, in the full library only. Making one compiles it for arguments like those given. It then runs others
  * of the same types and alignment, in any size. The members mean what they do in C++: see kernels/gemm.hpp
- * and its neighbours. */
+ * and its neighbours.
+ *
+ * With a null workspace a plan, like a bundle, keeps its own for each stream, and a graph keeps that of the
+ * stream that it was captured on. If the graph may run beside that stream's other work, pass your own, of any
+ * content. */
 
 typedef struct wavesmith_plan wavesmith_plan;
 
@@ -134,10 +141,13 @@ typedef struct wavesmith_gemm_arguments {
   wavesmith_tensor a_scales, b_scales;
   wavesmith_tensor residual;
   const wavesmith_buffer* group_sizes;
+  const wavesmith_buffer* workspace;
 } wavesmith_gemm_arguments;
 
 wavesmith_status wavesmith_gemm_plan(const wavesmith_device* device, const wavesmith_gemm_arguments* like,
                                      int32_t epilogue, wavesmith_plan** plan);
+wavesmith_status wavesmith_gemm_workspace_bytes(const wavesmith_plan* plan,
+                                                const wavesmith_gemm_arguments* arguments, int64_t* bytes);
 wavesmith_status wavesmith_gemm_run(const wavesmith_plan* plan, const wavesmith_gemm_arguments* arguments,
                                     void* stream);
 
@@ -150,11 +160,15 @@ typedef struct wavesmith_attention_arguments {
   const wavesmith_buffer* log_sum_exp;
   const wavesmith_buffer* query_starts;
   const wavesmith_buffer* key_starts;
+  const wavesmith_buffer* workspace;
 } wavesmith_attention_arguments;
 
 wavesmith_status wavesmith_attention_plan(const wavesmith_device* device,
                                           const wavesmith_attention_arguments* like, int32_t causal,
                                           wavesmith_plan** plan);
+wavesmith_status wavesmith_attention_workspace_bytes(const wavesmith_plan* plan,
+                                                     const wavesmith_attention_arguments* arguments,
+                                                     int64_t* bytes);
 wavesmith_status wavesmith_attention_run(const wavesmith_plan* plan,
                                          const wavesmith_attention_arguments* arguments, void* stream);
 
@@ -167,11 +181,15 @@ typedef struct wavesmith_paged_decode_arguments {
   const float* k_scale; /* Null is 1. */
   const float* v_scale;
   const wavesmith_buffer* log_sum_exp;
+  const wavesmith_buffer* workspace;
 } wavesmith_paged_decode_arguments;
 
 wavesmith_status wavesmith_paged_decode_plan(const wavesmith_device* device,
                                              const wavesmith_paged_decode_arguments* like,
                                              wavesmith_plan** plan);
+wavesmith_status wavesmith_paged_decode_workspace_bytes(const wavesmith_plan* plan,
+                                                        const wavesmith_paged_decode_arguments* arguments,
+                                                        int64_t* bytes);
 wavesmith_status wavesmith_paged_decode_run(const wavesmith_plan* plan,
                                             const wavesmith_paged_decode_arguments* arguments, void* stream);
 

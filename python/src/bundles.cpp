@@ -202,17 +202,21 @@ void bind_tuner(nb::module_& m) {
   m.def(
       "tune_variants",
       [](const Device& device, const BundleSpec& spec, const nb::args& given,
-         const std::optional<TuningFile>& file, bool store, std::optional<TimingMethod> method) {
+         const std::optional<TuningFile>& file, bool store, std::optional<TimingMethod> method,
+         std::optional<double> tolerance) {
         const LaunchArguments like = arguments_for(device, spec, given);
         const nb::gil_scoped_release released;
-        return tune_variants(
-            device, spec, like.list(),
-            {.file = store ? std::optional(file.value_or(TuningFile())) : std::nullopt, .method = method});
+        return tune_variants(device, spec, like.list(),
+                             {.file = store ? std::optional(file.value_or(TuningFile())) : std::nullopt,
+                              .method = method,
+                              .tolerance = tolerance});
       },
       "device"_a, "spec"_a, "like"_a, "file"_a = nb::none(), "store"_a = true, "method"_a = nb::none(),
+      "tolerance"_a.none() = TuneOptions().tolerance,
       nb::sig("def tune_variants(device: Device, spec: BundleSpec, *like: object, file: TuningFile | None = "
               "None, "
-              "store: bool = True, method: TimingMethod | None = None) -> VariantTuneResult"),
+              "store: bool = True, method: TimingMethod | None = None, tolerance: float | None = 0.02) -> "
+              "VariantTuneResult"),
       "Times each variant that takes these arguments, on copies of them, and stores the winner.");
 }
 

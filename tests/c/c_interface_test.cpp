@@ -102,6 +102,15 @@ TEST_P(CInterface, RunsPagedDecode) {
   ASSERT_EQ(refusal(wavesmith_paged_decode_plan(handle_, &arguments, &plan_)), "");
   ASSERT_EQ(refusal(wavesmith_paged_decode_run(plan_, &arguments, nullptr)), "");
   EXPECT_THAT(values_of(arguments.o, bf16), Each(3));
+  wavesmith_paged_decode_arguments own = arguments;
+  std::int64_t bytes = 0;
+  ASSERT_EQ(refusal(wavesmith_paged_decode_workspace_bytes(plan_, &own, &bytes)), "");
+  own.workspace = filled(u8, {bytes - 1}, 255).buffer;
+  EXPECT_THAT(refusal(wavesmith_paged_decode_run(plan_, &own, nullptr)), HasSubstr("needs a workspace of"));
+  own.workspace = filled(u8, {bytes}, 255).buffer;
+  own.v_scale = nullptr;
+  ASSERT_EQ(refusal(wavesmith_paged_decode_run(plan_, &own, nullptr)), "");
+  EXPECT_THAT(values_of(arguments.o, bf16), Each(6));
   if (!device().is_simulated()) return;
   wavesmith_paged_decode_arguments faulty = arguments;
   faulty.page_table = filled(i32, {1, 1}, 9);
@@ -121,6 +130,7 @@ TEST_P(CInterface, RunsANorm) {
 }
 
 TEST_P(CInterface, TurnsEveryMistakeIntoAStatus) {
+  EXPECT_THAT(wavesmith_version(), testing::MatchesRegex("[0-9]+\\.[0-9]+\\.[0-9]+"));
   wavesmith_device* other = handle_;
   EXPECT_THAT(refusal(wavesmith_device_open("tpu", &other)), HasSubstr("1: \"tpu\" is not a device"));
   EXPECT_EQ(other, nullptr);

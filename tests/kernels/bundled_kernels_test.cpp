@@ -213,6 +213,17 @@ TEST_P(BundledKernels, TuningOwnVariantsSpoilsNothing) {
               HasSubstr("takes 2 arguments"));
 }
 
+TEST_P(BundledKernels, TuningRefusesVariantsThatDisagree) {
+  BundleVariant lazy = adding(target(), 0);
+  lazy.launches[0].blocks = {"1"};
+  const BundleSpec spec{"add", {adding(target(), 1), lazy}};
+  const std::array<Argument, 2> like = {device().upload(std::vector<float>(128, 1)),
+                                        device().upload(std::vector<float>(128, 2))};
+  EXPECT_THAT(error_of([&] { tune_variants(device(), spec, like, {.file = {}}); }),
+              HasSubstr("\"waste 1\" and \"waste 0\" leave 3 and 2 in element 64 of argument 2"));
+  EXPECT_EQ(tune_variants(device(), spec, like, {.file = {}, .tolerance = {}}).timings.size(), 2);
+}
+
 WAVESMITH_TEST_ON(BundledKernels, "sim:sm_90a", "emu:gfx950", "cuda", "hip");
 
 }  // namespace

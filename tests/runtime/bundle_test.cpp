@@ -262,6 +262,24 @@ TEST_P(Bundles, RunNothingIfALaterLaunchIsRefused) {
   EXPECT_THAT(sums.buffer.values(), Each(0));
 }
 
+TEST_P(Bundles, StartAfreshAfterARunThatFaulted) {
+  if (!device().is_simulated()) GTEST_SKIP() << "a GPU runs nothing after a fault";
+  const Builder b("spoil", target(), {.threads = 1});
+  const Value counter = b.param("counter", pointer_to(i32));
+  b.when(b.param("skip", i32) == 0, [&] {
+    b.store(counter, 77);
+    b.store(counter + 100000, 0);
+  });
+  BundleSpec spec = twice();
+  std::vector<BundleLaunch>& launches = spec.variants[0].launches;
+  launches.insert(launches.begin(), {b.finish(), {"1"}, {{"counter", BundleView()}}});
+  const Bundle bundle(device(), spec);
+  const Tensor sums = zeros();
+  error_of([&] { bundle.run({}, sums, 5, 0); }, Error::Kind::fault);
+  bundle.run({}, sums, 5, 1);
+  EXPECT_THAT(sums.buffer.values(), ElementsAre(5, 10, 10));
+}
+
 TEST_P(Bundles, RunFromManyThreadsAndInGraphs) {
   const Bundle bundle(device(), twice());
   const std::array sums = {zeros(), zeros()};

@@ -49,6 +49,9 @@ struct TuneOptions {
   int candidates = 24;  ///< For a GEMM, how many of the cost model's to time: 1 to 256.
   std::optional<TuningFile> file = TuningFile();  ///< Where the winner goes, if anywhere.
   std::optional<TimingMethod> method = {};        ///< Else `TimingMethod::on` the device.
+  /// For `tune_variants`: how far two variants' floats may differ, as a share of the largest in that
+  /// argument. Integers must be equal. Unset, nothing is compared, as when an argument is scratch memory.
+  std::optional<double> tolerance = 0.02;
 };
 
 struct GemmTuneResult {
@@ -75,7 +78,8 @@ struct VariantTuneResult {
   std::map<std::string, std::string> refusals;  ///< Why each of the other variants did not take them.
 };
 
-/// Times each variant that takes these arguments, on copies of them. It does not compare the results.
+/// Times each variant that takes these arguments, on copies of them. Each is tried alone, so its own `when`
+/// and requirements must say all that it needs. Variants whose results differ are an Error.
 VariantTuneResult tune_variants(const Device& device, const BundleSpec& spec, std::span<const Argument> like,
                                 const TuneOptions& options = {});
 

@@ -186,8 +186,19 @@ void Bundle::run(const BundleRunOptions& options, std::span<const Argument> argu
     program.begin(run.grid(launches[i]), packed[i]);
     run.pack(program, launches[i], lease.memory, packed[i].arguments());
   }
-  for (std::size_t i = 0; i < launches.size(); ++i)
-    bundle.programs[launches[i].kernel]->queue(packed[i], stream);
+  if (!options.workspace.is_null()) workspaces.zero(lease, options.stream);
+  try {
+    for (std::size_t i = 0; i < launches.size(); ++i)
+      bundle.programs[launches[i].kernel]->queue(packed[i], stream);
+  } catch (const Error&) {
+    const std::exception_ptr cause = std::current_exception();
+    try {
+      workspaces.zero(lease, options.stream);
+    } catch (const Error&) {
+      std::rethrow_exception(cause);  // A GPU that has faulted runs nothing more.
+    }
+    throw;
+  }
 }
 
 }  // namespace wavesmith

@@ -19,10 +19,12 @@ Workspaces::Lease Workspaces::take(const Buffer& callers, std::int64_t bytes,
         "this launch needs a workspace of {} bytes, aligned to 16; the one given has {}, at address {:#x}.",
         bytes, callers.bytes(), callers.address()));
   }
-  const Buffer workspace = callers.as(u8).slice(0, bytes);
+  return {callers.as(u8).slice(0, bytes)};
+}
+
+void Workspaces::zero(const Lease& lease, const std::optional<Stream>& stream) const {
   if (zeroed_bytes_ > 0)
-    (stream ? *stream : device_.wrap_stream()).fill(workspace.slice(0, zeroed_bytes_), 0);
-  return {workspace};
+    (stream ? *stream : device_.wrap_stream()).fill(lease.memory.slice(0, zeroed_bytes_), 0);
 }
 
 // Launches on one stream never use it at once, so they can share one.

@@ -23,6 +23,8 @@ class Workspaces {
 
   // `bytes` of u8 for one run on `stream`: the caller's if it is not null, else the stream's own.
   [[nodiscard]] Lease take(const Buffer& callers, std::int64_t bytes, const std::optional<Stream>& stream);
+  // The caller's needs this before a run, and the stream's own after one that stopped half way.
+  void zero(const Lease& lease, const std::optional<Stream>& stream) const;
 
  private:
   struct OfStream {
