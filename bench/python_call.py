@@ -42,13 +42,13 @@ def product_rows(m: int, n: int, k: int) -> None:
     row("the same with `out=`", lambda: wavesmith.gemm(a, b, out=out), lambda: torch.mm(a, b, out=out))
 
 
-def operator_rows(mode: str) -> None:
+def operator_rows() -> None:
     x, q = on_gpu(128, 128), on_gpu(1, 8, 128, 128)
     gain, sdpa = x[0], functional.scaled_dot_product_attention
-    row(f"`linear`, {mode}", lambda: wavesmith.torch.linear(x, x), lambda: functional.linear(x, x))
-    row(f"`attention`, {mode}", lambda: wavesmith.torch.attention(q, q, q), lambda: sdpa(q, q, q))
+    row("`linear`, `no_grad`", lambda: wavesmith.torch.linear(x, x), lambda: functional.linear(x, x))
+    row("`attention`, `no_grad`", lambda: wavesmith.torch.attention(q, q, q), lambda: sdpa(q, q, q))
     row(
-        f"`rms_norm`, {mode}",
+        "`rms_norm`, `no_grad`",
         lambda: wavesmith.torch.rms_norm(x, [128], gain),
         lambda: functional.rms_norm(x, [128], gain),
     )
@@ -59,9 +59,7 @@ def main() -> None:
     for shape in [(128, 128, 128), (16, 4096, 4096), (4096, 4096, 4096), (16, 256, 65536)]:
         product_rows(*shape)
     with torch.no_grad():
-        operator_rows("`no_grad`")
-    with torch.inference_mode():
-        operator_rows("`inference_mode`")
+        operator_rows()
 
 
 if __name__ == "__main__":

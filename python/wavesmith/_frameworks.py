@@ -59,7 +59,8 @@ class PyTorch(Framework):
     def empty(self, like: Any, shape: list[int], dtype: str) -> Any:
         # DLPack's own allocator gives tensors that cannot be resized, and that `record_stream` ignores.
         # Sizes are parsed faster as arguments than as a list.
-        return like.new_empty(*(shape or [()]), dtype=getattr(self._torch, dtype))
+        sizes = shape if shape else ((),)
+        return like.new_empty(*sizes, dtype=getattr(self._torch, dtype))
 
     def is_capturing(self, array: Any) -> bool:
         return bool(self._torch.cuda.is_current_stream_capturing())
