@@ -1,10 +1,10 @@
 # Some parsers are hidden in the shared library, so these programs take its objects instead.
-add_library(wavesmith_parser_entries OBJECT parsers.cpp command_line.cpp library.cpp)
+add_library(wavesmith_parser_entries OBJECT parsers.cpp command_line.cpp library.cpp bundles.cpp)
 wavesmith_compile_options(wavesmith_parser_entries)
 target_compile_options(wavesmith_parser_entries PRIVATE -O1)
 target_include_directories(wavesmith_parser_entries
   PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/cli)
-target_link_libraries(wavesmith_parser_entries PUBLIC fmt::fmt)
+target_link_libraries(wavesmith_parser_entries PUBLIC fmt::fmt nlohmann_json::nlohmann_json)
 set_target_properties(wavesmith_parser_entries PROPERTIES UNITY_BUILD ${WAVESMITH_UNITY_BUILD})
 
 function(wavesmith_add_parser_program name)
@@ -29,7 +29,7 @@ if(WAVESMITH_FUZZ)
     cli/io/*.cpp cli/bench/shapes_file.cpp cli/layout/*.cpp cli/configuration.cpp cli/run.cpp cli/shape.cpp
     src/builder/assembly.cpp src/builder/printf.cpp src/codegen/assembly_marks.cpp src/codegen/nvptx/log.cpp
     src/codegen/amdgpu/code_object.cpp src/codegen/amdgpu/wait_states.cpp src/sim/emulator/*.cpp
-    src/runtime/binary_program.cpp src/runtime/compile_cache.cpp src/runtime/print_log.cpp
+    src/runtime/binary_program.cpp src/runtime/compile_cache.cpp src/runtime/print_log.cpp src/runtime/bundle/*.cpp
     src/kernels/tuning_file.cpp src/kernels/gemm/options.cpp src/kernels/gemm/config.cpp
     src/kernels/gemm/cost_model.cpp src/kernels/gemm/ranking.cpp)
   list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/)

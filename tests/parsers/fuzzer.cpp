@@ -17,6 +17,7 @@
 extern "C" int LLVMFuzzerRunDriver(int* count, char*** words, int (*feed)(const std::uint8_t*, std::size_t));
 
 // LLVM's inline allocators poison memory that its uninstrumented archives never unpoison.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
 extern "C" const char* __asan_default_options() { return "allow_user_poisoning=0:detect_leaks=0"; }
 
 namespace wavesmith::test {

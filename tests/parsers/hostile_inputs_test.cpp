@@ -105,15 +105,15 @@ class HostileCodeObject : public testing::Test {
   template <typename T>
   [[nodiscard]] std::vector<T> table(std::uint64_t offset, std::size_t count) const {
     std::vector<T> entries(count);
-    std::memcpy(entries.data(), &file.at(offset), count * sizeof(T));
+    std::memcpy(entries.data(), &file_.at(offset), count * sizeof(T));
     return entries;
   }
 
   template <typename T>
   std::uint64_t append(const std::vector<T>& entries) {
-    const std::uint64_t offset = (file.size() + 7) / 8 * 8;
-    file.resize(offset);
-    file.append(reinterpret_cast<const char*>(entries.data()), entries.size() * sizeof(T));
+    const std::uint64_t offset = (file_.size() + 7) / 8 * 8;
+    file_.resize(offset);
+    file_.append(reinterpret_cast<const char*>(entries.data()), entries.size() * sizeof(T));
     return offset;
   }
 
@@ -128,11 +128,11 @@ class HostileCodeObject : public testing::Test {
     };
     extend(header.e_phoff, header.e_phnum, more_segments);
     extend(header.e_shoff, header.e_shnum, more_sections);
-    std::memcpy(file.data(), &header, sizeof(header));
-    return refusal("code_object", file);
+    std::memcpy(file_.data(), &header, sizeof(header));
+    return refusal("code_object", file_);
   }
 
-  std::string file = sample_code_object();
+  std::string file_ = sample_code_object();
 };
 
 TEST_F(HostileCodeObject, IsSoundUntilItIsChanged) { EXPECT_EQ(refusal_with({}, {}), "accepted"); }
@@ -172,7 +172,7 @@ TEST_F(HostileCodeObject, CannotFillMemoryWithMetadata) {
   constexpr Elf64_Word bytes = 5 << 20;
   // An array of 2^22 + 1 zeros, in MessagePack.
   const std::uint64_t offset = append(std::vector<Elf64_Nhdr>{{0, bytes, metadata}});
-  file += std::string("\xDD\x00\x40\x00\x01", 5) + std::string(bytes, '\0');
+  file_ += std::string("\xDD\x00\x40\x00\x01", 5) + std::string(bytes, '\0');
   EXPECT_THAT(refusal_with({{.p_type = PT_NOTE, .p_offset = offset, .p_filesz = bytes + 12}}, {}),
               HasSubstr("more than 4194304 values"));
 }

@@ -12,7 +12,8 @@ namespace {
 
 class Mutator {
  public:
-  explicit Mutator(std::vector<std::string> samples) : samples_(std::move(samples)) {}
+  Mutator(std::vector<std::string> samples, std::uint64_t seed)
+      : samples_(std::move(samples)), random_(seed) {}
 
   std::string next() {
     std::string text = sample();
@@ -54,7 +55,7 @@ class Mutator {
   }
 
   std::vector<std::string> samples_;
-  std::mt19937_64 random_{1};
+  std::mt19937_64 random_;
 };
 
 TEST(Parsers, AcceptTheirSamples) {
@@ -74,7 +75,7 @@ TEST(Parsers, AcceptOrRefuseEachMutant) {
   enter_scratch_folder();
   for (const Parser& parser : all_parsers()) {
     const int rounds = parser.quick_rounds * (std::getenv("WAVESMITH_TEST_LONG") != nullptr ? 30 : 1);
-    Mutator mutator(parser.samples());
+    Mutator mutator(parser.samples(), rounds);
     int accepted = 0;
     for (int round = 0; round < rounds; ++round) {
       const std::string mutant = mutator.next();

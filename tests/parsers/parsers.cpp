@@ -1,5 +1,6 @@
 #include "parsers.hpp"
 
+#include <algorithm>
 #include <filesystem>
 #include <stdexcept>
 
@@ -20,7 +21,8 @@ void enter_scratch_folder() { std::filesystem::current_path(working_folder().pat
 
 std::vector<Parser> all_parsers() {
   std::vector<Parser> all = command_line_parsers();
-  for (Parser& parser : library_parsers()) all.push_back(std::move(parser));
+  for (const auto more : {library_parsers, bundle_parsers})
+    std::ranges::move(more(), std::back_inserter(all));
   return all;
 }
 

@@ -19,6 +19,7 @@ struct Parser {
 
 std::vector<Parser> command_line_parsers();
 std::vector<Parser> library_parsers();
+std::vector<Parser> bundle_parsers();
 std::vector<Parser> all_parsers();
 
 // Comes before any use of a parser, as they write files in the working directory. The folder ends with the
