@@ -17,7 +17,7 @@ struct Framework {
   nb::object type;
   nb::object family;
   const dlpack::ExchangeTable* table = nullptr;
-  nb::object refusal, empty, current_stream, is_capturing, note_write;
+  nb::object refusal, context_refusal, empty, current_stream, is_capturing, note_write;
 };
 
 namespace {
@@ -84,6 +84,7 @@ const Framework& framework_of(nb::handle object, std::string_view name) {
                       nb::borrow(methods.type()),
                       exchange_table_of(type),
                       methods.attr("refusal"),
+                      methods.attr("context_refusal"),
                       methods.attr("empty"),
                       methods.attr("current_stream"),
                       methods.attr("is_capturing"),
@@ -207,10 +208,11 @@ ArrayCall::ArrayCall(nb::handle first, std::string_view name, nb::handle device,
     : first_(first),
       first_name_(name),
       framework_(&framework_of(first, name)),
-      place_(place_of(*framework_, first, name)),
-      device_(&choose_device(place_, device)),
       stream_(std::move(stream)),
       orders_own_work_(stream_.has_value()) {
+  vet(first, name);
+  place_ = place_of(*framework_, first, name);
+  device_ = &choose_device(place_, device);
   if (stream_) return;
   void* handle = nullptr;
   if (is_on_host()) {
@@ -230,9 +232,17 @@ bool ArrayCall::is_capturing() const {
   return stream().native_handle() != nullptr && nb::cast<bool>(framework_->is_capturing(first_));
 }
 
+void ArrayCall::vet(nb::handle object, std::string_view name) {
+  const Framework& framework = framework_of(object, name);
+  nb::object refusal = nb::none();
+  if (!std::exchange(vetted_family_, framework.family).is(framework.family))
+    refusal = framework.context_refusal();
+  if (refusal.is_none()) refusal = framework.refusal(object);
+  if (!refusal.is_none()) throw Error(fmt::format("{} {}", name, nb::str(refusal).c_str()));
+}
+
 Array ArrayCall::read(nb::handle object, std::string_view name) {
-  if (const nb::object refusal = framework_of(object, name).refusal(object); !refusal.is_none())
-    throw Error(fmt::format("{} {}", name, nb::str(refusal).c_str()));
+  if (!object.is(first_)) vet(object, name);
   return read_fresh(object, name);
 }
 

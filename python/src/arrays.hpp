@@ -65,11 +65,13 @@ class ArrayCall {
   void finish();
 
  private:
+  void vet(nb::handle object, std::string_view name);
   [[nodiscard]] bool is_within_reach(const Array& array, Scalar element) const;
 
   nb::handle first_;
   std::string_view first_name_;
   const Framework* framework_;
+  nb::handle vetted_family_;
   dlpack::Place place_;
   const Device* device_ = nullptr;
   std::optional<Stream> stream_;

@@ -15,6 +15,10 @@ class Framework:
         """Why the array's memory does not stand for it, to follow the argument's name."""
         return None
 
+    def context_refusal(self) -> str | None:
+        """Likewise, for what holds of all its arrays just now. It is asked once in a call."""
+        return None
+
     def empty(self, like: Any, shape: list[int], dtype: str) -> Any:
         if hasattr(like, "__array_namespace__"):
             library, place = like.__array_namespace__(), like.device
@@ -45,16 +49,43 @@ class Framework:
 class PyTorch(Framework):
     """Its stream comes from DLPack's exchange table."""
 
-    def __init__(self) -> None:
-        self._torch = sys.modules["torch"]
+    def __init__(self, array_type: Any) -> None:
+        self._torch = torch = sys.modules["torch"]
+        self._forward_ad = torch.autograd.forward_ad
+        self._is_wrapper = array_type.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
     def refusal(self, array: Any) -> str | None:
+        if self._is_wrapper:
+            return f"is a {type(array).__name__}, whose memory is not its content.\n  Use `wavesmith.torch`."
         if array.requires_grad and self._torch.is_grad_enabled():
             return (
                 "requires a gradient, which would be lost.\n"
                 "  Use `wavesmith.torch`, `detach()` or `torch.no_grad()`."
             )
+        if self._forward_ad._current_level >= 0 and self._forward_ad.unpack_dual(array).tangent is not None:
+            return "has a forward-mode gradient, which would be lost."
+        # A slice of a tensor without storage has its offset for an address.
+        if 0 < (address := array.data_ptr()) < 1 << 44 and address == array.storage_offset() * array.itemsize:
+            return "has no memory of its own."
         return "is a lazily negated view.\n  Call `resolve_neg()`." if array.is_neg() else None
+
+    def context_refusal(self) -> str | None:
+        # Inside a custom operator all of these are off.
+        core = self._torch._C
+        if (
+            core._is_tracing()
+            or core._len_torch_dispatch_stack()
+            or core._are_functorch_transforms_active()
+            or (
+                core._is_torch_function_mode_enabled()
+                and core._dispatch_tls_is_dispatch_key_included(core.DispatchKey.PreDispatch)
+            )
+        ):
+            return (
+                "is being traced or transformed by PyTorch, which cannot see this call.\n"
+                "  Use `wavesmith.torch`, or make the call inside a `torch.library.custom_op`."
+            )
+        return None
 
     def empty(self, like: Any, shape: list[int], dtype: str) -> Any:
         # DLPack's own allocator gives tensors that cannot be resized, and that `record_stream` ignores.
@@ -88,5 +119,5 @@ class CuPy(Framework):
 def framework_of(array_type: type) -> Framework:
     packages = {base.__module__.partition(".")[0] for base in array_type.__mro__}
     if "torch" in packages:
-        return PyTorch()
+        return PyTorch(array_type)
     return CuPy() if "cupy" in packages else Framework()

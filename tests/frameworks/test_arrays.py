@@ -8,8 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing._internal.two_tensor import TwoTensor
 
 import wavesmith as ws
+import wavesmith.torch
 from wavesmith import _core
 
 SIM = "sim:sm_90a"
@@ -213,6 +217,42 @@ def test_autograd_notices_a_write_to_what_it_saved():
     ws.gemm(tensor(3, 8), tensor(8, 4), out=out)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+TRANSFORMS = {
+    "jit": torch.jit.trace,
+    "fx": lambda function, example: make_fx(function)(example),
+    "fx before dispatch": lambda function, example: make_fx(function, pre_dispatch=True)(example),
+    "functionalize": lambda function, example: torch.func.functionalize(function),
+    "vmap": lambda function, example: torch.vmap(function),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+def test_a_transform_refuses_the_call_and_sees_the_operator(transform):
+    example, a, b = tensor(2, 3, 8), tensor(2, 3, 8), tensor(8, 8)
+    for call in [lambda x: ws.gemm(x[..., 1:, :], b), lambda x: ws.attention(x, x, x)]:
+        with pytest.raises(ws.Error, match=r"(?s)traced or transformed.*wavesmith\.torch"):
+            transform(call, example)(a)
+    assert torch.equal(transform(lambda x: wavesmith.torch.linear(x, b), example)(a), a @ b.T)
+
+
+def test_a_tangent_is_never_dropped():
+    a = tensor(8, 8)
+    with forward_ad.dual_level():
+        with pytest.raises(ws.Error, match="b has a forward-mode gradient"):
+            ws.gemm(a, forward_ad.make_dual(a, a))
+        assert torch.equal(ws.gemm(a, a), a @ a)
+
+
+def test_a_tensor_without_memory_is_refused():
+    a, freed = tensor(8, 8), tensor(9, 8)
+    views = [freed[:8], freed[1:], TwoTensor(tensor(9, 8), tensor(9, 8))[1:]]
+    freed.untyped_storage().resize_(0)  # As sharded training does.
+    for view in views:
+        with pytest.raises(ws.Error, match=r"b .*(no memory|memory is not its content)"):
+            ws.gemm(a, view)
 
 
 def test_a_lazily_negated_view_is_refused():

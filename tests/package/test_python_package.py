@@ -41,7 +41,12 @@ def check_installation(venv):
     assert subprocess.run([venv / "bin/wavesmith", "no-such-command"], capture_output=True).returncode == 2
     (package,) = venv.glob("lib/*/site-packages/wavesmith")
     assert "def gemm(" in (package / "_core/__init__.pyi").read_text()
-    for name in ["py.typed", "include/wavesmith/wavesmith.hpp", "lib/cmake/Wavesmith/WavesmithConfig.cmake"]:
+    for name in [
+        "py.typed",
+        "lib/libwavesmith_runtime.so",
+        "include/wavesmith/wavesmith.hpp",
+        "lib/cmake/Wavesmith/WavesmithConfig.cmake",
+    ]:
         assert (package / name).is_file()
     return package
 
