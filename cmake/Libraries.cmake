@@ -32,6 +32,8 @@ foreach(target wavesmith wavesmith_runtime wavesmith_common wavesmith_internals)
   target_include_directories(${target}
     PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
     PRIVATE src)
+  # In a unity build GCC takes the sources for headers, where a member of a local type would be a mistake.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
   target_link_libraries(${target} PRIVATE nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
   set_target_properties(${target} PROPERTIES
     CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON POSITION_INDEPENDENT_CODE ON)
@@ -51,14 +53,9 @@ set_property(TARGET wavesmith_runtime PROPERTY INTERFACE_COMPILE_FEATURES "")
 # Seen beside their callers, these make clang-tidy think that destructors may open a driver, and throw.
 set_source_files_properties(src/runtime/cuda/driver.cpp src/runtime/hip/driver.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_sources(wavesmith_internals PRIVATE ${WAVESMITH_UNUSED_BACK_ENDS})
-foreach(target wavesmith wavesmith_common)
-  if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
-    set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET default)
-  else()
-    # In a unity build GCC takes the sources for headers, where a member of a local type would be a mistake.
-    target_compile_options(${target} PRIVATE -Wno-subobject-linkage)
-  endif()
-endforeach()
+if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
+  set_target_properties(wavesmith wavesmith_common PROPERTIES CXX_VISIBILITY_PRESET default)
+endif()
 
 function(wavesmith_finish_library target exports binary_version)
   add_library(Wavesmith::${target} ALIAS ${target})

@@ -19,6 +19,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "kernels/gemm/operands.hpp"
 #include "wavesmith/runtime/compile_cache.hpp"
 
 namespace wavesmith {
@@ -145,7 +146,7 @@ std::string chip_key(const Device& device) {
 std::string operand_key(const TensorFormat& tensor, Scaling scaling) {
   constexpr auto scalings = std::to_array(
       {"", ",tensor", ",row", ",row_block", ",block", ",mx_fp8", ",mx_e2m3", ",mx_e3m2", ",mx_e2m1"});
-  const int axis = tensor.contiguous_axis ? (*tensor.contiguous_axis + 3) % 3 : 0;
+  const int axis = kernels::contiguous_axis_of(tensor);
   return fmt::format("{},{},align{},run{}{}{}", name_of(tensor.element),
                      axis == 2   ? "n"
                      : axis == 1 ? "t"

@@ -47,7 +47,7 @@ void wait_lds_copies(const Builder& b, int in_flight, SourceLocation where = her
 /// gfx950's `ds_read_b64_tr_b16` or `_b8`, by the pointer's type: 8 bytes a lane, transposed within 16 lanes.
 Value read_transposed(const Operand& shared_pointer);
 
-enum class MxFormat : std::uint8_t { e4m3, e5m2, e2m3, e3m2, e2m1 };
+enum class MxFormat { e4m3, e5m2, e2m3, e3m2, e2m1 };
 
 struct ScaledMmaForm {
   int size = 16;  ///< 16 for 16×16×128, or 32 for 32×32×64.

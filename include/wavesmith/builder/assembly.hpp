@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <functional>
 #include <optional>
 #include <string>
@@ -10,7 +9,7 @@
 
 namespace WAVESMITH_API wavesmith {
 
-enum class Register : std::uint8_t {
+enum class Register {
   vector,       ///< A VGPR on AMD; on Hopper, the PTX register of the value's size.
   scalar,       ///< An SGPR, for a value that is the same throughout the wave. AMD only.
   accumulator,  ///< An AGPR. AMD only.

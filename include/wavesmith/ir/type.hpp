@@ -1,13 +1,12 @@
 #pragma once
 
-#include <cstdint>
 #include <string>
 
 #include "wavesmith/support/scalar.hpp"
 
 namespace WAVESMITH_API wavesmith {
 
-enum class AddressSpace : std::uint8_t {
+enum class AddressSpace {
   global,
   shared,   ///< The block's own shared memory (LDS on AMD).
   cluster,  ///< The shared memory of any block in a Hopper cluster.
@@ -15,7 +14,7 @@ enum class AddressSpace : std::uint8_t {
 
 /// What one thread holds in a value: a scalar, a vector of scalars, or a pointer to scalars.
 struct Type {
-  enum class Kind : std::uint8_t { number, pointer, tensor_map };
+  enum class Kind { number, pointer, tensor_map };
 
   static constexpr int max_length = 512;
 

@@ -49,7 +49,7 @@ ScoreRule soft_cap(float cap);
 /// Subtracts slope · |position - key|, with the slopes that ALiBi's paper gives to this many heads.
 ScoreRule alibi(int heads);
 
-enum class Causal : std::uint8_t {
+enum class Causal {
   none,       ///< Every key is seen. Positions are as for `last_key`.
   last_key,   ///< The last query is aligned with the last key, as in FlashAttention.
   first_key,  ///< The first query is aligned with the first key, as in PyTorch.

@@ -11,7 +11,7 @@
 namespace WAVESMITH_API wavesmith {
 
 /// Which elements of an operand share a scale. Rows are A's; for B, read columns.
-enum class Scaling : std::uint8_t {
+enum class Scaling {
   none,
   tensor,     ///< One f32.
   row,        ///< An f32 for each row.

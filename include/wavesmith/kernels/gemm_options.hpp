@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -9,7 +8,7 @@
 
 namespace WAVESMITH_API wavesmith {
 
-enum class GemmSchedule : std::uint8_t {
+enum class GemmSchedule {
   automatic,
   tiles,       ///< A block for each tile of C.
   persistent,  ///< Each block takes whole tiles in turn.
@@ -17,7 +16,7 @@ enum class GemmSchedule : std::uint8_t {
 };
 
 /// Who adds up the parts of a tile whose K was cut by `splits`. Each adds them in the order of K.
-enum class GemmFixUp : std::uint8_t {
+enum class GemmFixUp {
   automatic,
   last_block,     ///< The last of the tile's blocks to finish. Only the last round of tiles is cut.
   cluster,        ///< On Hopper, for 2 to 8 parts: the tile's blocks are a cluster, and each adds a slice.

@@ -8,7 +8,7 @@
 namespace WAVESMITH_API wavesmith {
 
 /// What is done to each row, in f32.
-enum class Norm : std::uint8_t {
+enum class Norm {
   rms,      ///< x / √(mean(x²) + epsilon) · weight + bias
   layer,    ///< (x − mean(x)) / √(variance(x) + epsilon) · weight + bias
   softmax,  ///< eˣ / Σ eˣ. A row that is all −∞ gives zeros.

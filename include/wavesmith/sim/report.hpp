@@ -11,7 +11,7 @@ namespace WAVESMITH_API wavesmith {
 
 /// A fault that the checker found. There is one for each kind and pair of lines, however often it happens.
 struct Finding {
-  enum class Kind : std::uint8_t {
+  enum class Kind {
     race,         ///< Two accesses, one of them a write, that nothing orders. Asynchronous ones count too.
     proxy_fence,  ///< TMA or wgmma uses what an ordinary write left, with no fence between.
     mbarrier,     ///< Its bytes do not add up, or a waiter could miss its phase.

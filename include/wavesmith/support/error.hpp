@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <source_location>
 #include <stdexcept>
 #include <string>
@@ -26,7 +25,7 @@ constexpr SourceLocation here(std::source_location location = std::source_locati
 /// The one exception that Wavesmith throws. Its message names the values, the rule and the way out.
 class Error : public std::runtime_error {
  public:
-  enum class Kind : std::uint8_t {
+  enum class Kind {
     invalid,  ///< The request cannot be met. Nothing ran.
     fault,    ///< A kernel did something wrong while it ran.
   };

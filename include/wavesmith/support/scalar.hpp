@@ -13,7 +13,7 @@ namespace WAVESMITH_API wavesmith {
 
 /// A number format. fp8 comes in two families whose bytes mean different values: OCP (`e4m3`, `e5m2`) on
 /// gfx950 and Hopper, and FNUZ on gfx942.
-enum class Scalar : std::uint8_t {
+enum class Scalar {
   // clang-format off
   i1, i8, i16, i32, i64, u8, u16, u32, u64,
   f16, bf16, f32, f64, e4m3, e5m2, e4m3fnuz, e5m2fnuz,

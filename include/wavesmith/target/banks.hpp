@@ -7,7 +7,7 @@
 
 namespace WAVESMITH_API wavesmith {
 
-enum class SharedAccess : std::uint8_t { read, write, read_transposed };
+enum class SharedAccess { read, write, read_transposed };
 
 /// How shared memory serves one instruction: a group of lanes at a time. Byte b is in bank (b / 4) % `banks`,
 /// and two different words of one bank within a phase conflict.

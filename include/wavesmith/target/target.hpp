@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
@@ -11,7 +10,7 @@
 
 namespace WAVESMITH_API wavesmith {
 
-enum class Chip : std::uint8_t { gfx942, gfx950, sm_90a };
+enum class Chip { gfx942, gfx950, sm_90a };
 
 /// D[m, n] = A[m, k] · B[k, n] + C[m, n], done by one wave, with f32 sums: an MFMA, or Hopper's `mma.sync`.
 struct MatrixInstruction {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <cstdint>
 #include <vector>
 
 #include "wavesmith/builder/value.hpp"
@@ -30,7 +29,7 @@ struct Place {
   T slot{};
 };
 
-enum class Axis : std::uint8_t { row, column };
+enum class Axis { row, column };
 
 /// Which place holds each element of a tile. It starts from an atom, in which each bit of the thread and of
 /// the slot stands for a cell, and those of the bits that are set are XORed. The atom is then repeated any

@@ -11,20 +11,13 @@ struct LoaderPlan;
 
 namespace WAVESMITH_API wavesmith {
 
-enum class CopyMethod : std::uint8_t {
+enum class CopyMethod {
   automatic,  ///< Asynchronous where that is at least as wide.
   registers,  ///< Global memory to registers to shared memory, coalesced.
   async,      ///< Straight into shared memory. It is an error if the chip or the view does not allow it.
 };
 
-enum class CopyInstruction : std::uint8_t {
-  load,
-  buffer_load,
-  buffer_load_to_lds,
-  global_load_to_lds,
-  copy_async,
-  tma
-};
+enum class CopyInstruction { load, buffer_load, buffer_load_to_lds, global_load_to_lds, copy_async, tma };
 
 /// Groups of a Hopper cluster's blocks that want the same tiles. Each block loads an equal share of the
 /// stored rows for its whole group, in the order of the ranks. In a cluster of 8, {2} pairs ranks 0 and 1,

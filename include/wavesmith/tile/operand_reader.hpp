@@ -4,13 +4,13 @@
 
 namespace WAVESMITH_API wavesmith {
 
-enum class MatrixSide : std::uint8_t { a, b };
+enum class MatrixSide { a, b };
 
 /// Which lane and slot hold each element of an instruction's operand, as M×K for A and N×K for B.
 Layout operand_layout(const Target& target, const MatrixInstruction& instruction, MatrixSide side,
                       SourceLocation where = here());
 
-enum class ReadInstruction : std::uint8_t {
+enum class ReadInstruction {
   vector,                    ///< Plain reads along K.
   elements,                  ///< One element at a time: the fallback, where K is not contiguous.
   read_transposed,           ///< gfx950's `ds_read_b64_tr_b16` and `_b8`.

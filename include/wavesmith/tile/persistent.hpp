@@ -8,7 +8,7 @@
 namespace WAVESMITH_API wavesmith {
 
 /// Who takes an item of work.
-enum class Taker : std::uint8_t { block, thread };
+enum class Taker { block, thread };
 
 /// A counter that hands out work in the order in which it is asked for.
 struct WorkCounter {

@@ -43,7 +43,7 @@ class Pipeline {
 namespace hopper {
 
 /// What a consumer's body leaves of its step's wgmmas.
-enum class StepEnd : std::uint8_t {
+enum class StepEnd {
   in_flight,  ///< They run on into the next step, so that the tensor cores never run dry.
   finished,   ///< It has waited for them, so the stage can be freed at once.
 };

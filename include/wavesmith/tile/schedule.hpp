@@ -8,7 +8,7 @@
 namespace WAVESMITH_API wavesmith {
 
 /// How the K steps of a grid of tiles are dealt out among the workers: the blocks along x, or their clusters.
-enum class Partition : std::uint8_t {
+enum class Partition {
   whole_tiles,
   aligned,        ///< Whole tiles, but those of the last, partial round are each cut into equal parts.
   stream_k,       ///< All steps are laid end to end, and each worker takes an equal run of them.
@@ -17,7 +17,7 @@ enum class Partition : std::uint8_t {
 
 /// How the partial sums of a shared tile meet. No block ever waits for another: the last to arrive finishes
 /// the tile.
-enum class Reduction : std::uint8_t {
+enum class Reduction {
   ordered,  ///< It adds them in the order of K, so the result is the same in every run, bit for bit.
   atomic,   ///< They are added with atomics as they come, which takes less memory and is not repeatable.
 };

@@ -89,7 +89,7 @@ Formula relax_for_any_m(GemmSpec& spec) {
   std::vector<TensorFormat*> formats = {&spec.a, &spec.c};
   for (TensorFormat& input : spec.inputs) formats.push_back(&input);
   for (TensorFormat* format : formats) {
-    if (format->contiguous_axis != 1 && format->contiguous_axis != -2) continue;
+    if (contiguous_axis_of(*format) != 1) continue;
     const int size = byte_size(format->element);
     unit = std::lcm(unit, std::lcm(std::max(format->alignment / size, 1), format->extent_multiple));
     most = std::min(most, format->max_pitch.value_or(most));

@@ -141,8 +141,8 @@ class VariantWriter {
         define(name + "_copies", fmt::format("{} == 0 ? 1 : {}", whole.strides[0], whole.extents[0]));
 
     TensorFormat format = side == Side::a ? given_.a : given_.b;
-    if (side == Side::b && format.contiguous_axis.value_or(0) % 3 != 0)
-      format.contiguous_axis = 3 - (*format.contiguous_axis + 3) % 3;
+    if (const int axis = contiguous_axis_of(format); side == Side::b && axis != 0)
+      format.contiguous_axis = 3 - axis;
     BundleView to = add_scratch(name, format.element, from.extents[0], from.extents[1], from.extents[2]);
     if (const auto limit = (side == Side::a ? spec_.a : spec_.b).max_pitch) {
       variant_.requirements.push_back(
