@@ -1,6 +1,7 @@
 // What the plans for attention and for decode both do with their arguments.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "kernels/tensors.hpp"
