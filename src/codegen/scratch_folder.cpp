@@ -2,6 +2,9 @@
 
 #include <cstdlib>
 #include <fstream>
+#include <tuple>
+
+#include <llvm/Support/FileSystem.h>
 
 #include "support/fail.hpp"
 
@@ -23,10 +26,9 @@ ScratchFolder::ScratchFolder() {
   path_ = pattern;
 }
 
-ScratchFolder::~ScratchFolder() {
-  std::error_code ignored;
-  std::filesystem::remove_all(path_, ignored);
-}
+// PyTorch's libtorch.so exports a `std::filesystem::remove_all` that crashes, and it may take the real one's
+// place.
+ScratchFolder::~ScratchFolder() { std::ignore = llvm::sys::fs::remove_directories(path_.native()); }
 
 std::string ScratchFolder::write(std::string_view name, std::string_view content) const {
   std::ofstream file(path_of(name), std::ios::binary);
