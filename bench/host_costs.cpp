@@ -66,15 +66,21 @@ void planned_launch(benchmark::State& state) {
   const auto device = ws::Device::open("auto");
   if (device.is_simulated()) return state.SkipWithError("there is no GPU");
   const ws::Stream stream = device.create_stream();
+  const auto [m, n, k] = std::array{state.range(0), state.range(1), state.range(2)};
+  // Sets of tensors take turns, as a model's layers do. Of very many, no tensor map is still remembered.
+  const std::int64_t sets = state.range(3);
+  constexpr std::int64_t apart = 128;
   const auto zeros = [&](std::int64_t rows, std::int64_t columns) {
-    const ws::Buffer buffer = device.allocate(ws::bf16, rows * columns);
+    const ws::Buffer buffer = device.allocate(ws::bf16, rows * columns + sets * apart);
     stream.fill(buffer, 0);
     return ws::Tensor::dense(buffer, {rows, columns});
   };
-  const auto [m, n, k] = std::array{state.range(0), state.range(1), state.range(2)};
-  const ws::GemmArguments product{zeros(m, k), zeros(n, k).transposed(), zeros(m, n)};
-  const ws::GemmPlan plan(device, ws::GemmSpec::of(product));
-  time_launches(state, stream, [&] { plan.run(product, stream); });
+  std::vector products(sets, ws::GemmArguments{zeros(m, k), zeros(n, k).transposed(), zeros(m, n)});
+  for (std::int64_t set = 0; set < sets; ++set)
+    products[set].a.offset = products[set].b.offset = products[set].c.offset = set * apart;
+  const ws::GemmPlan plan(device, ws::GemmSpec::of(products[0]));
+  std::int64_t turn = 0;
+  time_launches(state, stream, [&] { plan.run(products[turn++ % sets], stream); });
 }
 
 }  // namespace
@@ -92,8 +98,9 @@ int main(int argc, char** argv) {
   }
   benchmark::RegisterBenchmark("empty_launch", empty_launch)->UseManualTime()->Iterations(20000);
   benchmark::RegisterBenchmark("planned_launch", planned_launch)
-      ->Args({1024, 1024, 1024})
-      ->Args({32, 512, 7168})
+      ->Args({1024, 1024, 1024, 32})
+      ->Args({1024, 1024, 1024, 2048})
+      ->Args({32, 512, 7168, 32})
       ->UseManualTime()
       ->Iterations(20000);
   benchmark::Initialize(&argc, argv);

@@ -47,6 +47,8 @@ foreach(target wavesmith_runtime wavesmith_common)
   target_compile_options(${target} PRIVATE -ffunction-sections -fdata-sections)
 endforeach()
 set_source_files_properties(c/runtime.cpp PROPERTIES COMPILE_DEFINITIONS WAVESMITH_VERSION="${PROJECT_VERSION}")
+# Every launch runs through these files, which call each other in small steps.
+target_compile_options(wavesmith_common PRIVATE -fno-semantic-interposition)
 # A C program need not be told to use C++20.
 set_property(TARGET wavesmith_runtime PROPERTY INTERFACE_COMPILE_FEATURES "")
 

@@ -12,7 +12,7 @@ inline constexpr int max_rank = 5;
 
 // An argument of a launch, flat, so that making another from it allocates nothing. It owns no memory.
 struct ArgumentView {
-  enum class Kind : std::uint8_t { number, buffer, tensor };
+  enum class Kind : std::uint8_t { number, buffer, tensor };  // As in `Argument`.
 
   ArgumentView() = default;
   explicit ArgumentView(const Argument& argument);
@@ -45,6 +45,9 @@ struct ArgumentView {
   std::size_t stride_count = 0;
   std::array<std::int64_t, max_rank> extents{};
   std::array<std::int64_t, max_rank> strides{};
+
+ private:
+  void take(const Buffer& buffer);
 };
 
 bool may_overlap_itself(std::span<const std::int64_t> extents, std::span<const std::int64_t> strides);

@@ -126,11 +126,8 @@ struct Allocation {
 
 // The grid and the arguments of one launch, which have been checked.
 struct PackedLaunch {
-  // Tensor maps must be aligned. An aligned type would make allocating one several times slower.
-  std::byte* arguments() { return storage.data() + (-reinterpret_cast<std::uintptr_t>(storage.data()) & 63); }
-
+  alignas(64) std::array<std::byte, ir::max_argument_bytes> arguments;
   GridSize grid;
-  std::array<std::byte, ir::max_argument_bytes + 63> storage;
 };
 
 // A launch is `begin`, then `pack` for each parameter, then `queue`.

@@ -184,27 +184,30 @@ detail::GridSize checked_grid(const Kernel& kernel, const Grid& grid) {
 
 }  // namespace
 
-ArgumentView::ArgumentView(const Buffer& buffer)
-    : kind(Kind::buffer),
-      context(RuntimeAccess::context_of(buffer)),
-      element(buffer.element()),
-      start(buffer.address()),
-      size(buffer.size()) {}
+ArgumentView::ArgumentView(const Buffer& buffer) : kind(Kind::buffer) { take(buffer); }
 
-ArgumentView::ArgumentView(const Argument& argument) {
+ArgumentView::ArgumentView(const Argument& argument) : kind(static_cast<Kind>(argument.index())) {
   if (const auto* literal = std::get_if<Literal>(&argument)) {
     number = *literal;
   } else if (const auto* tensor = std::get_if<Tensor>(&argument)) {
-    *this = ArgumentView(tensor->buffer);
-    kind = Kind::tensor;
+    take(tensor->buffer);
     offset = tensor->offset;
     rank = tensor->extents.size();
     stride_count = tensor->strides.size();
-    std::copy_n(tensor->extents.begin(), std::min(rank, extents.size()), extents.begin());
-    std::copy_n(tensor->strides.begin(), std::min(stride_count, strides.size()), strides.begin());
+    for (std::size_t axis = 0; axis < std::min({rank, stride_count, extents.size()}); ++axis) {
+      extents[axis] = tensor->extents[axis];
+      strides[axis] = tensor->strides[axis];
+    }
   } else {
-    *this = ArgumentView(std::get<Buffer>(argument));
+    take(std::get<Buffer>(argument));
   }
+}
+
+void ArgumentView::take(const Buffer& buffer) {
+  context = RuntimeAccess::context_of(buffer);
+  element = buffer.element();
+  start = buffer.address();
+  size = buffer.size();
 }
 
 ArgumentView::Kind ArgumentView::kind_of(const Parameter& parameter) {
@@ -230,8 +233,8 @@ detail::LoadedProgram::LoadedProgram(std::shared_ptr<Backend> device, Kernel loa
 
 void detail::LoadedProgram::begin(const Grid& grid, PackedLaunch& launch) const {
   launch.grid = checked_grid(kernel, grid);
-  std::fill_n(launch.arguments(), kernel.function().argument_bytes(), std::byte{0});
-  if (print_log) write_bits(launch.arguments() + print_log_offset, 8, print_log->address);
+  std::fill_n(launch.arguments.data(), kernel.function().argument_bytes(), std::byte{0});
+  if (print_log) write_bits(launch.arguments.data() + print_log_offset, 8, print_log->address);
 }
 
 void detail::LoadedProgram::pack(int parameter, const ArgumentView& argument, std::byte* block) const {
@@ -240,7 +243,7 @@ void detail::LoadedProgram::pack(int parameter, const ArgumentView& argument, st
 
 void detail::LoadedProgram::queue(PackedLaunch& launch, void* stream) const {
   if (std::ranges::count(launch.grid, 0) > 0) return;
-  module->launch(launch.grid, std::span(launch.arguments(), kernel.function().argument_bytes()), stream);
+  module->launch(launch.grid, std::span(launch.arguments.data(), kernel.function().argument_bytes()), stream);
 }
 
 const Kernel& Program::kernel() const { return loaded_->kernel; }
@@ -256,7 +259,7 @@ void Program::launch(const LaunchOptions& options, std::span<const Argument> arg
   detail::PackedLaunch launch;
   loaded_->begin(options.blocks, launch);
   for (int index = 0; index < std::ssize(arguments); ++index)
-    loaded_->pack(index, ArgumentView(arguments[index]), launch.arguments());
+    loaded_->pack(index, ArgumentView(arguments[index]), launch.arguments.data());
   loaded_->queue(launch, stream);
 }
 

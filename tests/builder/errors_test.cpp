@@ -110,9 +110,10 @@ TEST_F(BuilderErrors, InlineAssemblyChecksItsOperands) {
 
 TEST_F(BuilderErrors, InlineAssemblyCannotSteerTheAssembler) {
   for (const char* text :
-       {".end", "s_nop 0\n .rept 2000000000\ns_nop 0\n.endr", "here: .fill 1 << 40", "/* */.SECTION .data"}) {
+       {".end", "s_nop 0\n .rept 2000000000\ns_nop 0\n.endr", "here: .fill 1 << 40", ".SECTION .data"}) {
     EXPECT_REFUSED(inline_assembly(b, {.text = text}), "directive");
   }
+  EXPECT_REFUSED(inline_assembly(b, {.text = "/* */.SECTION .data"}), "cannot have `/*`");
   inline_assembly(
       b, {.text = ".Lagain: v_mov_b32 v0, 0.5 ; see .rept\n.long 0xbf800000\ns_cbranch_execz .Lagain"});
 }

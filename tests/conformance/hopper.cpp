@@ -93,6 +93,22 @@ void clusters(Probe& p) {
            [](int thread, int) { return 4 * (480 + 16 * (thread / 64 % 4)); });
 }
 
+// The barrier with which a cluster starts is emitted only by the tile helpers.
+void cluster_start(Probe& p) {
+  const Builder& b = p.b;
+  const Value arrived = b.shared("arrived", u64, 1);
+  b.when(b.thread_id() == 0, [&] {
+    mbarrier_init(arrived, 1);
+    fence_mbarrier_init(b);
+  });
+  std::ignore = ClusterSum(b, {}, 4);
+  b.when(b.thread_id() == 0, [&] { mbarrier_arrive(map_to_rank(arrived, cluster_rank(b) ^ 1)); });
+  mbarrier_wait(arrived, 0);
+  cluster_barrier(b);
+  p.expect("after the other block's arrival", cluster_rank(b),
+           [](int thread, int) { return thread / 64 % 2; });
+}
+
 void async_copies(Probe& p) {
   const Builder& b = p.b;
   for (const int bytes : b.target().async_copy_bytes) {
@@ -153,6 +169,7 @@ std::vector<Recipe> hopper_recipes() {
   return {{"producer_and_consumers", producer_and_consumers, {.threads = 384}},
           {"named_barriers", named_barriers},
           {"clusters", clusters, {.threads = 64, .cluster = 4}, 8},
+          {"cluster_start", cluster_start, {.threads = 64, .cluster = 2}, 4},
           {"early_start", early_start},
           {"async_copies", async_copies},
           {"matrix_accesses", matrix_accesses, {.threads = 32}}};

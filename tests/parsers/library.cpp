@@ -118,7 +118,8 @@ constexpr int patch_words = 16;
 Kernel sample_kernel(const Target& target, bool patched = false) {
   const Builder b("sample", target, {.threads = 64});
   const Value out = b.param("out", pointer_to(i32));
-  const Value sum = b.param("a", i32) + cast(b.param("b", i64), i32) + cast(b.param("c", f32), i32);
+  const std::array numbers = {b.param("a", i32), b.param("b", i64), b.param("c", f32)};
+  const Value sum = numbers[0] + cast(numbers[1], i32) + cast(numbers[2], i32);
   if (patched) {
     const Value slot = b.shared("slots", i32, 256) + b.thread_id();
     b.store(slot, sum);

@@ -255,6 +255,14 @@ TEST_P(Bundles, ZeroTheirOwnWorkspaceOrTheCallers) {
               HasSubstr("16 bytes"));
 }
 
+TEST_P(Bundles, RunManyLaunches) {
+  BundleSpec spec = twice();
+  spec.variants[0].launches.resize(9, spec.variants[0].launches[0]);
+  const Tensor sums = zeros();
+  Bundle(device(), spec).run({}, sums, 1, 1);
+  EXPECT_THAT(sums.buffer.values(), ElementsAre(8, 9, 9));
+}
+
 TEST_P(Bundles, RunNothingIfALaterLaunchIsRefused) {
   const Tensor sums = zeros();
   EXPECT_THAT(error_of([&] { Bundle(device(), twice()).run({}, sums, 5, 2); }),

@@ -29,7 +29,7 @@ void check_against(const GemmSpec& spec, const GemmArguments& arguments) {
 }
 
 // In the order of `gemm_interface`.
-std::vector<Argument> argument_list(const GemmSpec& spec, GemmTensors tensors,
+std::vector<Argument> argument_list(const GemmSpec& spec, GemmTensors&& tensors,
                                     const GemmArguments& arguments) {
   check_against(spec, arguments);
   constexpr int usual_count = 6;

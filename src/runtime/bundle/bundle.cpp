@@ -180,11 +180,13 @@ void Bundle::run(const BundleRunOptions& options, std::span<const Argument> argu
 
   // All are packed before any is queued, so that bad arguments leave nothing half done.
   const std::vector<Recipe::Launch>& launches = run.variant().launches;
-  const auto packed = std::make_unique_for_overwrite<detail::PackedLaunch[]>(launches.size());
+  std::array<detail::PackedLaunch, 4> few;  // Allocating this much would slow every launch.
+  std::vector<detail::PackedLaunch> many(launches.size() > few.size() ? launches.size() : 0);
+  detail::PackedLaunch* packed = many.empty() ? few.data() : many.data();
   for (std::size_t i = 0; i < launches.size(); ++i) {
     const detail::LoadedProgram& program = *bundle.programs[launches[i].kernel];
     program.begin(run.grid(launches[i]), packed[i]);
-    run.pack(program, launches[i], lease.memory, packed[i].arguments());
+    run.pack(program, launches[i], lease.memory, packed[i].arguments.data());
   }
   if (!options.workspace.is_null()) workspaces.zero(lease, options.stream);
   try {

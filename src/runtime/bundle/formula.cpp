@@ -40,6 +40,8 @@ Formulas::Id Formulas::add(Node node) {
     if (const auto folded = apply(node.operation, nodes_[first].value, nodes_[second].value))
       return constant(*folded);
   }
+  if (node.operation == Operation::multiply && (constant_value(first) == 1 || constant_value(second) == 1))
+    return constant_value(first) == 1 ? second : first;
   if (node.operation == Operation::choose && constant_value(first))
     return nodes_[first].value != 0 ? second : third;
   for (const Id operand : node.operands) {
@@ -71,21 +73,12 @@ void Formulas::define(const std::string& name, std::string_view text, Scope& sco
   Id id = parse(text, scope);
   if (nodes_[id].depth > 0) id = add({Operation::definition, {id, -1, -1}, scope.definitions});
   scope.names[name] = id;
-  most_definitions_ = std::max(most_definitions_, ++scope.definitions);
+  ++scope.definitions;
 }
 
-std::int64_t Formulas::Evaluation::property(Id id) const {
+std::int64_t Formulas::Evaluation::number(Id id) const {
   const Node& node = formulas_.nodes_[id];
   const ArgumentView& argument = arguments_[node.value];
-  switch (node.operation) {
-    case Operation::extent: return argument.extents[node.axis];
-    case Operation::stride: return argument.strides[node.axis];
-    case Operation::address: return static_cast<std::int64_t>(argument.address());
-    case Operation::size: return argument.size;
-    case Operation::may_overlap_itself:
-      return may_overlap_itself(argument.own_extents(), argument.own_strides());
-    default: break;
-  }
   const Parameter& parameter = formulas_.parameters_[node.value];
   const Scalar type = std::get<Type>(parameter.type).element;
   const bool wants_bits = node.operation == Operation::bits;
@@ -98,20 +91,30 @@ std::int64_t Formulas::Evaluation::property(Id id) const {
                                                 : static_cast<std::int64_t>(*bits);
 }
 
-std::int64_t Formulas::Evaluation::operator()(Id id) {
+std::int64_t Formulas::Evaluation::work_out(Id id) {
   const Node& node = formulas_.nodes_[id];
   const auto operand = [&](int index) { return (*this)(node.operands[index]); };
+  const auto argument = [&]() -> const ArgumentView& { return arguments_[node.value]; };
   switch (node.operation) {
-    case Operation::constant: return node.value;
+    case Operation::extent: return argument().extents[node.axis];
+    case Operation::stride: return argument().strides[node.axis];
+    case Operation::address: return static_cast<std::int64_t>(argument().address());
+    case Operation::size: return argument().size;
+    case Operation::may_overlap_itself:
+      return may_overlap_itself(argument().own_extents(), argument().own_strides());
+    case Operation::number:
+    case Operation::bits: return number(id);
     case Operation::definition:
-      if (remembered_[node.value].id != id) remembered_[node.value] = {id, operand(0)};
+      if (!is_set_[node.value] || remembered_[node.value].id != id) {
+        remembered_[node.value] = {id, operand(0)};
+        is_set_[node.value] = true;
+      }
       return remembered_[node.value].value;
     case Operation::choose: return operand(operand(0) != 0 ? 1 : 2);
     case Operation::both: return operand(0) != 0 && operand(1) != 0;
     case Operation::either: return operand(0) != 0 || operand(1) != 0;
     default: break;
   }
-  if (node.operation < Operation::add) return property(id);
   const std::int64_t a = operand(0);
   const std::int64_t b = operand(1);
   const std::optional<std::int64_t> result = apply(node.operation, a, b);

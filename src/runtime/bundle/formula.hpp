@@ -1,6 +1,7 @@
 // The language of a bundle's rules. docs/bundles.md describes it.
 #pragma once
 
+#include <bitset>
 #include <map>
 #include <string>
 #include <vector>
@@ -38,19 +39,24 @@ class Formulas {
     Evaluation(const Formulas& formulas, std::span<const ArgumentView> arguments)
         : formulas_(formulas), arguments_(arguments) {}
 
-    std::int64_t operator()(Id id);
+    std::int64_t operator()(Id id) {
+      const Node& node = formulas_.nodes_[id];
+      return node.operation == Operation::constant ? node.value : work_out(id);
+    }
 
    private:
-    [[nodiscard]] std::int64_t property(Id id) const;
+    std::int64_t work_out(Id id);
+    [[nodiscard]] std::int64_t number(Id id) const;
 
     struct Remembered {
-      Id id = -1;  // Variants use the same places for their own definitions.
-      std::int64_t value = 0;
+      Id id;  // Variants use the same places for their own definitions.
+      std::int64_t value;
     };
 
     const Formulas& formulas_;
     std::span<const ArgumentView> arguments_;
-    std::vector<Remembered> remembered_ = std::vector<Remembered>(formulas_.most_definitions_);
+    std::bitset<max_definitions> is_set_;
+    std::array<Remembered, max_definitions> remembered_;  // Clearing it would slow every launch.
   };
 
  private:
@@ -75,13 +81,12 @@ class Formulas {
   };
 
   // Nothing, if it overflows or divides by 0.
-  static std::optional<std::int64_t> apply(Operation operation, std::int64_t a, std::int64_t b);
+  static inline std::optional<std::int64_t> apply(Operation operation, std::int64_t a, std::int64_t b);
   Id add(Node node);
 
   std::vector<Parameter> parameters_;
   std::vector<Node> nodes_;
   std::vector<std::string> texts_;
-  int most_definitions_ = 0;
 };
 
 }  // namespace wavesmith::detail
