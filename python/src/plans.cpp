@@ -18,6 +18,12 @@ constexpr std::int64_t most_kept_workspace_bytes = 8 << 20;
 
 using Key = std::array<std::int64_t, 12>;
 
+// What is known of a product's exact sizes.
+struct Served {
+  Key plan;
+  bool has_small_workspace = false;  // Then the plan keeps it, and need not be asked for its size.
+};
+
 std::size_t plans_made = 0;
 
 // Forgets what was used longest ago. The GIL guards it.
@@ -25,6 +31,10 @@ template <typename Held>
 class RecentlyUsed {
  public:
   explicit RecentlyUsed(std::size_t capacity) : capacity_(capacity) {}
+
+  void replace(const Key& key, const Held& held) {
+    if (const auto found = entries_.find(key); found != entries_.end()) found->second.held = held;
+  }
 
   // `make` runs without the GIL. What a graph records is kept for ever, as nobody tells us when the graph
   // goes.
@@ -44,7 +54,7 @@ class RecentlyUsed {
       bool is_new = false;  // Another thread may have made one meanwhile.
       std::tie(found, is_new) = entries_.try_emplace(key, Entry{std::move(made)});
       if (is_new) found->second.age = ages_.insert(ages_.end(), key);
-      if (is_new && !std::same_as<Held, Key>) ++plans_made;
+      if (is_new && !std::same_as<Held, Served>) ++plans_made;
     }
     Entry& entry = found->second;
     if (entry.age && is_captured) {
@@ -69,7 +79,7 @@ class RecentlyUsed {
 // Never destroyed, because at exit the drivers may go first.
 template <typename Held>
 RecentlyUsed<Held>& kept() {
-  static auto& cache = *new RecentlyUsed<Held>(std::same_as<Held, Key> ? most_shapes : most_plans);
+  static auto& cache = *new RecentlyUsed<Held>(std::same_as<Held, Served> ? most_shapes : most_plans);
   return cache;
 }
 
@@ -147,12 +157,18 @@ void run_plan(const ArrayCall& call, const Plan& plan, const Arguments& argument
 void run_gemm(ArrayCall& call, GemmArguments& arguments) {
   GemmSpec spec = GemmSpec::of(arguments, arguments.inputs.empty() ? Epilogue() : Epilogue::residual());
   const bool is_captured = call.is_capturing();
-  const Key key = kept<Key>().get(gemm_key(call, spec), false, [&] { return serving_key(call, spec); });
+  const Key exact = gemm_key(call, spec);
+  const Served served = kept<Served>().get(exact, false, [&] { return Served{serving_key(call, spec)}; });
+  const Key& key = served.plan;
   const GemmPlan plan = kept<GemmPlan>().get(key, is_captured, [&] {
     std::tie(spec.m, spec.n, spec.k, spec.batches) = std::tuple(key[0], key[1], key[2], key[3]);
     return GemmPlan(call.device(), spec);
   });
-  arguments.workspace = workspace_for(call, plan.workspace_bytes(arguments), is_captured);
+  if (is_captured || !served.has_small_workspace) {
+    const std::int64_t bytes = plan.workspace_bytes(arguments);
+    arguments.workspace = workspace_for(call, bytes, is_captured);
+    kept<Served>().replace(exact, {key, bytes <= most_kept_workspace_bytes});
+  }
   run_plan(call, plan, arguments);
 }
 
