@@ -38,7 +38,7 @@ T& required(T* pointer, std::string_view name) {
 }
 
 template <typename Handle, typename Make>
-wavesmith_status create(Handle** result, const Make& make) noexcept {
+wavesmith_status create(Handle** result, const Make& make) {
   return guarded([&] {
     if (result == nullptr) throw Error("the place for the new handle is null.");
     *result = nullptr;

@@ -26,7 +26,7 @@ std::optional<Device> tuned_device(const Target& target, const CompileRequest& r
   if (!request.tuned_on) return std::nullopt;
   if (request.emit != "bundle" || request.options != GemmOptions())
     refuse("--tuned-on goes with --emit bundle, and with no configuration of your own.");
-  const Device device = Device::open(*request.tuned_on);
+  Device device = Device::open(*request.tuned_on);
   if (device.target().chip != target.chip)
     refuse("--target is {}, and {} is {}.", target.name, device.name(), device.target().name);
   return device;

@@ -107,7 +107,7 @@ TEST_F(BundleFolder, IsRefusedIfItIsNoBundle) {
 }
 
 TEST_F(BundleFolder, NeverRunsOtherwiseAfterAFlippedBit) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   for (const std::string& file : {manifest_, binaries().at(0)}) {
     const std::string original = content_of(file);
     int refused = 0;

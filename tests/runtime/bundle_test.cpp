@@ -84,7 +84,7 @@ TEST_F(Formulas, MeanWhatTheyDoInC) {
 
 // Constants are folded and arguments are not, so each random formula is tried both ways.
 TEST_F(Formulas, AgreeWithRandomTrees) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   using Term = std::pair<std::string, std::int64_t>;
   const std::function<Term(int)> term = [&](int depth) -> Term {
     if (depth == 0) {
