@@ -126,7 +126,7 @@ struct Allocation {
 
 // The grid and the arguments of one launch, which have been checked.
 struct PackedLaunch {
-  alignas(64) std::array<std::byte, ir::max_argument_bytes> arguments;
+  alignas(64) std::array<std::byte, ir::max_argument_bytes> arguments;  // Tensor maps need that alignment.
   GridSize grid;
 };
 

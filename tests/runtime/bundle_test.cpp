@@ -255,6 +255,31 @@ TEST_P(Bundles, ZeroTheirOwnWorkspaceOrTheCallers) {
               HasSubstr("16 bytes"));
 }
 
+// Runs are remembered, so each of these differs from an earlier one in a single thing.
+TEST_P(Bundles, TellNearlyEqualRunsApart) {
+  BundleSpec spec = twice();
+  spec.variants[0].workspace_bytes = "16 * blocks";
+  const Bundle bundle(device(), spec);
+  const Buffer memory = device().upload(std::vector<int>(6));
+  const Tensor first{memory, {2}, {1}};
+  for (int pass = 0; pass < 2; ++pass) {
+    bundle.run({}, first, 1, 0);
+    bundle.run({}, first, 10, 0);
+    bundle.run({}, first, 10, 2);
+    bundle.run({}, Tensor{memory, {3}, {1}}, 1, 0);
+    bundle.run({}, Tensor{memory, {2}, {1}, 4}, 1, 0);
+    bundle.run({}, Tensor{memory.slice(4, 2), {2}, {1}}, 1, 0);
+    for (const Tensor& bad :
+         {Tensor{memory, {2}, {2}}, Tensor{memory.slice(0, 1), {2}, {1}}, Tensor{memory.as(u32), {2}, {1}}})
+      error_of([&] { bundle.run({}, bad, 1, 0); });
+    error_of([&] { bundle.run({}, first, 1.0, 0); });
+  }
+  EXPECT_THAT(memory.values(), ElementsAre(68, 68, 22, 20, 8, 8));
+  spec.variants[0].launches.pop_back();
+  Bundle(device(), spec).run({}, first, 1, 0);
+  EXPECT_EQ(memory.values()[0], 69);
+}
+
 TEST_P(Bundles, RunManyLaunches) {
   BundleSpec spec = twice();
   spec.variants[0].launches.resize(9, spec.variants[0].launches[0]);

@@ -1,9 +1,11 @@
 // Follows a recipe: picks a variant, and makes its kernels' arguments from the bundle's.
 #include "wavesmith/runtime/bundle.hpp"
 
+#include <atomic>
 #include <deque>
 
 #include "runtime/backend.hpp"
+#include "runtime/bundle/recent_runs.hpp"
 #include "runtime/bundle/recipe.hpp"
 #include "runtime/bundle/workspaces.hpp"
 #include "support/fail.hpp"
@@ -148,6 +150,39 @@ struct Bundle::State {
     for (const Recipe::Variant& variant : recipe.variants) workspaces.emplace_back(on, variant.zeroed_bytes);
   }
 
+  // All are packed before any is queued, so that bad arguments leave nothing half done.
+  void pack(Run& run, const Buffer& workspace, detail::RecentRun& to) const {
+    to.is_valid = false;
+    to.grids.clear();
+    to.arguments.clear();
+    for (const Recipe::Launch& launch : run.variant().launches) {
+      const detail::LoadedProgram& program = *programs[launch.kernel];
+      detail::PackedLaunch packed;
+      program.begin(run.grid(launch), packed);
+      run.pack(program, launch, workspace, packed.arguments.data());
+      to.grids.push_back(packed.grid);
+      to.arguments.insert(to.arguments.end(), packed.arguments.begin(),
+                          packed.arguments.begin() + program.kernel.function().argument_bytes());
+    }
+    to.workspace_address = workspace.address();
+    to.is_valid = true;
+  }
+
+  void queue(const detail::RecentRun& run, void* stream) const {
+    const std::byte* next = run.arguments.data();
+    for (std::size_t i = 0; const Recipe::Launch& launch : recipe.variants[run.variant].launches) {
+      const detail::LoadedProgram& program = *programs[launch.kernel];
+      const int bytes = program.kernel.function().argument_bytes();
+      detail::PackedLaunch packed;
+      packed.grid = run.grids[i++];
+      std::copy_n(next, bytes, packed.arguments.begin());
+      next += bytes;
+      program.queue(packed, stream);
+    }
+  }
+
+  static inline std::atomic<std::uint64_t> count = 0;
+  std::uint64_t serial = ++count;  // An address could be used again.
   Device device;
   std::vector<std::shared_ptr<const detail::LoadedProgram>> programs;  // For each of the recipe's kernels.
   Recipe recipe;
@@ -172,26 +207,24 @@ void Bundle::run(const BundleRunOptions& options, std::span<const Argument> argu
   State& bundle = *state_;
   const detail::Backend& backend = *detail::RuntimeAccess::backend(bundle.device);
   void* stream = options.stream ? detail::RuntimeAccess::handle_on(backend, *options.stream) : nullptr;
-  Run run(bundle.recipe, arguments);
-  const std::int64_t bytes = run.workspace_bytes();
-  detail::Workspaces& workspaces = bundle.workspaces[&run.variant() - bundle.recipe.variants.data()];
-  const detail::Workspaces::Lease lease =
-      bytes > 0 ? workspaces.take(options.workspace, bytes, options.stream) : detail::Workspaces::Lease{};
-
-  // All are packed before any is queued, so that bad arguments leave nothing half done.
-  const std::vector<Recipe::Launch>& launches = run.variant().launches;
-  std::array<detail::PackedLaunch, 4> few;  // Allocating this much would slow every launch.
-  std::vector<detail::PackedLaunch> many(launches.size() > few.size() ? launches.size() : 0);
-  detail::PackedLaunch* packed = many.empty() ? few.data() : many.data();
-  for (std::size_t i = 0; i < launches.size(); ++i) {
-    const detail::LoadedProgram& program = *bundle.programs[launches[i].kernel];
-    program.begin(run.grid(launches[i]), packed[i]);
-    run.pack(program, launches[i], lease.memory, packed[i].arguments.data());
+  detail::RecentRun& recent =
+      detail::RecentRun::find(bundle.serial, parameters(), arguments, options.workspace, stream);
+  std::optional<Run> run;
+  if (!recent.is_valid) {
+    recent.variant = &run.emplace(bundle.recipe, arguments).variant() - bundle.recipe.variants.data();
+    recent.workspace_bytes = run->workspace_bytes();
   }
+  detail::Workspaces& workspaces = bundle.workspaces[recent.variant];
+  const detail::Workspaces::Lease lease =
+      recent.workspace_bytes > 0 ? workspaces.take(options.workspace, recent.workspace_bytes, options.stream)
+                                 : detail::Workspaces::Lease{};
+  // The stream's own workspace moves when it grows.
+  if (!recent.is_valid || recent.workspace_address != lease.memory.address())
+    bundle.pack(run ? *run : run.emplace(bundle.recipe, arguments), lease.memory, recent);
+
   if (!options.workspace.is_null()) workspaces.zero(lease, options.stream);
   try {
-    for (std::size_t i = 0; i < launches.size(); ++i)
-      bundle.programs[launches[i].kernel]->queue(packed[i], stream);
+    bundle.queue(recent, stream);
   } catch (const Error&) {
     const std::exception_ptr cause = std::current_exception();
     try {

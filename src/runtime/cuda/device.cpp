@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <bit>
-#include <cstring>
 
 #include "runtime/cuda/driver.hpp"
 #include "runtime/gpu/gpu_backend.hpp"
@@ -116,30 +115,7 @@ class CudaDevice : public gpu::GpuBackend<driver, InContext> {
     return loaded ? std::make_unique<CudaModule>(*this, executable, module) : nullptr;
   }
 
-  // A model comes back to the same weights and activations at every step, and encoding is a call of the
-  // driver.
   void encode_tensor_map(const sim::TensorMap& map, std::byte* to) override {
-    struct Encoded {
-      alignas(64) std::array<std::byte, 128> bytes{};
-      sim::TensorMap of;
-      Handle context = nullptr;
-    };
-    constexpr int index_bits = 10;
-    thread_local std::vector<Encoded> recent(1 << index_bits);
-    Encoded& entry =
-        recent[(map.base + map.extents[1] + map.box[1]) * 0x9E3779B97F4A7C15 >> (64 - index_bits)];
-    static_assert(std::has_unique_object_representations_v<sim::TensorMap>);
-    if (entry.context != context_ || std::memcmp(&entry.of, &map, sizeof(map)) != 0) {
-      entry.context = nullptr;
-      encode_afresh(map, entry.bytes.data());
-      entry.of = map;
-      entry.context = context_;
-    }
-    std::memcpy(to, entry.bytes.data(), entry.bytes.size());
-  }
-
- private:
-  void encode_afresh(const sim::TensorMap& map, std::byte* to) const {
     // A copy only moves bits, so the size of an element is all that matters: u8, u16, u32 or u64.
     const int data_type = std::array{0, 1, 2, 4}.at(std::countr_zero(map.stride_bytes[0]));
     const int swizzle =
@@ -157,6 +133,7 @@ class CudaDevice : public gpu::GpuBackend<driver, InContext> {
                                box.data(), steps.data(), 0, swizzle, l2_promotion, 0);
   }
 
+ private:
   class CudaModule : public Module {
    public:
     CudaModule(CudaDevice& device, const Executable& executable, Handle module)

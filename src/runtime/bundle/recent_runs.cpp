@@ -1,0 +1,96 @@
+#include "runtime/bundle/recent_runs.hpp"
+
+#include <bit>
+
+namespace wavesmith::detail {
+namespace {
+
+// The calling thread's own T. Unlike a plain `thread_local`, it may still be used by the destructors that run
+// after its own, as a program's statics do; they get a new one, which is never freed.
+template <typename T>
+T& per_thread() {
+  thread_local T* own = nullptr;
+  struct Owner {
+    ~Owner() {
+      delete own;
+      own = nullptr;
+    }
+  };
+  if (own == nullptr) {
+    own = new T();
+    thread_local const Owner owner;
+  }
+  return *own;
+}
+
+// Words from which the things added could be read back.
+class RunKey {
+ public:
+  explicit RunKey(std::vector<std::uint64_t>& words) : words_(words) { words.clear(); }
+
+  void add(std::uint64_t word) {
+    words_.push_back(word);
+    hash_ = std::rotl(hash_, 7) + word;
+  }
+
+  void add(const Buffer& buffer) {
+    add(std::bit_cast<std::uintptr_t>(RuntimeAccess::context_of(buffer)));
+    add(static_cast<std::uint64_t>(buffer.element()));
+    add(buffer.address());
+    add(buffer.size());
+  }
+
+  void add(const Tensor& tensor) {
+    add(tensor.buffer);
+    add(tensor.offset);
+    for (const std::vector<std::int64_t>* sizes : {&tensor.extents, &tensor.strides}) {
+      add(sizes->size());
+      for (const std::int64_t size : *sizes) add(size);
+    }
+  }
+
+  // Kernels and formulas see a number only as its parameter's type has it.
+  void add(const Literal& number, const Parameter* parameter) {
+    const Type* type = parameter != nullptr ? std::get_if<Type>(&parameter->type) : nullptr;
+    const std::optional<std::uint64_t> bits = type != nullptr ? number.bits_as(type->element) : std::nullopt;
+    add(bits.has_value());
+    add(bits.value_or(0));
+  }
+
+  [[nodiscard]] std::size_t index(int bits) const { return hash_ * 0x9E3779B97F4A7C15 >> (64 - bits); }
+
+ private:
+  std::vector<std::uint64_t>& words_;
+  std::uint64_t hash_ = 0;
+};
+
+}  // namespace
+
+RecentRun& RecentRun::find(std::uint64_t bundle, const std::vector<Parameter>& parameters,
+                           std::span<const Argument> arguments, const Buffer& workspace, const void* stream) {
+  constexpr int index_bits = 11;
+  struct OfThread {
+    std::array<RecentRun, 1 << index_bits> runs;
+    std::vector<std::uint64_t> words;
+  };
+  auto& [runs, words] = per_thread<OfThread>();
+  RunKey key(words);
+  key.add(bundle);
+  key.add(std::bit_cast<std::uintptr_t>(stream));
+  key.add(workspace);
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    key.add(arguments[i].index());
+    if (const auto* number = std::get_if<Literal>(&arguments[i]))
+      key.add(*number, i < parameters.size() ? &parameters[i] : nullptr);
+    if (const auto* buffer = std::get_if<Buffer>(&arguments[i])) key.add(*buffer);
+    if (const auto* tensor = std::get_if<Tensor>(&arguments[i])) key.add(*tensor);
+  }
+  RecentRun& run = runs[key.index(index_bits)];
+  if (run.key != words) {
+    run.is_valid = false;
+    run.key.swap(words);
+  }
+  return run;
+}
+
+}  // namespace wavesmith::detail
