@@ -40,21 +40,15 @@ void hit(benchmark::State& state, const char* target, std::int64_t memory_bytes,
 void disk_hit(benchmark::State& state, const char* target) { hit(state, target, 0, "disk cache"); }
 void memory_hit(benchmark::State& state, const char* target) { hit(state, target, 64 << 20, "memory cache"); }
 
-// Launches go in bursts that the driver's queue can hold, so that the host never waits for the GPU. A thread
-// that uses CUDA itself has the context current, as it is inside `Stream::time`. Any other makes it so at
-// each launch.
+// Launches go in bursts that the driver's queue can hold, so that the host never waits for the GPU.
 void time_launches(benchmark::State& state, const ws::Stream& stream, const std::function<void()>& launch) {
   constexpr int burst = 100;
-  const bool is_context_current = state.range(0) != 0;
-  const auto time_burst = [&] {
-    const auto start = std::chrono::steady_clock::now();
-    for (int i = 0; i < burst; ++i) launch();
-    state.SetIterationTime(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
-  };
   launch();
   while (state.KeepRunningBatch(burst)) {
     stream.synchronize();
-    is_context_current ? static_cast<void>(stream.time(time_burst)) : time_burst();
+    const auto start = std::chrono::steady_clock::now();
+    for (int i = 0; i < burst; ++i) launch();
+    state.SetIterationTime(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   }
   stream.synchronize();
 }
@@ -72,9 +66,9 @@ void planned_launch(benchmark::State& state) {
   const auto device = ws::Device::open("auto");
   if (device.is_simulated()) return state.SkipWithError("there is no GPU");
   const ws::Stream stream = device.create_stream();
-  const auto [m, n, k] = std::array{state.range(1), state.range(2), state.range(3)};
+  const auto [m, n, k] = std::array{state.range(0), state.range(1), state.range(2)};
   // Sets of tensors take turns, as a model's layers do. Of very many, no run is still remembered.
-  const std::int64_t sets = state.range(4);
+  const std::int64_t sets = state.range(3);
   constexpr std::int64_t apart = 128;
   const auto zeros = [&](std::int64_t rows, std::int64_t columns) {
     const ws::Buffer buffer = device.allocate(ws::bf16, rows * columns + sets * apart);
@@ -103,14 +97,13 @@ int main(int argc, char** argv) {
     }
   }
   benchmark::RegisterBenchmark("empty_launch", empty_launch)
-      ->ArgName("current")
-      ->DenseRange(0, 1)
+
       ->UseManualTime()
       ->Iterations(20000);
   for (const auto& [m, n, k] : {std::array{1024, 1024, 1024}, {32, 512, 7168}}) {
     benchmark::RegisterBenchmark("planned_launch", planned_launch)
-        ->ArgNames({"current", "m", "n", "k", "sets"})
-        ->ArgsProduct({{0, 1}, {m}, {n}, {k}, {32, 10000}})
+        ->ArgNames({"m", "n", "k", "sets"})
+        ->ArgsProduct({{m}, {n}, {k}, {32, 10000}})
         ->UseManualTime()
         ->Iterations(20000);
   }
