@@ -40,7 +40,7 @@ FUNCTIONS = [
 CALLS = [(owner, f) for owner, f in FUNCTIONS if len(f.args.args) > 1 and not f.decorator_list]
 
 
-class Session:
+class RandomCaller:
     """Keeps all that its calls return, for later calls to take."""
 
     def __init__(self, seed):
@@ -140,7 +140,7 @@ if __name__ == "__main__":
     succeeded = Counter()
     for seed in range(*map(int, sys.argv[1:])):
         faulthandler.dump_traceback_later(20, exit=True)
-        session = Session(seed)
-        session.run(600)
-        succeeded += session.succeeded
+        caller = RandomCaller(seed)
+        caller.run(600)
+        succeeded += caller.succeeded
     print(len(succeeded))

@@ -204,6 +204,29 @@ std::vector<std::byte> read_binary(const fs::path& folder, const Json& json) {
   return bytes;
 }
 
+struct Contents {
+  std::vector<detail::Executable> kernels;
+  BundleSpec spec;
+};
+
+Contents read_rules(const Json& json, const Target& target) try {
+  const auto kernels = list_in(json, "kernels", [&](const Json& one) { return read_kernel(one, target); });
+  return {kernels, read_spec(json, kernels)};
+} catch (const Error& error) {
+  damaged("{}", error.what());
+}
+
+Contents read_folder(const fs::path& folder, const Device& device) try {
+  const Json json = manifest::read(folder);
+  check_header(json, device);
+  Contents contents = read_rules(json, device.target());
+  for (std::size_t i = 0; i < contents.kernels.size(); ++i)
+    contents.kernels[i].binary = read_binary(folder, json["kernels"][i]);
+  return contents;
+} catch (const Json::exception& error) {
+  damaged("{}: {}.", manifest::file_name, error.what());
+}
+
 }  // namespace
 
 Json manifest::read(const fs::path& folder) {
@@ -222,39 +245,20 @@ Json manifest::read(const fs::path& folder) {
 }
 
 Bundle Bundle::open(const Device& device, const std::string& folder) {
-  const std::shared_ptr<detail::Backend>& backend = detail::RuntimeAccess::backend(device);
+  std::string_view stage;
   try {
-    try {
-      const Json json = manifest::read(folder);
-      check_header(json, device);
-      std::vector<detail::Executable> kernels;
-      BundleSpec spec;
-      try {
-        kernels =
-            list_in(json, "kernels", [&](const Json& one) { return read_kernel(one, device.target()); });
-        spec = read_spec(json, kernels);
-      } catch (const Error& error) {
-        damaged("{}", error.what());
-      }
-      for (std::size_t i = 0; i < kernels.size(); ++i)
-        kernels[i].binary = read_binary(folder, json["kernels"][i]);
-      const auto load = [&](const Kernel& kernel) {
-        const auto found = std::ranges::find(kernels, &kernel.function(), [](const detail::Executable& one) {
-          return &one.kernel.function();
-        });
-        return std::make_shared<const detail::LoadedProgram>(backend, kernel,
-                                                             backend->load_executable(*found));
-      };
-      try {
-        return {device, spec, load};
-      } catch (const Error& error) {
-        throw Error(fmt::format("cannot be loaded: {}", error.what()), error.kind());
-      }
-    } catch (const Json::exception& error) {
-      damaged("{}: {}.", manifest::file_name, error.what());
-    }
+    const Contents contents = read_folder(folder, device);
+    const std::shared_ptr<detail::Backend>& backend = detail::RuntimeAccess::backend(device);
+    stage = "cannot be loaded: ";
+    return {device, contents.spec, [&](const Kernel& kernel) {
+              const auto found =
+                  std::ranges::find(contents.kernels, &kernel.function(),
+                                    [](const detail::Executable& one) { return &one.kernel.function(); });
+              return std::make_shared<const detail::LoadedProgram>(backend, kernel,
+                                                                   backend->load_executable(*found));
+            }};
   } catch (const Error& error) {
-    throw Error(fmt::format("the bundle \"{}\" {}", folder, error.what()), error.kind());
+    throw Error(fmt::format("the bundle \"{}\" {}{}", folder, stage, error.what()), error.kind());
   }
 }
 
