@@ -102,8 +102,8 @@ VariantTuneResult tune_variants(const Device& device, const BundleSpec& spec, st
       result.refusals.emplace(variant.name, error.what());
       continue;
     }
+    if (first && options.tolerance) require_same(*first, outcome, *options.tolerance);
     if (!first) first = outcome;
-    if (options.tolerance && !contenders.empty()) require_same(*first, outcome, *options.tolerance);
     contenders.emplace_back([&, alone](int set) { alone.run({stream}, sets[set]); });
     result.timings.push_back({variant.name});
   }

@@ -83,7 +83,7 @@ class Run {
     if (const ArgumentView::Kind kind = ArgumentView::kind_of(parameter); view.kind != kind)
       refuse(
           fmt::format("must be {}, not {}", ArgumentView::describe(kind), ArgumentView::describe(view.kind)));
-    const Scalar element = std::visit([](const auto& type) { return type.element; }, parameter.type);
+    const Scalar element = detail::element_of(parameter);
     if (!view.is_null() && view.element != element)
       refuse(fmt::format("must hold {}, not {}", name_of(element), name_of(view.element)));
     view.element = element;

@@ -29,10 +29,6 @@ std::string type_text(const Parameter& parameter) {
   return fmt::format("{} with {} axes", name_of(format.element), format.rank);
 }
 
-Scalar element_of(const Parameter& parameter) {
-  return std::visit([](const auto& type) { return type.element; }, parameter.type);
-}
-
 std::vector<Parameter> unbound_parameters(const BundleSpec& spec) {
   std::vector<Parameter> found;
   for (const BundleVariant& variant : spec.variants) {

@@ -5,6 +5,10 @@
 
 namespace wavesmith::detail {
 
+inline Scalar element_of(const Parameter& parameter) {
+  return std::visit([](const auto& type) { return type.element; }, parameter.type);
+}
+
 // A `BundleSpec` that has been checked, with its names resolved and its formulas parsed for one device.
 class Recipe {
  public:
