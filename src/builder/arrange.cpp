@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "builder/recorder.hpp"
+#include "builder/wgmma_waits.hpp"
 
 namespace wavesmith::detail {
 namespace {
@@ -23,6 +24,7 @@ class Arranger {
     rank_by_use(0, Effect::writes);
     rank_by_use(0, Effect::reads);  // Those that nothing uses.
     function_.body = build(0);
+    add_wgmma_waits(function_);
     return std::move(function_);
   }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "builder/wgmma_waits.hpp"
 #include "tile/helpers.hpp"
 #include "tile/operand_layouts.hpp"
 #include "wavesmith/builder/hopper.hpp"
@@ -185,7 +186,7 @@ void Mma::start_wgmma(const SourceScope& scope, Accumulator& sums, const SharedT
                                     w.format().transposed, overwrites && k == 0});
     }
   }
-  hopper::wgmma_commit(b_);
+  Call(b_, here()).effect(ir::Opcode::wgmma_commit, {}, {guarded_commit});
   if (overwrites) {
     for (const Value& fragment : fragments) sums.fragments_.push_back(b_.var(fragment));
   }

@@ -255,6 +255,142 @@ void accumulator_read_in_flight(Draft& k) {
   k.expected = {stopped, "", {"may still be in flight"}};
 }
 
+// A loop of three passes around wgmmas whose B is all ones. `in` makes values that LLVM cannot foresee.
+struct WgmmaLoop {
+  explicit WgmmaLoop(Draft& draft) : k(draft), ones(matrix_descriptor(fill_with_ones(k), {})) {
+    fence_async_proxy(k.b);
+    k.b.barrier();
+  }
+
+  // Each element is `number`.
+  [[nodiscard]] Value loaded(Type type, const Operand& number, SourceLocation where = here()) const {
+    const SourceScope scope(k.b, where);
+    return concat(std::vector(type.length, cast(cast(k.b.load(k.in + number), f32), type.element)));
+  }
+
+  [[nodiscard]] Value start(const Value& first_sums, const Value& a, SourceLocation where = here()) const {
+    const SourceScope scope(k.b, where);
+    const bool a_is_shared = a.type() == u64;
+    const std::vector fenced =
+        wgmma_fence(k.b, a_is_shared ? std::vector{first_sums} : std::vector{first_sums, a});
+    Value result = wgmma(fenced[0], a_is_shared ? a : fenced[1], ones);
+    wgmma_commit(k.b);
+    return result;
+  }
+
+  void run(const std::function<void(Value)>& pass, SourceLocation where = here()) const {
+    const SourceScope scope(k.b, where);
+    const Value passes = k.b.load(k.in + 3);
+    k.b.for_range(0, passes, [&](const Value& i) {
+      const SourceScope own_lines(k.b, std::nullopt);
+      pass(i);
+    });
+  }
+
+  void finish(int mended_result) const {
+    keep(k, wgmma_wait(k.b, 0, {sums})[0]);
+    k.mended_result = mended_result;
+  }
+
+  static constexpr Type a_type = vector_of(bf16, 8);
+  static constexpr Type sums_type = vector_of(f32, 4);
+  Draft& k;
+  Value ones;
+  Var sums = k.b.var(loaded(sums_type, 0));
+};
+
+ExpectedFinding rewritten(const std::string& operand) {
+  return {stopped, "", {"overwrites the registers of " + operand, "may still be in flight", "`wgmma_wait`"}};
+}
+
+void a_rewritten_in_flight(Draft& k) {
+  WgmmaLoop loop(k);
+  loop.run([&](const Value& i) {
+    wgmma_wait(k.b, k.mended ? 0 : 1);
+    const Value a = loop.loaded(WgmmaLoop::a_type, k.blamed(i));
+    loop.sums = loop.start(loop.sums, k.blamed(a));
+  });
+  loop.finish(16 * (0 + 1 + 2));
+  k.expected = rewritten("operand A");
+}
+
+// The fault does not depend on the data: every pass loads the same numbers.
+void a_loaded_before_the_wait(Draft& k) {
+  WgmmaLoop loop(k);
+  loop.run([&](const Value&) {
+    if (k.mended) wgmma_wait(k.b, 0);
+    const Value a = k.b.load(k.blamed(bitcast(k.flag, pointer_to(bf16))), 8);
+    wgmma_wait(k.b, 0);
+    loop.sums = loop.start(loop.sums, k.blamed(a));
+  });
+  loop.finish(0);
+  k.expected = rewritten("operand A");
+}
+
+// Each A has a pass of the other's to finish in, but only with a wait after both.
+void double_buffer_lacks_a_wait(Draft& k) {
+  WgmmaLoop loop(k);
+  loop.run([&](const Value& i) {
+    loop.sums = loop.start(loop.sums, loop.loaded(WgmmaLoop::a_type, i));
+    if (k.mended) wgmma_wait(k.b, 1);
+    loop.sums = loop.start(loop.sums, loop.loaded(WgmmaLoop::a_type, k.blamed(i) + 1));
+    wgmma_wait(k.b, 1);
+  });
+  loop.finish(16 * (1 + 3 + 5));
+  k.expected = rewritten("operand A");
+}
+
+// The twin's A is the same in every pass, so it may stay in flight.
+void a_variable_assigned_in_flight(Draft& k) {
+  WgmmaLoop loop(k);
+  Var a = k.b.var(loop.loaded(WgmmaLoop::a_type, 1));
+  loop.run([&](const Value& i) {
+    loop.sums = loop.start(loop.sums, k.blamed(Value(a)));
+    if (!k.mended) a = loop.loaded(WgmmaLoop::a_type, i);
+    wgmma_wait(k.b, 1);
+  });
+  loop.finish(16 * 3);
+  k.expected = rewritten("operand A");
+}
+
+void accumulator_restarted_in_flight(Draft& k) {
+  WgmmaLoop loop(k);
+  loop.run([&](const Value& i) {
+    if (k.mended) wgmma_wait(k.b, 0);
+    loop.sums = loop.start(loop.loaded(WgmmaLoop::sums_type, k.blamed(i)), loop.ones);
+  });
+  loop.finish(2 + 16);
+  k.expected = rewritten("the accumulator");
+}
+
+void accumulator_reset_in_flight(Draft& k) {
+  WgmmaLoop loop(k);
+  loop.run([&](const Value& i) {
+    k.b.when(i == 1, [&] {
+      if (k.mended) wgmma_wait(k.b, 0);
+      loop.sums = loop.loaded(WgmmaLoop::sums_type, 5);
+    });
+    loop.sums = loop.start(k.blamed(Value(loop.sums)), loop.ones);
+  });
+  loop.finish(5 + 2 * 16);
+  k.expected = rewritten("the accumulator");
+}
+
+// Each pass means to read the last one's product while its own is computed.
+void result_overwritten_in_flight(Draft& k) {
+  WgmmaLoop loop(k);
+  loop.run([&](const Value&) {
+    wgmma_fence(k.b, {});
+    const Value zeros = k.b.constant(WgmmaLoop::sums_type, 0);
+    const Value product = wgmma(k.blamed(zeros), loop.ones, loop.ones, {.overwrites = true});
+    wgmma_commit(k.b);
+    keep(k, k.blamed(wgmma_wait(k.b, 1, {loop.sums})[0]));
+    loop.sums = k.mended ? wgmma_wait(k.b, 0, {product})[0] : product;
+  });
+  loop.finish(16);
+  k.expected = {stopped, "", {"has run again while this result of it was in flight"}};
+}
+
 void block_exits_early(Draft& k) {
   const Value slot = k.b.shared("slot", i32, 1);
   k.b.when(k.t == 0, [&] { k.b.store(slot, 5); });
@@ -323,6 +459,28 @@ std::vector<FaultyKernel> hopper_faults() {
       {.name = "proxy_fence_in_one_thread", .write = proxy_fence_in_one_thread, .waves = 4},
       {.name = "wgmma_tile_overwritten", .write = wgmma_tile_overwritten, .waves = 4},
       {.name = "accumulator_read_in_flight", .write = accumulator_read_in_flight, .waves = 4},
+      {.name = "a_rewritten_in_flight", .write = a_rewritten_in_flight, .waves = 4, .may_hang = true},
+      {.name = "a_loaded_before_the_wait", .write = a_loaded_before_the_wait, .waves = 4, .may_hang = true},
+      {.name = "double_buffer_lacks_a_wait",
+       .write = double_buffer_lacks_a_wait,
+       .waves = 4,
+       .may_hang = true},
+      {.name = "a_variable_assigned_in_flight",
+       .write = a_variable_assigned_in_flight,
+       .waves = 4,
+       .may_hang = true},
+      {.name = "accumulator_restarted_in_flight",
+       .write = accumulator_restarted_in_flight,
+       .waves = 4,
+       .may_hang = true},
+      {.name = "accumulator_reset_in_flight",
+       .write = accumulator_reset_in_flight,
+       .waves = 4,
+       .may_hang = true},
+      {.name = "result_overwritten_in_flight",
+       .write = result_overwritten_in_flight,
+       .waves = 4,
+       .may_hang = true},
       {.name = "block_exits_early", .write = block_exits_early, .blocks = 2, .cluster = 2, .may_hang = true},
       {.name = "block_barrier_for_a_peer", .write = block_barrier_for_a_peer, .blocks = 2, .cluster = 2},
       {.name = "peer_may_not_have_started",

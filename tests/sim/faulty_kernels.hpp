@@ -59,7 +59,8 @@ struct FaultyKernel {
   int waves = 2;
   int blocks = 1;
   int cluster = 1;
-  // True of all but those that surely end on a real GPU, even if a tool runs one block at a time.
+  // True of all but those that ptxas takes and that surely end on a real GPU, even if a tool runs one block
+  // at a time.
   bool may_hang = false;
 
   [[nodiscard]] bool applies_to(const Target& target) const;

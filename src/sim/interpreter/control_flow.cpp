@@ -30,6 +30,7 @@ void InterpretedWave::move(std::span<const ir::ValueId> to, std::span<const ir::
     const Registers source = registers(from[i]);
     const Registers destination = registers(to[i]);
     if (!wgmma_states_.empty()) wgmma_states_[to[i]] = wgmma_states_[from[i]];
+    if (held_registers_ && lanes != 0) held_registers_->moved(to[i], from[i]);
     if (lanes == existing_lanes_) {
       std::ranges::copy(source.all(), destination.data);
       continue;
@@ -96,6 +97,7 @@ void InterpretedWave::repeat_for(const Operation& yield) {
     index(lane) = (index(lane) + step(lane)) & mask;
   });
   if (lanes_ == 0) return leave();
+  if (held_registers_) held_registers_->changed(arguments[0]);
   move(arguments.subspan(1), loop.results, lanes_);
   frame.next = frame.region->operations.data();
   ++launch_.loop_passes;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "sim/checker/checker.hpp"
+#include "sim/interpreter/held_registers.hpp"
 
 namespace wavesmith::sim {
 
@@ -22,6 +23,7 @@ class Interpreter {
   [[nodiscard]] int first_register(ir::ValueId value) const { return first_register_[value]; }
 
   [[nodiscard]] bool starts_early() const { return starts_early_; }
+  [[nodiscard]] const WgmmaSources& wgmma_sources() const { return wgmma_sources_; }
 
  private:
   [[nodiscard]] Launch prepare(GlobalMemory& memory, const SimOptions& options, std::array<int, 3> grid,
@@ -32,6 +34,7 @@ class Interpreter {
   std::vector<int> first_register_;
   int register_count_ = 0;
   bool starts_early_ = function().uses(ir::Opcode::wait_for_previous_kernel);
+  WgmmaSources wgmma_sources_{function()};
 };
 
 Place name_global_address(const ir::Function& function, std::span<const std::byte> arguments,

@@ -127,7 +127,19 @@ void InterpretedWave::execute_wgmma(const Operation& operation) {
                                       });
   accumulate(left, from_shared(2, 0, 2 * sums.type.length), sums, result(operation), hopper_sums,
              operation.attribute<bool>(3));
-  wgmma_states_[operation.results[0]] = {wgmma_commits_ + 1, true};
+  claim_registers(operation);
+}
+
+void InterpretedWave::claim_registers(const Operation& wgmma) {
+  WgmmaState& result = wgmma_states_[wgmma.results[0]];
+  // Its result of an earlier pass is still in flight in the same registers. That is in order if it goes on
+  // from there, or if it needs no first sums and nothing reads that result.
+  if (result.group > wgmma_finished_ && wgmma_states_[wgmma.operands[0]].group == 0) {
+    if (!wgmma.attribute<bool>(3)) fault_for_rewritten_operand(wgmma, false);
+    overwritten_groups_[&wgmma] = result.group;
+  }
+  result = {wgmma_commits_ + 1, true, &wgmma};
+  if (held_registers_) held_registers_->hold(wgmma, program_.wgmma_sources().of(wgmma), result.group);
 }
 
 void InterpretedWave::order_wgmma(const Operation& operation) {
@@ -152,8 +164,17 @@ void InterpretedWave::order_wgmma(const Operation& operation) {
         "that covers it.",
         read.where.to_string());
   }
+  if (held_registers_) held_registers_->release_up_to(wgmma_finished_);
   for (const ir::ValueId sums : operation.results) {
-    if (wgmma_states_[sums].group <= wgmma_finished_) wgmma_states_[sums].group = 0;
+    WgmmaState& state = wgmma_states_[sums];
+    const auto overwritten = overwritten_groups_.find(state.maker);
+    if (state.group != 0 && overwritten != overwritten_groups_.end() && state.group == overwritten->second) {
+      fault(
+          "the wgmma at {} has run again while this result of it was in flight, and overwritten the "
+          "accumulator.\n  Wait for it first, or alternate between two sets of registers.",
+          state.maker->where.to_string());
+    }
+    if (state.group <= wgmma_finished_) state.group = 0;
   }
 }
 

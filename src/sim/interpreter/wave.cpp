@@ -44,6 +44,7 @@ InterpretedWave::InterpretedWave(const Interpreter& program, Launch& launch, Blo
       tensor_stores_(width_) {
   const ir::Region& body = program.function().body;
   frames_.push_back({nullptr, &body, body.operations.data(), lanes_});
+  if (!program.wgmma_sources().empty()) held_registers_.emplace(types_.size());
   load_arguments();
   if (checker != nullptr) checker_ = std::make_unique<WaveChecker>(*checker, block, index);
 }
@@ -56,6 +57,7 @@ void InterpretedWave::load_arguments() {
     const bool is_map = slot.field == ir::ArgumentSlot::Field::tensor_map;
     std::ranges::fill(registers(function.body.arguments[i]).all(),
                       is_map ? slot.offset : read_bits(&launch_.arguments[slot.offset], slot.bytes()));
+    if (held_registers_) held_registers_->changed(function.body.arguments[i]);
   }
 }
 
@@ -68,6 +70,7 @@ Wave::Status InterpretedWave::run(int steps) {
         --frames_.back().next;
         return step == 0 ? Status::blocked : Status::ran;
       }
+      if (held_registers_) held_registers_->executed(operation);
       if (checker_ != nullptr) observe(operation);
       unchanged_lanes_ = 0;
     } catch (const Fault& error) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <deque>
+#include <map>
 #include <optional>
 
 #include "sim/checker/wave_checker.hpp"
@@ -89,6 +90,7 @@ class InterpretedWave : public Wave {
   struct WgmmaState {
     std::uint64_t group = 0;  // The one, counted from 1, that still computes the value.
     bool is_fenced = false;   // Whether only wgmma has written it since a fence.
+    const Operation* maker = nullptr;
   };
   struct WgmmaRead {
     std::uint64_t group;
@@ -160,6 +162,7 @@ class InterpretedWave : public Wave {
   void execute_mma(const Operation& operation);
   void execute_scaled_mma(const Operation& operation);
   void execute_wgmma(const Operation& operation);
+  void claim_registers(const Operation& wgmma);
   void order_wgmma(const Operation& operation);
   void check_not_in_flight(const Operation& operation) const;
 
@@ -198,6 +201,9 @@ class InterpretedWave : public Wave {
 
   std::vector<WgmmaState> wgmma_states_;  // By value, from the first fence on.
   std::deque<WgmmaRead> wgmma_reads_;
+  std::optional<HeldRegisters> held_registers_;
+  // For a wgmma, the last of its groups whose result it overwrote in flight.
+  std::map<const Operation*, std::uint64_t> overwritten_groups_;
   bool has_fenced_since_wait_ = false;
   std::uint64_t wgmma_commits_ = 0;
   std::uint64_t wgmma_finished_ = 0;
