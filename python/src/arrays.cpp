@@ -4,17 +4,21 @@
 #include "arrays.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <unordered_map>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "wavesmith/support/conversion.hpp"
+
 namespace wavesmith::python {
 
 /// A type of array: its exchange table if it has one, and the methods of its class in _frameworks.py.
 struct Framework {
   nb::object type;
+  nb::object methods;
   nb::object family;
   const dlpack::ExchangeTable* table = nullptr;
   nb::object refusal, context_refusal, empty, current_stream, is_capturing, note_write;
@@ -60,6 +64,15 @@ Scalar element_of(const dlpack::View& view, std::string_view name) {
                           static_cast<int>(view.code), view.bits * view.lanes));
 }
 
+std::optional<Scalar> element_spelled(std::string_view name) {
+  const auto* found = std::ranges::find(element_codes, name, &ElementCode::name);
+  return found != element_codes.end() ? std::optional(found->element) : std::nullopt;
+}
+
+const char* spelling_of(Scalar element) {
+  return std::ranges::find(element_codes, element, &ElementCode::element)->name;
+}
+
 const dlpack::ExchangeTable* exchange_table_of(nb::handle type) {
   constexpr const char* capsule_name = "dlpack_exchange_api";
   const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
@@ -81,6 +94,7 @@ const Framework& framework_of(nb::handle object, std::string_view name) {
   }
   const nb::object methods = nb::module_::import_("wavesmith._frameworks").attr("framework_of")(type);
   Framework framework{nb::borrow(type),
+                      methods,
                       nb::borrow(methods.type()),
                       exchange_table_of(type),
                       methods.attr("refusal"),
@@ -92,10 +106,15 @@ const Framework& framework_of(nb::handle object, std::string_view name) {
   return known.emplace(type.ptr(), std::move(framework)).first->second;
 }
 
-dlpack::View view_through(const dlpack::ExchangeTable& table, nb::handle object) {
+dlpack::View view_through(const dlpack::ExchangeTable& table, nb::handle object, std::string_view name) {
   dlpack::View view{};
-  if (table.view_of(object.ptr(), &view) != 0) throw nb::python_error();
-  return view;
+  if (table.view_of(object.ptr(), &view) == 0) return view;
+  const std::string cause = nb::str(nb::python_error().value()).c_str();
+  throw Error(
+      fmt::format("{} is not a plain array of numbers, as a nested or quantized tensor is not.\n  Convert it "
+                  "to one first. "
+                  "Its library says: {}",
+                  name, cause.substr(0, cause.find('\n'))));
 }
 
 // Pinned memory is the host's, and managed memory its GPU's.
@@ -114,7 +133,7 @@ dlpack::Place simplified(dlpack::Place place, std::string_view name) {
 }
 
 dlpack::Place place_of(const Framework& framework, nb::handle object, std::string_view name) {
-  if (framework.table != nullptr) return simplified(view_through(*framework.table, object).place, name);
+  if (framework.table != nullptr) return simplified(view_through(*framework.table, object, name).place, name);
   const nb::object pair = object.attr("__dlpack_device__")();
   return simplified({static_cast<Memory>(nb::cast<int>(nb::int_(pair[0]))), nb::cast<int>(pair[1])}, name);
 }
@@ -151,8 +170,8 @@ const Device& choose_device(dlpack::Place place, nb::handle wanted) {
 }
 
 // The producer makes `stream` wait for the array's content.
-nb::object export_capsule(nb::handle object, dlpack::Place place, const Stream& stream) {
-  auto handle = std::bit_cast<std::uintptr_t>(stream.native_handle());
+nb::object export_capsule(nb::handle object, dlpack::Place place, void* stream) {
+  auto handle = std::bit_cast<std::uintptr_t>(stream);
   if (handle == 0 && place.memory == Memory::cuda) handle = 1;  // DLPack's name for CUDA's default stream.
   const nb::object number = place.memory == Memory::cpu ? nb::object(nb::none()) : nb::int_(handle);
   try {
@@ -179,6 +198,40 @@ dlpack::View open_capsule(Array& array) {
   return held->view;
 }
 
+void take_view(Array& array, const dlpack::View& view) {
+  array.element = element_of(view, array.name);
+  array.extents.assign(view.extents, view.extents + view.rank);
+  array.strides = view.strides != nullptr ? Sizes(view.strides, view.strides + view.rank)
+                                          : Tensor::dense({}, array.extents).strides;
+  // CuPy divides a negative stride in bytes by the element's size as if it were unsigned. This undoes that.
+  const int spare_bits = std::countr_zero(static_cast<unsigned>(byte_size(array.element)));
+  for (std::int64_t& stride : array.strides) stride = stride << spare_bits >> spare_bits;
+  if (array.is_empty()) return;
+  if (view.data == nullptr)
+    throw Error(fmt::format("{} is a {} with no memory of its own.", array.name, type_name_of(array.object)));
+  array.data = static_cast<std::byte*>(view.data) + view.byte_offset;
+}
+
+// Through `__dlpack__`. An array whose type DLPack cannot name comes as integers, with that type's name.
+void take_export(Array& array, const Framework& framework, dlpack::Place place, void* stream) {
+  const nb::object pair = framework.methods.attr("exportable")(array.object);
+  array.capsule = export_capsule(pair[0], place, stream);
+  take_view(array, open_capsule(array));
+  if (pair[1].is_none()) return;
+  const auto type = nb::cast<std::string>(pair[1]);
+  const std::optional<Scalar> element = element_spelled(type);
+  if (!element) {
+    throw Error(fmt::format(
+        "{} holds a type that no kernel takes: a buffer cannot hold {}.\n  Convert it with `astype`.",
+        array.name, type));
+  }
+  array.element = *element;
+}
+
+void raise_refusal(nb::handle refusal, std::string_view name) {
+  if (!refusal.is_none()) throw Error(fmt::format("{} {}", name, nb::str(refusal).c_str()));
+}
+
 Tensor wrap_array(const Device& device, const Array& array) {
   if (array.is_empty()) return {device.wrap(nullptr, array.element, 0), array.extents, array.strides};
   const auto [lowest, highest] = reach_of(array);
@@ -186,19 +239,51 @@ Tensor wrap_array(const Device& device, const Array& array) {
           array.extents, array.strides, -lowest};
 }
 
-bool is_contiguous(const Array& array) {
-  std::int64_t stride = 1;
-  for (int axis = array.rank(); axis-- > 0; stride *= array.extents[axis]) {
-    if (array.extents[axis] > 1 && array.strides[axis] != stride) return array.is_empty();
-  }
-  return true;
-}
-
 }  // namespace
 
 bool is_array(nb::handle object) { return nb::hasattr(object, "__dlpack__"); }
 
+std::optional<Scalar> to_element(nb::handle dtype) {
+  if (dtype.is_none()) return std::nullopt;
+  if (nb::isinstance<Scalar>(dtype)) return nb::cast<Scalar>(dtype);
+  const auto name =
+      nb::cast<std::string>(nb::module_::import_("wavesmith._frameworks").attr("type_name")(dtype));
+  if (const std::optional<Scalar> element = element_spelled(name)) return element;
+  try {
+    return scalar_named(name);
+  } catch (const Error& error) {
+    throw Error(fmt::format("dtype {}", error.what()));
+  }
+}
+
+Array read_host_values(nb::handle values) {
+  constexpr std::string_view name = "the array";
+  Array array{.name = name,
+              .object = nb::module_::import_("wavesmith._host_values").attr("as_array")(values)};
+  const Framework& framework = framework_of(array.object, name);
+  raise_refusal(framework.refusal(array.object), name);
+  const dlpack::Place place = place_of(framework, array.object, name);
+  if (place.memory != Memory::cpu) {
+    throw Error(fmt::format("the array is on {}.\n  Pass it to the launch as it is, or move it to the host.",
+                            name_of_place(place)));
+  }
+  if (framework.table != nullptr) {
+    take_view(array, view_through(*framework.table, array.object, name));
+  } else {
+    take_export(array, framework, place, nullptr);
+  }
+  return array;
+}
+
 bool Array::is_empty() const { return std::ranges::count(extents, 0) > 0; }
+
+bool Array::is_contiguous() const {
+  std::int64_t stride = 1;
+  for (int axis = rank(); axis-- > 0; stride *= extents[axis]) {
+    if (extents[axis] > 1 && strides[axis] != stride) return is_empty();
+  }
+  return true;
+}
 
 std::string Array::describe() const {
   return fmt::format("{} is ({}{})", name, fmt::join(extents, ", "), rank() == 1 ? "," : "");
@@ -238,7 +323,7 @@ void ArrayCall::vet(nb::handle object, std::string_view name) {
   if (!std::exchange(vetted_family_, framework.family).is(framework.family))
     refusal = framework.context_refusal();
   if (refusal.is_none()) refusal = framework.refusal(object);
-  if (!refusal.is_none()) throw Error(fmt::format("{} {}", name, nb::str(refusal).c_str()));
+  raise_refusal(refusal, name);
 }
 
 Array ArrayCall::read(nb::handle object, std::string_view name) {
@@ -255,28 +340,16 @@ Array ArrayCall::read_fresh(nb::handle object, std::string_view name) {
   };
 
   Array array{.name = name, .object = nb::borrow(object)};
-  dlpack::View view{};
   const bool shares_stream = framework.family.is(framework_->family) && framework.table == framework_->table;
   must_wait_ = must_wait_ || (!shares_stream && !orders_own_work_);
   if (framework.table != nullptr && (shares_stream || is_on_host())) {
-    view = view_through(*framework.table, object);
+    const dlpack::View view = view_through(*framework.table, object, name);
     require_place(simplified(view.place, name));
+    take_view(array, view);
   } else {
     require_place(place_of(framework, object, name));
-    array.capsule = export_capsule(object, place_, stream());
-    view = open_capsule(array);
+    take_export(array, framework, place_, stream().native_handle());
   }
-  array.element = element_of(view, name);
-  array.extents.assign(view.extents, view.extents + view.rank);
-  array.strides = view.strides != nullptr ? Sizes(view.strides, view.strides + view.rank)
-                                          : Tensor::dense({}, array.extents).strides;
-  // CuPy divides a negative stride in bytes by the element's size as if it were unsigned. This undoes that.
-  const int spare_bits = std::countr_zero(static_cast<unsigned>(byte_size(array.element)));
-  for (std::int64_t& stride : array.strides) stride = stride << spare_bits >> spare_bits;
-  if (array.is_empty()) return array;
-  if (view.data == nullptr)
-    throw Error(fmt::format("{} is a {} with no memory of its own.", name, type_name_of(object)));
-  array.data = static_cast<std::byte*>(view.data) + view.byte_offset;
   return array;
 }
 
@@ -299,19 +372,25 @@ Array ArrayCall::read_output(nb::handle object, std::string_view name,
 }
 
 Array ArrayCall::create(const Sizes& extents, Scalar element) {
-  const char* type = std::ranges::find(element_codes, element, &ElementCode::element)->name;
-  return read_fresh(framework_->empty(first_, extents, type), "the result");
+  return read_fresh(framework_->empty(first_, extents, spelling_of(element)), "the result");
 }
 
-Scalar ArrayCall::operand_type(const Array& array) const {
-  const bool is_wide = array.element == f32 || array.element == f64;
-  if (is_wide && is_on_host()) return bf16;
-  if (is_wide || !is_float(array.element)) {
-    throw Error(fmt::format("{} holds {}, and the kernels multiply bf16, f16 or fp8.\n  Convert it first{}.",
-                            array.name, name_of(array.element),
-                            is_wide ? ": arrays on a GPU are never copied or rounded" : ""));
+Array ArrayCall::converted_on_gpu(const Array& array, Scalar element) {
+  const nb::object& methods = framework_of(array.object, array.name).methods;
+  const double largest =
+      is_float(array.element) ? largest_value(array.element) : std::ldexp(1.0, bit_width(array.element));
+  if (!array.is_empty() && (largest > largest_value(element) || is_fp8(element))) {
+    if (is_capturing()) {
+      throw Error(fmt::format(
+          "{} cannot be checked for overflow in {} while a graph is captured.\n  Convert it first, and leave "
+          "`dtype` out.",
+          array.name, name_of(element)));
+    }
+    // If these fit, all do.
+    const auto extremes = nb::cast<std::vector<double>>(methods.attr("extremes")(array.object));
+    convert_elements(f64, std::as_bytes(std::span(extremes)), element, array.name);
   }
-  return array.element;
+  return read_fresh(methods.attr("converted")(array.object, spelling_of(element)), array.name);
 }
 
 bool ArrayCall::is_within_reach(const Array& array, Scalar element) const {
@@ -320,11 +399,13 @@ bool ArrayCall::is_within_reach(const Array& array, Scalar element) const {
          std::bit_cast<std::uintptr_t>(array.data) % byte_size(element) == 0;
 }
 
-Tensor ArrayCall::input(const Array& array, Scalar element, bool needs_contiguous_rows) const {
+Tensor ArrayCall::input(const Array& array, Scalar element, bool needs_contiguous_rows) {
+  if (!is_on_host() && element != array.element)
+    return wrap_array(device(), converted_inputs_.emplace_back(converted_on_gpu(array, element)));
   const bool needs_copy = is_on_host() && needs_contiguous_rows && array.strides.back() != 1;
   if (is_within_reach(array, element) && !needs_copy) return wrap_array(device(), array);
   const nb::gil_scoped_release released;
-  return upload_rounded(device(), array, element);
+  return upload_converted(device(), array, element);
 }
 
 Tensor ArrayCall::output(const Array& array, Scalar element) {
@@ -375,7 +456,7 @@ LaunchArguments::LaunchArguments(std::string_view owner, const std::vector<Param
     Tensor tensor = call_->input(array, array.element);
     if (parameter == nullptr || std::holds_alternative<TensorFormat>(parameter->type)) {
       arguments_.emplace_back(std::move(tensor));
-    } else if (is_contiguous(array)) {
+    } else if (array.is_contiguous()) {
       arguments_.emplace_back(std::move(tensor.buffer));
     } else {
       refuse(fmt::format("must be contiguous, as the kernel is not told its strides: {} with strides ({}).",

@@ -26,11 +26,18 @@ struct Array {
 
   [[nodiscard]] int rank() const { return static_cast<int>(extents.size()); }
   [[nodiscard]] bool is_empty() const;
+  /// Row-major, with no gaps.
+  [[nodiscard]] bool is_contiguous() const;
   /// "a is (3, 4)".
   [[nodiscard]] std::string describe() const;
 };
 
 bool is_array(nb::handle object);
+/// For a `dtype` argument: a Scalar or its name, or a type of NumPy or PyTorch or its name. Nothing for None.
+std::optional<Scalar> to_element(nb::handle dtype);
+
+/// For a copy to a device: anything that NumPy makes an array of, or a PyTorch tensor on the host.
+Array read_host_values(nb::handle values);
 
 /// The arrays of one call. The first decides where they all lie, which stream orders the work, and what kind
 /// of array is returned.
@@ -51,11 +58,12 @@ class ArrayCall {
   /// For one that was made just now, and needs no checks.
   Array read_fresh(nb::handle object, std::string_view name);
   Array create(const Sizes& extents, Scalar element);
+  /// A copy of an array on a GPU, made by its framework. If a value might overflow, it waits to look.
+  Array converted_on_gpu(const Array& array, Scalar element);
 
-  /// The type in which a kernel gets the array: its own, but bf16 for the host's f32 and f64.
-  [[nodiscard]] Scalar operand_type(const Array& array) const;
-  /// The array itself where the device can read it, and otherwise a copy, rounded to `element`.
-  [[nodiscard]] Tensor input(const Array& array, Scalar element, bool needs_contiguous_rows = false) const;
+  /// The array itself where the device can read it as `element`, and otherwise a converted copy. A number
+  /// that does not fit is an Error.
+  [[nodiscard]] Tensor input(const Array& array, Scalar element, bool needs_contiguous_rows = false);
   /// Likewise; `finish` copies back. There is one in a call.
   Tensor output(const Array& array, Scalar element);
   /// Scratch memory from the framework's allocator, which knows of streams and graphs. Null if it has none.
@@ -78,6 +86,7 @@ class ArrayCall {
   bool orders_own_work_;
   bool must_wait_ = false;  ///< Some array's framework does not know of our stream.
   std::optional<std::pair<Array, Tensor>> staged_output_;
+  std::vector<Array> converted_inputs_;
   nb::object workspace_;
 };
 
@@ -105,9 +114,12 @@ void keep_for_graph(nb::handle used);
 
 // host_arrays.cpp
 
-/// A dense copy. A finite value that `element` cannot hold is an Error.
-Tensor upload_rounded(const Device& device, const Array& array, Scalar element);
+/// A dense copy. A number that does not fit `element` is an Error.
+Tensor upload_converted(const Device& device, const Array& array, Scalar element);
 void download_into(const Array& array, const Tensor& dense);
+/// `Device.upload` and `Buffer.write`.
+Buffer upload_array(const Device& device, nb::handle values, std::optional<Scalar> element);
+void write_array(const Buffer& buffer, nb::handle values);
 /// It errs towards yes, but passes column slices of one matrix.
 bool may_share_memory(const Array& first, const Array& second);
 /// The offsets of an array's lowest and highest elements from its first. It is not empty.

@@ -1,12 +1,12 @@
 // Where an array's elements lie, and copies of those that lie on the host.
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 
 #include <fmt/format.h>
 
 #include "arrays.hpp"
+#include "wavesmith/support/conversion.hpp"
 
 namespace wavesmith::python {
 namespace {
@@ -35,10 +35,37 @@ std::int64_t step_bytes(const Array& array) {
   return (array.rank() > 0 ? array.strides.back() : 1) * byte_size(array.element);
 }
 
-std::uint64_t bits_at(const std::byte* element, int size) {
-  std::uint64_t bits = 0;
-  std::memcpy(&bits, element, size);
-  return bits;
+std::int64_t element_count(const Array& array) {
+  std::int64_t count = 1;
+  for (const std::int64_t extent : array.extents) count *= extent;
+  return count;
+}
+
+// The steps count bytes.
+void copy_row(std::byte* to, std::int64_t to_step, const std::byte* from, std::int64_t from_step,
+              std::int64_t length, int size) {
+  if (to_step == size && from_step == size) {
+    std::memcpy(to, from, length * size);
+    return;
+  }
+  for (std::int64_t column = 0; column < length; ++column)
+    std::memcpy(to + column * to_step, from + column * from_step, size);
+}
+
+// In row-major order. The buffer is left alone if a number does not fit.
+void write_converted(const Buffer& buffer, const Array& array) {
+  const int size = byte_size(array.element);
+  const std::int64_t length = row_length(array);
+  const auto write = [&](std::span<const std::byte> dense) {
+    if (buffer.element() == array.element) return buffer.write(dense);
+    buffer.write(convert_elements(array.element, dense, buffer.element(), array.name));
+  };
+  if (array.is_contiguous()) return write(std::span(array.data, element_count(array) * size));
+  std::vector<std::byte> gathered(element_count(array) * size);
+  for_each_row(array, [&](const std::byte* from, std::int64_t row) {
+    copy_row(&gathered[row * length * size], size, from, step_bytes(array), length, size);
+  });
+  write(gathered);
 }
 
 // The bytes of an array, modulo `period`, lie within this many from its lowest.
@@ -82,69 +109,51 @@ bool may_share_memory(const Array& first, const Array& second) {
   return true;
 }
 
-Tensor upload_rounded(const Device& device, const Array& array, Scalar element) {
+Tensor upload_converted(const Device& device, const Array& array, Scalar element) {
   // What is broadcast is copied once. Rows stay whole, because attention needs them contiguous.
-  Array distinct{
-      .data = array.data, .element = array.element, .extents = array.extents, .strides = array.strides};
-  std::int64_t count = row_length(array);
+  Array distinct{.name = array.name,
+                 .data = array.data,
+                 .element = array.element,
+                 .extents = array.extents,
+                 .strides = array.strides};
   for (int axis = 0; axis < array.rank() - 1; ++axis) {
     if (array.strides[axis] == 0) distinct.extents[axis] = std::min<std::int64_t>(array.extents[axis], 1);
-    count *= distinct.extents[axis];
   }
-  Tensor copy = Tensor::dense(device.allocate(element, count), distinct.extents);
+  Tensor copy = Tensor::dense(device.allocate(element, element_count(distinct)), distinct.extents);
   for (int axis = 0; axis < array.rank(); ++axis) {
     if (distinct.extents[axis] != array.extents[axis]) copy.strides[axis] = 0;
   }
   copy.extents = array.extents;
-
-  const int from_size = byte_size(array.element);
-  const int size = byte_size(element);
-  const std::int64_t length = row_length(array);
-  const std::int64_t step = step_bytes(array);
-  std::vector<std::byte> bytes(copy.buffer.bytes());
-  for_each_row(distinct, [&](const std::byte* from, std::int64_t row) {
-    std::byte* to = &bytes[row * length * size];
-    if (element == array.element && step == size) {
-      std::memcpy(to, from, length * size);
-      return;
-    }
-    for (std::int64_t column = 0; column < length; ++column) {
-      std::uint64_t bits = bits_at(from + column * step, from_size);
-      if (element != array.element) {
-        const double value = decode(array.element, bits);
-        bits = encode(element, value);
-        if (std::isfinite(value) && std::isinf(decode(element, bits))) {
-          throw Error(fmt::format("{} holds {}, which overflows {}.\n  Scale the input down.", array.name,
-                                  value, name_of(element)));
-        }
-      }
-      std::memcpy(to + column * size, &bits, size);
-    }
-  });
-  copy.buffer.write(bytes);
+  write_converted(copy.buffer, distinct);
   return copy;
 }
 
 void download_into(const Array& array, const Tensor& dense) {
-  const Scalar element = dense.buffer.element();
-  const int from_size = byte_size(element);
-  const int size = byte_size(array.element);
-  const std::int64_t length = row_length(array);
-  const std::int64_t step = step_bytes(array);
   std::vector<std::byte> bytes(dense.buffer.bytes());
   dense.buffer.read(bytes);
+  if (dense.buffer.element() != array.element)
+    bytes = convert_elements(dense.buffer.element(), bytes, array.element, array.name);
+  const int size = byte_size(array.element);
+  const std::int64_t length = row_length(array);
   for_each_row(array, [&](std::byte* to, std::int64_t row) {
-    const std::byte* from = &bytes[row * length * from_size];
-    if (element == array.element && step == size) {
-      std::memcpy(to, from, length * size);
-      return;
-    }
-    for (std::int64_t column = 0; column < length; ++column) {
-      std::uint64_t bits = bits_at(from + column * from_size, from_size);
-      if (element != array.element) bits = encode(array.element, decode(element, bits));
-      std::memcpy(to + column * step, &bits, size);
-    }
+    copy_row(to, step_bytes(array), &bytes[row * length * size], size, length, size);
   });
+}
+
+Buffer upload_array(const Device& device, nb::handle values, std::optional<Scalar> element) {
+  const Array array = read_host_values(values);
+  const nb::gil_scoped_release released;
+  Buffer buffer = device.allocate(element.value_or(array.element), element_count(array));
+  write_converted(buffer, array);
+  return buffer;
+}
+
+void write_array(const Buffer& buffer, nb::handle values) {
+  const Array array = read_host_values(values);
+  if (const std::int64_t count = element_count(array); count != buffer.size())
+    throw Error(fmt::format("the array has {} elements, and the buffer {}.", count, buffer.size()));
+  const nb::gil_scoped_release released;
+  write_converted(buffer, array);
 }
 
 }  // namespace wavesmith::python

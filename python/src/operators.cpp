@@ -6,6 +6,7 @@
 #include <fmt/core.h>
 
 #include "plans.hpp"
+#include "precision.hpp"
 
 namespace wavesmith::python {
 namespace {
@@ -101,20 +102,6 @@ void multiply_batches(ArrayCall& call, GemmArguments& arguments) {
   }
 }
 
-void require_alike(const Array& first, const Array& second) {
-  const auto family = [](Scalar type) { return type == f64 ? f32 : type; };
-  if (family(first.element) == family(second.element)) return;
-  throw Error(fmt::format("{} holds {} and {} holds {}.\n  Convert one of them.", first.name,
-                          name_of(first.element), second.name, name_of(second.element)));
-}
-
-// For a bias or a result. The host's f64 goes by way of f32.
-Scalar sum_type(const ArrayCall& call, const Array& array) {
-  if (array.element == f64 && call.is_on_host()) return f32;
-  if (array.element == f32 || array.element == bf16 || array.element == f16) return array.element;
-  throw Error(fmt::format("{} must hold f32, bf16 or f16, not {}.", array.name, name_of(array.element)));
-}
-
 std::string shape_text(const Sizes& extents) {
   return Array{.name = "the product", .extents = extents}.describe();
 }
@@ -132,32 +119,23 @@ void add_bias(GemmArguments& arguments, Tensor bias, const Array& given, const S
   }
 }
 
-template <bool is_b_transposed>
-nb::object gemm_of_arrays(nb::handle a_object, nb::handle b_object, nb::handle bias_object,
-                          nb::handle out_object, nb::handle device) {
-  ArrayCall call(a_object, "a", device);
-  const Array a = call.read(a_object, "a");
-  Array b = call.read(b_object, "b");
-  if (is_b_transposed) {
-    std::ranges::reverse(b.extents);
-    std::ranges::reverse(b.strides);
-  }
-  const std::optional<Array> bias =
-      bias_object.is_none() ? std::nullopt : std::optional(call.read(bias_object, "bias"));
-  const Scalar a_type = call.operand_type(a);
-  const Scalar b_type = call.operand_type(b);
-  require_alike(a, b);
+nb::object multiply_arrays(ArrayCall& call, const Array& a, const Array& b, nb::handle bias_object,
+                           nb::handle out_object, std::optional<Scalar> dtype) {
+  std::optional<Array> given_bias;
+  const Array* bias = bias_object.is_none() ? nullptr : &given_bias.emplace(call.read(bias_object, "bias"));
+  const Precision precision = gemm_precision(call, a, b, bias, dtype);
   const Sizes product = product_extents(a, b);
-  const Array out = out_object.is_none()
-                        ? call.create(product, is_fp8(a.element)  ? bf16
-                                               : b.element == f64 ? f64
-                                                                  : a.element)
-                        : call.read_output(out_object, "out", {&a, &b, bias ? &*bias : nullptr});
+  const Array out = out_object.is_none() ? call.create(product, precision.result)
+                                         : call.read_output(out_object, "out", {&a, &b, bias});
   if (out.extents != product) throw Error(fmt::format("{}, and {}.", out.describe(), shape_text(product)));
+  require_result_type(out);
 
-  GemmArguments arguments{
-      .a = call.input(a, a_type), .b = call.input(b, b_type), .c = call.output(out, sum_type(call, out))};
-  if (bias) add_bias(arguments, call.input(*bias, sum_type(call, *bias)), *bias, product, b.rank() > 1);
+  GemmArguments arguments{.a = call.input(a, precision.operands),
+                          .b = call.input(b, precision.operands),
+                          .c = call.output(out, out.element)};
+  if (bias != nullptr)
+    add_bias(arguments, call.input(*bias, bias_type(call, *bias, precision)), *bias, product, b.rank() > 1);
+  if (!dtype) require_exact_product(a, b, bias);
   if (out.is_empty()) return out.object;
 
   const auto restore_axis = [&](Tensor& operand, int later) {
@@ -177,6 +155,24 @@ nb::object gemm_of_arrays(nb::handle a_object, nb::handle b_object, nb::handle b
   multiply_batches(call, arguments);
   call.finish();
   return out.object;
+}
+
+nb::object gemm_of_arrays(nb::handle a_object, nb::handle b_object, nb::handle bias, nb::handle out,
+                          nb::handle device, nb::handle dtype) {
+  ArrayCall call(a_object, "a", device);
+  const Array a = call.read(a_object, "a");
+  return multiply_arrays(call, a, call.read(b_object, "b"), bias, out, to_element(dtype));
+}
+
+// For wavesmith.torch, which has checked that the tensors hold one floating-point type.
+nb::object linear_of_arrays(nb::handle input_object, nb::handle weight_object, nb::handle bias,
+                            nb::handle device) {
+  ArrayCall call(input_object, "input", device);
+  const Array input = call.read(input_object, "input");
+  Array weight = call.read(weight_object, "weight");
+  std::ranges::reverse(weight.extents);
+  std::ranges::reverse(weight.strides);
+  return multiply_arrays(call, input, weight, bias, nb::none(), std::nullopt);
 }
 
 // One query would leave most of the chip idle, so the decode kernel cuts the keys among it. To that kernel
@@ -225,22 +221,22 @@ void attend(ArrayCall& call, AttentionArguments& arguments, Causal causal) {
 
 nb::object attention_of_arrays(nb::handle q_object, nb::handle k_object, nb::handle v_object,
                                nb::handle out_object, Causal causal, std::optional<float> scale,
-                               nb::handle device) {
+                               nb::handle device, std::optional<Scalar> dtype) {
   ArrayCall call(q_object, "q", device);
   const Array q = call.read(q_object, "q");
   const Array k = call.read(k_object, "k");
   const Array v = call.read(v_object, "v");
-  const Scalar element = call.operand_type(q);
-  require_alike(q, k);
-  require_alike(q, v);
+  const auto [element, result] = attention_precision(q, k, v, dtype);
   if (q.rank() < 2 || q.rank() > 4 || k.rank() != q.rank() || v.rank() != q.rank()) {
     throw Error(
         fmt::format("{}, {} and {}.\n  They must be (batch, heads, length, head size), or all lack the first "
                     "one or two axes.",
                     q.describe(), k.describe(), v.describe()));
   }
+  // The kernel writes its operands' type. The copy to the host converts that; on a GPU a second step does.
+  const Scalar written = call.is_on_host() ? result : element;
   const Array out =
-      out_object.is_none() ? call.create(q.extents, q.element) : call.read_fresh(out_object, "out");
+      out_object.is_none() ? call.create(q.extents, written) : call.read_fresh(out_object, "out");
   AttentionArguments arguments{.q = call.input(q, element, true),
                                .k = call.input(k, element, true),
                                .v = call.input(v, element, true),
@@ -251,7 +247,7 @@ nb::object attention_of_arrays(nb::handle q_object, nb::handle k_object, nb::han
   }
   attend(call, arguments, causal);
   call.finish();
-  return out.object;
+  return written == result ? out.object : call.converted_on_gpu(out, result).object;
 }
 
 // For wavesmith.torch: `x` is a matrix, and `weight` and `out` are contiguous, whatever their shapes.
@@ -275,36 +271,39 @@ void rms_norm_of_arrays(nb::handle x_object, nb::handle weight_object, nb::handl
 }  // namespace
 
 void bind_operators(nb::module_& m) {
-  m.def("gemm", &gemm_of_arrays<false>, "a"_a, "b"_a, "bias"_a = nb::none(), "out"_a = nb::none(),
-        "device"_a = nb::none(),
+  m.def("gemm", &gemm_of_arrays, "a"_a, "b"_a, "bias"_a = nb::none(), "out"_a = nb::none(),
+        "device"_a = nb::none(), nb::kw_only(), "dtype"_a = nb::none(),
         nb::sig("def gemm(a: typing.Any, b: typing.Any, bias: typing.Any = None, out: typing.Any = None, "
-                "device: str | Device | None = None) -> typing.Any"),
-        R"(a @ b + bias, summed in f32, for any arrays with DLPack. The shapes are those of `numpy.matmul`.
+                "device: str | Device | None = None, *, dtype: object = None) -> typing.Any"),
+        R"(a @ b + bias, for any arrays with DLPack. The shapes are those of `numpy.matmul`.
 
-Arrays on a GPU hold bf16, f16 or fp8, and are used in place, on their framework's current stream.
-Arrays on the host go to `device`, by default "auto"; of those, f32 and f64 ARE ROUNDED TO BF16.
-The result is `out`, which may hold f32, or else a new array of `a`'s kind and type (bf16 for fp8).)");
+Arrays on a GPU are used in place, on their framework's current stream. Arrays on the host go to `device`,
+by default "auto". The operands keep their precision, and are summed in f32, or in f64 if any array holds
+f64 or they hold integers. `dtype="bf16"` asks for them to be rounded; a value that overflows is an Error.
+The result is `out`, or else a new array of `a`'s kind and the operands' type (bf16 for fp8, f64 for integers).)");
   m.def(
       "attention",
-      [](nb::handle q, nb::handle k, nb::handle v, bool causal, nb::handle device) {
-        return attention_of_arrays(q, k, v, nb::none(), causal ? Causal::last_key : Causal::none, {}, device);
+      [](nb::handle q, nb::handle k, nb::handle v, bool causal, nb::handle device, nb::handle dtype) {
+        return attention_of_arrays(q, k, v, nb::none(), causal ? Causal::last_key : Causal::none, {}, device,
+                                   to_element(dtype));
       },
-      "q"_a, "k"_a, "v"_a, "causal"_a = false, "device"_a = nb::none(),
+      "q"_a, "k"_a, "v"_a, "causal"_a = false, "device"_a = nb::none(), nb::kw_only(), "dtype"_a = nb::none(),
       nb::sig("def attention(q: typing.Any, k: typing.Any, v: typing.Any, causal: bool = False, "
-              "device: str | Device | None = None) -> typing.Any"),
+              "device: str | Device | None = None, *, dtype: object = None) -> typing.Any"),
       R"(softmax(q @ k.T / sqrt(head size)) @ v, for arrays of (batch, heads, length, head size).
 
 `k` and `v` may have fewer heads. `causal` aligns the last query with the last key, unlike PyTorch.
-Devices and types are as for `gemm`, without fp8: on the host, f32 and f64 ARE ROUNDED TO BF16.)");
+It computes in bf16 or f16, so wider arrays need `dtype="bf16"` or `dtype="f16"`, which rounds them.
+Devices, and the result's kind and type, are as for `gemm`.)");
   m.def(
       "_torch_attention",
-      [](nb::handle q, nb::handle k, nb::handle v, nb::handle out, bool causal, std::optional<float> scale,
-         nb::handle device) {
-        attention_of_arrays(q, k, v, out, causal ? Causal::first_key : Causal::none, scale, device);
+      [](nb::handle q, nb::handle k, nb::handle v, nb::handle out, bool is_causal, bool aligns_last_key,
+         std::optional<float> scale, nb::handle device) {
+        const Causal alignment = aligns_last_key ? Causal::last_key : Causal::first_key;
+        attention_of_arrays(q, k, v, out, is_causal ? alignment : Causal::none, scale, device, std::nullopt);
       },
-      "q"_a, "k"_a, "v"_a, "out"_a, "causal"_a, "scale"_a.none(), "device"_a.none());
-  m.def("_torch_linear", &gemm_of_arrays<true>, "input"_a, "weight"_a, "bias"_a.none(), "out"_a.none(),
-        "device"_a.none());
+      "q"_a, "k"_a, "v"_a, "out"_a, "is_causal"_a, "aligns_last_key"_a, "scale"_a.none(), "device"_a.none());
+  m.def("_torch_linear", &linear_of_arrays, "input"_a, "weight"_a, "bias"_a.none(), "device"_a.none());
   m.def("_torch_rms_norm", &rms_norm_of_arrays, "x"_a, "weight"_a.none(), "out"_a, "epsilon"_a,
         "device"_a.none());
 }

@@ -35,40 +35,6 @@ std::span<std::byte> bytes_of_numpy(nb::handle array) {
   return {std::bit_cast<std::byte*>(address), nb::cast<std::size_t>(array.attr("nbytes"))};
 }
 
-Scalar element_of_numpy(nb::handle array) {
-  const std::string name = nb::str(array.attr("dtype").attr("name")).c_str();
-  for (int code = 0; code <= static_cast<int>(f64); ++code) {
-    const char* known = numpy_name(static_cast<Scalar>(code));
-    if (known != nullptr && name == known) return static_cast<Scalar>(code);
-  }
-  throw Error(fmt::format("a buffer cannot hold NumPy's {}. Convert the array with `astype`.", name));
-}
-
-void write_array(const Buffer& buffer, nb::handle values) {
-  nb::object array = numpy("asarray")(values);
-  if (const auto count = nb::cast<std::int64_t>(array.attr("size")); count != buffer.size()) {
-    throw Error(fmt::format("the array has {} elements, and the buffer {}.", count, buffer.size()));
-  }
-  const Scalar element = buffer.element();
-  const Scalar given = element_of_numpy(array);
-  // Integers do not go by way of doubles, which would lose the low bits of large ones.
-  if (given == element || (!is_float(given) && !is_float(element))) {
-    const nb::object exact = numpy("ascontiguousarray")(array, numpy_name(element));
-    if (given != element &&
-        !nb::cast<bool>(numpy("array_equal")(exact.attr("ravel")(), array.attr("ravel")()))) {
-      throw Error(fmt::format("the array holds integers that do not fit {}.", name_of(element)));
-    }
-    const auto bytes = bytes_of_numpy(exact);
-    const nb::gil_scoped_release released;
-    buffer.write(bytes);
-    return;
-  }
-  array = numpy("require")(array, "float64", "CA");
-  const auto* doubles = reinterpret_cast<const double*>(bytes_of_numpy(array).data());
-  const nb::gil_scoped_release released;
-  buffer.write(encode(element, std::span(doubles, buffer.size())));
-}
-
 nb::object download_array(const Buffer& buffer) {
   const char* name = numpy_name(buffer.element());
   if (name == nullptr) {
@@ -104,7 +70,8 @@ void bind_memory(nb::module_& m) {
       .def("as_", &Buffer::as, "element"_a, "The same bytes as elements of another type.")
       .def("write", &write_array, "values"_a,
            nb::sig("def write(self, values: numpy.typing.ArrayLike) -> None"),
-           "Rounds the values to the buffer's type. Waits for the device's work first.")
+           "Converts the values to the buffer's type, as `Device.upload` does. Waits for the device's work "
+           "first.")
       .def("download", &download_array, nb::sig("def download(self) -> numpy.typing.NDArray[typing.Any]"),
            "The elements, as a flat array of their type. Waits for the device's work first.")
       .def("values", &download_values, nb::sig("def values(self) -> numpy.typing.NDArray[numpy.float64]"),
@@ -220,14 +187,6 @@ Device open_device(std::string_view name, bool check, std::uint64_t seed, int re
       name, {.sim = {check, seed, resident, copies_land_early, max_loop_passes}, .print = print_to_python});
 }
 
-Buffer upload_array(const Device& device, nb::handle values, std::optional<Scalar> element) {
-  const nb::object array = numpy("asarray")(values);
-  Buffer buffer = device.allocate(element ? *element : element_of_numpy(array),
-                                  nb::cast<std::int64_t>(array.attr("size")));
-  write_array(buffer, array);
-  return buffer;
-}
-
 void bind_device(nb::module_& m) {
   nb::class_<DeviceInfo>(m, "DeviceInfo")
       .def_ro("name", &DeviceInfo::name)
@@ -255,7 +214,8 @@ void bind_device(nb::module_& m) {
       .def("upload", &upload_array, "values"_a, "element"_a = nb::none(),
            nb::sig(
                "def upload(self, values: numpy.typing.ArrayLike, element: Scalar | None = None) -> Buffer"),
-           "A copy of an array, in row-major order, rounded to `element` if that is given.")
+           "A copy of an array, in row-major order, converted to `element` if that is given.\n\n"
+           "Floats round to nearest even. A number that overflows or does not fit is an Error.")
       .def("create_stream", &Device::create_stream)
       .def(
           "wrap_stream",

@@ -1,5 +1,6 @@
 """What DLPack does not say of an array's framework. None is imported until one of its arrays comes."""
 
+import math
 import sys
 from typing import Any
 
@@ -7,9 +8,13 @@ from wavesmith._core import Error
 
 _HOST_MEMORIES = (1, 3, 11)  # DLPack's numbers for plain and pinned memory.
 
+MASK_REFUSAL = (
+    "is a masked array, whose mask would be lost.\n  Give the masked elements a value with `filled`."
+)
+
 
 class Framework:
-    """Any library with DLPack, such as NumPy or JAX."""
+    """Any library with DLPack, such as JAX."""
 
     def refusal(self, array: Any) -> str | None:
         """Why the array's memory does not stand for it, to follow the argument's name."""
@@ -18,6 +23,10 @@ class Framework:
     def context_refusal(self) -> str | None:
         """Likewise, for what holds of all its arrays just now. It is asked once in a call."""
         return None
+
+    def exportable(self, array: Any) -> tuple[Any, str | None]:
+        """What to call `__dlpack__` on, and the name of the array's type if that holds only its bits."""
+        return array, None
 
     def empty(self, like: Any, shape: list[int], dtype: str) -> Any:
         if hasattr(like, "__array_namespace__"):
@@ -35,6 +44,27 @@ class Framework:
             )
         return library.empty(tuple(shape), dtype=getattr(library, dtype), device=place)
 
+    def library(self, array: Any) -> Any:
+        """The module that computes with the array, on its GPU."""
+        if not hasattr(array, "__array_namespace__"):
+            raise Error(
+                f"a {type(array).__name__} has no `__array_namespace__` to convert it to another `dtype`.\n"
+                "  Convert it first."
+            )
+        return array.__array_namespace__()
+
+    def converted(self, array: Any, dtype: str) -> Any:
+        library = self.library(array)
+        return library.astype(array, getattr(library, dtype))
+
+    def extremes(self, array: Any) -> list[float]:
+        """The largest finite magnitude, and infinity if there is one. It waits for the GPU."""
+        library = self.library(array)
+        if "float64" not in str(array.dtype):
+            array = self.converted(array, "float32")
+        largest = float(library.max(library.where(library.isfinite(array), library.abs(array), 0)))
+        return [largest, math.inf] if library.any(library.isinf(array)) else [largest]
+
     def current_stream(self, array: Any) -> int | None:
         """With None, work goes on the default stream, and the call waits for it."""
         return None
@@ -44,6 +74,31 @@ class Framework:
 
     def note_write(self, array: Any) -> None:
         pass
+
+
+class NumPy(Framework):
+    """Its DLPack knows neither masks, nor the types of `ml_dtypes`, nor the other byte order."""
+
+    def __init__(self, array_type: Any) -> None:
+        self._numpy = sys.modules["numpy"]
+        self._is_masked = hasattr(array_type, "mask")
+
+    def refusal(self, array: Any) -> str | None:
+        return MASK_REFUSAL if self._is_masked else None
+
+    def exportable(self, array: Any) -> tuple[Any, str | None]:
+        dtype = array.dtype
+        is_extension = dtype.type.__module__.partition(".")[0] == "ml_dtypes" and dtype.itemsize <= 2
+        if not is_extension and dtype.char not in "?bBhHiIlLqQefd":
+            return self._numpy.empty(0), dtype.name  # The caller refuses it by that name.
+        if not dtype.isnative or any(stride % dtype.itemsize for stride in array.strides):
+            array = array.astype(dtype.newbyteorder("="))
+            array.flags.writeable = False  # What is written to a copy would be lost.
+        return (array.view(f"u{dtype.itemsize}"), dtype.name) if is_extension else (array, None)
+
+    def empty(self, like: Any, shape: list[int], dtype: str) -> Any:
+        # NumPy knows bfloat16 by name once `ml_dtypes` is imported, and only its arrays give that type.
+        return self._numpy.empty(shape, dtype)
 
 
 class PyTorch(Framework):
@@ -56,7 +111,10 @@ class PyTorch(Framework):
 
     def refusal(self, array: Any) -> str | None:
         if self._is_wrapper:
-            return f"is a {type(array).__name__}, whose memory is not its content.\n  Use `wavesmith.torch`."
+            return (
+                f"is a {type(array).__name__}, whose memory is not its content.\n"
+                "  Make it a plain tensor, or use `wavesmith.torch` if its class supports custom operators."
+            )
         if array.requires_grad and self._torch.is_grad_enabled():
             return (
                 "requires a gradient, which would be lost.\n"
@@ -64,8 +122,12 @@ class PyTorch(Framework):
             )
         if self._forward_ad._current_level >= 0 and self._forward_ad.unpack_dual(array).tangent is not None:
             return "has a forward-mode gradient, which would be lost."
+        try:
+            address = array.data_ptr()
+        except RuntimeError:
+            return f"has no strided memory: its layout is {array.layout}.\n  Call `to_dense()`."
         # A slice of a tensor without storage has its offset for an address.
-        if 0 < (address := array.data_ptr()) < 1 << 44 and address == array.storage_offset() * array.itemsize:
+        if 0 < address < 1 << 44 and address == array.storage_offset() * array.itemsize:
             return "has no memory of its own."
         return "is a lazily negated view.\n  Call `resolve_neg()`." if array.is_neg() else None
 
@@ -93,6 +155,12 @@ class PyTorch(Framework):
         sizes = shape if shape else ((),)
         return like.new_empty(*sizes, dtype=getattr(self._torch, dtype))
 
+    def library(self, array: Any) -> Any:
+        return self._torch
+
+    def converted(self, array: Any, dtype: str) -> Any:
+        return array.to(getattr(self._torch, dtype))
+
     def is_capturing(self, array: Any) -> bool:
         return bool(self._torch.cuda.is_current_stream_capturing())
 
@@ -109,6 +177,13 @@ class CuPy(Framework):
         with like.device:
             return self._cupy.empty(shape, dtype)
 
+    def library(self, array: Any) -> Any:
+        return self._cupy
+
+    def converted(self, array: Any, dtype: str) -> Any:
+        with array.device:
+            return array.astype(dtype)
+
     def current_stream(self, array: Any) -> int | None:
         return int(self._cupy.cuda.get_current_stream(array.device.id).ptr)
 
@@ -120,4 +195,13 @@ def framework_of(array_type: type) -> Framework:
     packages = {base.__module__.partition(".")[0] for base in array_type.__mro__}
     if "torch" in packages:
         return PyTorch(array_type)
+    if "numpy" in packages:
+        return NumPy(array_type)
     return CuPy() if "cupy" in packages else Framework()
+
+
+def type_name(dtype: Any) -> str:
+    """The name of a type of NumPy, JAX or PyTorch, such as "float16". A string is its own name."""
+    if isinstance(dtype, type):
+        return dtype.__name__
+    return str(getattr(dtype, "name", dtype)).removeprefix("torch.")

@@ -4,6 +4,7 @@ They run on their tensors' GPU and its current stream, and CPU tensors run on th
 """
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,14 +27,20 @@ if not hasattr(Tensor, "__dlpack_c_exchange_api__"):
 _SIMULATOR = "sim:sm_90a"  # The quickest on products with few rows.
 _HALF_TYPES = (torch.bfloat16, torch.float16)
 _NORM_TYPES = (*_HALF_TYPES, torch.float32)
+_LINEAR_TYPES = (*_NORM_TYPES, torch.float64)
+# From version 2.12, PyTorch's autocast runs `rms_norm` in float32 on a GPU.
+_AUTOCASTS_RMS_NORM = {
+    kind: torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", f"Autocast{kind.upper()}")
+    for kind in ("cpu", "cuda")
+}
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As `torch.nn.functional.linear`, in bfloat16 or float16. It has gradients."""
+    """As `torch.nn.functional.linear`, in bfloat16, float16, float32 or float64. It has gradients."""
     _refuse_forward_mode("linear", input, weight, bias)
     if dtype := _autocast_type(input):
-        input, weight = _lowered(input, dtype), _lowered(weight, dtype)
-        bias = None if bias is None else _lowered(bias, dtype)
+        input, weight = _autocast(input, dtype), _autocast(weight, dtype)
+        bias = None if bias is None else _autocast(bias, dtype)
     return _call(_linear, input, weight, bias)
 
 
@@ -50,16 +57,20 @@ def attention(
 ) -> Tensor:
     """As `torch.nn.functional.scaled_dot_product_attention`, in bfloat16 or float16.
 
-    As there, `is_causal` aligns the first query with the first key. It has no mask, dropout or gradients.
+    As there, `is_causal` aligns the first query with the first key. With a KV cache, pass
+    `attn_mask=torch.nn.attention.bias.causal_lower_right(queries, keys)`. It has no other masks, no dropout
+    and no gradients.
     """
+    aligns_last_key = False
     if attn_mask is not None:
-        raise Error("attention takes no `attn_mask`.\n  For a causal mask, pass `is_causal=True`.")
+        aligns_last_key = _is_lower_right(attn_mask, query, key, is_causal)
+        is_causal = True
     if dropout_p != 0:
         raise Error(f"attention has no dropout, and `dropout_p` is {dropout_p}.")
     _refuse_forward_mode("attention", query, key, value)
     if dtype := _autocast_type(query):
-        query, key, value = _lowered(query, dtype), _lowered(key, dtype), _lowered(value, dtype)
-    return _call(_attention, query, key, value, is_causal, scale, enable_gqa)
+        query, key, value = _autocast(query, dtype), _autocast(key, dtype), _autocast(value, dtype)
+    return _call(_attention, query, key, value, is_causal, scale, enable_gqa, aligns_last_key)
 
 
 def rms_norm(
@@ -67,7 +78,30 @@ def rms_norm(
 ) -> Tensor:
     """As `torch.nn.functional.rms_norm`, in bfloat16, float16 or float32. It has no gradients."""
     _refuse_forward_mode("rms_norm", input, weight)
+    if _AUTOCASTS_RMS_NORM["cuda" if input.is_cuda else "cpu"] and _autocast_type(input):
+        input = _autocast(input, torch.float32)
+        weight = None if weight is None else _autocast(weight, torch.float32)
     return _call(_rms_norm, input, normalized_shape, weight, eps)
+
+
+def _is_lower_right(mask: Any, query: Tensor, key: Tensor, is_causal: bool) -> bool:
+    """Which of PyTorch's two causal biases the mask is. Any other mask is an error."""
+    biases = sys.modules.get("torch.nn.attention.bias")  # Importing it takes a second, for torch._dynamo.
+    if biases is None or not isinstance(mask, biases.CausalBias):
+        raise Error(
+            "attention takes no `attn_mask` but PyTorch's causal biases.\n"
+            "  If the mask is causal and the queries are the last of the keys, as with a KV cache, pass\n"
+            "  `attn_mask=torch.nn.attention.bias.causal_lower_right(queries, keys)`.\n"
+            "  For padding or any other mask, use the function of `torch.nn.functional`."
+        )
+    if is_causal:
+        raise Error("attention takes `attn_mask` or `is_causal`, not both.")
+    if (mask.seq_len_q, mask.seq_len_kv) != (*query.shape[-2:-1], *key.shape[-2:-1]):
+        raise Error(
+            f"`attn_mask` is for {mask.seq_len_q} queries and {mask.seq_len_kv} keys, "
+            f"but query is {tuple(query.shape)} and key is {tuple(key.shape)}."
+        )
+    return bool(mask.variant == biases.CausalVariant.LOWER_RIGHT)
 
 
 def _call(operator: Callable[..., Tensor], *arguments: object) -> Tensor:
@@ -83,7 +117,7 @@ def _autocast_type(tensor: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
-def _lowered(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype) if tensor.dtype in _NORM_TYPES else tensor
 
 
@@ -99,12 +133,8 @@ def _device_for(tensor: Tensor) -> str | None:
     return _SIMULATOR if tensor.is_cpu else None
 
 
-def _check_half_types(name: str, first: Tensor, *others: Tensor | None) -> None:
+def _check_one_type(name: str, first: Tensor, *others: Tensor | None) -> None:
     dtype = first.dtype
-    if dtype not in _HALF_TYPES:
-        raise Error(
-            f"{name} takes bfloat16 or float16, not {dtype}.\n  Convert the model, or use `torch.autocast`."
-        )
     for other in others:
         if other is not None and other.dtype != dtype:
             raise Error(
@@ -120,7 +150,9 @@ def _with_contiguous_rows(tensor: Tensor) -> Tensor:
 
 
 def _check_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    _check_half_types("linear", input, weight, bias)
+    if input.dtype not in _LINEAR_TYPES:
+        raise Error(f"linear takes bfloat16, float16, float32 or float64, not {input.dtype}.")
+    _check_one_type("linear", input, weight, bias)
     if input.ndim == 0 or weight.ndim not in (1, 2) or input.shape[-1] != weight.shape[-1]:
         raise Error(
             f"input is {tuple(input.shape)} and weight is {tuple(weight.shape)}.\n"
@@ -130,7 +162,7 @@ def _check_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
 
 def _linear_kernel(input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
     _check_linear(input, weight, bias)
-    return _core._torch_linear(input, weight, bias, None, _device_for(input))
+    return _core._torch_linear(input, weight, bias, _device_for(input))
 
 
 def _linear_result(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -161,9 +193,20 @@ def _linear_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _attention_result(
-    query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float | None, enable_gqa: bool
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    aligns_last_key: bool = False,
 ) -> Tensor:
-    _check_half_types("attention", query, key, value)
+    if query.dtype not in _HALF_TYPES:
+        raise Error(
+            f"attention takes bfloat16 or float16, not {query.dtype}.\n"
+            "  Convert the tensors to one such `dtype`; `torch.autocast` does that for float32."
+        )
+    _check_one_type("attention", query, key, value)
     q, k, v = query.shape, key.shape, value.shape
 
     def shapes() -> str:
@@ -179,17 +222,26 @@ def _attention_result(
             return query.new_empty_strided(q, (q[2] * q[1] * q[3], q[3], q[1] * q[3], 1))
         return query.new_empty(q)
     if enable_gqa and k[-3:-2] != v[-3:-2]:
-        raise Error(shapes() + "The keys and the values must have as many heads.")
+        heads = [math.prod(shape[-3:-2]) for shape in (q, k, v)]
+        if 0 in heads[1:] or heads[0] % heads[1] or heads[0] % heads[2]:
+            raise Error(shapes() + "The heads of the keys, and of the values, must divide the query's.")
     others = [(*shape[:-3], 1) if enable_gqa else shape[:-2] for shape in (k, v)]
     try:
         return query.new_empty((*torch.broadcast_shapes(q[:-2], *others), *q[-2:]))
     except RuntimeError:
-        hint = "" if enable_gqa else " For fewer key heads, pass `enable_gqa=True`."
+        has_fewer_heads = not enable_gqa and min(len(q), len(k), len(v)) > 2 and min(k[-3], v[-3]) < q[-3]
+        hint = " For fewer key or value heads, pass `enable_gqa=True`." if has_fewer_heads else ""
         raise Error(shapes() + "Their batch axes must be alike, or 1." + hint) from None
 
 
 def _attention_kernel(
-    query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float | None, enable_gqa: bool
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    aligns_last_key: bool = False,
 ) -> Tensor:
     result = out = _attention_result(query, key, value, is_causal, scale, enable_gqa)
     shape = result.shape
@@ -198,13 +250,16 @@ def _attention_kernel(
 
         def with_four_axes(tensor: Tensor, heads: int) -> Tensor:
             rest = (heads, *tensor.shape[-2:])
+            if 1 < (own_heads := math.prod(tensor.shape[-3:-2])) < heads:
+                tensor = tensor.repeat_interleave(heads // own_heads, -3)
             return tensor.expand(*batch, *rest).reshape(math.prod(batch), *rest)
 
-        key_heads = max(math.prod(key.shape[-3:-2]), math.prod(value.shape[-3:-2]))
+        # The kernel needs as many heads of keys as of values.
+        key_heads = math.lcm(math.prod(key.shape[-3:-2]), math.prod(value.shape[-3:-2]))
         query, out = with_four_axes(query, heads), with_four_axes(result, heads)
         key, value = with_four_axes(key, key_heads), with_four_axes(value, key_heads)
     query, key, value = _with_contiguous_rows(query), _with_contiguous_rows(key), _with_contiguous_rows(value)
-    _core._torch_attention(query, key, value, out, is_causal, scale, _device_for(query))
+    _core._torch_attention(query, key, value, out, is_causal, aligns_last_key, scale, _device_for(query))
     return result
 
 
@@ -274,7 +329,8 @@ def _define(name: str, arguments: str, kernel: Any, result: Any) -> Any:
 _linear = _define("linear", "Tensor input, Tensor weight, Tensor? bias", _linear_kernel, _linear_result)
 _attention = _define(
     "attention",
-    "Tensor query, Tensor key, Tensor value, bool is_causal, float? scale, bool enable_gqa",
+    "Tensor query, Tensor key, Tensor value, bool is_causal, float? scale, bool enable_gqa, "
+    "bool aligns_last_key=False",
     _attention_kernel,
     _attention_result,
 )

@@ -62,18 +62,6 @@ def test_numpy_arrays_give_their_own_type(dtype, device):
     assert_same(ws.gemm(a, b, bias, device=device), a @ b + bias)
 
 
-def test_wide_operands_are_rounded_to_bf16_and_the_bias_and_the_sums_are_not():
-    a = np.array([[1 + 2**-8, 1 + 3 * 2**-8]], np.float32)  # Both are ties.
-    result = ws.gemm(a, np.eye(2, dtype=np.float32), np.full(2, 2**-20, np.float32), device=SIM)
-    assert_same(result, np.array([[1 + 2**-20, 1 + 2**-6 + 2**-20]], np.float32))
-
-
-def test_rounding_refuses_to_overflow_and_keeps_infinity():
-    with pytest.raises(ws.Error, match=r"b holds 1e\+39, which overflows bf16"):
-        ws.gemm(np.ones((1, 1)), np.full((1, 1), 1e39))
-    assert ws.gemm(np.ones((1, 1)), np.full((1, 1), np.inf)) == np.inf
-
-
 VIEWS = {
     "transposed": lambda x: np.ascontiguousarray(x.T).T,
     "every other": lambda x: np.repeat(x, 2, -1)[..., ::2],
@@ -91,7 +79,7 @@ def test_any_view_is_an_input(view, dtype):
     assert_same(ws.gemm(a, b, bias), a @ b + bias)
     q, k, v = (view(whole(2, 2, length, 8, dtype=dtype)) for length in (3, 6, 6))
     expected = softmax_attention(q.copy(), k.copy(), v.copy(), True)
-    np.testing.assert_allclose(ws.attention(q, k, v, causal=True), expected, atol=0.03)
+    np.testing.assert_allclose(ws.attention(q, k, v, causal=True, dtype="f16"), expected, atol=0.03)
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,12 @@ def test_work_follows_the_current_stream(cuda):
         assert (c == 256).all()
 
 
+def test_rounding_that_must_be_checked_is_refused_in_a_graph(cuda):
+    a = ones(128, 128).float()
+    with pytest.raises(ws.Error, match="while a graph is captured"):
+        captured(lambda: ws.gemm(a + 1, a, dtype="bf16"))
+
+
 def test_nothing_is_copied(cuda):
     a, b, out = ones(256, 512)[:, :256], ones(256, 256).T, ones(256, 256)
     ws.gemm(a, b, out=out)
@@ -97,8 +103,10 @@ def test_refusals(cuda):
         ws.gemm(a.cpu(), a.cpu(), out=a)
     with pytest.raises(ws.Error, match="the arrays are on cuda:0, and `device` is sim:gfx950"):
         ws.gemm(a, a, device="sim:gfx950")
-    with pytest.raises(ws.Error, match="never copied or rounded"):
-        ws.gemm(a.float(), a.float())
+    with pytest.raises(ws.Error, match="integers on a GPU"):
+        ws.gemm(a.int(), a.int())
+    with pytest.raises(ws.Error, match="the array is on cuda:0"):
+        ws.Device.open("cuda").upload(a)
     for device in ["auto", "cuda", "cuda:0", a.device, ws.Device.open("cuda")]:
         assert (ws.gemm(a, a, device=device) == 8).all()
 
@@ -111,6 +119,7 @@ def test_cupy_on_its_current_stream(cuda):
         assert isinstance(c, cupy.ndarray)
         assert (c == 128).all()
         assert (ws.attention(a, a, a) == 1).all()
+        assert (ws.gemm(a.astype("float32") * 1.0001, a, dtype="f16") == 128).all()
         assert (ws.gemm(a, ones(128, 128).half()) == 128).all()
         stream.begin_capture()
         ws.gemm(a, a, out=c)
@@ -130,6 +139,7 @@ def test_jax(cuda, monkeypatch):
         assert (first.dtype, first.device) == (a.dtype, device)
         assert (first == 128).all()
         assert (second == 256).all()
+        assert (ws.gemm(a.astype("float32") * 1.001, a, dtype="bf16") == 128).all()
 
 
 def test_a_program_takes_tensors_on_the_current_stream(cuda):

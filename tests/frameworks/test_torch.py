@@ -3,8 +3,10 @@
 import pytest
 import torch
 from torch.nn import functional
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import wavesmith as ws
+import wavesmith.torch
 from wavesmith.torch import attention, linear, rms_norm
 
 
@@ -38,6 +40,16 @@ def test_linear_and_its_gradients(x, weight, bias, place):
     torch.testing.assert_close(torch.autograd.grad(ours, inputs, upstream), expected, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_linear_keeps_the_precision_of_wide_types(dtype, place):
+    inputs = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in [(2, 3, 17), (9, 17), (9,)]]
+    ours, theirs = linear(*inputs), functional.linear(*inputs)
+    tolerances = {"atol": 100 * torch.finfo(dtype).eps, "rtol": 0}
+    torch.testing.assert_close(ours, theirs, **tolerances)
+    gradients = [torch.autograd.grad(result.sum(), inputs) for result in (ours, theirs)]
+    torch.testing.assert_close(*gradients, **tolerances)
+
+
 def test_linear_has_second_gradients_and_takes_a_broadcast_one(place):
     x, weight = whole(4, 8).requires_grad_(), whole(3, 8).requires_grad_()
 
@@ -68,6 +80,38 @@ def test_attention(q, k, options, place):
     inputs = normal(*q), normal(*k), normal(*k)
     expected = functional.scaled_dot_product_attention(*(x.double() for x in inputs), **options)
     torch.testing.assert_close(attention(*inputs, **options), expected.half(), atol=3e-3, rtol=0)
+
+
+@pytest.mark.parametrize("heads", [(4, 2, 1), (4, 1, 2), (4, 2, 4), (6, 2, 3), (12, 6, 4)])
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_keys_and_values_may_be_grouped_differently(heads, batch, place):
+    q, k, v = (normal(*batch, count, 3, 8) for count in heads)
+    expected = functional.scaled_dot_product_attention(q.double(), k.double(), v.double(), enable_gqa=True)
+    torch.testing.assert_close(attention(q, k, v, enable_gqa=True), expected.half(), atol=3e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(3, 9), (1, 9), (5, 5)])
+@pytest.mark.parametrize("bias", [causal_lower_right, causal_upper_left])
+def test_pytorchs_causal_biases_are_honoured(bias, queries, keys, place):
+    q, k, v = normal(1, 2, queries, 8), normal(1, 2, keys, 8), normal(1, 2, keys, 8)
+    seen = torch.ones(queries, keys, dtype=torch.bool).tril(
+        keys - queries if bias is causal_lower_right else 0
+    )
+    expected = functional.scaled_dot_product_attention(q.double(), k.double(), v.double(), seen)
+    torch.testing.assert_close(attention(q, k, v, bias(queries, keys)), expected.half(), atol=3e-3, rtol=0)
+
+
+def test_the_advice_for_a_mask_is_right_with_a_kv_cache():
+    q, k = normal(1, 2, 3, 8), normal(1, 2, 9, 8)
+    with pytest.raises(ws.Error, match=r"causal_lower_right\(queries, keys\)") as refusal:
+        attention(q, k, k, torch.ones(3, 9, dtype=torch.bool).tril(6))
+    assert "is_causal" not in str(refusal.value)
+
+
+def test_a_causal_bias_compiles():
+    q, k, bias = normal(1, 2, 3, 8), normal(1, 2, 9, 8), causal_lower_right(3, 9)
+    compiled = torch.compile(attention, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(q, k, k, bias), ws.attention(q, k, k, causal=True, device="sim:sm_90a"))
 
 
 def test_is_causal_aligns_the_first_keys_and_causal_the_last(place):
@@ -107,17 +151,19 @@ Q = torch.zeros(1, 4, 3, 8, dtype=torch.float16)
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: linear(Q.float(), Q[0, 0].float()), "bfloat16 or float16, not torch.float32"),
+        (lambda: linear(Q.int(), Q[0, 0].int()), "float32 or float64, not torch.int32"),
         (lambda: linear(Q, Q[0, 0].bfloat16()), "must be of one type"),
         (lambda: linear(Q, Q[0]), r"weight is \(4, 3, 8\)"),
         (lambda: attention(Q, Q, Q, attn_mask=torch.ones(3, 3, dtype=torch.bool)), "no `attn_mask`"),
         (lambda: attention(Q, Q, Q, dropout_p=0.1), "no dropout"),
         (lambda: attention(Q, Q[:, :2], Q[:, :2]), "enable_gqa=True"),
         (lambda: attention(Q, Q[:, :3], Q[:, :3], enable_gqa=True), "cannot be shared evenly"),
-        (lambda: attention(Q, Q[:, :2], Q, enable_gqa=True), "as many heads"),
+        (lambda: attention(Q, Q[:, :3], Q, enable_gqa=True), "must divide the query's"),
+        (lambda: attention(Q, Q, Q, causal_lower_right(3, 4)), "is for 3 queries and 4 keys"),
+        (lambda: attention(Q, Q, Q, causal_lower_right(3, 3), is_causal=True), "not both"),
         (lambda: attention(Q, Q, Q.repeat(1, 1, 1, 2)), "head size must be that of the keys"),
         (lambda: attention(*[Q[..., :4]] * 3), "multiple of 8"),
-        (lambda: attention(*[Q.float()] * 3), "not torch.float32"),
+        (lambda: attention(*[Q.float()] * 3), "not torch.float32.\n.*`dtype`"),
         (lambda: rms_norm(Q.double(), [8]), "not torch.float64"),
         (lambda: rms_norm(Q, [3]), "does not end in"),
         (lambda: rms_norm(Q, [3, 8], Q[0, 0].T), r"weight is \(8, 3\)"),
@@ -156,6 +202,15 @@ def test_autocast(dtype, place):
         assert rms_norm(x.to(dtype), [8]).dtype == functional.rms_norm(x.to(dtype), [8]).dtype
         linear(x, weight).sum().backward()
     assert torch.equal(weight.grad, x.sum((0, 1)).expand(3, 8))
+
+
+def test_rms_norm_autocasts_to_f32_where_pytorchs_does(monkeypatch):
+    monkeypatch.setitem(wavesmith.torch._AUTOCASTS_RMS_NORM, "cpu", True)
+    x, weight = normal(3, 8), normal(8)
+    assert rms_norm(x, [8], weight).dtype == torch.float16
+    with torch.autocast("cpu", torch.float16):
+        result = rms_norm(x, [8], weight)
+    torch.testing.assert_close(result, functional.rms_norm(x.float(), [8], weight.float()))
 
 
 def test_pytorchs_own_checks_of_an_operator(place):
