@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM, AutoTokenizer
 from transformers.masking_utils import sdpa_mask
 from transformers.pytorch_utils import Conv1D
@@ -18,6 +19,17 @@ import wavesmith.torch
 
 MODEL = "openai-community/gpt2"
 PROMPT = "The United States of"
+
+# A model passes these on to every layer, and they do not change what attention computes.
+UNRELATED_KEYWORDS = {
+    "cache_position",
+    "num_items_in_batch",
+    "output_hidden_states",
+    "output_router_logits",
+    "position_ids",
+    "return_dict",
+    "use_cache",
+}
 
 
 def attend(
@@ -28,12 +40,37 @@ def attend(
     attention_mask: torch.Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
-    **_: Any,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    **keywords: Any,
 ) -> tuple[torch.Tensor, None]:
-    # A lone query is the newest token, which sees every key in the cache.
-    is_causal = query.shape[2] > 1
-    output = wavesmith.torch.attention(query, key, value, attention_mask, dropout, is_causal, scale=scaling)
+    """As the "sdpa" attention of `transformers`, for any model. What it cannot honour is an error."""
+    for name, given in keywords.items():
+        if name not in UNRELATED_KEYWORDS and given is not None and given is not False:
+            raise wavesmith.Error(f'this attention has no `{name}`.\n  Use the "eager" one for this model.')
+    queries, keys = query.shape[2], key.shape[2]
+    if attention_mask is not None:
+        # The mask holds the whole pattern: causality, padding and any window.
+        attention_mask, is_causal = as_causal_bias(attention_mask, queries, keys), False
+    elif sliding_window is not None and sliding_window < keys:
+        raise wavesmith.Error(f"this attention has no `sliding_window`, and {keys} keys exceed the model's.")
+    else:
+        if is_causal is None:
+            is_causal = getattr(module, "is_causal", True)
+        # A lone query is the newest token, which sees every key in the cache.
+        is_causal = is_causal and queries > 1
+    output = wavesmith.torch.attention(
+        query, key, value, attention_mask, dropout, bool(is_causal), scale=scaling, enable_gqa=True
+    )
     return output.transpose(1, 2), None
+
+
+def as_causal_bias(mask: torch.Tensor, queries: int, keys: int) -> torch.Tensor:
+    """Recognises the mask of several new tokens after a KV cache. Others stay, for Wavesmith to refuse."""
+    causal = torch.ones(queries, keys, dtype=torch.bool, device=mask.device).tril(keys - queries)
+    if mask.dtype == torch.bool and (mask == causal).all():
+        return causal_lower_right(queries, keys)
+    return mask
 
 
 def project(layer: Any, x: torch.Tensor) -> torch.Tensor:
@@ -48,7 +85,7 @@ def use_wavesmith(model: Any) -> None:
     AttentionMaskInterface.register("wavesmith", sdpa_mask)
     model.set_attn_implementation("wavesmith")
     for layer in model.modules():
-        if isinstance(layer, Conv1D | torch.nn.Linear):
+        if type(layer) in (Conv1D, torch.nn.Linear):  # A subclass may compute something else.
             layer.forward = partial(project, layer)
 
 
