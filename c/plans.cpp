@@ -142,6 +142,17 @@ wavesmith_status wavesmith_gemm_run(const wavesmith_plan* plan, const wavesmith_
   return c::run_plan<GemmPlan>(plan, arguments, stream);
 }
 
+wavesmith_status wavesmith_gemm_run_f64(const wavesmith_plan* plan, const wavesmith_gemm_arguments* arguments,
+                                        double alpha, double beta, void* stream) {
+  return c::guarded([&] {
+    const auto& gemm = c::plan_in<GemmPlan>(plan);
+    GemmArguments exact = c::converted(c::required(arguments, "arguments"));
+    exact.alpha = alpha;
+    exact.beta = beta;
+    gemm.run(exact, plan->device.wrap_stream(stream));
+  });
+}
+
 wavesmith_status wavesmith_attention_plan(const wavesmith_device* device,
                                           const wavesmith_attention_arguments* like, int32_t causal,
                                           wavesmith_plan** plan) {

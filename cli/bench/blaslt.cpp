@@ -132,10 +132,11 @@ std::vector<Multiply> BlasLt::candidates(const GemmArguments& product, std::stri
     const std::vector algorithm(words.begin(), words.end());
     found.emplace_back([=, this](const GemmArguments& arguments) {
       void* c = pointer_of(arguments.c.buffer);
-      api_.multiply(handle_.get(), operation.get(), &arguments.alpha, pointer_of(arguments.b.buffer),
-                    first.get(), pointer_of(arguments.a.buffer), second.get(), &arguments.beta, c,
-                    result.get(), c, result.get(), algorithm.data(), pointer_of(workspace_), workspace_bytes,
-                    stream_.native_handle());
+      const auto alpha = static_cast<float>(arguments.alpha);
+      const auto beta = static_cast<float>(arguments.beta);
+      api_.multiply(handle_.get(), operation.get(), &alpha, pointer_of(arguments.b.buffer), first.get(),
+                    pointer_of(arguments.a.buffer), second.get(), &beta, c, result.get(), c, result.get(),
+                    algorithm.data(), pointer_of(workspace_), workspace_bytes, stream_.native_handle());
     });
   }
   return found;

@@ -150,6 +150,10 @@ wavesmith_status wavesmith_gemm_workspace_bytes(const wavesmith_plan* plan,
                                                 const wavesmith_gemm_arguments* arguments, int64_t* bytes);
 wavesmith_status wavesmith_gemm_run(const wavesmith_plan* plan, const wavesmith_gemm_arguments* arguments,
                                     void* stream);
+/* The same, for a product in f64: this alpha and this beta take the place of those in `arguments`. A beta
+ * other than 0 needs a plan that was made with one. */
+wavesmith_status wavesmith_gemm_run_f64(const wavesmith_plan* plan, const wavesmith_gemm_arguments* arguments,
+                                        double alpha, double beta, void* stream);
 
 enum { WAVESMITH_CAUSAL_LAST_KEY = 1, WAVESMITH_CAUSAL_FIRST_KEY };
 

@@ -69,7 +69,7 @@ struct HostScales {
 
 Epilogue telling_epilogue(bool gated) {
   const auto function = [](const EpilogueValues& v) {
-    const Value sum = v.x + v.inputs[0] + cast(v.row % 3 + 4 * (v.column % 5), f32);
+    const Value sum = v.x + v.inputs[0] + cast(v.row % 3 + 4 * (v.column % 5), v.x.type().element);
     return v.up.empty() ? sum : sum - 2.0F * v.up;
   };
   return {function, 1, gated};

@@ -36,8 +36,8 @@ struct GemmProblem {
   Scalar output = f32;
   Storage a = {}, b = {.transposed = true}, c = {};
   std::optional<Scalar> bias = {};
-  float alpha = 1;
-  float beta = 0;
+  double alpha = 1;
+  double beta = 0;
   GemmOptions options = {};
   Scaling a_scaling = Scaling::none;  // Not MX.
   Scaling b_scaling = Scaling::none;

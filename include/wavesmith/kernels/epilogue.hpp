@@ -8,11 +8,12 @@
 namespace WAVESMITH_API wavesmith {
 
 /// Some of one thread's elements of C, as vectors of one length. Those outside C are computed, and dropped.
+/// `x`, `up` and the inputs have the type `GemmSpec::accumulator`: f32, or f64.
 struct EpilogueValues {
   Builder b;
-  Value x;                    ///< f32: alpha · A·B + bias + beta · C.
-  Value up;                   ///< f32: if the epilogue is gated, the same for the second half of B's columns.
-  std::vector<Value> inputs;  ///< f32: the same elements of each of `GemmArguments::inputs`.
+  Value x;                    ///< alpha · A·B + bias + beta · C.
+  Value up;                   ///< If the epilogue is gated, the same for the second half of B's columns.
+  std::vector<Value> inputs;  ///< The same elements of each of `GemmArguments::inputs`.
   Value row;                  ///< i32, like `column`.
   Value column;
 };

@@ -33,21 +33,22 @@ struct GemmScales {
   Tensor values = {};
 };
 
-/// C = epilogue(alpha · A·B + bias + beta · C), summed in f32. The three tensors all have two axes, or all
-/// have a batch axis in front. Any strides will do; a batch stride of 0 shares A or B. C must not overlap
-/// itself, A or B.
+/// C = epilogue(alpha · A·B + bias + beta · C), computed in `GemmSpec::accumulator`. The three tensors all
+/// have two axes, or all have a batch axis in front. Any strides will do; a batch stride of 0 shares A or B.
+/// A C that overlaps itself or another argument is refused.
 struct GemmArguments {
-  Tensor a;          ///< M×K, of bf16, f16, or the chip's own fp8.
+  Tensor a;          ///< M×K, of f64, f32, bf16, f16, or the chip's own fp8.
   Tensor b;          ///< K×N, of the same. For weights stored N×K, pass `weights.transposed()`.
-  Tensor c;          ///< M×N, of f32, bf16 or f16. For a gated epilogue, M×N/2.
-  Buffer bias = {};  ///< N elements of f32, bf16 or f16, or null. With groups, N for each.
-  float alpha = 1;
-  float beta = 0;  ///< With 0, C is not read.
+  Tensor c;          ///< M×N, of f64, f32, bf16 or f16. For a gated epilogue, M×N/2.
+  Buffer bias = {};  ///< N elements of f64, f32, bf16 or f16, or null. With groups, N for each.
+  double alpha = 1;  ///< With 0, neither A, B nor their scales reach C, as in BLAS.
+  double beta = 0;   ///< With 0, C is not read.
   GemmScales a_scales = {};
   GemmScales b_scales = {};
   std::vector<Tensor> inputs = {};  ///< For the epilogue, each shaped like C. A stride of 0 repeats.
   /// For a mixture of experts: G i32s, which are read on the device. B is then G×K×N, and the rows of A and C
-  /// come group after group. Rows of C beyond the last group are left alone.
+  /// come group after group. Rows of C beyond the last group are left alone. If a size is negative, or
+  /// they add up to more than M, all of C becomes NaN.
   Buffer group_sizes = {};
   /// At least `GemmPlan::workspace_bytes` of any content, for this launch alone. If it is null, the plan
   /// keeps its own for each stream.
@@ -75,6 +76,10 @@ struct GemmSpec {
   /// every 128 of K. This leaves them there, which is faster.
   bool fast_fp8_sums = false;
 
+  /// The type of the products, their sum, alpha, beta and the epilogue: f64 if any operand, C, the bias or an
+  /// input holds f64, and otherwise f32.
+  [[nodiscard]] Scalar accumulator() const;
+
   /// The most that these arguments allow a kernel to assume.
   static GemmSpec of(const GemmArguments& arguments, Epilogue epilogue = {});
   /// For matrices without gaps, at aligned addresses. `layout` is "nn", "nt", "tn" or "tt": a `t` in the
@@ -90,7 +95,8 @@ struct GemmCandidate {
 
 struct GemmRanking {
   std::vector<GemmCandidate> candidates;  ///< The fastest first.
-  /// Whether the model was fitted to measurements of this chip. On AMD it was not, and its times only rank.
+  /// Whether the model was fitted to measurements of this chip and type. On AMD, and for f32 and f64, it was
+  /// not, and its times only rank.
   bool is_calibrated = false;
 };
 

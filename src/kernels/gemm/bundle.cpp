@@ -40,12 +40,8 @@ void require_operands(BundleSpec& bundle, const GemmSpec& spec) {
   require_extents(bundle, "c", output);
   for (std::size_t i = 0; i < spec.inputs.size(); ++i)
     require_extents(bundle, fmt::format("input{}", i), output);
-  if (spec.epilogue.gated) {
-    const int unit = spec.b_scaling == Scaling::block ? 2 * scale_block : 2;
-    bundle.requirements.push_back(
-        {fmt::format("n % {} == 0", unit),
-         fmt::format("this gated B has a multiple of {} columns, not {{n}}.", unit)});
-  }
+  if (spec.epilogue.gated)
+    bundle.requirements.push_back({"n % 2 == 0", "this gated B has a multiple of 2 columns, not {n}."});
   bundle.requirements.push_back({"!c.may_overlap_itself", "C's elements overlap."});
   bundle.requirements.push_back(
       {"min(batches, m, n, k) == 0 || (c.address != a.address && c.address != b.address)",

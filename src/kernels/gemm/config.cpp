@@ -95,6 +95,23 @@ void configure_amd(Rules& rules, const Target& target, const GemmSpec& spec, Gem
   config.staggered = copies_directly && config.threads == 512 && options.stages >= 3;
 }
 
+void configure_fma(Rules& rules, const GemmSpec& spec, GemmConfig& config) {
+  const GemmOptions& options = config.options;
+  config.halves = spec.epilogue.gated ? 2 : 1;
+  config.threads = fma_side * fma_side;
+  rules.require(!config.is_swapped() && !config.takes_turns() && config.cluster() == 1 &&
+                    !options.evict_b_first.value_or(false) && options.stages == 0,
+                "in f32 and f64 there are no clusters, `stages`, `swapped`, `ping_pong` or `evict_b_first`");
+  rules.require(options.schedule != GemmSchedule::stream_k || spec.accumulator() == f32,
+                "partial sums are f32, so a GEMM in f64 has no Stream-K or split-K");
+  const auto is_side = [](int side) { return side == 32 || side == 64 || side == 128; };
+  rules.require(is_side(options.tile_m) && is_side(options.tile_n) && is_side(options.tile_k),
+                "in f32 and f64, `tile_m`, `tile_n` and `tile_k` are each 32, 64 or 128");
+  const int rows = options.tile_m + options.tile_n + (1 + config.halves) * fma_padding;
+  const int verdict_bytes = options.fix_up == GemmFixUp::last_block ? 128 : 0;
+  config.shared_bytes = rows * options.tile_k * byte_size(spec.accumulator()) + verdict_bytes;
+}
+
 // Shared memory beside the ring.
 int reserved_bytes(const GemmConfig& config) {
   const GemmOptions& options = config.options;
@@ -184,7 +201,9 @@ void configure_hopper(Rules& rules, const Target& target, const GemmSpec& spec, 
   const int registers = sums + (config.promotes ? sums / config.halves : 0);
   // A thread's scales for its columns take registers too.
   const Scaling column_scaling = swapped ? spec.a_scaling : spec.b_scaling;
-  const int scales = config.promotes && column_scaling == Scaling::row_block ? columns / 4 : 0;
+  const bool scales_each_column =
+      column_scaling == Scaling::row_block || (!swapped && straddles_scale_blocks(spec));
+  const int scales = config.promotes && scales_each_column ? columns / 4 : 0;
   const int most_registers = team == 3 ? 96 : options.fix_up == GemmFixUp::last_block ? 160 : 208;
   rules.require(sums <= most_sums && registers + scales <= most_registers,
                 "the tile's sums do not fit the registers");
@@ -219,7 +238,11 @@ std::variant<GemmConfig, Obstacle> configure(const Target& target, const GemmSpe
   if (options.band == 0) config.options.band = usual_band(target, spec, options);
   Rules rules;
   check_schedule(rules, spec, config);
-  (target.is_amd() ? configure_amd : configure_hopper)(rules, target, spec, config);
+  if (uses_fma(spec)) {
+    configure_fma(rules, spec, config);
+  } else {
+    (target.is_amd() ? configure_amd : configure_hopper)(rules, target, spec, config);
+  }
   if (rules.is_broken()) return rules.obstacle();
   check_scales(rules, spec, config);
   rules.require(config.shared_bytes <= target.shared_bytes, "its stages do not fit shared memory");

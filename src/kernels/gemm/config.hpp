@@ -11,6 +11,11 @@ namespace wavesmith::kernels {
 // What the `second_kernel` fix-up is given: batches of M×N, with a batch's parts one after another.
 inline constexpr TensorFormat parts_format = {f32, 3, 2, 16, 4};
 
+// The FMA kernel's threads make a square with this side. Its rows in shared memory are padded by some
+// elements, which spreads a column over the banks.
+inline constexpr int fma_side = 16;
+inline constexpr int fma_padding = 4;
+
 // Every choice that goes into a GEMM kernel: the options, and what follows from them.
 struct GemmConfig {
   GemmOptions options;

@@ -362,11 +362,24 @@ double amd_time(const Target& target, const GemmSpec& spec, const GemmConfig& co
                                traffic / rates.megabytes_per_microsecond});
 }
 
+// A rough count of the FMA kernel's cycles, which is enough to rank its tiles.
+double fma_time(const GemmSpec& spec, const GemmConfig& config, const Division& work) {
+  const GemmOptions& options = config.options;
+  constexpr double cycles_per_microsecond = 1700;
+  constexpr double products_per_cycle = 128;
+  constexpr double cycles_per_row = 0.5;  // For each K: to load it, and for its threads to read it.
+  constexpr double launch = 3;
+  const double step = options.tile_k * byte_size(spec.accumulator()) / 4.0 *
+                      (work.area / products_per_cycle + (options.tile_m + options.tile_n) * cycles_per_row);
+  return launch + (work.path_steps + work.rounds) * step / cycles_per_microsecond;
+}
+
 }  // namespace
 
 double estimate_seconds(const Target& target, int compute_units, const GemmSpec& spec,
                         const GemmConfig& config, const FittedCosts& fitted) {
   const Division work(spec, config, compute_units);
+  if (uses_fma(spec)) return (fma_time(spec, config, work) + fix_up_time(fitted, config, work)) * 1e-6;
   const double multiplying = target.is_amd() ? amd_time(target, spec, config, work)
                                              : HopperModel(fitted, spec, config, work, compute_units).time();
   return (multiplying + fix_up_time(fitted, config, work)) * 1e-6;

@@ -37,7 +37,7 @@ void multiply_pipelined(const Problem& problem) {
 
 // Hopper: one thread of the first warpgroup keeps TMA busy, and runs on into the next tile while the others
 // store this one.
-void multiply_specialized(const Problem& problem) {
+void multiply_specialized(Problem& problem) {
   const Builder& b = problem.b;
   const GemmConfig& config = problem.config;
   const GemmOptions& options = config.options;
@@ -65,8 +65,6 @@ void multiply_specialized(const Problem& problem) {
   const auto produce = [&] {
     if (moves_registers) hopper::set_registers(b, config.consumers == 3 ? 32 : needs_all ? 24 : 40);
     b.when(b.thread_id() == 0, [&] {
-      // Finding the first tile need not wait, unless it reads the groups' sizes.
-      if (problem.spec.grouped) hopper::wait_for_previous_kernel(b);
       problem.for_each_piece([&](const Piece& piece) {
         const std::vector<TileStrip> strips = problem.strips(loaders, piece);
         hopper::wait_for_previous_kernel(b);
@@ -104,6 +102,8 @@ void multiply_specialized(const Problem& problem) {
     if (staged) staged->drain();
   };
 
+  // This waits for the previous kernel, so it comes after all that need not.
+  problem.check_group_sizes();
   b.when(b.wave_id() < 4, produce, consume);
 }
 
@@ -111,10 +111,19 @@ void multiply_specialized(const Problem& problem) {
 
 Kernel build_gemm(const Target& target, const GemmSpec& spec, const GemmConfig& config) {
   const Builder b("gemm", target, {.threads = config.threads, .cluster = config.cluster()});
-  const Problem problem(b, spec, config);
-  (is_mx(spec.a_scaling) ? multiply_mx
-   : target.is_amd()     ? multiply_pipelined
-                         : multiply_specialized)(problem);
+  Problem problem(b, spec, config);
+  if (config.consumers > 0) {
+    multiply_specialized(problem);
+    return b.finish();
+  }
+  problem.check_group_sizes();
+  if (uses_fma(spec)) {
+    multiply_by_fma(problem);
+  } else if (is_mx(spec.a_scaling)) {
+    multiply_mx(problem);
+  } else {
+    multiply_pipelined(problem);
+  }
   return b.finish();
 }
 

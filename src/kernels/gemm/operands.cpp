@@ -18,6 +18,8 @@ void check_mx_types(const Target& target, const GemmSpec& spec) {
     throw Error(
         fmt::format("{} has no MX instruction; only gfx950 has.\n  Use fp8 with block scales.", target.name));
   require(is_mx(spec.a_scaling) && is_mx(spec.b_scaling), "if A or B has an MX format, both need one.");
+  require(spec.accumulator() == f32,
+          "the MX instruction accumulates in f32, so C, the bias and the inputs cannot hold f64.");
   for (const auto& [type, scaling] :
        {std::pair(spec.a.element, spec.a_scaling), {spec.b.element, spec.b_scaling}}) {
     if (scaling == Scaling::mx_fp8 ? type == e4m3 || type == e5m2 : type == u8) continue;
@@ -33,8 +35,8 @@ void check_input_types(const Target& target, const GemmSpec& spec) {
     throw Error(fmt::format("A holds {} and B holds {}; they must be the same.", name_of(input),
                             name_of(spec.b.element)));
   }
-  if (input != bf16 && input != f16 && !is_fp8(input))
-    throw Error(fmt::format("GEMM multiplies bf16, f16 or fp8, not {}.", name_of(input)));
+  if (!is_float(input))
+    throw Error(fmt::format("GEMM multiplies f64, f32, bf16, f16 or fp8, not {}.", name_of(input)));
   if (const std::optional<std::string> problem = target.fp8_mismatch(input)) throw Error(*problem);
 }
 
@@ -52,8 +54,8 @@ void check_spec(const Target& target, const GemmSpec& spec) {
           "the formats of a GemmSpec have three axes each.");
   (is_mx(spec.a_scaling) || is_mx(spec.b_scaling) ? check_mx_types : check_input_types)(target, spec);
   for (const Scalar type : {spec.c.element, spec.bias.value_or(f32)}) {
-    if (type != f32 && type != bf16 && type != f16)
-      throw Error(fmt::format("C and the bias hold f32, bf16 or f16, not {}.", name_of(type)));
+    if (!is_float(type) || is_fp8(type))
+      throw Error(fmt::format("C and the bias hold f64, f32, bf16 or f16, not {}.", name_of(type)));
   }
   if (std::min({spec.batches, spec.m, spec.n, spec.k}) < 0)
     throw Error("the sizes of a GemmSpec cannot be negative.");
@@ -72,6 +74,7 @@ void check_spec(const Target& target, const GemmSpec& spec) {
 }
 
 bool needs_packing(const Target& target, const GemmSpec& spec, Side side) {
+  if (uses_fma(spec)) return false;
   const TensorFormat& format = side == Side::a ? spec.a : spec.b;
   const int size = byte_size(format.element);
   if (format.alignment < 16 || contiguous_axis_of(format) == 0) return true;
@@ -90,6 +93,14 @@ GemmSpec packed_spec(const Target& target, GemmSpec spec) {
   };
   for (TensorFormat* format : {&spec.a, &spec.b, &spec.c}) count_from_the_front(*format);
   std::ranges::for_each(spec.inputs, count_from_the_front);
+  if (uses_fma(spec)) {
+    const auto drop_promises = [](TensorFormat& format) {
+      format = {format.element, 3, format.contiguous_axis};
+    };
+    for (TensorFormat* format : {&spec.a, &spec.b, &spec.c}) drop_promises(*format);
+    std::ranges::for_each(spec.inputs, drop_promises);
+    return spec;
+  }
   for (const Side side : {Side::a, Side::b}) {
     TensorFormat& format = side == Side::a ? spec.a : spec.b;
     const int vector = 16 / byte_size(format.element);
@@ -110,3 +121,8 @@ GemmSpec packed_spec(const Target& target, GemmSpec spec) {
 }
 
 }  // namespace wavesmith::kernels
+
+wavesmith::Scalar wavesmith::GemmSpec::accumulator() const {
+  const auto is_wide = [](const TensorFormat& format) { return format.element == f64; };
+  return is_wide(a) || is_wide(c) || bias == f64 || std::ranges::any_of(inputs, is_wide) ? f64 : f32;
+}

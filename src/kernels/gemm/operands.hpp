@@ -22,6 +22,14 @@ constexpr int element_bits(Scalar stored, Scaling scaling) {
   return scaling == Scaling::mx_e2m1 ? 4 : 6;
 }
 
+// Whether fused multiply-adds make the products, since no matrix instruction is exact enough.
+inline bool uses_fma(const GemmSpec& spec) { return spec.a.element == f32 || spec.accumulator() == f64; }
+
+// Whether the second half of a gated B may start in the middle of a block of scales.
+inline bool straddles_scale_blocks(const GemmSpec& spec) {
+  return spec.epilogue.gated && spec.b_scaling == Scaling::block && spec.n / 2 % scale_block != 0;
+}
+
 // The sizes of a GEMM's arguments, once they are found to agree. The scales get a batch axis.
 struct GemmSizes {
   GemmSizes(const GemmArguments& arguments, bool gated);

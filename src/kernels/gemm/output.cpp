@@ -39,19 +39,24 @@ TensorFormat scales_format(Scaling scaling) {
 
 }  // namespace
 
-Output::Output(const Builder& b, const GemmSpec& spec, bool applies_epilogue)
+Output::Output(const Builder& b, const GemmSpec& spec, bool applies_epilogue, const Value& depth)
     : c(b.tensor_param("c", applies_epilogue ? spec.c : parts_format)),
       b_(b),
       spec_(spec),
-      applies_epilogue_(applies_epilogue) {
+      applies_epilogue_(applies_epilogue),
+      depth_(depth) {
   if (spec.a_scaling != Scaling::none) a_scales = b.tensor_param("a_scales", scales_format(spec.a_scaling));
   if (spec.b_scaling != Scaling::none) w_scales = b.tensor_param("b_scales", scales_format(spec.b_scaling));
   if (!applies_epilogue) return;
   bias_ = b.param("bias", pointer_to(spec.bias.value_or(f32)));
-  alpha_ = b.param("alpha", f32);
-  beta_ = b.param("beta", f32);
+  alpha_ = b.param("alpha", spec.accumulator());
+  beta_ = b.param("beta", spec.accumulator());
   for (const TensorFormat& format : spec.inputs)
     inputs_.push_back(b.tensor_param(fmt::format("input{}", inputs_.size()), format));
+}
+
+Value Output::unless_alpha_is_zero(const Value& count) const {
+  return applies_epilogue_ ? select(alpha_ == 0, 0, count) : count;
 }
 
 MatrixView Output::view_of(const TensorParam& tensor, const Piece& piece) const {
@@ -75,14 +80,22 @@ Value Output::scales_of(Side side, const Piece& piece, const RegisterTile& like,
   const int own_axis = of_a ? 1 : 2;
   const Value start = scales.data + (cast(of_a ? piece.a_batch : piece.w_batch, i64) * scales.strides[0] +
                                      cast(b_.constant(i32, k_block), i64) * scales.strides[3 - own_axis]);
-  if (scaling == Scaling::tensor) return b_.load(start);
+  if (scaling == Scaling::tensor) return cast(b_.load(start), spec_.accumulator());
   const Axis axis = of_a ? Axis::row : Axis::column;
   const int granule = scaling == Scaling::block ? scale_block : 1;
-  const Value first = cast(cast(first_index(b_, piece, like, axis) + shift, u32) / granule, i32);
+  const Value own = first_index(b_, piece, like, axis) + shift;
+  const Value first = cast(cast(own, u32) / granule, i32);
   const Value last = cast(scales.extents[own_axis], i32) - 1;
-  return for_each_slot(like, axis, granule, [&](int distance) {
-    return b_.load(start + cast(min(first + distance, last), i64) * scales.strides[own_axis]);
-  });
+  const auto scale_at = [&](int distance) {
+    return cast(b_.load(start + cast(min(first + distance, last), i64) * scales.strides[own_axis]),
+                spec_.accumulator());
+  };
+  if (of_a || !straddles_scale_blocks(spec_)) return for_each_slot(like, axis, granule, scale_at);
+  // Half a tile is no wider than a block, so it meets two at most.
+  const std::array<Value, 2> pair = {scale_at(0), scale_at(1)};
+  const Value in_first = scale_block - (own & (scale_block - 1));
+  return for_each_slot(like, axis, 1,
+                       [&](int distance) { return select(distance < in_first, pair[0], pair[1]); });
 }
 
 Value Output::step_scales(const Piece& piece, const RegisterTile& like, const Value& w_shift,
@@ -98,27 +111,41 @@ Value Output::linear_part(const Piece& piece, const RegisterTile& sums, const Va
   const auto is_constant_along_k = [](Scaling scaling) {
     return scaling != Scaling::none && !varies_along_k(scaling);
   };
-  Value factor = alpha_;
-  if (is_constant_along_k(spec_.a_scaling))
-    factor = factor * scales_of(Side::a, piece, sums, b_.constant(i32, 0), 0);
-  if (is_constant_along_k(spec_.b_scaling)) factor = factor * scales_of(Side::b, piece, sums, w_shift, 0);
-  Value x = sums.values * factor;
-  if (!spec_.bias) return x;
+  // The bias is loaded first, so that it is on its way while the scales are.
+  const Value bias = spec_.bias ? bias_of(piece, sums, w_shift) : Value();
+  // Where alpha or K is 0 the sums are 0, and no infinite or NaN factor may turn them into NaN.
+  const bool scales_a = is_constant_along_k(spec_.a_scaling);
+  const bool scales_w = is_constant_along_k(spec_.b_scaling);
+  Var x = b_.var(sums.values);
+  if (scales_a || scales_w) {
+    b_.when(depth_ != 0 && alpha_ != 0, [&] {
+      Value factor = alpha_;
+      if (scales_a) factor = factor * scales_of(Side::a, piece, sums, b_.constant(i32, 0), 0);
+      if (scales_w) factor = factor * scales_of(Side::b, piece, sums, w_shift, 0);
+      x *= factor;
+    });
+  } else {
+    x *= select(depth_ == 0, 0, alpha_);
+  }
+  return bias.empty() ? x.value() : x + bias;
+}
+
+Value Output::bias_of(const Piece& piece, const RegisterTile& sums, const Value& w_shift) const {
   const Value first = first_index(b_, piece, sums, Axis::column);
   const Value n = c.extents[2] * (spec_.epilogue.gated ? 2 : 1);
   const Value start =
       bias_ + (spec_.grouped ? cast(piece.w_batch, i64) * n : b_.constant(i64, 0)) + w_shift + first;
   const Value left = cast(c.extents[2], i32) - first;
-  return x + for_each_slot(sums, Axis::column, 1, [&](int distance) {
-           return cast(b_.load_if(distance < left, start + distance), f32);
-         });
+  return for_each_slot(sums, Axis::column, 1, [&](int distance) {
+    return cast(b_.load_if(distance < left, start + distance), spec_.accumulator());
+  });
 }
 
 RegisterTile Output::finish(const Piece& piece, const RegisterTile& sums, const Value& up) const {
   if (!applies_epilogue_) return sums;
   const auto read = [&](const TensorParam& tensor) {
     return cast(load_tile(b_, view_of(tensor, piece), {piece.row, piece.column, piece.c_batch}, sums).values,
-                f32);
+                spec_.accumulator());
   };
   Var x = b_.var(linear_part(piece, sums, b_.constant(i32, 0)));
   // With a beta of 0, C may hold anything, NaN too.

@@ -1,6 +1,7 @@
 #include "kernels/gemm/problem.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 namespace wavesmith::kernels {
 namespace {
@@ -23,14 +24,15 @@ Problem::Problem(const Builder& builder, const GemmSpec& problem_spec, const Gem
       config(chosen),
       a(b.tensor_param("a", spec.a)),
       w(b.tensor_param("b", spec.b)),
-      output(b, spec, config.options.fix_up != GemmFixUp::second_kernel) {
+      output(b, spec, config.options.fix_up != GemmFixUp::second_kernel, a.extents[2]) {
   const GemmOptions& options = config.options;
   const auto count = [](const Value& extent, int size) {
     return divided(cast(extent, i32) + (size - 1), size);
   };
   columns_ = count(w.extents[2], options.tile_n * options.cluster_n);
-  steps_ = count(a.extents[2],
-                 options.tile_k * element_bits(spec.a.element, spec.a_scaling) / bit_width(spec.a.element));
+  steps_ = output.unless_alpha_is_zero(
+      count(a.extents[2],
+            options.tile_k * element_bits(spec.a.element, spec.a_scaling) / bit_width(spec.a.element)));
   if (spec.grouped) {
     group_sizes_ = b.param("group_sizes", pointer_to(i32));
     return;
@@ -83,12 +85,32 @@ void Problem::for_each_piece(const std::function<void(const Piece&)>& body) cons
   });
 }
 
+void Problem::check_group_sizes() {
+  if (!spec.grouped) return;
+  if (config.consumers > 0) hopper::wait_for_previous_kernel(b);
+  // Each wave adds them all. Read as unsigned, a negative size passes any M.
+  Var own = b.var(b.constant(i64, 0));
+  b.for_range(b.lane_id(), cast(w.extents[0], i32), b.target().wave_size,
+              [&](const Value& group) { own += cast(cast(b.load(group_sizes_ + group), u32), i64); });
+  groups_are_valid_ = uniform(wave_reduce(own, std::plus())) <= a.extents[1];
+
+  const TensorParam& c = output.c;
+  b.when(!groups_are_valid_, [&] {
+    b.for_range(cast(b.block_id(), i64), c.extents[1], cast(b.grid_size(), i64), [&](const Value& row) {
+      b.for_range(cast(b.thread_id(), i64), c.extents[2], config.threads, [&](const Value& column) {
+        b.store(c.data + (row * c.strides[1] + column * c.strides[2]), b.constant(c.format.element, NAN));
+      });
+    });
+  });
+}
+
 // The groups' tiles are laid end to end, and dealt out in turn.
 void Problem::for_each_groups_piece(const std::function<void(const Piece&)>& body) const {
   const GemmOptions& options = config.options;
   const Value zero = b.constant(i32, 0);
   const Value workers = cast(b.grid_size(), u32) / config.cluster();
-  Var next = b.var(cast(b.block_id(), u32) / config.cluster());
+  // There are fewer than 2^31 tiles, so with bad sizes a block's turn never comes.
+  Var next = b.var(select(groups_are_valid_, cast(b.block_id(), u32) / config.cluster(), UINT32_MAX));
   Var first_row = b.var(zero);
   b.for_range(0, cast(w.extents[0], i32), [&](const Value& group) {
     Value size = b.load(group_sizes_ + group);

@@ -24,7 +24,11 @@ struct Piece {
 class Output {
  public:
   // The kernel's parameters must come in the order in which a plan passes them.
-  Output(const Builder& b, const GemmSpec& spec, bool applies_epilogue);
+  // `depth` is an integer that is 0 if K is.
+  Output(const Builder& b, const GemmSpec& spec, bool applies_epilogue, const Value& depth);
+
+  // 0 if alpha is, and otherwise `count`. As in BLAS, A and B are then not read, and may hold NaN.
+  [[nodiscard]] Value unless_alpha_is_zero(const Value& count) const;
 
   // Applies the epilogue to some slots of a tile, and gives them in C's type. If it is gated, `up` has the
   // same slots of the second half.
@@ -41,11 +45,12 @@ class Output {
   [[nodiscard]] Value scales_of(Side side, const Piece& piece, const RegisterTile& like, const Value& shift,
                                 const Operand& k_block) const;
   [[nodiscard]] Value linear_part(const Piece& piece, const RegisterTile& sums, const Value& w_shift) const;
+  [[nodiscard]] Value bias_of(const Piece& piece, const RegisterTile& sums, const Value& w_shift) const;
 
   Builder b_;
   const GemmSpec& spec_;
   bool applies_epilogue_;
-  Value bias_, alpha_, beta_;
+  Value depth_, bias_, alpha_, beta_;
   std::vector<TensorParam> inputs_;
 };
 
@@ -53,6 +58,9 @@ class Problem {
  public:
   Problem(const Builder& builder, const GemmSpec& problem_spec, const GemmConfig& chosen);
 
+  // Only the device sees the sizes of groups, so no error can be thrown for bad ones. They make C NaN, and
+  // leave no pieces. The whole block calls this, before `for_each_piece`.
+  void check_group_sizes();
   // Runs `body` for each of this block's pieces. Specialised warps each call it, and see the same ones.
   void for_each_piece(const std::function<void(const Piece&)>& body) const;
 
@@ -87,6 +95,7 @@ class Problem {
   Value columns_;  // Of tiles, or of clusters of them.
   Value steps_;
   Value group_sizes_;
+  Value groups_are_valid_;
   std::optional<TileSchedule> schedule_;
 };
 
@@ -117,6 +126,7 @@ RegisterTile side_by_side(const std::vector<RegisterTile>& halves);
 // Each takes a `packed_spec`.
 Kernel build_gemm(const Target& target, const GemmSpec& spec, const GemmConfig& config);
 void multiply_mx(const Problem& problem);
+void multiply_by_fma(const Problem& problem);
 
 // The kernels before and after it. Each is launched with a block for each `tile` of what it writes.
 struct SideKernel {

@@ -45,7 +45,7 @@ class Search {
       : target_(target), units_(compute_units), spec_(packed_spec(target, spec)), asked_(asked) {}
 
   std::vector<GemmCandidate> run() {
-    const std::vector<std::optional<bool>> on_hopper = target_.is_amd()
+    const std::vector<std::optional<bool>> on_hopper = target_.is_amd() || uses_fma(spec_)
                                                            ? std::vector<std::optional<bool>>{std::nullopt}
                                                            : std::vector<std::optional<bool>>{false, true};
     GemmOptions options = asked_;
@@ -81,7 +81,21 @@ class Search {
     return list;
   }
 
+  void try_fma_tiles(GemmOptions options) {
+    options.tile_k = std::max(options.tile_k, 32);
+    options.cluster_m = std::max(options.cluster_m, 1);
+    options.cluster_n = std::max(options.cluster_n, 1);
+    for (const int m : choices(asked_.tile_m, {32, 64, 128})) {
+      for (const int n : choices(asked_.tile_n, {32, 64, 128})) {
+        options.tile_m = m;
+        options.tile_n = n;
+        try_schedules(options);
+      }
+    }
+  }
+
   void try_tiles(GemmOptions options) {
+    if (uses_fma(spec_)) return try_fma_tiles(options);
     const bool swapped = options.swapped.value_or(false);
     const int per_line = 128 / byte_size(spec_.a.element);
     std::vector<int> depths = {per_line, 2 * per_line};
@@ -135,11 +149,12 @@ class Search {
                             asked_.fix_up != GemmFixUp::automatic;
     if (!must_share) {
       // AMD starts a block cheaply; Hopper gains by loading the next tile during the epilogue.
-      const bool persistent = !target_.is_amd() || asked_.blocks > 0 || spec_.grouped;
+      const bool persistent = (!target_.is_amd() && !uses_fma(spec_)) || asked_.blocks > 0 || spec_.grouped;
       if (asked_.schedule == GemmSchedule::automatic)
         options.schedule = persistent ? GemmSchedule::persistent : GemmSchedule::tiles;
       consider(options);
-      if (asked_.schedule != GemmSchedule::automatic || asked_.blocks > 0 || spec_.grouped) return;
+      if (asked_.schedule != GemmSchedule::automatic || asked_.blocks > 0 || spec_.grouped || uses_fma(spec_))
+        return;
     }
     options.schedule = GemmSchedule::stream_k;
     const std::int64_t many = 1 << 20;
@@ -204,7 +219,7 @@ GemmRanking rank_gemm(const Target& target, const GemmSpec& spec, const GemmOpti
   if (compute_units < 0) throw Error(fmt::format("a chip cannot have {} compute units.", compute_units));
   return {
       kernels::Search(target, compute_units > 0 ? compute_units : target.compute_units, spec, options).run(),
-      !target.is_amd()};
+      !target.is_amd() && !kernels::uses_fma(spec)};
 }
 
 }  // namespace wavesmith

@@ -50,7 +50,7 @@ SideKernel build_fix_up(const Target& target, const GemmSpec& spec) {
   const Builder b("gemm_fix_up", target, {.threads = 128});
   const TensorParam parts = b.tensor_param("parts", parts_format);
   const Value count = b.param("count", i32);
-  const Output output(b, spec, true);
+  const Output output(b, spec, true, count);
   const Layout layout =
       Layout().repeat_slots(4, Axis::column).repeat_threads(32, Axis::column).repeat_threads(4, Axis::row);
   for_each_tile(b, output.c, layout.shape(), [&](const TileWork& work) {
@@ -63,7 +63,7 @@ SideKernel build_fix_up(const Target& target, const GemmSpec& spec) {
     // A load takes far longer than the additions, so many are in flight at once.
     constexpr int loads_at_once = 16;
     Var sums = b.var(b.constant(vector_of(f32, 4), 0));
-    b.for_range(0, count, loads_at_once, [&](const Value& first) {
+    b.for_range(0, output.unless_alpha_is_zero(count), loads_at_once, [&](const Value& first) {
       std::vector<Value> loaded;
       for (int i = 0; i < loads_at_once; ++i)
         loaded.push_back(

@@ -180,9 +180,6 @@ kernels::GemmSizes::GemmSizes(const GemmArguments& arguments, bool gated) {
     throw Error(fmt::format("the bias has {} elements, and N is {}{}.", arguments.bias.size(), n,
                             grouped ? fmt::format(" in each of {} groups", batches) : ""));
   }
-  if (gated && arguments.b_scales.scaling == Scaling::block && n / 2 % scale_block != 0)
-    throw Error(fmt::format("each half of a gated B must be whole blocks of {} scaled columns, and N is {}.",
-                            scale_block, n));
   a_scales = checked_scales(arguments.a_scales, 'A', a.batches, m, k);
   b_scales = checked_scales(arguments.b_scales, 'B', batches, n, k);
   check_inputs(arguments);

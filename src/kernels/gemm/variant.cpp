@@ -23,6 +23,13 @@ class VariantWriter {
 
   GemmVariant write() {
     define("most_blocks", most_blocks());
+    if (spec_.epilogue.gated && spec_.b_scaling == Scaling::block && !straddles_scale_blocks(spec_)) {
+      variant_.requirements.push_back(
+          {fmt::format("n % {} == 0", 2 * scale_block),
+           fmt::format("this GEMM was made for a gated B whose halves are whole blocks of {} scaled columns, "
+                       "and N is {{n}}.\n  Make another for that N.",
+                       scale_block)});
+    }
     if (config_.options.fix_up == GemmFixUp::last_block) add_schedule_workspace();
     for (const Side side : {Side::a, Side::b}) {
       if (needs_packing(target_, given_, side)) add_packing(side);
@@ -45,7 +52,7 @@ class VariantWriter {
   // On Hopper, room for a second block on an SM is left to the next kernel, which starts early.
   [[nodiscard]] Formula most_blocks() const {
     if (config_.options.blocks > 0) return std::to_string(config_.options.blocks);
-    if (target_.is_amd()) return "gemm.resident_blocks";
+    if (target_.is_amd() || uses_fma(spec_)) return "gemm.resident_blocks";
     return fmt::format("min(gemm.resident_blocks, max(compute_units / {0}, 1) * {0})", config_.cluster());
   }
 
@@ -172,7 +179,7 @@ class VariantWriter {
     multiply_.arguments["c"] = parts;
     variant_.launches.push_back(multiply_);
     BundleLaunch fix_up = side_launch("fix_up", build_fix_up(target_, spec_), {"batches", "m", "n"});
-    fix_up.arguments = {{"parts", parts}, {"count", std::to_string(config_.parts())}};
+    fix_up.arguments = {{"parts", parts}, {"count", fmt::format("k == 0 ? 0 : {}", config_.parts())}};
     add_with_epilogue(fix_up);
   }
 
@@ -187,9 +194,9 @@ class VariantWriter {
 }  // namespace
 
 BundleSpec gemm_interface(const GemmSpec& spec) {
-  BundleSpec bundle{"gemm", {}, {{"a", spec.a}, {"b", spec.b}, {"c", spec.c}, {"alpha", f32}}};
+  BundleSpec bundle{"gemm", {}, {{"a", spec.a}, {"b", spec.b}, {"c", spec.c}, {"alpha", spec.accumulator()}}};
   std::vector<Parameter>& parameters = bundle.parameters;
-  if (spec.reads_c) parameters.push_back({"beta", f32});
+  if (spec.reads_c) parameters.push_back({"beta", spec.accumulator()});
   if (spec.bias) parameters.push_back({"bias", pointer_to(*spec.bias)});
   for (const auto& [name, scaling] : {std::pair("a_scales", spec.a_scaling), {"b_scales", spec.b_scaling}}) {
     if (scaling != Scaling::none) parameters.push_back({name, TensorFormat{is_mx(scaling) ? u8 : f32, 3}});

@@ -1,0 +1,120 @@
+// GEMM in f32 and f64.
+#include <cmath>
+
+#include "kernels/gemm_problem.hpp"
+
+namespace wavesmith::test {
+namespace {
+
+using testing::HasSubstr;
+
+class GemmFma : public OnDevice {};
+WAVESMITH_TEST_ON(GemmFma, "sim:gfx942", "sim:sm_90a", "emu:gfx950", "cuda", "hip");
+
+TEST_P(GemmFma, KeepsEveryBitOfItsOperands) {
+  for (const auto& [type, last_bit] : {std::pair(f32, 0x1p-23), {f64, 0x1p-52}}) {
+    const Tensor a = Tensor::dense(device().upload(type, std::vector{1 + last_bit, -1.0}), {1, 2});
+    const Tensor c = filled(device(), type, 1, 1, NAN);
+    gemm(device(), {a, filled(device(), type, 2, 1, 1), c});
+    EXPECT_TRUE(all_equal(c.buffer, last_bit));
+  }
+}
+
+TEST_P(GemmFma, AnyF64ArgumentKeepsAlphaBetaAndTheBiasInF64) {
+  for (const Scalar input : {f64, f32, bf16}) {
+    const Tensor one = filled(device(), input, 1, 1, 1);
+    const Tensor c = filled(device(), f64, 1, 1, 1 + 0x1p-30);
+    const Buffer bias = device().upload(std::vector{1 + 0x1p-35});
+    gemm(device(), {one, one, c, bias, 1 + 0x1p-40, 1 + 0x1p-45});
+    EXPECT_TRUE(all_equal(c.buffer, 3 + 0x1p-30 + 0x1p-35 + 0x1p-40 + 0x1p-45));
+  }
+}
+
+TEST_P(GemmFma, TakesAnySizesAndStrides) {
+  for (const Scalar type : {f32, f64}) {
+    const auto is_exact = [&](GemmProblem problem) {
+      problem.input = problem.output = type;
+      return problem.is_exact_on(device());
+    };
+    for (const auto& [m, n, k] : {std::array{0, 5, 5}, {5, 0, 5}, {5, 3, 0}, {1, 1, 1}, {33, 35, 70}})
+      EXPECT_TRUE(is_exact({.m = m, .n = n, .k = k}));
+    EXPECT_TRUE(is_exact({.m = 37,
+                          .n = 9,
+                          .k = 33,
+                          .batches = 2,
+                          .a = {.transposed = true, .padding = 1, .offset = 1},
+                          .b = {.backwards = true, .one_batch = true},
+                          .c = {.transposed = true, .step = 2},
+                          .bias = bf16,
+                          .alpha = -2,
+                          .beta = 0.5,
+                          .options = {.tile_m = 64, .tile_n = 128}}));
+    EXPECT_TRUE(is_exact({.m = 70,
+                          .n = 38,
+                          .k = 9,
+                          .batches = 4,
+                          .a = {.step = 3},
+                          .bias = type,
+                          .has_epilogue = true,
+                          .gated = true,
+                          .group_sizes = {3, 0, 40, 20}}));
+  }
+}
+
+TEST_P(GemmFma, AppliesScales) {
+  EXPECT_TRUE((GemmProblem{.m = 5,
+                           .n = 140,
+                           .k = 130,
+                           .input = target().native_e4m3,
+                           .output = f64,
+                           .a_scaling = Scaling::row,
+                           .b_scaling = Scaling::block}
+                   .is_exact_on(device())));
+  EXPECT_TRUE((GemmProblem{.m = 5,
+                           .n = 9,
+                           .k = 130,
+                           .input = f32,
+                           .output = f16,
+                           .a_scaling = Scaling::row_block,
+                           .b_scaling = Scaling::tensor}
+                   .is_exact_on(device())));
+}
+
+TEST_P(GemmFma, SplitsKInF32) {
+  for (const char* text : {"schedule=stream-k blocks=3", "splits=3 fix_up=second-kernel"}) {
+    EXPECT_TRUE((
+        GemmProblem{.m = 40, .n = 9, .k = 130, .input = f32, .bias = f32, .options = GemmOptions::parse(text)}
+            .is_exact_on(device())));
+  }
+}
+
+TEST_P(GemmFma, RunsFromABundle) {
+  const auto run = [&](const GemmSpec& spec, const GemmOptions&, const GemmArguments& x) {
+    Bundle(device(), gemm_bundle(target(), spec)).run({}, x.a, x.b, x.c, x.alpha);
+  };
+  EXPECT_TRUE(
+      (GemmProblem{.m = 9, .n = 7, .k = 5, .input = f64, .output = f64, .alpha = 1 + 0x1p-40, .run = run}
+           .is_exact_on(device())));
+}
+
+TEST(GemmFmaRefusals, NameWhatIsNotSupported) {
+  const Device device = Device::open("sim:sm_90a");
+  const auto error_for = [&](Scalar type, const char* text) {
+    return error_of(
+        [&] { GemmPlan(device, GemmSpec::dense(8, 8, 8, type, type), GemmOptions::parse(text)); });
+  };
+  EXPECT_THAT(error_for(f64, "splits=2"), HasSubstr("a GEMM in f64 has no Stream-K or split-K"));
+  EXPECT_THAT(error_for(f32, "stages=3"), HasSubstr("no clusters, `stages`"));
+  EXPECT_THAT(error_for(f32, "tile_m=48"), HasSubstr("each 32, 64 or 128"));
+  EXPECT_THAT(error_for(i32, ""), HasSubstr("f64, f32, bf16, f16 or fp8, not i32"));
+
+  const Tensor one = filled(device, f32, 1, 1, 1);
+  const Tensor c = filled(device, f32, 1, 1, 0);
+  EXPECT_THAT(error_of([&] { gemm(device, {.a = one, .b = one, .c = c, .alpha = 1e-60}); }),
+              HasSubstr("is 0 in f32"));
+  EXPECT_THAT(error_of([&] { gemm(device, {.a = one, .b = one, .c = c, .alpha = 1e60}); }),
+              HasSubstr("alpha"));
+}
+
+}  // namespace
+}  // namespace wavesmith::test
