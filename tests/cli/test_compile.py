@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,16 @@ def test_each_form(cli, target, form, mark):
     code = cli.files()["out"]
     assert mark in code
     assert (report["target"], report["output_bytes"]) == (target, len(code))
+
+
+def test_standard_output_is_appended_to(cli):
+    (cli.folder / "all.s").write_text("earlier\n")
+    with (cli.folder / "all.s").open("a") as listing:
+        words = [*COMPILE[:-1], "/dev/stdout", "--target", "gfx950", "--emit", "asm"]
+        subprocess.run([cli.program, *words], stdout=listing, check=True)
+    text = (cli.folder / "all.s").read_text()
+    assert text.startswith("earlier\n")
+    assert "v_mfma" in text
 
 
 def test_the_report(cli):

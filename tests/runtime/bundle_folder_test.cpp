@@ -1,3 +1,5 @@
+#include <thread>
+
 #include <fmt/core.h>
 #include <sys/stat.h>
 
@@ -136,6 +138,32 @@ TEST_F(BundleFolder, IsReplacedWholeOrNotAtAll) {
   EXPECT_THAT(result(), Each(8));
   EXPECT_EQ(binaries().size(), 2);
   EXPECT_EQ(content_of(path_ + "/mine.hsaco"), "kept");
+}
+
+TEST_F(BundleFolder, IsWholeUnderTwoWritersAndAReader) {
+  constexpr int rounds = 500;
+  const std::array specs = {filling(device_.target(), 7), filling(device_.target(), 8),
+                            filling(device_.target(), 9)};
+  const auto is_whole = testing::AnyOf(Each(7), Each(8), Each(9));
+  const std::jthread reader([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) EXPECT_NO_THROW(EXPECT_THAT(result(), is_whole));
+  });
+  for (int round = 0; round < rounds && !HasFailure(); ++round) {
+    {
+      const auto save = [&](int index) { save_bundle(specs.at(index % specs.size()), path_); };
+      const std::jthread one(save, round), other(save, round + 1);
+    }
+    EXPECT_THAT(result(), is_whole);
+    EXPECT_EQ(std::distance(fs::directory_iterator(path_), {}), 2);
+  }
+}
+
+TEST_F(BundleFolder, TakesAKernelOfTheLongestName) {
+  const Builder b(std::string(256, 'k'), device_.target(), {.threads = 64});
+  const TensorParam x = b.tensor_param("x", {i32, 1});
+  b.store_if(b.global_thread_id() < x.extents[0], x.data + b.global_thread_id(), b.constant(i32, 5));
+  save_bundle({"long", {{"only", {{b.finish(), {"2"}}}}}}, path_);
+  EXPECT_THAT(result(), Each(5));
 }
 
 TEST_F(BundleFolder, LeavesAnotherProgramsLaunchFileAlone) {

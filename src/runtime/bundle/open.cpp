@@ -1,5 +1,9 @@
 // Reads a bundle's folder. Nothing in it is believed until it has been checked.
-#include <fstream>
+#include <cerrno>
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "ir/verifier.hpp"
 #include "runtime/backend.hpp"
@@ -22,16 +26,44 @@ template <typename... Args>
        fmt::vformat(format, fmt::make_format_args(args...)));
 }
 
-std::vector<std::byte> read_file(const fs::path& path, std::uintmax_t limit) {
-  std::error_code error;
-  const std::uintmax_t size = fs::file_size(path, error);  // It fails on a pipe, where reading would hang.
-  if (error) fail("has no readable {}: {}.", path.filename().string(), error.message());
-  if (size > limit) damaged("{} has {} bytes, and the limit is {}.", path.filename().string(), size, limit);
-  std::vector<std::byte> bytes(size);
-  if (!std::ifstream(path, std::ios::binary).read(reinterpret_cast<char*>(bytes.data()), std::ssize(bytes)))
-    fail("has no readable {}: {}.", path.filename().string(), std::generic_category().message(errno));
-  return bytes;
-}
+// It stays the same file, whatever a writer renames over it or deletes.
+class OpenFile {
+ public:
+  // Without O_NONBLOCK, opening a pipe would hang.
+  explicit OpenFile(fs::path path)
+      : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC)) {
+    if (descriptor_ < 0) refuse(errno);
+  }
+  OpenFile(const OpenFile&) = delete;
+  OpenFile& operator=(const OpenFile&) = delete;
+  ~OpenFile() { close(descriptor_); }
+
+  [[nodiscard]] std::vector<std::byte> read(std::uintmax_t limit) const {
+    struct stat file{};
+    if (fstat(descriptor_, &file) != 0) refuse(errno);
+    if (!S_ISREG(file.st_mode)) refuse(S_ISDIR(file.st_mode) ? EISDIR : ENOTSUP);
+    if (std::cmp_greater(file.st_size, limit))
+      damaged("{} has {} bytes, and the limit is {}.", path_.filename().string(), file.st_size, limit);
+    std::vector<std::byte> bytes(file.st_size);
+    const ssize_t count = pread(descriptor_, bytes.data(), bytes.size(), 0);
+    if (count != std::ssize(bytes)) refuse(count < 0 ? errno : EIO);
+    return bytes;
+  }
+
+  [[nodiscard]] bool is_replaced() const {
+    struct stat opened{}, named{};
+    return fstat(descriptor_, &opened) == 0 && stat(path_.c_str(), &named) == 0 &&
+           opened.st_ino != named.st_ino;
+  }
+
+ private:
+  [[noreturn]] void refuse(int error) const {
+    fail("has no readable {}: {}.", path_.filename().string(), std::generic_category().message(error));
+  }
+
+  fs::path path_;
+  int descriptor_;
+};
 
 // Parsing does not recurse, but copying and printing do.
 void check_nesting(const Json& json, int depth = 0) {
@@ -199,7 +231,7 @@ std::vector<std::byte> read_binary(const fs::path& folder, const Json& json) {
   const std::string name = text_in(json, "file");
   if (name.find_first_of(std::string_view("/\0", 2)) != std::string::npos)
     damaged("\"{}\" is not a file of its folder.", name);
-  std::vector<std::byte> bytes = read_file(folder / name, manifest::max_binary_bytes);
+  std::vector<std::byte> bytes = OpenFile(folder / name).read(manifest::max_binary_bytes);
   if (json.at("checksum") != manifest::checksum(bytes)) damaged("{} does not match its checksum.", name);
   return bytes;
 }
@@ -227,10 +259,24 @@ Contents read_folder(const fs::path& folder, const Device& device) try {
   damaged("{}: {}.", manifest::file_name, error.what());
 }
 
+// A writer deletes the old binaries once its launch.json is in place, and then we start again. A reader takes
+// no lock, as its folder may be read-only.
+Contents read_settled_folder(const fs::path& folder, const Device& device) {
+  constexpr int most_attempts = 1000;
+  for (int attempt = 1;; ++attempt) {
+    const OpenFile rules(folder / manifest::file_name);
+    try {
+      return read_folder(folder, device);
+    } catch (const Error&) {
+      if (attempt == most_attempts || !rules.is_replaced()) throw;
+    }
+  }
+}
+
 }  // namespace
 
 Json manifest::read(const fs::path& folder) {
-  const std::vector<std::byte> bytes = read_file(folder / file_name, max_bytes);
+  const std::vector<std::byte> bytes = OpenFile(folder / file_name).read(max_bytes);
   const auto* text = reinterpret_cast<const char*>(bytes.data());
   Json json;
   try {
@@ -247,7 +293,7 @@ Json manifest::read(const fs::path& folder) {
 Bundle Bundle::open(const Device& device, const std::string& folder) {
   std::string_view stage;
   try {
-    const Contents contents = read_folder(folder, device);
+    const Contents contents = read_settled_folder(folder, device);
     const std::shared_ptr<detail::Backend>& backend = detail::RuntimeAccess::backend(device);
     stage = "cannot be loaded: ";
     return {device, contents.spec, [&](const Kernel& kernel) {

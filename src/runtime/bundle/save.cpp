@@ -1,14 +1,11 @@
 // Writes a bundle's folder. A binary is named by its content and launch.json goes last, so that a reader
-// finds the old bundle or the new one, whatever becomes of the writer.
-#include <cerrno>
-#include <random>
-
-#include <unistd.h>
-
+// finds the old bundle or the new one, whatever becomes of the writer. Writers take turns, or one would
+// delete binaries that the other has just named.
 #include "runtime/backend.hpp"
 #include "runtime/bundle/manifest.hpp"
 #include "runtime/bundle/recipe.hpp"
 #include "support/fail.hpp"
+#include "wavesmith/support/output_file.hpp"
 
 namespace wavesmith {
 namespace {
@@ -69,8 +66,9 @@ Ordered describe_kernel(const Kernel& kernel, const CompileCache& cache, Files& 
         kernel.target().name);
   }
   const std::string checksum = manifest::checksum(executable.binary);
+  // A kernel's name may be longer than a file's.
   const std::string file =
-      fmt::format("{}-{}.{}", kernel.name(), checksum, kernel.target().is_amd() ? "hsaco" : "cubin");
+      fmt::format("{:.64}-{}.{}", kernel.name(), checksum, kernel.target().is_amd() ? "hsaco" : "cubin");
   files[file] = executable.binary;
   return {{"name", kernel.name()},
           {"file", file},
@@ -173,23 +171,14 @@ std::vector<std::string> present_binaries(const fs::path& folder) {
 }
 
 void put_file(const fs::path& path, std::span<const std::byte> bytes) {
-  const fs::path draft = path.parent_path() / fmt::format(".wavesmith-{:08x}", std::random_device()());
-  std::FILE* file = std::fopen(draft.c_str(), "wbxe");
-  const bool written = file != nullptr && std::fwrite(bytes.data(), 1, bytes.size(), file) == bytes.size() &&
-                       std::fflush(file) == 0 && fsync(fileno(file)) == 0 &&
-                       std::rename(draft.c_str(), path.c_str()) == 0;
-  const int error = errno;
-  if (file != nullptr) std::fclose(file);
-  if (written) return;
-  if (file != nullptr) std::remove(draft.c_str());
-  fail("cannot write \"{}\": {}.", path.string(), std::generic_category().message(error));
+  OutputFile(path).draft({bytes}).commit();
 }
 
 }  // namespace
 
 std::int64_t save_bundle(const BundleSpec& spec, const std::string& folder, const CompileCache& cache) {
   if (folder.empty()) fail("the name of the bundle's folder is empty.");
-  const std::vector<std::string> outdated = present_binaries(folder);
+  std::ignore = present_binaries(folder);  // Another program's folder is refused before the work.
   Files files;
   const std::string text = describe_bundle(spec, cache, files);
   if (text.size() > manifest::max_bytes)
@@ -199,6 +188,8 @@ std::int64_t save_bundle(const BundleSpec& spec, const std::string& folder, cons
   std::error_code error;
   fs::create_directories(folder, error);
   if (error) fail("cannot make the folder \"{}\": {}.", folder, error.message());
+  const WriterLock turn(fs::path(folder) / ".wavesmith.lock");
+  const std::vector<std::string> outdated = present_binaries(folder);
   std::int64_t bytes = std::ssize(text);
   for (const auto& [name, binary] : files) {
     put_file(fs::path(folder) / name, binary);

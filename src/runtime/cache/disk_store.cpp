@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <fstream>
-#include <random>
 #include <utility>
 #include <vector>
 
@@ -12,6 +11,8 @@
 #include <sys/stat.h>
 
 #include "codegen/fingerprint.hpp"
+#include "wavesmith/support/error.hpp"
+#include "wavesmith/support/output_file.hpp"
 
 namespace wavesmith::detail {
 namespace {
@@ -58,14 +59,12 @@ void DiskStore::write(const std::string& key, const std::string& content) {
     trim(limit_bytes_ - size - allowance);
   }
 
-  // A draft whose writer is killed counts as an entry that nobody uses, and so is dropped in its turn.
-  std::random_device random;
-  const fs::path draft = folder_ / fmt::format("draft-{:08x}{:08x}{}", random(), random(), extension);
-  std::ofstream file(draft, std::ios::binary);
-  file << entry;
-  file.close();
-  if (file) fs::rename(draft, folder_ / (key + std::string(extension)), error);
-  if (!file || error) fs::remove(draft, error);
+  try {
+    OutputFile(folder_ / (key + std::string(extension)), OutputFile::Kind::disposable)
+        .replace({std::as_bytes(std::span(entry))});
+  } catch (const Error&) {
+    return;  // It costs a compilation, and nothing else.
+  }
 }
 
 void DiskStore::trim(std::int64_t to_bytes) const {
@@ -74,7 +73,10 @@ void DiskStore::trim(std::int64_t to_bytes) const {
   std::error_code error;
   for (fs::directory_iterator next(folder_, error); !error && next != fs::end(next); next.increment(error)) {
     struct stat file{};
-    if (next->path().extension() != extension || lstat(next->path().c_str(), &file) != 0) continue;
+    // A draft whose writer was killed counts as an entry that nobody uses, and so is dropped in its turn.
+    const bool is_ours = next->path().extension() == extension ||
+                         next->path().filename().string().starts_with(OutputFile::Draft::prefix);
+    if (!is_ours || lstat(next->path().c_str(), &file) != 0) continue;
     entries.emplace_back(file.st_mtim.tv_sec, file.st_mtim.tv_nsec, file.st_size, next->path());
     total += file.st_size;
   }
