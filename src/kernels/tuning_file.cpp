@@ -1,8 +1,9 @@
 // The file is {"format": 1, "chips": {chip: {problem: winner}}}. Writers take turns under a lock, and each
-// renames a whole new file into place, so readers need none.
+// renames a whole new file into place, so readers need none. Any other key is the user's, and is kept.
 #include "kernels/tuning_file.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <charconv>
 #include <filesystem>
@@ -11,16 +12,14 @@
 #include <mutex>
 #include <numeric>
 #include <set>
-#include <thread>
 
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
-#include <sys/file.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include "kernels/gemm/operands.hpp"
 #include "wavesmith/runtime/compile_cache.hpp"
+#include "wavesmith/support/output_file.hpp"
 
 namespace wavesmith {
 namespace {
@@ -29,32 +28,47 @@ namespace fs = std::filesystem;
 using Json = nlohmann::json;
 using Chips = std::map<std::string, std::map<std::string, std::string>>;
 
-struct CloseFile {
-  void operator()(std::FILE* file) const { std::fclose(file); }
-};
-using File = std::unique_ptr<std::FILE, CloseFile>;
-
 constexpr int format = 1;
 constexpr std::int64_t most_bytes = 16 << 20;
+constexpr int most_nesting = 64;
 
 [[noreturn]] void refuse(const std::string& path, const std::string& why) {
   throw Error(fmt::format("the tuning file \"{}\" {}", path, why));
 }
 
-[[noreturn]] void refuse_access(const std::string& path, std::string_view what) {
-  refuse(path, fmt::format("cannot be {}: {}.\n  WAVESMITH_CACHE_DIR names another folder for it.", what,
-                           std::generic_category().message(errno)));
+[[noreturn]] void refuse_access(const std::string& path, std::string_view what, std::string_view why) {
+  refuse(path,
+         fmt::format("cannot be {}: {}\n  WAVESMITH_CACHE_DIR names another folder for it.", what, why));
+}
+
+[[noreturn]] void refuse_reading(const std::string& path) {
+  refuse_access(path, "read", std::generic_category().message(errno) + ".");
 }
 
 [[noreturn]] void refuse_damage(const std::string& path, std::string_view damage) {
   refuse(path, fmt::format("is damaged: {}.\n  Mend it, or delete it and tune again.", damage));
 }
 
-Chips parse(const std::string& path) {
+[[noreturn]] void refuse_entry(const std::string& path, const std::string& problem, std::string_view why) {
+  refuse(path, fmt::format("has an entry that cannot be used, \"{}\": {}\n  Mend that entry, or delete it.",
+                           problem, why));
+}
+
+struct Document {
+  Json whole = {{"format", format}};
+  Chips chips;
+};
+
+Document parse(const std::string& path) {
   std::ifstream stream(path);
-  if (!stream) refuse_access(path, "read");
+  if (!stream) refuse_reading(path);
   try {
-    const Json json = Json::parse(stream);
+    // Printing recurses.
+    Json json = Json::parse(stream, [&](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
+      if (depth > most_nesting)
+        refuse_damage(path, fmt::format("it is nested more than {} deep", most_nesting));
+      return true;
+    });
     const Json& version = json.at("format");
     if (!version.is_number_unsigned() || version == 0)
       refuse_damage(path, "its format is not a version number");
@@ -64,7 +78,8 @@ Chips parse(const std::string& path) {
                        "WAVESMITH_CACHE_DIR to another folder.",
                        version.dump(), format));
     }
-    return json.at("chips").get<Chips>();
+    Chips chips = json.at("chips").get<Chips>();
+    return {std::move(json), std::move(chips)};
   } catch (const Json::exception& error) {
     refuse_damage(path, error.what());
   }
@@ -75,7 +90,7 @@ std::optional<std::string> stamp_of(const std::string& path) {
   struct stat file{};
   if (stat(path.c_str(), &file) != 0) {
     if (errno == ENOENT || errno == ENOTDIR) return std::nullopt;
-    refuse_access(path, "read");
+    refuse_reading(path);
   }
   if (!S_ISREG(file.st_mode)) refuse_damage(path, "it is not a regular file");
   if (file.st_size > most_bytes) refuse_damage(path, fmt::format("it is longer than {} bytes", most_bytes));
@@ -83,58 +98,36 @@ std::optional<std::string> stamp_of(const std::string& path) {
                      file.st_ctim.tv_nsec);
 }
 
+Document read_or_empty(const std::string& path) { return stamp_of(path) ? parse(path) : Document(); }
+
+// Within one tick of the clock, a new file may get an old one's stamp.
+std::atomic<std::uint64_t> files_written = 0;
+
+std::optional<std::string> entry_in(const Chips& chips, const std::string& chip, const std::string& problem) {
+  const auto entries = chips.find(chip);
+  if (entries == chips.end() || !entries->second.contains(problem)) return std::nullopt;
+  return entries->second.at(problem);
+}
+
 // Every plan looks here, so the last file that was parsed is kept.
-struct LastRead {
-  std::mutex mutex;
-  std::string stamp;
-  Chips chips;
-};
-
-LastRead& last_read() {
-  static LastRead last;
-  return last;
-}
-
 std::optional<std::string> look_up(const std::string& path, const std::string& chip,
-                                   const std::string& product) {
-  const std::optional<std::string> stamp = stamp_of(path);
-  if (!stamp) return std::nullopt;
-  LastRead& last = last_read();
-  const std::scoped_lock lock(last.mutex);
-  if (last.stamp != *stamp) {
-    last.chips = parse(path);
-    last.stamp = *stamp;
+                                   const std::string& problem) {
+  struct LastRead {
+    std::mutex mutex;
+    std::pair<std::uint64_t, std::string> stamp;
+    Chips chips;
+  };
+  static LastRead last;
+  const std::pair stamp(files_written.load(), stamp_of(path).value_or(""));
+  if (stamp.second.empty()) return std::nullopt;
+  // Waiting could be for ever, in a child that was forked while another thread was here.
+  const std::unique_lock lock(last.mutex, std::try_to_lock);
+  if (!lock) return entry_in(parse(path).chips, chip, problem);
+  if (last.stamp != stamp) {
+    last.chips = parse(path).chips;
+    last.stamp = stamp;
   }
-  const auto& entries = last.chips[chip];
-  const auto found = entries.find(product);
-  return found == entries.end() ? std::nullopt : std::optional(found->second);
-}
-
-// The kernel frees the lock when its holder dies. One that is merely stopped must not hang us either.
-File lock_for_writing(const std::string& path) {
-  constexpr auto patience = std::chrono::seconds(30);
-  std::error_code ignored;  // The next step fails too, and says why.
-  fs::create_directories(fs::path(path).parent_path(), ignored);
-  File lock(std::fopen((path + ".lock").c_str(), "ae"));
-  if (!lock) refuse_access(path, "written");
-  const auto deadline = std::chrono::steady_clock::now() + patience;
-  while (flock(fileno(lock.get()), LOCK_EX | LOCK_NB) != 0) {
-    if (errno != EWOULDBLOCK && errno != EINTR) refuse_access(path, "locked");
-    if (std::chrono::steady_clock::now() > deadline)
-      refuse(path, fmt::format("has been locked by another writer for {} seconds.", patience.count()));
-    std::this_thread::sleep_for(std::chrono::milliseconds(2));
-  }
-  return lock;
-}
-
-void replace(const std::string& path, const std::string& text) {
-  if (std::ssize(text) > most_bytes) refuse(path, fmt::format("is full, at {} bytes.", most_bytes));
-  const std::string draft = path + ".draft";  // The lock makes it ours.
-  const File file(std::fopen(draft.c_str(), "we"));
-  if (!file || std::fwrite(text.data(), 1, text.size(), file.get()) != text.size() ||
-      std::fflush(file.get()) != 0 || fsync(fileno(file.get())) != 0 ||
-      std::rename(draft.c_str(), path.c_str()) != 0)
-    refuse_access(path, "written");
+  return entry_in(last.chips, chip, problem);
 }
 
 // A simulator's description says that it is one. The count tells the partitions of a card apart.
@@ -192,18 +185,29 @@ std::string bundle_key(const BundleSpec& spec, std::span<const Argument> argumen
 void put_entry(const std::string& path, const Device& device, const std::string& problem,
                const std::string& winner) {
   if (path.empty()) throw Error("there is no folder for the tuning file.\n  Set WAVESMITH_CACHE_DIR.");
-  const File lock = lock_for_writing(path);
-  Chips chips = stamp_of(path) ? parse(path) : Chips();
-  chips[chip_key(device)][problem] = winner;
+  std::error_code ignored;  // The next step fails too, and says why.
+  fs::create_directories(fs::path(path).parent_path(), ignored);
+  const auto writing = [&](const auto& step) {
+    try {
+      return step();
+    } catch (const Error& error) {
+      refuse_access(path, "written", error.what());
+    }
+  };
+  const OutputFile file = writing([&] { return OutputFile(path); });
+  // Beside the file itself, so that all links to it share one lock.
+  const WriterLock turn = writing([&] { return WriterLock(file.destination() + ".lock"); });
+  Json json = read_or_empty(path).whole;
+  json["chips"][chip_key(device)][problem] = winner;
+  std::string text;
   try {
-    replace(path, Json({{"format", format}, {"chips", chips}}).dump(2) + "\n");
+    text = json.dump(2) + "\n";
   } catch (const Json::exception& error) {
     refuse(path, fmt::format("holds only UTF-8: {}.", error.what()));
   }
-
-  // Within one tick of the clock, a new file may get an old one's stamp.
-  const std::scoped_lock forgetting(last_read().mutex);
-  last_read().stamp.clear();
+  if (std::ssize(text) > most_bytes) refuse(path, fmt::format("is full, at {} bytes.", most_bytes));
+  writing([&] { file.draft({std::as_bytes(std::span(text))}).commit(); });
+  ++files_written;
 }
 
 }  // namespace
@@ -213,15 +217,17 @@ TuningFile::TuningFile() {
 }
 
 std::optional<GemmOptions> TuningFile::find(const Device& device, const GemmSpec& spec) const {
-  for (const std::string& key : {product_key(spec) + epilogue_key(spec), product_key(spec)}) {
+  const std::string own_key = product_key(spec) + epilogue_key(spec);
+  for (const std::string& key : {own_key, product_key(spec)}) {
     const std::optional<std::string> text = look_up(path_, chip_key(device), key);
     if (!text) continue;
+    std::optional<GemmOptions> options;
     try {
-      return rank_gemm(device.target(), spec, GemmOptions::parse(*text), device.compute_units())
-          .candidates.front()
-          .options;
-    } catch (const Error&) {
-      continue;  // Another version wrote it, or it suits only the product without the epilogue.
+      options = GemmOptions::parse(*text);
+      return rank_gemm(device.target(), spec, *options, device.compute_units()).candidates.front().options;
+    } catch (const Error& error) {
+      // The plain product's winner need not suit one with an epilogue.
+      if (!options || key == own_key) refuse_entry(path_, key, error.what());
     }
   }
   return std::nullopt;
@@ -235,9 +241,13 @@ void TuningFile::store(const Device& device, const GemmSpec& spec, const GemmOpt
 
 std::optional<BundleVariant> TuningFile::find(const Device& device, const BundleSpec& spec,
                                               std::span<const Argument> arguments) const {
-  const std::optional<std::string> name = look_up(path_, chip_key(device), bundle_key(spec, arguments));
-  const auto found = std::ranges::find(spec.variants, name.value_or(""), &BundleVariant::name);
-  return name && found != spec.variants.end() ? std::optional(*found) : std::nullopt;
+  const std::string key = bundle_key(spec, arguments);
+  const std::optional<std::string> name = look_up(path_, chip_key(device), key);
+  if (!name) return std::nullopt;
+  const auto found = std::ranges::find(spec.variants, *name, &BundleVariant::name);
+  if (found == spec.variants.end())
+    refuse_entry(path_, key, fmt::format("there is no variant \"{}\".", *name));
+  return *found;
 }
 
 void TuningFile::store(const Device& device, const BundleSpec& spec, std::span<const Argument> arguments,
@@ -250,7 +260,7 @@ void TuningFile::store(const Device& device, const BundleSpec& spec, std::span<c
 std::map<std::int64_t, GemmOptions> kernels::tuned_for_each_m(const TuningFile& file, const Device& device,
                                                               GemmSpec spec) {
   constexpr std::string_view before_m = "gemm ";
-  Chips chips = stamp_of(file.path()) ? parse(file.path()) : Chips();
+  Chips chips = read_or_empty(file.path()).chips;
   std::map<std::int64_t, GemmOptions> winners;
   for (const auto& [key, text] : chips[chip_key(device)]) {
     if (!key.starts_with(before_m)) continue;
@@ -265,9 +275,12 @@ GemmOptions kernels::or_tuned(const Device& device, const GemmSpec& spec, const 
   try {
     return TuningFile().find(device, spec).value_or(options);
   } catch (const Error& error) {
-    static std::once_flag warned;
-    std::call_once(
-        warned, [&] { std::fprintf(stderr, "wavesmith: warning: plans go untuned, as %s\n", error.what()); });
+    // Each fault is told once, unless another comes between.
+    static std::atomic<std::size_t> last_told = 0;
+    const std::size_t fault = std::hash<std::string_view>()(error.what());
+    if (last_told.exchange(fault) != fault)
+      std::fprintf(stderr, "wavesmith: warning: a plan goes untuned, as %s\n",
+                   printable(error.what()).c_str());
     return options;
   }
 }

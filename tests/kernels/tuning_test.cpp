@@ -122,12 +122,16 @@ TEST_F(TuningFileTest, APlanWithNoOptionsTakesTheStoredWinner) {
   EXPECT_EQ(file_.find(device_, spec_with_rows(64)).value().band, 77);
 }
 
-TEST_F(TuningFileTest, AnEntryOfAnotherVersionIsPassedOverAndKept) {
+TEST_F(TuningFileTest, AnEntryWithATypoIsNamedAndKept) {
   file_.store(device_, spec_with_rows(1), marked);
   std::string text = content_of(file_.path());
   text.replace(text.find("band=77"), 4, "novelty");
   std::ofstream(file_.path()) << text;
-  EXPECT_FALSE(file_.find(device_, spec_with_rows(1)));
+  const auto names_it = AllOf(HasSubstr("gemm 1x128x128"), HasSubstr("novelty"));
+  EXPECT_THAT(error_of([&] { std::ignore = file_.find(device_, spec_with_rows(1)); }), names_it);
+  testing::internal::CaptureStderr();
+  EXPECT_NE(GemmPlan(device_, spec_with_rows(1)).options().band, 77);
+  EXPECT_THAT(testing::internal::GetCapturedStderr(), names_it);
   file_.store(device_, spec_with_rows(2), marked);
   EXPECT_THAT(content_of(file_.path()), AllOf(HasSubstr("novelty=77"), HasSubstr("band=77")));
 }
@@ -161,10 +165,22 @@ TEST_F(TuningFileTest, WritersInManyProcessesAndThreadsLoseNothing) {
 
 TEST_F(TuningFileTest, WhatAKilledWriterLeftDoesNoHarm) {
   file_.store(device_, spec_with_rows(1), marked);
-  std::ofstream(file_.path() + ".draft") << std::string(10000, '{');
+  std::ofstream(file_.path() + ".lock") << "left";
   file_.store(device_, spec_with_rows(2), marked);
   EXPECT_TRUE(file_.find(device_, spec_with_rows(1)));
   EXPECT_TRUE(file_.find(device_, spec_with_rows(2)));
+}
+
+TEST_F(TuningFileTest, KeepsItsLinkItsModeAndTheUsersKeys) {
+  const std::string shared = file_.path() + ".shared";
+  constexpr fs::perms owner_only = fs::perms::owner_read | fs::perms::owner_write;
+  std::ofstream(shared) << R"({"format": 1, "chips": {}, "notes": {"by": ["team", 7]}})";
+  fs::permissions(shared, owner_only);
+  fs::create_symlink(shared, file_.path());
+  file_.store(device_, spec_with_rows(1), marked);
+  EXPECT_TRUE(fs::is_symlink(file_.path()));
+  EXPECT_EQ(fs::status(shared).permissions(), owner_only);
+  EXPECT_THAT(content_of(shared), AllOf(HasSubstr("\"team\""), HasSubstr("band=77")));
 }
 
 TEST_F(TuningFileTest, ADamagedOrLaterFileIsRefusedByNameAndKept) {
