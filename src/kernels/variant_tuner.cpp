@@ -1,22 +1,16 @@
 // Finds the fastest variant of a user's own bundle.
 #include <algorithm>
-#include <cmath>
 
 #include <fmt/core.h>
 
 #include "kernels/scratch_copies.hpp"
+#include "kernels/variant_results.hpp"
 #include "wavesmith/kernels/tuning.hpp"
 
 namespace wavesmith {
 namespace {
 
-// Nothing, for a number and for memory without elements.
-std::optional<Tensor> memory_of(const Argument& argument) {
-  std::optional<Tensor> memory;
-  if (const auto* tensor = std::get_if<Tensor>(&argument)) memory = *tensor;
-  if (const auto* buffer = std::get_if<Buffer>(&argument)) memory = Tensor::dense(*buffer, {buffer->size()});
-  return memory && !memory->is_empty() ? memory : std::nullopt;
-}
+using kernels::memory_of;
 
 // They have the same content, since a kernel may find indices or lengths there.
 std::vector<std::vector<Argument>> copy_sets(const Device& device, std::span<const Argument> like,
@@ -41,41 +35,6 @@ std::vector<std::vector<Argument>> copy_sets(const Device& device, std::span<con
   return sets;
 }
 
-struct Outcome {
-  std::string variant;
-  std::vector<Argument> arguments;  // After one run.
-};
-
-// A variant that does less of the work would win.
-void require_same(const Outcome& first, const Outcome& other, double tolerance) {
-  constexpr std::int64_t at_once = 1 << 22;
-  for (std::size_t index = 0; index < first.arguments.size(); ++index) {
-    const std::optional<Tensor> memory = memory_of(first.arguments[index]);
-    if (!memory) continue;
-    const Buffer &left = memory->buffer, right = memory_of(other.arguments[index])->buffer;
-    double largest = 0;
-    double worst = 0;
-    std::string difference;
-    for (std::int64_t start = 0; start < left.size(); start += at_once) {
-      const std::int64_t count = std::min(at_once, left.size() - start);
-      const std::vector<double> a = left.slice(start, count).values(), b = right.slice(start, count).values();
-      for (std::int64_t i = 0; i < count; ++i) {
-        if (std::isfinite(a[i])) largest = std::max(largest, std::abs(a[i]));
-        if (a[i] == b[i] || (std::isnan(a[i]) && std::isnan(b[i]))) continue;
-        const double gap = std::isnan(a[i] - b[i]) ? HUGE_VAL : std::abs(a[i] - b[i]);
-        if (gap <= worst) continue;
-        worst = gap;
-        difference = fmt::format("{} and {} in element {}", a[i], b[i], start + i);
-      }
-    }
-    if (worst <= (is_float(left.element()) ? tolerance * largest : 0)) continue;
-    throw Error(fmt::format(
-        "variants \"{}\" and \"{}\" leave {} of argument {}.\n  Mend one, or have its `when` refuse these "
-        "arguments. If both are right, raise or unset `tolerance`.",
-        first.variant, other.variant, difference, index + 1));
-  }
-}
-
 }  // namespace
 
 VariantTuneResult tune_variants(const Device& device, const BundleSpec& spec, std::span<const Argument> like,
@@ -89,20 +48,25 @@ VariantTuneResult tune_variants(const Device& device, const BundleSpec& spec, st
 
   VariantTuneResult result;
   std::vector<Contender> contenders;
-  std::optional<Outcome> first;
+  std::optional<kernels::VariantResult> first;
+  const auto fresh_arguments = [&] { return copy_sets(device, like).front(); };
   for (const BundleVariant& variant : spec.variants) {
     const Bundle alone(device,
                        {spec.name, {variant}, whole.parameters(), spec.definitions, spec.requirements});
-    const Outcome outcome{variant.name, copy_sets(device, like).front()};
-    try {
-      alone.run({stream}, outcome.arguments);
+    const auto run = [alone, stream](std::span<const Argument> arguments) {
+      alone.run({stream}, arguments);
       stream.synchronize();
+    };
+    const kernels::VariantResult outcome{variant.name, run, fresh_arguments()};
+    try {
+      run(outcome.arguments);
     } catch (const Error& error) {
       if (error.kind() == Error::Kind::fault) throw;
       result.refusals.emplace(variant.name, error.what());
       continue;
     }
-    if (first && options.tolerance) require_same(*first, outcome, *options.tolerance);
+    if (first && options.tolerance)
+      kernels::require_same_results(*first, outcome, *options.tolerance, fresh_arguments);
     if (!first) first = outcome;
     contenders.emplace_back([&, alone](int set) { alone.run({stream}, sets[set]); });
     result.timings.push_back({variant.name});

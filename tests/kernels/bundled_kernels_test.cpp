@@ -224,6 +224,47 @@ TEST_P(BundledKernels, TuningRefusesVariantsThatDisagree) {
   EXPECT_EQ(tune_variants(device(), spec, like, {.file = {}, .tolerance = {}}).timings.size(), 2);
 }
 
+// y[i] = value(i, y[i]), for the first `count` of 64.
+BundleVariant storing(const Target& target, Scalar element, int count,
+                      const std::function<Value(const Value&, const Value&)>& value) {
+  static int made = 0;
+  const Builder b("store", target, {.threads = 64});
+  const Value y = b.param("y", pointer_to(element)), i = b.thread_id();
+  b.store_if(i < count, y + i, value(i, b.load(y + i)));
+  return {fmt::format("variant {}", ++made), {{b.finish(), {"1"}}}};
+}
+
+TEST_P(BundledKernels, TuningComparesEachElement) {
+  const auto tune = [&](const Buffer& y, const BundleVariant& one, const BundleVariant& other) {
+    tune_variants(device(), {"store", {one, other}}, std::array<Argument, 1>{y}, {.file = {}});
+  };
+  const auto plus = [&](std::int64_t amount) {
+    return storing(target(), i64, 64, [=](const Value&, const Value& y) { return y + amount; });
+  };
+  EXPECT_THAT(
+      error_of([&] { tune(device().upload(std::vector<std::int64_t>(64, 1LL << 60)), plus(0), plus(100)); }),
+      HasSubstr("leave 1152921504606846976 and 1152921504606847076"));
+
+  // The first `large` elements become 100, and the others `small`.
+  const auto filling = [&](int count, int large, float small) {
+    return storing(target(), f32, count, [=](const Value& i, const Value& y) {
+      return select(i < large, cast(i * 0, y.type().element) + 100.0F, small);
+    });
+  };
+  const Buffer zeros = device().upload(std::vector<float>(64, 0));
+  EXPECT_THAT(error_of([&] { tune(zeros, filling(64, 1, 1), filling(1, 1, 1)); }),
+              HasSubstr("leave 1 and 0"));
+  EXPECT_THAT(error_of([&] { tune(zeros, filling(64, 63, 1), filling(63, 63, 1)); }),
+              HasSubstr("only one of them"));
+  EXPECT_NO_THROW(tune(zeros, filling(64, 63, 0.001F), filling(64, 63, 0)));  // As where terms cancel.
+
+  const auto nudging = [&](int count) {
+    return storing(target(), f32, count, [](const Value&, const Value& y) { return y + 0.001F; });
+  };
+  EXPECT_THAT(error_of([&] { tune(device().upload(std::vector<float>(64, 1)), nudging(64), nudging(8)); }),
+              HasSubstr("only one of them"));
+}
+
 WAVESMITH_TEST_ON(BundledKernels, "sim:sm_90a", "emu:gfx950", "cuda", "hip");
 
 }  // namespace

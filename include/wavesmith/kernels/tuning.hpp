@@ -21,7 +21,7 @@ class TuningFile {
   [[nodiscard]] const std::string& path() const { return path_; }
 
   /// The entry for these very sizes and formats on this kind of device, or else that for the same product
-  /// without its bias, beta and epilogue. One that does not suit the spec, or this version, is passed over.
+  /// without its bias, beta and epilogue, if it suits them. An entry that cannot be used is an Error.
   [[nodiscard]] std::optional<GemmOptions> find(const Device& device, const GemmSpec& spec) const;
   /// Adds or replaces one entry. A simulator's are kept apart from any GPU's.
   void store(const Device& device, const GemmSpec& spec, const GemmOptions& options) const;
@@ -44,8 +44,9 @@ struct TuneOptions {
   int candidates = 24;  ///< For a GEMM, how many of the cost model's to time: 1 to 256.
   std::optional<TuningFile> file = TuningFile();  ///< Where the winner goes, if anywhere.
   std::optional<TimingMethod> method = {};        ///< Else `TimingMethod::on` the device.
-  /// For `tune_variants`: how far two variants' floats may differ, as a share of the largest in that
-  /// argument. Integers must be equal. Unset, nothing is compared, as when an argument is scratch memory.
+  /// For `tune_variants`: how far two variants' floats may differ, as a share of their own size, or
+  /// of the usual size around them. Integers must be equal. Unset, nothing is compared, as when an argument
+  /// is scratch memory.
   std::optional<double> tolerance = 0.02;
 };
 
