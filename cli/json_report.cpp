@@ -288,8 +288,8 @@ Json json_of(const LayoutResult& result) {
 
 std::string json_report(const Result& result) {
   const Json json = std::visit([](const auto& held) { return json_of(held); }, result);
-  // A path may be any bytes, and JSON must be UTF-8.
-  return json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
+  // A path may be any bytes, and JSON must be UTF-8. In ASCII, nothing in it can steer a terminal.
+  return json.dump(2, ' ', true, Json::error_handler_t::replace) + '\n';
 }
 
 }  // namespace wavesmith::cli

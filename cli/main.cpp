@@ -18,7 +18,7 @@ int run_command(int count, const char* const* words) {
   const Result result =
       std::visit([](const auto& request) { return Result(run(request)); }, invocation->request);
 
-  fmt::print("{}", invocation->json ? json_report(result) : text_report(result));
+  fmt::print("{}", invocation->json ? json_report(result) : printable(text_report(result)));
   if (std::fflush(stdout) != 0) refuse("cannot write the result to standard output.");
   const auto failed = [](const auto& held) {
     if constexpr (requires { held.failed(); }) return held.failed();
@@ -28,7 +28,7 @@ int run_command(int count, const char* const* words) {
 }
 
 int complain(const char* message, int status) {
-  std::fprintf(stderr, "wavesmith: %s\n", message);
+  std::fprintf(stderr, "wavesmith: %s\n", printable(message).c_str());
   return status;
 }
 

@@ -5,6 +5,7 @@
 #include <fmt/core.h>
 
 #include "wavesmith/support/error.hpp"
+#include "wavesmith/support/output_file.hpp"
 
 namespace wavesmith::cli {
 
@@ -17,7 +18,7 @@ template <typename... Args>
 // A line of progress or advice. Only results go to stdout.
 template <typename... Args>
 void note(fmt::format_string<Args...> format, Args&&... args) {
-  fmt::print(stderr, "{}\n", fmt::format(format, std::forward<Args>(args)...));
+  fmt::print(stderr, "{}\n", printable(fmt::format(format, std::forward<Args>(args)...)));
 }
 
 }  // namespace wavesmith::cli

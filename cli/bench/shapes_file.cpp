@@ -46,6 +46,13 @@ std::optional<std::int64_t> parse_size(std::string_view text) {
   return parse_count(text.substr(0, point));
 }
 
+// "Total", "Grand total:", or Excel's "decode Total".
+bool names_a_summary(const std::string& cell) {
+  const std::string text = lower_case(cell.substr(0, cell.find_last_not_of(":. ") + 1));
+  const std::set<std::string_view> words = {"total", "totals", "subtotal", "sum", "average"};
+  return words.contains(text) || text.ends_with(" total");
+}
+
 std::string read_text(const std::string& path) {
   std::string text = InputFile(path).read(most_bytes + 1);
   if (text.size() > most_bytes) refuse("\"{}\" is longer than the limit of {} bytes.", path, most_bytes);
@@ -91,6 +98,29 @@ class Columns {
         refuse("{}:{}: more than one column is named \"{}\".", path, header.line, name);
       }
     }
+  }
+
+  // Whether it is the total that a spreadsheet puts below some or all of the shapes above it.
+  [[nodiscard]] bool is_total(const CsvRow& row, std::span<const SizeRow> above) const {
+    const auto label = std::ranges::find_if(row.cells, names_a_summary);
+    if (label == row.cells.end()) return false;
+    std::map<std::string, double> sums;
+    const auto is_summed = [&](const std::string& name) {
+      const std::string_view text = cell(row, name);
+      return text.empty() || text == *label ||
+             static_cast<double>(parse_size(text).value_or(-1)) == sums[name];
+    };
+    for (auto shape = above.rbegin(); shape != above.rend(); ++shape) {
+      for (const std::string& name : wanted_.required)
+        sums[name] += static_cast<double>(shape->sizes.at(name));
+      if (!std::ranges::all_of(wanted_.required, is_summed)) continue;
+      note("{}:{}: ignoring the row \"{}\".", path_, row.line, *label);
+      return true;
+    }
+    refuse(
+        "{}:{}: the row \"{}\" may be a shape, or a summary of other rows.\n  Delete it, or give it another "
+        "name.",
+        path_, row.line, *label);
   }
 
   [[nodiscard]] SizeRow read(const CsvRow& row) const {
@@ -147,18 +177,19 @@ std::vector<SizeRow> read_sizes(const std::string& path, const std::vector<std::
     refuse("\"{}\" has more than the limit of {} columns.", path, most_columns);
 
   const Columns columns(table.front(), path, wanted);
-  std::vector<SizeRow> chosen;
+  std::vector<SizeRow> rows;
   std::set<std::string> present;
   for (const CsvRow& cells : std::span(table).subspan(1)) {
-    const SizeRow row = columns.read(cells);
-    present.insert(row.group);
-    if (groups.empty() || std::ranges::count(groups, row.group) > 0) chosen.push_back(row);
+    if (!columns.is_total(cells, rows)) present.insert(rows.emplace_back(columns.read(cells)).group);
   }
   for (const std::string& group : groups) {
     if (!present.contains(group))
       refuse("\"{}\" has no group \"{}\".\n  Its groups are {}.", path, group, fmt::join(present, ", "));
   }
-  return chosen;
+  std::erase_if(rows, [&](const SizeRow& row) {
+    return !groups.empty() && std::ranges::count(groups, row.group) == 0;
+  });
+  return rows;
 }
 
 std::vector<ShapeRow> read_shapes(const std::string& path, const std::vector<std::string>& groups) {

@@ -68,6 +68,9 @@ def test_a_search_passes_over_what_the_chip_cannot_run(cli):
         "k;note;N;group;m\n4;a, b;3;x;2,0\n",
         "group\tm\tn\tk\n\n\t\t\t\nx\t2\t3\t4\n",
         '"group","m","n","k","note"\n"x","2","3","4","two\nlines, ""quoted"""\n',
+        "group,m,n,k\nx,2,3,4\nTotal,2,3,4\n",
+        "group,m,n,k\nx,2,3,4\nx Total,2,3,4\nGrand total:,,,4\n",
+        "m,n,k,group\n2,3,4,x\nTOTAL,3,4,\n",
         "sep=;\nOur shapes;;;\n;;;\n group ; m ; n ; k ;\n x ; 2.0 ;\u00a03 ; 4 ;\n",
     ],
 )
@@ -98,6 +101,7 @@ def test_group_names_stay_text(cli, name, shown):
         ('m,n,k\n"4,096",8,8\n', 'shapes.csv:2: m is "4,096"'),
         ("m;n;k\n8;4.000;8\n", 'shapes.csv:2: n is "4.000"'),
         ("m,n,k\r\n1,1,1\r\n8,8,-8\r\n", 'shapes.csv:3: k is "-8"'),
+        ("group,m,n,k\na,1,1,1\nb,3,3,3\nAverage,2,2,2\n", 'shapes.csv:4: the row "Average" may be a shape'),
         ("m,n,k\n0,8,8\n", 'shapes.csv:2: m is "0"'),
         ('m,n,k,note\n1,1,1,"open\n2,2,2,x\n', "shapes.csv:2: a quote is opened"),
         ("m,n,k\n1,1,1\n".encode("utf-16"), "not UTF-8"),
@@ -108,6 +112,14 @@ def test_group_names_stay_text(cli, name, shown):
 def test_a_bad_file_is_refused_before_the_device_is_opened(cli, text, cause):
     write_shapes(cli, text)
     assert cause in cli.refusal(*BENCH, "--device", "absent")
+
+
+def test_escape_codes_do_not_reach_the_terminal(cli):
+    write_shapes(cli, "group,m,n,k,\x1b]0;title\x07\n\x1b[2J\u009b31mü,1,1,1,\n".encode())
+    for options, status in (([], 0), (["--group", "other"], 2), (["--json"], 0)):
+        done = cli.run(*SIMULATED, *options, status=status)
+        assert not set(done.stdout + done.stderr) & set("\x1b\x07\u009b")
+    assert r"\x1b[2J\xc2\x9b31mü" in cli.run(*SIMULATED).stdout
 
 
 def test_a_missing_file_or_group(cli):
