@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 #include "wavesmith/support/api.hpp"
 
@@ -20,6 +21,9 @@ struct SimOptions {
   /// A launch is stopped as endless once its waves have made this many loop passes and none of them has
   /// ended.
   std::int64_t max_loop_passes = 1 << 24;
+  /// Is called about ten times a second by a thread that simulates, or that waits for one. What it throws
+  /// ends that call, and leaves a launch half done. Python raises KeyboardInterrupt so.
+  std::function<void()> check_interrupt = nullptr;
 };
 
 }  // namespace wavesmith
