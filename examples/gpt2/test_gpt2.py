@@ -9,6 +9,7 @@ from transformers import (
     AutoConfig,
     BertConfig,
     BertModel,
+    DynamicCache,
     GPT2Config,
     GPT2LMHeadModel,
     MistralConfig,
@@ -70,8 +71,9 @@ def test_several_tokens_follow_a_kv_cache(small_model):
     prompt = torch.arange(5, 14)[None]
     expected = small_model(prompt).logits[:, 6:]
     gpt2.use_wavesmith(small_model.half())
-    cache = small_model(prompt[:, :6]).past_key_values
-    logits = small_model(prompt[:, 6:], past_key_values=cache).logits
+    cache = DynamicCache()
+    small_model(prompt[:, :6], cache=cache)
+    logits = small_model(prompt[:, 6:], cache=cache).logits
     torch.testing.assert_close(logits.float(), expected, atol=0.02, rtol=0)
 
 

@@ -228,6 +228,13 @@ void take_export(Array& array, const Framework& framework, dlpack::Place place, 
   array.element = *element;
 }
 
+// For an array that a framework made to order. JAX gives f32 for f64, unless its 64-bit types are on.
+Array with_element(Array made, Scalar element) {
+  if (made.element == element) return made;
+  throw Error(fmt::format("{} must hold {}, and its library made it of {}.\n  In JAX, set `jax_enable_x64`.",
+                          made.name, name_of(element), name_of(made.element)));
+}
+
 void raise_refusal(nb::handle refusal, std::string_view name) {
   if (!refusal.is_none()) throw Error(fmt::format("{} {}", name, nb::str(refusal).c_str()));
 }
@@ -372,7 +379,8 @@ Array ArrayCall::read_output(nb::handle object, std::string_view name,
 }
 
 Array ArrayCall::create(const Sizes& extents, Scalar element) {
-  return read_fresh(framework_->empty(first_, extents, spelling_of(element)), "the result");
+  return with_element(read_fresh(framework_->empty(first_, extents, spelling_of(element)), "the result"),
+                      element);
 }
 
 Array ArrayCall::converted_on_gpu(const Array& array, Scalar element) {
@@ -390,7 +398,8 @@ Array ArrayCall::converted_on_gpu(const Array& array, Scalar element) {
     const auto extremes = nb::cast<std::vector<double>>(methods.attr("extremes")(array.object));
     convert_elements(f64, std::as_bytes(std::span(extremes)), element, array.name);
   }
-  return read_fresh(methods.attr("converted")(array.object, spelling_of(element)), array.name);
+  const nb::object converted = methods.attr("converted")(array.object, spelling_of(element));
+  return with_element(read_fresh(converted, array.name), element);
 }
 
 bool ArrayCall::is_within_reach(const Array& array, Scalar element) const {

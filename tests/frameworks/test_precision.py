@@ -1,6 +1,7 @@
 """Neither precision nor range is dropped on the way to a kernel, unless the caller asks for it."""
 
 import warnings
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -98,6 +99,21 @@ def test_integers_are_multiplied_exactly_in_f64(dtype):
     a = np.array([[257, 32767]], dtype)
     assert_same(ws.gemm(a, a.T, a[0, :1]), [[257**2 + 32767**2 + 257]], np.float64)
     assert_same(ws.gemm(a, np.full(2, 0.5, np.float32)), [16512], np.float64)
+
+
+def test_a_library_without_f64_is_not_given_a_rounded_product():
+    class Array:
+        """As JAX's by default."""
+
+        device = "cpu"
+        values = np.array([[4097]], np.int32)
+        __dlpack__, __dlpack_device__ = values.__dlpack__, values.__dlpack_device__
+
+        def __array_namespace__(self):
+            return SimpleNamespace(empty=np.empty, float64=np.float32)
+
+    with pytest.raises(ws.Error, match="the result must hold f64"):
+        ws.gemm(Array(), Array())
 
 
 def test_booleans_count_as_zeros_and_ones():
