@@ -119,24 +119,34 @@ void add_bias(GemmArguments& arguments, Tensor bias, const Array& given, const S
   }
 }
 
+// A result is converted by its copy to the host, or on a GPU by `finished_result`.
+Array new_result(ArrayCall& call, const Sizes& extents, const Precision& precision) {
+  return call.create(extents, call.is_on_host() ? precision.result : precision.written);
+}
+
+nb::object finished_result(ArrayCall& call, const Array& out, Scalar element) {
+  call.finish();
+  return out.element == element ? out.object : call.converted_on_gpu(out, element).object;
+}
+
 nb::object multiply_arrays(ArrayCall& call, const Array& a, const Array& b, nb::handle bias_object,
                            nb::handle out_object, std::optional<Scalar> dtype) {
   std::optional<Array> given_bias;
   const Array* bias = bias_object.is_none() ? nullptr : &given_bias.emplace(call.read(bias_object, "bias"));
-  const Precision precision = gemm_precision(call, a, b, bias, dtype);
+  Precision precision = gemm_precision(call, a, b, bias, dtype);
   const Sizes product = product_extents(a, b);
-  const Array out = out_object.is_none() ? call.create(product, precision.result)
+  const Array out = out_object.is_none() ? new_result(call, product, precision)
                                          : call.read_output(out_object, "out", {&a, &b, bias});
   if (out.extents != product) throw Error(fmt::format("{}, and {}.", out.describe(), shape_text(product)));
   require_result_type(out);
+  if (!out_object.is_none()) precision.written = precision.result = out.element;
 
   GemmArguments arguments{.a = call.input(a, precision.operands),
                           .b = call.input(b, precision.operands),
-                          .c = call.output(out, out.element)};
-  if (bias != nullptr)
-    add_bias(arguments, call.input(*bias, bias_type(call, *bias, precision)), *bias, product, b.rank() > 1);
+                          .c = call.output(out, precision.written)};
+  if (bias != nullptr) add_bias(arguments, call.input(*bias, bias_type(*bias)), *bias, product, b.rank() > 1);
   if (!dtype) require_exact_product(a, b, bias);
-  if (out.is_empty()) return out.object;
+  if (out.is_empty()) return finished_result(call, out, precision.result);
 
   const auto restore_axis = [&](Tensor& operand, int later) {
     insert_unit_axis(operand, later);
@@ -153,8 +163,7 @@ nb::object multiply_arrays(ArrayCall& call, const Array& a, const Array& b, nb::
     }
   }
   multiply_batches(call, arguments);
-  call.finish();
-  return out.object;
+  return finished_result(call, out, precision.result);
 }
 
 nb::object gemm_of_arrays(nb::handle a_object, nb::handle b_object, nb::handle bias, nb::handle out,
@@ -226,28 +235,26 @@ nb::object attention_of_arrays(nb::handle q_object, nb::handle k_object, nb::han
   const Array q = call.read(q_object, "q");
   const Array k = call.read(k_object, "k");
   const Array v = call.read(v_object, "v");
-  const auto [element, result] = attention_precision(q, k, v, dtype);
+  const Precision precision = attention_precision(q, k, v, dtype);
+  const Scalar element = precision.operands;
   if (q.rank() < 2 || q.rank() > 4 || k.rank() != q.rank() || v.rank() != q.rank()) {
     throw Error(
         fmt::format("{}, {} and {}.\n  They must be (batch, heads, length, head size), or all lack the first "
                     "one or two axes.",
                     q.describe(), k.describe(), v.describe()));
   }
-  // The kernel writes its operands' type. The copy to the host converts that; on a GPU a second step does.
-  const Scalar written = call.is_on_host() ? result : element;
   const Array out =
-      out_object.is_none() ? call.create(q.extents, written) : call.read_fresh(out_object, "out");
+      out_object.is_none() ? new_result(call, q.extents, precision) : call.read_fresh(out_object, "out");
   AttentionArguments arguments{.q = call.input(q, element, true),
                                .k = call.input(k, element, true),
                                .v = call.input(v, element, true),
-                               .o = call.output(out, element),
+                               .o = call.output(out, precision.written),
                                .scale = scale};
   for (Tensor* tensor : {&arguments.q, &arguments.k, &arguments.v, &arguments.o}) {
     for (int rank = q.rank(); rank < 4; ++rank) insert_unit_axis(*tensor, rank);
   }
   attend(call, arguments, causal);
-  call.finish();
-  return written == result ? out.object : call.converted_on_gpu(out, result).object;
+  return finished_result(call, out, precision.result);
 }
 
 // For wavesmith.torch: `x` is a matrix, and `weight` and `out` are contiguous, whatever their shapes.

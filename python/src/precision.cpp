@@ -21,8 +21,8 @@ Scalar common_result_type(Scalar first, Scalar second) {
 }
 
 // A `dtype` that is wider than the arrays widens the result too.
-Precision asked_precision(Scalar dtype, Scalar result) {
-  return {dtype, bit_width(dtype) > bit_width(result) ? dtype : result};
+Scalar asked_result_type(Scalar dtype, Scalar result) {
+  return bit_width(dtype) > bit_width(result) ? dtype : result;
 }
 
 // Widening a narrow operand would quietly make the product many times slower.
@@ -47,28 +47,31 @@ void refuse_integers_on_gpu(const ArrayCall& call, const Array& array) {
 Precision gemm_precision(const ArrayCall& call, const Array& a, const Array& b, const Array* bias,
                          std::optional<Scalar> dtype) {
   const Scalar common = common_result_type(a.element, b.element);
-  const Scalar result = bias != nullptr && bias->element == f64 ? f64 : common;
+  const bool has_f64_bias = bias != nullptr && result_type_for(bias->element) == f64;
+  const Scalar result = has_f64_bias ? f64 : common;
+  if (bias != nullptr && !is_float(bias->element)) {
+    if (common != f64) require_result_type(*bias);
+    refuse_integers_on_gpu(call, *bias);
+  }
   if (dtype) {
     if (!is_float(*dtype))
       throw Error(fmt::format("dtype is {}.\n  It must be f64, f32, bf16, f16 or an fp8.", name_of(*dtype)));
-    return asked_precision(*dtype, result);
+    const Scalar asked = asked_result_type(*dtype, result);
+    // A kernel that writes f64 sums in it, and so loses the speed for which the operands were rounded.
+    const bool sums_in_f32 = asked == f64 && *dtype != f64 && !has_f64_bias;
+    return {*dtype, sums_in_f32 ? f32 : asked, asked};
   }
   require_alike(a, b);
   refuse_integers_on_gpu(call, a);
   refuse_integers_on_gpu(call, b);
-  if (!is_fp8(a.element)) return {common, result};
+  if (!is_fp8(a.element)) return {common, result, result};
   // bf16 holds every value of the fp8 family that the chip lacks.
   const Target& target = call.device().target();
   const bool is_native = a.element == target.native_e4m3 || a.element == target.native_e5m2;
-  return {is_native || !call.is_on_host() ? a.element : bf16, result};
+  return {is_native || !call.is_on_host() ? a.element : bf16, result, result};
 }
 
-Scalar bias_type(const ArrayCall& call, const Array& bias, const Precision& precision) {
-  if (is_float(bias.element)) return result_type_for(bias.element);
-  if (precision.result != f64) require_result_type(bias);
-  refuse_integers_on_gpu(call, bias);
-  return f64;
-}
+Scalar bias_type(const Array& bias) { return result_type_for(bias.element); }
 
 void require_result_type(const Array& out) {
   if (result_type_for(out.element) == out.element) return;
@@ -88,7 +91,7 @@ Precision attention_precision(const Array& q, const Array& k, const Array& v, st
   if (dtype) {
     if (*dtype != bf16 && *dtype != f16)
       throw Error(fmt::format("dtype is {}, and attention computes in bf16 or f16.", name_of(*dtype)));
-    return asked_precision(*dtype, result);
+    return {*dtype, *dtype, asked_result_type(*dtype, result)};
   }
   require_alike(q, k);
   require_alike(q, v);
@@ -98,7 +101,7 @@ Precision attention_precision(const Array& q, const Array& k, const Array& v, st
                     "`dtype=\"bf16\"` or `dtype=\"f16\"`.",
                     name_of(q.element)));
   }
-  return {result, result};
+  return {result, result, result};
 }
 
 }  // namespace wavesmith::python

@@ -9,14 +9,15 @@ namespace wavesmith::python {
 
 struct Precision {
   Scalar operands;  ///< As the kernel gets them.
-  Scalar result;    ///< Of an array that the call makes.
+  Scalar written;   ///< As the kernel writes a result that the call makes.
+  Scalar result;    ///< As the caller gets that.
 };
 
 /// `bias` may be null.
 Precision gemm_precision(const ArrayCall& call, const Array& a, const Array& b, const Array* bias,
                          std::optional<Scalar> dtype);
 /// The type in which the kernel gets the bias.
-Scalar bias_type(const ArrayCall& call, const Array& bias, const Precision& precision);
+Scalar bias_type(const Array& bias);
 /// Refuses an `out` that no kernel can write.
 void require_result_type(const Array& out);
 /// Refuses integer operands whose product f64 might not hold exactly. Their shapes have been checked.
