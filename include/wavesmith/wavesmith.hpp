@@ -17,6 +17,7 @@
 #include "wavesmith/runtime/bundle.hpp"
 #include "wavesmith/runtime/compile_cache.hpp"
 #include "wavesmith/runtime/device.hpp"
+#include "wavesmith/runtime/overlap.hpp"
 #include "wavesmith/support/output_file.hpp"
 #include "wavesmith/target/banks.hpp"
 #include "wavesmith/tile/cluster_sum.hpp"

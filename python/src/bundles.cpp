@@ -101,18 +101,25 @@ void bind_bundle_spec(nb::module_& m) {
       .def_rw("when", &BundleVariant::when)
       .def_prop_ro("launches", [](const BundleVariant& variant) { return variant.launches; });
 
+  nb::class_<BundleOutput>(m, "BundleOutput",
+                           "A parameter that is written, and those that may be the very same view as it.")
+      .def(nb::init<std::string, std::vector<std::string>>(), "name"_a, "in_place_with"_a = nb::tuple())
+      .def_ro("name", &BundleOutput::name)
+      .def_ro("in_place_with", &BundleOutput::in_place_with);
+
   nb::class_<BundleSpec>(
       m, "BundleSpec", "Kernels, and the rules for launching them. A run takes the first variant that fits.")
       .def(
           "__init__",
           [](BundleSpec* self, std::string name, std::vector<BundleVariant> variants,
              std::vector<Parameter> parameters, const DefinitionDict& definitions,
-             std::vector<Requirement> requirements) {
-            new (self) BundleSpec{std::move(name), std::move(variants), std::move(parameters),
-                                  definitions_of(definitions), std::move(requirements)};
+             std::vector<Requirement> requirements, std::optional<std::vector<BundleOutput>> outputs) {
+            new (self) BundleSpec{std::move(name),         std::move(variants),
+                                  std::move(parameters),   definitions_of(definitions),
+                                  std::move(requirements), std::move(outputs)};
           },
           "name"_a, "variants"_a, nb::kw_only(), "parameters"_a = nb::tuple(), "definitions"_a = nb::none(),
-          "requirements"_a = nb::tuple())
+          "requirements"_a = nb::tuple(), "outputs"_a = nb::none())
       .def_ro("name", &BundleSpec::name)
       .def_prop_ro("variants", [](const BundleSpec& spec) { return spec.variants; });
 

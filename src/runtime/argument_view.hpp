@@ -4,6 +4,7 @@
 #include <array>
 #include <span>
 
+#include "wavesmith/runtime/overlap.hpp"
 #include "wavesmith/runtime/program.hpp"
 
 namespace wavesmith::detail {
@@ -27,10 +28,16 @@ struct ArgumentView {
   [[nodiscard]] std::uint64_t address() const {
     return start + static_cast<std::uint64_t>(offset) * byte_size(element);
   }
-  // These three need a `rank` of at most `max_rank`.
+  // The address by which overlaps are found.
+  [[nodiscard]] std::uint64_t place() const { return address() + alias_shift; }
+  // These four need a `rank` of at most `max_rank`.
   [[nodiscard]] std::span<const std::int64_t> own_extents() const { return std::span(extents).first(rank); }
   [[nodiscard]] std::span<const std::int64_t> own_strides() const { return std::span(strides).first(rank); }
   [[nodiscard]] bool is_empty() const { return std::ranges::count(own_extents(), 0) > 0; }
+  [[nodiscard]] StridedMemory memory() const {
+    const std::int64_t run_length = kind == Kind::buffer ? size : 1;
+    return {place(), byte_size(element), own_extents(), own_strides(), is_null() ? 0 : run_length};
+  }
 
   Kind kind = Kind::number;
   Literal number = 0;
@@ -39,6 +46,7 @@ struct ArgumentView {
   Scalar element = u8;
   std::uint64_t start = 0;
   std::int64_t size = 0;
+  std::uint64_t alias_shift = 0;  // See `Allocation`.
 
   std::int64_t offset = 0;
   std::size_t rank = 0;
@@ -49,7 +57,5 @@ struct ArgumentView {
  private:
   void take(const Buffer& buffer);
 };
-
-bool may_overlap_itself(std::span<const std::int64_t> extents, std::span<const std::int64_t> strides);
 
 }  // namespace wavesmith::detail

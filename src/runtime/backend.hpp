@@ -155,6 +155,9 @@ struct Allocation {
   std::shared_ptr<Backend> backend;
   std::uint64_t address;
   bool adopted;
+  // A simulator gives host memory a new address each time that it is wrapped. With this added, equal
+  // addresses mean the same byte on every device.
+  std::uint64_t alias_shift = 0;
 };
 
 // A launch is `begin`, then `pack` for each parameter, then its own `queue`.
@@ -183,6 +186,7 @@ struct RuntimeAccess {
   static std::shared_ptr<const LoadedProgram> loaded(const Program& program) { return program.loaded_; }
   // Null for a null buffer.
   static const void* context_of(const Buffer& buffer);
+  static std::uint64_t alias_shift(const Buffer& buffer);
   static bool is_on(const Backend& backend, const Buffer& buffer);
   // Throws if the stream is another device's.
   static void* handle_on(const Backend& backend, const Stream& stream);

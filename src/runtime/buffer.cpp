@@ -21,6 +21,10 @@ const void* detail::RuntimeAccess::context_of(const Buffer& buffer) {
   return buffer.is_null() ? nullptr : buffer.allocation_->backend->context();
 }
 
+std::uint64_t detail::RuntimeAccess::alias_shift(const Buffer& buffer) {
+  return buffer.is_null() ? 0 : buffer.allocation_->alias_shift;
+}
+
 bool detail::RuntimeAccess::is_on(const Backend& backend, const Buffer& buffer) {
   return buffer.is_null() || context_of(buffer) == backend.context();
 }
@@ -96,25 +100,8 @@ Tensor Tensor::transposed() const {
 
 bool Tensor::is_empty() const { return std::ranges::count(extents, 0) > 0; }
 
-bool Tensor::may_overlap_itself() const { return detail::may_overlap_itself(extents, strides); }
-
-// The axes must nest: each stride steps over all that the axes with shorter strides span.
-bool detail::may_overlap_itself(std::span<const std::int64_t> extents,
-                                std::span<const std::int64_t> strides) {
-  if (std::ranges::count(extents, 0) > 0) return false;
-  const std::size_t rank = std::min(extents.size(), strides.size());
-  const auto step = [&](std::size_t axis) {
-    return strides[axis] < 0 ? -__int128{strides[axis]} : strides[axis];
-  };
-  for (std::size_t axis = 0; axis < rank; ++axis) {
-    __int128 span = 1;
-    for (std::size_t other = 0; other < rank && span <= step(axis); ++other) {
-      if (other != axis && step(other) <= step(axis) && extents[other] > 1)
-        span += step(other) * (extents[other] - 1);
-    }
-    if (extents[axis] > 1 && step(axis) < span) return true;
-  }
-  return false;
+bool Tensor::may_overlap_itself() const {
+  return wavesmith::may_overlap_itself({.extents = extents, .strides = strides});
 }
 
 }  // namespace wavesmith

@@ -101,8 +101,12 @@ Buffer Device::wrap(void* pointer, Scalar element, std::int64_t count) const {
     fail("{} cannot be the address of {} elements of {}.", pointer, count, name_of(element));
   }
   const std::uint64_t address = backend_->adopt(pointer, bytes);
-  return RuntimeAccess::make_buffer(std::make_shared<detail::Allocation>(backend_, address, true), element,
-                                    count);
+  auto allocation = std::make_shared<detail::Allocation>(backend_, address, true);
+  if (const auto host_address = reinterpret_cast<std::uintptr_t>(pointer); host_address != address) {
+    constexpr std::uint64_t above_simulated_memory = 1ULL << 60;
+    allocation->alias_shift = above_simulated_memory + host_address - address;
+  }
+  return RuntimeAccess::make_buffer(std::move(allocation), element, count);
 }
 
 Buffer Device::upload(Scalar element, const std::vector<double>& values) const {

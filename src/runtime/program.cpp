@@ -229,6 +229,7 @@ void ArgumentView::take(const Buffer& buffer) {
   element = buffer.element();
   start = buffer.address();
   size = buffer.size();
+  alias_shift = RuntimeAccess::alias_shift(buffer);
 }
 
 ArgumentView::Kind ArgumentView::kind_of(const Parameter& parameter) {

@@ -76,8 +76,7 @@ struct Tensor {
   [[nodiscard]] std::uint64_t address() const {
     return buffer.address() + static_cast<std::uint64_t>(offset) * byte_size(buffer.element());
   }
-  /// Whether two indices may name one element. It is false for all that slicing and transposing make of a
-  /// dense tensor.
+  /// Whether two indices name one element. See runtime/overlap.hpp.
   [[nodiscard]] bool may_overlap_itself() const;
 };
 

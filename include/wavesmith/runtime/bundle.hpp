@@ -53,6 +53,13 @@ struct BundleVariant {
   Formula zeroed_bytes = "0";  ///< It cannot depend on the arguments.
 };
 
+/// A parameter that the kernels write. A run is refused if it shares a byte with another argument, or if its
+/// own elements overlap.
+struct BundleOutput {
+  std::string name;
+  std::vector<std::string> in_place_with = {};  ///< Parameters that may be the very same view as this one.
+};
+
 struct BundleSpec {
   std::string name;
   std::vector<BundleVariant> variants;  ///< A run takes the first whose `when` is not 0.
@@ -61,6 +68,9 @@ struct BundleSpec {
   std::vector<Parameter> parameters = {};
   Definitions definitions = {};
   std::vector<Requirement> requirements = {};
+  /// By default, the parameters that the kernels store to. Each of those may be the very same view as a
+  /// parameter that is only read.
+  std::optional<std::vector<BundleOutput>> outputs = {};
 };
 
 /// Compiles the kernels, and writes them and `launch.json` into a folder, which is made if need be. It needs
@@ -71,8 +81,8 @@ std::int64_t save_bundle(const BundleSpec& spec, const std::string& folder,
 
 struct BundleRunOptions {
   std::optional<Stream> stream = {};  ///< Else the default stream.
-  /// At least `Bundle::workspace_bytes` of any content, for this run alone. If it is null, the bundle keeps
-  /// its own for each stream.
+  /// At least `Bundle::workspace_bytes` of any content, for this run alone. It may overlap no argument. If it
+  /// is null, the bundle keeps its own for each stream and for each captured graph.
   Buffer workspace = {};
 };
 

@@ -29,9 +29,9 @@ struct DeviceInfo {
 class Device {
  public:
   /// "cuda[:N]", "hip[:N]", "sim:gfx942", "sim:gfx950", "sim:sm_90a", "emu:gfx942", "emu:gfx950", or "auto":
-  /// the first supported GPU, else "sim:gfx950". If the calling thread has a current CUDA context on that
-  /// GPU, the device works in it, and it must outlive the device; otherwise in the GPU's primary context. No
-  /// call leaves CUDA's current context, or HIP's current GPU, changed.
+  /// the first supported GPU, else "sim:gfx950". Each call works in the calling thread's current CUDA context
+  /// if that is on this GPU, and otherwise in the GPU's primary context; work on a stream runs in the
+  /// stream's context. No call leaves CUDA's current context, or HIP's current GPU, changed.
   static Device open(std::string_view name = "auto", DeviceOptions options = {});
   static std::vector<DeviceInfo> list();
 
@@ -82,6 +82,10 @@ class Device {
 
   std::shared_ptr<detail::Backend> backend_;
 };
+
+/// Names a libamdhip64 to open rather than the system's, such as that of a framework which may be loaded
+/// later: two copies of HIP cannot share a process. It has no effect once HIP is loaded.
+void prefer_hip_library(std::string path);
 
 /// Runs `work` on a fresh simulated device with the checker on, until it ends or a launch has a finding. For
 /// tests:

@@ -11,7 +11,8 @@ class Backend;
 
 namespace WAVESMITH_API wavesmith {
 
-/// Work recorded by `Stream::capture`. The programs and buffers that it uses must outlive it.
+/// Work recorded by `Stream::capture`. The programs and buffers that it uses must outlive it. It has its own
+/// workspaces, so different graphs may run at once.
 class Graph {
  private:
   friend class Stream;

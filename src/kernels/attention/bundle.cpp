@@ -20,6 +20,7 @@ BundleSpec attention_recipe(const Target& target, const AttentionSpec& spec, con
                      {"o", format},
                      {"scale", f32},
                      {"log_sum_exp", pointer_to(f32)}}};
+  bundle.outputs = std::vector<BundleOutput>{{"o"}, {"log_sum_exp"}};
   BundleLaunch launch{build_attention(target, spec, config), {"items"}};
   launch.arguments = {{"key_rows", "k.extents[2]"}, {"group", "q.extents[1] / k.extents[1]"}};
   const auto offer = [&](bool offered, const char* name, Scalar element) {

@@ -120,7 +120,7 @@ BundleSpec decode_recipe(const Target& target, const PagedDecodeSpec& spec, cons
   const Formula fitting =
       fmt::format("max(min({}.resident_blocks / (tiles * batch), page_table.extents[1] * {} / {}, {}), 1)",
                   parts.kernel.name(), spec.page_size, least_keys, most_chosen);
-  return {
+  BundleSpec bundle{
       "paged_decode",
       {{.name = "usual",
         .launches = {parts, merge},
@@ -133,6 +133,8 @@ BundleSpec decode_recipe(const Target& target, const PagedDecodeSpec& spec, cons
                         {"sum_bytes", "batch * heads * splits * 4"},
                         {"output_bytes", fmt::format("sum_bytes * {}", padded_head_size(spec.head_size))}},
         .workspace_bytes = "output_bytes + sum_bytes"}}};
+  bundle.outputs = std::vector<BundleOutput>{{"o"}, {"log_sum_exp"}};
+  return bundle;
 }
 
 }  // namespace

@@ -201,8 +201,13 @@ BundleSpec gemm_interface(const GemmSpec& spec) {
   for (const auto& [name, scaling] : {std::pair("a_scales", spec.a_scaling), {"b_scales", spec.b_scaling}}) {
     if (scaling != Scaling::none) parameters.push_back({name, TensorFormat{is_mx(scaling) ? u8 : f32, 3}});
   }
-  for (std::size_t i = 0; i < spec.inputs.size(); ++i)
+  // The thread that writes an element of C has read that of each input, so C may be one of them.
+  BundleOutput c{"c"};
+  for (std::size_t i = 0; i < spec.inputs.size(); ++i) {
     parameters.push_back({fmt::format("input{}", i), spec.inputs[i]});
+    c.in_place_with.push_back(parameters.back().name);
+  }
+  bundle.outputs = std::vector{c};
   if (spec.grouped) parameters.push_back({"group_sizes", pointer_to(i32)});
   bundle.definitions = {
       {"batches", "b.extents[0]"},

@@ -73,6 +73,8 @@ void Bundle::run(const BundleRunOptions& options, std::span<const Argument> argu
     lease = take_workspace();
     run.pack(bundle.programs, lease.memory);
   }
+  if (!packed.launches.empty())
+    bundle.recipe.overlap_rule.check_places(packed.arguments, packed.reaches, options.workspace);
 
   const detail::Workspaces& workspaces = bundle.workspaces[packed.variant];
   if (!options.workspace.is_null()) workspaces.zero(lease, options.stream);

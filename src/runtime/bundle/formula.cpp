@@ -104,7 +104,7 @@ std::int64_t Formulas::Evaluation::work_out(Id id) {
     case Operation::address: return static_cast<std::int64_t>(argument().address());
     case Operation::size: return argument().size;
     case Operation::may_overlap_itself:
-      return may_overlap_itself(argument().own_extents(), argument().own_strides());
+      return may_overlap_itself({.extents = argument().own_extents(), .strides = argument().own_strides()});
     case Operation::number:
     case Operation::bits: return number(id);
     case Operation::definition:

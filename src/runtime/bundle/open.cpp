@@ -7,6 +7,7 @@
 
 #include "ir/verifier.hpp"
 #include "runtime/backend.hpp"
+#include "runtime/bundle/format_1.hpp"
 #include "runtime/bundle/manifest.hpp"
 #include "support/fail.hpp"
 #include "wavesmith/runtime/bundle.hpp"
@@ -206,8 +207,15 @@ BundleSpec read_spec(const Json& json, const std::vector<detail::Executable>& ke
         text_in(variant, "workspace_bytes"),
         text_in(variant, "zeroed_bytes")};
   };
-  return {text_in(json, "name"), list_in(json, "variants", read_variant),
-          list_in(json, "parameters", read_parameter), read_definitions(json), read_requirements(json)};
+  const auto read_output = [](const Json& output) {
+    return BundleOutput{text_in(output, "name"), output.at("in_place_with").get<std::vector<std::string>>()};
+  };
+  BundleSpec spec{text_in(json, "name"), list_in(json, "variants", read_variant),
+                  list_in(json, "parameters", read_parameter), read_definitions(json),
+                  read_requirements(json)};
+  spec.outputs =
+      json.at("format") == 1 ? detail::outputs_in_format_1(spec) : list_in(json, "outputs", read_output);
+  return spec;
 }
 
 // The format comes first, since a later one may have another checksum.
@@ -215,8 +223,8 @@ void check_header(const Json& json, const Device& device) {
   const Json& format = json.at("format");
   if (!format.is_number_unsigned() || format == 0)
     damaged("its format, {}, is not a version number.", format.dump());
-  if (format != manifest::format) {
-    fail("has format {}, and this Wavesmith knows format {}.\n  Use a later Wavesmith.", format.dump(),
+  if (format > manifest::format) {
+    fail("has format {}, and this Wavesmith knows formats 1 to {}.\n  Use a later Wavesmith.", format.dump(),
          manifest::format);
   }
   if (json.at("checksum") != manifest::checksum_of(json))

@@ -26,8 +26,10 @@ bool PackedRun::try_places_of(const Recipe& recipe, std::span<const Argument> mo
       view.start = tensor->buffer.address();
       view.size = tensor->buffer.size();
       view.offset = tensor->offset;
+      view.alias_shift = RuntimeAccess::alias_shift(tensor->buffer);
     } else if (const auto* buffer = std::get_if<Buffer>(&moved[index])) {
       view.start = buffer->address();
+      view.alias_shift = RuntimeAccess::alias_shift(*buffer);
     }
   }
   Formulas::Evaluation value_of(recipe.formulas, arguments);

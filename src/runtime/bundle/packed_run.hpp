@@ -46,7 +46,8 @@ struct PackedRun {
   bool is_valid = false;
   std::size_t variant = 0;
   std::int64_t workspace_bytes = 0;
-  std::vector<ArgumentView> arguments;  // The bundle's.
+  std::vector<ArgumentView> arguments;      // The bundle's.
+  std::vector<OverlapRule::Reach> reaches;  // One for each argument.
   std::vector<Guard> guards;
   std::vector<Memory> memories;
   std::vector<KernelLaunch> launches;

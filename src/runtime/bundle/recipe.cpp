@@ -86,7 +86,34 @@ Recipe::Recipe(const BundleSpec& spec, int compute_units, const std::function<in
         fail("two variants are named \"{}\".", variant.name);
       variants.push_back(resolve(variant, scope, load));
     }
+    overlap_rule = {formulas.parameters(), spec.outputs ? *spec.outputs : derive_outputs()};
   });
+}
+
+std::vector<BundleOutput> Recipe::derive_outputs() const {
+  const std::vector<Parameter>& parameters = formulas.parameters();
+  std::vector<std::vector<bool>> written_by_kernel;
+  for (const Kernel& kernel : kernels) written_by_kernel.push_back(written_parameters(kernel));
+  std::vector<bool> is_written(parameters.size());
+  for (const Variant& variant : variants) {
+    for (const Launch& launch : variant.launches) {
+      for (std::size_t index = 0; const Source& source : launch.sources) {
+        if (written_by_kernel[launch.kernel][index++] && source.parameter)
+          is_written[*source.parameter] = true;
+      }
+    }
+  }
+  std::vector<BundleOutput> outputs;
+  std::vector<std::string> inputs;
+  for (std::size_t index = 0; index < parameters.size(); ++index) {
+    if (is_written[index]) {
+      outputs.push_back({parameters[index].name});
+    } else if (ArgumentView::kind_of(parameters[index]) != ArgumentView::Kind::number) {
+      inputs.push_back(parameters[index].name);
+    }
+  }
+  for (BundleOutput& output : outputs) output.in_place_with = inputs;
+  return outputs;
 }
 
 int Recipe::index_of(const Kernel& kernel, const std::function<int(const Kernel&)>& load) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "runtime/bundle/formula.hpp"
-#include "wavesmith/runtime/bundle.hpp"
+#include "runtime/bundle/outputs.hpp"
 
 namespace wavesmith::detail {
 
@@ -55,8 +55,10 @@ class Recipe {
   std::vector<Kernel> kernels;
   std::vector<Check> checks;
   std::vector<Variant> variants;
+  OverlapRule overlap_rule;
 
  private:
+  [[nodiscard]] std::vector<BundleOutput> derive_outputs() const;
   int index_of(const Kernel& kernel, const std::function<int(const Kernel&)>& load);
   Variant resolve(const BundleVariant& variant, Formulas::Scope scope,
                   const std::function<int(const Kernel&)>& load);

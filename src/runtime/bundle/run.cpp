@@ -101,6 +101,7 @@ void Run::pack(std::span<const std::shared_ptr<const LoadedProgram>> programs, c
       pack(program, index++, source, workspace, block);
     block += lines_of(launch) * sizeof(PackedRun::Line);
   }
+  recipe_.overlap_rule.check_shapes(to_.arguments, to_.reaches);
   to_.is_valid = true;
 }
 

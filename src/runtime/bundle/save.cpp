@@ -127,6 +127,9 @@ std::string describe_bundle(const BundleSpec& spec, const CompileCache& cache, F
                   {"parameters", array_of(recipe.formulas.parameters(), [](const Parameter& one) {
                      return describe_parameter(one, false);
                    })}};
+  json["outputs"] = array_of(recipe.overlap_rule.outputs(), [](const BundleOutput& output) {
+    return Ordered{{"name", output.name}, {"in_place_with", output.in_place_with}};
+  });
   add_rules(json, spec.definitions, spec.requirements);
   json["variants"] = array_of(spec.variants, [&](const BundleVariant& variant) {
     Ordered described = {{"name", variant.name}, {"when", variant.when}};

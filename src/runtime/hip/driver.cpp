@@ -1,20 +1,39 @@
 #include "runtime/hip/driver.hpp"
 
+#include <mutex>
+
 #include <dlfcn.h>
 
 #include "support/fail.hpp"
+#include "support/fork_safe_mutex.hpp"
+#include "wavesmith/runtime/device.hpp"
 
 namespace wavesmith::hip {
 namespace {
 
+std::mutex preferred_mutex;
+std::vector<std::string> preferred_libraries;
+
+std::vector<std::string> library_names() {
+  const std::scoped_lock lock(preferred_mutex);
+  std::vector<std::string> names = preferred_libraries;
+  const auto add_folder = [&](const std::string& folder) {
+    for (const char* version : {".7", ".6", ""}) names.push_back(folder + "libamdhip64.so" + version);
+  };
+  if (const char* rocm = secure_getenv("ROCM_PATH"); rocm != nullptr && *rocm != '\0')
+    add_folder(std::string(rocm) + "/lib/");
+  add_folder("");  // The dynamic linker's own search.
+  add_folder("/opt/rocm/lib/");
+  return names;
+}
+
 void* open_library() {
-  constexpr std::array names = {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so",
-                                "/opt/rocm/lib/libamdhip64.so.7", "/opt/rocm/lib/libamdhip64.so.6"};
+  const std::vector<std::string> names = library_names();
   std::string reason;
   // First one that the process has already, such as PyTorch's: a second would not know its memory or streams.
   for (const int only_if_loaded : {RTLD_NOLOAD, 0}) {
-    for (const char* name : names) {
-      if (void* library = dlopen(name, RTLD_NOW | RTLD_LOCAL | only_if_loaded)) return library;
+    for (const std::string& name : names) {
+      if (void* library = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL | only_if_loaded)) return library;
       // A complaint that does not start with the name is about a library that is there, and says more.
       const char* complaint = dlerror();
       if (only_if_loaded == 0 && (reason.empty() || !std::string_view(complaint).starts_with(name)))
@@ -49,3 +68,9 @@ const Driver& driver() {
 }
 
 }  // namespace wavesmith::hip
+
+void wavesmith::prefer_hip_library(std::string path) {
+  const ForkDelay delay;
+  const std::scoped_lock lock(hip::preferred_mutex);
+  hip::preferred_libraries.push_back(std::move(path));
+}
