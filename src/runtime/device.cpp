@@ -5,6 +5,7 @@
 
 #include "runtime/backend.hpp"
 #include "support/fail.hpp"
+#include "wavesmith/support/conversion.hpp"
 
 namespace wavesmith {
 namespace {
@@ -111,7 +112,7 @@ Buffer Device::wrap(void* pointer, Scalar element, std::int64_t count) const {
 
 Buffer Device::upload(Scalar element, const std::vector<double>& values) const {
   Buffer buffer = allocate(element, std::ssize(values));
-  buffer.write(encode(element, values));
+  buffer.write(convert_elements(f64, std::as_bytes(std::span(values)), element, "the upload"));
   return buffer;
 }
 
