@@ -11,6 +11,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "wavesmith/runtime/overlap.hpp"
 #include "wavesmith/support/conversion.hpp"
 
 namespace wavesmith::python {
@@ -239,6 +240,10 @@ void raise_refusal(nb::handle refusal, std::string_view name) {
   if (!refusal.is_none()) throw Error(fmt::format("{} {}", name, nb::str(refusal).c_str()));
 }
 
+StridedMemory memory_of(const Array& array) {
+  return {std::bit_cast<std::uintptr_t>(array.data), byte_size(array.element), array.extents, array.strides};
+}
+
 Tensor wrap_array(const Device& device, const Array& array) {
   if (array.is_empty()) return {device.wrap(nullptr, array.element, 0), array.extents, array.strides};
   const auto [lowest, highest] = reach_of(array);
@@ -364,12 +369,13 @@ Array ArrayCall::read_output(nb::handle object, std::string_view name,
                              std::initializer_list<const Array*> inputs) {
   Array array = read(object, name);
   if (array.is_read_only) throw Error(fmt::format("{} is read-only.", name));
-  if (Tensor{{}, array.extents, array.strides}.may_overlap_itself()) {
+  // A plan applies the same rule, but sees only the copies of host arrays, and one batch of many at a time.
+  if (may_overlap_itself(memory_of(array))) {
     throw Error(fmt::format("the elements of {} overlap: {} with strides ({}).", name, array.describe(),
                             fmt::join(array.strides, ", ")));
   }
   for (const Array* input : inputs) {
-    if (input == nullptr || !may_share_memory(array, *input)) continue;
+    if (input == nullptr || !may_overlap(memory_of(array), memory_of(*input))) continue;
     throw Error(fmt::format(
         "{0} shares memory with {1}, which is still read while {0} is written.\n  Give {0} its own.", name,
         input->name));

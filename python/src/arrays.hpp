@@ -120,8 +120,6 @@ void download_into(const Array& array, const Tensor& dense);
 /// `Device.upload` and `Buffer.write`.
 Buffer upload_array(const Device& device, nb::handle values, std::optional<Scalar> element);
 void write_array(const Buffer& buffer, nb::handle values);
-/// It errs towards yes, but passes column slices of one matrix.
-bool may_share_memory(const Array& first, const Array& second);
 /// The offsets of an array's lowest and highest elements from its first. It is not empty.
 std::pair<std::int64_t, std::int64_t> reach_of(const Array& array);
 

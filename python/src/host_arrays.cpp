@@ -68,17 +68,6 @@ void write_converted(const Buffer& buffer, const Array& array) {
   write(gathered);
 }
 
-// The bytes of an array, modulo `period`, lie within this many from its lowest.
-std::int64_t width_within(const Array& array, std::int64_t period) {
-  const int size = byte_size(array.element);
-  std::int64_t width = size;
-  for (int axis = 0; axis < array.rank(); ++axis) {
-    const std::int64_t step = std::abs(array.strides[axis]) * size;
-    if (step % period != 0) width += step * (array.extents[axis] - 1);
-  }
-  return width;
-}
-
 }  // namespace
 
 std::pair<std::int64_t, std::int64_t> reach_of(const Array& array) {
@@ -87,26 +76,6 @@ std::pair<std::int64_t, std::int64_t> reach_of(const Array& array) {
   for (int axis = 0; axis < array.rank(); ++axis)
     (array.strides[axis] < 0 ? lowest : highest) += array.strides[axis] * (array.extents[axis] - 1);
   return {lowest, highest};
-}
-
-bool may_share_memory(const Array& first, const Array& second) {
-  if (first.is_empty() || second.is_empty()) return false;
-  const auto bytes_of = [](const Array& array) {
-    const auto [lowest, highest] = reach_of(array);
-    const auto start = std::bit_cast<std::int64_t>(array.data);
-    const int size = byte_size(array.element);
-    return std::pair(start + lowest * size, start + (highest + 1) * size);
-  };
-  const auto [first_begin, first_end] = bytes_of(first);
-  const auto [second_begin, second_end] = bytes_of(second);
-  if (first_end <= second_begin || second_end <= first_begin) return false;
-  for (const std::int64_t stride : first.strides) {
-    const std::int64_t period = std::abs(stride) * byte_size(first.element);
-    if (period == 0) continue;
-    const std::int64_t gap = ((second_begin - first_begin) % period + period) % period;
-    if (width_within(first, period) <= gap && gap + width_within(second, period) <= period) return false;
-  }
-  return true;
 }
 
 Tensor upload_converted(const Device& device, const Array& array, Scalar element) {

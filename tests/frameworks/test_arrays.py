@@ -152,6 +152,16 @@ def test_out_may_not_overlap_an_input(place):
     assert torch.equal(ws.gemm(a, b, out=memory[:8, 8:]), a @ b)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("name", ["sim:gfx950", "emu:gfx950"])
+def test_only_a_common_element_is_an_overlap(name, dtype):
+    memory, b = whole(2, 3, 8, 16, dtype=dtype), whole(3, 8, 8, dtype=dtype)
+    a, out = memory[..., ::2], memory[..., 1::2]
+    assert_same(ws.gemm(a, b, out=out, device=name), a @ b)
+    with pytest.raises(ws.Error, match="out shares memory with a"):
+        ws.gemm(a, b, out=a[::-1], device=name)  # No batch overlaps its own operand.
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -2,14 +2,21 @@
 
 import pytest
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
 
 import wavesmith as ws
 
 
+@pytest.fixture(scope="module")
+def op_db():
+    """Importing it takes seconds, which a run of other tests should not pay."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return op_db
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["f32", "f64"])
 @pytest.mark.parametrize("name", ["matmul", "mm", "bmm"])
-def test_the_samples_are_right_to_their_types_precision(name, dtype, place):
+def test_the_samples_are_right_to_their_types_precision(name, dtype, op_db, place):
     (operator,) = (info for info in op_db if info.name == name and not info.variant_test_name)
     samples = list(operator.sample_inputs(place, dtype))
     assert samples
