@@ -48,12 +48,18 @@ void add_device(CLI::App& app, DeviceChoice& device) {
       "As --check, and count bank conflicts and global bytes for each source line");
 }
 
-void add_types(CLI::App& app, Formats& formats) {
-  add_choice(app, "--dtype", {"bf16", "f16", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"},
-             "The type of A and B (default bf16)", [&](Text name) { formats.input = scalar_named(name); });
-  add_choice(app, "--out-dtype", {"f32", "bf16", "f16"},
-             fmt::format("The type of C (default {})", name_of(formats.output)),
-             [&](Text name) { formats.output = scalar_named(name); });
+// The types that every GEMM command takes, and `more`.
+void add_types(CLI::App& app, const std::vector<std::string>& more, Text input_default, Text output_default,
+               const std::function<void(Scalar)>& take_input,
+               const std::function<void(Scalar)>& take_output) {
+  std::vector<std::string> inputs = more;
+  std::vector<std::string> outputs = more;
+  inputs.insert(inputs.end(), {"f32", "bf16", "f16", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"});
+  outputs.insert(outputs.end(), {"f32", "bf16", "f16"});
+  add_choice(app, "--dtype", inputs, fmt::format("The type of A and B (default {})", input_default),
+             [=](Text name) { take_input(scalar_named(name)); });
+  add_choice(app, "--out-dtype", outputs, fmt::format("The type of C (default {})", output_default),
+             [=](Text name) { take_output(scalar_named(name)); });
 }
 
 void add_layout(CLI::App& app, Formats& formats) {
@@ -89,8 +95,10 @@ void describe(CLI::App& app, GemmRequest& request) {
            [&](Text path) { request.output_path = path; });
   add_shape(app, "--shape", "Multiply random inputs instead of files",
             [&](Shape shape) { request.shape = shape; });
-  app.add_flag("--verify", request.verify, "Compare with f64 on the rounded inputs");
-  add_types(app, request.formats);
+  app.add_flag("--verify", request.verify, "Compare with a more precise product on the host");
+  add_types(
+      app, {"f64"}, "the files' own, or bf16 with --shape", "f32, or f64 for f64",
+      [&](Scalar type) { request.dtype = type; }, [&](Scalar type) { request.out_dtype = type; });
   add_device(app, request.device);
   add_settings(app, request.options);
 }
@@ -112,7 +120,12 @@ void describe(CLI::App& app, CompileRequest& request) {
   add_text(app, "--tuned-on", "DEVICE", "Give a bundle what `tune` has stored for this device",
            [&](Text name) { request.tuned_on = name; });
   add_layout(app, request.formats);
-  add_types(app, request.formats);
+  const auto take_input = [&](Scalar type) {
+    request.formats.input = type;
+    if (app.count("--out-dtype") == 0) request.formats.output = usual_output(type);
+  };
+  add_types(app, {"f64"}, "bf16", "f32, or f64 for f64", take_input,
+            [&](Scalar type) { request.formats.output = type; });
   add_settings(app, request.options);
 }
 
@@ -136,7 +149,9 @@ void add_products(CLI::App& app, BenchRequest& request) {
       ->required();
   app.add_option("--group", request.groups, "Take only the rows of these groups")->type_name("NAME");
   add_layout(app, request.formats);
-  add_types(app, request.formats);
+  add_types(
+      app, {}, "bf16", "bf16", [&](Scalar type) { request.formats.input = type; },
+      [&](Scalar type) { request.formats.output = type; });
   add_choice(app, "--epilogue", {"none", "swiglu"}, "With swiglu, n counts the gates and the ups together",
              [&](Text name) { request.swiglu = name == "swiglu"; });
   app.add_flag("--fast-fp8-sums", request.fast_fp8_sums, "On Hopper, leave fp8 sums at about 14 bits");
@@ -159,7 +174,8 @@ void add_attention(CLI::App& app, AttentionProblem& problem) {
   app.add_flag_callback(
       "--causal", [&] { problem.options.causal = Causal::last_key; },
       "Mask later keys, with the last query aligned to the last key");
-  add_choice(app, "--dtype", {"bf16", "f16"}, "The type of Q, K, V and O (default bf16)",
+  add_choice(app, "--dtype", {"bf16", "f16"},
+             "The type of Q, K, V and O (default the files' own, or else bf16)",
              [&](Text name) { problem.element = scalar_named(name); });
   const auto add_count = [&](Text name, Text help, int* count) {
     add_text(app, name, "N", help, [=](Text text) { *count = static_cast<int>(option_count(name, text)); });
@@ -192,7 +208,7 @@ void describe(CLI::App& app, AttentionRequest& request) {
          "--scale", [&](float scale) { request.scale = scale; },
          "What multiplies the scores (default 1 / sqrt(head size))")
       ->type_name("NUMBER");
-  app.add_flag("--verify", request.verify, "Compare with f64 on the rounded inputs");
+  app.add_flag("--verify", request.verify, "Compare with f64 on the host");
   add_attention(app, request.problem);
   add_device(app, request.device);
 }
@@ -314,7 +330,10 @@ std::optional<Invocation> parse_arguments(int count, const char* const* words) {
   if (run->parsed()) return Invocation{run_request, json};
   if (bench_gemm->parsed()) return Invocation{bench_request, json};
   if (tune_gemm->parsed()) return Invocation{tune_request, json};
-  if (attention->parsed()) return Invocation{attention_request, json};
+  if (attention->parsed()) {
+    attention_request.has_dtype = attention->count("--dtype") > 0;
+    return Invocation{attention_request, json};
+  }
   if (compile_attention->parsed()) return Invocation{compile_attention_request, json};
   if (bench_attention->parsed()) return Invocation{bench_attention_request, json};
   if (layout->parsed()) return Invocation{layout_request, json};

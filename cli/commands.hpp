@@ -32,6 +32,8 @@ struct Formats {
   std::string layout = "nt";
 };
 
+inline Scalar usual_output(Scalar input) { return input == f64 ? f64 : f32; }
+
 struct DevicesRequest {};
 
 struct DevicesResult {
@@ -44,7 +46,8 @@ struct GemmRequest {
   std::vector<std::string> input_paths;
   std::optional<Shape> shape;
   std::optional<std::string> output_path;
-  Formats formats;
+  std::optional<Scalar> dtype;  // Otherwise the files give it.
+  std::optional<Scalar> out_dtype;
   GemmOptions options;
   bool verify = false;
 };
@@ -171,6 +174,7 @@ struct AttentionRequest {
   std::vector<std::string> input_paths;
   AttentionProblem problem;
   bool has_shape = false;  // Otherwise the files give it.
+  bool has_dtype = false;  // Likewise.
   std::optional<float> scale;
   std::optional<std::string> output_path;
   bool verify = false;

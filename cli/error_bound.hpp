@@ -2,9 +2,11 @@
 
 #include <cstdint>
 
+#include "wavesmith/support/scalar.hpp"
+
 namespace wavesmith::cli {
 
-// How far a dot product summed in f32 may lie from the exact one.
+// How far a dot product summed in f32 or f64 may lie from the exact one.
 //
 // The textbook bound, K · ulp · Σ|a·b|, would hide a dropped K step once K passes about 10,000. But a
 // kernel's accumulator only ever holds a run of neighbouring terms, so each addition errs by at most an ulp
@@ -16,17 +18,17 @@ namespace wavesmith::cli {
 struct ErrorBound {
   static constexpr int chunk = 256;
 
-  explicit ErrorBound(std::int64_t k) {
-    constexpr double ulp = 0x1p-23;  // A whole one, because matrix units truncate.
+  explicit ErrorBound(std::int64_t k, Scalar accumulator = f32) {
+    const double ulp = accumulator == f64 ? 0x1p-52 : 0x1p-23;  // A whole one, because matrix units truncate.
     constexpr double shortest_split = 32;
     const auto terms = static_cast<double>(k);
     per_reach = (terms + 1) * ulp;
     per_magnitude = terms / shortest_split * ulp / 2;
-    underflow = terms * 0x1p-126;
+    underflow = terms * (accumulator == f64 ? 0x1p-1074 : 0x1p-126);
   }
 
   // `magnitude` is Σ|a·b|.
-  [[nodiscard]] double of(double reach, double magnitude) const {
+  [[nodiscard]] long double of(long double reach, long double magnitude) const {
     return reach * per_reach + magnitude * per_magnitude + underflow;
   }
 

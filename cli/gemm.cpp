@@ -3,6 +3,7 @@
 #include "commands.hpp"
 #include "io/npy.hpp"
 #include "messages.hpp"
+#include "precision.hpp"
 #include "rounding.hpp"
 #include "wavesmith/kernels/measure.hpp"
 
@@ -11,7 +12,8 @@ namespace {
 
 // An input file whose header has been read.
 struct MatrixFile {
-  explicit MatrixFile(const std::string& path) : file(path), header(read_npy_header(file)) {
+  MatrixFile(const std::string& path, std::optional<Scalar> dtype)
+      : file(path), header(with_known_type(read_npy_header(file), dtype, path)) {
     if (header.extents.size() == 2 || is_batch()) return;
     refuse("\"{}\" has shape {}, and a matrix has 2 axes, or 3 as a batch.\n  Reshape it.", path,
            tuple_text(header.extents));
@@ -30,7 +32,8 @@ struct MatrixFile {
 struct Problem {
   Shape shape;
   bool is_batch = false;
-  GemmArguments arguments;  // Each tensor has three axes.
+  GemmArguments arguments;               // Each tensor has three axes.
+  std::vector<NpyArray> originals = {};  // For --verify, if A or B was rounded.
 };
 
 void check_usage(const GemmRequest& request) {
@@ -56,16 +59,22 @@ Shape shape_of_product(const MatrixFile& a, const MatrixFile& b) {
   return {a.rows(), b.columns(), a.columns(), a.batches() == 1 ? b.batches() : a.batches()};
 }
 
+Formats formats_for(const GemmRequest& request, const Device& device, const std::vector<MatrixFile>& files) {
+  Scalar own = files.empty() ? bf16 : common_type(files[0].header.element, files[1].header.element);
+  if (device.target().fp8_mismatch(own)) own = f16;  // It holds every fp8 exactly.
+  const Scalar input = request.dtype.value_or(own);
+  return {input, request.out_dtype.value_or(usual_output(input))};
+}
+
 // The steps run one after another, so the host holds the device's buffers, if it is simulating, and the
 // copies of the greediest step.
-void check_memory(const GemmRequest& request, const Device& device, const Shape& shape, double input_elements,
-                  double file_bytes) {
-  const double inputs = input_elements * byte_size(request.formats.input);
-  const double output = shape.c_elements() * byte_size(request.formats.output);
+void check_memory(const GemmRequest& request, const Formats& formats, const Device& device,
+                  const Shape& shape, double input_elements, double file_bytes) {
+  const double inputs = input_elements * byte_size(formats.input);
+  const double output = shape.c_elements() * byte_size(formats.output);
   const double loading = request.shape ? 0 : 2 * file_bytes + inputs;
-  const double verifying = request.verify ? inputs + output : 0;
-  const double saving =
-      request.output_path ? shape.c_elements() * (request.formats.output == bf16 ? 6 : 4) : 0;
+  const double verifying = request.verify ? file_bytes + inputs + output : 0;
+  const double saving = request.output_path ? output * (formats.output == bf16 ? 3 : 1) : 0;
   require_host_memory((device.is_simulated() ? inputs + output : 0) + std::max({loading, verifying, saving}),
                       fmt::format("a {} product", shape.to_string()));
 }
@@ -76,9 +85,9 @@ Tensor allocate_output(const Device& device, Scalar element, const Shape& shape)
 }
 
 // The elements stay in the file's order, and the strides say what that is.
-Tensor upload(const Device& device, MatrixFile& matrix, Scalar element, std::int64_t batches) {
-  const std::vector<std::byte> bytes =
-      round_elements(read_npy_data(matrix.file, matrix.header), element, matrix.file.path());
+Tensor upload(const Device& device, const MatrixFile& matrix, const NpyArray& array, Scalar element,
+              std::int64_t batches) {
+  const std::vector<std::byte> bytes = round_elements(array, element, matrix.file.path());
   const Buffer buffer = device.allocate(element, std::ssize(bytes) / byte_size(element));
   buffer.write(bytes);
   const std::vector<std::int64_t> strides = matrix.header.strides();
@@ -87,25 +96,34 @@ Tensor upload(const Device& device, MatrixFile& matrix, Scalar element, std::int
           {matrix.batches() == 1 ? 0 : strides[0], strides.rbegin()[1], strides.back()}};
 }
 
-Problem problem_from_files(const GemmRequest& request, const Device& device, MatrixFile& a, MatrixFile& b) {
+Problem problem_from_files(const GemmRequest& request, const Formats& formats, const Device& device,
+                           MatrixFile& a, MatrixFile& b) {
   const Shape shape = shape_of_product(a, b);
-  check_memory(
-      request, device, shape, a.elements() + b.elements(),
-      std::max(a.elements() * byte_size(a.header.element), b.elements() * byte_size(b.header.element)));
-  return {shape,
-          a.is_batch() || b.is_batch(),
-          {.a = upload(device, a, request.formats.input, shape.batches),
-           .b = upload(device, b, request.formats.input, shape.batches),
-           .c = allocate_output(device, request.formats.output, shape)}};
+  check_memory(request, formats, device, shape, a.elements() + b.elements(),
+               a.elements() * byte_size(a.header.element) + b.elements() * byte_size(b.header.element));
+  std::vector<NpyArray> arrays;
+  for (MatrixFile* matrix : {&a, &b}) {
+    arrays.push_back(read_npy_data(matrix->file, matrix->header));
+    if (!request.dtype) require_exact_in_f64(arrays.back(), matrix->file.path());
+  }
+  if (!request.dtype && !is_float(a.header.element) && !is_float(b.header.element))
+    require_exact_product(arrays[0], arrays[1]);
+  Problem problem{shape,
+                  a.is_batch() || b.is_batch(),
+                  {.a = upload(device, a, arrays[0], formats.input, shape.batches),
+                   .b = upload(device, b, arrays[1], formats.input, shape.batches),
+                   .c = allocate_output(device, formats.output, shape)}};
+  if (request.verify && request.dtype) problem.originals = std::move(arrays);
+  return problem;
 }
 
-Problem random_problem(const GemmRequest& request, const Device& device, const Shape& shape) {
-  check_memory(request, device, shape, shape.a_elements() + shape.b_elements(), 0);
+Problem random_problem(const GemmRequest& request, const Formats& formats, const Device& device,
+                       const Shape& shape) {
+  check_memory(request, formats, device, shape, shape.a_elements() + shape.b_elements(), 0);
   // If the chip cannot run the product, its message says more than that of the kernel that fills the inputs.
-  gemm_kernel(device.target(),
-              GemmSpec::dense(shape.m, shape.n, shape.k, request.formats.input, request.formats.output),
+  gemm_kernel(device.target(), GemmSpec::dense(shape.m, shape.n, shape.k, formats.input, formats.output),
               request.options);
-  const RandomFill random(device, request.formats.input);
+  const RandomFill random(device, formats.input);
   const auto matrix = [&](std::int64_t rows, int sequence) {
     const std::vector<std::int64_t> extents = {1, rows, shape.k};
     return Tensor::dense(random.make(element_count(extents), sequence), extents);
@@ -114,7 +132,7 @@ Problem random_problem(const GemmRequest& request, const Device& device, const S
           false,
           {.a = matrix(shape.m, 0),
            .b = matrix(shape.n, 1).transposed(),
-           .c = allocate_output(device, request.formats.output, shape)}};
+           .c = allocate_output(device, formats.output, shape)}};
 }
 
 // NumPy has no bf16, which is the upper half of an f32.
@@ -129,7 +147,7 @@ void save(const OutputFile& file, const Problem& problem) {
   std::vector<std::byte> bytes(c.buffer.bytes());
   c.buffer.read(bytes);
   if (c.buffer.element() == bf16) bytes = widened_to_f32(bytes);
-  write_npy(file, c.buffer.element() == f16 ? f16 : f32,
+  write_npy(file, c.buffer.element() == bf16 ? f32 : c.buffer.element(),
             {c.extents.begin() + (problem.is_batch ? 0 : 1), c.extents.end()}, bytes);
 }
 
@@ -137,16 +155,18 @@ void save(const OutputFile& file, const Problem& problem) {
 
 GemmResult run(const GemmRequest& request) {
   check_usage(request);
-  std::vector<MatrixFile> files(request.input_paths.begin(), request.input_paths.end());
+  std::vector<MatrixFile> files;
+  for (const std::string& path : request.input_paths) files.emplace_back(path, request.dtype);
   const std::optional<OutputFile> output(request.output_path);
   const Device device = open_device(request.device);
-  const Problem problem = request.shape ? random_problem(request, device, *request.shape)
-                                        : problem_from_files(request, device, files[0], files[1]);
+  const Formats formats = formats_for(request, device, files);
+  const Problem problem = request.shape ? random_problem(request, formats, device, *request.shape)
+                                        : problem_from_files(request, formats, device, files[0], files[1]);
 
   const GemmPlan plan(device, GemmSpec::of(problem.arguments), request.options);
   // NaN, so that an element that the kernel misses cannot pass for a result.
   device.wrap_stream().fill(problem.arguments.c.buffer, 0xFF);
-  GemmResult result = {device.name(), problem.shape, request.formats, plan.options()};
+  GemmResult result = {device.name(), problem.shape, formats, plan.options()};
   if (request.device.check) {
     result.check = run_checked(device, plan, problem.arguments, request.device.profile);
   } else {
@@ -154,7 +174,8 @@ GemmResult run(const GemmRequest& request) {
     device.synchronize();
   }
 
-  if (request.verify && !result.failed()) result.verification = verify_product(device, problem.arguments);
+  if (request.verify && !result.failed())
+    result.verification = verify_product(device, problem.arguments, problem.originals);
   if (result.failed()) {
     note("wavesmith: the {} failed, so nothing was saved.", result.verification ? "verification" : "check");
   } else if (output) {

@@ -108,7 +108,7 @@ std::string text_of(const CompileResult& result) {
     table.push_back({"configuration", chosen.options.to_string()});
     table.push_back({"cost model", result.choice->is_calibrated
                                        ? fmt::format("about {:.1f} us", chosen.seconds * 1e6)
-                                       : "uncalibrated for this chip, so it gives no time"});
+                                       : "uncalibrated for this chip and type, so it gives no time"});
   }
   if (const std::optional<Resources>& used = result.compiled.resources) {
     const bool amd = kernel.target().is_amd();

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "io/npy.hpp"
 #include "wavesmith/kernels/gemm.hpp"
 
 namespace wavesmith::cli {
@@ -12,7 +13,7 @@ struct Mismatch {
   std::array<std::int64_t, 3> index;  // Batch, row and column.
   double found = 0;
   double exact = 0;
-  double bound = 0;  // On the f32 sum, before it is rounded to C's type.
+  double bound = 0;  // On the sum, before it is rounded to C's type.
 };
 
 struct Verification {
@@ -24,8 +25,13 @@ struct Verification {
   std::optional<Mismatch> first_wrong;
 };
 
-// Compares C with A·B in f64 on the host. The tensors have three axes. Of a large product it takes evenly
-// spread rows and columns, the first and the last among them, so that it needs a second or two.
-Verification verify_product(const Device& device, const GemmArguments& product);
+// Compares C with A·B on the host, in more precision than f64. The tensors have three axes. Of a large
+// product it takes evenly spread rows and columns, the first and the last among them, so that it needs a
+// second or two.
+//
+// If A and B were rounded, `originals` has the arrays that they came from, in the same layouts. The kernel is
+// judged by the inputs that it was given, but the largest error is measured from the originals' product.
+Verification verify_product(const Device& device, const GemmArguments& product,
+                            std::span<const NpyArray> originals);
 
 }  // namespace wavesmith::cli

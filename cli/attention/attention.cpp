@@ -1,12 +1,12 @@
 // The commands `attention` and `bench attention`.
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "bench/shapes_file.hpp"
 #include "commands.hpp"
 #include "io/npy.hpp"
 #include "messages.hpp"
+#include "precision.hpp"
 #include "rounding.hpp"
 
 namespace wavesmith::cli {
@@ -14,28 +14,21 @@ namespace {
 
 // An input file whose header has been read.
 struct HeadsFile {
-  explicit HeadsFile(const std::string& path) : file(path), header(read_npy_header(file)) {
+  HeadsFile(const std::string& path, std::optional<Scalar> dtype)
+      : file(path), header(with_known_type(read_npy_header(file), dtype, path)) {
     if (header.extents.size() == 4) return;
     refuse("\"{}\" has shape {}, and attention takes [batch, heads, length, head size].\n  Reshape it.", path,
            tuple_text(header.extents));
   }
 
-  // In C order, whichever the file has.
-  [[nodiscard]] Tensor upload(const Device& device, Scalar element) {
-    std::vector<std::byte> bytes = round_elements(read_npy_data(file, header), element, file.path());
-    const int size = byte_size(element);
-    Tensor tensor = Tensor::dense(device.allocate(element, std::ssize(bytes) / size), header.extents);
-    if (header.fortran_order) {
-      const std::vector<std::byte> stored = bytes;
-      for (std::int64_t position = 0; position < tensor.buffer.size(); ++position) {
-        const std::vector<std::int64_t> index = header.index_of(position);
-        const std::int64_t place =
-            std::inner_product(index.begin(), index.end(), tensor.strides.begin(), std::int64_t{0});
-        std::copy_n(&stored[position * size], size, &bytes[place * size]);
-      }
-    }
-    tensor.buffer.write(bytes);
-    return tensor;
+  // In C order, whichever the file has. The array is added to `originals`, if that is given.
+  [[nodiscard]] Tensor upload(const Device& device, Scalar element, std::vector<NpyArray>* originals) {
+    NpyArray array = in_c_order(read_npy_data(file, header));
+    const std::vector<std::byte> bytes = round_elements(array, element, file.path());
+    const Buffer buffer = device.allocate(element, element_count(header.extents));
+    buffer.write(bytes);
+    if (originals != nullptr) originals->push_back(std::move(array));
+    return Tensor::dense(buffer, header.extents);
   }
 
   InputFile file;
@@ -68,9 +61,21 @@ AttentionShape shape_of(const std::vector<HeadsFile>& files) {
   return {q[0], q[1], q[2], q[3], k[1], k[2]};
 }
 
+// The kernels take 16 bits, so anything wider is rounded only on request.
+Scalar own_type_of(const std::vector<HeadsFile>& files) {
+  const auto type = [&](int index) { return files[index].header.element; };
+  const Scalar common = common_type(common_type(type(0), type(1)), type(2));
+  if (byte_size(common) <= 2) return is_fp8(common) ? f16 : common;
+  refuse(
+      "attention computes in bf16 or f16, and neither holds all of Q, K and V, which are {}, {} and {}.\n  "
+      "To round them, pass --dtype bf16 or --dtype f16.",
+      name_of(type(0)), name_of(type(1)), name_of(type(2)));
+}
+
 // Loading a file, verifying and saving each hold part of the elements as doubles, with a copy or two.
 void check_memory(const AttentionProblem& problem, const Device& device, bool reaches_host) {
-  const int element_bytes = (device.is_simulated() ? byte_size(problem.element) : 0) + (reaches_host ? 8 : 0);
+  const int element_bytes =
+      (device.is_simulated() ? byte_size(problem.element) : 0) + (reaches_host ? 16 : 0);
   require_host_memory(problem.shape.elements() * element_bytes,
                       fmt::format("attention of {}", problem.shape_text()));
 }
@@ -146,10 +151,13 @@ void measure(const DeviceChoice& choice, const Device& device, AttentionBenchRow
 
 AttentionResult run(const AttentionRequest& request) {
   check_usage(request);
-  std::vector<HeadsFile> files(request.input_paths.begin(), request.input_paths.end());
+  std::vector<HeadsFile> files;
+  for (const std::string& path : request.input_paths)
+    files.emplace_back(path, request.has_dtype ? std::optional(request.problem.element) : std::nullopt);
   const std::optional<OutputFile> output(request.output_path);
   AttentionProblem problem = request.problem;
   if (!files.empty()) problem.shape = shape_of(files);
+  if (!files.empty() && !request.has_dtype) problem.element = own_type_of(files);
   AttentionSpec spec = problem.spec();
   spec.positive_scale = request.scale.value_or(1) >= 1e-30F;
   const Device device = open_device(request.device);
@@ -158,15 +166,19 @@ AttentionResult run(const AttentionRequest& request) {
   problem.options = plan.options();
 
   const std::vector<std::int64_t> extents = problem.shape.query_extents();
+  std::vector<NpyArray> originals;
+  const auto upload = [&](HeadsFile& file) {
+    return file.upload(device, problem.element, request.verify && request.has_dtype ? &originals : nullptr);
+  };
   AttentionArguments arguments =
       files.empty() ? problem.random_arguments(device, RandomFill(device, problem.element))
                     : AttentionArguments{
-                          files[0].upload(device, problem.element), files[1].upload(device, problem.element),
-                          files[2].upload(device, problem.element),
+                          upload(files[0]), upload(files[1]), upload(files[2]),
                           Tensor::dense(device.allocate(problem.element, element_count(extents)), extents)};
   arguments.scale = request.scale;
   AttentionResult result{device.name(), problem, run_once(device, request.device, plan, arguments)};
-  if (request.verify && !result.failed()) result.verification = verify_attention(problem, arguments);
+  if (request.verify && !result.failed())
+    result.verification = verify_attention(problem, arguments, originals);
   if (result.failed()) {
     note("wavesmith: the {} failed, so nothing was saved.", result.verification ? "verification" : "check");
   } else if (output) {

@@ -26,6 +26,13 @@ std::vector<double> head_of(const Tensor& tensor, std::int64_t head) {
   return elements == 0 ? std::vector<double>() : tensor.buffer.slice(head * elements, elements).values();
 }
 
+std::vector<double> head_of(const NpyArray& array, std::int64_t head) {
+  std::vector<double> values(array.header.extents[2] * array.header.extents[3]);
+  for (std::int64_t i = 0; i < std::ssize(values); ++i)
+    values[i] = static_cast<double>(array.value(head * std::ssize(values) + i));
+  return values;
+}
+
 struct ExactRow {
   std::vector<double> values;
   std::vector<double> bounds;
@@ -118,7 +125,8 @@ std::string AttentionVerification::Mismatch::to_string() const {
                      bound);
 }
 
-AttentionVerification verify_attention(const AttentionProblem& problem, const AttentionArguments& arguments) {
+AttentionVerification verify_attention(const AttentionProblem& problem, const AttentionArguments& arguments,
+                                       std::span<const NpyArray> originals) {
   const AttentionShape& shape = problem.shape;
   const std::int64_t size = shape.head_size;
   const double scale = arguments.scale.value_or(1 / std::sqrt(static_cast<double>(size)));
@@ -131,16 +139,25 @@ AttentionVerification verify_attention(const AttentionProblem& problem, const At
     const std::int64_t key_head = head / (shape.heads / shape.key_heads);
     const std::vector<double> q = head_of(arguments.q, head), o = head_of(arguments.o, head);
     const std::vector<double> k = head_of(arguments.k, key_head), v = head_of(arguments.v, key_head);
+    std::vector<std::vector<double>> given;
+    for (const NpyArray& array : originals) given.push_back(head_of(array, given.empty() ? head : key_head));
     for (const std::int64_t query : spread(shape.queries, affordable_rows / std::ssize(heads))) {
       const std::int64_t seen = problem.is_causal()
                                     ? std::max<std::int64_t>(query + 1 + shape.keys - shape.queries, 0)
                                     : shape.keys;
-      const ExactRow row = exact_row(std::span(q).subspan(query * size, size),
-                                     std::span(k).first(seen * size), v, scale, problem.element);
+      const auto row_of = [&](std::span<const double> queries, std::span<const double> keys,
+                              std::span<const double> values) {
+        return exact_row(queries.subspan(query * size, size), keys.first(seen * size), values, scale,
+                         problem.element);
+      };
+      const ExactRow row = row_of(q, k, v);
+      const std::vector<double> wanted =
+          given.empty() ? row.values : row_of(given[0], given[1], given[2]).values;
       for (std::int64_t i = 0; i < size; ++i, ++result.compared) {
         const double found = o[query * size + i];
+        if (const double missed_by = std::abs(found - wanted[i]); std::isfinite(missed_by))
+          result.largest_error = std::max(result.largest_error, missed_by);
         const double error = std::abs(found - row.values[i]);
-        if (std::isfinite(error)) result.largest_error = std::max(result.largest_error, error);
         if (std::isfinite(row.values[i]) ? error <= row.bounds[i] : !std::isfinite(found)) continue;
         if (result.wrong++ == 0)
           result.first_wrong = {

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "io/npy.hpp"
 #include "wavesmith/kernels/attention.hpp"
 #include "wavesmith/kernels/measure.hpp"
 
@@ -60,6 +61,10 @@ struct AttentionVerification {
 
 // Compares O with f64 on the host, for tensors without gaps. Of a large problem it takes evenly spread heads
 // and queries, the first and the last among them, so that it needs about a second.
-AttentionVerification verify_attention(const AttentionProblem& problem, const AttentionArguments& arguments);
+//
+// If Q, K and V were rounded, `originals` has the arrays that they came from, in C order. The kernel is
+// judged by the inputs that it was given, but the largest error is measured from the originals' result.
+AttentionVerification verify_attention(const AttentionProblem& problem, const AttentionArguments& arguments,
+                                       std::span<const NpyArray> originals = {});
 
 }  // namespace wavesmith::cli

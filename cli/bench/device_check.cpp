@@ -54,9 +54,10 @@ Estimate swiglu_of(const Estimate& gate, const Estimate& up) {
           silu_bound * (abs(up.exact) + up.bound) + abs(silu) * (up.bound + abs(up.exact) * 0x1p-7)};
 }
 
-// Hopper's fp8 instruction keeps about 14 bits. These are ample for random inputs; they are not worst cases.
+// The fp8 instructions of Hopper and gfx950 keep about 14 bits. These are ample for random inputs; they are
+// not worst cases.
 double lost_per_magnitude(const Target& target, Scalar input, bool fast_fp8_sums) {
-  if (target.is_amd() || !is_fp8(input)) return 0;
+  if (target.chip == Chip::gfx942 || !is_fp8(input)) return 0;
   return fast_fp8_sums ? 0x1p-8 : 0x1p-10;
 }
 

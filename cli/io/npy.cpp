@@ -1,8 +1,8 @@
 #include "io/npy.hpp"
 
 #include <algorithm>
-#include <bit>
-#include <cmath>
+#include <limits>
+#include <numeric>
 
 #include "messages.hpp"
 #include "shape.hpp"
@@ -17,12 +17,6 @@ std::uint64_t bits_in(std::string_view bytes, bool big_endian) {
   for (std::size_t i = 0; i < bytes.size(); ++i)
     bits = bits << 8 | static_cast<unsigned char>(bytes[big_endian ? i : bytes.size() - 1 - i]);
   return bits;
-}
-
-double rounded_to_odd(std::uint64_t magnitude) {
-  const int dropped = std::max(0, static_cast<int>(std::bit_width(magnitude)) - 53);
-  const std::uint64_t kept = magnitude >> dropped;
-  return std::ldexp(static_cast<double>(kept << dropped == magnitude ? kept : kept | 1), dropped);
 }
 
 std::string read_header_part(InputFile& file, std::size_t count) {
@@ -92,13 +86,14 @@ std::vector<std::int64_t> NpyHeader::index_of(std::int64_t position) const {
   return index;
 }
 
-double NpyArray::value(std::int64_t position) const {
+long double NpyArray::value(std::int64_t position) const {
+  static_assert(std::numeric_limits<long double>::digits >= 64);
   const std::size_t size = byte_size(header.element);
   const std::uint64_t bits = bits_in(std::string_view(data).substr(position * size, size), header.big_endian);
   switch (header.element) {
     case i1: return bits != 0 ? 1 : 0;
-    case u64: return rounded_to_odd(bits);
-    case i64: return bits >> 63 != 0 ? -rounded_to_odd(-bits) : rounded_to_odd(bits);
+    case u64: return static_cast<long double>(bits);
+    case i64: return static_cast<long double>(static_cast<std::int64_t>(bits));
     default: return decode(header.element, bits);
   }
 }
@@ -111,6 +106,21 @@ NpyArray read_npy_data(InputFile& file, const NpyHeader& header) {
   return {header,
           read_data(file, element_count(header.extents) * byte_size(header.element),
                     fmt::format("shape {} of {}", tuple_text(header.extents), name_of(header.element)))};
+}
+
+NpyArray in_c_order(NpyArray array) {
+  if (!array.header.fortran_order) return array;
+  NpyArray ordered = array;
+  ordered.header.fortran_order = false;
+  const std::vector<std::int64_t> strides = ordered.header.strides();
+  const int size = byte_size(array.header.element);
+  for (std::int64_t position = 0; position < std::ssize(array.data) / size; ++position) {
+    const std::vector<std::int64_t> index = array.header.index_of(position);
+    const std::int64_t place =
+        std::inner_product(index.begin(), index.end(), strides.begin(), std::int64_t{0});
+    std::copy_n(&array.data[position * size], size, &ordered.data[place * size]);
+  }
+  return ordered;
 }
 
 RawNpyArray read_raw_npy(InputFile& file) {

@@ -16,6 +16,8 @@ struct NpyHeader {
   bool big_endian = false;
   bool fortran_order = false;
   std::vector<std::int64_t> extents;
+  // Set, as to "|V1", if the file does not say what its bytes mean. `element` then only gives their size.
+  std::string raw_dtype;
 
   // In elements.
   [[nodiscard]] std::vector<std::int64_t> strides() const;
@@ -28,14 +30,15 @@ struct NpyArray {
   NpyHeader header;
   std::string data;
 
-  // Exact, but for integers beyond 2^53. Those are rounded to odd, so that rounding the result to a narrow
-  // format gives what rounding the integer would.
-  [[nodiscard]] double value(std::int64_t position) const;
+  // Exact, for 64-bit integers too.
+  [[nodiscard]] long double value(std::int64_t position) const;
 };
 
 // Reading takes two steps, so that shapes can be judged before any data is held.
 NpyHeader read_npy_header(InputFile& file);
 NpyArray read_npy_data(InputFile& file, const NpyHeader& header);
+
+NpyArray in_c_order(NpyArray array);
 
 // A file of any dtype that has a fixed size, as it is.
 struct RawNpyArray {
@@ -45,7 +48,7 @@ struct RawNpyArray {
 
 RawNpyArray read_raw_npy(InputFile& file);
 
-// `data` is f16 or f32, in C order.
+// `data` is f16, f32 or f64, in C order.
 void write_npy(const OutputFile& file, Scalar element, const std::vector<std::int64_t>& extents,
                std::span<const std::byte> data);
 

@@ -43,7 +43,8 @@ class DictionaryParser {
 
   [[noreturn]] void unsupported(std::string_view dtype) const {
     refuse(
-        "\"{}\" has an unsupported dtype: {}.\n  The dtypes are float16, float32, float64, the integers and "
+        "\"{}\" has an unsupported dtype: {}.\n  The dtypes are float16, float32, float64, bfloat16, fp8, "
+        "the integers and "
         "bool. "
         "Convert the array with astype.",
         path_, dtype);
@@ -149,6 +150,7 @@ class DictionaryParser {
                                                                                        {"u2", u16},
                                                                                        {"u4", u32},
                                                                                        {"u8", u64},
+                                                                                       {"f1", e5m2},
                                                                                        {"f2", f16},
                                                                                        {"f4", f32},
                                                                                        {"f8", f64}});
@@ -159,15 +161,25 @@ class DictionaryParser {
       header_.element = scalar;
       return;
     }
-    static constexpr auto kinds = std::to_array<std::pair<char, std::string_view>>(
-        {{'c', "complex"},
-         {'O', "object"},
-         {'U', "text"},
-         {'S', "bytes"},
-         {'M', "datetime"},
-         {'m', "timedelta"},
-         {'f', "an unusual float"},
-         {'V', "raw bytes, which is how NumPy saves bfloat16 and fp8"}});
+    // ml_dtypes' other types are saved as raw bytes, but unlike NumPy's own with a byte order. Only bfloat16
+    // has two of them.
+    if (code == "V2" && descr.find_first_of("<>") == 0) {
+      header_.element = bf16;
+      return;
+    }
+    if (code == "V1" || code == "V2") {
+      header_.element = code == "V1" ? u8 : u16;
+      header_.raw_dtype = descr;
+      return;
+    }
+    static constexpr auto kinds = std::to_array<std::pair<char, std::string_view>>({{'c', "complex"},
+                                                                                    {'O', "object"},
+                                                                                    {'U', "text"},
+                                                                                    {'S', "bytes"},
+                                                                                    {'M', "datetime"},
+                                                                                    {'m', "timedelta"},
+                                                                                    {'f', "an unusual float"},
+                                                                                    {'V', "raw bytes"}});
     for (const auto& [letter, kind] : kinds) {
       if (code.starts_with(letter)) unsupported(fmt::format("'{}', {}", descr, kind));
     }

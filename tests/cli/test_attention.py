@@ -7,11 +7,11 @@ FILES = ["attention", "q.npy", "k.npy", "v.npy", "-o", "o.npy"]
 
 
 def save(cli, q_shape, k_shape, v_shape=None, order="C"):
-    """Eighths, which both types hold exactly."""
+    """Eighths, which both types hold exactly, saved as float16."""
     generator = np.random.default_rng(1)
     arrays = [generator.integers(-16, 17, shape) / 8 for shape in (q_shape, k_shape, v_shape or k_shape)]
     for name, array in zip("qkv", arrays, strict=True):
-        np.save(cli.folder / f"{name}.npy", np.asarray(array, order=order))
+        np.save(cli.folder / f"{name}.npy", np.asarray(array, np.float16, order=order))
     return arrays
 
 
@@ -25,7 +25,7 @@ def exact(q, k, v, causal=False, scale=None):
 
 def test_files_match_numpy(cli, device):
     arrays = save(cli, (2, 2, 9, 24), (2, 1, 40, 24))
-    result = cli.json(*FILES, "--causal", "--verify", "--device", device)
+    result = cli.json(*FILES, "--dtype", "bf16", "--causal", "--verify", "--device", device)
     assert result["shape"] == {
         "batch": 2,
         "heads": 2,
@@ -42,7 +42,7 @@ def test_files_match_numpy(cli, device):
 
 def test_fortran_order_f16_and_a_scale(cli):
     arrays = save(cli, (1, 2, 5, 8), (1, 2, 7, 8), order="F")
-    cli.run(*FILES, "--dtype", "f16", "--scale", "-0.25", "--verify", "--device", "sim:sm_90a")
+    cli.run(*FILES, "--scale", "-0.25", "--verify", "--device", "sim:sm_90a")
     found = np.load(cli.folder / "o.npy")
     assert found.dtype == np.float16
     np.testing.assert_allclose(found, exact(*arrays, scale=-0.25), atol=2**-9)
@@ -67,7 +67,7 @@ def test_a_wrong_result_is_not_saved(cli):
     """A masked key's weight is 0, and 0 times its NaN spoils the first query too."""
     v = save(cli, (1, 1, 2, 8), (1, 1, 2, 8))[2]
     v[0, 0, 1] = np.nan
-    np.save(cli.folder / "v.npy", v)
+    np.save(cli.folder / "v.npy", v.astype(np.float16))
     result = cli.json(*FILES, "--causal", "--verify", "--device", "sim:gfx950", status=1)
     assert result["verification"]["wrong"] == 8
     assert result["verification"]["first_wrong"]["index"] == [0, 0, 0, 0]

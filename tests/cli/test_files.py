@@ -33,7 +33,8 @@ def saved(cli):
 def test_every_dtype(cli, dtype):
     values = {"b": [0, 1, 1, 0], "i": [-128, 127, -1, 2], "u": [255, 128, 0, 2], "f": [-1.5, 0.25, 384, 2]}
     a = np.array(values[np.dtype(dtype).kind], dtype).reshape(2, 2)
-    assert_array_equal(cli.multiply(a, np.eye(2, dtype=dtype)), a.astype(np.float32), strict=True)
+    output = np.float32 if dtype[1:] in ("f2", "f4") else np.float64
+    assert_array_equal(cli.multiply(a, np.eye(2, dtype=dtype)), a.astype(output), strict=True)
 
 
 @pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
@@ -96,6 +97,13 @@ def test_an_unsupported_dtype(cli, saved, dtype, cause):
     message = cli.refusal_of_saved()
     assert "unsupported dtype" in message
     assert cause in message
+
+
+def test_escape_codes_in_a_header_do_not_reach_the_terminal(cli, saved):
+    saved.write_bytes(npy_with_header("{'descr': '\x1b[2J', 'fortran_order': False, 'shape': (2, 3)}"))
+    message = cli.refusal_of_saved()
+    assert "unsupported dtype" in message
+    assert "\x1b" not in message
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ RAGGED = [(1, 1, 1), (2, 3, 5), (1, 130, 64), (67, 1, 63), (65, 33, 65), (129, 2
 @pytest.mark.parametrize(("m", "n", "k"), RAGGED)
 def test_small_integers_are_exact(cli, device, integers, m, n, k):
     a, b = integers(m, k), integers(k, n)
-    assert_array_equal(cli.multiply(a, b, "--verify", device=device), a @ b, strict=True)
+    assert_array_equal(cli.multiply(a, b, "--dtype", "bf16", "--verify", device=device), a @ b, strict=True)
 
 
 @pytest.mark.parametrize("orders", ["CF", "FC", "FF"])
@@ -48,9 +48,10 @@ def test_empty_matrices(cli, device, integers, a_shape, b_shape):
         "--tile 128x128 --stages 2",
     ],
 )
-def test_every_schedule_is_exact(cli, device, integers, options):
+@pytest.mark.parametrize("dtype", ["bf16", "f32"])
+def test_every_schedule_is_exact(cli, device, integers, options, dtype):
     a, b = integers(136, 400), integers(400, 144)
-    assert_array_equal(cli.multiply(a, b, *options.split(), device=device), a @ b)
+    assert_array_equal(cli.multiply(a, b, "--dtype", dtype, *options.split(), device=device), a @ b)
 
 
 def test_the_simulators_schedule_changes_no_bit(cli):
@@ -92,7 +93,7 @@ def test_output_types(cli, device, name, saved_as, value):
     ],
 )
 def test_inputs_are_rounded_once(cli, value, rounded):
-    assert cli.multiply([[value]], [[1]]).item() == rounded
+    assert cli.multiply([[value]], [[1]], "--dtype", "bf16").item() == rounded
 
 
 @pytest.mark.parametrize(
@@ -117,7 +118,7 @@ def test_overflow_names_the_index_and_the_remedy(cli, order):
 
 def test_bf16_overflows_too(cli):
     cli.save([[1e300]], [[1]])
-    assert "overflows bf16" in cli.refusal_of_saved()
+    assert "overflows bf16" in cli.refusal_of_saved("--dtype", "bf16")
 
 
 def test_infinity_needs_a_type_that_has_one(cli):

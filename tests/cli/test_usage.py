@@ -31,7 +31,7 @@ def test_help(cli, command, word):
         ("gemm a.npy b.npy", "needs -o"),
         ("gemm a.npy b.npy --shape 1x1x1", "one or the other"),
         ("gemm --shape 1x1x1 --fast", "--fast"),
-        ("gemm --shape 1x1x1 --dtype f64", "f64"),
+        ("gemm --shape 1x1x1 --dtype i32", "i32"),
         ("gemm --shape 1x1x1 --out-dtype e4m3", "e4m3"),
         ("gemm --shape 1x1x1 --schedule best", "stream-k"),
         ("gemm --shape 1x1x1 --blocks -1", "--blocks takes a whole number"),

@@ -18,7 +18,10 @@ def test_nan_and_infinity_spread_as_in_numpy(cli, device):
     ("value", "output", "product"), [(1e30, "f32", np.inf), (300, "f16", np.inf), (1e-30, "f32", 0)]
 )
 def test_results_beyond_the_outputs_range_pass(cli, value, output, product):
-    assert cli.multiply([[value]], [[value]], "--verify", "--out-dtype", output).item() == product
+    assert (
+        cli.multiply([[value]], [[value]], "--verify", "--dtype", "bf16", "--out-dtype", output).item()
+        == product
+    )
 
 
 @pytest.mark.parametrize("output", ["f32", "bf16"])

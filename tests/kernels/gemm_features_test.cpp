@@ -77,6 +77,60 @@ TEST_P(GemmFeatures, GroupsMayBeEmptyAndNeedNotFillTheRows) {
   }
 }
 
+TEST_P(GemmFeatures, TheHalvesOfAGatedBMayShareABlockOfScales) {
+  const auto is_exact = [&](int half, const char* options) {
+    return GemmProblem{.m = 9,
+                       .n = 2L * half,
+                       .k = 144,
+                       .input = target().native_e4m3,
+                       .options = GemmOptions::parse(options),
+                       .a_scaling = Scaling::row_block,
+                       .b_scaling = Scaling::block,
+                       .has_epilogue = true,
+                       .gated = true}
+        .is_exact_on(device());
+  };
+  EXPECT_TRUE(is_exact(192, ""));
+  EXPECT_TRUE(is_exact(192, "tile_n=256"));
+  EXPECT_TRUE(is_exact(101, target().is_amd() ? "tile_n=128" : "swapped=0 tile_n=128"));
+}
+
+TEST(GemmGatedScales, APlanForWholeBlocksRefusesOtherHalves) {
+  const Device device = Device::open("sim:gfx950");
+  const auto arguments = [&](int half) {
+    return GemmArguments{.a = filled(device, e4m3, 8, 16, 1),
+                         .b = filled(device, e4m3, 2L * half, 16, 1).transposed(),
+                         .c = filled(device, f32, 8, half, 0),
+                         .b_scales = {Scaling::block, filled(device, f32, 1, half / 64, 1)}};
+  };
+  const GemmPlan plan(device, GemmSpec::of(arguments(128), Epilogue::swiglu()));
+  EXPECT_THAT(error_of([&] { plan.run(arguments(192)); }), HasSubstr("N is 384.\n  Make another"));
+}
+
+// These run compiled code, which has no `expect`.
+class GemmBadGroups : public OnDevice {};
+WAVESMITH_TEST_ON(GemmBadGroups, "emu:gfx942", "emu:gfx950", "cuda", "hip");
+
+TEST_P(GemmBadGroups, MakeAllOfCNan) {
+  std::vector<int> late(70, 0);
+  late.back() = 65;
+  for (const Scalar type : {bf16, f32}) {
+    for (const std::vector<int>& sizes :
+         {std::vector{40, 40}, {64, 1}, {-1, 8}, {64, -1, 1}, {INT32_MAX, INT32_MAX, 2}, late}) {
+      const std::int64_t groups = std::ssize(sizes);
+      const Tensor c = filled(device(), type, 64, 8, 0);
+      // `max` would drop a NaN that came through the sums.
+      gemm(device(),
+           {.a = filled(device(), type, 64, 16, 1),
+            .b = Tensor::dense(filled(device(), type, groups * 16, 8, 1).buffer, {groups, 16, 8}),
+            .c = c,
+            .group_sizes = device().upload(sizes)},
+           {}, {[](const EpilogueValues& v) { return max(v.x, 0); }});
+      EXPECT_THAT(c.buffer.values(), testing::Each(testing::IsNan())) << testing::PrintToString(sizes);
+    }
+  }
+}
+
 TEST(GemmGroups, SizesThatPassTheRowsAreReported) {
   for (const std::vector<int>& sizes : {std::vector{5, 4}, std::vector{-1, 4}}) {
     const Device device = Device::open("sim:sm_90a", {.sim = {.check = true}});

@@ -80,11 +80,16 @@ TEST_P(GemmFma, AppliesScales) {
                    .is_exact_on(device())));
 }
 
-TEST_P(GemmFma, SplitsKInF32) {
-  for (const char* text : {"schedule=stream-k blocks=3", "splits=3 fix_up=second-kernel"}) {
+TEST_P(GemmFma, SplitsKWithoutRaces) {
+  const Device on = device().is_simulated() ? Device::open(GetParam(), {.sim = {.check = true}}) : device();
+  for (const auto& [type, text] : {std::pair(f32, "schedule=stream-k blocks=3 stages=3"),
+                                   {f32, "splits=3 fix_up=second-kernel"},
+                                   {f64, "splits=2"},
+                                   {f64, "splits=2 reduction=atomic"},
+                                   {f64, "blocks=1"}}) {
     EXPECT_TRUE((
-        GemmProblem{.m = 40, .n = 9, .k = 130, .input = f32, .bias = f32, .options = GemmOptions::parse(text)}
-            .is_exact_on(device())));
+        GemmProblem{.m = 40, .n = 9, .k = 70, .input = type, .bias = f32, .options = GemmOptions::parse(text)}
+            .is_exact_on(on)));
   }
 }
 
@@ -103,8 +108,8 @@ TEST(GemmFmaRefusals, NameWhatIsNotSupported) {
     return error_of(
         [&] { GemmPlan(device, GemmSpec::dense(8, 8, 8, type, type), GemmOptions::parse(text)); });
   };
-  EXPECT_THAT(error_for(f64, "splits=2"), HasSubstr("a GEMM in f64 has no Stream-K or split-K"));
-  EXPECT_THAT(error_for(f32, "stages=3"), HasSubstr("no clusters, `stages`"));
+  EXPECT_THAT(error_for(f64, "fix_up=second-kernel"), HasSubstr("it is not for f64"));
+  EXPECT_THAT(error_for(f32, "swapped=1"), HasSubstr("not for f32 or f64"));
   EXPECT_THAT(error_for(f32, "tile_m=48"), HasSubstr("each 32, 64 or 128"));
   EXPECT_THAT(error_for(i32, ""), HasSubstr("f64, f32, bf16, f16 or fp8, not i32"));
 

@@ -96,20 +96,23 @@ void configure_amd(Rules& rules, const Target& target, const GemmSpec& spec, Gem
 }
 
 void configure_fma(Rules& rules, const GemmSpec& spec, GemmConfig& config) {
-  const GemmOptions& options = config.options;
+  GemmOptions& options = config.options;
   config.halves = spec.epilogue.gated ? 2 : 1;
   config.threads = fma_side * fma_side;
+  if (options.stages == 0) options.stages = 2;
   rules.require(!config.is_swapped() && !config.takes_turns() && config.cluster() == 1 &&
-                    !options.evict_b_first.value_or(false) && options.stages == 0,
-                "in f32 and f64 there are no clusters, `stages`, `swapped`, `ping_pong` or `evict_b_first`");
-  rules.require(options.schedule != GemmSchedule::stream_k || spec.accumulator() == f32,
-                "partial sums are f32, so a GEMM in f64 has no Stream-K or split-K");
+                    !options.evict_b_first.value_or(false),
+                "clusters, `swapped`, `ping_pong` and `evict_b_first` are not for f32 or f64");
+  rules.require(options.fix_up != GemmFixUp::second_kernel || spec.accumulator() == f32,
+                "the `second_kernel` fix-up adds in f32, so it is not for f64");
   const auto is_side = [](int side) { return side == 32 || side == 64 || side == 128; };
-  rules.require(is_side(options.tile_m) && is_side(options.tile_n) && is_side(options.tile_k),
-                "in f32 and f64, `tile_m`, `tile_n` and `tile_k` are each 32, 64 or 128");
+  rules.require(
+      is_side(options.tile_m) && is_side(options.tile_n) && (options.tile_k == 16 || is_side(options.tile_k)),
+      "in f32 and f64, `tile_m` and `tile_n` are each 32, 64 or 128, and `tile_k` may also be 16");
   const int rows = options.tile_m + options.tile_n + (1 + config.halves) * fma_padding;
   const int verdict_bytes = options.fix_up == GemmFixUp::last_block ? 128 : 0;
-  config.shared_bytes = rows * options.tile_k * byte_size(spec.accumulator()) + verdict_bytes;
+  config.shared_bytes =
+      options.stages * rows * options.tile_k * byte_size(spec.accumulator()) + verdict_bytes;
 }
 
 // Shared memory beside the ring.

@@ -5,8 +5,8 @@
 namespace wavesmith::kernels {
 namespace {
 
-// One step's part of A or of W in shared memory. It is stored with K outermost and in the accumulator's type,
-// so that a thread reads its rows as one vector.
+// One step's part of A or of W, in a ring of stages in shared memory. It is stored with K outermost and in
+// the accumulator's type, so that a thread reads its rows as one vector.
 class Panel {
  public:
   Panel(const Problem& problem, std::string_view name, const MatrixView& from, int rows, bool k_is_contiguous)
@@ -15,27 +15,29 @@ class Panel {
         rows_(rows),
         stride_(rows + fma_padding),
         layout_(coalesced({rows, problem.config.options.tile_k}, k_is_contiguous)),
-        data_(b_.shared(name, problem.spec.accumulator(), stride_ * layout_.shape().columns)) {}
+        data_(b_.shared(name, problem.spec.accumulator(), stage_size() * problem.config.options.stages)) {}
 
   [[nodiscard]] Value fetch(const TileIndex& index) const {
     const RegisterTile like{layout_, {}, b_.constant(vector_of(u8, layout_.slots()), 0)};
     return cast(load_tile(b_, from_, index, like).values, data_.type().element);
   }
 
-  void store(const Value& fetched) const {
+  void store(const Value& stage, const Value& fetched) const {
     const Cell<Value> own = layout_.element_at(b_.thread_id(), b_.constant(i32, 0));
-    const Value start = data_ + (own.column * stride_ + own.row);
+    const Value start = data_ + (stage * stage_size() + own.column * stride_ + own.row);
     for (int slot = 0; slot < layout_.slots(); ++slot) {
       const Cell<int> cell = layout_.element_at(0, slot);
       b_.store(start + (cell.column * stride_ + cell.row), fetched[slot]);
     }
   }
 
-  [[nodiscard]] Value read(const Value& first_row, const Value& k) const {
-    return b_.load(data_ + first_row + k * stride_, rows_ / fma_side);
+  [[nodiscard]] Value read(const Value& stage, const Value& first_row, const Value& k) const {
+    return b_.load(data_ + (stage * stage_size() + first_row) + k * stride_, rows_ / fma_side);
   }
 
  private:
+  [[nodiscard]] int stage_size() const { return stride_ * layout_.shape().columns; }
+
   // Neighbouring threads take neighbouring elements of memory.
   static Layout coalesced(Shape tile, bool along_columns) {
     const Shape stored = along_columns ? tile : Shape{tile.columns, tile.rows};
@@ -88,6 +90,7 @@ void multiply_by_fma(const Problem& problem) {
                         spec.b.contiguous_axis != 2);
   }
 
+  Var stage = b.var(b.constant(i32, 0));
   problem.for_each_piece([&](const Piece& piece) {
     std::vector<Var> sums;
     for (int half = 0; half < halves; ++half) sums.push_back(b.var(zeros));
@@ -99,8 +102,9 @@ void multiply_by_fma(const Problem& problem) {
         fetched.push_back(panels[1 + half].fetch(
             {piece.column, step, piece.w_batch, {}, {problem.w_shift(piece, half), 0}}));
       }
-      b.barrier();  // The previous step has been read.
-      for (std::size_t i = 0; i < panels.size(); ++i) panels[i].store(fetched[i]);
+      // Other threads may still be reading the previous stage, but none an earlier one.
+      stage = select(stage + 1 < options.stages, stage + 1, 0);
+      for (std::size_t i = 0; i < panels.size(); ++i) panels[i].store(stage, fetched[i]);
       b.barrier();
 
       // Each step starts from zero, so that a long K loses little to rounding, and a step can be scaled.
@@ -108,8 +112,8 @@ void multiply_by_fma(const Problem& problem) {
       for (int half = 0; half < halves; ++half) {
         Var product = b.var(zeros);
         b.for_range(0, depth, [&](const Value& k) {
-          product =
-              add_outer_product(panels[0].read(own.row, k), panels[1 + half].read(own.column, k), product);
+          product = add_outer_product(panels[0].read(stage, own.row, k),
+                                      panels[1 + half].read(stage, own.column, k), product);
         });
         const Value scales = problem.output.step_scales(
             piece, {layout, {}, zeros}, problem.w_shift(piece, half), step / (scale_block / options.tile_k));

@@ -39,7 +39,8 @@ Problem::Problem(const Builder& builder, const GemmSpec& problem_spec, const Gem
   }
   ScheduleWorkspace workspace;
   if (options.fix_up == GemmFixUp::last_block)
-    workspace = {b.param("counters", pointer_to(i32)), b.param("partial_sums", pointer_to(f32))};
+    workspace = {b.param("counters", pointer_to(i32)),
+                 b.param("partial_sums", pointer_to(spec.accumulator()))};
   const int batch_parts = options.fix_up == GemmFixUp::second_kernel ? options.splits : 1;
   schedule_.emplace(b,
                     TileGrid{count(a.extents[1], options.tile_m * options.cluster_m), columns_, steps_,

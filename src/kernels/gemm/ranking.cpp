@@ -20,7 +20,7 @@ void check_options(const GemmOptions& options) {
   require_range("splits", options.splits, 1, 1 << 20);
   require_range("tile_m", options.tile_m, 8, max_side);
   require_range("tile_n", options.tile_n, 8, max_side);
-  require_range("tile_k", options.tile_k, 32, max_side);
+  require_range("tile_k", options.tile_k, 16, max_side);
   require_range("stages", options.stages, 2, 32);
   require_range("band", options.band, 1, 1 << 20);
   require_range("cluster_m", options.cluster_m, 1, 4);
@@ -82,7 +82,7 @@ class Search {
   }
 
   void try_fma_tiles(GemmOptions options) {
-    options.tile_k = std::max(options.tile_k, 32);
+    options.tile_k = std::max(options.tile_k, 16);
     options.cluster_m = std::max(options.cluster_m, 1);
     options.cluster_n = std::max(options.cluster_n, 1);
     for (const int m : choices(asked_.tile_m, {32, 64, 128})) {

@@ -97,7 +97,8 @@ class VariantWriter {
     variant_.workspace_bytes =
         define("schedule_bytes",
                fmt::format("{} + most_blocks * {}", counters,
-                           4 * config_.policy().partial_sums(1, {options.tile_m, options.tile_n})));
+                           byte_size(spec_.accumulator()) *
+                               config_.policy().partial_sums(1, {options.tile_m, options.tile_n})));
     variant_.zeroed_bytes = options.reduction == Reduction::atomic ? variant_.workspace_bytes : counters;
     multiply_.arguments["counters"] = BundleView();
     multiply_.arguments["partial_sums"] = BundleView{.offset_bytes = counters};
