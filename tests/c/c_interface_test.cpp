@@ -77,6 +77,14 @@ TEST_P(CInterface, RunsAGemmInAnotherSizeThanWasPlanned) {
   EXPECT_THAT(refusal(wavesmith_norm_run(plan_, &other, nullptr)), HasSubstr("is run by wavesmith_gemm_run"));
 }
 
+TEST_P(CInterface, KeepsAlphaAndBetaInF64) {
+  const wavesmith_gemm_arguments arguments = {
+      .a = filled(f64, {2, 1}, 1), .b = filled(f64, {1, 3}, 1), .c = filled(f64, {2, 3}, 1), .beta = 1};
+  ASSERT_EQ(refusal(wavesmith_gemm_plan(handle_, &arguments, 0, &plan_)), "");
+  ASSERT_EQ(refusal(wavesmith_gemm_run_f64(plan_, &arguments, 1 + 0x1p-40, 1 + 0x1p-45, nullptr)), "");
+  EXPECT_THAT(values_of(arguments.c, f64), Each(2 + 0x1p-40 + 0x1p-45));
+}
+
 TEST_P(CInterface, RunsAttention) {
   const wavesmith_tensor log_sums = filled(f32, {3}, 0);
   const wavesmith_attention_arguments arguments = {.q = filled(f16, {1, 1, 3, 64}, 0),

@@ -126,7 +126,7 @@ TEST_P(BundledKernels, GemmRefusesWhatAPlanWould) {
               HasSubstr("\"b\" must be 1×64×64, counting batches; it is 1×32×64"));
   EXPECT_THAT(refusal(a, b, ones(63, 64), 1, bias), HasSubstr("\"c\" must be 1×64×64"));
   EXPECT_THAT(refusal(a, b, c, 1, bias.slice(0, 63)), HasSubstr("\"bias\" must have 64 elements, not 63"));
-  EXPECT_THAT(refusal(a, b, a, 1, bias), HasSubstr("C is the same memory as A or B"));
+  EXPECT_THAT(refusal(a, b, a, 1, bias), HasSubstr("\"c\" overlaps \"a\""));
   EXPECT_THAT(refusal(a, b, Tensor{c.buffer, {64, 64}, {8, 1}}, 1, bias), HasSubstr("overlap"));
   EXPECT_THAT(refusal(a, ones(64, 64), c, 1, bias), HasSubstr("must be contiguous along axis 1"));
   bundle.run({}, a, b, c, 1, bias);

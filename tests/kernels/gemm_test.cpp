@@ -166,9 +166,10 @@ TEST(GemmArguments, MistakesAreNamed) {
   EXPECT_THAT(refusal([&](GemmArguments& x) { x.a.strides[0] = 24; }), HasSubstr("does not fit its buffer"));
   EXPECT_THAT(refusal([&](GemmArguments& x) { x.a = {matrix(bf16, 9, 16).buffer, {8, 16}, {16, 1}, 1}; }),
               HasSubstr("multiple of 16 bytes"));
-  EXPECT_THAT(refusal([&](GemmArguments& x) { x.c.strides[0] = 4; }), HasSubstr("C's elements overlap"));
+  EXPECT_THAT(refusal([&](GemmArguments& x) { x.c.strides[0] = 4; }),
+              HasSubstr("the elements of \"c\" overlap"));
   EXPECT_THAT(refusal([&](GemmArguments& x) { x.c.buffer = x.a.buffer.as(f32); }),
-              HasSubstr("same memory as A or B"));
+              HasSubstr("\"c\" overlaps \"a\""));
   EXPECT_THAT(refusal([&](GemmArguments& x) { x.bias = matrix(f32, 1, 7).buffer; }),
               HasSubstr("bias has 7 elements, and N is 8"));
   EXPECT_THAT(refusal([&](GemmArguments& x) { x.bias = matrix(f32, 1, 8).buffer; }),

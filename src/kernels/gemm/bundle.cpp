@@ -42,11 +42,6 @@ void require_operands(BundleSpec& bundle, const GemmSpec& spec) {
     require_extents(bundle, fmt::format("input{}", i), output);
   if (spec.epilogue.gated)
     bundle.requirements.push_back({"n % 2 == 0", "this gated B has a multiple of 2 columns, not {n}."});
-  bundle.requirements.push_back({"!c.may_overlap_itself", "C's elements overlap."});
-  bundle.requirements.push_back(
-      {"min(batches, m, n, k) == 0 || (c.address != a.address && c.address != b.address)",
-       "C is the same memory as A or B, which are still read while C is written.\n  Give C a buffer of its "
-       "own."});
 }
 
 void require_extras(BundleSpec& bundle, const GemmSpec& spec) {

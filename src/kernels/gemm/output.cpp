@@ -113,19 +113,21 @@ Value Output::linear_part(const Piece& piece, const RegisterTile& sums, const Va
   };
   // The bias is loaded first, so that it is on its way while the scales are.
   const Value bias = spec_.bias ? bias_of(piece, sums, w_shift) : Value();
-  // Where alpha or K is 0 the sums are 0, and no infinite or NaN factor may turn them into NaN.
-  const bool scales_a = is_constant_along_k(spec_.a_scaling);
-  const bool scales_w = is_constant_along_k(spec_.b_scaling);
+  Value factor = alpha_;
+  if (is_constant_along_k(spec_.a_scaling))
+    factor = factor * scales_of(Side::a, piece, sums, b_.constant(i32, 0), 0);
+  const auto with_w_scales = [&] {
+    return is_constant_along_k(spec_.b_scaling) ? factor * scales_of(Side::b, piece, sums, w_shift, 0)
+                                                : factor;
+  };
+  // Where alpha or K is 0 the sums are 0, and no infinite or NaN factor may turn them into NaN. If the
+  // factors differ from column to column, a branch costs less than masking each.
+  const Value has_product = depth_ != 0 && alpha_ != 0;
   Var x = b_.var(sums.values);
-  if (scales_a || scales_w) {
-    b_.when(depth_ != 0 && alpha_ != 0, [&] {
-      Value factor = alpha_;
-      if (scales_a) factor = factor * scales_of(Side::a, piece, sums, b_.constant(i32, 0), 0);
-      if (scales_w) factor = factor * scales_of(Side::b, piece, sums, w_shift, 0);
-      x *= factor;
-    });
+  if (spec_.b_scaling == Scaling::row) {
+    b_.when(has_product, [&] { x *= with_w_scales(); });
   } else {
-    x *= select(depth_ == 0, 0, alpha_);
+    x *= select(has_product, with_w_scales(), 0);
   }
   return bias.empty() ? x.value() : x + bias;
 }

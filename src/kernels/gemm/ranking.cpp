@@ -87,6 +87,9 @@ class Search {
     options.cluster_n = std::max(options.cluster_n, 1);
     for (const int m : choices(asked_.tile_m, {32, 64, 128})) {
       for (const int n : choices(asked_.tile_n, {32, 64, 128})) {
+        // In f64, the largest tile spills registers.
+        const bool is_asked_for = asked_.tile_m > 0 && asked_.tile_n > 0;
+        if (!is_asked_for && spec_.accumulator() == f64 && m * n > 128 * 64) continue;
         options.tile_m = m;
         options.tile_n = n;
         try_schedules(options);

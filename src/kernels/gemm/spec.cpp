@@ -138,19 +138,6 @@ void check_inputs(const GemmArguments& arguments) {
   }
 }
 
-void check_overlap(const GemmArguments& arguments, std::int64_t k) {
-  const Tensor& c = arguments.c;
-  if (c.may_overlap_itself())
-    throw Error(fmt::format("C's elements overlap: it is {} with strides ({}).", shape_text(c),
-                            fmt::join(c.strides, ", ")));
-  if (k > 0 && !c.buffer.is_null() &&
-      (c.address() == arguments.a.address() || c.address() == arguments.b.address())) {
-    throw Error(
-        "C is the same memory as A or B, which are still read while C is written.\n  Give C a buffer of its "
-        "own.");
-  }
-}
-
 }  // namespace
 
 kernels::GemmSizes::GemmSizes(const GemmArguments& arguments, bool gated) {
@@ -183,7 +170,6 @@ kernels::GemmSizes::GemmSizes(const GemmArguments& arguments, bool gated) {
   a_scales = checked_scales(arguments.a_scales, 'A', a.batches, m, k);
   b_scales = checked_scales(arguments.b_scales, 'B', batches, n, k);
   check_inputs(arguments);
-  if (!is_empty()) check_overlap(arguments, k);
 }
 
 GemmSpec GemmSpec::of(const GemmArguments& arguments, Epilogue epilogue) {
