@@ -42,13 +42,8 @@ void bind_math(nb::module_& m) {
         "c"_a);
 
   m.def(
-      "ceil_div",
-      [](std::int64_t count, std::int64_t size) {
-        if (count >= 0 && size > 0) return ceil_div(count, size);
-        throw Error(python_line(),
-                    fmt::format("`ceil_div` takes a count >= 0 and a size > 0, not {} and {}.", count, size));
-      },
-      "count"_a, "size"_a, "The quotient rounded up, for count >= 0 and size > 0.");
+      "ceil_div", [](std::int64_t count, std::int64_t size) { return ceil_div(count, size, python_line()); },
+      "count"_a, "size"_a, "The quotient rounded toward plus infinity.");
   m.def("ceil_div", static_cast<Binary>(ceil_div), "count"_a, "size"_a);
 }
 

@@ -5,6 +5,7 @@
 #include "builder/recorder.hpp"
 #include "ir/verifier.hpp"
 #include "support/bits.hpp"
+#include "wavesmith/builder/math.hpp"
 #include "wavesmith/builder/wave.hpp"
 
 namespace wavesmith {
@@ -33,6 +34,25 @@ auto declare(const Call& call, Parameter parameter, AddSlots add_slots) {
     call.recorder().drop_slots_from(slots);  // A tensor has several, and a later one may be refused.
     throw;
   }
+}
+
+// A loop whose step may be negative. The IR's loops count upward, so a downward one runs over the complements
+// of its indices: `~` reverses their order, and unlike `-` it cannot overflow.
+void record_either_way(const Call& call, const std::vector<Value>& bounds,
+                       const std::function<void(Value)>& body) {
+  const auto located = [&](const Value& value) { return Operand(value, call.where()); };
+  const Value& begin = bounds[0];
+  const Value& end = bounds[1];
+  const Value& step = bounds[2];
+  const Value flip = located(step) >> (bit_width(step.type().element) - 1);
+  std::vector<Value> upward;
+  {
+    const SourceScope scope = call.scope();
+    // Where `begin` is below `end`, the loop itself reports it.
+    call.builder().expect(step != 0 || begin <= end, "a loop from {} to {} has a step of 0.", {begin, end});
+    upward = {begin ^ flip, end ^ flip, abs(step)};
+  }
+  call.recorder().record_for(upward, [&](const Value& index) { body(located(index) ^ flip); }, call.where());
 }
 
 }  // namespace
@@ -124,7 +144,10 @@ Value Builder::lane_id(SourceLocation where) const {
 
 Value Builder::wave_id(SourceLocation where) const {
   const SourceScope scope(*this, where);
-  return uniform(thread_id() / target().wave_size);
+  const auto quotient = [&] { return thread_id() / target().wave_size; };
+  // `uniform` needs every lane of a wave, which a branch or a block's last wave may lack.
+  if (options().threads % target().wave_size != 0) return quotient();
+  return recorder_->record_at_top_level([&] { return uniform(quotient()); });
 }
 
 Value Builder::block_id(int axis, SourceLocation where) const {
@@ -150,10 +173,18 @@ void Builder::for_range(const Operand& begin, const Operand& end, const Operand&
   const Call call(*this, end.where());
   const std::vector<Value> bounds = call.unify({begin, end, step});
   if (const std::int64_t size = known_integer(step).value_or(1); size < 1) {
-    call.fail("a loop's step must be positive, not {}.\n  Count upward, and subtract the index from the end.",
-              size);
+    call.fail(
+        "a loop's constant step must be positive, not {}.\n  Count upward, and subtract the index from the "
+        "end.",
+        size);
   }
-  recorder_->record_for(bounds, body, call.where());
+  const Type type = bounds[0].type();
+  const bool is_index = (type == i32 || type == i64) && bounds[1].type() == type && bounds[2].type() == type;
+  if (is_index && !recorder_->is_never_negative(bounds[2])) {
+    record_either_way(call, bounds, body);
+  } else {
+    recorder_->record_for(bounds, body, call.where());
+  }
 }
 
 void Builder::for_range(const Operand& begin, const Operand& end,

@@ -35,7 +35,7 @@ class Recorder::Variables {
   }
 
   void set(std::span<const Value> values) const {
-    for (std::size_t i = 0; i < cells_.size(); ++i) *cells_[i] = values[i];
+    for (std::size_t i = 0; i < cells_.size(); ++i) Crossings::set_variable(*cells_[i], values[i]);
   }
 
   // Runs a body from the given values, notes which variables it assigned, and gives their new values.
@@ -94,7 +94,8 @@ class Recorder::Variables {
 
 Var Recorder::make_var(const Value& initial, SourceLocation where) {
   if (initial.type().kind == Type::Kind::tensor_map) fail(where, "a variable cannot hold a tensor map.");
-  auto cell = std::make_shared<Value>(initial);
+  auto cell = std::make_shared<Value>();
+  Crossings::set_variable(*cell, initial);
   variables_.push_back(cell);
   return Var(std::move(cell));
 }
@@ -103,7 +104,8 @@ void Recorder::record_if(const Value& condition, const Builder::Body& then, cons
                          SourceLocation where) {
   Variables variables(*this);
   const auto record = [&](const Builder::Body& body) {
-    return record_region({}, where, [&](const Values&) { return variables.run(variables.before(), body); });
+    return record_region(Repetition::once, {}, where,
+                         [&](const Values&) { return variables.run(variables.before(), body); });
   };
   const int first = record(then);
   variables.conclude(Opcode::if_else, {condition}, {first, record(otherwise)}, where);
@@ -114,7 +116,7 @@ void Recorder::record_for(const Values& bounds, const std::function<void(Value)>
   Variables variables(*this);
   std::vector<Type> types = types_of(variables.before());
   types.insert(types.begin(), bounds[0].type());
-  const int region = record_region(types, where, [&](const Values& arguments) {
+  const int region = record_region(Repetition::loop, types, where, [&](const Values& arguments) {
     return variables.run(std::span(arguments).subspan(1), [&] { body(arguments[0]); });
   });
   variables.conclude(Opcode::for_range, bounds, {region}, where);
@@ -124,16 +126,17 @@ void Recorder::record_while(const std::function<Value()>& condition, const Build
                             SourceLocation where) {
   Variables variables(*this);
   std::size_t exit_node = 0;
-  const int region = record_region(types_of(variables.before()), where, [&](const Values& arguments) {
-    return variables.run(arguments, [&] {
-      Values leaving = {condition()};
-      variables.note_changes(arguments);
-      std::ranges::copy(variables.current(), std::back_inserter(leaving));
-      emit({.opcode = Opcode::exit_unless, .where = where}, leaving, {});
-      exit_node = trace_.nodes.size() - 1;
-      if (body) body();
-    });
-  });
+  const int region =
+      record_region(Repetition::loop, types_of(variables.before()), where, [&](const Values& arguments) {
+        return variables.run(arguments, [&] {
+          Values leaving = {condition()};
+          variables.note_changes(arguments);
+          std::ranges::copy(variables.current(), std::back_inserter(leaving));
+          emit({.opcode = Opcode::exit_unless, .where = where}, leaving, {});
+          exit_node = trace_.nodes.size() - 1;
+          if (body) body();
+        });
+      });
   variables.drop_unassigned(trace_.nodes[exit_node].operation.operands);
   variables.conclude(Opcode::while_loop, {}, {region}, where);
 }
@@ -141,7 +144,7 @@ void Recorder::record_while(const std::function<Value()>& condition, const Build
 int Recorder::record_meaning(const std::function<Values()>& meaning, const std::vector<Type>& results,
                              SourceLocation where) {
   const Variables unchanged(*this);  // Only the simulator runs the region, so no assignment may outlast it.
-  return record_region({}, where, [&](const Values&) {
+  return record_region(Repetition::once, {}, where, [&](const Values&) {
     Values values = meaning();
     if (types_of(values) != results) {
       fail(where, "the assembly gives ({}), and its meaning gives ({}).",

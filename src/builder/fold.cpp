@@ -84,6 +84,9 @@ std::optional<Value> Recorder::fold(const ir::Operation& operation, const Values
     }
   }
   if (constants < operands.size()) return std::nullopt;
+  if (opcode == Opcode::div && !is_float(type) &&
+      !ir::integer_division_is_defined(type, inputs[0], inputs[1]))
+    fail(operation.where, "this divides the lowest {} by -1, and the quotient does not fit.", name_of(type));
   std::uint64_t bits = 0;
   ir::evaluate(opcode, type, result.element, {inputs.data(), &inputs[1], &inputs[2]}, {&bits, 1});
   return constant(result, bits, operation.where);

@@ -197,9 +197,15 @@ Value abs(const Operand& x) { return primitive(Opcode::abs, x); }
 Value popcount(const Operand& x) { return primitive(Opcode::popcount, x); }
 
 Value ceil_div(const Operand& count, const Operand& size) {
-  const SourceScope scope = Call{count, size}.scope();
+  const Call call{count, size};
+  const SourceScope scope = call.scope();
   const Value whole = count / size;
-  return whole + cast(count % size > 0, whole.type().element);
+  const Value rest = count % size;
+  // The division rounded toward zero, which is downward only where the rest has the divisor's sign.
+  const bool divisor_has_no_sign = call.recorder().is_never_negative(call.get(size, whole.type()));
+  const Value rounded_down =
+      divisor_has_no_sign ? rest > 0 : select(call.get(size, whole.type()) < 0, rest < 0, rest > 0);
+  return whole + cast(rounded_down, whole.type().element);
 }
 
 Value floor(const Operand& x) { return correctly_rounded(Opcode::floor, {x}); }

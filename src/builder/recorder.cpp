@@ -1,6 +1,7 @@
 #include "builder/recorder.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "ir/verifier.hpp"
 #include "support/bits.hpp"
@@ -28,6 +29,7 @@ Value Recorder::handle(ir::ValueId id, SourceLocation where) {
   value.id_ = id;
   value.type_ = trace_.function.types[id];
   value.where_ = where;
+  value.history_.region = open_regions_.back();
   return value;
 }
 
@@ -48,7 +50,7 @@ void Recorder::check_recording(SourceLocation where) const {
 }
 
 void Recorder::check_usable(const Value& value, SourceLocation where) const {
-  if (value.empty()) fail(where, "this Value is empty: nothing was ever assigned to it.");
+  if (value.recorder_ == nullptr) fail(where, "this Value is empty: nothing was ever assigned to it.");
   if (value.recorder_.get() != this) {
     fail(where, "the value from {} belongs to kernel \"{}\", and is used in another, \"{}\".",
          value.where_.to_string(), value.recorder_->trace_.function.name, trace_.function.name);
@@ -59,6 +61,7 @@ void Recorder::check_usable(const Value& value, SourceLocation where) const {
          "  Make a `var` before that, and assign the value to it inside.",
          value.where_.to_string(), trace_.regions[trace_.origins[value.id_].region].where.to_string());
   }
+  crossings_.check_use(value, where);
 }
 
 Recorder::Values Recorder::emit(ir::Operation operation, const Values& operands,
@@ -158,7 +161,7 @@ Value Recorder::slot_value(int slot, SourceLocation where) {
   return handle(trace_.regions[0].arguments[slot], where);
 }
 
-int Recorder::record_region(const std::vector<Type>& arguments, SourceLocation where,
+int Recorder::record_region(Repetition repetition, const std::vector<Type>& arguments, SourceLocation where,
                             const std::function<Values(const Values&)>& body) {
   check_recording(where);
   if (open_regions_.size() > max_nesting)
@@ -166,7 +169,9 @@ int Recorder::record_region(const std::vector<Type>& arguments, SourceLocation w
   const int region = static_cast<int>(trace_.regions.size());
   trace_.regions.push_back({.where = where});
   open_regions_.push_back(region);
+  if (repetition == Repetition::loop) crossings_.enter_loop(region);
   const auto close = [&] {
+    if (repetition == Repetition::loop) crossings_.leave_loop();
     trace_.regions[region].open = false;
     open_regions_.pop_back();
   };
@@ -177,12 +182,34 @@ int Recorder::record_region(const std::vector<Type>& arguments, SourceLocation w
   }
   try {
     emit({.opcode = ir::Opcode::yield, .where = where}, body(values), {});
+    if (repetition == Repetition::loop) crossings_.check_next_pass();
   } catch (...) {
     close();  // The region is dropped, and the builder stays usable.
     throw;
   }
   close();
   return region;
+}
+
+Value Recorder::record_at_top_level(const std::function<Value()>& make) {
+  // The open regions count as closed meanwhile, so that no pure value of theirs is shared.
+  const std::vector<int> regions = std::exchange(open_regions_, {0});
+  const auto set_open = [&](bool open) {
+    for (const int region : std::span(regions).subspan(1)) trace_.regions[region].open = open;
+  };
+  const auto reopen = [&] {
+    set_open(true);
+    open_regions_ = regions;
+  };
+  set_open(false);
+  try {
+    const Value value = make();
+    reopen();
+    return handle(value.id_, value.where_);
+  } catch (...) {
+    reopen();
+    throw;
+  }
 }
 
 ir::Function Recorder::finish(SourceLocation where) {

@@ -6,6 +6,7 @@
 #include <tuple>
 #include <vector>
 
+#include "builder/crossings.hpp"
 #include "ir/function.hpp"
 #include "support/fail.hpp"
 #include "wavesmith/builder/builder.hpp"
@@ -47,6 +48,9 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   using Values = std::vector<Value>;
 
   explicit Recorder(ir::Function function);
+  Recorder(const Recorder&) = delete;
+  Recorder& operator=(const Recorder&) = delete;
+  ~Recorder() = default;
 
   static Recorder& of(const Builder& builder) { return *builder.recorder_; }
   static Recorder* of(const Value& value) { return value.recorder_.get(); }
@@ -61,6 +65,8 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
               std::vector<int> regions = {});
   Value constant(Type type, std::uint64_t bits, SourceLocation where);
   [[nodiscard]] std::optional<std::uint64_t> constant_bits(const Value& value) const;
+  // bounds.cpp. False if nothing is known.
+  [[nodiscard]] bool is_never_negative(const Value& integer) const;
 
   Value add_slot(ir::ArgumentSlot slot, SourceLocation where);
   void drop_slots_from(std::size_t first);
@@ -70,8 +76,10 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   Value slot_value(int slot, SourceLocation where);
 
   // Records a region. `body` gets the region's arguments, and returns what it yields.
-  int record_region(const std::vector<Type>& arguments, SourceLocation where,
+  int record_region(Repetition repetition, const std::vector<Type>& arguments, SourceLocation where,
                     const std::function<Values(const Values&)>& body);
+  // Records `make` outside every branch and loop, ahead of those that are open.
+  Value record_at_top_level(const std::function<Value()>& make);
 
   // control_flow.cpp
   Var make_var(const Value& initial, SourceLocation where);
@@ -90,6 +98,7 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   ir::Function finish(SourceLocation where);
 
  private:
+  friend class Crossings;
   class Variables;
   using PureKey = std::tuple<ir::Opcode, std::vector<ir::ValueId>, ir::Attributes, std::array<int, 4>>;
 
@@ -103,6 +112,7 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
 
   Trace trace_;
   std::vector<int> open_regions_;
+  Crossings crossings_{*this};
   std::map<PureKey, ir::ValueId> known_;
   std::vector<std::weak_ptr<Value>> variables_;
   std::size_t elements_ = 0;  // In the results of all operations.

@@ -1,5 +1,7 @@
 #include "wavesmith/builder/value.hpp"
 
+#include <utility>
+
 #include "builder/recorder.hpp"
 #include "support/bits.hpp"
 
@@ -60,7 +62,9 @@ Value Value::operator[](int index) const {
   return slice(Operand(*this, where_), index, 1);
 }
 
-Value Var::value() const { return current_ ? *current_ : Value(); }
+Value Var::value() const {
+  return current_ ? detail::Crossings::read_variable(*current_, initial_) : Value();
+}
 
 Var& Var::operator=(const Operand& value) {
   const Operand old(this->value(), value.where());
@@ -71,7 +75,7 @@ Var& Var::operator=(const Operand& value) {
     call.fail("a variable of {} cannot take {}.\n  Convert the value with `cast`.", type.to_string(),
               next.type().to_string());
   }
-  *current_ = next;
+  detail::Crossings::set_variable(*current_, next);
   return *this;
 }
 
@@ -185,10 +189,12 @@ std::optional<std::int64_t> known_integer(const Operand& value) {
   }
   const Value& known = *value.value();
   const Scalar element = known.type().element;
-  const auto bits = Call{value}.recorder().constant_bits(known);
+  const Call call{value};
+  const auto bits = call.recorder().constant_bits(known);
+  if (bits) call.recorder().check_usable(known, call.where());
   if (!bits || is_float(element)) return std::nullopt;
-  return is_signed_integer(element) ? sign_extend(*bits, bit_width(element))
-                                    : static_cast<std::int64_t>(*bits);
+  if (is_signed_integer(element)) return sign_extend(*bits, bit_width(element));
+  return std::in_range<std::int64_t>(*bits) ? std::optional(static_cast<std::int64_t>(*bits)) : std::nullopt;
 }
 
 }  // namespace wavesmith

@@ -52,14 +52,15 @@ class Builder {
   // These are i32, but for `global_thread_id`, which is i64 and runs along x.
   Value thread_id(SourceLocation where = here()) const;
   Value lane_id(SourceLocation where = here()) const;
-  /// Known to the compiler to be the same throughout a wave, so all its lanes must be active.
+  /// Known to the compiler to be the same throughout a wave.
   Value wave_id(SourceLocation where = here()) const;
   Value block_id(int axis = 0, SourceLocation where = here()) const;
   Value grid_size(int axis = 0, SourceLocation where = here()) const;
   Value global_thread_id(SourceLocation where = here()) const;
 
   void when(const Operand& condition, const Body& then, const Body& otherwise = nullptr) const;
-  /// Counts from `begin` while below `end`. The step must be positive.
+  /// Counts from `begin` while below `end`, and never wraps. A constant step must be positive. One that turns
+  /// out negative on the device counts down while above `end`, and the simulator reports one of 0.
   void for_range(const Operand& begin, const Operand& end, const Operand& step,
                  const std::function<void(Value index)>& body) const;
   void for_range(const Operand& begin, const Operand& end,

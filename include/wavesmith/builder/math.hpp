@@ -11,7 +11,7 @@ Value min(const Operand& a, const Operand& b);
 Value max(const Operand& a, const Operand& b);
 Value abs(const Operand& x);
 Value popcount(const Operand& x);
-/// The quotient rounded up, for `count` >= 0 and `size` > 0.
+/// The quotient of two integers, rounded toward +∞.
 Value ceil_div(const Operand& count, const Operand& size);
 
 // Correctly rounded in f32 and f64. Here and below, 16-bit floats compute in f32 and round once more.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
@@ -10,8 +11,9 @@
 #include "wavesmith/support/literal.hpp"
 
 namespace wavesmith::detail {
+class Crossings;
 class Recorder;
-}
+}  // namespace wavesmith::detail
 
 namespace WAVESMITH_API wavesmith {
 
@@ -19,23 +21,42 @@ class Operand;
 
 /// Something that each thread of a kernel computes. It is immutable, and copying it emits no code. It can be
 /// used in the branch or loop body that made it, and in those nested inside.
+///
+/// A body runs once, to be recorded, so assigning to a Value in it follows no branch or loop on the device.
+/// It is an error if the loop's next pass or later code reads such a Value. Use a `Var` for that.
 class Value {
  public:
-  Value() = default;
+  Value() noexcept;
+  Value(const Value& other) noexcept;
+  Value(Value&& other) noexcept;
+  Value& operator=(const Value& other) noexcept;
+  Value& operator=(Value&& other) noexcept;
+  ~Value();
 
   [[nodiscard]] Type type() const { return type_; }
-  [[nodiscard]] bool empty() const { return recorder_ == nullptr; }
+  [[nodiscard]] bool empty() const;
 
   /// One element of a vector.
   Value operator[](int index) const;
 
  private:
+  friend class detail::Crossings;
   friend class detail::Recorder;
+
+  // What has happened to this C++ object, as opposed to the value that it holds.
+  struct History {
+    std::uint64_t constructed_at = 0;
+    std::uint64_t read_at = 0;
+    int region = 0;      // Where it got what it holds.
+    int overwrite = -1;  // The latest assignment that replaced what an outer region had put there.
+    bool is_moved_from = false;
+  };
 
   std::shared_ptr<detail::Recorder> recorder_;
   int id_ = 0;
   Type type_;
   SourceLocation where_;
+  mutable History history_;
 };
 
 /// A variable of a kernel, made by `Builder::var`. Assign to it in branches and loops; it becomes SSA inside.
@@ -57,9 +78,10 @@ class Var {
 
  private:
   friend class detail::Recorder;
-  explicit Var(std::shared_ptr<Value> current) : current_(std::move(current)) {}
+  explicit Var(std::shared_ptr<Value> current) : current_(std::move(current)), initial_(*current_) {}
 
   std::shared_ptr<Value> current_;
+  Value initial_;  // Its history is the Var's own, and tells if a body has put one Var in another's place.
 };
 
 /// A Value, a Var or a C++ number, with the line that named it. Operators cannot take default arguments, so

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "wavesmith/support/api.hpp"
+#include "wavesmith/support/error.hpp"
 
 namespace WAVESMITH_API wavesmith {
 
@@ -63,9 +64,12 @@ double decode(Scalar scalar, std::uint64_t bits);
 std::vector<std::byte> encode(Scalar scalar, std::span<const double> values);
 std::vector<double> decode(Scalar scalar, std::span<const std::byte> bytes);
 
-/// The quotient rounded up, for `count` >= 0 and `size` > 0.
-constexpr std::int64_t ceil_div(std::int64_t count, std::int64_t size) {
-  return count / size + (count % size > 0 ? 1 : 0);
+/// The quotient rounded toward +∞. It is an Error if there is none, or if it does not fit.
+constexpr std::int64_t ceil_div(std::int64_t count, std::int64_t size, SourceLocation where = here()) {
+  if (size == 0) throw Error(where, "`ceil_div` cannot divide by 0.\n  Pass a size > 0, or a negative one.");
+  if (size == -1 && count == INT64_MIN) throw Error(where, "`ceil_div` of -2^63 by -1 does not fit i64.");
+  const std::int64_t rest = count % size;
+  return count / size + (rest != 0 && (rest < 0) == (size < 0) ? 1 : 0);
 }
 
 }  // namespace wavesmith
