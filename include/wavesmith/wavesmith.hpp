@@ -19,6 +19,7 @@
 #include "wavesmith/runtime/device.hpp"
 #include "wavesmith/runtime/overlap.hpp"
 #include "wavesmith/support/output_file.hpp"
+#include "wavesmith/support/conversion.hpp"
 #include "wavesmith/target/banks.hpp"
 #include "wavesmith/tile/cluster_sum.hpp"
 #include "wavesmith/tile/mma.hpp"

@@ -54,7 +54,7 @@ class Device {
     buffer.write(std::as_bytes(std::span(elements)));
     return buffer;
   }
-  /// Rounds the values to `element`.
+  /// Converts the values to `element` as `convert_element` does. One that does not fit is an Error.
   [[nodiscard]] Buffer upload(Scalar element, const std::vector<double>& values) const;
 
   [[nodiscard]] Stream create_stream() const;
