@@ -51,8 +51,9 @@ VariantTuneResult tune_variants(const Device& device, const BundleSpec& spec, st
   std::optional<kernels::VariantResult> first;
   const auto fresh_arguments = [&] { return copy_sets(device, like).front(); };
   for (const BundleVariant& variant : spec.variants) {
-    const Bundle alone(device,
-                       {spec.name, {variant}, whole.parameters(), spec.definitions, spec.requirements});
+    const Bundle alone(
+        device,
+        {spec.name, {variant}, whole.parameters(), spec.definitions, spec.requirements, spec.outputs});
     const auto run = [alone, stream](std::span<const Argument> arguments) {
       alone.run({stream}, arguments);
       stream.synchronize();
