@@ -147,7 +147,10 @@ std::string name_of_place(dlpack::Place place) {
 const Device& device_named(const std::string& name) {
   static auto& opened = *new std::map<std::string, Device>;
   const auto found = opened.find(name);
-  return found != opened.end() ? found->second : opened.emplace(name, Device::open(name)).first->second;
+  return found != opened.end()
+             ? found->second
+             : opened.emplace(name, Device::open(name, {.sim = {.check_interrupt = check_interrupt}}))
+                   .first->second;
 }
 
 const Device& choose_device(dlpack::Place place, nb::handle wanted) {
@@ -419,7 +422,7 @@ Tensor ArrayCall::input(const Array& array, Scalar element, bool needs_contiguou
     return wrap_array(device(), converted_inputs_.emplace_back(converted_on_gpu(array, element)));
   const bool needs_copy = is_on_host() && needs_contiguous_rows && array.strides.back() != 1;
   if (is_within_reach(array, element) && !needs_copy) return wrap_array(device(), array);
-  const nb::gil_scoped_release released;
+  const GilReleased released;
   return upload_converted(device(), array, element);
 }
 
@@ -440,7 +443,7 @@ Buffer ArrayCall::borrow_workspace(std::int64_t bytes) {
 
 void ArrayCall::finish() {
   if (!must_wait_) return;
-  const nb::gil_scoped_release released;
+  const GilReleased released;
   stream().synchronize();
   if (staged_output_) download_into(staged_output_->first, staged_output_->second);
 }
@@ -483,7 +486,7 @@ LaunchArguments::LaunchArguments(std::string_view owner, const std::vector<Param
 
 void LaunchArguments::queue(const std::function<void()>& work) {
   {
-    const nb::gil_scoped_release released;
+    const GilReleased released;
     work();
   }
   if (call_) call_->finish();

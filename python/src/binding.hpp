@@ -11,6 +11,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "threads.hpp"
 #include "wavesmith/runtime/device.hpp"
 
 namespace wavesmith::python {
@@ -19,7 +20,9 @@ namespace nb = nanobind;
 using namespace nb::literals;
 
 /// For calls that compile, simulate or wait, and touch no Python object.
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+using WithoutGil = nb::call_guard<GilReleased>;
+/// For calls that do so in part, and run Python code in between.
+using AwaitedAtExit = nb::call_guard<CallInProgress>;
 
 /// The innermost line of the running Python program that lies outside this package.
 SourceLocation python_line();

@@ -166,7 +166,7 @@ void bind_loaded_bundle(nb::module_& m) {
 
 LaunchArguments arguments_for(const Device& device, const BundleSpec& spec, const nb::args& given) {
   const Bundle bundle = [&] {
-    const nb::gil_scoped_release released;
+    const GilReleased released;
     return Bundle(device, spec);
   }();
   return {spec.name, bundle.parameters(), given};
@@ -212,7 +212,7 @@ void bind_tuner(nb::module_& m) {
          const std::optional<TuningFile>& file, bool store, std::optional<TimingMethod> method,
          std::optional<double> tolerance) {
         const LaunchArguments like = arguments_for(device, spec, given);
-        const nb::gil_scoped_release released;
+        const GilReleased released;
         return tune_variants(device, spec, like.list(),
                              {.file = store ? std::optional(file.value_or(TuningFile())) : std::nullopt,
                               .method = method,

@@ -111,7 +111,7 @@ void download_into(const Array& array, const Tensor& dense) {
 
 Buffer upload_array(const Device& device, nb::handle values, std::optional<Scalar> element) {
   const Array array = read_host_values(values);
-  const nb::gil_scoped_release released;
+  const GilReleased released;
   Buffer buffer = device.allocate(element.value_or(array.element), element_count(array));
   write_converted(buffer, array);
   return buffer;
@@ -121,7 +121,7 @@ void write_array(const Buffer& buffer, nb::handle values) {
   const Array array = read_host_values(values);
   if (const std::int64_t count = element_count(array); count != buffer.size())
     throw Error(fmt::format("the array has {} elements, and the buffer {}.", count, buffer.size()));
-  const nb::gil_scoped_release released;
+  const GilReleased released;
   write_converted(buffer, array);
 }
 

@@ -112,4 +112,5 @@ NB_MODULE(_core, m) {
   bind_operators(m);
   bind_plans(m);
   bind_bundles(m);
+  prepare_for_exit();
 }

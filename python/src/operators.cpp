@@ -279,7 +279,7 @@ void rms_norm_of_arrays(nb::handle x_object, nb::handle weight_object, nb::handl
 
 void bind_operators(nb::module_& m) {
   m.def("gemm", &gemm_of_arrays, "a"_a, "b"_a, "bias"_a = nb::none(), "out"_a = nb::none(),
-        "device"_a = nb::none(), nb::kw_only(), "dtype"_a = nb::none(),
+        "device"_a = nb::none(), nb::kw_only(), "dtype"_a = nb::none(), AwaitedAtExit(),
         nb::sig("def gemm(a: typing.Any, b: typing.Any, bias: typing.Any = None, out: typing.Any = None, "
                 "device: str | Device | None = None, *, dtype: object = None) -> typing.Any"),
         R"(a @ b + bias, for any arrays with DLPack. The shapes are those of `numpy.matmul`.
@@ -295,6 +295,7 @@ The result is `out`, or else a new array of `a`'s kind and the operands' type (b
                                    to_element(dtype));
       },
       "q"_a, "k"_a, "v"_a, "causal"_a = false, "device"_a = nb::none(), nb::kw_only(), "dtype"_a = nb::none(),
+      AwaitedAtExit(),
       nb::sig("def attention(q: typing.Any, k: typing.Any, v: typing.Any, causal: bool = False, "
               "device: str | Device | None = None, *, dtype: object = None) -> typing.Any"),
       R"(softmax(q @ k.T / sqrt(head size)) @ v, for arrays of (batch, heads, length, head size).
@@ -309,10 +310,12 @@ Devices, and the result's kind and type, are as for `gemm`.)");
         const Causal alignment = aligns_last_key ? Causal::last_key : Causal::first_key;
         attention_of_arrays(q, k, v, out, is_causal ? alignment : Causal::none, scale, device, std::nullopt);
       },
-      "q"_a, "k"_a, "v"_a, "out"_a, "is_causal"_a, "aligns_last_key"_a, "scale"_a.none(), "device"_a.none());
-  m.def("_torch_linear", &linear_of_arrays, "input"_a, "weight"_a, "bias"_a.none(), "device"_a.none());
+      "q"_a, "k"_a, "v"_a, "out"_a, "is_causal"_a, "aligns_last_key"_a, "scale"_a.none(), "device"_a.none(),
+      AwaitedAtExit());
+  m.def("_torch_linear", &linear_of_arrays, "input"_a, "weight"_a, "bias"_a.none(), "device"_a.none(),
+        AwaitedAtExit());
   m.def("_torch_rms_norm", &rms_norm_of_arrays, "x"_a, "weight"_a.none(), "out"_a, "epsilon"_a,
-        "device"_a.none());
+        "device"_a.none(), AwaitedAtExit());
 }
 
 }  // namespace wavesmith::python

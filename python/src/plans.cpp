@@ -43,7 +43,7 @@ class RecentlyUsed {
     auto found = entries_.find(key);
     if (found == entries_.end()) {
       Held made = [&] {
-        const nb::gil_scoped_release released;
+        const GilReleased released;
         return make();
       }();
       // Freeing a plan waits for the device, which a capture forbids.
@@ -148,7 +148,7 @@ Buffer workspace_for(ArrayCall& call, std::int64_t bytes, bool is_captured) {
 
 template <typename Plan, typename Arguments>
 void run_plan(const ArrayCall& call, const Plan& plan, const Arguments& arguments) {
-  const nb::gil_scoped_release released;
+  const GilReleased released;
   plan.run(arguments, call.stream());
 }
 

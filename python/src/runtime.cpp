@@ -44,7 +44,7 @@ nb::object download_array(const Buffer& buffer) {
   nb::object array = numpy("empty")(buffer.size(), name);
   const auto bytes = bytes_of_numpy(array);
   {
-    const nb::gil_scoped_release released;
+    const GilReleased released;
     buffer.read(bytes);
   }
   return array;
@@ -54,21 +54,39 @@ nb::object download_values(const Buffer& buffer) {
   nb::object array = numpy("empty")(buffer.size(), "float64");
   auto* doubles = reinterpret_cast<double*>(bytes_of_numpy(array).data());
   {
-    const nb::gil_scoped_release released;
+    const GilReleased released;
     std::ranges::copy(buffer.values(), doubles);
   }
   return array;
 }
 
+// Freeing a GPU's memory waits for all its work, which Python's other threads need not do.
+template <typename Holder>
+void deallocate(PyObject* self) {
+  std::optional<Holder> last;
+  if (nb::inst_ready(self)) last = std::move(*nb::inst_ptr<Holder>(self));
+  static const auto usual =
+      reinterpret_cast<destructor>(nb::type_get_slot(nb::type<Device>(), Py_tp_dealloc));
+  usual(self);
+  run_without_gil([](void* held) { static_cast<std::optional<Holder>*>(held)->reset(); }, &last);
+}
+
+template <typename Holder>
+nb::type_slots freed_without_gil() {
+  static const std::array<PyType_Slot, 2> slots = {
+      {{Py_tp_dealloc, reinterpret_cast<void*>(deallocate<Holder>)}}};
+  return slots.data();
+}
+
 void bind_memory(nb::module_& m) {
-  nb::class_<Buffer>(m, "Buffer", "An array in a device's memory.")
+  nb::class_<Buffer>(m, "Buffer", "An array in a device's memory.", freed_without_gil<Buffer>())
       .def_prop_ro("element", &Buffer::element)
       .def_prop_ro("size", &Buffer::size, "In elements.")
       .def_prop_ro("bytes", &Buffer::bytes)
       .def_prop_ro("address", &Buffer::address)
       .def("slice", &Buffer::slice, "first"_a, "count"_a)
       .def("as_", &Buffer::as, "element"_a, "The same bytes as elements of another type.")
-      .def("write", &write_array, "values"_a,
+      .def("write", &write_array, "values"_a, AwaitedAtExit(),
            nb::sig("def write(self, values: numpy.typing.ArrayLike) -> None"),
            "Converts the values to the buffer's type, as `Device.upload` does. Waits for the device's work "
            "first.")
@@ -80,7 +98,8 @@ void bind_memory(nb::module_& m) {
         return fmt::format("<Buffer of {} {}>", buffer.size(), name_of(buffer.element()));
       });
 
-  nb::class_<Tensor>(m, "Tensor", "A strided view of a buffer. Strides and the offset count elements.")
+  nb::class_<Tensor>(m, "Tensor", "A strided view of a buffer. Strides and the offset count elements.",
+                     freed_without_gil<Tensor>())
       .def(nb::init<Buffer, Extents, Extents, std::int64_t>(), "buffer"_a, "extents"_a, "strides"_a,
            "offset"_a = 0)
       .def_static("dense", &Tensor::dense, "buffer"_a, "extents"_a)
@@ -100,7 +119,7 @@ using Enqueue = nb::typed<nb::callable, nb::object()>;
 /// For a call that runs without the GIL. `function` must outlive it.
 std::function<void()> with_gil(nb::handle function) {
   return [function] {
-    const nb::gil_scoped_acquire held;
+    const GilHeld held;
     function();
   };
 }
@@ -117,7 +136,7 @@ PythonGraph capture_graph(const Stream& stream, const Enqueue& enqueue) {
   nb::list* const outer = std::exchange(used_by_capture, &used);
   try {
     Graph graph = [&] {
-      const nb::gil_scoped_release released;
+      const GilReleased released;
       return stream.capture(with_gil(enqueue));
     }();
     used_by_capture = outer;
@@ -130,13 +149,13 @@ PythonGraph capture_graph(const Stream& stream, const Enqueue& enqueue) {
 
 void fill_buffer(const Stream& stream, const Buffer& buffer, std::uint8_t byte) {
   keep_for_graph(nb::find(buffer));
-  const nb::gil_scoped_release released;
+  const GilReleased released;
   stream.fill(buffer, byte);
 }
 
 void launch_graph(const Stream& stream, const PythonGraph& graph) {
   keep_for_graph(graph.used);
-  const nb::gil_scoped_release released;
+  const GilReleased released;
   stream.launch(graph.graph);
 }
 
@@ -170,21 +189,22 @@ void bind_program(nb::module_& m) {
       .def_prop_ro("kernel", &Program::kernel)
       .def_prop_ro("resident_blocks", &Program::resident_blocks,
                    "How many of its blocks the device runs at once.")
-      .def("launch", &launch_program, "blocks"_a, "arguments"_a, "stream"_a = nb::none(),
+      .def("launch", &launch_program, "blocks"_a, "arguments"_a, "stream"_a = nb::none(), AwaitedAtExit(),
            nb::sig("def launch(self, blocks: int | collections.abc.Sequence[int], *arguments: object, "
                    "stream: Stream | None = None) -> None"),
            "Checks the arguments against the kernel's parameters, and queues it. None is a null pointer.");
 }
 
 void print_to_python(std::string_view text) {
-  const nb::gil_scoped_acquire held;
+  const GilHeld held;
   nb::print(nb::bytes(text.data(), text.size()).attr("decode")("utf-8", "replace"), nb::str(""));
 }
 
 Device open_device(std::string_view name, bool check, std::uint64_t seed, int resident,
                    bool copies_land_early, std::int64_t max_loop_passes) {
-  return Device::open(
-      name, {.sim = {check, seed, resident, copies_land_early, max_loop_passes}, .print = print_to_python});
+  return Device::open(name,
+                      {.sim = {check, seed, resident, copies_land_early, max_loop_passes, check_interrupt},
+                       .print = print_to_python});
 }
 
 void bind_device(nb::module_& m) {
@@ -211,7 +231,7 @@ void bind_device(nb::module_& m) {
       .def_prop_ro("is_simulated", &Device::is_simulated)
       .def_prop_ro("compute_units", &Device::compute_units)
       .def("allocate", &Device::allocate, "element"_a, "count"_a, WithoutGil(), "The content is not defined.")
-      .def("upload", &upload_array, "values"_a, "element"_a = nb::none(),
+      .def("upload", &upload_array, "values"_a, "element"_a = nb::none(), AwaitedAtExit(),
            nb::sig(
                "def upload(self, values: numpy.typing.ArrayLike, element: Scalar | None = None) -> Buffer"),
            "A copy of an array, in row-major order, converted to `element` if that is given.\n\n"

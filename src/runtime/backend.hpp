@@ -122,6 +122,8 @@ class Backend : public std::enable_shared_from_this<Backend> {
     return false;
   }
 
+  // Whether a launch's arguments end with a `sim::BufferRange` for each parameter.
+  [[nodiscard]] virtual bool checks_bounds() const { return false; }
   virtual CheckReport report() { return {}; }
 
   void synchronize() {
@@ -176,6 +178,7 @@ struct LoadedProgram {
   std::vector<std::vector<ir::ArgumentSlot>> slots_by_parameter;  // Those that hold addresses come first.
   int argument_bytes;
   int print_log_offset = 0;
+  std::optional<int> ranges_offset;  // Of the buffers' ranges, if the device checks bounds.
 };
 
 // The runtime's own way into its public classes.

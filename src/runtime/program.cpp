@@ -2,9 +2,11 @@
 #include "wavesmith/runtime/program.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "runtime/backend.hpp"
+#include "sim/argument_bounds.hpp"
 #include "support/bits.hpp"
 #include "support/fail.hpp"
 
@@ -187,6 +189,12 @@ class Binding {
   const ArgumentView& argument_;
 };
 
+void pack_range(int parameter, const ArgumentView& argument, std::byte* ranges) {
+  const sim::BufferRange range{argument.start,
+                               static_cast<std::uint64_t>(argument.size) * byte_size(argument.element)};
+  std::memcpy(ranges + parameter * sizeof(range), &range, sizeof(range));
+}
+
 detail::GridSize checked_grid(const Kernel& kernel, const Grid& grid) {
   // AMD counts a grid in threads, in 32 bits.
   const std::int64_t most_x = std::min<std::int64_t>(
@@ -253,6 +261,9 @@ detail::LoadedProgram::LoadedProgram(std::shared_ptr<Backend> device, Kernel loa
       slots.insert(holds_address(slot) ? std::ranges::find_if_not(slots, holds_address) : slots.end(), slot);
     }
   }
+  if (!backend->checks_bounds()) return;
+  ranges_offset = argument_bytes;
+  argument_bytes += static_cast<int>(kernel.parameters().size() * sizeof(sim::BufferRange));
 }
 
 detail::KernelLaunch detail::LoadedProgram::begin(const Grid& grid, std::byte* block) const {
@@ -263,11 +274,13 @@ detail::KernelLaunch detail::LoadedProgram::begin(const Grid& grid, std::byte* b
 
 void detail::LoadedProgram::pack(int parameter, const ArgumentView& argument, std::byte* block) const {
   Binding(*this, parameter, argument).pack(block);
+  if (ranges_offset) pack_range(parameter, argument, block + *ranges_offset);
 }
 
 void detail::LoadedProgram::move(int parameter, const ArgumentView& argument, std::uint64_t from,
                                  std::byte* block) const {
   Binding(*this, parameter, argument).move(from, block);
+  if (ranges_offset) pack_range(parameter, argument, block + *ranges_offset);
 }
 
 const Kernel& Program::kernel() const { return loaded_->kernel; }
@@ -280,10 +293,13 @@ void Program::launch(const LaunchOptions& options, std::span<const Argument> arg
          joined(function.parameters, std::mem_fn(&Parameter::name)), arguments.size());
   }
   void* stream = options.stream ? RuntimeAccess::handle_on(*loaded_->backend, *options.stream) : nullptr;
-  alignas(detail::argument_alignment) std::array<std::byte, ir::max_argument_bytes> block;
-  const detail::KernelLaunch launch = loaded_->begin(options.blocks, block.data());
+  alignas(detail::argument_alignment) std::array<std::byte, ir::max_argument_bytes> usual;
+  // Only a simulator's ranges can make it longer, and a simulator needs no alignment.
+  std::vector<std::byte> longer(loaded_->argument_bytes > std::ssize(usual) ? loaded_->argument_bytes : 0);
+  std::byte* const block = longer.empty() ? usual.data() : longer.data();
+  const detail::KernelLaunch launch = loaded_->begin(options.blocks, block);
   for (int index = 0; index < std::ssize(arguments); ++index)
-    loaded_->pack(index, ArgumentView(arguments[index]), block.data());
+    loaded_->pack(index, ArgumentView(arguments[index]), block);
   launch.queue(stream);
 }
 

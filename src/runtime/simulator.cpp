@@ -2,11 +2,13 @@
 // a time.
 #include <chrono>
 #include <cstring>
+#include <mutex>
 
 #include "runtime/backend.hpp"
 #include "sim/emulator/emulator.hpp"
 #include "sim/interpreter/interpreter.hpp"
 #include "support/fail.hpp"
+#include "support/fork_safe_mutex.hpp"
 #include "wavesmith/runtime/compile_cache.hpp"
 
 namespace wavesmith::detail {
@@ -35,27 +37,32 @@ class Simulator : public Backend {
   [[nodiscard]] const void* context() const override { return this; }
 
   std::uint64_t allocate(std::uint64_t bytes) override {
-    const std::scoped_lock lock(mutex_);
+    const Turn turn(*this);
     return memory_.allocate(bytes);
   }
 
   std::uint64_t adopt(void* pointer, std::uint64_t bytes) override {
-    const std::scoped_lock lock(mutex_);
+    const Turn turn(*this);
     return memory_.adopt(static_cast<std::byte*>(pointer), bytes);
   }
 
+  // It does not wait for another thread's launch, which then frees the memory when it ends.
   void release(std::uint64_t address, bool /*adopted*/) noexcept override {
-    const std::scoped_lock lock(mutex_);
-    memory_.release(address);
+    {
+      const ForkDelay delay;
+      const std::scoped_lock listing(released_mutex_);
+      released_.push_back(address);
+    }
+    if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) free_released();
   }
 
   void write(std::uint64_t address, std::span<const std::byte> bytes) override {
-    const std::scoped_lock lock(mutex_);
+    const Turn turn(*this);
     std::memcpy(written(address, bytes.size()), bytes.data(), bytes.size());
   }
 
   void read(std::uint64_t address, std::span<std::byte> bytes) override {
-    const std::scoped_lock lock(mutex_);
+    const Turn turn(*this);
     std::memcpy(bytes.data(), memory_.access(address, bytes.size()), bytes.size());
   }
 
@@ -70,10 +77,10 @@ class Simulator : public Backend {
 
   std::function<void(void*)> capture(void* stream, const std::function<void()>& enqueue) override {
     const auto end_capture = [&] {
-      const std::scoped_lock lock(mutex_);
+      const Turn turn(*this);
       return std::move(captures_.extract(stream).mapped());
     };
-    if (const std::scoped_lock lock(mutex_); !captures_.try_emplace(stream).second)
+    if (const Turn turn(*this); !captures_.try_emplace(stream).second)
       fail("this stream is being captured already.");
     try {
       enqueue();
@@ -100,13 +107,41 @@ class Simulator : public Backend {
     std::memcpy(to, &map, sizeof(map));
   }
 
+  [[nodiscard]] bool checks_bounds() const override { return true; }
+
   CheckReport report() override {
-    const std::scoped_lock lock(mutex_);
+    const Turn turn(*this);
     return report_;
   }
 
  protected:
   using Work = std::function<void()>;
+
+  // One thread at a time has the device.
+  class Turn {
+   public:
+    explicit Turn(Simulator& device) : device_(device) {
+      while (!device.mutex_.try_lock_for(sim::interrupt_interval)) {
+        if (device.options_.check_interrupt) device.options_.check_interrupt();
+      }
+    }
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn() {
+      device_.free_released();
+      device_.mutex_.unlock();
+    }
+
+   private:
+    Simulator& device_;
+  };
+
+  void free_released() noexcept {
+    const ForkDelay delay;
+    const std::scoped_lock listing(released_mutex_);
+    for (const std::uint64_t address : released_) memory_.release(address);
+    released_.clear();
+  }
 
   class InterpretedModule : public Module {
    public:
@@ -134,7 +169,7 @@ class Simulator : public Backend {
 
   void submit(void* stream, const Work& work) {
     try {
-      const std::scoped_lock lock(mutex_);
+      const Turn turn(*this);
       if (const auto capture = captures_.find(stream); capture != captures_.end())
         return capture->second.push_back(work);
       work();
@@ -145,7 +180,9 @@ class Simulator : public Backend {
   }
 
   SimOptions options_;
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
+  std::mutex released_mutex_;
+  std::vector<std::uint64_t> released_;
   sim::GlobalMemory memory_;
   CheckReport report_;
   std::map<void*, std::vector<Work>> captures_;

@@ -58,6 +58,14 @@ class GlobalMemory {
     return recent_->address + recent_->bytes - address;
   }
 
+  // Whether an allocation holds these bytes, and others too.
+  [[nodiscard]] bool is_part_of_allocation(std::uint64_t address, std::uint64_t bytes) const {
+    const auto after = allocations_.upper_bound(address);
+    if (after == allocations_.begin()) return false;
+    const Allocation& allocation = std::prev(after)->second;
+    return allocation.holds(address, bytes) && bytes < allocation.bytes;
+  }
+
   [[nodiscard]] bool in_one_allocation(std::uint64_t first, std::uint64_t second) const {
     return allocations_.upper_bound(first) == allocations_.upper_bound(second);
   }

@@ -7,6 +7,7 @@
 
 #include "sim/fault.hpp"
 #include "support/fail.hpp"
+#include "support/fork_safe_mutex.hpp"
 
 namespace wavesmith::sim {
 
@@ -115,7 +116,7 @@ class Scheduler {
       std::swap(waves_[i - 1], waves_[below(static_cast<std::int64_t>(i))]);
     bool moved = false;
     for (Running& running : waves_) {
-      const Wave::Status status = running.wave->run(4 << below(10));
+      const Wave::Status status = take_turn(*running.wave, 4 << below(10));
       moved = moved || status != Wave::Status::blocked;
       if (status == Wave::Status::ended) retire(running);
     }
@@ -125,6 +126,17 @@ class Scheduler {
                                  [](const auto& block) { return block->running_waves == 0; });
     });
     return moved;
+  }
+
+  Wave::Status take_turn(Wave& wave, int steps) const {
+    // It lasts from launch to launch, since one call may make many short ones.
+    thread_local std::chrono::steady_clock::time_point next_check;
+    if (launch_.options.check_interrupt && std::chrono::steady_clock::now() >= next_check) {
+      launch_.options.check_interrupt();
+      next_check = std::chrono::steady_clock::now() + interrupt_interval;
+    }
+    const ForkDelay delay;  // A wave may be filling one of the tables that all simulators share.
+    return wave.run(steps);
   }
 
   void retire(Running& running) {

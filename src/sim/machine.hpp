@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <chrono>
 #include <functional>
 #include <map>
 #include <memory>
@@ -8,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "sim/argument_bounds.hpp"
 #include "sim/barriers.hpp"
 #include "wavesmith/sim/options.hpp"
 
@@ -43,13 +45,14 @@ struct Launch {
   int shared_bytes;
   std::span<const std::byte> arguments;
   GlobalMemory& memory;
+  std::vector<ArgumentBounds> bounds = {};  // By parameter. Empty if no argument is a part of its allocation.
 
   // Counts writes to memory and arrivals. While it stands still, a loop that changes no value would spin for
   // ever.
   std::uint64_t changes = 0;
   std::int64_t loop_passes = 0;  // Since a wave last ended.
   bool polled = false;           // A wave has read memory atomically in a loop, so it may need another block.
-  bool broke_expectation = false;  // It has stopped at a `Builder::expect`.
+  bool broke_expectation = false;  // It has stopped at a `Builder::expect`, or at an argument's bounds.
 
   [[nodiscard]] int waves_per_block() const {
     return static_cast<int>(ceil_div(shape.threads, target.wave_size));
@@ -82,6 +85,8 @@ struct Cluster {
 int chip_capacity(const Target& target, const KernelOptions& shape, int shared_bytes);
 
 using WaveFactory = std::function<std::unique_ptr<Wave>(Block& block, int index)>;
+
+inline constexpr std::chrono::milliseconds interrupt_interval(100);
 
 // Runs every block to its end, or throws an Error of kind `fault`.
 void run(Launch& launch, const WaveFactory& make_wave);
