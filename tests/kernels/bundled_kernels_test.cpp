@@ -52,6 +52,19 @@ class BundledKernels : public OnDevice {
   const GemmOptions one_kernel_ = {.schedule = GemmSchedule::persistent, .tile_m = 64, .tile_n = 128};
 };
 
+TEST_P(BundledKernels, GemmKeepsAlphaInF64) {
+  std::optional<Bundle> bundle;
+  EXPECT_TRUE((GemmProblem{.m = 9,
+                           .n = 7,
+                           .k = 5,
+                           .input = f64,
+                           .output = f64,
+                           .alpha = 1 + 0x1p-40,
+                           .options = {.tile_m = 32, .tile_n = 32},
+                           .run = through_bundle(bundle, 9)}
+                   .is_exact_on(device())));
+}
+
 TEST_P(BundledKernels, GemmRunsAnyM) {
   // N and K only guide its choices too.
   std::optional<Bundle> bundle = load(gemm_bundle(target(), GemmSpec::dense(4096, 2048, 4096, bf16, f32)));

@@ -93,15 +93,6 @@ TEST_P(GemmFma, SplitsKWithoutRaces) {
   }
 }
 
-TEST_P(GemmFma, RunsFromABundle) {
-  const auto run = [&](const GemmSpec& spec, const GemmOptions&, const GemmArguments& x) {
-    Bundle(device(), gemm_bundle(target(), spec)).run({}, x.a, x.b, x.c, x.alpha);
-  };
-  EXPECT_TRUE(
-      (GemmProblem{.m = 9, .n = 7, .k = 5, .input = f64, .output = f64, .alpha = 1 + 0x1p-40, .run = run}
-           .is_exact_on(device())));
-}
-
 TEST(GemmFmaRefusals, NameWhatIsNotSupported) {
   const Device device = Device::open("sim:sm_90a");
   const auto error_for = [&](Scalar type, const char* text) {

@@ -64,7 +64,8 @@ class RandomProblem {
     problem.has_epilogue = below(3) == 0;
     problem.gated = problem.has_epilogue && below(2) == 0;
     if (!problem.gated) return;
-    problem.n = problem.b_scaling == Scaling::block ? 256 : problem.n + problem.n % 2;
+    problem.n =
+        problem.b_scaling == Scaling::block && problem.seed % 2 == 0 ? 256 : problem.n + problem.n % 2;
     problem.beta = 0;
   }
 
@@ -104,6 +105,20 @@ TEST_P(GemmSweep, AnyCandidateIsExactAndClean) {
     const Device on = device().is_simulated() ? Device::open(GetParam(), {.sim = schedule}) : device();
     GemmProblem problem = RandomProblem(target(), seed).problem;
     if (seed % 4 == 0 || !device().is_simulated()) problem.first_run_shift = seed % 3 == 0 ? 32 : 0;
+    EXPECT_TRUE(problem.is_exact_on(on)) << "seed " << seed;
+  }
+}
+
+TEST_P(GemmSweep, F32AndF64AreExactAndClean) {
+  for (unsigned seed = 0; seed < (is_long_run() ? 300 : 8); ++seed) {
+    const Device on =
+        device().is_simulated() ? Device::open(GetParam(), {.sim = {.check = true, .seed = seed}}) : device();
+    GemmProblem problem = RandomProblem(target(), seed).problem;
+    problem.input = seed % 2 == 0 ? f32 : f64;
+    problem.k = problem.k / 4;
+    if (seed % 4 == 3) problem.output = f64;
+    if (problem.input == f64 || problem.options.fix_up == GemmFixUp::cluster)
+      problem.options.fix_up = GemmFixUp::automatic;
     EXPECT_TRUE(problem.is_exact_on(on)) << "seed " << seed;
   }
 }
