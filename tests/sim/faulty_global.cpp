@@ -123,6 +123,38 @@ void release_before_the_barrier(Draft& k) {
   k.mended_result = 7;
 }
 
+// A fence releases only what its own thread knows of by then.
+void fence_before_the_barrier(Draft& k) {
+  k.b.when(k.t == k.lanes, [&] { k.b.store(k.blamed(k.out) + 1 + k.b.block_id(), 7); });
+  if (!k.mended) k.blamed(k.b).fence(release, Scope::device);
+  k.blamed(k.b).barrier();
+  k.b.when(k.t == 0, [&] {
+    if (k.mended) k.b.fence(release, Scope::device);
+    k.b.when(k.b.atomic(AtomicOp::add, k.blamed(k.flag), 1) == 1, [&] {
+      k.b.fence(acquire, Scope::device);
+      k.b.store(k.out, k.b.load(k.blamed(k.out) + 2 - k.b.block_id()));
+    });
+  });
+  k.expected = {race, "out", {"wave 1 of block", "Move the fence after the barrier"}};
+  k.mended_result = 7;
+}
+
+void acquire_after_the_barrier(Draft& k) {
+  const Value ticket = k.b.shared("ticket", i32, 1);
+  k.b.when(k.t == 0, [&] {
+    k.b.store(k.blamed(k.out) + 1 + k.b.block_id(), 7);
+    k.b.store(ticket, k.b.atomic(AtomicOp::add, k.flag, 1, {release}));
+    if (k.mended) k.b.fence(acquire, Scope::device);
+  });
+  k.b.barrier();
+  k.b.when(k.t == k.lanes && k.b.load(ticket) == 1, [&] {
+    if (!k.mended) k.b.fence(acquire, Scope::device);
+    k.b.store(k.out, k.b.load(k.blamed(k.out) + 2 - k.b.block_id()));
+  });
+  k.expected = {race, "out", {"The release is there", "before any barrier"}};
+  k.mended_result = 7;
+}
+
 }  // namespace
 
 std::vector<FaultyKernel> global_faults() {
@@ -141,6 +173,8 @@ std::vector<FaultyKernel> global_faults() {
       two_blocks("flag_with_a_block_fence", flag_with_a_block_fence, true),
       two_blocks("relaxed_ticket", relaxed_ticket),
       two_blocks("release_before_the_barrier", release_before_the_barrier),
+      two_blocks("fence_before_the_barrier", fence_before_the_barrier),
+      two_blocks("acquire_after_the_barrier", acquire_after_the_barrier),
   };
 }
 

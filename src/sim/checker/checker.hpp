@@ -60,6 +60,14 @@ struct ProxyFence {
   std::uint64_t lanes = 0;
 };
 
+// A relaxed atomic whose release fence came before a barrier, and so lacks what that barrier made known.
+struct EarlyFence {
+  Site fence = 0;
+  Site barrier = 0;
+  Clock released;
+  Clock known;  // At the atomic.
+};
+
 struct ClusterState {
   std::uint32_t number = 0;
   std::uint16_t agents = 0;
@@ -69,6 +77,9 @@ struct ClusterState {
   std::vector<BlockState> blocks;
   std::map<const Barrier*, BarrierState> barriers;
   std::map<int, std::vector<ProxyFence>> proxy_fences;  // By wave, oldest first.
+  // These two only serve to explain races between blocks.
+  Site last_release_fence = 0;
+  Clock not_acquired;  // What relaxed atomics have read.
 };
 
 class Checker {
@@ -108,6 +119,7 @@ class Checker {
 
   History global_history;
   std::unordered_map<std::uint64_t, Published> published;
+  std::map<std::pair<std::uint32_t, Site>, EarlyFence> early_fences;  // By cluster and atomic.
 
  private:
   static constexpr std::uint64_t page_bytes = 1024;

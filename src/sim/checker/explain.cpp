@@ -39,6 +39,29 @@ Finding::Event WaveChecker::event(const Access& access, const Block* beside) con
                         fmt::format("{} {}", checker_.wave_name(access, beside), verb(access.kind)));
 }
 
+std::string WaveChecker::what_is_missing_between_blocks(const Access& earlier) const {
+  const auto covers = [&](const Clock& clock) {
+    return clock.of(earlier.cluster, earlier.agent).global >= earlier.time;
+  };
+  std::string text =
+      "Nothing orders the two blocks. That takes a release by the first and an acquire by the second, both "
+      "of "
+      "the device's scope.";
+  if (covers(cluster_->not_acquired)) {
+    return text +
+           " The release is there. The thread whose atomic reads it must acquire, by that atomic's "
+           "order or by a fence after it, and before any barrier.";
+  }
+  for (const auto& [atomic, early] : checker_.early_fences) {
+    if (atomic.first != earlier.cluster || !covers(early.known) || covers(early.released)) continue;
+    return fmt::format(
+        "The fence at {} comes before the barrier at {}, so the atomic at {} does not release what other "
+        "waves did. Move the fence after the barrier, in the thread that makes the atomic.",
+        checker_.name_of(early.fence), checker_.name_of(early.barrier), checker_.name_of(atomic.second));
+  }
+  return text;
+}
+
 std::string WaveChecker::what_is_missing(const Access& earlier, const Touch& touch) const {
   const std::string first = capitalized(checker_.wave_name(earlier, touch.owner));
   const std::string second = capitalized(checker_.wave_name(current_, touch.owner));
@@ -66,10 +89,7 @@ std::string WaveChecker::what_is_missing(const Access& earlier, const Touch& tou
            "atomic, and the second a wait for its own atomic and then `buffer_inv sc1`. LLVM 22 can drop the "
            "first wait.";
   }
-  if (earlier.cluster != current_.cluster) {
-    return "Nothing orders the two blocks. That takes a release by the first and an acquire by the second, "
-           "both of the device's scope.";
-  }
+  if (earlier.cluster != current_.cluster) return what_is_missing_between_blocks(earlier);
   if (!same_block(earlier)) return "No cluster barrier or mbarrier comes between them.";
   if (!runs_machine_code_ && clock_.of(earlier.agent).shared >= earlier.time)
     return "On AMD, `barrier_keeping_copies` orders shared memory alone. Use `barrier`.";

@@ -27,6 +27,7 @@ void WaveChecker::arrive_at(const Barrier& barrier, std::uint64_t round, bool is
 
 void WaveChecker::pass_barrier(bool orders_global_memory) {
   orders_global_memory ? clock_.join(*awaited_) : clock_.join_shared_only(*awaited_);
+  if (cluster_->last_release_fence != 0) fence_and_barrier_ = {cluster_->last_release_fence, current_.site};
 }
 
 void WaveChecker::fence(Order order, Scope scope) {
@@ -36,7 +37,11 @@ void WaveChecker::fence(Order order, Scope scope) {
   }
   if (releases(order)) {
     released_by_fence_[in_block] = clock_;
-    if (scope != Scope::block) released_by_fence_[in_device] = clock_.exported(cluster_->number);
+    if (scope != Scope::block) {
+      released_by_fence_[in_device] = clock_.exported(cluster_->number);
+      cluster_->last_release_fence = current_.site;
+      fence_and_barrier_.reset();
+    }
     tick();
   }
 }
@@ -51,6 +56,7 @@ void WaveChecker::synchronize(Published& published, Order order, bool reads, boo
   if (reaches_device) {
     acquires(order) ? clock_.join_exported(published.to_device, cluster_->number)
                     : awaiting_fence_[in_device].join(published.to_device);
+    if (!acquires(order)) cluster_->not_acquired.join(published.to_device);
   }
   if (!writes || (!releases(order) && released_by_fence_[in_block].empty())) return;
   published.to_block[own_block].join(releases(order) ? clock_ : released_by_fence_[in_block]);
@@ -71,7 +77,11 @@ void WaveChecker::synchronize_global(std::uint64_t address, Order order, bool re
 }
 
 void WaveChecker::end_atomic(Order order) {
-  if (releases(order)) tick();
+  if (releases(order)) return tick();
+  if (!fence_and_barrier_ || current_.kind != AccessKind::atomic_write || global_id_ == 0) return;
+  checker_.early_fences[{cluster_->number, current_.site}] = {
+      fence_and_barrier_->first, fence_and_barrier_->second, released_by_fence_[in_device],
+      clock_.exported(cluster_->number)};
 }
 
 void WaveChecker::fence_async_proxy(std::uint64_t lanes) {

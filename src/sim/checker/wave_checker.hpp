@@ -108,6 +108,7 @@ class WaveChecker {
   [[nodiscard]] Finding describe_race(const Access& earlier, std::uint8_t earlier_lane,
                                       const Touch& touch) const;
   [[nodiscard]] std::string what_is_missing(const Access& earlier, const Touch& touch) const;
+  [[nodiscard]] std::string what_is_missing_between_blocks(const Access& earlier) const;
 
   void synchronize(Published& published, Order order, bool reads, bool writes);
   MbarrierState& use_mbarrier(Block& owner, int offset, bool needs_fenced_init);
@@ -141,6 +142,8 @@ class WaveChecker {
   static constexpr int in_device = 1;
   std::array<Clock, 2> released_by_fence_;
   std::array<Clock, 2> awaiting_fence_;
+  // The last barrier, and the last release fence of the cluster before it. Empty after a fence of its own.
+  std::optional<std::pair<Site, Site>> fence_and_barrier_;
 
   bool runs_machine_code_ = false;
   bool may_read_padding_ = false;

@@ -223,7 +223,9 @@ void InterpretedWave::observe(const Operation& operation) {
     case Opcode::mbarrier_init:
     case Opcode::mbarrier_arrive:
     case Opcode::mbarrier_wait: return observe_mbarrier(operation);
-    case Opcode::fence: return checker_->fence(operation.attribute<Order>(0), operation.attribute<Scope>(1));
+    case Opcode::fence:
+      begin();
+      return checker_->fence(operation.attribute<Order>(0), operation.attribute<Scope>(1));
     case Opcode::wave_barrier: return checker_->order_lanes();
     case Opcode::fence_async_proxy: return checker_->fence_async_proxy(lanes_);
     case Opcode::fence_mbarrier_init: return checker_->fence_mbarrier_init();
