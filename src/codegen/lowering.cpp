@@ -230,6 +230,7 @@ void Lowering::lower(const Operation& operation) {
     case Opcode::while_loop: return lower_while(operation);
     case Opcode::assembly: return lower_assembly(operation);
     case Opcode::expect: return;
+    case Opcode::checked: return define(operation, Elements(elements(operation, 0)));
     case Opcode::load: return lower_load(operation);
     case Opcode::store: return lower_store(operation);
     default: return lower_for_chip(operation);

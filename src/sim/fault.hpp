@@ -11,6 +11,11 @@ struct Fault : Error {
   explicit Fault(const std::string& message) : Error(message, Kind::fault) {}
 };
 
+// A fault that only the IR shows: machine code has lost the rule.
+struct BrokenExpectation : Fault {
+  using Fault::Fault;
+};
+
 template <typename... Args>
 [[noreturn]] void fault(fmt::format_string<Args...> format, Args&&... args) {
   throw Fault(fmt::vformat(format, fmt::make_format_args(args...)));

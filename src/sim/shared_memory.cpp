@@ -8,6 +8,7 @@ SharedMemory::SharedMemory(std::span<const ir::SharedArray> arrays, int bytes, i
     : arrays_(arrays), bytes_(bytes, std::byte{poison}), rank_(rank) {}
 
 std::byte* SharedMemory::access(SharedAddress address, int bytes) {
+  require_unspoiled(address);
   const ir::SharedArray& array = arrays_[address.array()];
   const auto start = static_cast<std::int32_t>(address.bits - SharedAddress::of(0, rank_, array.offset).bits);
   if (start < 0 || start > array.bytes - bytes) {
@@ -23,6 +24,24 @@ std::byte* SharedMemory::access(int offset, int bytes) {
           bytes_.size());
   }
   return &bytes_[offset];
+}
+
+SharedAddress SharedMemory::spoiled(SharedAddress address, const std::string& reason) {
+  // A masked loop could give a new reason in every pass.
+  constexpr std::size_t most_reasons = 1 << 14;
+  const auto [entry, is_new] = spoiled_arrays_.try_emplace(
+      spoiled_arrays_.size() < most_reasons ? reason
+                                            : "this pointer lies outside the tile that it came from.",
+      -1 - static_cast<int>(spoiled_arrays_.size()));
+  return SharedAddress::of(entry->second, address.rank(), address.offset());
+}
+
+void SharedMemory::require_unspoiled(SharedAddress address) const {
+  if (!address.is_spoiled()) return;
+  for (const auto& [reason, array] : spoiled_arrays_) {
+    if (array == address.array()) throw BrokenExpectation(reason);
+  }
+  throw BrokenExpectation("this pointer lies outside the tile that it came from.");
 }
 
 void check_alignment(std::uint64_t address, int alignment, std::string_view what) {

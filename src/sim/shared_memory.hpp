@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <span>
 #include <vector>
 
@@ -18,6 +19,7 @@ struct SharedAddress {
             static_cast<std::uint64_t>(offset)};
   }
   [[nodiscard]] int array() const { return static_cast<int>(bits >> 32); }
+  [[nodiscard]] bool is_spoiled() const { return array() < 0; }
   [[nodiscard]] int rank() const { return static_cast<int>((bits >> 24) & 0xFF); }
   [[nodiscard]] int offset() const { return static_cast<int>(bits & 0xFFFFFF); }
   [[nodiscard]] SharedAddress plus(std::uint64_t bytes) const {
@@ -35,10 +37,15 @@ class SharedMemory {
   // For an address that came through a descriptor, and so names no array.
   std::byte* access(int offset, int bytes);
 
+  // The same address, but any use of it faults with `reason`, as a broken expectation.
+  [[nodiscard]] SharedAddress spoiled(SharedAddress address, const std::string& reason);
+  void require_unspoiled(SharedAddress address) const;
+
  private:
   std::span<const ir::SharedArray> arrays_;
   std::vector<std::byte> bytes_;
   int rank_;
+  std::map<std::string, int> spoiled_arrays_;  // The negative array number for each reason.
 };
 
 // Where TMA and wgmma find a byte of a swizzled tile: bits 4 and up of the address are XORed with bits 7 and

@@ -1,6 +1,19 @@
 #include "tile/global_access.hpp"
 
 namespace wavesmith::detail {
+namespace {
+
+// The first element of a tile.
+Cell<Value> origin_of(const Builder& b, const ViewData& view, Shape tile, const TileIndex& index,
+                      Scalar type) {
+  const Shape size = flipped(tile, view.transposed);
+  return flipped(
+      Cell<Value>{integer(b, index.row, type) * size.rows + integer(b, index.shift.row, type),
+                  integer(b, index.column, type) * size.columns + integer(b, index.shift.column, type)},
+      view.transposed);
+}
+
+}  // namespace
 
 bool ViewData::allows_width(int bytes, Shape tile) const {
   const int size = byte_size(element());
@@ -49,13 +62,14 @@ void check_options(const SourceScope& scope, const AccessOptions& options, Scala
           options.out_of_range);
 }
 
-Cell<Value> origin_of(const Builder& b, const ViewData& view, Shape tile, const TileIndex& index,
-                      Scalar type) {
-  const Shape size = flipped(tile, view.transposed);
-  return flipped(
-      Cell<Value>{integer(b, index.row, type) * size.rows + integer(b, index.shift.row, type),
-                  integer(b, index.column, type) * size.columns + integer(b, index.shift.column, type)},
-      view.transposed);
+Cell<Value> tma_origin(const Builder& b, const ViewData& view, Shape tile, const TileIndex& index) {
+  const Cell<Value> wide = origin_of(b, view, tile, index, i64);
+  const Cell<Value> narrow = origin_of(b, view, tile, index, i32);
+  const auto coordinate = [](const Value& value, const Value& exact, int size) {
+    return checked(value, fits_i32(exact) && fits_i32(exact + (size - 1)),
+                   "TMA's coordinates are 32 bits wide, and this tile starts at {}.", {exact});
+  };
+  return {coordinate(narrow.row, wide.row, tile.rows), coordinate(narrow.column, wide.column, tile.columns)};
 }
 
 std::vector<Operand> tma_coordinates(const Builder& b, const ViewData& view, const Cell<Value>& cell,
@@ -77,12 +91,67 @@ TileAccess::TileAccess(const Builder& b, const ViewData& view, Shape tile, const
   if (view.address) return;
   base_ = base_ + (integer(b, index.batch, i64) * view.batch_stride + origin_.row * view.row_stride +
                    origin_.column * view.column_stride);
-  const auto inside = [&](Axis axis, const Value& start, const Value& extent, int size) {
-    if (index.inside && (*index.inside == axis) != view.transposed) return Value();
-    return cast(select(cast(start, u64) < cast(extent, u64), min(extent - start, size), 0), i32);
+  const auto bound = [&](Axis axis, Value Cell<Value>::* side, const Operand& shift, const Value& extent,
+                         int size) {
+    const Value& start = origin_.*side;
+    if (index.inside && (*index.inside == axis) != view.transposed) {
+      base_ = checked(base_, start >= 0 && start + size <= extent,
+                      "this tile is promised to lie inside its view, but has elements {} to {} of {}.",
+                      {start, start + (size - 1), extent});
+      return;
+    }
+    const std::optional<std::int64_t> known_shift = known_integer(shift);
+    if (known_shift && *known_shift % size != 0 && known_integer(start >= 0) != 1) {
+      before_.*side = cast(min(max(-start, 0), size), i32);
+      inside_.*side = cast(min(max(extent - start, 0), size), i32);
+      return;
+    }
+    // The check of the far edge serves for the near one too, as long as no tile straddles that.
+    inside_.*side = cast(select(cast(start, u64) < cast(extent, u64), min(extent - start, size), 0), i32);
+    if (known_shift) return;
+    base_ =
+        checked(base_, start >= 0 || start <= -size,
+                "this tile starts at {}, so it lies partly before its view.\n  Only a constant `shift` may "
+                "do that; or use a gathered view.",
+                {start});
   };
-  inside_ = {inside(Axis::row, origin_.row, view.rows, tile.rows),
-             inside(Axis::column, origin_.column, view.columns, tile.columns)};
+  const Cell<Operand> shift = flipped(index.shift, view.transposed);
+  bound(Axis::row, &Cell<Value>::row, shift.row, view.rows, tile.rows);
+  bound(Axis::column, &Cell<Value>::column, shift.column, view.columns, tile.columns);
+  if (!view.tensor || view.tensor->format.rank != 3) return;
+  const Value batch = integer(b, index.batch, i64);
+  const Value& batches = view.tensor->extents[0];
+  base_ =
+      checked(base_, is_below(batch, batches) || origin_.row >= view.rows || origin_.column >= view.columns,
+              "this tile is in batch {}, and the tensor has {} batches.", {batch, batches});
+}
+
+TileAccess::Element TileAccess::gather(const Cell<Value>& cell) const {
+  const auto address_of = [&](const Value& column) {
+    const ElementAddress address = call_back(b_, view_.address, cell.row, column);
+    return Element{integer(b_, address.offset, i64), b_.constant(i1, address.valid)};
+  };
+  Element element = address_of(cell.column);
+  const auto [run, alignment, limit] = view_.promises;
+  const Value offset = element.offset;
+  if (limit) {
+    element.valid = checked(
+        element.valid, !element.valid || (offset >= 0 && offset <= *limit),
+        fmt::format("this view promises offsets of 0 to {}, and gives {{}} for cell ({{}}, {{}}).", *limit),
+        {offset, cell.row, cell.column});
+  }
+  if (run == 1) return element;
+  // A broken run nearly always shows in its last element, and trying each would slow the simulator.
+  const Value further = run - 1 - (cell.column % run + run) % run;
+  const Element last = address_of(cell.column + further);
+  element.valid = checked(
+      element.valid, last.valid == element.valid && (!last.valid || last.offset == offset + further),
+      fmt::format(
+          "this view promises runs of {} columns, but in row {{}} column {{}} does not continue the run "
+          "of column {{}}.",
+          run),
+      {cell.row, cell.column + further, cell.column});
+  return element;
 }
 
 TileAccess::Element TileAccess::locate(const Cell<Value>& cell, Cell<int> shift,
@@ -90,9 +159,9 @@ TileAccess::Element TileAccess::locate(const Cell<Value>& cell, Cell<int> shift,
   const Scalar type = uses_buffer_ ? u32 : i64;
   Element element{.valid = b_.constant(i1, wanted)};
   if (view_.address) {
-    const ElementAddress address = call_back(b_, view_.address, origin_.row + cast(cell.row + shift.row, i64),
-                                             origin_.column + cast(cell.column + shift.column, i64));
-    element = {cast(integer(b_, address.offset, i64), type), element.valid && b_.constant(i1, address.valid)};
+    const Element address = gather({origin_.row + cast(cell.row + shift.row, i64),
+                                    origin_.column + cast(cell.column + shift.column, i64)});
+    element = {cast(address.offset, type), element.valid && address.valid};
   } else {
     const Value row_stride = cast(view_.row_stride, type);
     const Value column_stride = cast(view_.column_stride, type);
@@ -101,6 +170,9 @@ TileAccess::Element TileAccess::locate(const Cell<Value>& cell, Cell<int> shift,
     // With the shift on the uniform side, a thread needs no register for each shifted row.
     if (!inside_.row.empty()) element.valid = element.valid && cell.row < inside_.row - shift.row;
     if (!inside_.column.empty()) element.valid = element.valid && cell.column < inside_.column - shift.column;
+    if (!before_.row.empty()) element.valid = element.valid && cell.row >= before_.row - shift.row;
+    if (!before_.column.empty())
+      element.valid = element.valid && cell.column >= before_.column - shift.column;
   }
   if (uses_buffer_)
     element.offset =

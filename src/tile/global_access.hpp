@@ -42,9 +42,8 @@ struct Chunks {
 int coalesced_width(const ViewData& view, Shape tile, int threads, int most);
 void check_options(const SourceScope& scope, const AccessOptions& options, Scalar element);
 
-// The first element of a tile.
-Cell<Value> origin_of(const Builder& b, const ViewData& view, Shape tile, const TileIndex& index,
-                      Scalar type);
+// The first element of a tile, in TMA's 32-bit coordinates.
+Cell<Value> tma_origin(const Builder& b, const ViewData& view, Shape tile, const TileIndex& index);
 // Those of an element, for a map of the view's tensor.
 std::vector<Operand> tma_coordinates(const Builder& b, const ViewData& view, const Cell<Value>& cell,
                                      const Operand& batch);
@@ -68,12 +67,15 @@ class TileAccess {
   [[nodiscard]] Value pointer(const Element& element) const { return base_ + element.offset; }
 
  private:
+  [[nodiscard]] Element gather(const Cell<Value>& cell) const;
+
   Builder b_;
   const ViewData& view_;
   AccessOptions options_;
   bool uses_buffer_;
   Cell<Value> origin_;  // i64
   Cell<Value> inside_;  // How many of the tile's rows and columns the view has. Empty where all are promised.
+  Cell<Value> before_;  // How many of those lie before the view instead. Empty where none can.
   Value base_;
 };
 

@@ -2,6 +2,7 @@
 
 #include "builder/recorder.hpp"
 #include "support/bits.hpp"
+#include "tile/checks.hpp"
 #include "wavesmith/builder/math.hpp"
 #include "wavesmith/tile/tiles.hpp"
 
@@ -23,16 +24,6 @@ auto call_back(const Builder& b, const std::function<Signature>& function, Args&
 }
 
 inline Builder builder_of(const Operand& value) { return Call{value}.builder(); }
-
-// A count or an index of any integer type, as `type`.
-inline Value integer(const Builder& b, const Operand& number, Scalar type) {
-  const Call call(b, number.where());
-  const Value value = call.get(number, type);
-  if (value.type() != value.type().element || !is_integer(value.type().element)) {
-    call.fail("an integer is needed here, not {}.", value.type().to_string());
-  }
-  return cast(value, type);
-}
 
 // Of numbers that are not negative. Unsigned division is cheaper, and by a power of two it is a shift.
 inline int quotient(int x, int divisor) { return x / divisor; }
@@ -69,6 +60,9 @@ Cell<T> flipped(const Cell<T>& cell, bool flip = true) {
 inline SharedTile as_stored(const SharedTile& tile) {
   return tile.format().transposed ? tile.transposed() : tile;
 }
+
+// Whether each place holds the same cell in both layouts, or with `rows_only`, a cell of the same row.
+bool same_places(const Layout& a, const Layout& b, bool rows_only = false);
 
 // The same format with its swizzle made explicit, once it is found to be possible.
 SharedFormat resolved(SharedFormat format, SourceLocation where);

@@ -6,10 +6,17 @@
 #include "tile/helpers.hpp"
 
 namespace wavesmith {
+
+using detail::Unchecked;
+
 namespace {
 
 constexpr int max_atom_bits = 16;
 constexpr std::int64_t max_extent = 1 << 24;
+
+bool is_padded(const Layout& layout) {
+  return layout.threads() * layout.slots() != layout.shape().rows * layout.shape().columns;
+}
 
 }  // namespace
 
@@ -167,25 +174,74 @@ std::array<T, 2> Layout::map(int from, const std::array<T, 2>& input) const {
 }
 
 Cell<int> Layout::element_at(int thread, int slot) const {
-  const auto [row, column] = map<int>(0, {thread, slot});
-  return {row, column};
+  const Cell<int> cell = Unchecked::element_at(*this, thread, slot);
+  if (thread < 0 || thread >= threads() || slot < 0 || slot >= slots() ||
+      (is_padded(*this) && Unchecked::place_of(*this, cell.row, cell.column).slot != slot)) {
+    fail("a layout of {} threads and {} slots has no element in slot {} of thread {}.", threads(), slots(),
+         slot, thread);
+  }
+  return cell;
 }
 
 Cell<Value> Layout::element_at(const Value& thread, const Value& slot) const {
   const SourceScope scope(detail::builder_of(thread), detail::Recorder::line_of(thread));
-  const auto [row, column] = map<Value>(0, {thread, slot});
-  return {row, column};
+  Cell<Value> cell = Unchecked::element_at(*this, thread, slot);
+  Value exists = detail::is_below(thread, threads()) && detail::is_below(slot, slots());
+  if (is_padded(*this)) exists = exists && Unchecked::place_of(*this, cell.row, cell.column).slot == slot;
+  const std::string message = fmt::format(
+      "a layout of {} threads and {} slots has no element in slot {{}} of thread {{}}.", threads(), slots());
+  return {detail::checked(cell.row, exists, message, {slot, thread}),
+          detail::checked(cell.column, exists, message, {slot, thread})};
 }
 
 Place<int> Layout::place_of(int row, int column) const {
-  const auto [thread, slot] = map<int>(1, {row, column});
-  return {thread, slot};
+  if (row < 0 || row >= cells_[0] || column < 0 || column >= cells_[1])
+    fail("a layout of {}×{} has no cell ({}, {}).", cells_[0], cells_[1], row, column);
+  return Unchecked::place_of(*this, row, column);
 }
 
 Place<Value> Layout::place_of(const Value& row, const Value& column) const {
   const SourceScope scope(detail::builder_of(row), detail::Recorder::line_of(row));
-  const auto [thread, slot] = map<Value>(1, {row, column});
+  const Place<Value> place = Unchecked::place_of(*this, row, column);
+  const Value exists = detail::is_below(row, cells_[0]) && detail::is_below(column, cells_[1]);
+  const std::string message =
+      fmt::format("a layout of {}×{} has no cell ({{}}, {{}}).", cells_[0], cells_[1]);
+  return {detail::checked(place.thread, exists, message, {row, column}),
+          detail::checked(place.slot, exists, message, {row, column})};
+}
+
+Cell<int> Unchecked::element_at(const Layout& layout, int thread, int slot) {
+  const auto [row, column] = layout.map<int>(0, {thread, slot});
+  return {row, column};
+}
+
+Cell<Value> Unchecked::element_at(const Layout& layout, const Value& thread, const Value& slot) {
+  const SourceScope scope(builder_of(thread), Recorder::line_of(thread));
+  const auto [row, column] = layout.map<Value>(0, {thread, slot});
+  return {row, column};
+}
+
+Place<int> Unchecked::place_of(const Layout& layout, int row, int column) {
+  const auto [thread, slot] = layout.map<int>(1, {row, column});
   return {thread, slot};
+}
+
+Place<Value> Unchecked::place_of(const Layout& layout, const Value& row, const Value& column) {
+  const auto [thread, slot] = layout.map<Value>(1, {row, column});
+  return {thread, slot};
+}
+
+bool detail::same_places(const Layout& a, const Layout& b, bool rows_only) {
+  if (a == b) return true;
+  const auto agrees = [&](int thread, int slot) {
+    const Cell<int> one = Unchecked::element_at(a, thread, slot);
+    const Cell<int> other = Unchecked::element_at(b, thread, slot);
+    return one.row == other.row && (rows_only || one.column == other.column);
+  };
+  bool holds = a.threads() == b.threads() && a.slots() == b.slots() && a.is_separable() && b.is_separable();
+  for (int thread = 0; holds && thread < a.threads(); ++thread) holds = agrees(thread, 0);
+  for (int slot = 0; holds && slot < a.slots(); ++slot) holds = agrees(0, slot);
+  return holds;
 }
 
 }  // namespace wavesmith

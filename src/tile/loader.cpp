@@ -28,11 +28,12 @@ void copy_to_lds(const LoaderPlan& plan, const TileAccess& access, const SharedT
   const Builder& b = plan.b;
   const Chunks chunks = plan.chunks();
   const int lane_slots = (plan.width == 4 ? 4 : 16) / byte_size(plan.format.element);
-  const Value thread = plan.options.team.thread(b);
+  const Value thread = member_of(b, plan.options.team);
   const Value wave_base = tile.base() + plan.wave_start * lane_slots;
   for (int pass = 0; pass < chunks.passes(); ++pass) {
     const int first_slot = pass * chunks.threads * lane_slots;
-    const Cell<Value> cell = tile.layout().element_at(b.constant(i32, 0), thread * lane_slots + first_slot);
+    const Cell<Value> cell =
+        Unchecked::element_at(tile.layout(), b.constant(i32, 0), thread * lane_slots + first_slot);
     const TileAccess::Element element = access.locate(cell, {}, true);
     // Lanes past the tile must be switched off: a masked lane that is active writes zeros.
     when_wanted(b, chunks.has_chunk(thread, pass), [&] {
@@ -51,11 +52,11 @@ void copy_to_lds(const LoaderPlan& plan, const TileAccess& access, const SharedT
 
 void copy_async(const LoaderPlan& plan, const TileAccess& access, const SharedTile& tile) {
   const Chunks chunks = plan.chunks();
-  const Value thread = plan.options.team.thread(plan.b);
+  const Value thread = member_of(plan.b, plan.options.team);
   for (int pass = 0; pass < chunks.passes(); ++pass) {
     const auto [cell, shift] = chunks.cell(thread, pass);
     const TileAccess::Element element = access.locate(cell, shift, true);
-    const Value to = tile.at(cell.row, cell.column, shift);
+    const Value to = Unchecked::at(tile, cell.row, cell.column, shift);
     when_wanted(plan.b, chunks.has_chunk(thread, pass),
                 [&] { hopper::copy_async(to, access.pointer(element), plan.width, element.valid); });
   }
@@ -71,7 +72,7 @@ void detail::issue_tma(const LoaderPlan& plan, const TileIndex& index, const Sha
   const Value zero = b.constant(i32, 0);
   const Value ranks = plan.sharers() > 1 ? plan.group_of(hopper::cluster_rank(b)) : zero;
   const Value first_row = plan.sharers() > 1 ? plan.place_in_group(hopper::cluster_rank(b)) * own_rows : zero;
-  const Cell<Value> origin = origin_of(b, view, plan.stored, index, i32);
+  const Cell<Value> origin = tma_origin(b, view, plan.stored, index);
   const int box_columns = plan.width / byte_size(view.element());
   for (int column = 0; column < plan.stored.columns; column += box_columns) {
     for (int row = 0; row < own_rows; row += plan.box_rows) {
@@ -116,7 +117,7 @@ std::vector<Value> TileLoader::fetch(const TileIndex& index, SourceLocation wher
           "`registers`.");
   const TileAccess access(b, ViewData::of(plan_->view), plan_->stored, index, plan_->options.access);
   const Chunks chunks = plan_->chunks();
-  const Value thread = plan_->options.team.thread(b);
+  const Value thread = member_of(b, plan_->options.team);
   std::vector<Value> fetched;
   for (int pass = 0; pass < chunks.passes(); ++pass) {
     const auto [cell, shift] = chunks.cell(thread, pass);
@@ -135,10 +136,11 @@ void TileLoader::commit(const std::vector<Value>& fetched, const SharedTile& to,
               fetched[0].type() == vector_of(format().element, chunks.length),
           "`commit` takes what the same loader's `fetch` gave.");
   const SharedTile tile = as_stored(to);
-  const Value thread = plan_->options.team.thread(b);
+  const Value thread = member_of(b, plan_->options.team);
   for (int pass = 0; pass < chunks.passes(); ++pass) {
     const auto [cell, shift] = chunks.cell(thread, pass);
-    b.store_if(chunks.has_chunk(thread, pass), tile.at(cell.row, cell.column, shift), fetched[pass]);
+    b.store_if(chunks.has_chunk(thread, pass), Unchecked::at(tile, cell.row, cell.column, shift),
+               fetched[pass]);
   }
 }
 

@@ -50,7 +50,7 @@ class RegisterWalk {
                const RegisterTile& tile, const AccessOptions& options)
       : layout_(view.transposed ? tile.layout.transposed() : tile.layout),
         access_(b, view, layout_.shape(), index, options),
-        thread_(tile.team.thread(b)),
+        thread_(member_of(b, tile.team)),
         first_slot_(tile.first_slot) {
     check_options(scope, options, view.element());
     require(scope,
@@ -76,7 +76,7 @@ class RegisterWalk {
   [[nodiscard]] TileAccess::Element locate(int slot) const {
     const bool separable = is_separable();
     return access_.locate(
-        layout_.element_at(thread_, number_like(thread_, separable ? 0 : first_slot_ + slot)),
+        Unchecked::element_at(layout_, thread_, number_like(thread_, separable ? 0 : first_slot_ + slot)),
         separable ? shift(slot) : Cell<int>{}, true);
   }
 
@@ -106,9 +106,23 @@ MatrixView MatrixView::strided(const Value& data, const Operand& rows, const Ope
   const Builder b = builder_of({data, rows.where()});
   const SourceScope scope(b, rows.where());
   check_view(scope, data, promises);
-  return MatrixView(ViewData{data, integer(b, rows, i64), integer(b, columns, i64),
-                             integer(b, row_stride, i64), b.constant(i64, 1), b.constant(i64, 0), nullptr,
-                             promises});
+  const Value width = integer(b, columns, i64);
+  const Value stride = integer(b, row_stride, i64);
+  const Value height = integer(b, rows, i64);
+  // A promise about a view without elements cannot matter, nor one about the stride of a single row.
+  Value pointer = data;
+  if (promises.run > 1) {
+    pointer = checked(
+        pointer, width % promises.run == 0 || width < 0 || height <= 0,
+        fmt::format("this view promises runs of {} columns, and has {{}} columns.", promises.run), {width});
+  }
+  if (promises.limit) {
+    pointer = checked(
+        pointer, (stride >= 0 && stride <= *promises.limit) || width <= 0 || height <= 1,
+        fmt::format("this view promises a row stride of 0 to {}, and has {{}}.", *promises.limit), {stride});
+  }
+  return MatrixView(
+      ViewData{pointer, height, width, stride, b.constant(i64, 1), b.constant(i64, 0), nullptr, promises});
 }
 
 MatrixView MatrixView::gathered(const Value& data, AddressFunction address, ViewPromises promises,
@@ -142,7 +156,10 @@ RegisterTile load_row(const Builder& b, const MatrixView& from, const TileIndex&
   ViewData view = ViewData::of(from);
   require(scope, !view.address && !view.transposed,
           "`load_row` needs a strided view whose rows are stored as rows.");
-  view.pointer = view.pointer + integer(b, index.row, i64) * view.row_stride;
+  const Value row = integer(b, index.row, i64);
+  view.pointer = checked(view.pointer + row * view.row_stride, row >= 0 && row < view.rows,
+                         "`load_row` is given row {}, and the view has {} rows.", {row, view.rows});
+  view.rows = b.constant(i64, like.layout.shape().rows);
   view.row_stride = b.constant(i64, 0);
   const RegisterWalk walk(b, scope, view, {0, index.column, index.batch, Axis::row}, like, {});
   std::map<int, Value> by_column;  // A thread holds each of its columns in several rows.
@@ -177,12 +194,12 @@ void store_tile(const Builder& b, const MatrixView& to, const TileIndex& index, 
       coalesced_width(view, shape, team.size(b), std::min(options.max_bytes, source.layout().run() * size));
   const Chunks chunks{shape, width / size, team.size(b)};
   const TileAccess access(b, view, shape, index, options);
-  const Value thread = team.thread(b);
+  const Value thread = member_of(b, team);
   for (int pass = 0; pass < chunks.passes(); ++pass) {
     const auto [cell, shift] = chunks.cell(thread, pass);
     const Value wanted = chunks.has_chunk(thread, pass);
     access.store(access.locate(cell, shift, wanted),
-                 b.load_if(wanted, source.at(cell.row, cell.column, shift), chunks.length));
+                 b.load_if(wanted, Unchecked::at(source, cell.row, cell.column, shift), chunks.length));
   }
 }
 

@@ -28,7 +28,7 @@ Value descriptor(const SharedTile& tile, const Value& first_row, Cell<int> corne
   const SharedFormat& format = tile.format();
   const int swizzle = format.swizzle_bytes.value_or(0);
   const int slab_bytes = swizzle * format.shape.columns;
-  const Value start = hopper::matrix_descriptor(tile.at(first_row, 0),
+  const Value start = hopper::matrix_descriptor(Unchecked::at(tile, first_row, number_like(first_row, 0)),
                                                 {swizzle, format.transposed ? slab_bytes : 16, 8 * swizzle});
   // The address field counts 16 bytes and never carries, so the low word alone moves on.
   const Value words = bitcast(start, vector_of(u32, 2));
@@ -133,6 +133,7 @@ Accumulator Mma::zeros(SourceLocation where) const {
   const int count = blocks().rows * blocks().columns;
   const Value zeros = b_.constant(vector_of(f32, layout_.slots() / count), 0);
   Accumulator sums;
+  sums.layout_ = layout_;
   // Left free, LLVM sets a wgmma's zeros on a path that ptxas takes to be in the middle of a group, and ptxas
   // then serialises every wgmma.
   for (int i = 0; i < count; ++i)
@@ -152,7 +153,9 @@ void Mma::check_tiles(const SourceScope& scope, const SharedTile& a, const Share
 }
 
 void Mma::check_sums(const SourceScope& scope, const Accumulator& sums) const {
-  require(scope, std::ssize(sums.fragments_) == std::int64_t{blocks().rows} * blocks().columns,
+  require(scope,
+          std::ssize(sums.fragments_) == std::int64_t{blocks().rows} * blocks().columns &&
+              same_places(sums.layout_, layout_),
           "the accumulator must come from this `Mma`'s `zeros`.");
 }
 
@@ -188,6 +191,7 @@ void Mma::start_wgmma(const SourceScope& scope, Accumulator& sums, const SharedT
   }
   Call(b_, here()).effect(ir::Opcode::wgmma_commit, {}, {guarded_commit});
   if (overwrites) {
+    sums.layout_ = layout_;
     for (const Value& fragment : fragments) sums.fragments_.push_back(b_.var(fragment));
   }
   std::ranges::copy(fragments, sums.fragments_.begin());

@@ -11,18 +11,6 @@ using namespace detail;
 
 namespace {
 
-bool same_places(const Layout& a, const Layout& b) {
-  const auto agrees = [&](int thread, int slot) {
-    const Cell<int> one = a.element_at(thread, slot);
-    const Cell<int> other = b.element_at(thread, slot);
-    return one.row == other.row && one.column == other.column;
-  };
-  bool holds = a.threads() == b.threads() && a.slots() == b.slots() && a.is_separable() && b.is_separable();
-  for (int thread = 0; holds && thread < a.threads(); ++thread) holds = agrees(thread, 0);
-  for (int slot = 0; holds && slot < a.slots(); ++slot) holds = agrees(0, slot);
-  return holds;
-}
-
 bool is_whole(const RegisterTile& tile, Scalar element, const Team& team) {
   return tile.values.type() == vector_of(element, tile.layout.slots()) &&
          tile.team.first_thread == team.first_thread;
@@ -37,16 +25,21 @@ Accumulator Mma::starting_from(const RegisterTile& values, SourceLocation where)
           values.values.type().to_string(), values.layout.shape().rows, values.layout.shape().columns);
   const int length = values.slots() / (blocks().rows * blocks().columns);
   Accumulator sums;
+  sums.layout_ = layout_;
   for (int first = 0; first < values.slots(); first += length)
     sums.fragments_.push_back(b_.var(slice(values.values, first, length)));
   return sums;
 }
 
 Layout Mma::whole_operand(const SourceScope& scope, const Layout& operand) const {
-  require(scope, waves_.columns == 1 && byte_size(instruction_.input) == 2,
-          "an A in registers needs a 16-bit type, and waves that each have whole rows; this product has {} "
-          "and {}×{} waves.\n  Set `waves` to {{{}, 1}}.",
-          name_of(instruction_.input), waves_.rows, waves_.columns, waves_.rows * waves_.columns);
+  require(scope, byte_size(instruction_.input) == 2,
+          "an A in registers needs a 16-bit type, and this product has {}.\n  Pass A as a `SharedTile`, or "
+          "convert both operands to f16 or bf16.",
+          name_of(instruction_.input));
+  require(scope, waves_.columns == 1,
+          "an A in registers needs waves that each have whole rows, and this product has {}×{} waves.\n  Set "
+          "`waves` to {{{}, 1}}.",
+          waves_.rows, waves_.columns, waves_.rows * waves_.columns);
   return operand.repeat_threads(uses_wgmma_ ? 4 : 1, Axis::row)
       .repeat_slots(shape_.k / operand.shape().columns, Axis::column)
       .repeat_slots(blocks().rows, Axis::row)

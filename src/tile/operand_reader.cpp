@@ -86,13 +86,13 @@ Cell<T> OperandReader::pointed_at(const T& lane, int read) const {
   switch (instruction_) {
     case ReadInstruction::read_transposed: {
       const int lanes_per_k = 16 / length_;
-      return layout_.element_at((lane & 48) + length_ * remainder(lane, lanes_per_k),
-                                first_slot + quotient(lane & 15, lanes_per_k));
+      return Unchecked::element_at(layout_, (lane & 48) + length_ * remainder(lane, lanes_per_k),
+                                   first_slot + quotient(lane & 15, lanes_per_k));
     }
-    case ReadInstruction::load_matrices: return layout_.element_at(4 * (lane & 7), 2 * matrix);
+    case ReadInstruction::load_matrices: return Unchecked::element_at(layout_, 4 * (lane & 7), 2 * matrix);
     case ReadInstruction::load_matrices_transposed:
-      return layout_.element_at(quotient(lane & 7, 2), 2 * matrix + (lane & 1));
-    default: return layout_.element_at(lane, first_slot);
+      return Unchecked::element_at(layout_, quotient(lane & 7, 2), 2 * matrix + (lane & 1));
+    default: return Unchecked::element_at(layout_, lane, first_slot);
   }
 }
 
@@ -109,7 +109,11 @@ Cell<Value> OperandReader::address(const Value& lane, const Operand& k, int read
   const Builder b = builder_of({lane, k.where()});
   const SourceScope scope(b, k.where());
   require(scope, read >= 0 && read < reads(), "there is no read {}; an operand takes {}.", read, reads());
-  const Cell<Value> cell = pointed_at(lane, 0);
+  const Cell<Value> cell = pointed_at(
+      checked(lane, is_below(lane, layout_.threads()),
+              fmt::format("an operand is read by {} lanes, so there is no lane {{}}.", layout_.threads()),
+              {lane}),
+      0);
   const Cell<int> shift = address(0, 0, read);
   return {cell.row + shift.row, cell.column + shift.column + integer(b, k, i32)};
 }
@@ -123,12 +127,12 @@ std::optional<int> OperandReader::flipped_bits(const Layout& tile, Cell<int> shi
   for (int first_row = 0; first_row < period; first_row += std::gcd(row_multiple, period)) {
     for (int lane = 0; lane < layout_.threads(); ++lane) {
       const auto [row, column] = pointed_at(lane, 0);
-      slots.emplace_back(tile.place_of(first_row + row, column).slot,
-                         tile.place_of(first_row + row + shift.row, column + shift.column).slot);
+      slots.emplace_back(Unchecked::place_of(tile, first_row + row, column).slot,
+                         Unchecked::place_of(tile, first_row + row + shift.row, column + shift.column).slot);
       lane_bits |= slots.back().first;
     }
   }
-  const int moved = tile.place_of(shift.row, shift.column).slot;
+  const int moved = Unchecked::place_of(tile, shift.row, shift.column).slot;
   const int flips = moved & lane_bits;
   const bool holds = std::ranges::all_of(
       slots, [&](const auto& slot) { return slot.second == (slot.first ^ flips) + moved - flips; });
@@ -137,7 +141,16 @@ std::optional<int> OperandReader::flipped_bits(const Layout& tile, Cell<int> shi
 
 Value OperandReader::read(const Builder& b, const SharedTile& tile, const Operand& first_row,
                           Cell<int> corner) const {
-  return read(b, tile, first_row, corner, layout_.shape().rows);
+  const SourceScope scope(b, first_row.where());
+  const Shape operand = layout_.shape();
+  const Value first = integer(b, first_row, i32);
+  const Value top = cast(first, i64) + corner.row;
+  const Value exists =
+      is_below(top, std::max(format_.shape.rows - operand.rows + 1, 0)) && top % operand.rows == 0;
+  const std::string message =
+      fmt::format("a tile of {}×{} has no {}×{} operand at ({{}}, {}).", format_.shape.rows,
+                  format_.shape.columns, operand.rows, operand.columns, corner.column);
+  return read(b, tile, checked(first, exists, message, {top}), corner, operand.rows);
 }
 
 Value OperandReader::read(const Builder& b, const SharedTile& tile, const Operand& first_row,
@@ -163,9 +176,9 @@ Value OperandReader::read(const Builder& b, const SharedTile& tile, const Operan
     const bool shares = instruction_ == ReadInstruction::read_transposed && format_.swizzle_bytes > 0;
     const Cell<int> rest{shift.row % period.rows, shift.column % period.columns};
     const std::optional<int> flips = shares ? flipped_bits(places, rest, row_multiple) : std::nullopt;
-    if (!flips) return tile.at(row, cell.column, shift);
-    return tile.at_slot(places.place_of(row, cell.column).slot ^ *flips,
-                        places.place_of(shift.row, shift.column).slot - *flips);
+    if (!flips) return Unchecked::at(tile, row, cell.column, shift);
+    return tile.at_slot(Unchecked::place_of(places, row, cell.column).slot ^ *flips,
+                        Unchecked::place_of(places, shift.row, shift.column).slot - *flips);
   };
   std::vector<Value> parts;
   for (int read = 0; read < reads(); ++read) {

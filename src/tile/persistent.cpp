@@ -80,7 +80,10 @@ Cell<Value> banded_order(const Operand& index, const Operand& rows, const Operan
   const SourceScope scope = call.scope();
   require(scope, band >= 1, "a band has at least one row, not {}.", band);
   const std::vector<Value> counts = call.unify({index, rows, columns});
-  const Value per_band = counts[2] * min(counts[1], band);
+  const Value exists =
+      counts[0] >= 0 && counts[1] > 0 && counts[2] > 0 && counts[0] / max(counts[2], 1) < counts[1];
+  const Value per_band =
+      checked(counts[2], exists, "there is no tile {} in a grid of {} by {}.", counts) * min(counts[1], band);
   const Value bands_before = counts[0] / per_band;
   const Value within = counts[0] - bands_before * per_band;
   const Value height = min(counts[1] - bands_before * band, band);

@@ -54,10 +54,11 @@ TileRows::TileRows(const Builder& b, const Layout& layout, Team team, SourceLoca
                own_columns << std::popcount(static_cast<unsigned>(sharing_lanes_)) == layout.shape().columns;
   for (int thread = 0; holds && thread < layout.threads(); ++thread)
     holds = layout.element_at(thread, 0).row == layout.element_at(thread & ~sharing_lanes_, 0).row;
-  require(scope, holds,
-          "each row of this {}×{} layout must lie in one wave, in lanes that differ in whole bits.\n  For an "
-          "`Mma`, set `waves` to {{n, 1}}.",
-          layout.shape().rows, layout.shape().columns);
+  require(
+      scope, holds,
+      "each row of this {}×{} layout must lie in one wave, in lanes that differ in whole bits.\n  An `Mma`'s "
+      "`layout()`, not transposed, has that if its `waves` are {{n, 1}}.",
+      layout.shape().rows, layout.shape().columns);
 }
 
 void TileRows::check_tile(const SourceScope& scope, const RegisterTile& tile) const {
@@ -65,6 +66,9 @@ void TileRows::check_tile(const SourceScope& scope, const RegisterTile& tile) co
           "these are the rows of whole {}×{} tiles of {} slots, and this is {} slots of a {}×{} tile.",
           layout_.shape().rows, layout_.shape().columns, layout_.slots(), tile.slots(),
           tile.layout.shape().rows, tile.layout.shape().columns);
+  require(scope, same_places(tile.layout, layout_, true),
+          "this tile's rows lie in other threads and slots than those of these `TileRows`.\n  Make a "
+          "`TileRows` from the tile's own layout.");
 }
 
 Value TileRows::per_row(const SourceScope& scope, const Operand& value, Scalar literal_type) const {
@@ -76,7 +80,9 @@ Value TileRows::per_row(const SourceScope& scope, const Operand& value, Scalar l
   return vector;
 }
 
-Cell<Value> TileRows::first_cell() const { return layout_.element_at(team_.thread(b_), b_.constant(i32, 0)); }
+Cell<Value> TileRows::first_cell() const {
+  return Unchecked::element_at(layout_, team_.thread(b_), b_.constant(i32, 0));
+}
 
 Value TileRows::filled(float number) const {
   return b_.constant(vector_of(f32, static_cast<int>(rows_.size())), number);
@@ -133,6 +139,9 @@ RegisterTile TileRows::mask(const RegisterTile& tile, const std::optional<Operan
                             const Operand& fill) const {
   const SourceScope scope(b_, end.where());
   check_tile(scope, tile);
+  require(scope, same_places(tile.layout, layout_),
+          "this tile's columns lie in other threads and slots than those of these `TileRows`.\n  Make a "
+          "`TileRows` from the tile's own layout.");
   std::vector<Value> shifts(layout_.slots());
   for (int slot = 0; slot < layout_.slots(); ++slot)
     shifts[slot] = b_.constant(i32, layout_.element_at(0, slot).column);
@@ -164,7 +173,7 @@ RegisterTile map_cells(const RegisterTile& tile, const Cell<Value>& origin,
   for (int i = 0; i < tile.slots(); ++i) {
     const int slot = tile.first_slot + i;
     const Cell<Value> own =
-        tile.layout.element_at(tile.team.thread(b), b.constant(i32, separable ? 0 : slot));
+        Unchecked::element_at(tile.layout, tile.team.thread(b), b.constant(i32, separable ? 0 : slot));
     const Cell<int> shift = separable ? tile.layout.element_at(0, slot) : Cell<int>{};
     results[i] =
         call_back(b, function, tile.values[i],
@@ -245,19 +254,19 @@ void convert_tile(const Builder& b, const SharedTile& from, const SharedTile& to
   const Chunks chunks{source.format().shape,
                       std::min({16 / widest, source.layout().run(), destination.layout().run()}),
                       team.size(b)};
-  const Value thread = team.thread(b);
+  const Value thread = member_of(b, team);
   // A compiler cannot tell that the tiles are apart, so a batch of reads comes before its writes.
   constexpr int batch = 8;
   for (int first = 0; first < chunks.passes(); first += batch) {
     std::vector<Value> read;
     for (int pass = first; pass < std::min(first + batch, chunks.passes()); ++pass) {
       const auto [cell, shift] = chunks.cell(thread, pass);
-      read.push_back(
-          b.load_if(chunks.has_chunk(thread, pass), source.at(cell.row, cell.column, shift), chunks.length));
+      read.push_back(b.load_if(chunks.has_chunk(thread, pass),
+                               Unchecked::at(source, cell.row, cell.column, shift), chunks.length));
     }
     for (int pass = first; pass < first + std::ssize(read); ++pass) {
       const auto [cell, shift] = chunks.cell(thread, pass);
-      b.store_if(chunks.has_chunk(thread, pass), destination.at(cell.row, cell.column, shift),
+      b.store_if(chunks.has_chunk(thread, pass), Unchecked::at(destination, cell.row, cell.column, shift),
                  widened(b, read[pass - first], to.format().element));
     }
   }
@@ -270,8 +279,8 @@ void clear_rows(const Builder& b, const SharedTile& tile, const Operand& first_r
   const int length = std::min(16 / byte_size(element), tile.layout().run());
   const int per_row = columns / length;
   const Value first = min(max(integer(b, first_row, i32), 0), rows);
-  b.for_range(first * per_row + team.thread(b), rows * per_row, team.size(b), [&](const Value& chunk) {
-    b.store(tile.at(quotient(chunk, per_row), remainder(chunk, per_row) * length),
+  b.for_range(first * per_row + member_of(b, team), rows * per_row, team.size(b), [&](const Value& chunk) {
+    b.store(Unchecked::at(tile, quotient(chunk, per_row), remainder(chunk, per_row) * length),
             b.constant(vector_of(element, length), 0));
   });
 }

@@ -66,7 +66,7 @@ void Ring::advance_by(const Value& steps) {
 std::vector<SharedTile> Ring::tiles(const Value& stage) const {
   std::vector<SharedTile> result;
   result.reserve(first_tiles_.size());
-  for (const SharedTile& first : first_tiles_) result.push_back(first.stage(stage));
+  for (const SharedTile& first : first_tiles_) result.push_back(Unchecked::stage(first, stage));
   return result;
 }
 
@@ -74,7 +74,7 @@ void Ring::start_tma(const std::vector<TileStrip>& strips, const Value& step, co
   hopper::mbarrier_arrive(full_barriers_ + stage, tma_bytes);
   for (std::size_t i = 0; i < strips.size(); ++i) {
     if (loaders[i].instruction() != CopyInstruction::tma) continue;
-    issue_tma(LoaderPlan::of(loaders[i]), tile_of(strips[i], step), first_tiles_[i].stage(stage),
+    issue_tma(LoaderPlan::of(loaders[i]), tile_of(strips[i], step), Unchecked::stage(first_tiles_[i], stage),
               full_barriers_ + stage);
   }
 }

@@ -14,14 +14,14 @@ using namespace detail;
 
 namespace {
 
-// A tile's sums in the workspace. They keep the order of the registers, four slots at a time, so that each
+// A tile's sums in the workspace. They keep the order of the registers, 16 bytes at a time, so that each
 // access of a wave is contiguous.
 class PartialTile {
  public:
   PartialTile(const Builder& b, const Value& workspace, const Value& index, const RegisterTile& like)
       : b_(b),
         slots_(like.slots()),
-        length_(std::gcd(slots_, 4)),
+        length_(std::gcd(slots_, 16 / byte_size(workspace.type().element))),
         threads_(like.team.size(b)),
         start_(workspace + index * (threads_ * slots_)),
         own_(like.team.thread(b) * length_) {}
@@ -54,7 +54,7 @@ class PartialTile {
   [[nodiscard]] amd::BufferResource buffer(int slot) const {
     return {start_ + slot * threads_, amd::out_of_range};
   }
-  [[nodiscard]] Value own_bytes() const { return cast(own_ * 4, u32); }
+  [[nodiscard]] Value own_bytes() const { return cast(own_ * byte_size(start_.type().element), u32); }
 
   Builder b_;
   int slots_;
@@ -64,17 +64,25 @@ class PartialTile {
   Value own_;
 };
 
+Value grid_count(const Builder& b, const Operand& count, std::string_view name, Scalar type) {
+  const Value wide = integer(b, count, i64);
+  // Straight from its own type, so that an i32 is not widened and narrowed again.
+  return checked(cast(Call(b, count.where()).get(count, i64), type), is_below(wide, 1LL << 31),
+                 fmt::format("a grid has 0 to 2^31 - 1 {}, not {{}}.", name), {wide});
+}
+
 // With room to step past the last tile.
 Value as_unsigned(const Value& count) { return cast(count, count.type() == i32 ? u32 : u64); }
 
 // A part at a time: the sums and a whole partial tile would not fit the registers together.
-Value sum_in_order(const Builder& b, int slots, const Value& first_run, const Value& last_run,
+Value sum_in_order(const Builder& b, Type type, const Value& first_run, const Value& last_run,
                    const std::function<PartialTile(const Value& run)>& partial) {
   constexpr int slots_at_once = 64;
+  const int slots = type.length;
   std::vector<Value> parts;
   for (int first = 0; first < slots; first += slots_at_once) {
     const int count = std::min(slots_at_once, slots - first);
-    Var sum = b.var(b.constant(vector_of(f32, count), 0));
+    Var sum = b.var(b.constant(vector_of(type.element, count), 0));
     b.for_range(first_run, last_run + 1, [&](const Value& run) { sum += partial(run).load(first, count); });
     parts.push_back(sum);
   }
@@ -114,14 +122,16 @@ TileSchedule::TileSchedule(const Builder& b, const TileGrid& grid, const Schedul
   const SourceScope scope(b, where);
   require(scope, policy.band >= 1, "a band has at least one row, not {}.", policy.band);
   require(scope, index_ == i32 || index_ == i64, "tiles are counted in i32 or i64, not {}.", name_of(index_));
-  const Value rows = integer(b, grid.rows, index_);
-  const Value columns = integer(b, grid.columns, index_);
-  steps_ = integer(b, grid.steps, i32);
-  batches_ = integer(b, grid.batches, index_);
+  const Value rows = grid_count(b, grid.rows, "rows", index_);
+  const Value columns = grid_count(b, grid.columns, "columns", index_);
+  steps_ = grid_count(b, grid.steps, "steps", i32);
+  batches_ = grid_count(b, grid.batches, "batches", index_);
   if (index_ == i32) {
     const Value in_a_batch = cast(rows, i64) * cast(columns, i64);
-    b.expect(min(in_a_batch, 1LL << 31) * cast(batches_, i64) <= INT32_MAX,
-             "{} batches of {} tiles are too many to count in i32.", {batches_, in_a_batch});
+    const Value fits = min(in_a_batch, 1LL << 31) * cast(batches_, i64) <= INT32_MAX;
+    require(scope, known_integer(fits) != 0,
+            "this grid's tiles are too many to count in i32.\n  Set `index` to i64.");
+    b.expect(fits, "{} batches of {} tiles are too many to count in i32.", {batches_, in_a_batch});
   }
   per_batch_ = Divisor(rows * columns);
   per_band_ = Divisor(min(rows, policy.band) * columns);
@@ -130,14 +140,21 @@ TileSchedule::TileSchedule(const Builder& b, const TileGrid& grid, const Schedul
   worker_ = quotient(b.block_id(), b.options().cluster);
   workers_ = quotient(b.grid_size(), b.options().cluster);
   const Value workers = cast(workers_, index_);
-  const Value tiles = batches_ * rows * columns;
+  Value tiles = batches_ * rows * columns;
+  if (index_ == i64) {
+    tiles = checked(tiles, rows * columns <= INT64_MAX / max(batches_, 1),
+                    "{} batches of {} tiles are too many to count in i64.", {batches_, rows * columns});
+  }
   whole_tiles_ = tiles;
   if (policy.partition == Partition::whole_tiles) return;
 
-  require(scope,
-          workspace_.counters.type() == pointer_to(i32) && workspace_.partial_sums.type() == pointer_to(f32),
-          "blocks that share tiles need a workspace: a global i32* of counters, and a global f32* of partial "
-          "sums.");
+  require(
+      scope,
+      workspace_.counters.type() == pointer_to(i32) && (workspace_.partial_sums.type() == pointer_to(f32) ||
+                                                        workspace_.partial_sums.type() == pointer_to(f64)),
+      "blocks that share tiles need a workspace: a global i32* of counters, and a global f32* or f64* of "
+      "partial "
+      "sums.");
   require(scope, policy.splits >= 1, "a tile is cut into at least one part, not {}.", policy.splits);
   const Value last_round = tiles % workers;
   shared_tiles_ = policy.partition == Partition::aligned ? last_round : tiles;
@@ -191,7 +208,10 @@ TileWork TileSchedule::work_on(const Value& tile, const Value& begin, const Valu
 
 TileWork TileSchedule::step_at(const Operand& index) const {
   const SourceScope scope(b_, index.where());
-  const Value linear = integer(b_, index, i64);
+  const Value given = integer(b_, index, i64);
+  const Value tiles = cast(shared_tiles_.empty() ? whole_tiles_ : whole_tiles_ + shared_tiles_, i64);
+  const Value linear = checked(given, given >= 0 && steps_ > 0 && given / cast(max(steps_, 1), i64) < tiles,
+                               "a grid of {} tiles of {} steps has no step {}.", {tiles, steps_, given});
   const Value step = cast(linear % cast(steps_, i64), i32);
   return work_on(cast(linear / cast(steps_, i64), index_), step, step + 1);
 }
@@ -199,7 +219,9 @@ TileWork TileSchedule::step_at(const Operand& index) const {
 Steps equal_part(const Value& steps, const Operand& parts, const Value& part, SourceLocation where) {
   const Builder b = builder_of({steps, where});
   const SourceScope scope(b, where);
-  const Value count = integer(b, parts, i32);
+  const Value given = integer(b, parts, i32);
+  const Value count = checked(given, steps >= 0 && part >= 0 && part < given,
+                              "{} steps in {} parts have no part {}.", {steps, given, part});
   const Value share = cast(cast(steps, u32) / cast(count, u32), i32);
   const auto start = [&](const Value& index) { return index * share + min(index, steps - share * count); };
   return {start(part), start(part + 1)};
@@ -261,7 +283,11 @@ Value TileSchedule::arrives_last(const Team& team, const Value& counter, const V
   };
   meet();
   b_.when(team.thread(b_) == 0, [&] {
-    const Value last = b_.atomic(AtomicOp::add, counter, 1, {Order::acq_rel}) == others;
+    const Value before = b_.atomic(AtomicOp::add, counter, 1, {Order::acq_rel});
+    const Value last = checked(before, before >= 0 && before <= others,
+                               "a tile's counter is {}, and {} other workers share the tile.\n  The "
+                               "workspace's counters must start at 0.",
+                               {before, others}) == others;
     // The addition has acquired all the others, and none follows, so the reset needs no atomic.
     b_.when(last, [&] { b_.store(counter, 0); });
     b_.store(verdict, cast(last, i32));
@@ -275,8 +301,9 @@ void TileSchedule::when_complete(const TileWork& work, const RegisterTile& sums,
                                  SourceLocation where) const {
   const SourceScope scope(b_, where);
   if (policy_.partition == Partition::whole_tiles) return call_back(b_, body, sums);
-  require(scope, sums.values.type().element == f32,
-          "partial sums are f32, not {}.\n  Convert them inside the body.",
+  const Scalar element = workspace_.partial_sums.type().element;
+  require(scope, sums.values.type().element == element,
+          "partial sums are {}, not {}.\n  Convert them inside the body.", name_of(element),
           name_of(sums.values.type().element));
   // A tile has one counter and one place in the workspace, so parts that came one by one would be mixed up.
   require(scope, sums.slots() == sums.layout.slots(),
@@ -306,7 +333,7 @@ void TileSchedule::when_complete(const TileWork& work, const RegisterTile& sums,
     // Its own sums come back from memory too. That keeps the order fixed, and frees their registers.
     total = zeros;
     b_.when(complete, [&] {
-      total = ordered ? sum_in_order(b_, sums.slots(), first, last, partial)
+      total = ordered ? sum_in_order(b_, sums.values.type(), first, last, partial)
                       : partial(first).load(0, sums.slots());
       if (!ordered) partial(first).store(zeros);
     });

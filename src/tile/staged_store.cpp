@@ -188,9 +188,9 @@ void StagedStore::store(const MatrixView& to, const TileIndex& index, const Regi
 
   const Value warpgroup = uniform(quotient(b_.thread_id() - team_.first_thread, warpgroup_threads));
   const Value leads = (b_.thread_id() & (warpgroup_threads - 1)) == 0;
-  const Cell<Value> corner =
-      layout.element_at(remainder(warpgroup * warpgroup_threads, team_.size(b_)), b_.constant(i32, 0));
-  const Cell<Value> origin = origin_of(b_, view, layout.shape(), index, i32);
+  const Cell<Value> corner = Unchecked::element_at(
+      layout, remainder(warpgroup * warpgroup_threads, team_.size(b_)), b_.constant(i32, 0));
+  const Cell<Value> origin = tma_origin(b_, view, layout.shape(), index);
   const TileAccess access(b_, view, layout.shape(), index, {});
   const auto sync = [&] { named_barrier(b_, warpgroup + (team_.barrier + team_.copies), warpgroup_threads); };
   for (int i = 0; i < std::ssize(chunks); ++i) {

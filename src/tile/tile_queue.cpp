@@ -93,7 +93,7 @@ void TileQueue::push(const std::vector<Operand>& corner, const Value& note, Sour
   std::vector<Operand> slab = corner;
   for (int column = 0; column < columns; column += slab_columns(tiles_.format())) {
     slab.back() = integer(b_, corner.back(), i32) + column;
-    tma_load(tiles_.stage(stage_).base() + column * rows, map_, slab, barriers_ + stage_);
+    tma_load(Unchecked::stage(tiles_, stage_).base() + column * rows, map_, slab, barriers_ + stage_);
   }
   advance();
 }
@@ -107,7 +107,7 @@ void TileQueue::push_note(const Operand& note) {
 SharedTile TileQueue::front(SourceLocation where) const {
   const SourceScope scope(b_, where);
   mbarrier_wait(barriers_ + stage_, parity_);
-  return tiles_.stage(stage_);
+  return Unchecked::stage(tiles_, stage_);
 }
 
 Value TileQueue::note(SourceLocation where) const {

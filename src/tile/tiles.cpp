@@ -28,6 +28,11 @@ int alignment_of(const SharedFormat& format) {
   return std::max(128, swizzle_rows * format.swizzle_bytes.value_or(0));
 }
 
+// As i32, for an integer whose range is checked apart.
+Value as_index(const Builder& b, const Operand& number) {
+  return cast(Call(b, number.where()).get(number, i64), i32);
+}
+
 }  // namespace
 
 SharedFormat detail::resolved(SharedFormat format, SourceLocation where) {
@@ -108,12 +113,14 @@ SharedTile::SharedTile(const Builder& b, std::string_view name, const SharedForm
       allocation_(b.shared(name, format.element,
                            std::int64_t{count} * format_.bytes() / byte_size(format.element),
                            alignment_of(format_), where)),
-      start_(b.constant(i32, 0)) {
+      start_(b.constant(i32, 0)),
+      stage_(b.constant(i64, 0)),
+      count_(count) {
   const int slots = format_.bytes() / byte_size(format_.element);
   Recorder::of(b).function().shared_arrays.back().locate = [layout = layout_, slots, count](int first,
                                                                                             int last) {
-    const Cell<int> start = layout.element_at(0, first % slots);
-    const Cell<int> end = layout.element_at(0, last % slots);
+    const Cell<int> start = Unchecked::element_at(layout, 0, first % slots);
+    const Cell<int> end = Unchecked::element_at(layout, 0, last % slots);
     return fmt::format("{}{}, {}", count > 1 ? fmt::format("stage {}, ", first / slots) : "",
                        counted("row", start.row, end.row), counted("column", start.column, end.column));
   };
@@ -129,8 +136,19 @@ Value SharedTile::at_slot(const Value& slot, int further) const {
 SharedTile SharedTile::stage(const Operand& index) const {
   const Builder b = builder_of(allocation_);
   const SourceScope scope(b, index.where());
-  SharedTile moved = *this;
-  moved.start_ = start_ + integer(b, index, i32) * (format_.bytes() / byte_size(format_.element));
+  const Value stage = stage_ + integer(b, index, i64);
+  const Value allocation =
+      checked(allocation_, is_below(stage, count_),
+              fmt::format("an allocation of {} tiles has no stage {{}}.", count_), {stage});
+  SharedTile moved = Unchecked::stage(*this, as_index(b, index));
+  moved.allocation_ = allocation;
+  return moved;
+}
+
+SharedTile Unchecked::stage(const SharedTile& tile, const Value& index) {
+  SharedTile moved = tile;
+  moved.start_ = tile.start_ + index * (tile.format_.bytes() / byte_size(tile.format_.element));
+  moved.stage_ = tile.stage_ + cast(index, i64);
   return moved;
 }
 
@@ -147,12 +165,22 @@ Value SharedTile::at(const Operand& row, const Operand& column, Cell<int> shift)
   const SourceScope scope(b, row.where());
   require(scope, shift.row >= 0 && shift.column >= 0, "a shift cannot be negative, as ({}, {}) is.",
           shift.row, shift.column);
+  const auto [rows, columns] = format_.shape;
+  const Cell<Value> wide{integer(b, row, i64), integer(b, column, i64)};
+  const Cell<Value> cell{wide.row + shift.row, wide.column + shift.column};
+  return checked(Unchecked::at(*this, as_index(b, row), as_index(b, column), shift),
+                 is_below(cell.row, rows) && is_below(cell.column, columns),
+                 fmt::format("a tile of {}×{} has no cell ({{}}, {{}}).", rows, columns),
+                 {cell.row, cell.column});
+}
+
+Value Unchecked::at(const SharedTile& tile, const Value& row, const Value& column, Cell<int> shift) {
   // Whole periods become a constant, which the chips take as an immediate offset.
-  const Shape period = layout_.period();
+  const Layout& layout = tile.layout_;
+  const Shape period = layout.period();
   const Cell<int> rest{shift.row % period.rows, shift.column % period.columns};
-  const Value offset =
-      layout_.place_of(integer(b, row, i32) + rest.row, integer(b, column, i32) + rest.column).slot;
-  return at_slot(offset, layout_.place_of(shift.row - rest.row, shift.column - rest.column).slot);
+  const Value offset = place_of(layout, row + rest.row, column + rest.column).slot;
+  return tile.at_slot(offset, place_of(layout, shift.row - rest.row, shift.column - rest.column).slot);
 }
 
 int Team::size(const Builder& b, SourceLocation where) const {

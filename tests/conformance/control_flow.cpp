@@ -208,7 +208,9 @@ std::vector<Recipe> control_flow_recipes() {
           {"expectation_that_holds",
            [](Probe& p) {
              p.b.expect(p.thread >= 0, "thread {} is negative.", {p.thread});
-             p.expect("t", p.thread, [](int t, int) { return t; });
+             const Layout column = Layout().repeat_threads(1024, Axis::row);
+             p.expect("t", column.element_at(p.thread, p.b.constant(i32, 0)).row,
+                      [](int t, int) { return t; });
            }},
           random_control_flow(1),
           random_control_flow(2),

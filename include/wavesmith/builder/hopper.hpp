@@ -101,7 +101,7 @@ struct WgmmaForm {
 std::vector<Value> wgmma_fence(const Builder& b, const std::vector<Value>& registers,
                                SourceLocation where = here());
 /// Starts sums + A·B. `a` is a descriptor or a fragment. Until a `wgmma_wait` has covered the result, it may
-/// only go to another wgmma.
+/// only go to another wgmma, and no later pass of a loop may compute its A or its first sums anew.
 Value wgmma(const Operand& sums, const Operand& a, const Operand& b_descriptor, WgmmaForm form = {});
 void wgmma_commit(const Builder& b, SourceLocation where = here());
 std::vector<Value> wgmma_wait(const Builder& b, int groups_in_flight, const std::vector<Value>& sums = {},

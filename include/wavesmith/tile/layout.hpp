@@ -5,6 +5,10 @@
 
 #include "wavesmith/builder/value.hpp"
 
+namespace wavesmith::detail {
+struct Unchecked;
+}
+
 namespace WAVESMITH_API wavesmith {
 
 struct Shape {
@@ -59,12 +63,17 @@ class Layout {
   /// Whether an element's cell is always the sum of its thread's and its slot's.
   [[nodiscard]] bool is_separable() const;
 
+  // A place or a cell that the layout lacks is refused if it is constant, and else stops the simulator.
   [[nodiscard]] Cell<int> element_at(int thread, int slot) const;
   [[nodiscard]] Cell<Value> element_at(const Value& thread, const Value& slot) const;
   [[nodiscard]] Place<int> place_of(int row, int column) const;
   [[nodiscard]] Place<Value> place_of(const Value& row, const Value& column) const;
 
+  /// Whether both were made in the same way.
+  bool operator==(const Layout&) const = default;
+
  private:
+  friend struct detail::Unchecked;
   using Pair = std::array<int, 2>;
   using Bits = std::array<std::vector<Pair>, 2>;
   // One digit, shared by a coordinate of the place and one of the cell. Index 0 is the place's side.
@@ -72,6 +81,8 @@ class Layout {
     int count;
     Pair coordinate;
     Pair weight;
+
+    bool operator==(const Repeat&) const = default;
   };
 
   [[nodiscard]] Layout repeat(int coordinate, int count, Axis axis) const;

@@ -18,7 +18,7 @@ struct ElementAddress {
   Operand valid = true;
 };
 
-/// What the author knows of a view that is not a tensor parameter. The simulator checks the alignment.
+/// What the author knows of a view that is not a tensor parameter. The simulator checks each promise.
 struct ViewPromises {
   /// Each aligned group of this many columns is contiguous, and is valid or invalid as a whole.
   int run = 1;
@@ -32,7 +32,8 @@ struct ViewPromises {
 /// A matrix in global memory. Elements outside it read as zero, and are never written.
 class MatrixView {
  public:
-  /// Takes the i64 row and column of an element, which may lie outside the matrix.
+  /// Takes the i64 row and column of an element, which may lie outside the matrix. It may be called more
+  /// than once for an element.
   using AddressFunction = std::function<ElementAddress(Value row, Value column)>;
 
   /// A tensor of two axes, or of three, where the first counts batches.
@@ -56,10 +57,12 @@ class MatrixView {
 struct TileIndex {
   Operand row;
   Operand column;
-  Operand batch = 0;  ///< It must exist. A view without a batch axis is the same in every batch.
+  /// The simulator checks that it exists. A view without a batch axis is the same in every batch.
+  Operand batch = 0;
   /// A promise that along this axis the tile lies wholly inside a strided view, which saves the check.
   std::optional<Axis> inside = {};
   /// Moves the tile by this many elements. Along a contiguous axis, it must keep the view's alignment.
+  /// Only a constant may move a tile part of the way over the top or the left edge of a strided view.
   Cell<Operand> shift = {0, 0};
 };
 
@@ -79,8 +82,8 @@ RegisterTile load_tile(const Builder& b, const MatrixView& from, const TileIndex
                        const RegisterTile& like, AccessOptions options = {}, SourceLocation where = here());
 void store_tile(const Builder& b, const MatrixView& to, const TileIndex& index, const RegisterTile& tile,
                 AccessOptions options = {}, SourceLocation where = here());
-/// One row of the view, repeated down the tile, as for a bias. Here `index.row` counts elements, and must be
-/// inside.
+/// One row of the view, repeated down the tile, as for a bias. Here `index.row` counts elements, and the
+/// simulator checks that it is inside.
 RegisterTile load_row(const Builder& b, const MatrixView& from, const TileIndex& index,
                       const RegisterTile& like, SourceLocation where = here());
 

@@ -26,6 +26,7 @@ class Accumulator {
  private:
   friend class Mma;
   std::vector<Var> fragments_;
+  Layout layout_;
 };
 
 /// A team's product of two tiles, on the chip's matrix instructions: sums[m, n] += a[m, k] · w[n, k]ᵀ. So
@@ -60,6 +61,7 @@ class Mma {
 
   // With A in registers, where each wave has whole rows: `waves` is {n, 1}. A is laid out as `operand`, or is
   // the sums of another `Mma` with the same waves and instruction, cast to the input type. 16-bit types only.
+  // wgmma goes on reading A, so in a loop the product is waited for at once, unless the same pass does that.
   [[nodiscard]] Accumulator multiply(const RegisterTile& a, const SharedTile& w,
                                      SourceLocation where = here()) const;
   void accumulate(Accumulator& sums, const RegisterTile& a, const SharedTile& w,

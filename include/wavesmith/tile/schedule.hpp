@@ -30,17 +30,19 @@ struct SchedulePolicy {
 
   /// How many workers to launch, where the device runs `resident` at once: no more than will have work.
   [[nodiscard]] std::int64_t workers(std::int64_t tiles, std::int64_t steps, std::int64_t resident) const;
-  /// The f32 elements of `ScheduleWorkspace::partial_sums`.
+  /// The elements of `ScheduleWorkspace::partial_sums`.
   [[nodiscard]] std::int64_t partial_sums(std::int64_t blocks, Shape tile) const;
 };
 
 /// Global memory for tiles that are shared. Launches that may overlap each need their own.
 struct ScheduleWorkspace {
-  Value counters = {};      ///< i32*, one for each block. They must start at 0, and are left at 0.
-  Value partial_sums = {};  ///< f32*, aligned to 16 bytes. For `Reduction::atomic` the same holds of these.
+  Value counters = {};  ///< i32*, one for each block. They must start at 0, and are left at 0.
+  Value partial_sums =
+      {};  ///< f32* or f64*, aligned to 16 bytes. For `Reduction::atomic` the same holds of these.
 };
 
-/// Counts, in any integer type. Each is below 2^31; their product is not limited to that.
+/// Counts, in any integer type. Each is 0 to 2^31 - 1; their product is not limited to that. Any other count
+/// is refused if it is constant, and else stops the simulator.
 struct TileGrid {
   Operand rows;
   Operand columns;

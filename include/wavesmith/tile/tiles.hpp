@@ -56,6 +56,9 @@ class SharedTile {
   [[nodiscard]] const Layout& layout() const { return layout_; }
   [[nodiscard]] Value base() const;
 
+  // `stage` and `at` refuse a constant that is out of range. Otherwise the simulator stops where a pointer
+  // that is out of range is used, so a mask may still leave it unused.
+
   /// The tile `index` places further on in the allocation.
   [[nodiscard]] SharedTile stage(const Operand& index) const;
   /// The same memory, with rows and columns swapped.
@@ -66,12 +69,15 @@ class SharedTile {
 
  private:
   friend class OperandReader;
+  friend struct detail::Unchecked;
   [[nodiscard]] Value at_slot(const Value& slot, int further) const;
 
   SharedFormat format_;
   Layout layout_;
   Value allocation_;
   Value start_;  // In elements, from the allocation.
+  Value stage_;  // The same in tiles, as i64.
+  int count_;
 };
 
 /// A tile, or some of its slots, spread over the registers of a team.

@@ -12,7 +12,8 @@ class Interpreter {
 
   void launch(GlobalMemory& memory, const SimOptions& options, std::array<int, 3> grid,
               std::span<const std::byte> arguments, CheckReport& report) const;
-  // Whether that launch would stop at a `Builder::expect`. The memory is left as it was.
+  // Whether that launch would stop at a `Builder::expect` or at a helper's check. The memory is left as it
+  // was.
   [[nodiscard]] bool breaks_expectation(GlobalMemory& memory, SimOptions options, std::array<int, 3> grid,
                                         std::span<const std::byte> arguments) const;
 

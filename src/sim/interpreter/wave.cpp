@@ -74,6 +74,7 @@ Wave::Status InterpretedWave::run(int steps) {
       if (checker_ != nullptr) observe(operation);
       unchanged_lanes_ = 0;
     } catch (const Fault& error) {
+      launch_.broke_expectation = dynamic_cast<const BrokenExpectation*>(&error) != nullptr;
       throw Error(operation.where,
                   fmt::format("{}\n  In wave {} of {} of kernel \"{}\".", error.what(), index_, block_.name(),
                               launch_.kernel_name),
@@ -149,7 +150,13 @@ void InterpretedWave::execute_pure(const Operation& operation) {
 
   const Registers first = operand(operation, 0);
   const Registers last = operand(operation, operation.operands.size() - 1);
+  // These make a shared pointer into something that no longer shows whether it may be used.
+  if ((operation.opcode == Opcode::address_of || operation.opcode == Opcode::map_to_rank) &&
+      first.type.space == AddressSpace::shared) {
+    for_each_lane(lanes_, [&](int lane) { block_.shared.require_unspoiled({first(lane)}); });
+  }
   switch (operation.opcode) {
+    case Opcode::checked: std::ranges::copy(first.all(), out.data); return check_expectation(operation);
     case Opcode::bitcast: {
       if (first.type.length == out.type.length) return void(std::ranges::copy(first.all(), out.data));
       std::vector<std::byte> bytes(out.type.bytes());
@@ -197,6 +204,19 @@ void InterpretedWave::execute_pure(const Operation& operation) {
                out.all());
 }
 
+void InterpretedWave::check_expectation(const Operation& operation) {
+  const std::size_t condition = operation.opcode == Opcode::checked ? 1 : 0;
+  for_each_lane(lanes_ & ~lanes_where(operand(operation, condition)), [&](int lane) {
+    std::string message = operation.assembly->text;
+    for (std::size_t i = condition + 1; i < operation.operands.size(); ++i)
+      message.replace(message.find("{}"), 2, std::to_string(sign_extend(operand(operation, i)(lane), 64)));
+    if (!operand(operation, 0).type.is_pointer(AddressSpace::shared)) throw BrokenExpectation(message);
+    std::uint64_t& pointer = result(operation)(lane);
+    message = fmt::format("this uses a pointer from {}, where {}", operation.where.to_string(), message);
+    pointer = block_.shared.spoiled({pointer}, message).bits;
+  });
+}
+
 void InterpretedWave::execute_cross_lane(const Operation& operation) {
   require_whole_wave(operation);
   const Registers value = operand(operation, 0);
@@ -226,16 +246,7 @@ bool InterpretedWave::execute(const Operation& operation) {
     case Opcode::exit_unless: exit_unless(operation); break;
     case Opcode::yield: return execute_yield(operation);
     case Opcode::assembly: start_assembly(operation); break;
-    case Opcode::expect:
-      for_each_lane(lanes_ & ~lanes_where(operand(operation, 0)), [&](int lane) {
-        std::string message = operation.assembly->text;
-        for (std::size_t i = 1; i < operation.operands.size(); ++i)
-          message.replace(message.find("{}"), 2,
-                          std::to_string(sign_extend(operand(operation, i)(lane), 64)));
-        launch_.broke_expectation = true;
-        fault("{}", message);
-      });
-      break;
+    case Opcode::expect: check_expectation(operation); break;
     case Opcode::load: execute_load(operation); break;
     case Opcode::store: execute_store(operation); break;
     case Opcode::atomic_load:

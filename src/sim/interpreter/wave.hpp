@@ -111,6 +111,7 @@ class InterpretedWave : public Wave {
   // wave.cpp. These give false if the wave must wait, and are then called again.
   bool execute(const Operation& operation);
   void execute_pure(const Operation& operation);
+  void check_expectation(const Operation& operation);
   void execute_cross_lane(const Operation& operation);
   void load_arguments();
   Lanes lanes_where(const Registers& flag) const;
