@@ -24,10 +24,10 @@ constexpr const char* left_early =
     "  Let every block run to its end. After an exception, start again with a new Builder.";
 
 nb::object python_block(const char* kind, const char* name, bool is_loop, std::shared_ptr<OpenBlocks> blocks,
-                        Block::Call call) {
+                        Block::Call call, nb::handle condition = nb::none()) {
   const nb::object block =
       nb::cast(new Block(std::move(blocks), std::move(call)), nb::rv_policy::take_ownership);
-  return nb::module_::import_("wavesmith._blocks").attr(kind)(block, name, is_loop);
+  return nb::module_::import_("wavesmith._blocks").attr(kind)(block, name, is_loop, condition);
 }
 
 }  // namespace
@@ -105,12 +105,27 @@ nb::object branch_block(const char* name, std::shared_ptr<OpenBlocks> blocks, Bl
   return python_block("WithBlock", name, false, std::move(blocks), std::move(call));
 }
 
-nb::object loop_block(const char* name, std::shared_ptr<OpenBlocks> blocks, Block::Call call) {
-  return python_block("WithBlock", name, true, std::move(blocks), std::move(call));
+nb::object loop_block(const char* name, std::shared_ptr<OpenBlocks> blocks, Block::Call call,
+                      nb::handle condition) {
+  return python_block("WithBlock", name, true, std::move(blocks), std::move(call), condition);
 }
 
 nb::object repeated_block(const char* name, std::shared_ptr<OpenBlocks> blocks, Block::Call call) {
   return python_block("ForBlock", name, true, std::move(blocks), std::move(call));
+}
+
+CallbackLoop::CallbackLoop(std::shared_ptr<OpenBlocks> blocks, const nb::tuple& functions)
+    : blocks_(std::move(blocks)),
+      watch_(nb::module_::import_("wavesmith._blocks").attr("CallbackLoop")(functions)) {
+  refuse_if(watch_.attr("begin")());
+}
+
+void CallbackLoop::end_pass() const { refuse_if(watch_.attr("end_pass")()); }
+
+void CallbackLoop::refuse_if(const nb::object& reason) const {
+  if (reason.is_none()) return;
+  if (!blocks_->flaw) blocks_->flaw.emplace(where_, nb::cast<std::string>(reason));
+  throw Error(*blocks_->flaw);
 }
 
 void run_callback(const std::function<void()>& code) {

@@ -77,9 +77,27 @@ class Block {
 
 /// `name` is the C++ function's, for messages. A loop's body runs many times on the device.
 nb::object branch_block(const char* name, std::shared_ptr<OpenBlocks> blocks, Block::Call call);
-nb::object loop_block(const char* name, std::shared_ptr<OpenBlocks> blocks, Block::Call call);
+/// `condition` is a Python function that `call` runs at the start of the body.
+nb::object loop_block(const char* name, std::shared_ptr<OpenBlocks> blocks, Block::Call call,
+                      nb::handle condition = nb::none());
 /// For a body that may be recorded any number of times: Python writes it with `for`.
 nb::object repeated_block(const char* name, std::shared_ptr<OpenBlocks> blocks, Block::Call call);
+
+/// Checks a loop whose body is some Python functions, as a block's body is checked.
+class CallbackLoop {
+ public:
+  CallbackLoop(std::shared_ptr<OpenBlocks> blocks, const nb::tuple& functions);
+
+  /// To be called each time that the last function has run.
+  void end_pass() const;
+
+ private:
+  void refuse_if(const nb::object& reason) const;
+
+  std::shared_ptr<OpenBlocks> blocks_;
+  SourceLocation where_ = python_line();
+  nb::object watch_;
+};
 
 /// Runs Python code that C++ has called back, from any stack. It must close the blocks that it opens.
 void run_callback(const std::function<void()>& code);

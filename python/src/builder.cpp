@@ -49,10 +49,13 @@ nb::object record_while(const PythonBuilder& b, nb::object condition) {
   const auto to_condition = [b](nb::handle result) {
     return b.constant(i1, operand_for("the condition", result));
   };
-  return loop_block("while_loop", b.blocks, [=](Block& block) {
-    b.while_loop([&] { return call_python(condition, std::cref(to_condition)); }, [&] { block.body(); },
-                 where);
-  });
+  return loop_block(
+      "while_loop", b.blocks,
+      [=](Block& block) {
+        b.while_loop([&] { return call_python(condition, std::cref(to_condition)); }, [&] { block.body(); },
+                     where);
+      },
+      condition);
 }
 
 void bind_control_flow(BuilderClass& builder) {
@@ -64,10 +67,12 @@ void bind_control_flow(BuilderClass& builder) {
       .def("otherwise", &record_otherwise,
            nb::sig("def otherwise(self) -> contextlib.AbstractContextManager[None]"),
            "A branch for the threads that did not take the `when` before it.")
-      .def("for_range", &record_for, "begin"_a, "end"_a, "step"_a = 1,
-           nb::sig("def for_range(self, begin: wavesmith._tuples.Operand, end: wavesmith._tuples.Operand, "
-                   "step: wavesmith._tuples.Operand = 1) -> contextlib.AbstractContextManager[Value]"),
-           "A loop, for a `with` statement. It counts from `begin` while below `end`. The step is positive.")
+      .def(
+          "for_range", &record_for, "begin"_a, "end"_a, "step"_a = 1,
+          nb::sig("def for_range(self, begin: wavesmith._tuples.Operand, end: wavesmith._tuples.Operand, "
+                  "step: wavesmith._tuples.Operand = 1) -> contextlib.AbstractContextManager[Value]"),
+          "A loop, for a `with` statement. It counts from `begin` while below `end`. A constant step must be "
+          "positive; one that is negative on the device counts down.")
       .def("while_loop", &record_while, "condition"_a,
            nb::sig(
                "def while_loop(self, condition: collections.abc.Callable[[], wavesmith._tuples.Operand]) -> "

@@ -18,6 +18,7 @@ ElementAddress returned_address(nb::handle result) {
 
 MatrixView gathered_view(const Operand& data, const nb::callable& address, int run, int alignment,
                          std::optional<std::int64_t> limit) {
+  nb::module_::import_("wavesmith._objects").attr("note_address_function")(address);
   // Helpers copy the view on a fiber's stack, where Python's reference counts are best left alone.
   const auto held = std::make_shared<nb::object>(address);
   const auto call = [held](const Value& row, const Value& column) {
@@ -140,11 +141,16 @@ using ComputeStep = nb::typed<nb::callable, nb::object(nb::any)>;
 void run_python_ping_pong(const WithBlocks<Pipeline>& pipeline, const Steps& steps, const Strips& strips,
                           const ReadStep& read, const ComputeStep& compute) {
   const auto keep = [](nb::handle result) { return nb::borrow(result); };
+  const CallbackLoop loop(pipeline.blocks, nb::make_tuple(read, compute));
   nb::object fragments;
   pipeline.run_ping_pong(
       steps, strips,
       [&](const std::vector<SharedTile>& tiles) { fragments = call_python(read, keep, tiles); },
-      [&] { run_callback([&] { compute(fragments); }); }, python_line());
+      [&] {
+        run_callback([&] { compute(fragments); });
+        loop.end_pass();
+      },
+      python_line());
 }
 
 void bind_pipeline(nb::module_& m) {

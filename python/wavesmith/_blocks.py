@@ -1,101 +1,60 @@
 """The objects at the head of a kernel's `with` and `for` statements.
 
 Python runs a body once, to record it, whatever the device will do. So what the body does to Python's own
-names and control flow is not in the kernel, and these refuse the bodies that count on it.
+state and control flow is not in the kernel, and these refuse the bodies that count on it.
 """
 
 import contextlib
+import gc
 import os
+import platform
 import sys
 from types import FrameType
 from typing import Any, NoReturn
 
-from wavesmith import _bytecode, _core
-from wavesmith._core import Accumulator, Error, RegisterTile, SharedTile, Value, Var
-
-_WATCHED = (Value, Var, RegisterTile, SharedTile, Accumulator, int, float)
-
-
-def _is_out_of_scope(held: object) -> bool:
-    """Whether it came from a block that has ended. Any use of such a thing is an error already."""
-    value = held.values if isinstance(held, RegisterTile) else held
-    return isinstance(value, Value | Var) and not _core._is_in_scope(value)
+from wavesmith import _bytecode, _core, _objects
+from wavesmith._core import Error
+from wavesmith._watch import Watch
 
 
-def _is_same(old: object, new: object) -> bool:
-    return old is new or (isinstance(old, int | float) and isinstance(new, int | float) and old == new)
-
-
-def _rebinding(name: str, old: object) -> str:
-    if isinstance(old, Var):
-        remedy = f"Write `{name}.value = ...` to assign to the Var."
-    elif isinstance(old, Accumulator):
-        remedy = "Update the sums in place with `accumulate`, or give the new ones another name."
-    else:
-        remedy = (
-            "Keep it in a `b.var(...)` that is made before the block, and assign to that with `.value =` or "
-            "`+=`. If it is a new thing, give it another name."
-        )
+def _unknown_python() -> str | None:
+    if _bytecode.is_known_python():
+        return None
+    running = f"{platform.python_implementation()} {sys.version_info[0]}.{sys.version_info[1]}"
+    newest = ".".join(map(str, _bytecode.NEWEST_PYTHON))
     return (
-        f"`{name}` is bound again inside this block. Python does that once, while it records, "
-        f"so it follows no branch or loop on the device.\n  {remedy}"
+        f"this version of Wavesmith cannot check a block's body on {running}, and could build a wrong "
+        f"kernel.\n  Record kernels with CPython 3.10 to {newest}, or upgrade Wavesmith."
     )
 
 
-class _Names:
-    """What a function's names held where a block began."""
+class CallbackLoop:
+    """A loop whose body is some functions. Each method gives the reason to refuse it, if there is one."""
 
-    def __init__(self, frame: FrameType) -> None:
-        self._frame = frame
-        self._entry = frame.f_lasti
-        names = dict(frame.f_locals)
-        self._held = {name: held for name, held in names.items() if isinstance(held, _WATCHED)}
-        self._lists = {
-            name: (held, held.copy())
-            for name, held in names.items()
-            if type(held) is list and held and isinstance(held[0], Var)
-        }
+    def __init__(self, functions: tuple[object, ...]) -> None:
+        self._functions = functions
 
-    def _is_read_again(self, name: str, old: object, new: object, is_loop: bool) -> bool:
-        code = self._frame.f_code
-        if isinstance(old, Var) and name in code.co_cellvars:
-            return True
-        if not _bytecode.IS_KNOWN:
-            return isinstance(old, Var)
-        places = [self._entry] if is_loop else []
-        if isinstance(old, Var) or not _is_out_of_scope(new):
-            places.append(self._frame.f_lasti)
-        return any(_bytecode.flow_of(code).may_read(name, place) for place in places)
-
-    def misuse(self, is_loop: bool) -> str | None:
-        """After the body: a name that was bound again, and that the next pass or later code reads."""
-        names = self._frame.f_locals
-        for name, old in self._held.items():
-            new = names.get(name, old)
-            if _is_same(old, new) or _is_out_of_scope(old):
-                continue
-            if self._is_read_again(name, old, new, is_loop):
-                return _rebinding(name, old)
-        for name, (items, before) in self._lists.items():
-            for index, (old, new) in enumerate(zip(before, items, strict=False)):
-                if isinstance(old, Var) and new is not old and not _is_out_of_scope(old):
-                    return _rebinding(f"{name}[{index}]", old)
+    def begin(self) -> str | None:
+        if reason := _unknown_python():
+            return reason
+        self._watch = Watch(
+            sys._getframe(1), True, [*_objects.address_functions(), *self._functions], is_all_callbacks=True
+        )
         return None
 
-    def is_left_early(self, frame: FrameType) -> bool:
-        if frame is not self._frame or not _bytecode.IS_KNOWN:
-            return False
-        return _bytecode.flow_of(frame.f_code).leaves_early(self._entry, frame.f_lasti)
+    def end_pass(self) -> str | None:
+        return self._watch.misuse(sys._getframe(1))
 
 
 class _Block:
     _statement: str
 
-    def __init__(self, block: _core._Block, name: str, is_loop: bool) -> None:
+    def __init__(self, block: _core._Block, name: str, is_loop: bool, condition: object) -> None:
         self._block = block
         self._name = name
         self._is_loop = is_loop
-        self._names: _Names | None = None
+        self._callbacks = [] if condition is None else [condition]
+        self._watch: Watch | None = None
 
     def _refuse(self, reason: str) -> NoReturn:
         """Raises, and keeps the kernel from being finished if that is caught."""
@@ -106,12 +65,18 @@ class _Block:
     def _refuse_statement(self) -> NoReturn:
         self._refuse(f"`{self._name}` is written as `{self._statement.format(self._name)}`.")
 
-    def _check_names(self, names: _Names) -> None:
-        if misuse := names.misuse(self._is_loop):
+    def _start_watch(self, frame: FrameType) -> None:
+        if reason := _unknown_python():
+            self._refuse(reason)
+        self._watch = Watch(frame, self._is_loop, self._callbacks)
+
+    def _check_state(self, watch: Watch, frame: FrameType) -> None:
+        if misuse := watch.misuse(frame):
             self._refuse(misuse)
 
     @staticmethod
     def _unpacked(given: tuple[Any, ...]) -> Any:
+        Watch.note_given(given)
         return given[0] if len(given) == 1 else given or None
 
     def __bool__(self) -> NoReturn:
@@ -127,20 +92,20 @@ class WithBlock(_Block, contextlib.AbstractContextManager[Any]):
         self._refuse_statement()
 
     def __enter__(self) -> Any:
-        if self._names is not None:
+        if self._watch is not None:
             self._refuse("this block is entered twice.")
-        self._names = _Names(sys._getframe(1))
+        self._start_watch(sys._getframe(1))
         given = self._block.advance()
         if given is None:
             self._refuse(f"`{self._name}` has no body to record.")
         return self._unpacked(given)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        names, self._names = self._names, None
-        if kind is not None or names is None:
+        watch, self._watch = self._watch, None
+        if kind is not None or watch is None:
             self._block.abandon()
             return
-        if names.is_left_early(sys._getframe(1)):
+        if watch.is_left_early(sys._getframe(1)):
             self._refuse(
                 "`return`, `break` or `continue` leaves this block. Python does that once, while it records, "
                 "so the code that it skips would be missing for every thread.\n"
@@ -149,13 +114,14 @@ class WithBlock(_Block, contextlib.AbstractContextManager[Any]):
             )
         if self._block.advance() is not None:
             self._refuse(f"`{self._name}` needs its body twice, which a `with` cannot give.")
-        self._check_names(names)
+        self._check_state(watch, sys._getframe(1))
 
 
 class ForBlock(_Block):
     """A body that is recorded as often as the helper needs it."""
 
     _statement = "for ... in ...{}(...):"
+    _is_wrapped = False
 
     def __enter__(self) -> NoReturn:
         self._refuse_statement()
@@ -164,15 +130,35 @@ class ForBlock(_Block):
         """Without this, `with` would not get as far as `__enter__`."""
 
     def __iter__(self) -> "ForBlock":
+        frame = sys._getframe(1)
+        if _bytecode.is_known_python():
+            flow = _bytecode.flow_of(frame.f_code)
+            self._is_wrapped |= not flow.opname(flow.at(frame.f_lasti)).startswith("GET_")
         return self
 
+    def _refuse_counting_wrappers(self) -> None:
+        """`enumerate` and `zip` advance with each recording, and no name leads to them."""
+        holders = gc.get_referrers(self)
+        holders += gc.get_referrers(*(holder for holder in holders if type(holder) is tuple))
+        if counter := next((type(holder) for holder in holders if type(holder) in (enumerate, zip)), None):
+            self._refuse(
+                f"`{counter.__name__}` around `{self._name}` advances once for each time that the body is "
+                "recorded, and not for each pass on the device.\n"
+                "  Count the passes in a `b.var(0)` that is made before the block."
+            )
+
     def __next__(self) -> Any:
+        watch = self._watch
+        if watch is None:
+            if self._is_wrapped:
+                self._refuse_counting_wrappers()
+            self._callbacks = _objects.address_functions()  # A pipeline loads in each pass.
+            self._start_watch(sys._getframe(1))
         given = self._block.advance()
-        if self._names is None:
-            self._names = _Names(sys._getframe(1))
-        else:
-            self._check_names(self._names)
         if given is None:
-            self._names = None
+            self._watch = None
+        if watch is not None:
+            self._check_state(watch, sys._getframe(1))
+        if given is None:
             raise StopIteration
         return self._unpacked(given)

@@ -1,96 +1,295 @@
-"""Two questions about the function that a block stands in.
+"""What a function does with its names, and the paths through it.
 
-Its bytecode answers them, because its source may be nowhere: on standard input, say.
+Its bytecode tells, because its source may be nowhere: on standard input, say.
 """
 
 import dis
 import functools
+import inspect
 import itertools
 import sys
 from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
+from typing import Any, NamedTuple
 
-# Later bytecode is not known, and a wrong answer would refuse a right kernel.
-IS_KNOWN = sys.version_info < (3, 15)
+NEWEST_PYTHON = (3, 14)
 
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _ALWAYS_JUMPS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT", "JUMP_ABSOLUTE"}
-_ENDS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
-_NAMED = ("FAST", "DEREF", "NAME", "GLOBAL")
+_RETURNS = {"RETURN_VALUE", "RETURN_CONST"}
+_ENDS = {*_RETURNS, "RAISE_VARARGS", "RERAISE"}
+_NAMED = ("FAST", "DEREF", "CLASSDEREF", "NAME", "GLOBAL", "GLOBALS")
+_VERBS = {"LOAD": "load", "OR": "load", "STORE": "store", "DELETE": "store"}
+# The instructions that matter here, under names that all versions share.
+_KINDS = {
+    "LOAD_CONST": "constant",
+    "LOAD_SMALL_INT": "constant",
+    "LOAD_ATTR": "attribute",
+    "LOAD_METHOD": "attribute",
+    "LOAD_SUPER_ATTR": "attribute",
+    "IMPORT_FROM": "attribute",
+    "STORE_ATTR": "store attribute",
+    "DELETE_ATTR": "store attribute",
+    "BINARY_SUBSCR": "item",
+    "STORE_SUBSCR": "store item",
+    "DELETE_SUBSCR": "store item",
+    "COPY": "copy",
+    "DUP_TOP": "copy",
+    "DUP_TOP_TWO": "copy",
+    "BUILD_TUPLE": "tuple",
+    "IMPORT_NAME": "import",
+    "POP_TOP": "discard",
+    "FOR_ITER": "for",
+    "YIELD_VALUE": "yield",
+    "YIELD_FROM": "yield",
+    "RETURN_VALUE": "return",
+    "RETURN_CONST": "return",
+}
+_PRESENCE_TESTS = ("NONE", "IS_OP", "CONTAINS_OP", "EXC_MATCH")
 
 
-def _accesses(instruction: dis.Instruction) -> list[tuple[str, str]]:
-    """("LOAD", name) and ("STORE", name), in order. One instruction may make two."""
-    words = instruction.opname.split("_")
-    verbs = [verb for verb, place in itertools.pairwise(words) if place in _NAMED]
-    if not verbs or "CLEAR" in words:
-        return []
-    names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
-    return list(zip(verbs, names, strict=False))
+def is_known_python() -> bool:
+    return sys.implementation.name == "cpython" and tuple(sys.version_info[:2]) <= NEWEST_PYTHON
+
+
+class Step(NamedTuple):
+    """`.key` for the kind "attribute". `[key]` for "constant" and "name", and `[...]` for "computed"."""
+
+    kind: str
+    key: Any = None
+    axes: int = 1
+
+
+class Use(NamedTuple):
+    """A name, the attributes and items that follow it, and what is done to the last of them."""
+
+    name: str
+    is_global: bool
+    steps: tuple[Step, ...]
+    verb: str  # "load", "store", or "update" for `+=` and its kin.
+
+
+class Operation(NamedTuple):
+    kind: str
+    argument: Any
+    instruction: dis.Instruction
+
+
+def _operations(instruction: dis.Instruction, cells: set[str]) -> list[Operation]:
+    """One instruction may load or store two names."""
+    opname = instruction.opname
+    words = opname.split("_")
+    verbs = [_VERBS[verb] for verb, place in itertools.pairwise(words) if place in _NAMED and verb in _VERBS]
+    if verbs and "CLEAR" not in words:
+        names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+        # A cell is loaded as a plain local only to make a closure.
+        return [
+            Operation("other" if "FAST" in words and name in cells else verb, name, instruction)
+            for verb, name in zip(verbs, names, strict=False)
+        ]
+    kind = _KINDS.get(opname, "other")
+    if kind == "other" and words[0] == "BINARY" and opname != "BINARY_SLICE":
+        kind = "item" if instruction.argrepr == "[]" else "binary"
+    if kind == "constant" and isinstance(instruction.argval, CodeType):
+        kind = "code"
+    return [Operation(kind, instruction.argval, instruction)]
 
 
 class Flow:
-    """The paths through a function. A place in it is a frame's `f_lasti`."""
+    """A function as a list of operations. `at` finds the one that a frame is running."""
 
     def __init__(self, code: CodeType) -> None:
-        self._bytecode = dis.Bytecode(code)
-        self._instructions = list(self._bytecode)
-        self._offsets = [instruction.offset for instruction in self._instructions]
+        self.code = code
+        self.cells = {*code.co_cellvars, *code.co_freevars}
+        self.is_function = bool(code.co_flags & inspect.CO_OPTIMIZED)
+        self.is_generator = bool(code.co_flags & inspect.CO_GENERATOR)
+        bytecode = dis.Bytecode(code)
+        self.operations: list[Operation] = []
+        self._offsets: list[int] = []
+        start = None  # An instruction starts at its prefixes, and a frame may point there.
+        for instruction in bytecode:
+            start = instruction.offset if start is None else start
+            if instruction.opname != "EXTENDED_ARG":
+                self.operations += _operations(instruction, self.cells)
+                self._offsets += [start] * (len(self.operations) - len(self._offsets))
+                start = None
+        self._handlers = self._find_handlers(getattr(bytecode, "exception_entries", None))
+        self.uses = {
+            index: self._use_at(index)
+            for index, operation in enumerate(self.operations)
+            if operation.kind in ("load", "store")
+        }
+        self.stored_names = {use.name for use in self.uses.values() if use.verb == "store" and not use.steps}
+        self.everything = frozenset(range(len(self.operations)))
+        self.successors = [self._successors(index) for index in range(len(self.operations))]
+        self._bodies: dict[int, frozenset[int]] = {}
 
-    def _after(self, place: int) -> int:
-        return bisect_right(self._offsets, place)
+    def at(self, offset: int) -> int:
+        return max(bisect_right(self._offsets, offset) - 1, 0)
 
-    def _target(self, index: int) -> int:
-        return self._after(self._instructions[index].argval - 1)
+    def line(self, index: int) -> int | None:
+        offset = self._offsets[index]
+        return next((line for start, end, line in self.code.co_lines() if start <= offset < end), None)
 
-    def _successors(self, index: int) -> list[int]:
-        instruction = self._instructions[index]
+    def kind(self, index: int) -> str:
+        return self.operations[index].kind if index < len(self.operations) else "other"
+
+    def opname(self, index: int) -> str:
+        return self.operations[index].instruction.opname if index < len(self.operations) else ""
+
+    def _use_at(self, index: int) -> Use:
+        first = self.operations[index]
+        is_global = first.instruction.opname.endswith("GLOBAL")
+        steps: list[Step] = []
+        verb = first.kind
+        callee = index - 1 - (self.opname(index - 1) == "PUSH_NULL")
+        index += 1
+        while verb == "load" and (found := self._step_at(index)):
+            step, verb, index = found
+            steps.append(step)
+        if self.operations[callee][:2] == ("load", "len") and "CALL" in self.opname(index):
+            steps.append(Step("attribute", "__len__"))
+        return Use(first.argument, is_global, tuple(steps), verb)
+
+    def _step_at(self, index: int) -> tuple[Step, str, int] | None:
+        """The attribute or item that is taken of the stack's top, its verb, and where it ends."""
+        start, depth = index, 0
+        while True:
+            kind = self.kind(index)
+            if kind in ("load", "constant"):
+                depth += 1
+            elif kind in ("binary", "item") and depth > 1:
+                depth -= 1
+            elif kind == "tuple" and 0 < self.operations[index].argument <= depth:
+                depth -= self.operations[index].argument - 1
+            elif kind != "attribute" or depth == 0:
+                break
+            index += 1
+        key = self.operations[start:index]
+        verb = "store" if kind.startswith("store ") else "load"
+        while self.kind(index) == "copy":
+            verb = "update"
+            index += 1
+        kind = self.kind(index).removeprefix("store ")
+        if kind == "attribute" and depth == 0:
+            return Step(kind, self.operations[index].argument), verb, index + 1
+        if kind != "item" or depth != 1:
+            return None
+        last = key[-1]
+        if len(key) > 1 or isinstance(last.argument, slice):
+            axes = last.argument if last.kind == "tuple" else int(len(key) > 1)
+            return Step("computed", None, axes), verb, index + 1
+        axes = len(last.argument) if isinstance(last.argument, tuple) else 1
+        return Step("name" if last.kind == "load" else "constant", last.argument, axes), verb, index + 1
+
+    def target(self, index: int) -> int:
+        return bisect_right(self._offsets, self.operations[index].instruction.argval - 1)
+
+    def _jumps(self, index: int) -> list[int]:
+        """Where an operation goes on to, if it raises nothing."""
+        instruction = self.operations[index].instruction
         if instruction.opname in _ENDS:
             return []
         if instruction.opname in _ALWAYS_JUMPS:
-            return [self._target(index)]
+            return [self.target(index)]
         # Python 3.10 names an exception's handler as a jump.
         if instruction.opcode in _JUMPS and not instruction.opname.startswith("SETUP_"):
-            return [index + 1, self._target(index)]
+            return [index + 1, self.target(index)]
         return [index + 1]
 
-    def may_read(self, name: str, place: int) -> bool:
-        """Whether some path from `place` reads the name before it binds it."""
-        pending, seen = [self._after(place)], set()
+    def _successors(self, index: int) -> list[int]:
+        """With the `except` clause that covers it. A `with` is taken to swallow no exception."""
+        handlers = [handler for handler in self._handlers[index] if not self._is_of_with(handler)]
+        return self._jumps(index) + handlers[:1]
+
+    def _find_handlers(self, table: list[Any] | None) -> list[tuple[int, ...]]:
+        """For each operation, the handlers that cover it, innermost first."""
+        count = len(self.operations)
+        if table is None:
+            return self._find_handlers_by_blocks()
+        innermost = {}
+        for entry in table:
+            covered = range(*(bisect_right(self._offsets, end - 1) for end in (entry.start, entry.end)))
+            innermost.update(dict.fromkeys(covered, bisect_right(self._offsets, entry.target - 1)))
+
+        def chain(index: int) -> Iterator[int]:
+            for _ in table:
+                if index not in innermost:
+                    return
+                index = innermost[index]
+                yield index
+
+        return [tuple(chain(index)) for index in range(count)]
+
+    def _find_handlers_by_blocks(self) -> list[tuple[int, ...]]:
+        """Python 3.10 has no table, and pushes and pops its handlers as it runs."""
+        found: dict[int, tuple[int, ...]] = {}
+        pending: list[tuple[int, tuple[int, ...]]] = [(0, ())]
+        while pending:
+            index, handlers = pending.pop()
+            if index in found or index >= len(self.operations):
+                continue
+            found[index] = handlers
+            if self.opname(index) in ("SETUP_FINALLY", "SETUP_WITH", "SETUP_ASYNC_WITH"):
+                pending.append((self.target(index), handlers))
+                handlers = (self.target(index), *handlers)
+            elif self.opname(index) == "POP_BLOCK":
+                handlers = handlers[1:]
+            pending += [(following, handlers) for following in self._jumps(index)]
+        return [found.get(index, ()) for index in range(len(self.operations))]
+
+    def _is_of_with(self, handler: int) -> bool:
+        return "WITH_EXCEPT_START" in (self.opname(handler), self.opname(handler + 1))
+
+    def _handler_of_with(self, entry: int) -> int | None:
+        """If `entry` is the call of `__enter__` in a `with` statement."""
+        handler = next(iter(self._handlers[entry + 1]), None)
+        is_new = handler is not None and handler not in self._handlers[entry] and self._is_of_with(handler)
+        return handler if is_new else None
+
+    def reachable(self, starts: Iterable[int], is_inside: Callable[[int], bool]) -> frozenset[int]:
+        pending, seen = list(starts), set()
         while pending:
             index = pending.pop()
-            if index in seen or index >= len(self._instructions):
-                continue
-            seen.add(index)
-            verbs = [verb for verb, accessed in _accesses(self._instructions[index]) if accessed == name]
-            if not verbs:
-                pending += self._successors(index)
-            elif verbs[0] == "LOAD":
-                return True
-        return False
+            if index not in seen and index < len(self.operations) and is_inside(index):
+                seen.add(index)
+                pending += self.successors[index]
+        return frozenset(seen)
+
+    def is_statement(self, entry: int) -> bool:
+        """Whether `entry` is the head of a `with` or a `for`, as opposed to a plain call."""
+        return self.kind(entry) == "for" or self._handler_of_with(entry) is not None
+
+    def body(self, entry: int) -> frozenset[int]:
+        """The body of the statement that starts at `entry`. After a plain call, it is all that may follow."""
+        if entry not in self._bodies:
+            if (handler := self._handler_of_with(entry)) is not None:
+                covered = (index for index in self.everything if handler in self._handlers[index])
+                self._bodies[entry] = frozenset(covered)
+            else:
+                head = entry if self.kind(entry) == "for" else None
+                self._bodies[entry] = self.reachable([entry + 1], lambda index: index != head)
+        return self._bodies[entry]
 
     def leaves_early(self, entry: int, leaving: int) -> bool:
-        """Whether the `with` that calls `__enter__` at `entry` skips code after its `__exit__` at `leaving`.
+        """Whether the `with` that entered a block at `entry` skips code after its `__exit__` at `leaving`.
 
         The statement's handler goes on to what follows the statement, if `__exit__` swallows an exception.
         A body that ran to its end goes on to the same, or to a copy that the compiler made of it.
         """
-        handler = self._handler(entry)
+        handler = self._handler_of_with(entry)
         if handler is None:
-            return False
-        swallowed = next(i for i in itertools.count(handler) if self._instructions[i].opcode in _JUMPS)
-        return self._straight_path(self._after(leaving)) != self._straight_path(self._target(swallowed))
-
-    def _handler(self, entry: int) -> int | None:
-        first = self._after(entry)
-        if self._instructions[first - 1].opname == "SETUP_WITH":
-            return self._target(first - 1)
-        for protected in getattr(self._bytecode, "exception_entries", []):
-            if protected.start == self._offsets[first]:
-                handler = self._after(protected.target - 1)
-                if self._instructions[handler + 1].opname == "WITH_EXCEPT_START":
-                    return handler
-        return None
+            # An ExitStack entered it. The call of a statement's `__exit__` has the statement's line.
+            left = [around for around in self._handlers[entry] if around not in self._handlers[leaving]]
+            ours = [one for one in left if self._is_of_with(one) and self.line(one) == self.line(leaving)]
+            if not ours:
+                return False
+            handler = ours[-1]
+        swallowed = next(
+            i for i in itertools.count(handler) if self.operations[i].instruction.opcode in _JUMPS
+        )
+        return self._straight_path(leaving + 1) != self._straight_path(self.target(swallowed))
 
     def _straight_path(self, index: int) -> list[object]:
         """The names that are used from `index` on, up to the first choice of paths."""
@@ -98,17 +297,47 @@ class Flow:
         seen = set()
         while index not in seen:
             seen.add(index)
-            instruction = self._instructions[index]
-            path += _accesses(instruction)
-            if instruction.opcode in dis.hasconst and instruction.argval is not None:
-                path.append(instruction.argval)
-            successors = self._successors(index)
-            if len(successors) != 1:
-                return [*path, len(successors) and instruction.offset]
-            index = successors[0]
+            kind, argument, instruction = self.operations[index]
+            if kind in ("load", "store"):
+                path.append((kind, argument))
+            elif (kind == "constant" or instruction.opcode in dis.hasconst) and argument is not None:
+                path.append(argument)
+            following = self._jumps(index)
+            if len(following) != 1:
+                return [*path, len(following) and index]
+            index = following[0]
         return path
 
+    @functools.cached_property
+    def tests_presence(self) -> bool:
+        """Whether it may tell a missing entry, or None, from a value."""
+        return "get" in self.code.co_names or any(
+            test in operation.instruction.opname for operation in self.operations for test in _PRESENCE_TESTS
+        )
 
-@functools.lru_cache(maxsize=256)
-def flow_of(code: CodeType) -> Flow:
+    def is_memo(self, store: int) -> bool:
+        """Whether the function looks an entry up, makes this one store if need be, and returns the entry."""
+        stored = self.uses[store]
+        table = stored.steps[:-1] if stored.steps and stored.steps[-1].kind != "attribute" else stored.steps
+        same = [
+            i for i, use in self.uses.items() if use.name == stored.name and use.steps[: len(table)] == table
+        ]
+        if same[0] == store or any(self.uses[i].verb != "load" for i in same if i != store):
+            return False
+        returns = [i for i in self.everything if self.kind(i) == "return"]
+        return (
+            any(len(self.uses[i].steps) >= len(stored.steps) for i in same if i != store)
+            and all(self.opname(i) == "RETURN_VALUE" for i in returns)
+            and all(self.kind(i - 1) not in ("constant", "binary") for i in returns)
+            and not self.reachable([0], lambda index: index != store).isdisjoint(returns)
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def _flow_of(code: CodeType, _identity: int) -> Flow:
     return Flow(code)
+
+
+def flow_of(code: CodeType) -> Flow:
+    # Functions of different files may compare equal.
+    return _flow_of(code, id(code))

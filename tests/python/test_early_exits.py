@@ -1,13 +1,16 @@
 """On random functions, the bytecode tells an early exit from a block's own end. It differs in each Python."""
 
+import contextlib
 import random
 
 import wavesmith as ws
+from wavesmith._watch import Watch
 
 HEADS = [
     "with b.when(x < 3):",
     "with b.for_range(0, x) as i:",
     "with b.when(x < 3), b.for_range(0, 2):",
+    "with own(b.when(x < 3)):",
     "with open_file():",
     "for k in range(2):",
     "while again():",
@@ -38,6 +41,12 @@ def statements(choices, depth, in_block=False, in_loop=False, block_in_loop=Fals
     return lines
 
 
+@contextlib.contextmanager
+def own(block):
+    with block:
+        yield
+
+
 def outcome(source, seed):
     """Whether the function jumped out of a block, and whether it was refused for that."""
     jumps, choices = [], random.Random(seed)
@@ -47,6 +56,7 @@ def outcome(source, seed):
         "flip": lambda: choices.random() < 0.7,
         "again": lambda: choices.random() < 0.6,
         "open_file": lambda: memoryview(b""),
+        "own": own,
     }
     exec(source, names)
     b = ws.Builder("kernel", ws.Target.named("gfx942"))
@@ -59,7 +69,9 @@ def outcome(source, seed):
     return bool(jumps), False
 
 
-def test_no_right_function_is_refused_and_no_skipped_code_is_missed():
+def test_no_right_function_is_refused_and_no_skipped_code_is_missed(monkeypatch):
+    # The bodies draw random numbers, which is refused too, and would end most functions before their jumps.
+    monkeypatch.setattr(Watch, "misuse", lambda *_: None)
     refusals = 0
     for seed in range(600):
         lines = statements(random.Random(seed), depth=3)
