@@ -6,6 +6,7 @@
 #include <llvm/IR/Module.h>
 
 #include "codegen/backend.hpp"
+#include "codegen/nvptx/tma_destinations.hpp"
 #include "support/fail.hpp"
 #include "wavesmith/ir/memory_model.hpp"
 
@@ -252,6 +253,10 @@ class HopperLowering : public Lowering {
   void lower_mbarrier_arrive(const Operation& operation) {
     const std::string_view space = space_of(type_of(operation, 0));
     const int bytes = operation.attribute(0);
+    // An arrival overtakes the warp's reads of shared memory that are still in flight. If it frees a tile,
+    // TMA could then refill that under them. An arrival that announces bytes is the producer's, and frees
+    // nothing.
+    if (bytes == 0 && reads_tma_destinations_) ptx("fence.proxy.async.shared::cta;");
     ptx(bytes == 0 ? fmt::format("mbarrier.arrive.{}.b64 _, [$0];", space)
                    : fmt::format("mbarrier.arrive.expect_tx.{}.b64 _, [$0], {};", space, bytes),
         operands(operation));
@@ -348,6 +353,7 @@ class HopperLowering : public Lowering {
   }
 
   bool uses_copies_ = function_.uses(Opcode::copy_async);
+  bool reads_tma_destinations_ = threads_read_tma_destinations(function_);
 };
 
 }  // namespace
