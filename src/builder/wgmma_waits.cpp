@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <map>
+#include <set>
 #include <span>
 
 namespace wavesmith::detail {
@@ -30,6 +31,7 @@ class LoopGuard {
     const std::span arguments = carried_by(loop, body_.arguments);
     for (std::size_t i = 0; i < arguments.size(); ++i) variable_of_[arguments[i]] = i;
     follow_accumulators(body_);
+    find_next_operands(body_);
   }
 
   void run() { guard(body_, never, true); }
@@ -51,10 +53,24 @@ class LoopGuard {
       } else if (is_loop(operation)) {
         follow_inner_loop(operation);
       } else if (operation.opcode == ir::Opcode::wgmma || operation.opcode == ir::Opcode::wgmma_fence ||
-                 operation.opcode == ir::Opcode::wgmma_wait) {
+                 operation.opcode == ir::Opcode::wgmma_wait || operation.opcode == ir::Opcode::slice) {
         for (std::size_t i = 0; i < operation.results.size(); ++i)
           variable_of_[operation.results[i]] = variable_of(operation.operands[i]);
       }
+      if (operation.opcode == ir::Opcode::wgmma && function_.types[operation.operands[1]] != u64) {
+        if (const std::size_t variable = variable_of(operation.operands[1]); variable != none)
+          next_operands_.insert(body_.operations.back().operands[variable]);
+      }
+    }
+  }
+
+  // Adds the parts that the next As are put together from, since those go straight into the same registers.
+  void find_next_operands(const ir::Region& region) {
+    for (auto operation = region.operations.rbegin(); operation != region.operations.rend(); ++operation) {
+      const bool renames = operation->opcode == ir::Opcode::concat ||
+                           operation->opcode == ir::Opcode::slice || operation->opcode == ir::Opcode::bitcast;
+      if (renames && next_operands_.contains(operation->results[0]))
+        next_operands_.insert(operation->operands.begin(), operation->operands.end());
     }
   }
 
@@ -102,6 +118,10 @@ class LoopGuard {
     int later = later_at_end;
     for (std::size_t i = region.operations.size(); i-- > 0;) {
       ir::Operation& operation = region.operations[i];
+      // A wait after the next pass's A has been computed comes too late.
+      if (std::ranges::any_of(operation.results,
+                              [&](ir::ValueId value) { return next_operands_.contains(value); }))
+        later = never;
       if (operation.opcode == ir::Opcode::wgmma_wait) {
         later = std::min(later, operation.attribute(0));
       } else if (operation.opcode == ir::Opcode::wgmma_commit) {
@@ -127,6 +147,7 @@ class LoopGuard {
   const ir::Function& function_;
   ir::Region& body_;
   std::map<ir::ValueId, std::size_t> variable_of_;
+  std::set<ir::ValueId> next_operands_;  // What the pass leaves in variables that hold an A.
   bool needs_wait_ = false;
 };
 

@@ -93,6 +93,17 @@ Tensor tensor_of(const Device& device, Scalar element, Shape shape, bool transpo
   return {memory, {shape.rows, shape.columns}, {transposed ? 1 : shape.columns, transposed ? shape.rows : 1}};
 }
 
+// ptxas 13.0 takes a few of these kernels to read their accumulators before the wait, though their PTX does
+// not, and serialises their wgmmas. They must still be exact.
+Program load_product(const Device& device, const Kernel& kernel) {
+  try {
+    return device.load(kernel);
+  } catch (const Error& error) {
+    if (std::string_view(error.what()).find("(C7514)") == std::string_view::npos) throw;
+    return device.load(kernel, {.allow_degraded = true});
+  }
+}
+
 }  // namespace
 
 TileRecipe TileRecipe::random(const Target& target, std::uint64_t seed, int attempt) {
@@ -189,7 +200,7 @@ std::string RandomTiles::first_error(const Device& device) const {
   std::vector found(batches * m * n * byte_size(recipe.output), std::byte{0xFF});  // NaN.
   result.write(found);
   const std::int64_t partial_sums = recipe.schedule.partial_sums(blocks, {tile.m, tile.n});
-  device.load(kernel.value())
+  load_product(device, kernel.value())
       .launch({.blocks = blocks},
               tensor_of(device, recipe.input, {m, k}, recipe.a.transposed, element_of_a<int>),
               tensor_of(device, recipe.input, {n, k}, recipe.w.transposed, element_of_w),

@@ -111,6 +111,25 @@ TEST_P(MmaLoops, AnAInAVariableMayBeFetchedAPassAhead) {
   }
 }
 
+TEST_P(MmaLoops, TheNextAMayBeFetchedBeforeThePassFinishesItsProduct) {
+  const LoopedProduct p(target());
+  Accumulator sums = p.mma.zeros();
+  Var a = p.b.var(p.b.load(p.w.data, p.mma.operand().slots()));
+  p.b.for_range(0, p.passes, [&](const Value& step) {
+    p.mma.accumulate(sums, p.mma.operand().with(a), p.w_ones);
+    a = load_tile(p.b, p.w, {0, step}, p.mma.operand()).values;
+    p.b.barrier();
+    static_cast<void>(p.mma.finish(sums));
+  });
+  // W has 32 rows, so the other 32 of A are zero after the first pass.
+  const RegisterTile total = map_cells(p.mma.finish(sums), {p.b.constant(i32, 0), p.b.constant(i32, 0)},
+                                       [](const Value& sum, const Cell<Value>& cell) {
+                                         return select(cell.row < 32, sum, sum * loop_passes);
+                                       });
+  store_tile(p.b, p.c, {p.b.block_id(), 0}, total);
+  EXPECT_EQ(expect_sums(p, 32 * loop_passes), on_hopper(3));
+}
+
 TEST_P(MmaLoops, APassMayLeaveItsOwnSumsUnfinished) {
   for (const bool in_inner_loop : {false, true}) {
     const LoopedProduct p(target());
@@ -145,6 +164,29 @@ TEST_P(MmaLoops, APassThatFinishesItsProductsGetsNoFurtherWait) {
   });
   store_tile(p.b, p.c, {p.b.block_id(), 0}, {p.mma.layout(), {}, total});
   EXPECT_EQ(expect_sums(p, 32 * (15 + loop_passes)), on_hopper(2));
+}
+
+// On the chip an mbarrier arrival overtakes `ldmatrix`, and TMA then refills the stage under it.
+TEST(FreeingAStage, ComesAfterAProxyFenceOnlyIfThreadsReadTheStage) {
+  const Target& target = Target::named("sm_90a");
+  for (const bool uses_wgmma : {false, true}) {
+    const Builder b("split", target, {.threads = 256});
+    const TensorParam a = b.tensor_param("a", aligned_rows(f16));
+    const TensorParam c = b.tensor_param("c", aligned_rows(f32));
+    const Team consumers{.first_thread = 128};
+    const TileLoader tiles(b, a, {64, 64});
+    const hopper::SplitPipeline pipeline(b, {tiles}, 2, consumers);
+    MmaOptions options{consumers};
+    if (!uses_wgmma) options.instruction = MatrixInstruction{16, 8, 16, f16};
+    const Mma mma(b, f16, {64, 64, 64}, options);
+    b.when(b.thread_id() == 0, [&] { pipeline.produce({0, 9}, {tiles.row(0)}); });
+    b.when(b.wave_id() >= 4, [&] {
+      Accumulator sums = mma.zeros();
+      pipeline.consume({0, 9}, [&](const auto& stage) { mma.accumulate(sums, stage[0], stage[0]); });
+      store_tile(b, c, {0, 0}, mma.finish(sums));
+    });
+    EXPECT_EQ(compile(b.finish()).assembly.find("fence.proxy.async") == std::string::npos, uses_wgmma);
+  }
 }
 
 }  // namespace
