@@ -210,6 +210,37 @@ def test_scaled_conversions_of_fp6():
     assert list(out[0]) == [0x30 << 6 | 1 << 12 | 0x30 << 18 | 2 << 24, *bits([0.625, 1.875, -2])]
 
 
+# With v4 to v7 = 10, 20, 30 and 40, and an index of 1: the operands that it applies to, and lane 0's results.
+INDEXED = [
+    ("DST", "v_writelane_b32 v4, 7, 0", [10, 7, 30, 40]),
+    ("SRC0", "v_readlane_b32 s4, v5, 0; s_nop 1; v_mov_b32 v4, s4", [30, 20, 30, 40]),
+    ("SRC0", "v_readfirstlane_b32 s4, v6; s_nop 1; v_mov_b32 v4, s4", [40, 20, 30, 40]),
+    ("DST", "v_swap_b32 v4, v6", [10, 30, 20, 40]),
+    ("SRC0", "v_swap_b32 v4, v6", [40, 20, 30, 10]),
+    ("SRC1", "v_pk_mov_b32 v[4:5], v[6:7], v[4:5]", [30, 20, 30, 40]),
+    ("SRC1,DST", "v_sub_u32 v4, v7, v5", [10, 10, 30, 40]),
+    ("SRC2", "v_add3_u32 v4, v4, v4, v4", [40, 20, 30, 40]),
+    # An accumulator that is also the destination follows the destination's bit.
+    ("DST", "v_dot4c_i32_i8 v4, v6, v7", [10, 1220, 30, 40]),
+    ("SRC2", "v_dot4c_i32_i8 v4, v6, v7", [1210, 20, 30, 40]),
+    ("SRC0", "v_mfma_i32_4x4x4_16b_i8 v[4:7], v4, v4, 0", [200] * 4),
+    ("DST", "s_set_gpr_idx_mode gpr_idx(SRC0); v_mov_b32 v4, v6", [40, 20, 30, 40]),
+    ("SRC0,DST", "ds_read_b32 v4, v0 offset:12", [40, 20, 30, 40]),
+]
+
+
+@pytest.mark.parametrize(("operands", "body", "wanted"), INDEXED)
+def test_register_indexing_applies_to_every_vector_instruction(operands, body, wanted):
+    body = f"s_set_gpr_idx_on 1, gpr_idx({operands}); {body}; s_set_gpr_idx_off"
+    [out] = launch(body, "gfx950", 10, 20, 30, 40).run()
+    assert list(out[0]) == wanted
+
+
+def test_the_checker_follows_indexed_registers():
+    body = "global_load_dword v9, v0, s[0:1]; s_set_gpr_idx_on 1, gpr_idx(SRC0); v_mov_b32 v4, v8"
+    assert "v9 is used before its load has finished" in str(launch(body).attempt("--check"))
+
+
 def test_an_mfma_of_sixteen_blocks_that_share_their_a():
     [out] = launch(
         "v_mfma_f32_4x4x1_16b_f32 v[4:7], v4, v5, 1.0 cbsz:1 abid:1", "gfx942", *bits([LANES, LANES])

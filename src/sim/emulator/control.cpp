@@ -94,6 +94,11 @@ Execute decode_hardware_register(Decoder& decoder) {
 Execute decode_indexing(Decoder& decoder) {
   constexpr U32 enabled = 1U << 27;
   if (decoder.name == "s_set_gpr_idx_off") return [](EmulatedWave& wave) { wave.mode.bits &= ~enabled; };
+  if (decoder.name == "s_set_gpr_idx_mode") {
+    return [operands = (decoder.immediate("gpr_idx") & 15U) << 12](EmulatedWave& wave) {
+      wave.scalars[m0] = (wave.scalars[m0] & ~0xF000U) | operands;
+    };
+  }
   const bool turns_on = decoder.name == "s_set_gpr_idx_on";
   if (!turns_on && decoder.name != "s_set_gpr_idx_idx") return nullptr;
   const Operand index = decoder.source(1);

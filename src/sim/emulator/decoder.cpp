@@ -76,7 +76,7 @@ int vector_register_count(const codegen::amdgpu::KernelDescriptor& descriptor) {
   return 8 * (static_cast<int>(descriptor.resources1 & 63) + 1);
 }
 
-Decoder::Decoder(const codegen::amdgpu::CodeObject& code, Instruction& decoded)
+Decoder::Decoder(const codegen::amdgpu::CodeObject& code, Instruction& decoded, Indexing indexing)
     : object(code), instruction(decoded), name(decoded.name), words_(split_words(decoded.text)) {
   std::string_view mnemonic = words_.front();
   is_sdwa = take_suffix(mnemonic, "_sdwa");
@@ -84,6 +84,7 @@ Decoder::Decoder(const codegen::amdgpu::CodeObject& code, Instruction& decoded)
   if (!take_suffix(mnemonic, "_e32")) take_suffix(mnemonic, "_e64");
   instruction.name = mnemonic;
   words_.erase(words_.begin());
+  if (name.starts_with("v_")) indexing_ = indexing;
 }
 
 void Decoder::refuse(std::string_view what) { fault("the emulator does not know {}.", what); }
@@ -149,14 +150,24 @@ Operand Decoder::next(int words, Scalar format) {
   return operand;
 }
 
+Operand Decoder::indexed(Operand operand, int bit) const {
+  if (!operand.is_vector() || !has_bit(indexing_.operands, bit)) return operand;
+  operand.first += indexing_.index;
+  if (operand.first + operand.count > first_vector + vector_register_count(object.descriptor))
+    fault("M0 moves this operand out of the kernel's vector registers.");
+  return operand;
+}
+
 Operand Decoder::source(int words, Scalar format) {
-  const Operand operand = next(words, format);
+  Operand operand = next(words, format);
+  if (sources_taken_ < Indexing::destination) operand = indexed(operand, sources_taken_++);
   if (operand.count > 0) instruction.reads.push_back(operand);
   return operand;
 }
 
 Operand Decoder::destination(int words) {
-  const Operand operand = next(words, u32);
+  // A swap's second destination is encoded as its first source.
+  const Operand operand = indexed(next(words, u32), instruction.writes.empty() ? Indexing::destination : 0);
   if (operand.count != words || operand.first == scc) refuse("this destination");
   return instruction.writes.emplace_back(operand);
 }

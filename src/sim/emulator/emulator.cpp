@@ -14,7 +14,7 @@ using codegen::amdgpu::CodeObject;
 using codegen::amdgpu::KernelArgument;
 
 constexpr U32 most_private_bytes = 1 << 17;
-constexpr std::size_t most_instructions = 1 << 20;
+constexpr int most_instructions = 1 << 20;
 
 int grid_dimensions(const LaunchShape& shape) {
   const auto is_used = [&](int axis) { return shape.blocks[axis] > 1 || shape.threads[axis] > 1; };
@@ -95,21 +95,21 @@ std::vector<std::byte> Emulator::place_at(U64 address) {
   return image;
 }
 
-const Instruction& Emulator::instruction_at(U64 address) {
-  if (const auto found = instructions_.find(address); found != instructions_.end()) return found->second;
+const Instruction& Emulator::instruction_at(U64 address, Indexing indexing) {
+  auto& known = indexing == Indexing{} ? instructions_ : indexed_instructions_[indexing];
+  if (const auto found = known.find(address); found != known.end()) return found->second;
   const std::span<const std::byte> code = object_->code_at(address);
   if (code.size() < 4) fault("the kernel runs on to {:#x}, which is outside its code.", address);
-  if (instructions_.size() == most_instructions)
+  if (decoded_ == most_instructions)
     fault("the kernel has more than {} instructions, which is the limit.", most_instructions);
   auto line = disassembler_.first_of(code);
   if (!line) {
     fault("the word {:#010x} at {:#x} starts no instruction of {}.", read_bits(code.data(), 4), address,
           object_->target->name);
   }
-  Instruction instruction{address, line->bytes, static_cast<int>(instructions_.size()),
-                          std::move(line->text)};
+  Instruction instruction{address, line->bytes, decoded_, std::move(line->text)};
   try {
-    Decoder decoder(*object_, instruction);
+    Decoder decoder(*object_, instruction, indexing);
     for (const auto family : {decode_control, decode_memory, decode_scalar, decode_matrix, decode_cross_lane,
                               decode_wide_conversion, decode_vector}) {
       if (!instruction.execute) instruction.execute = family(decoder);
@@ -119,7 +119,8 @@ const Instruction& Emulator::instruction_at(U64 address) {
   } catch (const Fault& error) {
     fault("{}\n      {}", error.what(), instruction.to_string());
   }
-  return instructions_.emplace(address, std::move(instruction)).first->second;
+  ++decoded_;
+  return known.emplace(address, std::move(instruction)).first->second;
 }
 
 const ir::Operation* Emulator::origin_of(U64 address) {
@@ -165,7 +166,8 @@ void Emulator::launch(GlobalMemory& memory, const SimOptions& options, const Lau
                       std::span<const std::byte> arguments, CheckReport& report) {
   // Machine code has no expectations, and must be checked as it ships. So the IR has a trial run first, and
   // takes the launch over if it has one to report.
-  if (options.check && source_ && ir::Function::of(*source_).uses(ir::Opcode::expect)) {
+  const auto uses = [&](ir::Opcode opcode) { return source_ && ir::Function::of(*source_).uses(opcode); };
+  if (options.check && (uses(ir::Opcode::expect) || uses(ir::Opcode::checked))) {
     const Interpreter interpreter(*source_);
     if (interpreter.breaks_expectation(memory, options, shape.blocks, arguments))
       return interpreter.launch(memory, options, shape.blocks, arguments, report);

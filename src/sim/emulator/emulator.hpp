@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <unordered_map>
 
 #include "codegen/amdgpu/disassembler.hpp"
@@ -28,7 +29,7 @@ class Emulator {
   [[nodiscard]] const codegen::amdgpu::CodeObject& object() const { return *object_; }
   [[nodiscard]] U64 image_address() const { return image_address_; }
   // Decodes it when it is first reached, so that data between functions and other kernels' code do no harm.
-  const Instruction& instruction_at(U64 address);
+  const Instruction& instruction_at(U64 address, Indexing indexing = {});
   // The operation of our own kernel that became this instruction, or null.
   const ir::Operation* origin_of(U64 address);
   // "gemm.cpp:41: ", or nothing.
@@ -43,6 +44,8 @@ class Emulator {
   U64 image_address_ = 0;
   codegen::amdgpu::Disassembler disassembler_;
   std::unordered_map<U64, Instruction> instructions_;
+  std::map<Indexing, std::unordered_map<U64, Instruction>> indexed_instructions_;
+  int decoded_ = 0;
   std::optional<std::map<U64, const ir::Operation*>> origins_;
 };
 

@@ -79,6 +79,17 @@ struct Timing {
   Operand late_data;           // What a wide store is still reading after it has been issued.
 };
 
+// Under `s_set_gpr_idx_on`, an index is added to some of the vector registers of each vector or matrix
+// instruction.
+struct Indexing {
+  static constexpr int destination = 3;
+
+  U8 index = 0;
+  U8 operands = 0;  // A bit for each of three sources, and one for the destination.
+
+  auto operator<=>(const Indexing&) const = default;
+};
+
 class EmulatedWave;
 using Execute = std::function<void(EmulatedWave&)>;
 
@@ -101,7 +112,7 @@ struct Instruction {
 // is ignored.
 class Decoder {
  public:
-  Decoder(const codegen::amdgpu::CodeObject& code, Instruction& decoded);
+  Decoder(const codegen::amdgpu::CodeObject& code, Instruction& decoded, Indexing indexing = {});
 
   // The next operand, which must be that many registers wide. `format` gives a constant its bits.
   Operand source(int words, Scalar format = u32);
@@ -137,8 +148,11 @@ class Decoder {
   [[nodiscard]] Operand parse(std::string_view word, Scalar format) const;
   [[nodiscard]] std::optional<Operand> parse_registers(std::string_view word) const;
   Operand next(int words, Scalar format);
+  [[nodiscard]] Operand indexed(Operand operand, int bit) const;
 
   std::vector<std::string> words_;
+  Indexing indexing_;
+  int sources_taken_ = 0;
 };
 
 // Each gives nothing if the instruction is not of its family.

@@ -75,19 +75,9 @@ void modify_floats(const VectorInstruction& instruction, Mode mode, LaneValues& 
   if (!keeps_denormals) flush_denormals(format, values);
 }
 
-// Under `s_set_gpr_idx_on`. The sources are slots 0 to 2, and the destination is 3.
-Operand indexed(const EmulatedWave& wave, Operand operand, int slot) {
-  if (!wave.mode.indexes_registers() || !operand.is_vector() || !has_bit(wave.scalars[m0], 12 + slot))
-    return operand;
-  operand.first += static_cast<int>(wave.scalars[m0] & 0xFF);
-  if (operand.first + operand.count > first_vector + std::ssize(wave.vectors))
-    fault("M0 moves this operand out of the kernel's vector registers.");
-  return operand;
-}
-
 void execute(const VectorInstruction& instruction, EmulatedWave& wave) {
   const VectorOperation& operation = *instruction.operation;
-  const Operand destination = indexed(wave, instruction.destination, 3);
+  const Operand& destination = instruction.destination;
   const U64 flags_in = wave.read(instruction.flags_in);
   U64 lanes = wave.active();
   U64 flags_out = 0;
@@ -101,7 +91,7 @@ void execute(const VectorInstruction& instruction, EmulatedWave& wave) {
   for (const Pass& pass : instruction.passes) {
     std::array<LaneValues, 3> sources;
     for (std::size_t i = 0; i < count; ++i) {
-      wave.read(indexed(wave, instruction.sources[i], static_cast<int>(i)), sources[i]);
+      wave.read(instruction.sources[i], sources[i]);
       if (i == 0 && instruction.dpp) lanes = instruction.dpp->apply(sources[0], wave.active());
       select(pass.sources[i], sources[i]);
       const Format& format = operation.sources[i];

@@ -119,6 +119,11 @@ void EmulatedWave::write(const Operand& vector_operand, U64 lanes, const LaneVal
   }
 }
 
+Indexing EmulatedWave::indexing() const {
+  if (!mode.indexes_registers()) return {};
+  return {.index = static_cast<U8>(scalars[m0]), .operands = static_cast<U8>((scalars[m0] >> 12) & 15)};
+}
+
 void EmulatedWave::jump(U64 address) {
   const bool goes_back = address < next_address;
   next_address = address;
@@ -188,7 +193,7 @@ Wave::Status EmulatedWave::run(int steps) {
     const U64 address = next_address;
     current = nullptr;
     try {
-      current = &dispatch.emulator.instruction_at(address);
+      current = &dispatch.emulator.instruction_at(address, indexing());
       next_address += current->bytes;
       if (hazards_) hazards_->check(*current);
       current->execute(*this);

@@ -75,6 +75,7 @@ class EmulatedWave : public Wave {
 
   void set_up_scalars();
   void set_up_lanes();
+  [[nodiscard]] Indexing indexing() const;
   bool is_blocked();
   void notice_spinning();
 
