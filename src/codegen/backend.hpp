@@ -6,8 +6,13 @@
 #include "wavesmith/codegen/compile.hpp"
 
 namespace llvm {
+class LLVMContext;
 class Module;
+class Pass;
 class TargetMachine;
+namespace legacy {
+class PassManager;
+}
 }  // namespace llvm
 
 // The steps of a compilation. compile.cpp lists their order.
@@ -35,6 +40,10 @@ void record_resources(CompiledKernel& compiled, Resources resources);
 
 namespace amdgpu {
 void lower(const ir::Function& function, llvm::Module& module, bool marks_origins);
+// Before the back end's own passes are added.
+void limit_evictions(llvm::legacy::PassManager& passes, llvm::LLVMContext& context);
+// A new pass that must run before this one of the back end, or null.
+llvm::Pass* guard_before(const llvm::Pass& next);
 // For `find_origins`: the code object, with a label wherever the code of another operation starts.
 std::vector<std::byte> compile_with_origins(const Kernel& kernel);
 std::string label_origins(const std::string& assembly);
@@ -47,14 +56,16 @@ Resources read_resources(const ir::Function& function, const std::string& assemb
 
 namespace nvptx {
 void lower(const ir::Function& function, llvm::Module& module);
+std::string keep_negations_wrapping(const std::string& ptx);
 
 struct AssemblerOutput {
   bool succeeded = false;
   std::vector<std::byte> cubin;  // The driver keeps its own.
   std::string log;
 };
-// Nothing, if there is no ptxas on the PATH.
-std::optional<AssemblerOutput> run_ptxas(const std::string& ptx);
+// Gives `compiled` its binary, log and resources, if there is a ptxas on the PATH. One that cannot assemble
+// any kernel for the chip, as when it is too old, leaves only its log and a warning.
+void assemble(CompiledKernel& compiled, const CompileOptions& options);
 // Takes what ptxas or the driver's compiler made of the PTX, and holds it to the log.
 void accept(CompiledKernel& compiled, AssemblerOutput output, const CompileOptions& options);
 }  // namespace nvptx

@@ -11,13 +11,16 @@
 #include <llvm/IR/Verifier.h>
 #include <llvm/MC/MCAsmInfo.h>
 #include <llvm/MC/TargetRegistry.h>
+#include <llvm/Pass.h>
 #include <llvm/Support/CommandLine.h>
 #include <llvm/Support/TargetSelect.h>
 #include <llvm/Target/TargetMachine.h>
 
 #include "codegen/backend.hpp"
+#include "codegen/memory_guard.hpp"
 #include "ir/function.hpp"
 #include "support/fail.hpp"
+#include "support/fork_safe_mutex.hpp"
 
 namespace wavesmith {
 namespace codegen {
@@ -33,6 +36,7 @@ struct LlvmGaveUp : std::runtime_error {
 
 // This copy of LLVM is private to the library, so its global settings are ours to change.
 void initialize_llvm() {
+  const ForkDelay delay;
   static std::once_flag once;
   std::call_once(once, [] {
     LLVMInitializeAMDGPUTargetInfo();
@@ -46,6 +50,7 @@ void initialize_llvm() {
     LLVMInitializeNVPTXTargetMC();
     LLVMInitializeNVPTXAsmPrinter();
     llvm::install_fatal_error_handler([](void*, const char* reason, bool) { throw LlvmGaveUp(reason); });
+    llvm::install_bad_alloc_error_handler([](void*, const char*, bool) { throw std::bad_alloc(); });
     // As the option's default, because every link by LLD puts all options back to their defaults.
     static_cast<llvm::cl::opt<bool>*>(llvm::cl::getRegisteredOptions()["nvptx-short-ptr"])
         ->setInitialValue(true);
@@ -76,7 +81,11 @@ std::shared_ptr<llvm::TargetMachine> borrow_machine(const Target& target) {
   static auto& idle = *new std::multimap<Chip, llvm::TargetMachine*>;
   const auto give_back = [chip = target.chip](llvm::TargetMachine* machine) {
     const std::scoped_lock lock(mutex);
-    idle.emplace(chip, machine);
+    try {
+      idle.emplace(chip, machine);
+    } catch (const std::bad_alloc&) {
+      delete machine;
+    }
   };
   std::unique_lock lock(mutex);
   const auto found = idle.extract(target.chip);
@@ -99,6 +108,13 @@ struct ErrorCollector : llvm::DiagnosticHandler {
   llvm::raw_string_ostream stream;
 };
 
+struct BackEndPasses : llvm::legacy::PassManager {
+  void add(llvm::Pass* pass) override {
+    if (llvm::Pass* guard = amdgpu::guard_before(*pass)) PassManager::add(guard);
+    PassManager::add(pass);
+  }
+};
+
 // Everything of LLVM's that one compilation owns.
 struct Workshop {
   explicit Workshop(const ir::Function& function)
@@ -114,7 +130,7 @@ struct Workshop {
   std::shared_ptr<llvm::TargetMachine> machine;
   llvm::LLVMContext context;
   llvm::Module module;
-  llvm::legacy::PassManager passes;
+  BackEndPasses passes;
 };
 
 void run_steps(Workshop& shop, CompiledKernel& compiled, const CompileOptions& options, bool marks_origins) {
@@ -124,6 +140,9 @@ void run_steps(Workshop& shop, CompiledKernel& compiled, const CompileOptions& o
     if (!shop.errors.empty())
       fail("LLVM cannot compile kernel \"{}\" for {}:{}", function.name, function.target->name, shop.errors);
   };
+  const auto require_for_each_instruction = [&](std::size_t bytes) {
+    require_memory(compiled.kernel, bytes * shop.module.getInstructionCount());
+  };
   Stopwatch stopwatch(compiled);
 
   amd ? amdgpu::lower(function, shop.module, marks_origins) : nvptx::lower(function, shop.module);
@@ -132,17 +151,22 @@ void run_steps(Workshop& shop, CompiledKernel& compiled, const CompileOptions& o
   check_errors();
   stopwatch.lap("lower");
 
+  require_for_each_instruction(1024);
   optimize(shop.module, *shop.machine);
   if (options.keep_llvm_ir) llvm::raw_string_ostream(compiled.llvm_ir) << shop.module;
   stopwatch.lap("optimize");
 
+  require_for_each_instruction(4096);
+  if (amd) amdgpu::limit_evictions(shop.passes, shop.context);
   shop.machine->addPassesToEmitFile(shop.passes, shop.stream, nullptr, llvm::CodeGenFileType::AssemblyFile);
   shop.passes.run(shop.module);
   check_errors();
   compiled.assembly = shop.assembly.str();
+  if (!amd) compiled.assembly = nvptx::keep_negations_wrapping(compiled.assembly);
   stopwatch.lap("generate");
 
   if (amd) {
+    require_memory(compiled.kernel, 16 * compiled.assembly.size());
     compiled.assembly = amdgpu::insert_missing_wait_states(compiled.assembly, *function.target);
     if (marks_origins) compiled.assembly = amdgpu::label_origins(compiled.assembly);
     const std::string object = amdgpu::assemble(function, compiled.assembly, *shop.machine);
@@ -150,24 +174,39 @@ void run_steps(Workshop& shop, CompiledKernel& compiled, const CompileOptions& o
     compiled.binary = amdgpu::link(object);
     record_resources(compiled, amdgpu::read_resources(function, compiled.assembly));
     stopwatch.lap("link");
-  } else if (auto output = nvptx::run_ptxas(compiled.assembly)) {
-    nvptx::accept(compiled, std::move(*output), options);
-    stopwatch.lap("ptxas");
   }
 }
 
-CompiledKernel run_guarded(const Kernel& kernel, const CompileOptions& options, bool marks_origins) {
-  initialize_llvm();
-  CompiledKernel compiled{.kernel = kernel};
-  auto shop = std::make_unique<Workshop>(ir::Function::of(kernel));
+// LLVM is built without exceptions, so after one has passed through it, its objects are in no state to be
+// destroyed.
+void run_llvm(CompiledKernel& compiled, const CompileOptions& options, bool marks_origins) {
+  const Kernel& kernel = compiled.kernel;
+  // LLVM and LLD have locks and first uses of their own, which a child must not find half done.
+  const ForkDelay delay;
+  std::unique_ptr<Workshop> shop;
   try {
+    // What is left to the program, should the workshop take all the rest and be abandoned.
+    const MemoryReserve reserve(kernel, std::size_t{4} << 20);
+    require_memory(kernel, 256 * ir::Function::of(kernel).types.size());
+    initialize_llvm();
+    shop = std::make_unique<Workshop>(ir::Function::of(kernel));
     run_steps(*shop, compiled, options, marks_origins);
   } catch (const LlvmGaveUp& error) {
-    // LLVM is built without exceptions, so its objects are in no state to be destroyed.
     std::ignore = shop.release();
     fail("LLVM cannot compile kernel \"{}\" for {}: {}", kernel.name(), kernel.target().name, error.what());
+  } catch (const std::bad_alloc&) {
+    std::ignore = shop.release();
+    throw;
   }
+}
+
+CompiledKernel run_guarded(const Kernel& kernel, const CompileOptions& options, bool marks_origins) try {
+  CompiledKernel compiled{.kernel = kernel};
+  run_llvm(compiled, options, marks_origins);
+  if (!kernel.target().is_amd()) nvptx::assemble(compiled, options);
   return compiled;
+} catch (const std::bad_alloc&) {
+  fail_for_memory(kernel);
 }
 
 }  // namespace

@@ -15,6 +15,7 @@
 
 #include "ir/function.hpp"
 #include "support/fail.hpp"
+#include "support/fork_safe_mutex.hpp"
 
 namespace wavesmith::codegen {
 namespace {
@@ -156,6 +157,7 @@ class Description {
 }  // namespace
 
 std::string fingerprint(const Kernel& kernel, const CompileOptions& options) {
+  const ForkDelay delay;
   static const std::string build = build_notes() + LLVM_VERSION_STRING;
   const auto& [keep_llvm_ir, allow_degraded] = options;
   Description description;

@@ -5,6 +5,28 @@
 #include "codegen/workarounds.hpp"
 
 namespace wavesmith::codegen {
+namespace {
+
+struct Optimizer {
+  Optimizer(llvm::TargetMachine& machine, const llvm::PipelineTuningOptions& tuning)
+      : builder(&machine, tuning) {
+    builder.registerModuleAnalyses(modules);
+    builder.registerCGSCCAnalyses(call_graph);
+    builder.registerFunctionAnalyses(functions);
+    builder.registerLoopAnalyses(loops);
+    builder.crossRegisterProxies(loops, functions, call_graph, modules);
+    passes = builder.buildPerModuleDefaultPipeline(llvm::OptimizationLevel::O2);
+  }
+
+  llvm::LoopAnalysisManager loops;
+  llvm::FunctionAnalysisManager functions;
+  llvm::CGSCCAnalysisManager call_graph;
+  llvm::ModuleAnalysisManager modules;
+  llvm::PassBuilder builder;
+  llvm::ModulePassManager passes;
+};
+
+}  // namespace
 
 void optimize(llvm::Module& module, llvm::TargetMachine& machine) {
   // Authors choose their own unrolling and vector widths. Packing floats in pairs also makes ptxas serialise
@@ -15,18 +37,14 @@ void optimize(llvm::Module& module, llvm::TargetMachine& machine) {
   tuning.LoopVectorization = false;
   tuning.SLPVectorization = false;
 
-  llvm::LoopAnalysisManager loops;
-  llvm::FunctionAnalysisManager functions;
-  llvm::CGSCCAnalysisManager call_graph;
-  llvm::ModuleAnalysisManager modules;
-  llvm::PassBuilder passes(&machine, tuning);
-  passes.registerModuleAnalyses(modules);
-  passes.registerCGSCCAnalyses(call_graph);
-  passes.registerFunctionAnalyses(functions);
-  passes.registerLoopAnalyses(loops);
-  passes.crossRegisterProxies(loops, functions, call_graph, modules);
+  auto optimizer = std::make_unique<Optimizer>(machine, tuning);
   protect_from_optimizer(module);
-  passes.buildPerModuleDefaultPipeline(llvm::OptimizationLevel::O2).run(module, modules);
+  try {
+    optimizer->passes.run(module, optimizer->modules);
+  } catch (...) {
+    std::ignore = optimizer.release();  // LLVM does not clean up as an exception passes through it.
+    throw;
+  }
   protect_from_back_end(module);
 }
 

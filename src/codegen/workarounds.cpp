@@ -1,12 +1,15 @@
 #include "codegen/workarounds.hpp"
 
 #include <llvm/ADT/SetVector.h>
+#include <llvm/Analysis/LoopInfo.h>
+#include <llvm/Analysis/PostDominators.h>
 #include <llvm/Analysis/ValueTracking.h>
 #include <llvm/IR/IRBuilder.h>
 #include <llvm/IR/InlineAsm.h>
 #include <llvm/IR/InstIterator.h>
 #include <llvm/IR/IntrinsicInst.h>
 #include <llvm/IR/Module.h>
+#include <llvm/IR/OptBisect.h>
 #include <llvm/IR/PatternMatch.h>
 
 namespace wavesmith::codegen {
@@ -74,6 +77,11 @@ bool is_min_or_max(const llvm::Value* value) {
                              call->getIntrinsicID() == llvm::Intrinsic::maximumnum);
 }
 
+bool calls(const llvm::Value& value, llvm::StringRef prefix) {
+  const auto* call = llvm::dyn_cast<llvm::IntrinsicInst>(&value);
+  return call != nullptr && call->getCalledFunction()->getName().starts_with(prefix);
+}
+
 // Whether a float may be bits that were loaded or passed in, rather than the result of any arithmetic.
 bool may_be_signalling(const llvm::Value* start) {
   llvm::SmallSetVector<const llvm::Value*, 8> sources;
@@ -81,8 +89,7 @@ bool may_be_signalling(const llvm::Value* start) {
   for (std::size_t i = 0; i < sources.size(); ++i) {
     const llvm::Value* value = sources[i];
     if (llvm::isa<llvm::Constant, llvm::BinaryOperator>(value) || is_min_or_max(value)) continue;
-    const auto* call = llvm::dyn_cast<llvm::IntrinsicInst>(value);
-    if (call != nullptr && call->getCalledFunction()->getName().starts_with("llvm.amdgcn.mfma")) continue;
+    if (calls(*value, "llvm.amdgcn.mfma")) continue;
     if (!llvm::isa<llvm::PHINode, llvm::SelectInst, llvm::ExtractElementInst, llvm::InsertElementInst,
                    llvm::ShuffleVectorInst>(value) ||
         sources.size() > 256) {
@@ -193,6 +200,82 @@ void hide_sign_bytes(llvm::Function& function) {
   }
 }
 
+// Whether the back end may take this for a product, perhaps with another sign.
+bool is_product(const llvm::Value* value) {
+  const auto* instruction = llvm::dyn_cast<llvm::Instruction>(value);
+  if (instruction == nullptr) return false;
+  if (llvm::isa<llvm::UnaryOperator, llvm::BitCastInst, llvm::FreezeInst>(value) ||
+      calls(*value, "llvm.fabs") || calls(*value, "llvm.canonicalize")) {
+    return is_product(instruction->getOperand(0));
+  }
+  return instruction->getOpcode() == llvm::Instruction::FMul;
+}
+
+// AMD's back end makes `f16(x * y)` into a v_fma_mix that adds +0, which loses a product of -0.
+void keep_products_apart_from_narrowing(llvm::Function& function) {
+  for (llvm::Instruction& instruction : llvm::instructions(function)) {
+    if (!llvm::isa<llvm::FPTruncInst>(instruction) || !instruction.getType()->getScalarType()->isHalfTy() ||
+        !instruction.getOperand(0)->getType()->getScalarType()->isFloatTy())
+      continue;
+    llvm::Value* wide = instruction.getOperand(0);
+    if (!is_product(wide)) continue;
+    // LLVM's own fence cannot take a value that is the same in every lane.
+    auto* type = llvm::FunctionType::get(wide->getType(), {wide->getType()}, false);
+    llvm::CallInst* same =
+        llvm::IRBuilder<>(&instruction).CreateCall(llvm::InlineAsm::get(type, "", "=v,0", false), wide);
+    same->setDoesNotAccessMemory();
+    instruction.setOperand(0, same);
+  }
+}
+
+// An MFMA ignores EXEC, and a transposed read is defined only with all of it set.
+bool needs_whole_wave(const llvm::Instruction& instruction) {
+  return calls(instruction, "llvm.amdgcn.mfma") || calls(instruction, "llvm.amdgcn.ds.read.tr");
+}
+
+// AMD's back end drops the branch round a short block, and runs the block with no lane active instead. It
+// keeps a branch round inline assembly, even empty, and one round a loop.
+void keep_branches_round_whole_wave_instructions(llvm::Function& function) {
+  if (llvm::none_of(llvm::instructions(function), needs_whole_wave)) return;
+  const llvm::DominatorTree dominators(function);
+  const llvm::PostDominatorTree post_dominators(function);
+  const llvm::LoopInfo loops(dominators);
+  const auto always_runs = [&](const llvm::BasicBlock& block) {
+    const llvm::Loop* loop = loops.getLoopFor(&block);
+    if (loop == nullptr) return post_dominators.dominates(&block, &function.getEntryBlock());
+    const llvm::BasicBlock* latch = loop->getLoopLatch();
+    return latch != nullptr && dominators.dominates(&block, latch) &&
+           post_dominators.dominates(&block, loop->getHeader());
+  };
+  for (llvm::BasicBlock& block : function) {
+    if (llvm::none_of(block, needs_whole_wave) || always_runs(block)) continue;
+    llvm::IRBuilder<> ir(&block, block.getFirstInsertionPt());
+    llvm::CallInst* marker =
+        ir.CreateCall(llvm::InlineAsm::get(llvm::FunctionType::get(ir.getVoidTy(), false), "", "", true));
+    marker->setOnlyAccessesInaccessibleMemory();
+    marker->setConvergent();
+  }
+}
+
+// The scaled MFMAs are not marked convergent, so they sink into a masked block that uses their result, and
+// their operands follow (llvm-project pull request 178627).
+void keep_scaled_mfmas_in_place(llvm::Function& function) {
+  struct NoSinking : llvm::OptPassGate {
+    [[nodiscard]] bool isEnabled() const override { return true; }
+    [[nodiscard]] bool shouldRunPass(llvm::StringRef pass, llvm::StringRef /*unit*/) const override {
+      return pass != "machine-sink";
+    }
+  };
+  static auto& gate = *new NoSinking;  // Other threads may still be compiling while the program exits.
+  const auto is_scaled = [](const llvm::Instruction& call) { return calls(call, "llvm.amdgcn.mfma.scale"); };
+  if (llvm::any_of(llvm::instructions(function), is_scaled)) function.getContext().setOptPassGate(gate);
+}
+
+// Where logic shares a term, the truth table of a v_bitop3 comes out wrong (llvm-project pull request
+// 198556). The back end makes logic of its own, so no rewrite of ours would reach every case. Inline assembly
+// may still use the instruction.
+void forbid_bitop3(llvm::Function& function) { function.addFnAttr("target-features", "-bitop3-insts"); }
+
 }  // namespace
 
 void protect_from_optimizer(llvm::Module& module) {
@@ -208,6 +291,10 @@ void protect_from_back_end(llvm::Module& module) {
     quiet_operands_of_min_and_max(function);
     hide_negative_zeros(function);
     hide_sign_bytes(function);
+    keep_products_apart_from_narrowing(function);
+    keep_branches_round_whole_wave_instructions(function);
+    keep_scaled_mfmas_in_place(function);
+    forbid_bitop3(function);
   }
 }
 

@@ -10,8 +10,10 @@
 
 #include "codegen/backend.hpp"
 #include "codegen/fingerprint.hpp"
+#include "codegen/memory_guard.hpp"
 #include "runtime/cache/disk_store.hpp"
 #include "support/fail.hpp"
+#include "support/fork_safe_mutex.hpp"
 
 namespace wavesmith {
 namespace {
@@ -89,6 +91,7 @@ class MemoryStore {
   explicit MemoryStore(std::int64_t limit_bytes) : free_bytes_(limit_bytes) {}
 
   Entry read(const std::string& key) {
+    const ForkDelay delay;
     const std::scoped_lock lock(mutex_);
     const auto found = places_.find(key);
     if (found == places_.end()) return nullptr;
@@ -97,6 +100,7 @@ class MemoryStore {
   }
 
   void write(const std::string& key, const Entry& entry) {
+    const ForkDelay delay;
     const std::scoped_lock lock(mutex_);
     if (places_.contains(key)) return;
     places_[key] = by_last_use_.emplace(by_last_use_.end(), key, entry);
@@ -165,12 +169,13 @@ CompileCache::CompileCache(const CacheOptions& options) {
 }
 
 const CompileCache& CompileCache::shared() {
+  const ForkDelay delay;
   // Never destroyed, as other threads may still be compiling while the program exits.
   static const auto* const cache = new CompileCache(options_from_environment());
   return *cache;
 }
 
-CompiledKernel CompileCache::compile(const Kernel& kernel, const CompileOptions& options) const {
+CompiledKernel CompileCache::compile(const Kernel& kernel, const CompileOptions& options) const try {
   CompiledKernel compiled{.kernel = kernel};
   codegen::Stopwatch stopwatch(compiled);
   const auto is_hit = [&](const std::string& entry, const char* stage) {
@@ -190,9 +195,13 @@ CompiledKernel CompileCache::compile(const Kernel& kernel, const CompileOptions&
   compiled = wavesmith::compile(kernel, options);
   Writer writer;
   transfer(writer, std::as_const(compiled));
-  if (state_->disk) state_->disk->write(key, writer.bytes);
+  // A ptxas that was passed over may work in another process, such as one with other libraries.
+  const bool is_lasting = !compiled.binary.empty() || compiled.warnings.empty();
+  if (state_->disk && is_lasting) state_->disk->write(key, writer.bytes);
   state_->memory.write(key, std::make_shared<const std::string>(std::move(writer.bytes)));
   return compiled;
+} catch (const std::bad_alloc&) {
+  codegen::fail_for_memory(kernel);
 }
 
 }  // namespace wavesmith

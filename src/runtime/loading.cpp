@@ -34,8 +34,21 @@ std::unique_ptr<detail::Module> load_through_driver(detail::Backend& backend, Co
 std::unique_ptr<detail::Module> compile_and_load(detail::Backend& backend, const Kernel& kernel,
                                                  const CompileOptions& options) {
   CompiledKernel compiled = CompileCache::shared().compile(kernel, options);
-  return compiled.binary.empty() ? load_through_driver(backend, compiled, options)
-                                 : backend.load_executable(detail::Executable::of(compiled));
+  if (compiled.binary.empty()) return load_through_driver(backend, compiled, options);
+  try {
+    return backend.load_executable(detail::Executable::of(compiled));
+  } catch (const Error& refusal) {
+    if (kernel.target().is_amd()) throw;
+    // A driver cannot load the cubins of a ptxas that is much newer than itself, but it can compile the PTX.
+    try {
+      compiled.binary.clear();
+      return load_through_driver(backend, compiled, options);
+    } catch (const Error& error) {
+      throw Error(
+          fmt::format("{}\n  The driver's own compiler was tried too: {}", refusal.what(), error.what()),
+          refusal.kind());
+    }
+  }
 }
 
 }  // namespace

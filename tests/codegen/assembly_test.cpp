@@ -170,6 +170,34 @@ TEST(WaitStates, AreNotAddedWithinOneShape) {
   EXPECT_LT(wait_states_before(two_shapes(Between::branch), "v_mfma_f32_16x16x32", "v_mfma_f32_16x16x32"), 6);
 }
 
+// LLVM 22 would count the path through the branch's body.
+TEST(WaitStates, AreCountedOnTheShortestPath) {
+  const auto shortest = [](const char* first, const char* second) {
+    const Builder k("k", Target::named("gfx942"));
+    inline_assembly(k,
+                    {.text = fmt::format("{}\ns_cbranch_scc0 .Lskip\ns_nop 15\n.Lskip:\n{}", first, second)});
+    return wait_states_before(compile(k.finish()).assembly, first, second);
+  };
+  const char* mfma = "v_mfma_f32_32x32x8_f16 v[0:15], v[32:33], v[32:33], v[16:31]";
+  EXPECT_EQ(shortest(mfma, "v_mov_b32 v40, v3"), 11);
+  EXPECT_EQ(shortest(mfma, "v_mov_b32 v17, 1"), 7);
+  EXPECT_EQ(shortest(mfma, "v_mov_b32 v40, v17"), 1);
+  EXPECT_EQ(shortest("v_mov_b32 v33, 1", mfma), 2);
+  EXPECT_EQ(shortest("v_readfirstlane_b32 s9, v1", "global_load_dword v2, v0, s[8:9]"), 5);
+  EXPECT_EQ(shortest("v_cmp_eq_u32 vcc, 1, v1", "v_cndmask_b32 v2, v3, v4, vcc"), 2);
+  EXPECT_EQ(shortest("v_div_scale_f32 v1, vcc, v2, v3, v2", "v_div_fmas_f32 v4, v5, v6, v7"), 4);
+  EXPECT_EQ(shortest("global_store_dwordx4 v[8:9], v[4:7], off", "v_mov_b32 v5, 1"), 2);
+}
+
+TEST(Negation, ReachesPtxasInAFormThatWraps) {
+  for (const Scalar type : {i8, i16, i32, i64}) {
+    const Builder b("k", Target::named("sm_90a"));
+    const Value x = b.param("x", pointer_to(type)) + b.thread_id() * 2;
+    b.store(x, concat({-b.load(x), abs(b.load(x + 1))}));
+    EXPECT_THAT(compile(b.finish()).assembly, Not(ContainsRegex("abs\\.s|neg\\.s16")));
+  }
+}
+
 TEST(Contraction, HappensOnlyOnRequest) {
   for (const Target& target : Target::all()) {
     for (const Scalar type : {f16, bf16, f32, f64}) {

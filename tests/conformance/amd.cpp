@@ -1,4 +1,5 @@
 // Buffers, copies into LDS, transposed reads and the f8f6f4 instruction.
+#include <algorithm>
 #include <cmath>
 
 #include "conformance/probe.hpp"
@@ -142,12 +143,80 @@ void scaled_products(Probe& p, int size) {
   }
 }
 
+// LLVM 22 would run these in the waves that should skip them.
+void products_under_branches(Probe& p) {
+  const Builder& b = p.b;
+  for (const MatrixInstruction& shape : b.target().matrix_instructions) {
+    const Value ones = b.constant(vector_of(shape.input, shape.m * shape.k / 64), 1);
+    Var sums = b.var(b.constant(vector_of(f32, shape.m * shape.n / 64), 0));
+    const auto add = [&] { sums = mma(shape, ones, ones, sums); };
+    add();
+    b.when(p.thread < 64, add);
+    add();
+    b.when(p.thread < 128, [] {}, add);
+    b.for_range(0, 3, [&](const Value& pass) { b.when(p.thread / 64 == pass, add); });
+    add();
+    p.expect(fmt::format("mma {}x{}x{} {}", shape.m, shape.n, shape.k, name_of(shape.input)), sums,
+             [&](int t, int) { return shape.k * std::array{5, 4, 5, 4}.at(t / 64); });
+  }
+}
+
+// LLVM 22 would move these, and what makes their operands, under the mask.
+void scaled_products_under_masks(Probe& p) {
+  for (const int size : {16, 32}) {
+    const Value ones = p.b.constant(vector_of(e4m3, 32), 1);
+    const Value sums = amd::scaled_mma({size}, ones, ones, p.b.constant(vector_of(f32, size * size / 64), 0));
+    const std::vector<Bits> after(20, encode(f32, 2048.0 / size));
+    p.b.store_if(p.thread < 20, p.output(fmt::format("scaled_mma of {}", size), f32, after) + p.thread,
+                 sums[0]);
+  }
+}
+
+// LLVM 22 would give the first of these a wrong v_bitop3. The others are from its own reports.
+void logic_with_shared_terms(Probe& p) {
+  const auto probe = [&](int number, auto formula) {
+    for (const Scalar type : {u16, u32}) {
+      // LLVM sorts operands by the order of their loads.
+      std::array order = {0, 1, 2};
+      do {
+        const std::vector<Bits> data = p.random_bits(type, 3 * p.threads());
+        std::array<Value, 3> x;
+        for (const int i : order) {
+          x.at(i) = p.load_bits(type, [&](int t, int) { return data[3 * t + i]; });
+          p.b.wave_barrier();
+        }
+        p.expect_bits(fmt::format("formula {} of {}", number, name_of(type)), formula(x[0], x[1], x[2]),
+                      [&](int t, int) { return formula(data[3 * t], data[3 * t + 1], data[3 * t + 2]); });
+      } while (std::ranges::next_permutation(order).found);
+    }
+  };
+  probe(1, [](auto a, auto b, auto c) { return ((a | c) & b) | (((a | c) & b) | (a ^ (a | c))); });
+  probe(2, [](auto a, auto b, auto c) { return ((b & (a & c)) | (a & c)) & ~(a & c); });
+  probe(3, [](auto a, auto b, auto) { return ((a ^ b) & b) ^ (a ^ b); });
+}
+
+// LLVM 22 would take the high half of each result from x.
+void logic_with_a_half_of_ones(Probe& p) {
+  const std::vector<Bits> data = p.random_bits(u64, p.threads());
+  const Value x = p.load_bits(u64, [&](int t, int) { return data[t]; });
+  const Value inverse = ~cast(p.load_bits(u32, [](int t, int) { return t; }), u64);
+  p.expect_bits("x | ~u64(y)", x | inverse, [&](int t, int) { return data[t] | ~Bits(t); });
+  p.expect_bits("~u64(y) again", inverse & x * 3, [&](int t, int) { return ~Bits(t) & data[t] * 3; });
+  const Value joined = bitcast(concat({cast(p.thread, u32), p.b.constant(u32, ~0U)}), u64);
+  p.expect_bits("x | a vector", x | joined, [&](int t, int) { return data[t] | ~Bits{0} << 32 | t; });
+}
+
 }  // namespace
 
 std::vector<Recipe> amd_recipes(const Target& target) {
-  std::vector<Recipe> recipes = {{"buffers", buffers}, {"copies_to_lds", copies_to_lds}};
+  std::vector<Recipe> recipes = {{"buffers", buffers},
+                                 {"copies_to_lds", copies_to_lds},
+                                 {"products_under_branches", products_under_branches},
+                                 {"logic_with_shared_terms", logic_with_shared_terms},
+                                 {"logic_with_a_half_of_ones", logic_with_a_half_of_ones}};
   if (target.chip != Chip::gfx950) return recipes;
   recipes.push_back({"transposed_reads", transposed_reads});
+  recipes.push_back({"scaled_products_under_masks", scaled_products_under_masks, {.threads = 64}});
   for (const int size : {16, 32}) {
     recipes.push_back({fmt::format("scaled_products_{}", size),
                        [size](Probe& p) { scaled_products(p, size); },

@@ -192,6 +192,31 @@ void signalling_nans(Probe& p, Scalar type) {
   }
 }
 
+// ptxas 13.0 would not let the most negative integer wrap.
+void negated_minimum(Probe& p) {
+  for (const Scalar type : {i8, i16, i32, i64}) {
+    const double least = -std::ldexp(1, bit_width(type) - 1);
+    const auto x = [&] { return p.load(type, [&](int t, int) { return t % 2 == 0 ? least : -5; }); };
+    const auto wrapped = [&](int t, int) { return t % 2 == 0 ? least : 5; };
+    const auto is_least = [](int t, int) { return t % 2 == 0; };
+    p.expect("-x, widened", cast(-x(), i64), wrapped);
+    p.expect("abs(x), widened", cast(abs(x()), i64), wrapped);
+    p.expect("-x < y", -x() < p.load(type, [](int, int) { return 0; }), is_least);
+    p.expect("abs(x) < -3", abs(x()) < -3, is_least);
+    p.expect("the sign of abs(x)", abs(x()) >> (bit_width(type) - 1), [](int t, int) { return t % 2 - 1; });
+  }
+}
+
+// LLVM 22 would fuse these on AMD, and give +0.
+void narrowed_products(Probe& p) {
+  const auto x = [&] { return p.load(f32, [](int t, int) { return -t; }); };
+  const auto zero = [&] { return p.load(f32, [](int, int) { return 0; }); };
+  const auto negative_zero = [](int t, int) { return t == 0 ? 0 : 0x8000; };
+  p.expect_bits("f16(x * 0)", bitcast(cast(x() * zero(), f16), u16), negative_zero);
+  p.expect_bits("a pair of them", bitcast(cast(concat({x() * zero(), x() * zero()}), f16), vector_of(u16, 2)),
+                negative_zero);
+}
+
 // Each result has operands of its own, as only then does LLVM make it one permutation or packing.
 void joined_bytes(Probe& p) {
   const auto x = [](int t, int) { return (t % 2 == 0 ? -1 : 1) * (0x1234567 + t * 0x10101); };
@@ -378,6 +403,8 @@ std::vector<Recipe> arithmetic_recipes() {
          for (const Scalar type : {f16, bf16, f32, f64}) signalling_nans(p, type);
        }},
       {"joined_bytes", joined_bytes},
+      {"negated_minimum", negated_minimum},
+      {"narrowed_products", narrowed_products},
       {"vector_casts", vector_casts},
       {"vectors",
        [](Probe& p) {

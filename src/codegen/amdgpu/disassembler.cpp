@@ -17,6 +17,7 @@
 
 #include "codegen/backend.hpp"
 #include "support/bits.hpp"
+#include "support/fork_safe_mutex.hpp"
 
 namespace wavesmith::codegen::amdgpu {
 namespace {
@@ -86,6 +87,7 @@ struct Disassembler::Parts {
 };
 
 Disassembler::Disassembler(const Target& target) {
+  const ForkDelay delay;
   initialize_llvm();
   const llvm::Triple triple("amdgcn-amd-amdhsa");
   std::string error;
@@ -95,6 +97,7 @@ Disassembler::Disassembler(const Target& target) {
 Disassembler::~Disassembler() = default;
 
 std::optional<Disassembler::Line> Disassembler::first_of(std::span<const std::byte> code) const {
+  const ForkDelay delay;  // LLVM makes some of its tables on first use.
   std::array<std::byte, padded_bytes> padded{};
   std::ranges::copy(code.first(std::min(code.size(), padded.size())), padded.begin());
   const std::uint64_t first = read_bits(padded.data(), 8);

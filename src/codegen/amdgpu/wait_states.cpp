@@ -1,6 +1,7 @@
 // An MFMA that reads what another wrote needs wait states after it. LLVM 22 inserts none where the two are of
-// different kinds and share their sums, or where either is inline assembly. This adds them to the final
-// assembly, across branches too; and likewise two waits for memory that LLVM 22 gets wrong.
+// different kinds and share their sums, or where either is inline assembly. And for any hazard, where two
+// paths lead from one instruction to the other, it may count the longer. This adds what is missing to the
+// final assembly; and likewise two waits for memory that LLVM 22 gets wrong.
 #include <algorithm>
 #include <map>
 #include <tuple>
@@ -17,12 +18,13 @@ namespace {
 // LLVM 22 looks back over this many wait states, and gfx950's longest MFMAs need one more.
 constexpr int llvm_look_back = 19;
 
-// An operand such as v4 or a[0:7]. Anything else overlaps nothing.
+// An operand such as v4, a[0:7], s[2:3] or vcc. Anything else overlaps nothing.
 struct Registers {
   explicit Registers(llvm::StringRef operand) {
     operand.consume_front("sext(");
     operand = operand.ltrim("-|");
-    if (!operand.starts_with("v") && !operand.starts_with("a")) return;
+    if (operand.starts_with("vcc")) operand = "s[106:107]";
+    if (operand.find_first_of("vas") != 0) return;
     llvm::StringRef numbers = operand.drop_front().ltrim('[');
     if (numbers.consumeInteger(0, first)) return;
     if (!numbers.consume_front(":") || numbers.consumeInteger(0, last)) last = first;
@@ -50,9 +52,25 @@ struct Line {
   }
   [[nodiscard]] bool is_mfma() const { return mnemonic.starts_with("v_mfma") && operands.size() >= 4; }
 
-  [[nodiscard]] bool uses(const Registers& registers) const {
-    return std::ranges::any_of(
-        operands, [&](llvm::StringRef operand) { return Registers(operand).overlaps(registers); });
+  [[nodiscard]] bool is_vector_alu() const {
+    return mnemonic.starts_with("v_") && !is_mfma() && !operands.empty();
+  }
+  [[nodiscard]] bool is_vector_memory() const {
+    const llvm::StringRef family = mnemonic.split('_').first;
+    return family == "global" || family == "buffer" || family == "flat" || family == "scratch";
+  }
+  [[nodiscard]] bool is_wide_store() const {
+    return is_vector_memory() && operands.size() > 1 &&
+           (mnemonic.contains("store_dwordx3") || mnemonic.contains("store_dwordx4") ||
+            mnemonic.contains("cmpswap_x2"));
+  }
+
+  [[nodiscard]] bool uses(const Registers& registers, std::size_t first_operand = 0) const {
+    return std::any_of(operands.begin() + std::min(first_operand, operands.size()), operands.end(),
+                       [&](llvm::StringRef operand) { return Registers(operand).overlaps(registers); });
+  }
+  [[nodiscard]] bool overwrites(llvm::StringRef operand) const {
+    return is_vector_alu() && Registers(operands[0]).overlaps(Registers(operand));
   }
 
   // "cbsz:" and "blgp:" are an f8f6f4 instruction's formats. A 0 may be left out.
@@ -85,8 +103,9 @@ Line parse(llvm::StringRef text) {
   return line;
 }
 
-int wait_states_between(const Line& writer, const Line& reader, const MfmaHazards& hazards) {
-  constexpr std::size_t sums_operand = 3;
+constexpr std::size_t sums_operand = 3;
+
+int between_mfmas(const Line& writer, const Line& reader, const MfmaHazards& hazards) {
   const Registers result(writer.operands[0]);
   int needed = 0;
   for (std::size_t i = 1; i < reader.operands.size(); ++i) {
@@ -98,37 +117,75 @@ int wait_states_between(const Line& writer, const Line& reader, const MfmaHazard
   return needed;
 }
 
+int after_scalar_result(const Registers& result, const Line& reader) {
+  if (result.file != 's') return 0;
+  if (reader.is_vector_memory()) return reader.uses(result) ? 5 : 0;
+  if (reader.mnemonic.starts_with("v_div_fmas") && result.overlaps(Registers("vcc"))) return 4;
+  if (!reader.is_vector_alu() || !reader.uses(result, 1)) return 0;
+  return reader.mnemonic.contains("lane_") ? 4 : 2;
+}
+
+// Hazards of one wait state are left out, since the branch between the two is one.
+int after_vector_alu(const Line& writer, const Line& reader) {
+  const Registers result(writer.operands[0]);
+  int needed = after_scalar_result(result, reader);
+  const bool has_carry = writer.mnemonic.contains("_co_") || writer.mnemonic.contains("64_") ||
+                         writer.mnemonic.starts_with("v_div_scale");
+  if (has_carry && writer.operands.size() > 3)
+    needed = std::max(needed, after_scalar_result(Registers(writer.operands[1]), reader));
+  if (result.file == 's' || !reader.mnemonic.starts_with("v_") || !reader.uses(result)) return needed;
+  if (writer.mnemonic.starts_with("v_dot")) return std::max(needed, 3);
+  const bool reads_early =
+      reader.is_mfma() || reader.mnemonic.ends_with("_dpp") || reader.mnemonic.starts_with("v_permlane");
+  return std::max(needed, reads_early ? 2 : 0);
+}
+
 class HazardWalk {
  public:
-  explicit HazardWalk(std::vector<Line>& lines) : lines_(lines) {
+  HazardWalk(std::vector<Line>& lines, Chip chip) : lines_(lines), chip_(chip) {
     for (std::size_t i = 0; i < lines.size(); ++i) {
       if (lines[i].mnemonic.ends_with(":")) labels_[lines[i].mnemonic.drop_back()] = i;
     }
   }
 
-  // Follows every path from line `next`, until enough wait states have passed for any reader.
-  void protect(const Line& writer, const MfmaHazards& hazards, std::size_t next, int passed) {
-    for (; next < lines_.size() && passed < hazards.before_result_use; ++next) {
+  // Follows every path from line `next`, until enough wait states have passed for any instruction.
+  void protect(const Line& first, std::size_t next, int passed, bool has_branched) {
+    const int longest = first.is_mfma() ? hazards_of(first).before_result_use : 5;
+    for (; next < lines_.size() && passed < longest; ++next) {
       Line& line = lines_[next];
-      if (line.is_mfma()) {
-        line.added_wait_states =
-            std::max(line.added_wait_states, wait_states_between(writer, line, hazards) - passed);
-      } else if (passed >= llvm_look_back && line.is_instruction() &&
-                 line.uses(Registers(writer.operands[0]))) {
-        line.added_wait_states = std::max(line.added_wait_states, hazards.before_result_use - passed);
+      if (line.is_instruction()) {
+        const int needed = missed(first, line, has_branched || passed >= llvm_look_back);
+        line.added_wait_states = std::max(line.added_wait_states, needed - passed);
       }
       passed += line.added_wait_states + line.wait_states();
       const bool jumps = line.mnemonic == "s_branch";
       if ((jumps || line.mnemonic.starts_with("s_cbranch")) && !line.operands.empty()) {
+        has_branched = true;
         if (const auto label = labels_.find(line.operands[0]); label != labels_.end())
-          protect(writer, hazards, label->second, passed);
+          protect(first, label->second, passed, true);
       }
       if (jumps) return;
     }
   }
 
  private:
+  [[nodiscard]] MfmaHazards hazards_of(const Line& mfma) const {
+    return MfmaHazards::of(chip_, mfma.passes());
+  }
+
+  // The wait states between two instructions that LLVM cannot be trusted to have inserted.
+  [[nodiscard]] int missed(const Line& first, const Line& second, bool is_far) const {
+    if (first.is_mfma() && second.is_mfma()) return between_mfmas(first, second, hazards_of(first));
+    if (!is_far) return 0;
+    if (first.is_vector_alu()) return after_vector_alu(first, second);
+    if (first.is_wide_store())
+      return second.overwrites(first.operands[first.mnemonic.starts_with("buffer") ? 0 : 1]) ? 2 : 0;
+    if (second.uses(Registers(first.operands[0]))) return hazards_of(first).before_result_use;
+    return second.overwrites(first.operands[sums_operand]) ? first.passes() - 1 : 0;
+  }
+
   std::vector<Line>& lines_;
+  Chip chip_;
   std::map<llvm::StringRef, std::size_t> labels_;
 };
 
@@ -140,9 +197,10 @@ std::string insert_missing_wait_states(const std::string& assembly, const Target
   std::vector<Line> lines;
   for (const llvm::StringRef text : texts) lines.push_back(parse(text));
 
-  HazardWalk walk(lines);
+  HazardWalk walk(lines, target.chip);
   for (std::size_t i = 0; i < lines.size(); ++i) {
-    if (lines[i].is_mfma()) walk.protect(lines[i], MfmaHazards::of(target.chip, lines[i].passes()), i + 1, 0);
+    if (lines[i].is_mfma() || lines[i].is_vector_alu() || lines[i].is_wide_store())
+      walk.protect(lines[i], i + 1, 0, false);
   }
 
   std::string result;

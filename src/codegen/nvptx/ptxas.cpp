@@ -9,8 +9,10 @@
 #include <unistd.h>
 
 #include "codegen/backend.hpp"
+#include "codegen/memory_guard.hpp"
 #include "codegen/scratch_folder.hpp"
 #include "support/fail.hpp"
+#include "support/fork_safe_mutex.hpp"
 
 namespace wavesmith::codegen::nvptx {
 namespace {
@@ -34,8 +36,7 @@ std::optional<std::string> read_all(int stream) {
   }
 }
 
-}  // namespace
-
+// Nothing, if there is no ptxas on the PATH that can be started.
 std::optional<AssemblerOutput> run_ptxas(const std::string& ptx) {
   const ScratchFolder folder;
   std::array<std::string, 6> words = {
@@ -43,6 +44,8 @@ std::optional<AssemblerOutput> run_ptxas(const std::string& ptx) {
   std::array<char*, words.size() + 1> arguments{};
   for (std::size_t i = 0; i < words.size(); ++i) arguments.at(i) = words.at(i).data();
 
+  // A child that was forked with the pipe's writing end would keep it open.
+  std::optional<ForkDelay> delay(std::in_place);
   std::array<int, 2> pipe_ends{};
   if (pipe2(pipe_ends.data(), O_CLOEXEC) != 0)
     fail("cannot start ptxas: {}.", std::generic_category().message(errno));
@@ -54,10 +57,11 @@ std::optional<AssemblerOutput> run_ptxas(const std::string& ptx) {
   const int error = posix_spawnp(&child, "ptxas", &actions, nullptr, arguments.data(), environ);
   posix_spawn_file_actions_destroy(&actions);
   close(pipe_ends[1]);
+  delay.reset();
   const std::optional<std::string> log = read_all(pipe_ends[0]);
   close(pipe_ends[0]);
   // A folder on the PATH that cannot be searched gives EACCES.
-  if (error == ENOENT || error == EACCES) return std::nullopt;
+  if (error == ENOENT || error == EACCES || error == ENOEXEC) return std::nullopt;
   if (error != 0) fail("cannot start ptxas: {}.", std::generic_category().message(error));
 
   if (!log) kill(child, SIGKILL);
@@ -67,6 +71,34 @@ std::optional<AssemblerOutput> run_ptxas(const std::string& ptx) {
   if (!log) fail("ptxas did not finish within {} seconds.\n  Make the kernel smaller.", timeout_seconds);
   std::vector<std::byte> cubin = folder.read("kernel.cubin");
   return AssemblerOutput{status == 0 && !cubin.empty(), std::move(cubin), *log};
+}
+
+// Whether the fault is the kernel's. The words in which old releases refuse the chip or the PTX version vary,
+// so this tries a kernel with nothing in it.
+bool assembles_empty_kernel(const std::string& ptx) {
+  const std::optional<AssemblerOutput> output = run_ptxas(
+      ptx.substr(0, ptx.find(".address_size")) + ".address_size 64\n.visible .entry empty() { ret; }\n");
+  return output && output->succeeded;
+}
+
+}  // namespace
+
+void assemble(CompiledKernel& compiled, const CompileOptions& options) {
+  Stopwatch stopwatch(compiled);
+  std::optional<AssemblerOutput> output = run_ptxas(compiled.assembly);
+  if (!output) return;
+  if (!output->succeeded && output->log.find("Memory allocation failure") != std::string::npos)
+    fail_for_memory(compiled.kernel);
+  if (output->succeeded || assembles_empty_kernel(compiled.assembly)) {
+    accept(compiled, std::move(*output), options);
+  } else {
+    compiled.warnings.push_back(fmt::format(
+        "the ptxas on the PATH was passed over, as it cannot assemble for {}, which takes CUDA 12.0 "
+        "or later. It said: {}",
+        compiled.kernel.target().name, output->log.substr(0, output->log.find('\n'))));
+    compiled.log = std::move(output->log);
+  }
+  stopwatch.lap("ptxas");
 }
 
 }  // namespace wavesmith::codegen::nvptx
