@@ -28,6 +28,15 @@ class Generator {
     bool used = false;
   };
 
+  // One kind of matrix instruction, with its factors.
+  struct Product {
+    int accumulators;  // Of a thread.
+    Varies flow;       // The most that the path to it may differ.
+    std::function<Value(const Value& sums)> add_to;
+  };
+
+  static constexpr int table_size = 512;
+
   // random_values.cpp: numbers, operands and pure operations.
   int below(int count) { return static_cast<int>(random_() % count); }
   bool chance(int percent) { return below(100) < percent; }
@@ -43,10 +52,12 @@ class Generator {
   Value operand_or_constant(Type type);
   Value index_below(int power_of_two);
   Value condition();
+  Value table_of(Scalar element);
   Value input(Type type);
   Value comparison(int length);
   Value integer_arithmetic(Type type);
   Value float_arithmetic(Type type);
+  Value logic_chain();
   Value rearrangement();
   Value without_nan_bits(const Value& value);
 
@@ -67,6 +78,23 @@ class Generator {
   void private_atomic();
   void contended_atomic();
 
+  // random_products.cpp: matrix instructions.
+  Value noise(int words);
+  Value factor(Scalar format, int length);
+  Product wave_product();
+  Product scaled_product();
+  Product warpgroup_product();
+  void accumulate(const Product& product, Var& sums, int depth);
+  void matrix_product();
+  void define_or_mask(const Value& value);
+
+  // random_copies.cpp: asynchronous copies.
+  void start_copy(const Value& slots, int bytes);
+  void meanwhile();
+  void lane_copies();
+  void tensor_copy();
+  void read_copied(const Value& words, int count);
+
   std::mt19937_64 random_;
   RandomKernel& made_;
   const Target& target_;
@@ -74,6 +102,7 @@ class Generator {
   Builder b_;
   Value in_;
   Value out_;
+  std::optional<TensorParam> tensor_;  // The first table again, for TMA.
   Value thread_in_grid_;
   std::map<Scalar, int> tables_;  // Where each type's numbers start in the input.
   std::vector<Value> scratch_;    // Bytes that are this thread's alone.

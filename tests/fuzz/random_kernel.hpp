@@ -21,7 +21,7 @@ struct RandomKernel {
   // A seed gives the same kernel with every compiler.
   RandomKernel(const Target& target, std::uint64_t seed);
 
-  // Gives the output buffer.
+  // Gives the output buffer. A GPU is filled with copies of the grid, whose outputs follow one another.
   [[nodiscard]] std::vector<std::byte> run(const Device& device) const;
   // Describes the first element that differs in each output. Empty if there is none.
   [[nodiscard]] std::string differences(const std::vector<std::byte>& found,
@@ -31,8 +31,12 @@ struct RandomKernel {
   int blocks = 1;
   std::vector<std::byte> input;
   std::vector<std::byte> output_before;
-  std::vector<Literal> numbers;  // The arguments after the two buffers.
+  std::vector<Literal> numbers;  // The arguments after those for memory.
   std::vector<Output> outputs;
+
+ private:
+  [[nodiscard]] std::string differences_in_copy(const std::byte* found,
+                                                const std::vector<std::byte>& wanted) const;
 };
 
 }  // namespace wavesmith::test

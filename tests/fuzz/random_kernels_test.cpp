@@ -13,7 +13,7 @@ namespace wavesmith::test {
 namespace {
 
 // So that CTest, or GoogleTest's sharding, can spread a sweep over the cores.
-constexpr int shards = 8;
+constexpr int shards = 16;
 
 class RandomKernels : public testing::TestWithParam<std::tuple<std::string, int>> {};
 
@@ -21,7 +21,7 @@ TEST_P(RandomKernels, AgreeWithTheSimulator) {
   const auto& [name, shard] = GetParam();
   const bool emulated = name.starts_with("emu:");
   if (!emulated && !shared_gpu(name).device) GTEST_SKIP() << "no supported GPU: " << shared_gpu(name).why_not;
-  const int count = emulated ? (is_long_run() ? 5000 : 64) : (is_long_run() ? 1000 : 128);
+  const int count = emulated ? (is_long_run() ? 5000 : 64) : (is_long_run() ? 2000 : 128);
   const int first = name == "emu:gfx950" ? 5000 : 0;
   const char* only = std::getenv("WAVESMITH_TEST_SEED");
 
@@ -56,7 +56,7 @@ INSTANTIATE_TEST_SUITE_P(, RandomKernels,
                                               device_label({std::get<0>(info.param), info.index}));
                          });
 
-TEST(RandomKernelGenerator, UsesEveryTypeAndEveryExactOperationThatAllChipsHave) {
+TEST(RandomKernelGenerator, UsesEveryTypeEveryExactOperationAndTheMatrixAndCopyInstructions) {
   std::set<ir::Opcode> opcodes;
   std::set<Scalar> elements;
   for (std::uint64_t seed = 0; seed < 300; ++seed) {
@@ -81,6 +81,17 @@ TEST(RandomKernelGenerator, UsesEveryTypeAndEveryExactOperationThatAllChipsHave)
   EXPECT_THAT(opcodes, testing::IsSupersetOf({bitcast, concat, slice, if_else, for_range, while_loop,
                                               atomic_load, atomic_store, atomic_update, compare_exchange,
                                               barrier, shuffle, ballot, uniform}));
+  EXPECT_THAT(opcodes, testing::IsSupersetOf({mma, scaled_mma, wgmma, read_transposed, load_matrices,
+                                              buffer_load_to_lds, global_load_to_lds, copy_async, tma_load}));
+}
+
+TEST(RandomKernelGenerator, HopperKernelsAreCleanAndCompile) {
+  for (std::uint64_t seed = 0; seed < (is_long_run() ? 200 : 16); ++seed) {
+    const Device device = Device::open("sim:sm_90a", {.sim = {.check = true, .seed = seed}});
+    const RandomKernel random(device.target(), seed);
+    EXPECT_NO_THROW(std::ignore = random.run(device)) << "seed " << seed;
+    EXPECT_NO_THROW(compile(*random.kernel, {.allow_degraded = true})) << "seed " << seed;
+  }
 }
 
 TEST(RandomKernelGenerator, NoticesAChangedBitInEveryOutputUnlessBothAreNaN) {

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <cstring>
 #include <utility>
 
 #include "fuzz/generator.hpp"
@@ -33,9 +34,16 @@ void Generator::generate() {
   made_.blocks = one_of({1, 1, 2});
   last_step_ = 4 + below(20);
   in_ = b_.param("in", pointer_to(u8));
-  out_ = b_.param("out", pointer_to(u8));
+  const Value all_outputs = b_.param("out", pointer_to(u8));
+  out_ = all_outputs + cast(b_.block_id(1), i64) * b_.param("out_bytes", i64);
+  if (!target_.is_amd()) {
+    tensor_ = b_.tensor_param("table", {.element = u8, .alignment = 16});
+    table_of(u32);
+  }
   thread_in_grid_ = b_.block_id() * threads_ + b_.thread_id();
-  const Value wave = threads_ % target_.wave_size == 0 ? b_.wave_id() : b_.thread_id() / target_.wave_size;
+  // The compiler knows that the first is the same throughout a wave, and may not know it of the second.
+  const Value wave =
+      threads_ % target_.wave_size == 0 && chance(50) ? b_.wave_id() : b_.thread_id() / target_.wave_size;
   items_ = {{thread_in_grid_, Varies::by_lane, 0, true},
             {wave, Varies::by_wave, 0, true},
             {b_.block_id(), Varies::by_block, 0, true}};
@@ -97,6 +105,13 @@ void Generator::statement() {
   drawn_ = Varies::by_block;
   // Uniform operands keep the work on the scalar unit, whose instructions are its own.
   allowed_ = chance(20) ? Varies::by_block : Varies::by_lane;
+  if (chance(6)) return define(logic_chain());
+  if (flow_ != Varies::by_lane && threads_ % target_.wave_size == 0 && chance(12)) {
+    allowed_ = Varies::by_lane;
+    if (flow_ != Varies::by_block || chance(70)) return matrix_product();
+    // An mbarrier is set up only once, so not in a loop.
+    return tensor_ && depth_ == 1 && chance(40) ? tensor_copy() : lane_copies();
+  }
   const int kind = below(100);
   if (kind < 45) {
     const Type type = any_type(is_arithmetic);
@@ -283,27 +298,47 @@ RandomKernel::RandomKernel(const Target& target, std::uint64_t seed) {
 }
 
 std::vector<std::byte> RandomKernel::run(const Device& device) const {
-  std::vector<Argument> arguments;
-  for (const std::vector<std::byte>* bytes : {&input, &output_before}) {
-    const Buffer buffer = device.allocate(u8, std::ssize(*bytes));
-    buffer.write(*bytes);
-    arguments.emplace_back(buffer);
-  }
+  // ptxas may serialise a wgmma under a branch, which is slow but must be right.
+  const Program program = device.load(*kernel, {.allow_degraded = true});
+  const int copies =
+      device.is_simulated() ? 1 : static_cast<int>(ceil_div(program.resident_blocks(), blocks));
+  std::vector<std::byte> output;
+  output.reserve(copies * output_before.size());
+  for (int copy = 0; copy < copies; ++copy)
+    output.insert(output.end(), output_before.begin(), output_before.end());
+  const auto upload = [&](const std::vector<std::byte>& bytes) {
+    Buffer buffer = device.allocate(u8, std::ssize(bytes));
+    buffer.write(bytes);
+    return buffer;
+  };
+  const Buffer in = upload(input);
+  const Buffer out = upload(output);
+  std::vector<Argument> arguments = {in, out, std::ssize(output_before)};
+  if (!device.target().is_amd()) arguments.emplace_back(Tensor::dense(in, {16, 128}));
   arguments.insert(arguments.end(), numbers.begin(), numbers.end());
-  const Program program = device.load(*kernel);
-  program.launch({.blocks = blocks}, std::span<const Argument>(arguments));
-  std::vector<std::byte> output(output_before.size());
-  std::get<Buffer>(arguments[1]).read(output);
+  program.launch({.blocks = {blocks, copies}}, std::span<const Argument>(arguments));
+  out.read(output);
   return output;
 }
 
 std::string RandomKernel::differences(const std::vector<std::byte>& found,
                                       const std::vector<std::byte>& wanted) const {
+  const std::size_t size = wanted.size();
+  for (std::size_t start = 0; start < found.size(); start += size) {
+    // Copies may differ from the simulator in their NaNs, but seldom from each other.
+    if (std::memcmp(&found[start], start == 0 ? wanted.data() : found.data(), size) == 0) continue;
+    const std::string text = differences_in_copy(&found[start], wanted);
+    if (!text.empty()) return fmt::format("copy {} of {}:\n{}", start / size, found.size() / size, text);
+  }
+  return {};
+}
+
+std::string RandomKernel::differences_in_copy(const std::byte* found,
+                                              const std::vector<std::byte>& wanted) const {
   std::string text;
-  if (found == wanted) return text;
   for (const auto& [step, element, offset, count] : outputs) {
     for (int i = 0, size = byte_size(element); i < count; ++i) {
-      const std::uint64_t ours = read_bits(&found.at(offset + i * size), size);
+      const std::uint64_t ours = read_bits(found + offset + i * size, size);
       const std::uint64_t theirs = read_bits(&wanted.at(offset + i * size), size);
       if (ours == theirs || (std::isnan(decode(element, ours)) && std::isnan(decode(element, theirs))))
         continue;

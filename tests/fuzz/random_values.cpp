@@ -107,20 +107,24 @@ Value Generator::condition() {
   return index < one_of({1, 1, 2, 100});
 }
 
-// From a table of the type's own telling numbers.
-Value Generator::input(Type type) {
-  if (type.element == i1) return (input(vector_of(u8, type.length)) & 1) == 1;
-  constexpr int table_size = 512;
-  const int size = byte_size(type.element);
-  const auto [table, is_new] = tables_.try_emplace(type.element, made_.input.size());
+// The type's own telling numbers, in the input.
+Value Generator::table_of(Scalar element) {
+  const int size = byte_size(element);
+  const auto [table, is_new] = tables_.try_emplace(element, made_.input.size());
   if (is_new) {
     made_.input.resize(table->second + table_size * size);
     for (int i = 0; i < table_size; ++i)
-      write_bits(&made_.input[table->second + i * size], size, telling_bits(type.element));
+      write_bits(&made_.input[table->second + i * size], size, telling_bits(element));
   }
+  return bitcast(in_ + table->second, pointer_to(element));
+}
+
+Value Generator::input(Type type) {
+  if (type.element == i1) return (input(vector_of(u8, type.length)) & 1) == 1;
+  const Value table = table_of(type.element);
   const int stride = static_cast<int>(std::bit_ceil(static_cast<unsigned>(type.length)));
   const Value index = index_below(table_size / stride) * stride;
-  const Value address = bitcast(in_ + table->second, pointer_to(type.element)) + index;
+  const Value address = table + index;
   return chance(8) ? b_.load_if(index_below(4) != 0, address, type.length) : b_.load(address, type.length);
 }
 
@@ -162,6 +166,33 @@ Value Generator::float_arithmetic(Type type) {
     return one_of({fma(x, y, z), fma(-x, y, -z), x * y + z, min(max(x, y), z), max(max(x, y), z)});
   }
   return one_of({x + y, x - y, x * y, x / y, min(x, y), max(x, y), select(x < y, x, y)});
+}
+
+// Compilers fold logic of up to three inputs into one truth table, and terms that are shared make that hard.
+// The optimiser simplifies most chains, so this sums several.
+Value Generator::logic_chain() {
+  const Scalar element = one_of({u32, u32, u32, i32, u16, u64, u64, u8, i1});
+  const Type type = vector_of(element, one_of({1, 1, 1, 2}));
+  Value all = operand(type);
+  const Type narrow = vector_of(one_of({element, element, u32, u16, i8}), type.length);
+  const std::vector<Value> inputs = {operand(type), input(type), cast(input(narrow), element),
+                                     operand_or_constant(type)};
+  const auto combine = [&](const Value& x, const Value& y) {
+    const Value other = chance(15) ? (element == i1 ? !y : ~y) : y;
+    return one_of({x & other, x | other, x ^ other});
+  };
+  for (int chains = 4 + below(8); chains > 0; --chains) {
+    const int first = below(4);
+    const auto any_input = [&] { return inputs[(first + below(3)) % 4]; };
+    Value chain = combine(inputs[first], inputs[(first + 1) % 4]);
+    for (int links = chance(75) ? 1 : 2 + below(6); links > 0; --links) {
+      const Value left = combine(chain, inputs[(first + 2) % 4]);
+      const Value right = chance(75) ? combine(chain, any_input()) : chain;
+      chain = chance(50) ? combine(left, right) : combine(right, left);
+    }
+    all = element == i1 ? all ^ chain : all * 3 + chain;
+  }
+  return all;
 }
 
 Value Generator::rearrangement() {
