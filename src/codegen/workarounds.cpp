@@ -200,7 +200,7 @@ void hide_sign_bytes(llvm::Function& function) {
   }
 }
 
-// Whether the back end may take this for a product, perhaps with another sign.
+// Whether the back end may take this, or an element of it, for a product, perhaps with another sign.
 bool is_product(const llvm::Value* value) {
   const auto* instruction = llvm::dyn_cast<llvm::Instruction>(value);
   if (instruction == nullptr) return false;
@@ -208,6 +208,8 @@ bool is_product(const llvm::Value* value) {
       calls(*value, "llvm.fabs") || calls(*value, "llvm.canonicalize")) {
     return is_product(instruction->getOperand(0));
   }
+  if (llvm::isa<llvm::InsertElementInst, llvm::ShuffleVectorInst>(value))
+    return is_product(instruction->getOperand(0)) || is_product(instruction->getOperand(1));
   return instruction->getOpcode() == llvm::Instruction::FMul;
 }
 
