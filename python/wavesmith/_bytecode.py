@@ -46,6 +46,7 @@ _KINDS = {
     "RETURN_VALUE": "return",
     "RETURN_CONST": "return",
 }
+_PLAIN_CALLS = ("CALL", "PRECALL", "CALL_FUNCTION", "CALL_METHOD")
 _PRESENCE_TESTS = ("NONE", "IS_OP", "CONTAINS_OP", "EXC_MATCH")
 
 
@@ -68,6 +69,10 @@ class Use(NamedTuple):
     is_global: bool
     steps: tuple[Step, ...]
     verb: str  # "load", "store", or "update" for `+=` and its kin.
+    # If it is called: each positional argument that is a use and nothing more.
+    arguments: "tuple[Use | None, ...]" = ()
+    # If it is such an argument: what is called, and the position.
+    callee: "tuple[Use, int] | None" = None
 
 
 class Operation(NamedTuple):
@@ -115,12 +120,16 @@ class Flow:
                 self._offsets += [start] * (len(self.operations) - len(self._offsets))
                 start = None
         self._handlers = self._find_handlers(getattr(bytecode, "exception_entries", None))
-        self.uses = {
-            index: self._use_at(index)
-            for index, operation in enumerate(self.operations)
-            if operation.kind in ("load", "store")
-        }
-        self.stored_names = {use.name for use in self.uses.values() if use.verb == "store" and not use.steps}
+        self._hide_comprehension_names()
+        spans = {i: self._use_at(i) for i, one in enumerate(self.operations) if one.kind in ("load", "store")}
+        self.callees: dict[int, int] = {}  # From a simple call to the use of its function.
+        self.uses = {index: use for index, (use, _) in spans.items()}
+        stores = [index for index, use in self.uses.items() if use.verb == "store" and not use.steps]
+        self.stored_names = {self.uses[index].name for index in stores}
+        assigned = {self.uses[index].name for index in stores if not self.is_definition(index)}
+        for index, (use, _) in spans.items():
+            if use.verb == "load":
+                self._note_call(index, spans, is_known=use.name not in assigned)
         self.everything = frozenset(range(len(self.operations)))
         self.successors = [self._successors(index) for index in range(len(self.operations))]
         self._bodies: dict[int, frozenset[int]] = {}
@@ -138,7 +147,8 @@ class Flow:
     def opname(self, index: int) -> str:
         return self.operations[index].instruction.opname if index < len(self.operations) else ""
 
-    def _use_at(self, index: int) -> Use:
+    def _use_at(self, index: int) -> tuple[Use, int]:
+        """The use that starts here, and where it ends."""
         first = self.operations[index]
         is_global = first.instruction.opname.endswith("GLOBAL")
         steps: list[Step] = []
@@ -150,22 +160,86 @@ class Flow:
             steps.append(step)
         if self.operations[callee][:2] == ("load", "len") and "CALL" in self.opname(index):
             steps.append(Step("attribute", "__len__"))
-        return Use(first.argument, is_global, tuple(steps), verb)
+        return Use(first.argument, is_global, tuple(steps), verb), index
 
-    def _step_at(self, index: int) -> tuple[Step, str, int] | None:
-        """The attribute or item that is taken of the stack's top, its verb, and where it ends."""
-        start, depth = index, 0
+    def _operands_from(self, index: int) -> tuple[list[int], int]:
+        """Where each of a run of simple expressions starts, and where the run ends."""
+        starts: list[int] = []
         while True:
             kind = self.kind(index)
             if kind in ("load", "constant"):
-                depth += 1
-            elif kind in ("binary", "item") and depth > 1:
-                depth -= 1
-            elif kind == "tuple" and 0 < self.operations[index].argument <= depth:
-                depth -= self.operations[index].argument - 1
-            elif kind != "attribute" or depth == 0:
-                break
+                starts.append(index)
+            elif kind in ("binary", "item") and len(starts) > 1:
+                starts.pop()
+            elif kind == "tuple" and 0 < self.operations[index].argument <= len(starts):
+                del starts[len(starts) - self.operations[index].argument + 1 :]
+            elif kind != "attribute" or not starts:
+                return starts, index
             index += 1
+
+    def _note_call(self, callee: int, spans: dict[int, tuple[Use, int]], *, is_known: bool) -> None:
+        """Links a function to its arguments, if its name stands for the same one throughout."""
+        function, first = spans[callee]
+        starts, call = self._operands_from(first + (self.opname(first) == "PUSH_NULL"))
+        if self.opname(call) not in _PLAIN_CALLS or self.operations[call].argument != len(starts):
+            return
+        self.callees.setdefault(call, callee)
+        if not (starts and is_known):
+            return
+        arguments: list[Use | None] = []
+        for position, (start, end) in enumerate(itertools.pairwise([*starts, call])):
+            use, use_end = spans.get(start, (None, None))
+            arguments.append(use if use_end == end else None)
+            if use is not None and use_end == end:
+                self.uses[start] = use._replace(callee=(function, position))
+        self.uses[callee] = function._replace(arguments=tuple(arguments))
+
+    def waiting_for(self, call: int) -> list[int]:
+        """The uses whose objects wait on the stack while a call runs, as `a` does in `f(a, g())`."""
+        call -= self.opname(call - 1) == "PRECALL"
+        result = call + 1 + (self.opname(call) == "PRECALL")
+        if "CALL" not in self.opname(call) or self.kind(result) in ("discard", "store", "return"):
+            return []
+        earlier = reversed(range(self.callees.get(call, call)))
+        statement = itertools.takewhile(lambda index: not self._ends_statement(index), earlier)
+        return [index for index in statement if index in self.uses]
+
+    def _ends_statement(self, index: int) -> bool:
+        kind = self.kind(index)
+        return kind.startswith("store") or kind in ("discard", "return") or self._jumps(index) != [index + 1]
+
+    def is_definition(self, store: int) -> bool:
+        return self.opname(store - 1) in ("MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE")
+
+    def _hide_comprehension_names(self) -> None:
+        """From Python 3.12 a comprehension borrows its function's variables, and restores them after it."""
+        for first, (_, name, instruction) in enumerate(self.operations):
+            if instruction.opname != "LOAD_FAST_AND_CLEAR":
+                continue
+            rest = range(first, len(self.operations))
+            end = next((self.target(index) for index in rest if self.kind(index) == "for"), first)
+            for index in rest:
+                operation = self.operations[index]
+                if operation.kind in ("load", "store") and operation.argument == name:
+                    self.operations[index] = operation._replace(kind="other")
+                    if index >= end:
+                        break
+
+    def starts_call(self, index: int) -> bool:
+        """Whether the use is the first of its expression, and so no argument of another call."""
+        before = index - 1 - (self.opname(index - 1) == "PUSH_NULL")
+        is_operand = self.kind(before) in ("load", "constant", "attribute", "item", "binary", "tuple")
+        return not is_operand and self.opname(before) not in _PLAIN_CALLS
+
+    def ends_call(self, index: int) -> bool:
+        """Whether the operation drops or stores the result of a call."""
+        return self.kind(index) in ("discard", "store") and self.opname(index - 1).startswith("CALL")
+
+    def _step_at(self, index: int) -> tuple[Step, str, int] | None:
+        """The attribute or item that is taken of the stack's top, its verb, and where it ends."""
+        start = index
+        operands, index = self._operands_from(start)
+        depth, kind = len(operands), self.kind(index)
         key = self.operations[start:index]
         verb = "store" if kind.startswith("store ") else "load"
         while self.kind(index) == "copy":
@@ -177,10 +251,16 @@ class Flow:
         if kind != "item" or depth != 1:
             return None
         last = key[-1]
+        constants = [one.argument for one in key if one.kind == "constant"]
+        parts = [part for one in constants for part in (one if isinstance(one, tuple) else [one])]
+        if not all(isinstance(part, int) for part in parts):
+            axes = 0  # A slice, say, which leaves its axis in place.
+        elif last.kind == "tuple":
+            axes = last.argument
+        else:
+            axes = len(last.argument) if isinstance(last.argument, tuple) else 1
         if len(key) > 1 or isinstance(last.argument, slice):
-            axes = last.argument if last.kind == "tuple" else int(len(key) > 1)
             return Step("computed", None, axes), verb, index + 1
-        axes = len(last.argument) if isinstance(last.argument, tuple) else 1
         return Step("name" if last.kind == "load" else "constant", last.argument, axes), verb, index + 1
 
     def target(self, index: int) -> int:
@@ -324,11 +404,16 @@ class Flow:
         ]
         if same[0] == store or any(self.uses[i].verb != "load" for i in same if i != store):
             return False
+        # A name that holds what is stored, as in `table[key] = name` and `name = table[key] = ...`.
+        entry = ("load", self.operations[store - 1].argument)
         returns = [i for i in self.everything if self.kind(i) == "return"]
         return (
             any(len(self.uses[i].steps) >= len(stored.steps) for i in same if i != store)
             and all(self.opname(i) == "RETURN_VALUE" for i in returns)
-            and all(self.kind(i - 1) not in ("constant", "binary") for i in returns)
+            and all(
+                self.kind(i - 1) in ("item", "attribute") or self.operations[i - 1][:2] == entry
+                for i in returns
+            )
             and not self.reachable([0], lambda index: index != store).isdisjoint(returns)
         )
 

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from wavesmith import _objects
+from wavesmith._access import ANY, Place, Scope, cell_place
 from wavesmith._core import Value, Var
 from wavesmith._objects import MISSING, is_a, is_same
-from wavesmith._reach import ANY, Found, Place, Reach, Scope, cell_place
+from wavesmith._reach import Found, Reach
 
 
 @dataclasses.dataclass

@@ -118,11 +118,6 @@ def is_inert(kind: type) -> bool:
     return kind is _Missing or (issubclass(kind, _IMMUTABLE) and not kind.__dictoffset__)
 
 
-def identity(thing: Any) -> object:
-    """Each lookup of a method makes a new object."""
-    return (id(thing.__func__), id(thing.__self__)) if type(thing) is types.MethodType else id(thing)
-
-
 def is_same(old: object, new: object) -> bool:
     if old is new:
         return True
@@ -202,6 +197,14 @@ def _numpy_random() -> Any:
     return sys.modules.get("numpy.random")
 
 
+def _parts_of_cached_function(cached: object) -> list[object]:
+    """The function and its results, but not the table of them, which may grow."""
+    own = own_dict(cached)
+    parts = [part for part in gc.get_referents(cached) if part is not own]
+    table = next((part for part in reversed(parts) if type(part) is dict), {})
+    return [*(part for part in parts if part is not table), *table.values()]
+
+
 def hidden_parts(thing: Any) -> list[object]:
     """What an object holds other than as attributes or as a container's items."""
     if is_ours(thing):
@@ -219,7 +222,10 @@ def hidden_parts(thing: Any) -> list[object]:
         parts = gc.get_referents(thing, thing.gi_frame)
         return [part for part in parts if hasattr(type(part), "__next__") and part is not thing]
     if hasattr(type(thing), "cache_info"):
-        return [(own_dict(thing) or {}).get("__wrapped__")]
+        return _parts_of_cached_function(thing)
+    if type(thing) in weakref.ProxyTypes:
+        with contextlib.suppress(ReferenceError, AttributeError):
+            return [thing.__repr__.__self__]
     if type(thing).__name__ in ("builtin_function_or_method", "method-wrapper", "cython_function_or_method"):
         bound = getattr(thing, "__self__", None)
         return [] if is_a(bound, types.ModuleType) else [bound]

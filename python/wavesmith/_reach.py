@@ -1,28 +1,17 @@
-"""The state that a piece of code may read or write, found by following its names through the live objects."""
+"""All the state that a piece of code may read or write, through whatever it calls."""
 
 import collections
 import dataclasses
 import functools
-import itertools
 import sys
 import types
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-import numpy as np
-
 from wavesmith import _objects
-from wavesmith._bytecode import Flow, Step, Use, flow_of
-from wavesmith._core import Builder
-from wavesmith._objects import MISSING, is_a
+from wavesmith._access import ANY, Place, Scope, identity, resolve, without_inert
+from wavesmith._bytecode import Flow, Use
 
-# As a key: some entry, or the object as a whole.
-ANY: Any = object()
-# An entry: the `id` of its owner, and its key.
-Place = tuple[int, Hashable]
-
-_ONLY_WRITE = {"append", "appendleft", "extend", "insert", "add", "update", "clear"}
-_ARRAY_PROPERTIES = {"shape", "dtype", "ndim", "size", "nbytes", "itemsize", "strides", "__len__"}
 # With these, code can use an attribute or a global that it does not name.
 _REFLECTION = {
     "getattr",
@@ -36,201 +25,6 @@ _REFLECTION = {
     "astuple",
     "asdict",
 }
-
-
-def cell_place(name: str, value: object) -> Place:
-    """A frame does not show its cells, so one is known by its name and by what it holds."""
-    return -id(value), name
-
-
-@dataclasses.dataclass
-class Scope:
-    """Code, and what is known of the objects that its names stand for."""
-
-    flow: Flow
-    module: dict[str, Any]
-    values: dict[str, Any]
-    cells: dict[str, types.CellType] = dataclasses.field(default_factory=dict)
-    frame: types.FrameType | None = None
-
-    @staticmethod
-    def of_frame(frame: types.FrameType) -> "Scope":
-        names = frame.f_locals
-        values = {} if names is frame.f_globals else dict(names)
-        return Scope(flow_of(frame.f_code), frame.f_globals, values, frame=frame)
-
-    @staticmethod
-    def of_call(called: Any) -> "Scope | None":
-        """For a function or a method of the user's. Of its arguments, `self` and the defaults are known."""
-        function = called.__func__ if is_a(called, types.MethodType) else called
-        if not is_a(function, types.FunctionType) or _objects.is_library(function.__globals__):
-            return None
-        code = function.__code__
-        parameters = code.co_varnames[: code.co_argcount]
-        values = dict(zip(parameters[::-1], (function.__defaults__ or ())[::-1], strict=False))
-        values.update(function.__kwdefaults__ or {})
-        if function is not called and parameters:
-            values[parameters[0]] = called.__self__
-        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        values.update({name: _objects.cell_value(cell) for name, cell in cells.items()})
-        return Scope(flow_of(code), function.__globals__, values, cells)
-
-    def nested(self, code: types.CodeType) -> "Scope":
-        """For a lambda, a comprehension or a function that this code makes."""
-        values = {name: self.values[name] for name in code.co_freevars if name in self.values}
-        cells = {name: self.cells[name] for name in code.co_freevars if name in self.cells}
-        return Scope(flow_of(code), self.module, values, cells)
-
-    @property
-    def first_argument(self) -> object:
-        code = self.flow.code
-        return self.values.get(code.co_varnames[0], MISSING) if code.co_argcount else MISSING
-
-    def is_local(self, name: str) -> bool:
-        return self.flow.is_function or name in self.values or name in self.flow.cells
-
-
-@dataclasses.dataclass
-class Access:
-    """What one `Use` does."""
-
-    reads: list[Place] = dataclasses.field(default_factory=list)
-    # The owner and the key of what it writes, and the entry that this overwrites for certain.
-    target: tuple[object, Any] | None = None
-    overwrites: Place | None = None
-    clears: bool = False
-    # What it hands to other code, which may do anything with them.
-    passed: list[object] = dataclasses.field(default_factory=list)
-    finishes_kernel: bool = False
-    # How the user wrote the target's owner, and what is passed.
-    owner_text: str = ""
-    text: str = ""
-
-
-def _attribute(thing: Any, name: str, verb: str) -> tuple[list[object], Any] | None:
-    """The owners that a lookup searches, first the one that a store writes, and what it finds."""
-    kind = type(thing)
-    is_class = is_a(thing, type)
-    classes = list(thing.__mro__ if is_class else kind.__mro__)
-    found = next((vars(base)[name] for base in classes if name in vars(base)), MISSING)
-    own = None if is_class else _objects.own_dict(thing)
-    owners: list[object] = [*classes] if own is None else [own, *classes]
-    hooks = ("__getattribute__", "__setattr__")
-    if any(is_a(vars(base).get(hook), types.FunctionType) for base in kind.__mro__ for hook in hooks):
-        return None
-    if is_a(found, types.MemberDescriptorType) and "__slots__" in vars(found.__objclass__) and not is_class:
-        return [thing], _objects.attributes(thing).get(name, MISSING)
-    if is_a(found, property) and not is_class:
-        methods = [found.fget] * (verb != "store") + [found.fset] * (verb != "load")
-        return [], [types.MethodType(method, thing) for method in methods if method is not None]
-    if own is not None and name in own and not hasattr(type(found), "__set__"):
-        return [own], own[name]
-    if is_a(found, staticmethod):
-        return owners, found.__func__
-    if is_a(found, classmethod):
-        return owners, types.MethodType(found.__func__, classes[0])
-    if is_a(found, types.FunctionType):
-        return owners, found if is_class else types.MethodType(found, thing)
-    if found is MISSING and (hasattr(kind, "__getattr__") or (is_class and hasattr(kind, name))):
-        return None
-    return None if hasattr(type(found), "__get__") else (owners, found)
-
-
-def _item_key(scope: Scope, step: Step, container: object) -> Any:
-    key = step.key if step.kind == "constant" else ANY
-    if step.kind == "name" and step.key not in scope.flow.stored_names and scope.frame is not None:
-        key = scope.values.get(step.key, ANY)
-    if type(container) is dict:
-        return key if is_a(key, (int, str)) or step.kind == "constant" else ANY
-    length = len(container)  # type: ignore[arg-type]
-    return key % length if isinstance(key, int) and -length <= key < length else ANY
-
-
-def _without_inert(items: Iterable[object]) -> list[object]:
-    """A long list of numbers takes no step of Python's for each."""
-    items = list(items)
-    kinds = {kind for kind in set(map(type, items)) if not _objects.is_inert(kind)}
-    return [item for item in items if type(item) in kinds] if kinds else []
-
-
-def _stop_at(access: Access, thing: Any, steps: tuple[Step, ...], last_verb: str) -> Access:
-    """Ends an access whose remaining steps cannot be followed."""
-    step = steps[0]
-    verb = last_verb if len(steps) == 1 else "load"
-    axes = sum(item.axes for item in itertools.takewhile(lambda next_: next_.kind != "attribute", steps))
-    is_array = type(thing) is np.ndarray
-    is_container = type(thing) in _objects.CONTAINERS
-    if step.kind == "attribute":
-        access.finishes_kernel = is_a(thing, Builder) and step.key == "finish"
-        if is_array and step.key in _ARRAY_PROPERTIES and verb == "load":
-            return access
-        if is_container and step.key == "__len__":
-            access.reads.append((id(thing), ANY))
-            return access
-        if is_container and step.key in _ONLY_WRITE:
-            access.target, access.clears = (thing, ANY), step.key == "clear"
-            return access
-    elif verb == "store" and (is_container or is_array):
-        access.target = (thing, ANY)
-        return access
-    elif verb == "load" and is_container:
-        access.reads.append((id(thing), ANY))
-        access.passed += _without_inert(thing.values() if type(thing) is dict else thing)
-        access.text += "[...]"
-        return access
-    elif last_verb == "load" and is_array and thing.ndim == axes and thing.dtype.kind in "biufc":
-        access.reads.append((id(_objects.storage(thing)), ANY))
-        return access
-    access.passed.append(thing)
-    return access
-
-
-def resolve(scope: Scope, use: Use) -> Access:
-    access = Access(text=use.name)
-    key: Any = use.name
-    owner: object
-    if use.is_global or not scope.is_local(key):
-        owner, thing = scope.module, scope.module.get(key, MISSING)
-        places = [(id(owner), key)]
-    else:
-        owner, thing = scope.cells.get(key), scope.values.get(key, MISSING)
-        places = [cell_place(key, thing) if key in scope.flow.cells else (id(scope.frame), key)]
-    if use.name == "super":
-        access.passed.append(scope.first_argument)
-
-    for number, step in enumerate(use.steps, 1):
-        verb = use.verb if number == len(use.steps) else "load"
-        access.reads += places
-        access.owner_text = access.text
-        if _objects.is_inert(type(thing)):
-            return _stop_at(access, thing, use.steps[number - 1 :], use.verb)
-        if step.kind == "attribute":
-            found = _attribute(thing, step.key, verb)
-            if found is None:
-                return _stop_at(access, thing, use.steps[number - 1 :], use.verb)
-            (owners, thing), key = found, step.key
-            access.text += f".{key}"
-            if not owners:  # It is a property.
-                access.passed += thing
-                return access
-        else:
-            key = _item_key(scope, step, thing) if type(thing) in (list, tuple, dict) else ANY
-            if key is ANY:
-                return _stop_at(access, thing, use.steps[number - 1 :], use.verb)
-            owners, thing = [thing], thing.get(key, MISSING) if type(thing) is dict else thing[key]
-            access.text += f"[{key!r}]"
-        owner, places = owners[0], [(id(searched), key) for searched in owners]
-
-    if use.verb != "load" and owner is not None:
-        access.target = (owner, key)
-    if use.verb == "store":
-        access.overwrites = places[0]
-        return access
-    access.reads += places
-    if is_a(thing, types.BuiltinMethodType) and type(thing.__self__) in _objects.CONTAINERS:
-        return _stop_at(access, thing.__self__, (Step("attribute", thing.__name__),), "load")
-    access.passed.append(thing)
-    return access
 
 
 @dataclasses.dataclass
@@ -317,7 +111,7 @@ class Reach:
     def add_object(self, thing: object, text: str) -> None:
         if _objects.is_inert(type(thing)):
             return
-        key = _objects.identity(thing)
+        key = identity(thing)
         if key not in self._seen:
             self._seen[key] = thing
             self._pending.append((thing, text))
@@ -386,7 +180,7 @@ class Reach:
                 self._add_namespace(thing, text, kind)
 
     def _add_items(self, items: Iterable[object], text: str) -> None:
-        for item in _without_inert(items):
+        for item in without_inert(items):
             self.add_object(item, text)
 
     def _add_namespace(self, owner: object, text: str, kind: type) -> None:
@@ -408,7 +202,8 @@ class Reach:
         self.memos.update((id(owner), name) for name in _objects.cached_properties(kind))
         for name, value in list(rest.items()):
             is_special = str(name).startswith("__")
-            if name in self.names.used or (kind is type if is_special else is_open):
+            is_method = kind is type and not str(name).startswith("__annotat")
+            if name in self.names.used or (is_method if is_special else is_open):
                 del rest[name]
                 self.add_object(value, f"{text}.{name}".lstrip("."))
             elif type(value) is dict and hasattr(kind, "__getattr__"):

@@ -6,11 +6,12 @@ import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from wavesmith._access import ANY, Access, Scope, identity, resolve
 from wavesmith._bytecode import Use
 from wavesmith._changes import Change
 from wavesmith._core import Builder
-from wavesmith._objects import MISSING, identity, is_a, is_inert
-from wavesmith._reach import ANY, Access, Names, Reach, Scope, resolve
+from wavesmith._objects import MISSING, is_a, is_inert
+from wavesmith._reach import Names, Reach
 
 _READ_ANY_LOCAL = {"locals", "eval", "exec"}
 _READ_ANY_GLOBAL = {"globals", "eval", "exec"}
@@ -22,6 +23,8 @@ class Stretch(NamedTuple):
     scope: Scope
     starts: tuple[int, ...] = (0,)
     stop: int | None = None
+    # Uses before `starts` whose objects are still on the stack.
+    waiting: tuple[int, ...] = ()
 
 
 class _Effect(enum.Enum):
@@ -66,6 +69,11 @@ class Readers:
 
     def _search(self, stretch: Stretch) -> _Effect:
         scope, flow = stretch.scope, stretch.scope.flow
+        for index in stretch.waiting if self._is_shared() else ():
+            if any(
+                self._of_object(thing) is _Effect.READS for thing in resolve(scope, flow.uses[index]).passed
+            ):
+                return self._read_at(scope, index)
         known: dict[Use, _Effect] = {}
         effects = {}
         for index in flow.reachable(stretch.starts, lambda index: index != stretch.stop):
@@ -93,14 +101,24 @@ class Readers:
             seen.add(path)
             kind, use = flow.kind(path.at), flow.uses.get(path.at)
             survives |= kind in ("return", "yield") or path.at == stretch.stop
-            if path.at == stretch.stop or (kind == "discard" and path.is_in_overwriting_call):
+            if path.at == stretch.stop or (path.is_in_overwriting_call and flow.ends_call(path.at)):
                 continue
+            callee = flow.callees.get(path.at, -1)
+            if (
+                effects.get(callee) is _Effect.OVERWRITES_WHEN_CALLED
+                and flow.uses[callee].name not in path.rebound
+            ):
+                continue
+            if kind in ("discard", "store"):
+                path = path._replace(is_in_overwriting_call=False)
             effect = effects.get(path.at, _Effect.NOTHING)
-            if use is not None:
+            if effect is _Effect.OVERWRITES_WHEN_CALLED and not flow.starts_call(path.at):
+                effect = _Effect.NOTHING
+            # A `def` that runs again gives its name the same code.
+            if use is not None and not (use.verb == "store" and flow.is_definition(path.at)):
                 effect, path = self._along(path, use, effect, leads)
             if effect is _Effect.READS:
-                self.reader = f"{os.path.basename(flow.code.co_filename)}:{flow.line(path.at)}"
-                return effect
+                return self._read_at(scope, path.at)
             if effect is _Effect.OVERWRITES_SOME_ITEM and self._was_placeholder() and not flow.tests_presence:
                 continue
             if effect is not _Effect.OVERWRITES:
@@ -118,13 +136,15 @@ class Readers:
             return _Effect.READS
         return _Effect.NOTHING if survives else _Effect.OVERWRITES
 
+    def _read_at(self, scope: Scope, index: int) -> _Effect:
+        self.reader = f"{os.path.basename(scope.flow.code.co_filename)}:{scope.flow.line(index)}"
+        return _Effect.READS
+
     @staticmethod
     def _along(path: _Path, use: Use, effect: _Effect, leads: set[str]) -> tuple[_Effect, _Path]:
         """A use's effect after what the path has done, and the path after the use."""
         if use.verb == "store" and not use.steps:
-            return effect, path._replace(
-                rebound=path.rebound | ({use.name} & leads), is_in_overwriting_call=False
-            )
+            return effect, path._replace(rebound=path.rebound | ({use.name} & leads))
         key = use.steps[-1].key if use.steps and use.steps[-1].kind == "name" else None
         if use.name in path.rebound or (effect is _Effect.READS and key in path.stored_keys):
             return _Effect.NOTHING, path
@@ -168,7 +188,7 @@ class Readers:
 
     def _ends_kernel(self, scope: Scope, access: Access) -> bool:
         """Nothing after `finish` can make the kernel wrong."""
-        if not (self._until_finish and access.finishes_kernel and scope.frame is not None):
+        if not (self._until_finish and access.finishes_kernel):
             return False
         things = [*scope.values.values(), *scope.module.values()]
         return len({id(thing) for thing in things if is_a(thing, Builder)}) <= 1
@@ -185,7 +205,7 @@ class Readers:
             self._objects[key] = (thing, _Effect.NOTHING)  # For a function that calls itself.
             if scope := Scope.of_call(thing):
                 owner, attribute = self._change.place
-                is_read = owner == id(thing.__dict__) and attribute in self._names.loaded
+                is_read = owner == id(getattr(thing, "__dict__", None)) and attribute in self._names.loaded
                 effect = _Effect.READS if is_read else self._search(Stretch(scope))
             else:
                 reach = Reach(self._names)

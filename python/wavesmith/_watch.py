@@ -12,11 +12,12 @@ from types import FrameType
 from typing import NamedTuple
 
 from wavesmith import _core, _objects
+from wavesmith._access import Scope
 from wavesmith._bytecode import flow_of
 from wavesmith._changes import Change, Snapshot, changed_names
 from wavesmith._core import Accumulator, Error, RegisterTile, SharedTile, Value, Var
 from wavesmith._objects import MISSING, is_a
-from wavesmith._reach import Names, Reach, Scope
+from wavesmith._reach import Names, Reach
 from wavesmith._readers import Readers, Stretch
 
 # With these, code can tell that a name is not bound yet.
@@ -185,6 +186,7 @@ class Watch:
                 everything.add_code(
                     stretch.scope, stretch.scope.flow.reachable(stretch.starts, lambda _: True)
                 )
+                everything.add_code(stretch.scope, frozenset(stretch.waiting))
             names = everything.complete().names
         for change, concerns_next_pass, concerns_later_code in suspects:
             # A name that had a value before stays suspect after `finish`: it may well size the launch.
@@ -254,5 +256,5 @@ class Watch:
                 starts = [scope.flow.target(at)]
             else:
                 starts = scope.flow.successors[at]
-            stretches.append(Stretch(scope, tuple(starts)))
+            stretches.append(Stretch(scope, tuple(starts), waiting=tuple(scope.flow.waiting_for(at))))
         return stretches

@@ -17,6 +17,7 @@ import sys
 import threading
 import time
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -276,6 +277,35 @@ def text_stream(x):
     return lambda: x + int(digits.read(1))
 
 
+def helpers_argument(x):
+    def bump(unused, offsets):
+        offsets[0] += 1
+        return offsets[0]
+
+    def forward(offsets):
+        return bump(x, offsets)
+
+    counts = [0]
+    return lambda: x + forward(counts)
+
+
+def weak_proxy(x):
+    holder = Cursor(None, x)
+    holder.offsets, proxy = [3, 2, 1, 0], weakref.proxy(holder)
+    weak_proxy.kept = holder
+    return lambda: x + proxy.offsets.pop()
+
+
+def cached_list(x):
+    offsets = functools.cache(lambda: [3, 2, 1, 0])
+    offsets()
+    return lambda: x + offsets().pop()
+
+
+def evaluated_text(x):
+    return lambda offsets=[3, 2, 1, 0]: x + eval("offsets.pop()")
+
+
 def advancing(make_iterator):
     def make(x):
         offsets = make_iterator()
@@ -307,7 +337,8 @@ ADVANCERS = {
             *(list_item, nested_containers, dict_counter, closure_cell, global_name, computed_global),
             *(module_attribute, class_attribute, slot, computed_attribute, default_argument),
             *(function_attribute, numpy_view, byte_array, growing_set, rotating_deque, counter_class),
-            *(user_list, waiting_queue, thread_local, context_variable, text_stream),
+            *(user_list, waiting_queue, thread_local, context_variable, text_stream, weak_proxy),
+            *(helpers_argument, cached_list, evaluated_text),
         ]
     },
     "list_iterator": advancing(lambda: iter([0, 1, 2])),
@@ -608,6 +639,51 @@ def dict_reordered(b, x, total):
         total += b.load(x + offset)
 
 
+@refused(r"cursor\.p")
+def advanced_by_a_function_of_the_bodys_own(b, x, total):
+    cursor = Cursor(b, x)
+    with b.for_range(0, 4):
+
+        def take(source):
+            return source.take()
+
+        total += take(cursor)
+
+
+@refused(r"state\['scale'\]")
+def read_by_a_call_that_was_waiting(b, x, total):
+    def choose(state):
+        with never(b):
+            state["scale"] = 2
+
+    def scale_of(state, _):
+        return state["scale"]
+
+    state = {"scale": 1}
+    total += scale_of(state, choose(state))
+
+
+@refused(r"cursor\.p")
+def reset_by_a_function_that_is_not_called(b, x, total):
+    cursor = Cursor(b, x)
+
+    def reset():
+        cursor.p = x
+
+    with b.for_range(0, 4):
+        callable(reset)
+        total += b.load(cursor.p)
+        cursor.p += 1
+
+
+@refused("k")
+def shadowed_by_a_comprehension(b, x, total):
+    k = 0
+    with never(b):
+        k = 1
+    total += len([k for k in range(2)]) * k
+
+
 @refused("ran")
 def set_in_a_pipeline_and_read_after_it(b, x, total):
     ran = False
@@ -708,6 +784,18 @@ def scratch_attribute_set_by_a_method(b, x, total):
         with b.for_range(first, first + 2) as i:
             cursor.fetch(i)
             total += cursor.fetched
+
+
+@legal
+def scratch_attribute_of_an_argument(b, x, total):
+    def fetch(cursor, notes, i):
+        notes.append(i)
+        cursor.fetched = b.load(cursor.p + i)
+        return cursor.fetched
+
+    cursor, notes = Cursor(b, x), []
+    with b.for_range(0, 4) as i:
+        total += fetch(cursor, notes, i)
 
 
 @legal
@@ -832,10 +920,13 @@ def test_what_no_other_pass_sees_is_legal(pattern):
 
 
 def test_notes_may_be_read_once_the_kernel_is_finished(b):
+    def text_of(builder):
+        return str(builder.finish())
+
     notes = []
     with b.for_range(0, 4):
         notes.append("loop")
-    b.finish()
+    assert "for_range" in text_of(b)
     assert notes == ["loop"]
 
 
