@@ -104,8 +104,8 @@ const char* wavesmith_bundle_parameter(const wavesmith_bundle* bundle, size_t in
 wavesmith_status wavesmith_bundle_workspace_bytes(const wavesmith_bundle* bundle,
                                                   const wavesmith_argument* arguments, size_t count,
                                                   int64_t* bytes);
-/* Checks the arguments, and queues the work. With a null workspace the bundle keeps its own for each stream.
- */
+/* Checks the arguments, and queues the work. An output, or a workspace, that overlaps another argument is
+ * refused. With a null workspace the bundle keeps its own for each stream and for each captured graph. */
 wavesmith_status wavesmith_bundle_run(const wavesmith_bundle* bundle, const wavesmith_argument* arguments,
                                       size_t count, const wavesmith_buffer* workspace, void* stream);
 
@@ -113,9 +113,8 @@ wavesmith_status wavesmith_bundle_run(const wavesmith_bundle* bundle, const wave
  * of the same types and alignment, in any size. The members mean what they do in C++: see kernels/gemm.hpp
  * and its neighbours.
  *
- * With a null workspace a plan, like a bundle, keeps its own for each stream, and a graph keeps that of the
- * stream that it was captured on. If the graph may run beside that stream's other work, pass your own, of any
- * content. */
+ * With a null workspace a plan, like a bundle, keeps its own for each stream and for each captured graph.
+ * Your own may have any content. */
 
 typedef struct wavesmith_plan wavesmith_plan;
 

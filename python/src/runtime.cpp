@@ -272,6 +272,8 @@ void bind_runtime(nb::module_& m) {
   bind_stream(m);
   bind_program(m);
   bind_device(m);
+  m.def("prefer_hip_library", &prefer_hip_library, "path"_a,
+        "Names a libamdhip64 to open rather than the system's. An installed PyTorch's is named already.");
 }
 
 }  // namespace wavesmith::python

@@ -2,6 +2,7 @@
 
 from wavesmith._check import check as check
 from wavesmith._core import *  # noqa: F403
+from wavesmith._rocm import prefer_pytorchs_hip as _prefer_pytorchs_hip
 from wavesmith._tuples import Cell as Cell
 from wavesmith._tuples import MmaShape as MmaShape
 from wavesmith._tuples import Operand as Operand
@@ -9,3 +10,5 @@ from wavesmith._tuples import Place as Place
 from wavesmith._tuples import Shape as Shape
 from wavesmith._tuples import Steps as Steps
 from wavesmith._tuples import TileIndex as TileIndex
+
+_prefer_pytorchs_hip()

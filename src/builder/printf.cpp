@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "builder/recorder.hpp"
+#include "ir/print_log.hpp"
 
 namespace wavesmith {
 namespace {
@@ -84,11 +85,17 @@ void Builder::printf(std::string_view format, const std::vector<Operand>& values
 
   const Value log = print_log(call);
   const std::int64_t words = std::ssize(printed) + 1;
-  const Value start = atomic(AtomicOp::add, log, words) + 1;
-  when(start + words <= ir::print_log_words, [&] {
-    store(log + start, formats.size());
-    for (std::size_t i = 0; i < printed.size(); ++i) store(log + start + (i + 1), as_word(printed[i]));
-  });
+  const std::uint64_t tag = ir::print_tag(recorder_->function().name, formats.back());
+  const Value cursor = atomic(AtomicOp::add, log, words);
+  const Value half = log + (1 + (cursor >> ir::print_half_bit) * ir::print_log_words);
+  const Value start = (cursor & ir::print_count_mask) + 1;
+  when(
+      start + words <= ir::print_log_words,
+      [&] {
+        store(half + start, tag);
+        for (std::size_t i = 0; i < printed.size(); ++i) store(half + start + (i + 1), as_word(printed[i]));
+      },
+      [&] { atomic_store(half, tag); });
 }
 
 }  // namespace wavesmith

@@ -84,8 +84,8 @@ struct PrintFormat {
   std::vector<Scalar> types;
 };
 
-// The log that printf appends to, in 64-bit words: the count of words asked for, then the records. A record
-// is the index of its format, counted from 1, and a word for each value.
+// How many 64-bit words a device's kernels may append to the printf log between two synchronisations.
+// print_log.hpp has the layout.
 inline constexpr std::int64_t print_log_words = 1 << 20;
 
 struct Function {

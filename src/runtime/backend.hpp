@@ -5,6 +5,7 @@
 #include "codegen/amdgpu/code_object.hpp"
 #include "runtime/argument_view.hpp"
 #include "runtime/print_log.hpp"
+#include "runtime/stream_identity.hpp"
 #include "sim/tensor_map.hpp"
 #include "wavesmith/runtime/device.hpp"
 
@@ -100,6 +101,12 @@ class Backend : public std::enable_shared_from_this<Backend> {
   virtual void fill(std::uint64_t address, std::uint64_t bytes, std::uint8_t value, void* stream) = 0;
 
   virtual std::shared_ptr<void> create_stream() = 0;
+  // For a stream of the caller's own. Throws if this device cannot use it.
+  virtual void adopt_stream(void* /*stream*/) {}
+  virtual StreamIdentity identify(void* stream) = 0;
+  // Holds `token` until the graph that the stream is capturing, and every copy of it, is gone and has
+  // finished.
+  virtual void keep_with_capture(void* stream, std::shared_ptr<void> token) = 0;
   virtual void wait_for_stream(void* stream) = 0;
   virtual void wait_for_all() = 0;
   virtual std::function<void(void*)> capture(void* stream, const std::function<void()>& enqueue) = 0;

@@ -121,6 +121,7 @@ Stream Device::create_stream() const {
 }
 
 Stream Device::wrap_stream(void* native_handle) const {
+  backend_->adopt_stream(native_handle);
   return RuntimeAccess::make_stream(backend_, std::shared_ptr<void>(std::shared_ptr<void>(), native_handle));
 }
 

@@ -1,7 +1,10 @@
 #include "runtime/print_log.hpp"
 
+#include <mutex>
+
 #include <fmt/printf.h>
 
+#include "ir/print_log.hpp"
 #include "runtime/backend.hpp"
 #include "support/bits.hpp"
 
@@ -17,20 +20,6 @@ std::string format_piece(const std::string& piece, Scalar type, std::uint64_t bi
   return fmt::sprintf(unsigned_piece, static_cast<unsigned long long>(bits));
 }
 
-std::string format_records(const ir::Function& function, std::span<const std::uint64_t> words) {
-  std::string text;
-  // The first record that did not fit left a zero.
-  while (!words.empty() && words[0] - 1 < function.print_formats.size()) {
-    const ir::PrintFormat& format = function.print_formats[words[0] - 1];
-    if (words.size() <= format.types.size()) break;
-    for (std::size_t i = 0; i < format.types.size(); ++i)
-      text += format_piece(format.pieces[i], format.types[i], words[i + 1]);
-    text += fmt::sprintf(format.pieces.back());
-    words = words.subspan(format.types.size() + 1);
-  }
-  return text;
-}
-
 // On a stream of its own, which is allowed while the caller's is being captured.
 void clear(Backend& backend, std::uint64_t address, std::uint64_t words) {
   const std::shared_ptr<void> stream = backend.create_stream();
@@ -38,48 +27,94 @@ void clear(Backend& backend, std::uint64_t address, std::uint64_t words) {
   backend.wait_for_stream(stream.get());
 }
 
-std::string take_text(Backend& backend, const PrintLog& log) {
-  constexpr std::uint64_t capacity = ir::print_log_words - 1;
-  std::uint64_t asked = 0;
-  backend.read(log.address, std::as_writable_bytes(std::span(&asked, 1)));
-  if (asked == 0) return {};
-  std::vector<std::uint64_t> words(std::min(asked, capacity));
-  backend.read(log.address + 8, std::as_writable_bytes(std::span(words)));
-  clear(backend, log.address, words.size() + 1);
-  std::string text = format_records(ir::Function::of(log.kernel), words);
-  if (asked > capacity)
-    text += fmt::format("[kernel \"{}\" filled its printf log; the rest is lost]\n", log.kernel.name());
-  return text;
-}
-
 }  // namespace
 
 std::shared_ptr<const PrintLog> PrintLogs::open(Backend& backend, const Kernel& kernel) {
-  auto log = std::make_shared<const PrintLog>(PrintLog{backend.allocate(8 * ir::print_log_words), kernel});
+  constexpr std::uint64_t words = 1 + 2 * ir::print_log_words;
   const std::scoped_lock lock(mutex_);
-  logs_.push_back(log);
-  clear(backend, log->address, ir::print_log_words);
-  return log;
+  if (address_ == 0) {
+    const std::uint64_t address = backend.allocate(8 * words);
+    try {
+      clear(backend, address, words);
+    } catch (const Error&) {
+      backend.release(address, false);
+      throw;
+    }
+    address_ = address;
+  }
+  PrintLog log{address_};
+  for (const ir::PrintFormat& format : ir::Function::of(kernel).print_formats) {
+    std::shared_ptr<const PrintCall>& call = calls_[ir::print_tag(kernel.name(), format)];
+    if (call == nullptr) call = std::make_shared<const PrintCall>(PrintCall{kernel.name(), format});
+    log.calls.push_back(call);
+  }
+  return std::make_shared<const PrintLog>(std::move(log));
 }
 
 void PrintLogs::deliver(Backend& backend) {
+  if (address_ == 0) return;
   std::string text;
-  {
-    const std::scoped_lock lock(mutex_);
-    for (auto log = logs_.begin(); log != logs_.end();) {
-      text += take_text(backend, **log);
-      const bool abandoned = log->use_count() == 1;
-      if (abandoned) backend.release((*log)->address, false);
-      log = abandoned ? logs_.erase(log) : log + 1;
+  if (const std::scoped_lock lock(mutex_); address_ != 0) {
+    // The programs that are gone before the wait have all their records in the log after it.
+    std::vector<std::uint64_t> abandoned;
+    for (const auto& [tag, call] : calls_) {
+      if (call.use_count() == 1) abandoned.push_back(tag);
     }
+    backend.wait_for_all();
+    text = take_text(backend);
+    for (const std::uint64_t tag : abandoned) calls_.erase(tag);
+    if (calls_.empty()) release_all(backend);
   }
   if (text.empty()) return;
   if (print_) return print_(text);
   fmt::print("{}", text);
 }
 
+std::string PrintLogs::take_text(Backend& backend) const {
+  constexpr std::uint64_t capacity = ir::print_log_words;
+  std::uint64_t cursor = 0;
+  backend.read(address_, std::as_writable_bytes(std::span(&cursor, 1)));
+  const std::uint64_t asked = cursor & ir::print_count_mask;
+  if (asked == 0) return {};
+  // Other threads may be launching kernels that print. Those turn to the other half, and finish with this
+  // one.
+  const std::uint64_t half = cursor >> ir::print_half_bit;
+  const std::uint64_t fresh_cursor = (1 - half) << ir::print_half_bit;
+  backend.write(address_, std::as_bytes(std::span(&fresh_cursor, 1)));
+  backend.wait_for_all();
+
+  const std::uint64_t start = address_ + 8 * (1 + half * capacity);
+  std::vector<std::uint64_t> words;
+  std::string text;
+  // They may have added records since the cursor was read.
+  for (std::uint64_t count = asked + 2; words.size() < capacity; count *= 2) {
+    words.resize(std::min(count, capacity));
+    backend.read(start, std::as_writable_bytes(std::span(words)));
+    text.clear();
+    if (format_records(std::span(words).subspan(1), text)) break;
+  }
+  clear(backend, start, words.size());
+  if (const auto lost = calls_.find(words[0]); lost != calls_.end())
+    text += fmt::format("[kernel \"{}\" filled its printf log; the rest is lost]\n", lost->second->kernel);
+  return text;
+}
+
+bool PrintLogs::format_records(std::span<const std::uint64_t> words, std::string& text) const {
+  while (!words.empty()) {
+    const auto call = calls_.find(words[0]);
+    if (call == calls_.end()) return true;  // A zero follows the last record.
+    const ir::PrintFormat& format = call->second->format;
+    if (words.size() <= format.types.size()) break;
+    for (std::size_t i = 0; i < format.types.size(); ++i)
+      text += format_piece(format.pieces[i], format.types[i], words[i + 1]);
+    text += fmt::sprintf(format.pieces.back());
+    words = words.subspan(format.types.size() + 1);
+  }
+  return false;
+}
+
 void PrintLogs::release_all(Backend& backend) noexcept {
-  for (const auto& log : logs_) backend.release(log->address, false);
+  if (const std::uint64_t address = address_.exchange(0); address != 0) backend.release(address, false);
 }
 
 }  // namespace wavesmith::detail

@@ -75,7 +75,18 @@ class Simulator : public Backend {
   void wait_for_stream(void* /*stream*/) override {}
   void wait_for_all() override {}
 
+  StreamIdentity identify(void* stream) override {
+    const Turn turn(*this);
+    return captures_.contains(stream) ? StreamIdentity{stream, captures_begun_, true}
+                                      : StreamIdentity{stream};
+  }
+
+  void keep_with_capture(void* stream, std::shared_ptr<void> token) override {
+    submit(stream, [token] {});
+  }
+
   std::function<void(void*)> capture(void* stream, const std::function<void()>& enqueue) override {
+    ++captures_begun_;
     const auto end_capture = [&] {
       const Turn turn(*this);
       return std::move(captures_.extract(stream).mapped());
@@ -186,6 +197,7 @@ class Simulator : public Backend {
   sim::GlobalMemory memory_;
   CheckReport report_;
   std::map<void*, std::vector<Work>> captures_;
+  std::atomic<std::uint64_t> captures_begun_ = 0;  // It tells one capture of a stream from the next.
 };
 
 // The same machine, which runs code objects instead of the IR.

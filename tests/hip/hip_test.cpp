@@ -3,10 +3,13 @@
 #include <set>
 
 #include <hip/hip_runtime_api.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include "bench/blaslt.hpp"
 #include "builder/refusal.hpp"
 #include "runtime/hip/driver.hpp"
+#include "runtime/relay.hpp"
 
 namespace wavesmith {
 
@@ -28,16 +31,23 @@ static_assert(offsetof(hip::Properties, architecture) == offsetof(hipDeviceProp_
 static_assert(hip::error_no_device == hipErrorNoDevice && gpu::error_out_of_memory == hipErrorOutOfMemory);
 static_assert(gpu::stream_non_blocking == hipStreamNonBlocking);
 static_assert(gpu::capture_mode_relaxed == hipStreamCaptureModeRelaxed);
+static_assert(gpu::capture_status_none == hipStreamCaptureStatusNone &&
+              gpu::capture_status_active == hipStreamCaptureStatusActive);
+static_assert(gpu::user_object_no_destructor_sync == hipUserObjectNoDestructorSync &&
+              gpu::graph_takes_user_object == hipGraphUserObjectMove);
 static_assert(gpu::is_fault(hipErrorIllegalAddress) && gpu::is_fault(hipErrorLaunchTimeOut) &&
               gpu::is_fault(hipErrorAssert) && gpu::is_fault(hipErrorLaunchFailure));
 
 // Whether a call passes the two alike. Our handles and addresses stand for any pointer, and ints for enums.
 template <typename Ours, typename Theirs>
 constexpr bool is_alike() {
-  if constexpr (std::is_same_v<Ours, hip::Handle> || std::is_same_v<Ours, const void*>) {
+  if constexpr (std::is_same_v<Ours, Theirs>) {
+    return true;
+  } else if constexpr (std::is_same_v<Ours, hip::Handle> || std::is_same_v<Ours, const void*>) {
     return std::is_pointer_v<Theirs>;
   } else if constexpr (std::is_pointer_v<Ours> && std::is_pointer_v<Theirs>) {
-    return is_alike<std::remove_pointer_t<Ours>, std::remove_pointer_t<Theirs>>();
+    return is_alike<std::remove_const_t<std::remove_pointer_t<Ours>>,
+                    std::remove_const_t<std::remove_pointer_t<Theirs>>>();
   } else {
     return sizeof(Ours) == sizeof(Theirs) &&
            std::is_floating_point_v<Ours> == std::is_floating_point_v<Theirs>;
@@ -81,6 +91,10 @@ TEST(HipHeader, DeclaresEveryFunctionAsWeDo) {
   CHECK(launch_graph, hipGraphLaunch);
   CHECK(destroy_graph, hipGraphDestroy);
   CHECK(destroy_graph_instance, hipGraphExecDestroy);
+  CHECK(capture_info, hipStreamGetCaptureInfo_v2);
+  CHECK(create_user_object, hipUserObjectCreate);
+  CHECK(release_user_object, hipUserObjectRelease);
+  CHECK(retain_user_object, hipGraphRetainUserObject);
   CHECK(load_module, hipModuleLoadData);
   CHECK(unload_module, hipModuleUnload);
   CHECK(find_function, hipModuleGetFunction);
@@ -174,6 +188,113 @@ TEST_F(Hip, TheCallersCaptureSurvivesLoadingAllocatingAndUnloading) {
   EXPECT_THAT((std::array{hipGraphExecDestroy(instance), hipGraphDestroy(graph), hipStreamDestroy(stream),
                           hipFree(memory)}),
               Each(hipSuccess));
+}
+
+TEST_F(Hip, ACapturedFillSetsExactlyItsBytesOnEachChip) {
+  for (const Device& each : {device, Device::open("hip:1")}) {
+    const Stream stream = each.create_stream();
+    for (const auto& [first, count] : {std::pair(0, 16), {3, 5}, {5, 11}, {15, 4200}, {16, 33}}) {
+      std::vector<std::uint8_t> expected(4300, 1);
+      const Buffer memory = each.upload(expected);
+      const Buffer part = memory.slice(first, count);
+      stream.launch(stream.capture([&] { stream.fill(part, 0xC3); }));
+      std::fill_n(expected.begin() + first, count, 0xC3);
+      EXPECT_EQ(memory.download<std::uint8_t>(), expected) << count << " bytes from " << first;
+    }
+  }
+}
+
+TEST_F(Hip, ACapturedBundleOfFormat1ClearsTheCallersWorkspace) {
+  const Device gfx942 = Device::open("hip:1");
+  const Bundle bundle = Bundle::open(gfx942, WAVESMITH_FIXTURES "/format-1/gemm-gfx942");
+  const Tensor ones = Tensor::dense(gfx942.upload(bf16, std::vector<double>(512 * 64, 1)), {512, 64});
+  const Tensor c = Tensor::dense(gfx942.upload(std::vector<float>(64 * 64)), {64, 64});
+  const std::array<Argument, 4> arguments = {ones.transposed(), ones, c, 1};
+  const Buffer workspace = gfx942.allocate(u8, bundle.workspace_bytes(arguments));
+  const Stream stream = gfx942.create_stream();
+  stream.launch(stream.capture([&] { bundle.run({stream, workspace}, std::span(arguments)); }));
+  EXPECT_THAT(c.buffer.values(), Each(512));
+}
+
+std::size_t free_bytes() {
+  std::size_t free = 0;
+  std::size_t total = 0;
+  EXPECT_EQ(hipMemGetInfo(&free, &total), hipSuccess);
+  return free;
+}
+
+TEST_F(Hip, TheCallersOwnGraphsEachKeepAWorkspaceUntilTheyAreDestroyed) {
+  ASSERT_EQ(hipSetDevice(2), hipSuccess);
+  const Bundle bundle(device, relay(device.target()));
+  const std::array streams = {device.create_stream(), device.create_stream()};
+  const auto handle = [&](int index) { return static_cast<hipStream_t>(streams.at(index).native_handle()); };
+  const Buffer out = device.allocate(i32, 2);
+  std::set<std::size_t> free_after_each_round;
+  for (int round = 0; round < 5; ++round) {
+    std::array<hipGraphExec_t, 2> instances{};
+    for (int i = 0; i < 2; ++i) {
+      hipGraph_t graph = nullptr;
+      ASSERT_EQ(hipStreamBeginCapture(handle(0), hipStreamCaptureModeGlobal), hipSuccess);
+      bundle.run({streams[0]}, out.slice(i, 1), round + i, 1);
+      ASSERT_EQ(hipStreamEndCapture(handle(0), &graph), hipSuccess);
+      ASSERT_EQ(hipGraphInstantiateWithFlags(&instances.at(i), graph, 0), hipSuccess);
+      ASSERT_EQ(hipGraphDestroy(graph), hipSuccess);
+    }
+    for (int i = 0; i < 2; ++i) ASSERT_EQ(hipGraphLaunch(instances.at(i), handle(i)), hipSuccess);
+    EXPECT_THAT(out.values(), testing::ElementsAre(round, round + 1));
+    for (hipGraphExec_t instance : instances) ASSERT_EQ(hipGraphExecDestroy(instance), hipSuccess);
+    free_after_each_round.insert(free_bytes());
+  }
+  EXPECT_EQ(free_after_each_round.size(), 1);
+}
+
+TEST_F(Hip, ABundleKeepsWorkspacesForOnlySoManyStreams) {
+  ASSERT_EQ(hipSetDevice(2), hipSuccess);
+  const Bundle bundle(device, relay(device.target()));
+  const Buffer out = device.allocate(i32, 300);
+  const std::size_t before = free_bytes();
+  std::vector<Stream> streams;
+  std::vector<int> expected;
+  for (int i = 0; i < out.size(); ++i) {
+    bundle.run({streams.emplace_back(device.create_stream())}, out.slice(i, 1), i, 4);
+    expected.push_back(i);
+  }
+  EXPECT_EQ(out.download<int>(), expected);
+  EXPECT_EQ(before - free_bytes(), 128 * 16);
+}
+
+TEST_F(Hip, KernelsThatPrintShareOneLog) {
+  ASSERT_EQ(hipSetDevice(2), hipSuccess);
+  std::string text;
+  const Device printing = Device::open("hip:2", {.print = [&](std::string_view more) { text += more; }});
+  const std::size_t before = free_bytes();
+  for (int i = 0; i < 4; ++i) {
+    const Builder b("speak", device.target(), {.threads = 1});
+    b.printf(std::to_string(i) + ":%d ", {b.param("x", i32)});
+    printing.load(b.finish()).launch({}, 10 * i);
+    EXPECT_LT(before - free_bytes(), 17 << 20);
+  }
+  printing.synchronize();
+  EXPECT_EQ(text, "0:0 1:10 2:20 3:30 ");
+  EXPECT_EQ(free_bytes(), before);
+}
+
+TEST_F(Hip, AForkedChildGetsErrorsAndLeavesTheParentAlone) {
+  const Program program = device.load(increment(device.target()));
+  Buffer x = device.upload(std::vector(64, 5));
+  const pid_t child = fork();
+  if (child == 0) {
+    EXPECT_INVALID(program.launch({}, x), "forked", "spawn");
+    EXPECT_INVALID(x.values(), "forked");
+    EXPECT_INVALID(Device::open("hip:2"), "forked");
+    x = {};
+    _exit(HasFailure() ? 1 : 0);
+  }
+  int child_status = -1;
+  waitpid(child, &child_status, 0);
+  EXPECT_EQ(child_status, 0);
+  program.launch({}, x);
+  EXPECT_THAT(x.download<int>(), Each(6));
 }
 
 TEST_F(Hip, HipBlasLtGetsEachLayoutAndType) {

@@ -1,7 +1,8 @@
 // A libamdhip64 whose GPUs are emulators. HIP's own header declares every function here.
 //
 // It is as unforgiving as HIP allows: work runs only when something waits for it, handles work only on their
-// own GPU, and a wait for the whole GPU spoils any capture. HIP_STAND_IN_GPUS lists its chips.
+// own GPU, and a wait for the whole GPU spoils any capture. Streams take turns, kernel by kernel. As on ROCm
+// 7.0, a captured hipMemsetAsync writes garbage. HIP_STAND_IN_GPUS lists its chips.
 #include "hip/stand_in.hpp"
 
 #include <algorithm>
@@ -21,10 +22,19 @@ namespace ws = wavesmith;
 using Work = std::function<void()>;
 
 // NOLINTBEGIN(readability-identifier-naming): the names are HIP's.
+struct hipUserObject {
+  std::shared_ptr<void> reference;
+};
+struct ihipGraph {
+  std::vector<Work> steps;
+  std::vector<std::shared_ptr<void>> user_objects;
+};
+struct hipGraphExec : ihipGraph {};
 struct ihipStream_t {
   int gpu = 0;
   std::deque<Work> queued;
-  std::optional<std::vector<Work>> captured;
+  std::unique_ptr<ihipGraph> captured;
+  unsigned long long capture_id = 0;
   bool capture_spoiled = false;
 };
 struct ihipEvent_t {
@@ -39,8 +49,6 @@ struct ihipModule_t {
   std::span<const std::byte> image;
   std::deque<ihipModuleSymbol_t> functions;
 };
-struct ihipGraph : std::vector<Work> {};
-struct hipGraphExec : std::vector<Work> {};
 // NOLINTEND(readability-identifier-naming)
 
 namespace stand_in {
@@ -103,25 +111,35 @@ ihipStream_t& stream_of(hipStream_t stream) {
   return stream != nullptr ? *stream : gpu().null_stream;
 }
 
+// Gives whether there was any work.
+bool run_next(ihipStream_t& stream) {
+  if (stream.queued.empty()) return false;
+  try {
+    stream.queued.front()();
+  } catch (const std::exception& error) {
+    std::cerr << "HIP stand-in: " << error.what() << '\n';
+    gpu().faulted = true;
+  }
+  stream.queued.pop_front();
+  return true;
+}
+
 void drain(ihipStream_t& stream) {
-  for (; !stream.queued.empty(); stream.queued.pop_front()) {
-    try {
-      stream.queued.front()();
-    } catch (const std::exception& error) {
-      std::cerr << "HIP stand-in: " << error.what() << '\n';
-      gpu().faulted = true;
-    }
+  while (run_next(stream)) {
   }
   require(!gpu().faulted, hipErrorLaunchFailure);
 }
 
 void drain_all() {
-  for (hipStream_t stream : gpu().streams) drain(*stream);
+  for (bool any = true; std::exchange(any, false);) {
+    for (hipStream_t stream : gpu().streams) any |= run_next(*stream);
+  }
+  require(!gpu().faulted, hipErrorLaunchFailure);
 }
 
 void spoil_captures() {
   bool any = false;
-  for (hipStream_t stream : gpu().streams) any |= stream->capture_spoiled = stream->captured.has_value();
+  for (hipStream_t stream : gpu().streams) any |= stream->capture_spoiled = stream->captured != nullptr;
   require(!any, hipErrorStreamCaptureUnsupported);
 }
 
@@ -154,7 +172,7 @@ std::vector<ws::BinaryArgument> unpack(const ws::BinaryProgram& program, std::sp
 hipError_t enqueue(hipStream_t stream, Work work) {
   return call([&] {
     ihipStream_t& to = stream_of(stream);
-    to.captured ? to.captured->push_back(std::move(work)) : to.queued.push_back(std::move(work));
+    to.captured ? to.captured->steps.push_back(std::move(work)) : to.queued.push_back(std::move(work));
   });
 }
 
@@ -256,6 +274,8 @@ hipError_t hipMemcpyDtoH(void* to, hipDeviceptr_t from, size_t bytes) {
 }
 
 hipError_t hipMemsetAsync(void* to, int value, size_t bytes, hipStream_t stream) {
+  const std::scoped_lock lock(mutex);
+  if (stream != nullptr && stream->captured) value = 0xA5;
   return enqueue(stream, [=] { gpu().emulator->wrap_stream().fill(memory_at(to).slice(0, bytes), value); });
 }
 
@@ -314,15 +334,52 @@ hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode* mode) {
 hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode /*mode*/) {
   return call([&] {
     require(stream != nullptr && !stream_of(stream).captured, hipErrorIllegalState);
-    stream->captured.emplace();
+    static unsigned long long captures = 0;
+    stream->captured = std::make_unique<ihipGraph>();
+    stream->capture_id = ++captures;
   });
 }
 
 hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* graph) {
   return call([&] {
-    std::vector<Work> recorded = std::exchange(stream_of(stream).captured, {}).value();
+    std::unique_ptr<ihipGraph> recorded = std::move(stream_of(stream).captured);
+    require(recorded != nullptr, hipErrorIllegalState);
     require(!std::exchange(stream->capture_spoiled, false), hipErrorStreamCaptureInvalidated);
-    *graph = new ihipGraph{std::move(recorded)};
+    *graph = recorded.release();
+  });
+}
+
+hipError_t hipStreamGetCaptureInfo_v2(hipStream_t stream, hipStreamCaptureStatus* status,
+                                      unsigned long long* id, hipGraph_t* graph,
+                                      const hipGraphNode_t** dependencies, size_t* count) {
+  return call([&] {
+    require(dependencies == nullptr && count == nullptr);
+    const ihipStream_t& asked = stream_of(stream);
+    *status = asked.captured ? hipStreamCaptureStatusActive : hipStreamCaptureStatusNone;
+    if (asked.capture_spoiled) *status = hipStreamCaptureStatusInvalidated;
+    if (*status != hipStreamCaptureStatusActive) return;
+    if (id != nullptr) *id = asked.capture_id;
+    if (graph != nullptr) *graph = asked.captured.get();
+  });
+}
+
+hipError_t hipUserObjectCreate(hipUserObject_t* object, void* pointer, hipHostFn_t destroy,
+                               unsigned references, unsigned flags) {
+  return call([&] {
+    require(references == 1 && flags == hipUserObjectNoDestructorSync);
+    *object = new hipUserObject{{pointer, destroy}};
+  });
+}
+
+hipError_t hipUserObjectRelease(hipUserObject_t object, unsigned count) {
+  return call([&] { require(count == 1), delete object; });
+}
+
+hipError_t hipGraphRetainUserObject(hipGraph_t graph, hipUserObject_t object, unsigned count,
+                                    unsigned flags) {
+  return call([&] {
+    require(count == 1 && flags == hipGraphUserObjectMove);
+    graph->user_objects.push_back(std::unique_ptr<hipUserObject>(object)->reference);
   });
 }
 
@@ -332,8 +389,11 @@ hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* instance, hipGraph_t gra
 }
 
 hipError_t hipGraphLaunch(hipGraphExec_t instance, hipStream_t stream) {
-  return enqueue(stream, [steps = *instance] {
-    for (const Work& step : steps) step();
+  return call([&] {
+    for (const Work& step : instance->steps) {
+      const hipError_t error = enqueue(stream, [step, kept = instance->user_objects] { step(); });
+      require(error == hipSuccess, error);
+    }
   });
 }
 

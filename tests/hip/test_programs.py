@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -19,9 +20,9 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def run(*command, gpus="gfx942:sramecc+:xnack-", status=0):
+def run(*command, gpus="gfx942:sramecc+:xnack-", status=0, **variables):
     stand_in = {"LD_LIBRARY_PATH": str(BUILD / "tests/hip"), "HIP_STAND_IN_GPUS": gpus}
-    environment = os.environ | stand_in | {"CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | stand_in | {"CUDA_VISIBLE_DEVICES": ""} | variables
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600, check=False)
     assert done.returncode == status, done.stdout + done.stderr
     return done
@@ -47,6 +48,47 @@ def test_devices_and_auto():
 def test_a_gemm(chip):
     report = wavesmith("gemm", "--shape", "33x65x520", "--splits", "2", "--verify", gpus=chip)
     assert (report["device"], report["verification"]["passed"]) == ("hip:0", True)
+
+
+def copy_of_hip(folder, name="libamdhip64.so"):
+    (folder / "lib").mkdir(parents=True)
+    return shutil.copy(BUILD / "tests/hip/libamdhip64.so.7", folder / "lib" / name)
+
+
+def copies_loaded_by(steps, site, **variables):
+    """The files of HIP that a Python process has after these steps. The stand-in's folder is the system's."""
+    if not any((BUILD / "python/wavesmith").glob("_core*.so")):
+        pytest.skip("the Python package is not built")
+    program = f"""
+import sys, numpy as np, wavesmith
+def multiply():
+    ones = np.ones((2, 2), np.float16)
+    assert (wavesmith.gemm(ones, ones, device="hip") == 2).all()
+{steps}
+print(*{{line.split()[-1] for line in open("/proc/self/maps") if "libamdhip64" in line}})"""
+    path = os.pathsep.join([str(site), str(BUILD / "python")])
+    return [
+        Path(name) for name in run(sys.executable, "-c", program, PYTHONPATH=path, **variables).stdout.split()
+    ]
+
+
+@pytest.mark.parametrize("holder", ["torch", "_rocm_sdk_core"])
+@pytest.mark.parametrize(
+    "steps", ["multiply(); assert 'torch' not in sys.modules; import torch", "import torch; multiply()"]
+)
+def test_pytorch_and_we_share_its_hip_in_either_order(tmp_path, holder, steps):
+    library = copy_of_hip(tmp_path / holder)
+    copy_of_hip(tmp_path / "rocm")
+    (tmp_path / "torch").mkdir(exist_ok=True)
+    (tmp_path / "torch/__init__.py").write_text(f"import ctypes\nctypes.CDLL({str(library)!r})\n")
+    assert copies_loaded_by(steps, tmp_path, ROCM_PATH=str(tmp_path / "rocm")) == [library]
+
+
+def test_rocm_path_goes_before_the_systems_hip(tmp_path):
+    library = copy_of_hip(tmp_path / "rocm", "libamdhip64.so.7")
+    assert copies_loaded_by("multiply()", tmp_path, ROCM_PATH=str(tmp_path / "rocm")) == [library]
+    assert wavesmith("devices", ROCM_PATH=str(tmp_path / "rocm"), LD_LIBRARY_PATH="")["auto"] == "hip:0"
+    assert wavesmith("devices", ROCM_PATH=str(tmp_path / "nothing"))["auto"] == "hip:0"
 
 
 def test_the_checker_takes_the_simulator_of_the_gpus_chip():

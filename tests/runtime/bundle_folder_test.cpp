@@ -75,8 +75,8 @@ TEST_F(BundleFolder, IsRefusedOnAnotherChip) {
 }
 
 TEST_F(BundleFolder, IsRefusedInALaterFormat) {
-  edit("\"format\": 2", "\"format\": 3");
-  EXPECT_THAT(refusal(), HasSubstr("has format 3, and this Wavesmith knows formats 1 to 2"));
+  edit("\"format\": 1", "\"format\": 2");
+  EXPECT_THAT(refusal(), HasSubstr("has format 2, and this Wavesmith knows format 1"));
 }
 
 TEST_F(BundleFolder, IsRefusedWithAChangedRule) {

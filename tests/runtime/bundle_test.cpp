@@ -381,6 +381,15 @@ TEST_P(Bundles, StartAfreshAfterARunThatFaulted) {
   error_of([&] { bundle.run({}, sums, 5, 0); }, Error::Kind::fault);
   bundle.run({}, sums, 5, 1);
   EXPECT_THAT(sums.buffer.values(), ElementsAre(5, 10, 10));
+
+  // The second graph takes over the workspace of the first.
+  const Stream stream = device().create_stream();
+  const auto replay = [&](int skip) {
+    stream.launch(stream.capture([&] { bundle.run({stream}, sums, 5, skip); }));
+  };
+  error_of([&] { replay(0); }, Error::Kind::fault);
+  replay(1);
+  EXPECT_THAT(sums.buffer.values(), ElementsAre(10, 20, 20));
 }
 
 TEST_P(Bundles, RunFromManyThreadsAndInGraphs) {

@@ -1,8 +1,13 @@
 // Wavesmith as a guest in a program that uses the CUDA driver itself, and on a machine without ptxas.
+#include <thread>
+
 #include <dlfcn.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include "builder/refusal.hpp"
 #include "codegen/samples.hpp"
+#include "runtime/relay.hpp"
 
 namespace wavesmith::test {
 namespace {
@@ -69,13 +74,15 @@ TEST_P(CallersContext, ItsMemoryAndStreamAreUsedAndLeftToIt) {
     program.launch({.stream = guest.wrap_stream(stream)}, guest.wrap(memory, i32, 256));
     EXPECT_EQ(current_context(), context);
     EXPECT_EQ(content(), rotated());
-    EXPECT_INVALID(program.launch({}, device().allocate(i32, 256)), "another device");
+    const Buffer of_another_device = device().allocate(i32, 256);
+    program.launch({}, of_another_device);
+    EXPECT_EQ(of_another_device.download<int>(), rotated());
   }
   EXPECT_EQ(current_context(), context);
   EXPECT_EQ(content(), rotated());
 }
 
-TEST_P(CallersContext, StaysCurrentWhileAnEarlierDeviceWorksInAnother) {
+TEST_P(CallersContext, StaysCurrentWhileAnEarlierDeviceWorks) {
   {
     const Buffer out = device().allocate(i32, 256);
     const Program program = device().load(rotation(target()));
@@ -96,6 +103,7 @@ TEST_P(CallersContext, ItsGlobalCaptureSurvivesLoadingAllocatingAndLaunching) {
   const Program program = guest.load(rotation(target()));
   const Program printer = guest.load(chatty.finish());
   const Buffer fresh = guest.allocate(i32, 256);
+  std::ignore = guest.allocate(i32, 256);
   program.launch({.stream = guest.wrap_stream(stream)}, guest.wrap(memory, i32, 256));
   program.launch({.stream = guest.wrap_stream(stream)}, fresh);
   int mode = global_mode;
@@ -140,6 +148,106 @@ TEST_P(CallersContext, ItsGlobalCaptureSurvivesABundleOnAnotherStream) {
   EXPECT_THAT(content(), testing::Each(0));
 }
 
+constexpr int long_delay = 300000;  // Tens of milliseconds.
+
+TEST_P(CallersContext, ItsDefaultStreamGetsTheWorkOfAnEarlierDevice) {
+  const Bundle bundle(device(), relay(target(), long_delay));
+  bundle.run({}, device().wrap(memory, i32, 1), 5, 1);
+  int value = 0;
+  call_driver("cuMemcpyDtoH_v2", static_cast<void*>(&value), memory, sizeof(value));
+  EXPECT_EQ(value, 5);
+  EXPECT_EQ(current_context(), context);
+}
+
+TEST_P(CallersContext, IsWaitedForFromAnotherThread) {
+  const Bundle bundle(device(), relay(target(), long_delay));
+  const Buffer out = device().upload(std::vector<int>(2));
+  bundle.run({}, out.slice(0, 1), 5, 1);
+  std::thread([&] {
+    EXPECT_EQ(out.values()[0], 5);
+    bundle.run({device().wrap_stream(stream)}, out.slice(1, 1), 6, 1);
+    EXPECT_EQ(out.values()[1], 6);
+    EXPECT_EQ(current_context(), nullptr);
+  }).join();
+}
+
+TEST_P(CallersContext, MayBeDestroyedBeforeWhatWasMadeInIt) {
+  const Device guest = Device::open("cuda");
+  const Bundle bundle(guest, relay(target()));
+  const Buffer out = guest.allocate(i32, 1);
+  const Stream own = guest.create_stream();
+  const Graph graph = own.capture([&] { bundle.run({own}, out, 1, 1); });
+  own.launch(graph);
+  EXPECT_EQ(out.values()[0], 1);
+  int gpu = 0;
+  call_driver("cuCtxGetDevice", &gpu);
+  for (int round = 2; round < 5; ++round) {
+    bundle.run({}, out, -round, 1);
+    EXPECT_EQ(out.values()[0], -round);
+    call_driver("cuCtxDestroy_v2", std::exchange(context, nullptr));
+    bundle.run({}, out, round, 1);
+    EXPECT_EQ(out.values()[0], round);
+    call_driver("cuCtxCreate_v2", &context, 0U, gpu);
+  }
+}
+
+TEST_P(CallersContext, ItsQueuedKernelsOutliveTheirBundle) {
+  const Buffer out = device().upload(std::vector<int>(1));
+  Bundle(device(), relay(target(), long_delay)).run({device().wrap_stream(stream)}, out, 5, 1 << 20);
+  EXPECT_EQ(out.values()[0], 5);
+}
+
+TEST_P(CallersContext, ItsQueuedKernelsOutliveABuffer) {
+  const Bundle bundle(device(), relay(target(), long_delay));
+  const Buffer out = device().upload(std::vector<int>(1));
+  bundle.run({device().wrap_stream(stream), device().allocate(u8, 64 << 20)}, out, 5, 1);
+  call_driver("cuStreamQuery", stream);  // It fails if any work is left.
+  EXPECT_EQ(out.values()[0], 5);
+}
+
+TEST_P(CallersContext, ItsOwnGraphsEachHaveAWorkspace) {
+  const Bundle bundle(device(), relay(target(), long_delay));
+  const Buffer out = device().upload(std::vector<int>(3));
+  const auto capture = [&](int index) {
+    Handle graph = nullptr;
+    call_driver("cuStreamBeginCapture_v2", stream, 0);
+    bundle.run({device().wrap_stream(stream)}, out.slice(index, 1), index + 1, 1);
+    call_driver("cuStreamEndCapture", stream, &graph);
+    return graph;
+  };
+  std::array<Handle, 2> instances{};
+  for (int index = 0; index < 2; ++index) {
+    Handle graph = capture(2 * index);
+    call_driver("cuGraphInstantiateWithFlags", &instances.at(index), graph, 0ULL);
+    call_driver("cuGraphDestroy", graph);
+    if (index == 0) {
+      // The instance takes over the workspace of the graph that it is updated from.
+      std::array<Handle, 3> outcome{};
+      graph = capture(1);
+      call_driver("cuGraphExecUpdate_v2", instances[0], graph, &outcome);
+      call_driver("cuGraphDestroy", graph);
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));  // The driver tells us in its own time.
+  }
+  const Stream other = device().create_stream();
+  call_driver("cuGraphLaunch", instances[0], stream);
+  call_driver("cuGraphLaunch", instances[1], other.native_handle());
+  EXPECT_THAT(out.values(), testing::ElementsAre(0, 2, 3));
+  for (Handle instance : instances) call_driver("cuGraphExecDestroy", instance);
+}
+
+TEST_P(CallersContext, AStreamWhoseHandleIsReusedDoesNotShareAWorkspace) {
+  const Bundle bundle(device(), relay(target(), long_delay));
+  const Buffer out = device().upload(std::vector<int>(4));
+  for (int i = 0; i < 4; ++i) {
+    Handle brief = nullptr;
+    call_driver("cuStreamCreate", &brief, 1U);
+    bundle.run({device().wrap_stream(brief)}, out.slice(i, 1), i + 1, 1);
+    call_driver("cuStreamDestroy_v2", brief);
+  }
+  EXPECT_THAT(out.values(), testing::ElementsAre(1, 2, 3, 4));
+}
+
 WAVESMITH_TEST_ON(CallersContext, "cuda");
 
 using Gpu = OnDevice;
@@ -152,6 +260,36 @@ TEST_P(Gpu, AThreadWithNoContextIsLeftWithNone) {
   EXPECT_EQ(out.download<int>(), rotated());
   EXPECT_EQ(current_context(), nullptr);
   EXPECT_INVALID(Device::open("cuda:999"), "no cuda:999");
+}
+
+TEST_P(Gpu, EachThreadsOwnDefaultStreamHasAWorkspace) {
+  const Bundle bundle(device(), relay(target(), long_delay));
+  const Buffer out = device().upload(std::vector<int>(3));
+  const Stream per_thread = device().wrap_stream(std::bit_cast<void*>(std::uintptr_t{2}));
+  for (int i = 0; i < 3; ++i)
+    std::thread([&] { bundle.run({per_thread}, out.slice(i, 1), i + 1, 1); }).join();
+  EXPECT_THAT(out.values(), testing::ElementsAre(1, 2, 3));
+}
+
+TEST_P(Gpu, AProgramMayBeDroppedWhileItsLaunchIsQueued) {
+  const Buffer out = device().upload(std::vector<int>(256));
+  const Stream stream = device().create_stream();
+  const Bundle slow(device(), relay(target(), long_delay));
+  slow.run({stream}, out.slice(0, 1), 1, 1);
+  device().load(rotation(target())).launch({.stream = stream}, out);
+  EXPECT_EQ(out.download<int>(), rotated());
+}
+
+TEST_P(Gpu, AForkedChildGetsAnError) {
+  const Buffer out = device().allocate(i32, 256);
+  const pid_t child = fork();
+  if (child == 0) {
+    EXPECT_INVALID(out.values(), "forked", "spawn");
+    _exit(HasFailure() ? 1 : 0);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
 }
 
 TEST_P(Gpu, ABundleStaysOnTheMultiprocessorsOfAGreenContext) {
@@ -185,7 +323,16 @@ TEST_P(Gpu, ABundleStaysOnTheMultiprocessorsOfAGreenContext) {
   EXPECT_EQ(units_used(device().create_stream()), device().compute_units());
   EXPECT_EQ(units_used(device().wrap_stream(stream)), share);
   call_driver("cuStreamDestroy_v2", stream);
+
+  Handle context = nullptr;
+  call_driver("cuCtxFromGreenCtx", &context, green);
+  call_driver("cuCtxPushCurrent_v2", context);
+  const Stream made_inside = device().create_stream();
+  EXPECT_EQ(units_used(device().wrap_stream()), share);
+  EXPECT_EQ(units_used(made_inside), share);
+  call_driver("cuCtxPopCurrent_v2", &context);
   call_driver("cuGreenCtxDestroy", green);
+  EXPECT_EQ(units_used(device().wrap_stream()), device().compute_units());
 }
 
 TEST_P(Gpu, ABundleRunsOnMoreStreamsThanItKeepsGraphsFor) {

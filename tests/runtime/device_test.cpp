@@ -184,6 +184,44 @@ TEST_P(Runtime, AFullPrintLogSaysSoAndIsEmptiedForTheNextLaunch) {
   EXPECT_EQ(text, "7 2\n7 2\n");
 }
 
+TEST_P(Runtime, NoTextIsLostWhileAnotherThreadSynchronizes) {
+  std::atomic<std::size_t> letters = 0;
+  const Device printing =
+      Device::open(device().name(), {.print = [&](std::string_view more) { letters += more.size(); }});
+  const Builder b("chatty", target(), {.threads = 2});
+  b.printf("%d", {b.thread_id()});
+  const Program program = printing.load(b.finish());
+  const Stream stream = printing.create_stream();
+  constexpr int launches = 1000;
+  std::future<void> launcher = std::async(std::launch::async, [&] {
+    for (int i = 0; i < launches; ++i) program.launch({.stream = stream});
+  });
+  while (launcher.wait_for(std::chrono::seconds(0)) != std::future_status::ready) printing.synchronize();
+  launcher.get();
+  printing.synchronize();
+  EXPECT_EQ(letters, 2 * launches);
+}
+
+// With 8 MiB for each, these would need more memory than the device has.
+TEST_P(Runtime, AnyNumberOfProgramsMayPrint) {
+  std::string text;
+  const Device printing =
+      Device::open(device().name(), {.print = [&](std::string_view more) { text += more; }});
+  const Builder b("speak", target(), {.threads = 1});
+  b.printf("%d", {b.param("x", i32)});
+  const Kernel kernel = b.finish();
+  const int loads = device().name().starts_with("sim:") ? 40000 : 20;
+  std::string expected;
+  for (int i = 0; i < loads; ++i) {
+    const Program program = printing.load(kernel);
+    if (i % (loads / 20) != 0) continue;
+    program.launch({}, i);
+    expected += std::to_string(i);
+  }
+  printing.synchronize();
+  EXPECT_EQ(text, expected);
+}
+
 WAVESMITH_TEST_EVERYWHERE(Runtime);
 
 }  // namespace

@@ -194,7 +194,7 @@ TEST_P(WrittenArguments, OfAttentionMayBeInterleavedWithItsInputs) {
 
 WAVESMITH_TEST_ON(WrittenArguments, "sim:sm_90a", "emu:gfx942", "cuda", "hip");
 
-TEST(Overlap, IsRefusedByAGemmBundleOfFormat1) {
+TEST(Overlap, IsRefusedByAGemmBundleThatWasSavedWithoutOutputs) {
   const Device device = Device::open("emu:gfx942");
   const Bundle bundle = Bundle::open(device, "tests/fixtures/format-1/gemm-gfx942");
   const Buffer memory = device.allocate(bf16, 512 * 64);

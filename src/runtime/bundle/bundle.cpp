@@ -76,19 +76,9 @@ void Bundle::run(const BundleRunOptions& options, std::span<const Argument> argu
   if (!packed.launches.empty())
     bundle.recipe.overlap_rule.check_places(packed.arguments, packed.reaches, options.workspace);
 
-  const detail::Workspaces& workspaces = bundle.workspaces[packed.variant];
-  if (!options.workspace.is_null()) workspaces.zero(lease, options.stream);
-  try {
-    bundle.chains[packed.variant]->queue(packed.launches, stream);
-  } catch (const Error&) {
-    const std::exception_ptr cause = std::current_exception();
-    try {
-      workspaces.zero(lease, options.stream);
-    } catch (const Error&) {
-      std::rethrow_exception(cause);  // A GPU that has faulted runs nothing more.
-    }
-    throw;
-  }
+  bundle.workspaces[packed.variant].begin_run(lease, options.stream);
+  bundle.chains[packed.variant]->queue(packed.launches, stream);
+  detail::Workspaces::end_run(lease);
 }
 
 }  // namespace wavesmith

@@ -14,7 +14,7 @@ using Json = nlohmann::json;
 
 inline constexpr const char* file_name = "launch.json";
 inline constexpr std::string_view kind = "wavesmith bundle";
-inline constexpr int format = 2;  // The one that is written. All earlier ones are read too.
+inline constexpr int format = 1;
 inline constexpr std::uintmax_t max_bytes = 16 << 20;
 inline constexpr std::uintmax_t max_binary_bytes = 256 << 20;
 

@@ -7,8 +7,8 @@
 
 #include "ir/verifier.hpp"
 #include "runtime/backend.hpp"
-#include "runtime/bundle/format_1.hpp"
 #include "runtime/bundle/manifest.hpp"
+#include "runtime/bundle/missing_outputs.hpp"
 #include "support/fail.hpp"
 #include "wavesmith/runtime/bundle.hpp"
 
@@ -214,7 +214,7 @@ BundleSpec read_spec(const Json& json, const std::vector<detail::Executable>& ke
                   list_in(json, "parameters", read_parameter), read_definitions(json),
                   read_requirements(json)};
   spec.outputs =
-      json.at("format") == 1 ? detail::outputs_in_format_1(spec) : list_in(json, "outputs", read_output);
+      json.contains("outputs") ? list_in(json, "outputs", read_output) : detail::infer_missing_outputs(spec);
   return spec;
 }
 
@@ -223,8 +223,8 @@ void check_header(const Json& json, const Device& device) {
   const Json& format = json.at("format");
   if (!format.is_number_unsigned() || format == 0)
     damaged("its format, {}, is not a version number.", format.dump());
-  if (format > manifest::format) {
-    fail("has format {}, and this Wavesmith knows formats 1 to {}.\n  Use a later Wavesmith.", format.dump(),
+  if (format != manifest::format) {
+    fail("has format {}, and this Wavesmith knows format {}.\n  Use a later Wavesmith.", format.dump(),
          manifest::format);
   }
   if (json.at("checksum") != manifest::checksum_of(json))

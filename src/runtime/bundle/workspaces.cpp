@@ -4,26 +4,53 @@
 
 #include <fmt/core.h>
 
+#include "runtime/backend.hpp"
+
 namespace wavesmith::detail {
 
 Workspaces::Lease Workspaces::take(const Buffer& callers, std::int64_t bytes, void* stream) {
   if (bytes == 0) return {};
   if (callers.is_null()) {
-    auto [buffers, lock] = buffers_.take(stream);
+    const StreamIdentity identity = RuntimeAccess::backend(device_)->identify(stream);
+    auto turn = identity.is_captured ? take_for_capture(identity) : of_streams_.take(identity);
+    std::vector<Buffer>& buffers = turn.value->buffers;
     if (buffers.empty() || buffers.back().bytes() < bytes) grow(buffers, bytes);
-    return {buffers.back().slice(0, bytes), std::move(lock)};
+    // A simulated device goes on after a replay that faulted or was interrupted, and we would not hear of it.
+    const bool needs_zeroing = turn.value->is_dirty || (identity.is_captured && device_.is_simulated());
+    return {buffers.back().slice(0, bytes), needs_zeroing, std::move(turn)};
   }
   if (callers.bytes() < bytes || callers.address() % 16 != 0) {
     throw Error(fmt::format(
         "this launch needs a workspace of {} bytes, aligned to 16; the one given has {}, at address {:#x}.",
         bytes, callers.bytes(), callers.address()));
   }
-  return {callers.as(u8).slice(0, bytes)};
+  return {callers.as(u8).slice(0, bytes), true};
 }
 
-void Workspaces::zero(const Lease& lease, const std::optional<Stream>& stream) const {
-  if (zeroed_bytes_ > 0)
+void Workspaces::begin_run(const Lease& lease, const std::optional<Stream>& stream) const {
+  if (lease.needs_zeroing && zeroed_bytes_ > 0)
     (stream ? *stream : device_.wrap_stream()).fill(lease.memory.slice(0, zeroed_bytes_), 0);
+  if (lease.turn.value) lease.turn.value->is_dirty = true;
+}
+
+void Workspaces::end_run(const Lease& lease) {
+  if (lease.turn.value) lease.turn.value->is_dirty = false;
+}
+
+PerStream<Workspaces::Kept>::Turn Workspaces::take_for_capture(const StreamIdentity& capture) {
+  std::unique_lock lock(graphs_mutex_);
+  auto found = std::ranges::find_if(
+      of_graphs_, [&](const OfGraph& one) { return one.capture == capture && !one.graph.expired(); });
+  if (found != of_graphs_.end()) return {found->kept, std::move(lock)};
+
+  found = std::ranges::find_if(of_graphs_, [](const OfGraph& one) { return one.graph.expired(); });
+  if (found == of_graphs_.end()) found = of_graphs_.emplace(of_graphs_.end());
+  // The driver drops this on a thread that may not call it, so it owns no memory of the device.
+  const auto token = std::make_shared<char>();
+  RuntimeAccess::backend(device_)->keep_with_capture(capture.handle, token);
+  found->capture = capture;
+  found->graph = token;
+  return {found->kept, std::move(lock)};
 }
 
 void Workspaces::grow(std::vector<Buffer>& buffers, std::int64_t bytes) const {

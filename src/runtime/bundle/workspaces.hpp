@@ -12,24 +12,42 @@ class Workspaces {
   Workspaces(Device device, std::int64_t zeroed_bytes)
       : device_(std::move(device)), zeroed_bytes_(zeroed_bytes) {}
 
+  struct Kept {
+    std::vector<Buffer> buffers;  // Those that were outgrown stay too: queued or captured work may use them.
+    bool is_dirty = false;        // A run stopped half way.
+  };
+
   // Keep it until the last kernel of the run is queued, or another thread's could come between them.
   struct Lease {
     Buffer memory;
-    std::unique_lock<std::mutex> turn = {};
+    bool needs_zeroing = false;
+    PerStream<Kept>::Turn turn = {};
   };
 
-  // `bytes` of u8 for one run on `stream`: the caller's if it is not null, else the stream's own.
+  // `bytes` of u8 for one run on `stream`: the caller's if it is not null, else that of the graph which the
+  // stream is capturing, else the stream's own.
   [[nodiscard]] Lease take(const Buffer& callers, std::int64_t bytes, void* stream);
-  // The caller's needs this before a run, and the stream's own after one that stopped half way.
-  void zero(const Lease& lease, const std::optional<Stream>& stream) const;
+  // The run's kernels are queued between these two. If that throws, the next run starts from zeros all the
+  // same.
+  void begin_run(const Lease& lease, const std::optional<Stream>& stream) const;
+  static void end_run(const Lease& lease);
 
  private:
+  // A graph may run beside any other work, and so may each of the streams that were captured into it.
+  struct OfGraph {
+    StreamIdentity capture;
+    std::weak_ptr<void> graph;  // Once it has expired, a later capture takes the memory over.
+    std::shared_ptr<Kept> kept = std::make_shared<Kept>();
+  };
+
+  PerStream<Kept>::Turn take_for_capture(const StreamIdentity& capture);
   void grow(std::vector<Buffer>& buffers, std::int64_t bytes) const;
 
   Device device_;
   std::int64_t zeroed_bytes_;
-  // Those that were outgrown stay too, because a graph may still use them.
-  PerStream<std::vector<Buffer>> buffers_;
+  PerStream<Kept> of_streams_;
+  ForkSafeMutex graphs_mutex_;
+  std::vector<OfGraph> of_graphs_;
 };
 
 }  // namespace wavesmith::detail

@@ -53,45 +53,59 @@ std::optional<int> current_device() {
 class CudaDevice : public cuda::Backend {
  public:
   CudaDevice(int device, DeviceInfo description, const DeviceOptions& options)
-      : GpuBackend(options), device_(device), holds_primary_(current_device() != device) {
+      : GpuBackend(options), contexts_(device) {
+    context_ = &contexts_;
     info = std::move(description);
     compute_units = attribute(device, cuda::attribute_multiprocessor_count);
-    if (holds_primary_) {
-      driver().retain_primary_context(&context_, device);
-    } else {
-      driver().current_context(&context_);
-    }
   }
-  ~CudaDevice() override {
-    print_logs.release_all(*this);
-    if (holds_primary_) driver().release_primary_context.unchecked(device_);
+  ~CudaDevice() override { print_logs.release_all(*this); }
+
+  [[nodiscard]] const void* context() const override { return contexts_.primary(); }
+
+  std::uint64_t allocate(std::uint64_t bytes) override {
+    contexts_.require_no_reset();
+    const InContext scope(contexts_.primary());
+    return GpuBackend::allocate(bytes);
   }
 
-  [[nodiscard]] const void* context() const override { return context_; }
+  void release(std::uint64_t address, bool adopted) noexcept override {
+    if (adopted || contexts_.was_reset()) return;
+    contexts_.wait_before_freeing();
+    const InContext scope(contexts_.primary());
+    GpuBackend::release(address, adopted);
+  }
+
+  void adopt_stream(void* stream) override {
+    if (is_default_stream(stream)) return;
+    Handle context = nullptr;
+    driver().context_of_stream(stream, &context);
+    if (!contexts_.admit(context))
+      fail("the stream is not one of {}: it is another GPU's, or its context is destroyed.", info.name);
+  }
+
+  void wait_for_all() override {
+    contexts_.require_no_reset();
+    const Scope scope(context_);
+    contexts_.wait_for_all();
+  }
 
   std::unique_ptr<Module> load_executable(const Executable& executable) override {
-    const Scope scope(context_);
-    Handle module = nullptr;
-    driver().load_module(&module, executable.binary.data(), 0, nullptr, nullptr);
-    return std::make_unique<cuda::Module>(*this, executable, module);
+    return std::make_unique<cuda::Module>(*this, executable, executable.binary.data(), nullptr);
   }
 
   std::unique_ptr<Module> load_ptx(const Executable& executable, const std::string& ptx,
                                    std::string& log) override {
-    constexpr std::size_t log_bytes = 1 << 16;
-    std::vector<char> notes(log_bytes + 1);
-    std::vector<char> errors(log_bytes + 1);
-    std::array keys = {cuda::jit_info_log, cuda::jit_info_log_bytes, cuda::jit_error_log,
-                       cuda::jit_error_log_bytes, cuda::jit_log_verbose};
-    const auto number = [](std::uintptr_t value) { return std::bit_cast<void*>(value); };
-    std::array<void*, keys.size()> values = {notes.data(), number(log_bytes), errors.data(),
-                                             number(log_bytes), number(1)};
-    const Scope scope(context_);
-    Handle module = nullptr;
-    const bool loaded =
-        driver().load_module.unchecked(&module, ptx.c_str(), keys.size(), keys.data(), values.data()) == 0;
-    log = fmt::format("{}\n{}", errors.data(), notes.data());
-    return loaded ? std::make_unique<cuda::Module>(*this, executable, module) : nullptr;
+    contexts_.require_no_reset();
+    const auto compiler = std::make_shared<cuda::CompilerLog>();
+    std::unique_ptr<Module> module;
+    std::string refusal;
+    try {
+      module = std::make_unique<cuda::Module>(*this, executable, ptx.c_str(), compiler);
+    } catch (const Error& error) {
+      refusal = error.what();
+    }
+    log = compiler->text() + refusal;
+    return module;
   }
 
   std::unique_ptr<LaunchChain> create_chain() override { return std::make_unique<cuda::GraphChain>(*this); }
@@ -123,8 +137,17 @@ class CudaDevice : public cuda::Backend {
  private:
   static bool is_whole_lines(std::uint64_t bytes) { return bytes % 128 == 0; }
 
-  int device_;
-  bool holds_primary_;
+  // The id is never used again, and that of a default stream differs from one context or thread to the next.
+  std::uint64_t id_of_stream(Handle stream) override {
+    contexts_.require_no_reset();
+    unsigned long long id = 0;
+    driver().stream_id(stream, &id);
+    return id;
+  }
+
+  std::function<bool()> watch_context() override { return contexts_.watch_current(); }
+
+  cuda::Contexts contexts_;
 };
 
 }  // namespace

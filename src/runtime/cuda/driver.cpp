@@ -32,23 +32,33 @@ void fail_with(Result result, std::string_view call) {
               is_fault ? Error::Kind::fault : Error::Kind::invalid);
 }
 
-const Driver& driver() {
-  static const Driver instance = [] {
-    Driver opened;
-    opened.init(0);
-    return opened;
-  }();
-  return instance;
+namespace {
+
+Driver open_driver() {
+  Driver opened;
+  opened.init(0);
+  return opened;
 }
 
+template <typename Functions, int first_version>
+std::optional<Functions> open_if_new_enough() {
+  int version = 0;
+  driver().version.unchecked(&version);
+  return version < first_version ? std::nullopt : std::optional(Functions());
+}
+
+}  // namespace
+
+const Driver& driver() { return gpu::opened_once<open_driver>(); }
+
 const GraphDriver* graph_driver() {
-  static const std::optional<GraphDriver> instance = []() -> std::optional<GraphDriver> {
-    int version = 0;
-    driver().version(&version);
-    if (version < 12030) return std::nullopt;
-    return GraphDriver();
-  }();
-  return instance ? &*instance : nullptr;
+  const auto& functions = gpu::opened_once<open_if_new_enough<GraphDriver, 12030>>();
+  return functions ? &*functions : nullptr;
+}
+
+const GreenDriver* green_driver() {
+  const auto& functions = gpu::opened_once<open_if_new_enough<GreenDriver, 12040>>();
+  return functions ? &*functions : nullptr;
 }
 
 }  // namespace wavesmith::cuda

@@ -15,6 +15,8 @@ using gpu::Address;
 using gpu::Handle;
 using gpu::Result;
 
+inline constexpr Result error_context_is_destroyed = 709;
+inline constexpr int pointer_allocation_id = 7;  // CU_POINTER_ATTRIBUTE_BUFFER_ID
 inline constexpr int attribute_multiprocessor_count = 16;
 inline constexpr int attribute_capability_major = 75;
 inline constexpr int attribute_capability_minor = 76;
@@ -79,6 +81,7 @@ struct Driver {
   Function<int*, int, int> device_attribute = "cuDeviceGetAttribute";
 
   Function<Handle*> current_context = "cuCtxGetCurrent";
+  Function<Handle, unsigned long long*> context_id = "cuCtxGetId";
   Function<int*> current_device = "cuCtxGetDevice";
   Function<Handle*, int> retain_primary_context = "cuDevicePrimaryCtxRetain";
   Function<int> release_primary_context = "cuDevicePrimaryCtxRelease_v2";
@@ -88,6 +91,7 @@ struct Driver {
 
   Function<Address*, std::size_t> allocate = "cuMemAlloc_v2";
   Function<Address> free = "cuMemFree_v2";
+  Function<void*, int, Address> pointer_attribute = "cuPointerGetAttribute";
   Function<std::size_t*, std::size_t*> memory_info = "cuMemGetInfo_v2";
   Function<Address, const void*, std::size_t> copy_to_device = "cuMemcpyHtoD_v2";
   Function<void*, Address, std::size_t> copy_to_host = "cuMemcpyDtoH_v2";
@@ -95,6 +99,8 @@ struct Driver {
 
   Function<Handle*, unsigned> create_stream = "cuStreamCreate";
   Function<Handle> destroy_stream = "cuStreamDestroy_v2";
+  Function<Handle, unsigned long long*> stream_id = "cuStreamGetId";
+  Function<Handle, Handle*> context_of_stream = "cuStreamGetCtx";
   Function<Handle> synchronize_stream = "cuStreamSynchronize";
   Function<Handle*, unsigned> create_event = "cuEventCreate";
   Function<Handle> destroy_event = "cuEventDestroy_v2";
@@ -109,11 +115,21 @@ struct Driver {
   Function<Handle, Handle> launch_graph = "cuGraphLaunch";
   Function<Handle> destroy_graph = "cuGraphDestroy";
   Function<Handle> destroy_graph_instance = "cuGraphExecDestroy";
+  // The stream; its status, the capture's id and its graph; the nodes that the next will depend on.
+  Function<Handle, int*, unsigned long long*, Handle*, const Handle**, std::size_t*> capture_info =
+      "cuStreamGetCaptureInfo_v2";
+  Function<Handle*, void*, void (*)(void*), unsigned, unsigned> create_user_object = "cuUserObjectCreate";
+  Function<Handle, unsigned> release_user_object = "cuUserObjectRelease";
+  Function<Handle, Handle, unsigned, unsigned> retain_user_object = "cuGraphRetainUserObject";
 
-  Function<Handle*, const void*, unsigned, int*, void**> load_module = "cuModuleLoadDataEx";
-  Function<Handle> unload_module = "cuModuleUnload";
-  Function<Handle*, Handle, const char*> find_function = "cuModuleGetFunction";
-  Function<Handle, int, int> set_function_attribute = "cuFuncSetAttribute";
+  // The library, the code; the keys, the values and the count of the compiler's options, then of the
+  // loader's.
+  Function<Handle*, const void*, int*, void**, unsigned, int*, void**, unsigned> load_library =
+      "cuLibraryLoadData";
+  Function<Handle> unload_library = "cuLibraryUnload";
+  Function<Handle*, Handle, const char*> find_kernel = "cuLibraryGetKernel";
+  Function<Handle*, Handle> function_of_kernel = "cuKernelGetFunction";
+  Function<int, int, Handle, int> set_kernel_attribute = "cuKernelSetAttribute";
   Function<int*, Handle, int, std::size_t> blocks_per_multiprocessor =
       "cuOccupancyMaxActiveBlocksPerMultiprocessor";
   Function<int*, Handle, const LaunchConfig*> resident_clusters = "cuOccupancyMaxActiveClusters";
@@ -131,8 +147,6 @@ const Driver& driver();
 
 // For graphs that are built node by node.
 struct GraphDriver {
-  Function<Handle, int*> capture_status = "cuStreamIsCapturing";
-  Function<Handle, Handle*> context_of_stream = "cuStreamGetCtx";
   Function<Handle*, unsigned> create = "cuGraphCreate";
   Function<Handle*, Handle, const Handle*, std::size_t, const KernelNode*> add_kernel =
       "cuGraphAddKernelNode_v2";
@@ -143,5 +157,12 @@ struct GraphDriver {
 
 // Null before CUDA 12.3, whose graphs cannot start a kernel early.
 const GraphDriver* graph_driver();
+
+struct GreenDriver {
+  Function<Handle, Handle*> green_context_of_stream = "cuStreamGetGreenCtx";
+};
+
+// Null before CUDA 12.4, which has no green contexts.
+const GreenDriver* green_driver();
 
 }  // namespace wavesmith::cuda

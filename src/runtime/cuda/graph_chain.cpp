@@ -10,11 +10,19 @@ const Module& module_of(const KernelLaunch& launch) { return static_cast<const M
 }  // namespace
 
 void GraphChain::queue(std::span<const KernelLaunch> launches, void* stream) {
-  const InContext scope(device_.driver_context());
-  if (!suits(launches, stream)) return LaunchChain::queue(launches, stream);
-  const auto [graph, lock] = graphs_.take(stream);
+  const auto queue_plainly = [&] { LaunchChain::queue(launches, stream); };
+  if (launches.size() < 2 || !graph_driver() || std::ranges::any_of(launches, &KernelLaunch::is_empty))
+    return queue_plainly();
+  // A graph runs in the context that it was built in, even on a green context's stream, which has fewer SMs.
+  const InContext scope(device_.driver_context(), stream);
+  if (scope.context() != device_.driver_context()->primary()) return queue_plainly();
+  // A capture must record the kernels themselves.
+  const detail::StreamIdentity identity = device_.identify(stream);
+  if (identity.is_captured) return queue_plainly();
+  const auto turn = graphs_.take(identity);
+  std::optional<Graph>& graph = *turn.value;
   if (!graph) graph = build_if_possible(launches);
-  if (graph->instance == nullptr) return LaunchChain::queue(launches, stream);
+  if (graph->instance == nullptr) return queue_plainly();
   // Launches that are already queued keep the arguments that they had.
   for (std::size_t i = 0; const KernelLaunch& launch : launches) {
     Module::Pointers pointers;
@@ -24,20 +32,8 @@ void GraphChain::queue(std::span<const KernelLaunch> launches, void* stream) {
   driver().launch_graph(graph->instance.get(), stream);
 }
 
-bool GraphChain::suits(std::span<const KernelLaunch> launches, Handle stream) const {
-  if (launches.size() < 2 || !graph_driver() || std::ranges::any_of(launches, &KernelLaunch::is_empty))
-    return false;
-  // A capture must record the kernels themselves. If these calls fail, a plain launch says why.
-  int is_captured = 0;
-  if (graph_driver()->capture_status.unchecked(stream, &is_captured) != 0 || is_captured != 0) return false;
-  // A graph runs in the context that it was built in, even on a green context's stream, which has fewer SMs.
-  Handle context = nullptr;
-  return graph_driver()->context_of_stream.unchecked(stream, &context) == 0 &&
-         context == device_.driver_context();
-}
-
 GraphChain::Graph GraphChain::build_if_possible(std::span<const KernelLaunch> launches) {
-  // Nobody tells us when a stream is destroyed, so its graph stays.
+  // Building one takes long, so a program that keeps making streams is better off without.
   constexpr int most_graphs = 64;
   if (attempts_++ >= most_graphs) return {};
   try {

@@ -20,7 +20,6 @@ class GraphChain : public detail::LaunchChain {
     std::shared_ptr<void> instance;  // Null, if the stream gets plain launches.
   };
 
-  [[nodiscard]] bool suits(std::span<const detail::KernelLaunch> launches, Handle stream) const;
   [[nodiscard]] Graph build_if_possible(std::span<const detail::KernelLaunch> launches);
   [[nodiscard]] Graph build(std::span<const detail::KernelLaunch> launches) const;
 

@@ -24,7 +24,7 @@ inline int choose(std::string_view family, const std::vector<DeviceInfo>& gpus, 
 }
 
 // Memory, streams, graphs and events, which HIP has as CUDA does. While a `MakeCurrent` lives, the calling
-// thread's calls of `driver()` go to the GPU of its `Context`.
+// thread's calls of `driver()` go to the GPU of its `Context`, and suit the stream that it was given.
 template <auto driver, typename MakeCurrent>
 class GpuBackend : public detail::Backend {
  public:
@@ -68,7 +68,7 @@ class GpuBackend : public detail::Backend {
   }
 
   void fill(std::uint64_t address, std::uint64_t bytes, std::uint8_t value, void* stream) override {
-    const Scope scope(context_);
+    const Scope scope(context_, stream);
     driver().fill(address, value, bytes, stream);
   }
 
@@ -77,14 +77,46 @@ class GpuBackend : public detail::Backend {
     Handle stream = nullptr;
     driver().create_stream(&stream, stream_non_blocking);
     return owned(stream, [](Handle handle) {
-      // Scratch memory is kept by stream handle, so a handle must not be reused while its work still runs.
+      // On HIP, scratch memory is kept by stream handle, so one must not be reused while its work still runs.
       driver().synchronize_stream.unchecked(handle);
       driver().destroy_stream.unchecked(handle);
     });
   }
 
+  detail::StreamIdentity identify(void* stream) override {
+    const MakeCurrent scope(context_);
+    int status = capture_status_none;
+    unsigned long long capture = 0;
+    // Of the default streams, only a thread's own can be captured.
+    if (!detail::is_default_stream(stream) || detail::is_per_thread_stream(stream))
+      driver().capture_info(stream, &status, &capture, nullptr, nullptr, nullptr);
+    if (status == capture_status_none) return {stream, id_of_stream(stream)};
+    if (status != capture_status_active)
+      fail(
+          "the capture on this stream has been invalidated by an earlier call.\n  End it, and begin "
+          "another.");
+    return {stream, capture, true};
+  }
+
+  void keep_with_capture(void* stream, std::shared_ptr<void> token) override {
+    const Scope scope(context_, stream);
+    int status = 0;
+    Handle graph = nullptr;
+    driver().capture_info(stream, &status, nullptr, &graph, nullptr, nullptr);
+    using Token = std::shared_ptr<void>;
+    auto held = std::make_unique<Token>(std::move(token));
+    Handle object = nullptr;
+    driver().create_user_object(
+        &object, held.get(), [](void* dropped) { delete static_cast<Token*>(dropped); }, 1,
+        user_object_no_destructor_sync);
+    std::ignore = held.release();
+    const Result result = driver().retain_user_object.unchecked(graph, object, 1, graph_takes_user_object);
+    if (result != 0) driver().release_user_object.unchecked(object, 1);
+    driver().retain_user_object.check(result);
+  }
+
   void wait_for_stream(void* stream) override {
-    const Scope scope(context_);
+    const Scope scope(context_, stream);
     driver().synchronize_stream(stream);
   }
 
@@ -94,7 +126,7 @@ class GpuBackend : public detail::Backend {
   }
 
   std::function<void(void*)> capture(void* stream, const std::function<void()>& enqueue) override {
-    const Scope scope(context_);
+    const Scope scope(context_, stream);
     Handle graph = nullptr;
     driver().begin_capture(stream, capture_mode_relaxed);
     try {
@@ -106,13 +138,13 @@ class GpuBackend : public detail::Backend {
     driver().end_capture(stream, &graph);
     const auto recorded = owned(graph, [](Handle handle) { driver().destroy_graph.unchecked(handle); });
     return [context = context_, kept = instantiate(graph)](void* on) {
-      const Scope replay_scope(context);
+      const Scope replay_scope(context, on);
       driver().launch_graph(kept.get(), on);
     };
   }
 
   double time(void* stream, const std::function<void()>& enqueue) override {
-    const Scope scope(context_);
+    const Scope scope(context_, stream);
     std::array<std::shared_ptr<void>, 2> events;
     for (std::shared_ptr<void>& event : events) {
       Handle created = nullptr;
@@ -128,25 +160,20 @@ class GpuBackend : public detail::Backend {
     return milliseconds * 1e-3;
   }
 
-  // For one call. It also lifts the driver's ban on allocating and loading while some stream is being
-  // captured: none of our calls touches a stream but the one that it is given.
-  class Scope {
-   public:
-    explicit Scope(typename MakeCurrent::Context context) : current_(context) {
-      driver().exchange_capture_mode.unchecked(&mode_);
-    }
-    Scope(const Scope&) = delete;
-    Scope& operator=(const Scope&) = delete;
-    ~Scope() { driver().exchange_capture_mode.unchecked(&mode_); }
+  // For one call.
+  struct Scope {
+    explicit Scope(typename MakeCurrent::Context context, Handle stream = nullptr)
+        : current(context, stream) {}
 
-   private:
-    MakeCurrent current_;
-    int mode_ = capture_mode_relaxed;
+    MakeCurrent current;
+    RelaxedCapture<driver> relaxed;
   };
 
-  // Keeps the context alive for as long as the handle.
+  // For a handle that was made in the current context. It keeps the device alive.
   std::shared_ptr<void> owned(Handle handle, void (*destroy)(Handle)) {
-    return {handle, [destroy, context = context_, device = shared_from_this()](Handle held) {
+    return {handle, [destroy, context = context_, exists = watch_context(),
+                     device = shared_from_this()](Handle held) {
+              if (!exists()) return;
               const Scope scope(context);
               destroy(held);
             }};
@@ -161,6 +188,11 @@ class GpuBackend : public detail::Backend {
   [[nodiscard]] typename MakeCurrent::Context driver_context() const { return context_; }
 
  protected:
+  // Of a stream that is not being captured.
+  virtual std::uint64_t id_of_stream(Handle stream) = 0;
+  // Gives a test of whether the current context still exists. One that is destroyed takes its handles along.
+  virtual std::function<bool()> watch_context() = 0;
+
   typename MakeCurrent::Context context_{};
 };
 

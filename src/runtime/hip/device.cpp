@@ -2,7 +2,7 @@
 #include <bit>
 
 #include "runtime/gpu/gpu_backend.hpp"
-#include "runtime/hip/driver.hpp"
+#include "runtime/hip/fill.hpp"
 
 namespace wavesmith::detail {
 namespace {
@@ -15,7 +15,7 @@ class OnGpu {
  public:
   using Context = int;
 
-  explicit OnGpu(int ordinal) : ordinal_(ordinal), previous_(ordinal) {
+  explicit OnGpu(int ordinal, Handle /*stream*/ = nullptr) : ordinal_(ordinal), previous_(ordinal) {
     driver().current_device.unchecked(&previous_);
     if (previous_ != ordinal_) driver().set_device.unchecked(ordinal_);
   }
@@ -78,6 +78,12 @@ class HipDevice : public gpu::GpuBackend<driver, OnGpu> {
     throw;
   }
 
+  void fill(std::uint64_t address, std::uint64_t bytes, std::uint8_t value, void* stream) override {
+    if (!identify(stream).is_captured) return GpuBackend::fill(address, bytes, value, stream);
+    const Scope scope(context_);
+    hip::fill_with_kernel(context_, *info.target, address, bytes, value, stream);
+  }
+
   std::unique_ptr<Module> load_executable(const Executable& executable) override {
     auto module = std::make_unique<HipModule>(*this, executable.binary, executable.kernel.name());
     module->threads = executable.kernel.options().threads;
@@ -95,6 +101,18 @@ class HipDevice : public gpu::GpuBackend<driver, OnGpu> {
   }
 
  private:
+  // Destroying a stream waits for its work, so a handle will do, but for the one that each thread has. A
+  // thread's id would not, as the next thread may get it while the work of the last is still queued.
+  std::uint64_t id_of_stream(Handle stream) override {
+    static std::atomic<std::uint64_t> threads = 0;
+    thread_local const std::uint64_t thread = ++threads;
+    return is_per_thread_stream(stream) ? thread : 0;
+  }
+
+  std::function<bool()> watch_context() override {
+    return [] { return true; };
+  }
+
   class HipModule : public Module, public BinaryModule {
    public:
     HipModule(HipDevice& device, std::vector<std::byte> image, const std::string& kernel)
@@ -118,15 +136,8 @@ class HipDevice : public gpu::GpuBackend<driver, OnGpu> {
     }
 
     void launch(const BinaryShape& shape, std::span<std::byte> arguments, void* stream) const override {
-      std::size_t bytes = arguments.size();
-      // HIP takes the keys in this order only, and adds the hidden arguments itself.
-      std::array<void*, 5> extra = {std::bit_cast<void*>(hip::launch_buffer), arguments.data(),
-                                    std::bit_cast<void*>(hip::launch_buffer_size), &bytes,
-                                    std::bit_cast<void*>(hip::launch_end)};
-      const auto& [blocks, block, shared_bytes] = shape;
       const OnGpu scope(ordinal_);
-      driver().launch(function_, blocks[0], blocks[1], blocks[2], block[0], block[1], block[2], shared_bytes,
-                      stream, nullptr, bytes == 0 ? nullptr : extra.data());
+      hip::launch(function_, shape.blocks, shape.threads, shape.shared_bytes, arguments, stream);
     }
 
     int threads = 0;

@@ -1,5 +1,6 @@
 #include "runtime/hip/driver.hpp"
 
+#include <bit>
 #include <mutex>
 
 #include <dlfcn.h>
@@ -43,6 +44,8 @@ void* open_library() {
   fail("there is no HIP runtime of ROCm 6 or 7: {}", reason);
 }
 
+Driver open_driver() { return {}; }
+
 }  // namespace
 
 void* find_symbol(const char* name) {
@@ -62,9 +65,17 @@ void fail_with(Result result, std::string_view call) {
       is_fault ? Error::Kind::fault : Error::Kind::invalid);
 }
 
-const Driver& driver() {
-  static const Driver instance;
-  return instance;
+const Driver& driver() { return gpu::opened_once<open_driver>(); }
+
+void launch(Handle function, std::array<int, 3> blocks, std::array<int, 3> threads, int shared_bytes,
+            std::span<std::byte> arguments, Handle stream) {
+  std::size_t bytes = arguments.size();
+  // HIP takes the keys in this order only, and adds the hidden arguments itself.
+  std::array<void*, 5> extra = {std::bit_cast<void*>(launch_buffer), arguments.data(),
+                                std::bit_cast<void*>(launch_buffer_size), &bytes,
+                                std::bit_cast<void*>(launch_end)};
+  driver().launch(function, blocks[0], blocks[1], blocks[2], threads[0], threads[1], threads[2], shared_bytes,
+                  stream, nullptr, bytes == 0 ? nullptr : extra.data());
 }
 
 }  // namespace wavesmith::hip

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstddef>
+#include <span>
 #include <string_view>
 
 #include "runtime/gpu/driver_function.hpp"
@@ -68,6 +69,12 @@ struct Driver {
   Function<Handle, Handle> launch_graph = "hipGraphLaunch";
   Function<Handle> destroy_graph = "hipGraphDestroy";
   Function<Handle> destroy_graph_instance = "hipGraphExecDestroy";
+  // The stream; its status, the capture's id and its graph; the nodes that the next will depend on.
+  Function<Handle, int*, unsigned long long*, Handle*, const Handle**, std::size_t*> capture_info =
+      "hipStreamGetCaptureInfo_v2";
+  Function<Handle*, void*, void (*)(void*), unsigned, unsigned> create_user_object = "hipUserObjectCreate";
+  Function<Handle, unsigned> release_user_object = "hipUserObjectRelease";
+  Function<Handle, Handle, unsigned, unsigned> retain_user_object = "hipGraphRetainUserObject";
 
   Function<Handle*, const void*> load_module = "hipModuleLoadData";
   Function<Handle> unload_module = "hipModuleUnload";
@@ -80,5 +87,9 @@ struct Driver {
 
 // Opens HIP on first use. It initialises itself.
 const Driver& driver();
+
+// `arguments` holds those that are not hidden, each at its offset. The function's GPU must be current.
+void launch(Handle function, std::array<int, 3> blocks, std::array<int, 3> threads, int shared_bytes,
+            std::span<std::byte> arguments, Handle stream);
 
 }  // namespace wavesmith::hip

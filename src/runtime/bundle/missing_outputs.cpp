@@ -1,10 +1,10 @@
-#include "runtime/bundle/format_1.hpp"
+#include "runtime/bundle/missing_outputs.hpp"
 
 #include <algorithm>
 
 namespace wavesmith::detail {
 
-std::vector<BundleOutput> outputs_in_format_1(const BundleSpec& spec) {
+std::vector<BundleOutput> infer_missing_outputs(const BundleSpec& spec) {
   // A user's own bundle may have the same name, so each is known by a requirement that it was saved with.
   const auto has_requirement = [&](std::string_view formula) {
     return std::ranges::count(spec.requirements, formula, &Requirement::holds) > 0;
