@@ -52,7 +52,7 @@ struct Launch {
   std::uint64_t changes = 0;
   std::int64_t loop_passes = 0;  // Since a wave last ended.
   bool polled = false;           // A wave has read memory atomically in a loop, so it may need another block.
-  bool broke_expectation = false;  // It has stopped at a `Builder::expect`, or at an argument's bounds.
+  bool broke_expectation = false;  // It has stopped at a `BrokenExpectation`.
 
   [[nodiscard]] int waves_per_block() const {
     return static_cast<int>(ceil_div(shape.threads, target.wave_size));

@@ -166,8 +166,7 @@ void Emulator::launch(GlobalMemory& memory, const SimOptions& options, const Lau
                       std::span<const std::byte> arguments, CheckReport& report) {
   // Machine code has no expectations, and must be checked as it ships. So the IR has a trial run first, and
   // takes the launch over if it has one to report.
-  const auto uses = [&](ir::Opcode opcode) { return source_ && ir::Function::of(*source_).uses(opcode); };
-  if (options.check && (uses(ir::Opcode::expect) || uses(ir::Opcode::checked))) {
+  if (options.check && source_) {
     const Interpreter interpreter(*source_);
     if (interpreter.breaks_expectation(memory, options, shape.blocks, arguments))
       return interpreter.launch(memory, options, shape.blocks, arguments, report);

@@ -85,6 +85,13 @@ Interpreter::Interpreter(Kernel kernel) : kernel_(std::move(kernel)) {
 
 Launch Interpreter::prepare(GlobalMemory& memory, const SimOptions& options, std::array<int, 3> grid,
                             std::span<const std::byte> arguments) const {
+  std::vector<ArgumentBounds> bounds;
+  for (int parameter = 0; parameter < std::ssize(function().parameters); ++parameter)
+    bounds.emplace_back(function(), arguments, parameter);
+  const auto is_narrow = [&](const ArgumentBounds& one) {
+    return one.has_gaps() || memory.is_part_of_allocation(one.range().start, one.range().bytes);
+  };
+  if (std::ranges::none_of(bounds, is_narrow)) bounds.clear();
   return {.kernel_name = kernel_.name(),
           .target = kernel_.target(),
           .options = options,
@@ -93,7 +100,8 @@ Launch Interpreter::prepare(GlobalMemory& memory, const SimOptions& options, std
           .shared_arrays = function().shared_arrays,
           .shared_bytes = kernel_.shared_bytes(),
           .arguments = arguments,
-          .memory = memory};
+          .memory = memory,
+          .bounds = std::move(bounds)};
 }
 
 void Interpreter::run_waves(Launch& launch, Checker* checker) const {
@@ -115,6 +123,8 @@ bool Interpreter::breaks_expectation(GlobalMemory& memory, SimOptions options, s
                                      std::span<const std::byte> arguments) const {
   options.copies_land_early = false;  // As under the checker.
   Launch launch = prepare(memory, options, grid, arguments);
+  if (launch.bounds.empty() && !function().uses(ir::Opcode::expect) && !function().uses(ir::Opcode::checked))
+    return false;
   const GlobalMemory::Trial trial(memory);
   try {
     run_waves(launch, nullptr);

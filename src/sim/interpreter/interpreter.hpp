@@ -12,8 +12,8 @@ class Interpreter {
 
   void launch(GlobalMemory& memory, const SimOptions& options, std::array<int, 3> grid,
               std::span<const std::byte> arguments, CheckReport& report) const;
-  // Whether that launch would stop at a `Builder::expect` or at a helper's check. The memory is left as it
-  // was.
+  // Whether that launch would stop at a `Builder::expect`, a helper's check or an argument's bounds. Machine
+  // code knows none of them. The memory is left as it was.
   [[nodiscard]] bool breaks_expectation(GlobalMemory& memory, SimOptions options, std::array<int, 3> grid,
                                         std::span<const std::byte> arguments) const;
 
@@ -23,6 +23,7 @@ class Interpreter {
   [[nodiscard]] int register_count() const { return register_count_; }
   [[nodiscard]] int first_register(ir::ValueId value) const { return first_register_[value]; }
 
+  [[nodiscard]] std::uint64_t origins_of(ir::ValueId pointer) const { return origins_[pointer]; }
   [[nodiscard]] bool starts_early() const { return starts_early_; }
   [[nodiscard]] const WgmmaSources& wgmma_sources() const { return wgmma_sources_; }
 
@@ -34,6 +35,7 @@ class Interpreter {
   Kernel kernel_;
   std::vector<int> first_register_;
   int register_count_ = 0;
+  std::vector<std::uint64_t> origins_ = find_pointer_origins(function());
   bool starts_early_ = function().uses(ir::Opcode::wait_for_previous_kernel);
   WgmmaSources wgmma_sources_{function()};
 };

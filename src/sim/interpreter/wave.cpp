@@ -66,6 +66,7 @@ Wave::Status InterpretedWave::run(int steps) {
     const Operation& operation = *frames_.back().next++;
     try {
       if (!wgmma_states_.empty()) check_not_in_flight(operation);
+      if (!launch_.bounds.empty()) check_bounds(operation);
       if (!execute(operation)) {
         --frames_.back().next;
         return step == 0 ? Status::blocked : Status::ran;

@@ -140,6 +140,10 @@ class InterpretedWave : public Wave {
   void wait_for_copies(Lanes lanes, int groups_in_flight);
   bool wait_at(const Operation& operation, Barrier& barrier, int waves);
 
+  // bounds.cpp
+  void check_bounds(const Operation& operation);
+  void check_bounds(ir::ValueId pointer, std::uint64_t address, std::uint64_t bytes, bool writes);
+
   // amd.cpp
   void execute_amd(const Operation& operation);
   std::array<std::byte, 16> read_buffer(const Operation& operation, int lane, int bytes);
