@@ -1,6 +1,7 @@
 #include "wavesmith/tile/mma.hpp"
 
 #include <algorithm>
+#include <atomic>
 
 #include "builder/wgmma_waits.hpp"
 #include "tile/helpers.hpp"
@@ -133,7 +134,7 @@ Accumulator Mma::zeros(SourceLocation where) const {
   const int count = blocks().rows * blocks().columns;
   const Value zeros = b_.constant(vector_of(f32, layout_.slots() / count), 0);
   Accumulator sums;
-  sums.layout_ = layout_;
+  claim(sums);
   // Left free, LLVM sets a wgmma's zeros on a path that ptxas takes to be in the middle of a group, and ptxas
   // then serialises every wgmma.
   for (int i = 0; i < count; ++i)
@@ -152,11 +153,19 @@ void Mma::check_tiles(const SourceScope& scope, const SharedTile& a, const Share
           describe(w.format()));
 }
 
+void Mma::claim(Accumulator& sums) const {
+  // A constant that nothing uses leaves no trace in the kernel.
+  static std::atomic<std::uint64_t> accumulators = 0;
+  sums.layout_ = layout_;
+  sums.identity_ = b_.constant(u64, ++accumulators);
+}
+
 void Mma::check_sums(const SourceScope& scope, const Accumulator& sums) const {
   require(scope,
           std::ssize(sums.fragments_) == std::int64_t{blocks().rows} * blocks().columns &&
               same_places(sums.layout_, layout_),
           "the accumulator must come from this `Mma`'s `zeros`.");
+  Recorder::of(b_).check_usable(sums.identity_, Call(b_, here()).where());
 }
 
 void Mma::start_wgmma(const SourceScope& scope, Accumulator& sums, const SharedTile* a_tile,
@@ -191,7 +200,7 @@ void Mma::start_wgmma(const SourceScope& scope, Accumulator& sums, const SharedT
   }
   Call(b_, here()).effect(ir::Opcode::wgmma_commit, {}, {guarded_commit});
   if (overwrites) {
-    sums.layout_ = layout_;
+    claim(sums);
     for (const Value& fragment : fragments) sums.fragments_.push_back(b_.var(fragment));
   }
   std::ranges::copy(fragments, sums.fragments_.begin());

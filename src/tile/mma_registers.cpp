@@ -25,7 +25,7 @@ Accumulator Mma::starting_from(const RegisterTile& values, SourceLocation where)
           values.values.type().to_string(), values.layout.shape().rows, values.layout.shape().columns);
   const int length = values.slots() / (blocks().rows * blocks().columns);
   Accumulator sums;
-  sums.layout_ = layout_;
+  claim(sums);
   for (int first = 0; first < values.slots(); first += length)
     sums.fragments_.push_back(b_.var(slice(values.values, first, length)));
   return sums;

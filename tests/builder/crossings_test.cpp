@@ -93,6 +93,33 @@ TEST_F(BodyEdges, TilesAreCovered) {
   expect_read_refused([&] { (void)mma.finish(cleared); });
 }
 
+TEST_F(BodyEdges, SwapsOfAccumulatorsAndOfFragmentsAreSeen) {
+  const SharedTile tiles(b, "tiles", {.element = f16, .shape = {32, 32}});
+  const Mma mma(b, f16, {32, 32, 32});
+  Accumulator even = mma.zeros();
+  Accumulator odd = mma.zeros();
+  Mma::Fragments current = mma.read(tiles, tiles);
+  Mma::Fragments next;
+  const auto step = [&] {
+    mma.accumulate(even, current);
+    std::swap(even, odd);
+  };
+  loop([&] { step(), step(); });
+  never([&] { std::swap(even, odd); });
+  expect_read_refused([&] { (void)mma.finish(even); });
+
+  even = mma.zeros();
+  odd = mma.zeros();
+  expect_next_pass_refused(step);
+
+  even = mma.zeros();
+  expect_next_pass_refused([&] {
+    next = mma.read(tiles, tiles);
+    mma.accumulate(even, current);
+    std::swap(current, next);
+  });
+}
+
 TEST_F(BodyEdges, APipelinesBodyIsALoop) {
   const TileLoader loader(b, b.tensor_param("a", {.alignment = 16, .extent_multiple = 4}), {16, 16});
   Value p = x;

@@ -27,6 +27,7 @@ class Accumulator {
   friend class Mma;
   std::vector<Var> fragments_;
   Layout layout_;
+  Value identity_;  // Tells if a body has swapped two accumulators, which touches none of their Vars.
 };
 
 /// A team's product of two tiles, on the chip's matrix instructions: sums[m, n] += a[m, k] · w[n, k]ᵀ. So
@@ -37,6 +38,13 @@ class Mma {
   struct Fragments {
     std::vector<Value> a;
     std::vector<Value> b;
+
+    // This leaves it no moves, so that a swap in a body assigns each Value, and is seen. To declare the copy
+    // constructor too would make it no aggregate.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-copy"
+    Fragments& operator=(const Fragments&) = default;
+#pragma GCC diagnostic pop
   };
 
   Mma(const Builder& b, Scalar input, MmaShape shape, const MmaOptions& options = {},
@@ -77,6 +85,7 @@ class Mma {
  private:
   void choose_division(const SourceScope& scope, const MmaOptions& options);
   void check_tiles(const SourceScope& scope, const SharedTile& a, const SharedTile& w) const;
+  void claim(Accumulator& sums) const;
   void check_sums(const SourceScope& scope, const Accumulator& sums) const;
   // Sums that have no fragments yet are overwritten. A is `a_tile`, or else `a_fragments`.
   void start_wgmma(const SourceScope& scope, Accumulator& sums, const SharedTile* a_tile,
