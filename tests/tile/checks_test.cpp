@@ -64,7 +64,7 @@ class TileChecks : public OnDevice {
     return tile;
   }
 };
-WAVESMITH_TEST_ON(TileChecks, "sim:gfx950", "sim:sm_90a");
+WAVESMITH_TEST_ON(TileChecks, "sim:gfx950", "sim:sm_90a", "emu:gfx950");
 
 constexpr std::int64_t past_32_bits = 1LL << 32;
 
