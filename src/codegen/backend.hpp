@@ -36,6 +36,8 @@ class Stopwatch {
 
 void initialize_llvm();
 void optimize(llvm::Module& module, llvm::TargetMachine& machine);
+// A register allocator's time and memory grow with the square of their number.
+void check_live_values(const llvm::Module& module, const Kernel& kernel);
 void record_resources(CompiledKernel& compiled, Resources resources);
 
 namespace amdgpu {

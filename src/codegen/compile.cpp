@@ -153,6 +153,7 @@ void run_steps(Workshop& shop, CompiledKernel& compiled, const CompileOptions& o
 
   require_for_each_instruction(1024);
   optimize(shop.module, *shop.machine);
+  check_live_values(shop.module, compiled.kernel);
   if (options.keep_llvm_ir) llvm::raw_string_ostream(compiled.llvm_ir) << shop.module;
   stopwatch.lap("optimize");
 
@@ -186,7 +187,7 @@ void run_llvm(CompiledKernel& compiled, const CompileOptions& options, bool mark
   std::unique_ptr<Workshop> shop;
   try {
     // What is left to the program, should the workshop take all the rest and be abandoned.
-    const MemoryReserve reserve(kernel, std::size_t{4} << 20);
+    const MemoryReserve reserve(kernel);
     require_memory(kernel, 256 * ir::Function::of(kernel).types.size());
     initialize_llvm();
     shop = std::make_unique<Workshop>(ir::Function::of(kernel));

@@ -5,19 +5,32 @@
 #include "support/fail.hpp"
 
 namespace wavesmith::codegen {
+namespace {
 
-MemoryReserve::MemoryReserve(const Kernel& kernel, std::size_t bytes)
-    : start_(
-          mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)),
-      bytes_(bytes) {
+constexpr std::size_t for_any_kernel = std::size_t{12} << 20;
+
+void* map_untouched(std::size_t bytes) {
+  return mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+}
+
+bool has_room_for(std::size_t bytes) {
+  void* start = map_untouched(for_any_kernel + bytes);
+  return start != MAP_FAILED && munmap(start, for_any_kernel + bytes) == 0;
+}
+
+}  // namespace
+
+MemoryReserve::MemoryReserve(const Kernel& kernel) {
+  constexpr std::size_t least = std::size_t{2} << 20;
+  while (bytes_ > least && !has_room_for(bytes_ + bytes_ / 2)) bytes_ /= 2;
+  start_ = map_untouched(bytes_);
   if (start_ == MAP_FAILED) fail_for_memory(kernel);
 }
 
 MemoryReserve::~MemoryReserve() { munmap(start_, bytes_); }
 
 void require_memory(const Kernel& kernel, std::size_t bytes) {
-  constexpr std::size_t for_any_kernel = std::size_t{12} << 20;
-  const MemoryReserve trial(kernel, for_any_kernel + bytes);
+  if (!has_room_for(bytes)) fail_for_memory(kernel);
 }
 
 void fail_for_memory(const Kernel& kernel) {

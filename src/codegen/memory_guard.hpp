@@ -11,15 +11,15 @@ namespace wavesmith::codegen {
 // Address space that nothing else can take while this lives. It is never touched, so it takes no real memory.
 class MemoryReserve {
  public:
-  // Throws the Error of `fail_for_memory` if there is not that much.
-  MemoryReserve(const Kernel& kernel, std::size_t bytes);
+  // Takes enough to compile a small kernel in later, or less if that is most of what there is.
+  explicit MemoryReserve(const Kernel& kernel);
   MemoryReserve(const MemoryReserve&) = delete;
   MemoryReserve& operator=(const MemoryReserve&) = delete;
   ~MemoryReserve();
 
  private:
-  void* start_;
-  std::size_t bytes_;
+  void* start_ = nullptr;
+  std::size_t bytes_ = std::size_t{32} << 20;
 };
 
 // Checks for `bytes`, beyond what LLVM and LLD take for any kernel.

@@ -115,12 +115,30 @@ void quiet_operands_of_min_and_max(llvm::Function& function) {
   }
 }
 
-// A number in a scalar register, whose value the AMD back end cannot see.
+// A number whose value the back end cannot see. On AMD it is in a scalar register.
 llvm::Value* hidden(llvm::IRBuilder<>& ir, std::uint32_t number) {
   auto* type = llvm::FunctionType::get(ir.getInt32Ty(), {ir.getInt32Ty()}, false);
-  llvm::CallInst* call = ir.CreateCall(llvm::InlineAsm::get(type, "", "=s,0", false), ir.getInt32(number));
+  const bool is_amd = ir.GetInsertBlock()->getModule()->getTargetTriple().isAMDGCN();
+  llvm::CallInst* call =
+      ir.CreateCall(llvm::InlineAsm::get(type, "", is_amd ? "=s,0" : "=r,0", false), ir.getInt32(number));
   call->setDoesNotAccessMemory();
   return call;
+}
+
+// The back ends take a whole sum of integers apart at each of its additions, in time that grows with the cube
+// of its length. They stop at anything else.
+void cut_long_sums(llvm::Function& function) {
+  constexpr int most_terms = 64;
+  llvm::DenseMap<const llvm::Value*, int> additions;
+  for (llvm::Instruction& sum : llvm::make_early_inc_range(llvm::instructions(function))) {
+    if (sum.getOpcode() != llvm::Instruction::Add || !sum.getType()->isIntegerTy()) continue;
+    const int count = 1 + additions.lookup(sum.getOperand(0)) + additions.lookup(sum.getOperand(1));
+    additions[&sum] = count;
+    if (count < most_terms) continue;
+    llvm::IRBuilder<> ir(sum.getNextNode());
+    llvm::Value* same = ir.CreateXor(&sum, ir.CreateZExtOrTrunc(hidden(ir, 0), sum.getType()));
+    sum.replaceUsesWithIf(same, [&](const llvm::Use& use) { return use.getUser() != same; });
+  }
 }
 
 // AMD's back end packs a 16-bit -0 beside another float as if it were +0.
@@ -289,6 +307,7 @@ void protect_from_back_end(llvm::Module& module) {
     if (function.isDeclaration()) continue;
     remove_fences(function);
     keep_selects_of_zeros(function);
+    cut_long_sums(function);
     if (!module.getTargetTriple().isAMDGCN()) continue;
     quiet_operands_of_min_and_max(function);
     hide_negative_zeros(function);

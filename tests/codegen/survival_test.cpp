@@ -31,6 +31,12 @@ Kernel many_variables(const Target& target, int count, Scalar type = f32) {
   return b.finish();
 }
 
+double seconds_to_compile(const Kernel& kernel) {
+  const std::clock_t start = std::clock();
+  compile(kernel);
+  return static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
+}
+
 // The child's wait status: 0 if `work` gives true within a minute.
 int status_in_child(const std::function<bool()>& work) {
   const pid_t child = fork();
@@ -58,7 +64,7 @@ TEST(Survival, RunningOutOfMemoryIsAnErrorAndTheNextCompilationWorks) {
 #endif
   for (const char* name : {"gfx950", "sm_90a"}) {
     const Kernel kernel = many_variables(Target::named(name), 150);
-    for (const rlim_t megabytes : {1, 8, 17, 19, 22, 64}) {
+    for (const rlim_t megabytes : {1, 8, 15, 19, 24, 96}) {
       const auto survives = [&] {
         const EmptySearchPath without_ptxas;
         leave_address_space(megabytes << 20);
@@ -66,7 +72,7 @@ TEST(Survival, RunningOutOfMemoryIsAnErrorAndTheNextCompilationWorks) {
         try {
           compile(kernel);
         } catch (const Error& error) {
-          as_expected = megabytes < 64 && std::string_view(error.what()).starts_with("out of memory");
+          as_expected = megabytes < 96 && std::string_view(error.what()).starts_with("out of memory");
         }
         leave_address_space(RLIM_INFINITY);
         return as_expected && !compile(rotation(kernel.target())).assembly.empty();
@@ -94,22 +100,42 @@ TEST(Survival, AChildCanCompileThoughAnotherThreadWasCompilingAtTheFork) {
 
 TEST(Survival, CompileTimeHasNoCliffWhereValuesOutnumberRegisters) {
   const auto seconds = [](int count) {
-    const Kernel kernel = many_variables(Target::named("gfx950"), count);
-    const std::clock_t start = std::clock();
-    compile(kernel);
-    return static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
+    return seconds_to_compile(many_variables(Target::named("gfx950"), count));
   };
-  // Without a limit on evictions, the ratio is about 50.
   EXPECT_LT(seconds(400), 15 * seconds(200));
 }
 
-TEST(Survival, ValuesThatAreSpilledForWantOfEvictionsAreRight) {
+TEST(Survival, CompileTimeHasNoCliffInLongSumsOfIntegers) {
+  const auto seconds = [](int count) {
+    const Builder b("sum", Target::named("gfx942"));
+    const Value x = b.param("x", pointer_to(i32)) + b.thread_id();
+    Value sum = b.load(x);
+    for (int i = 1; i < count; ++i) sum = sum + (b.thread_id() * i >> 3);
+    b.store(x, sum);
+    return seconds_to_compile(b.finish());
+  };
+  EXPECT_LT(seconds(800), 15 * seconds(200));
+}
+
+TEST(Survival, ThousandsOfLiveValuesAreRefused) {
+  for (const Target& target : Target::all()) {
+    const Builder b("hoard", target);
+    const Value x = b.param("x", pointer_to(f32)) + b.thread_id();
+    std::vector<Value> held(2100);
+    for (int i = 0; i < std::ssize(held); ++i) held[i] = b.load(x + 256 * i);
+    b.barrier();
+    for (int i = 0; i < std::ssize(held); ++i) b.store(x + 256 * i, held[i] * 3);
+    EXPECT_INVALID(compile(b.finish()), "alive at once", "2048", "array in memory");
+  }
+}
+
+TEST(Survival, LongSumsOfSpilledValuesAreRight) {
   const Device device = Device::open("emu:gfx950");
   constexpr int count = 600;
   std::vector<double> x(std::size_t{256} * count);
   for (std::size_t i = 0; i < x.size(); ++i) x[i] = static_cast<int>(i / 256);
-  const Buffer buffer = device.upload(f32, x);
-  device.load(many_variables(device.target(), count)).launch({.blocks = 1}, buffer, 100);
+  const Buffer buffer = device.upload(i32, x);
+  device.load(many_variables(device.target(), count, i32)).launch({.blocks = 1}, buffer, 100);
   const std::vector<double> sums = buffer.values();
   for (int t = 0; t < 256; ++t) ASSERT_EQ(sums[t], count * (count - 1) / 2 + (t < 100 ? count : 0)) << t;
 }

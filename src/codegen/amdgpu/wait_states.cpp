@@ -149,18 +149,19 @@ class HazardWalk {
   }
 
   // Follows every path from line `next`, until enough wait states have passed for any instruction.
-  void protect(const Line& first, std::size_t next, int passed, bool has_branched) {
+  void protect(const Line& first, std::size_t next, int passed, bool leaves_block) {
     const int longest = first.is_mfma() ? hazards_of(first).before_result_use : 5;
     for (; next < lines_.size() && passed < longest; ++next) {
       Line& line = lines_[next];
       if (line.is_instruction()) {
-        const int needed = missed(first, line, has_branched || passed >= llvm_look_back);
+        const int needed = missed(first, line, leaves_block || passed >= llvm_look_back);
         line.added_wait_states = std::max(line.added_wait_states, needed - passed);
       }
+      leaves_block = leaves_block || line.mnemonic.ends_with(":");
       passed += line.added_wait_states + line.wait_states();
       const bool jumps = line.mnemonic == "s_branch";
       if ((jumps || line.mnemonic.starts_with("s_cbranch")) && !line.operands.empty()) {
-        has_branched = true;
+        leaves_block = true;
         if (const auto label = labels_.find(line.operands[0]); label != labels_.end())
           protect(first, label->second, passed, true);
       }
