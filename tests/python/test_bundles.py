@@ -132,3 +132,22 @@ def test_the_c_program_needs_only_the_small_library():
     assert library.stat().st_size < 2_000_000
     symbols = subprocess.check_output(["nm", "-D", "--demangle", library], text=True)
     assert re.findall(r".*(?:llvm|wavesmith::|fmt::).*", symbols) == []
+
+
+def test_an_output_may_overlap_only_what_the_spec_allows():
+    device = ws.Device.open("sim:gfx942")
+    b = ws.Builder("double", device.target, threads=4)
+    x, y = (b.param(name, ws.pointer_to(ws.i32)) + b.thread_id() for name in "xy")
+    b.store(y, b.load(x) * 2)
+    variants = [ws.BundleVariant("only", [ws.BundleLaunch(b.finish(), 1)])]
+    memory = device.upload(np.ones(5, np.int32))
+    first = memory.slice(0, 4)
+    derived = ws.Bundle(device, ws.BundleSpec("double", variants))
+    with pytest.raises(ws.Error, match='"y" overlaps "x"'):
+        derived.run(first, memory.slice(1, 4))
+    derived.run(first, first)
+    with pytest.raises(ws.Error, match='"y" overlaps "x"'):
+        ws.Bundle(device, ws.BundleSpec("double", variants, outputs=[ws.BundleOutput("y")])).run(first, first)
+    in_place = [ws.BundleOutput("y", in_place_with=["x"])]
+    ws.Bundle(device, ws.BundleSpec("double", variants, outputs=in_place)).run(first, first)
+    assert list(memory.values()) == [4, 4, 4, 4, 1]

@@ -204,5 +204,17 @@ TEST(Overlap, IsRefusedByAGemmBundleThatWasSavedWithoutOutputs) {
   EXPECT_THAT(error_of([&] { bundle.run({}, a, b, c, 1); }), HasSubstr("\"c\" overlaps \"a\""));
 }
 
+TEST(Overlap, IsRefusedByAnAttentionBundleThatWasSavedWithoutOutputs) {
+  const Device device = Device::open("emu:gfx942");
+  const Bundle bundle = Bundle::open(device, "tests/fixtures/format-1/attention-gfx942");
+  const Buffer memory = device.upload(bf16, std::vector<double>(48 * 64, 3));
+  const auto rows = [&](std::int64_t first) { return Tensor{memory, {16, 64}, {64, 1}, 64 * first}; };
+  const auto run = [&](const Tensor& o) { bundle.run({}, rows(0), rows(0), rows(16), o, 0.125, Buffer()); };
+  EXPECT_THAT(error_of([&] { run(rows(24)); }), HasSubstr("\"o\" overlaps \"v\""));
+  device.wrap_stream().fill(memory.slice(32 * 64, 16 * 64), 0);
+  run(rows(32));
+  EXPECT_THAT(memory.values(), Each(3));
+}
+
 }  // namespace
 }  // namespace wavesmith::test
