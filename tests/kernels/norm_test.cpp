@@ -95,7 +95,11 @@ struct NormProblem {
     const Numbers weights = weight ? arguments.weight.values() : Numbers(columns, 1);
     const Numbers biases = bias ? arguments.bias.values() : Numbers(columns, 0);
     const double rounding = element == bf16 ? 0x1p-8 : element == f16 ? 0x1p-11 : 0x1p-24;
-    const double subnormal = element == f16 ? 0x1p-25 : 0;
+    // Softmax in 16 bits gives 0 below f32's smallest normal number.
+    const double subnormal = element == f16          ? 0x1p-25
+                             : element == f32        ? 0x1p-148
+                             : kind == Norm::softmax ? 0x1p-126
+                                                     : 0x1p-133;
     for (std::int64_t row = 0; row < rows; ++row) {
       const Numbers unit = reference(kind, {&x[at(row, 0)], &x[at(row, 0)] + columns}, arguments.epsilon);
       for (std::int64_t column = 0; column < columns; ++column) {
@@ -118,9 +122,10 @@ class Norms : public OnDevice {
     return device().is_simulated() ? Device::open(GetParam(), {.sim = {.check = true, .seed = 3}}) : device();
   }
 
-  [[nodiscard]] Numbers of_one_row(Norm kind, Scalar element, const Numbers& row) const {
+  [[nodiscard]] Numbers of_one_row(Norm kind, Scalar element, const Numbers& row,
+                                   float epsilon = 1e-5F) const {
     const Tensor x = Tensor::dense(device().upload(element, row), {1, std::ssize(row)});
-    norm(device(), kind, {x, x});
+    norm(device(), kind, {.x = x, .y = x, .epsilon = epsilon});
     return x.buffer.values();
   }
 };
@@ -163,6 +168,69 @@ TEST_P(Norms, ALargeMeanCostsNoAccuracy) {
   NormProblem{.kind = Norm::layer, .element = f16, .columns = 4096, .mean = 2000}.expect_right_on(device());
   EXPECT_THAT(of_one_row(Norm::layer, f32, Numbers(777, 12345.678)), Each(testing::DoubleNear(0, 1e-7)));
   EXPECT_THAT(of_one_row(Norm::rms, f16, Numbers(24, 60000)), Each(1));
+}
+
+TEST_P(Norms, HugeAndTinyRowsAreNormalised) {
+  const auto alternating = [](double magnitude) {
+    Numbers row(4096, magnitude);
+    for (std::size_t i = 0; i < row.size(); i += 2) row[i] = -magnitude;
+    return row;
+  };
+  for (const Norm kind : {Norm::rms, Norm::layer}) {
+    EXPECT_EQ(of_one_row(kind, bf16, alternating(1e18)), alternating(1));
+    EXPECT_EQ(of_one_row(kind, f32, alternating(0x1p-149), 0), alternating(1));
+  }
+  for (const double constant : {1.1e9, 1.1e18, 3e38})
+    EXPECT_THAT(of_one_row(Norm::layer, f32, Numbers(777, constant)), Each(0)) << constant;
+}
+
+TEST_P(Norms, AResidualSumThatOverflowsItsTypeIsStillNormalised) {
+  for (const auto& [element, large] : {std::pair(f16, 0x1p15), {f32, 0x1p127}}) {
+    const auto run = [&](Norm kind, const Numbers& row) {
+      const Device on = checked();
+      const Tensor x = Tensor::dense(on.upload(element, row), {1, 2});
+      const Tensor residual = Tensor::dense(on.upload(element, row), {1, 2});
+      norm(on, kind, {.x = x, .y = x, .residual = residual, .sum = residual});
+      EXPECT_THAT(residual.buffer.values(), ElementsAre(row[0] * infinity, row[1] * infinity));
+      return x.buffer.values();
+    };
+    EXPECT_THAT(run(Norm::rms, {large, -large}), ElementsAre(1, -1));
+    EXPECT_THAT(run(Norm::layer, {large, 1.5 * large}), ElementsAre(-1, 1));
+    EXPECT_THAT(run(Norm::softmax, {large, 1.5 * large}), ElementsAre(0, 1));
+    EXPECT_THAT(run(Norm::softmax, {-large, -large}), ElementsAre(0.5, 0.5));
+  }
+}
+
+// Neighbouring rows have unrelated magnitudes, so that a wave has some that f32 serves and some that it does
+// not.
+TEST_P(Norms, MatchF64AtEveryMagnitude) {
+  std::mt19937 random(11);  // NOLINT(bugprone-random-generator-seed)
+  std::uniform_real_distribution<double> uniform(-0.99, 0.99);
+  for (int i = 0; i < (is_long_run() || !device().is_simulated() ? 72 : 18); ++i) {
+    const NormProblem problem{.kind = kinds.at(i % 3),
+                              .element = std::array{bf16, f16, f32}.at(i / 3 % 3),
+                              .rows = 32,
+                              .columns = 24,
+                              .threads_per_row = std::array{0, 64, 128, 1}.at(random() % 4)};
+    const auto [lowest, highest] =
+        problem.element == f16 ? std::pair(-21, 16) : std::pair(problem.element == bf16 ? -130 : -146, 128);
+    Numbers values;
+    for (int row = 0; row < problem.rows; ++row) {
+      // The rows cover the range evenly, and include both its ends.
+      const int power = lowest + (highest - lowest) * (row * 13 % 32) / 31;
+      const double centre = row % 3 == 0 ? 0.9 : 0;
+      for (int column = 0; column < problem.columns; ++column)
+        values.push_back(std::ldexp(centre + (centre == 0 ? 1 : 0.09) * uniform(random), power));
+    }
+    const Device on = checked();
+    const Tensor x = Tensor::dense(on.upload(problem.element, values), {problem.rows, problem.columns});
+    const NormArguments arguments{
+        .x = x, .y = x, .epsilon = std::array{0.0F, 1e-5F, 1e-40F, 3e38F}.at(i / 9 % 4)};
+    SCOPED_TRACE(fmt::format("round {}, epsilon {}", i, arguments.epsilon));
+    const Numbers rounded = x.buffer.values();
+    norm(on, problem.kind, arguments, {problem.threads_per_row});
+    problem.compare(rounded, arguments);
+  }
 }
 
 TEST_P(Norms, MaskedEntriesGiveZeroAndNanSpreads) {
@@ -259,7 +327,7 @@ TEST(NormArguments, BadOnesAreRefusedByName) {
   EXPECT_THAT(refusal({x.transposed(), y.transposed()}), HasSubstr("each row of x must be contiguous"));
   EXPECT_THAT(refusal({x, {{}, {4, 8}, {8, 1}}}), HasSubstr("y is 4×8, and has no buffer"));
   EXPECT_THAT(refusal({x, {memory, {4, 8}, {16, 1}, 4}}), HasSubstr("y overlaps x"));
-  EXPECT_THAT(refusal({x, {eight, {4, 8}, {0, 1}}}), HasSubstr("the rows of y overlap"));
+  EXPECT_THAT(refusal({x, {eight, {4, 8}, {0, 1}}}), HasSubstr("the elements of y overlap"));
   EXPECT_THAT(refusal({x, {eight, {4, 8}, {8, 1}}}), HasSubstr("does not fit its buffer"));
   EXPECT_THAT(refusal({.x = x, .y = y, .residual = x, .sum = y}), HasSubstr("y overlaps the sum"));
   EXPECT_THAT(refusal({.x = x, .y = y, .sum = x}), HasSubstr("without a residual"));

@@ -7,7 +7,7 @@
 
 namespace WAVESMITH_API wavesmith {
 
-/// What is done to each row, in f32.
+/// What is done to each row: in f32, or in f64 where that would overflow or underflow.
 enum class Norm {
   rms,      ///< x / √(mean(x²) + epsilon) · weight + bias
   layer,    ///< (x − mean(x)) / √(variance(x) + epsilon) · weight + bias
@@ -15,7 +15,7 @@ enum class Norm {
 };
 
 /// The tensors are rows × columns, of one type: bf16, f16 or f32. Each row is contiguous, and any pitch will
-/// do. An output may be the very same view as an input, but must overlap nothing otherwise.
+/// do. An output may be the very same view as an input, and any other overlap is refused.
 struct NormArguments {
   Tensor x;
   Tensor y;

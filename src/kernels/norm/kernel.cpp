@@ -1,4 +1,5 @@
 // RMSNorm, LayerNorm and softmax. They are bound by memory, so a row is read once and kept in registers.
+// The arithmetic is f32. A row for which that overflows, underflows or cancels is done again in f64.
 #include <algorithm>
 #include <bit>
 #include <limits>
@@ -17,21 +18,34 @@ namespace {
 using kernels::NormConfig;
 using Combine = std::function<Value(Value, Value)>;
 
-constexpr float minus_infinity = -std::numeric_limits<float>::infinity();
-// For the part of a row that is not held, so many loads are issued before the first is used.
-constexpr int vectors_in_flight = 4;
+constexpr float infinity = std::numeric_limits<float>::infinity();
 
-// A vector of a row, in f32. Past the row's end it is zero.
+// A vector of a row, in the type of the arithmetic. Past the row's end it is zero.
 struct Piece {
   Value column;
   Value is_inside;
   Value x;
 };
 
+// What a row's statistics make of its elements.
+struct Normalisation {
+  std::function<Value(Value)> apply;
+  std::optional<Value> is_accurate;  // In f32. Unset, it always is.
+};
+
 // Pairwise, which rounds less than a running sum.
 Value fold(const Value& vector, const Combine& combine) {
   const int half = vector.type().length / 2;
   return half == 0 ? vector : fold(combine(slice(vector, 0, half), slice(vector, half, half)), combine);
+}
+
+// A vector with the same sum as the squares of this one, for an instruction less in each pair.
+Value paired_squares(const Value& vector) {
+  const int half = vector.type().length / 2;
+  if (half == 0) return vector * vector;
+  const Value low = slice(vector, 0, half);
+  const Value high = slice(vector, half, half);
+  return fma(low, low, high * high);
 }
 
 // One thread's share of one row, and the kernel's parameters.
@@ -58,13 +72,28 @@ class Row {
     length_ = select(row < x.extents[0], cast(x.extents[1], i32), 0);
     first_column_ = b.thread_id() % config.threads_per_row * spec.vector;
     held_ = read(first_column_, config.held_vectors);
-    for (const Piece& piece : held_) store_sum(piece);
+  }
+
+  [[nodiscard]] Scalar arithmetic() const { return arithmetic_; }
+
+  // Stores the row as `normalise` says. The threads of a row agree on whether f32 served, and a row of
+  // several waves has its block to itself, so the second attempt's barriers are safe.
+  void compute(const std::function<Normalisation(const Row&)>& normalise) const {
+    const Normalisation first = normalise(*this);
+    if (!first.is_accurate) return write(first.apply);
+    b_.when(*first.is_accurate, [&] { write(first.apply); });
+    const Value is_left = !*first.is_accurate && length_ > 0;
+    b_.when(ballot(is_left) != 0, [&] {
+      b_.wave_barrier();
+      const Row again = in_f64(is_left);
+      again.write(normalise(again).apply);
+    });
   }
 
   // Combines `term` of every element of the row, for all its threads. `term` gives a vector for each total.
   [[nodiscard]] std::vector<Value> reduce(std::string_view name, float identity, const Combine& combine,
                                           const std::vector<std::function<Value(Value)>>& terms) const {
-    Var totals = b_.var(b_.constant(vector_of(f32, static_cast<int>(terms.size())), identity));
+    Var totals = b_.var(b_.constant(vector_of(arithmetic_, static_cast<int>(terms.size())), identity));
     const auto take = [&](const Piece& piece) {
       std::vector<Value> parts;
       for (const auto& term : terms)
@@ -79,32 +108,57 @@ class Row {
     return results;
   }
 
-  [[nodiscard]] Value length() const { return cast(length_, f32); }
+  [[nodiscard]] Value length() const { return cast(length_, arithmetic_); }
+
+ private:
+  // The same row, or an empty one. It is read an element at a time, so that this rare path adds no registers.
+  [[nodiscard]] Row in_f64(const Value& is_wanted) const {
+    Row row = *this;
+    row.arithmetic_ = f64;
+    row.spec_.vector = 1;
+    row.config_.held_vectors = 0;
+    row.config_.rereads = true;
+    row.vectors_in_flight_ = 1;
+    row.length_ = select(is_wanted, length_, 0);
+    row.first_column_ = b_.thread_id() % config_.threads_per_row;
+    row.held_.clear();
+    return row;
+  }
 
   // Stores y = normalise(x) · weight + bias. Outputs may be inputs, so each piece is stored after its last
   // read.
   void write(const std::function<Value(Value)>& normalise) const {
-    const auto store_y = [&](const Piece& piece) {
-      // These come from the first cache. Loading them all ahead would take registers, and so resident blocks.
-      const auto per_column = [&](const Value& start) { return cast(load(start, piece), f32); };
-      Value y = normalise(piece.x);
-      if (spec_.weight && spec_.bias) {
-        y = fma(y, per_column(weight_), per_column(bias_));
-      } else if (spec_.weight) {
-        y = y * per_column(weight_);
-      } else if (spec_.bias) {
-        y = y + per_column(bias_);
-      }
-      b_.store_if(piece.is_inside, y_ + piece.column, cast(y, spec_.element));
+    const auto store = [&](const Value& row, const Piece& piece, const Value& value) {
+      b_.store_if(piece.is_inside, row + piece.column, cast(value, spec_.element));
     };
-    std::ranges::for_each(held_, store_y);
+    const auto y_of = [&](const Piece& piece) {
+      // These come from the first cache. Loading them all ahead would take registers, and so resident blocks.
+      const auto per_column = [&](const Value& start) { return cast(load(start, piece), arithmetic_); };
+      Value y = normalise(piece.x);
+      if (spec_.weight && spec_.bias) return fma(y, per_column(weight_), per_column(bias_));
+      if (spec_.weight) return y * per_column(weight_);
+      if (spec_.bias) return y + per_column(bias_);
+      return y;
+    };
+    const auto store_sum = [&](const Piece& piece) {
+      if (spec_.stores_sum) store(sum_, piece, piece.x);
+    };
+    // The sum has waited until now, since in place it destroys what a second attempt would read. To make up
+    // for that, weights are loaded two at a time, unless a bias takes the registers.
+    std::ranges::for_each(held_, store_sum);
+    const std::size_t batch = spec_.stores_sum && !spec_.bias ? 2 : 1;
+    for (std::size_t first = 0; first < held_.size(); first += batch) {
+      std::vector<Value> ys;
+      for (std::size_t i = first; i < std::min(first + batch, held_.size()); ++i)
+        ys.push_back(y_of(held_[i]));
+      for (std::size_t i = 0; i < ys.size(); ++i) store(y_, held_[first + i], ys[i]);
+    }
     reread([&](const Piece& piece) {
-      store_y(piece);
+      store(y_, piece, y_of(piece));
       store_sum(piece);
     });
   }
 
- private:
   [[nodiscard]] TensorParam parameter(std::string_view name, Scalar element, int rank) const {
     return b_.tensor_param(name, {.element = element,
                                   .rank = rank,
@@ -118,8 +172,11 @@ class Row {
     return b_.load_if(piece.is_inside, start + piece.column, spec_.vector);
   }
 
-  void store_sum(const Piece& piece) const {
-    if (spec_.stores_sum) b_.store_if(piece.is_inside, sum_ + piece.column, cast(piece.x, spec_.element));
+  // The sum is rounded to the elements' type. Where that overflows, f64 goes on with the true sum.
+  [[nodiscard]] Value with_residual(const Value& x, const Value& residual) const {
+    Value rounded = cast(cast(cast(x, f32) + cast(residual, f32), spec_.element), arithmetic_);
+    if (arithmetic_ == f32) return rounded;
+    return select(abs(rounded) < infinity, rounded, cast(x, f64) + cast(residual, f64));
   }
 
   // All the loads come before any use, so that they are in flight together.
@@ -133,8 +190,8 @@ class Row {
       if (spec_.adds_residual) residuals.push_back(load(residual_, piece));
     }
     for (int i = 0; i < count; ++i) {
-      const Value x = cast(pieces[i].x, f32);
-      pieces[i].x = spec_.adds_residual ? cast(cast(x + cast(residuals[i], f32), spec_.element), f32) : x;
+      Value& x = pieces[i].x;
+      x = spec_.adds_residual ? with_residual(x, residuals[i]) : cast(x, arithmetic_);
     }
     return pieces;
   }
@@ -143,8 +200,8 @@ class Row {
   void reread(const std::function<void(const Piece&)>& body) const {
     if (!config_.rereads) return;
     b_.for_range(first_column_ + config_.held_vectors * columns_per_step(), length_,
-                 vectors_in_flight * columns_per_step(),
-                 [&](Value column) { std::ranges::for_each(read(column, vectors_in_flight), body); });
+                 vectors_in_flight_ * columns_per_step(),
+                 [&](Value column) { std::ranges::for_each(read(column, vectors_in_flight_), body); });
   }
 
   [[nodiscard]] Value across_threads(std::string_view name, Value value, const Combine& combine) const {
@@ -158,7 +215,8 @@ class Row {
 
     // Each reduction has an array of its own, so one barrier is enough.
     const int length = value.type().length;
-    const Value partials = b_.shared(name, f32, config_.threads / wave_size * length);
+    const Value partials = b_.shared(fmt::format("{}_{}", name, name_of(arithmetic_)), arithmetic_,
+                                     config_.threads / wave_size * length);
     const Value wave = b_.wave_id();
     b_.store_if(b_.lane_id() == 0, partials + wave * length, value);
     b_.barrier();
@@ -170,42 +228,61 @@ class Row {
   Builder b_;
   NormSpec spec_;
   NormConfig config_;
+  Scalar arithmetic_ = f32;
+  // For the part of a row that is not held, so many loads are issued before the first is used.
+  int vectors_in_flight_ = 4;
   Value x_, y_, residual_, sum_, weight_, bias_;
   Value length_;
   Value first_column_;
   std::vector<Piece> held_;
 };
 
-void rms_norm(const Row& row, const Value& epsilon) {
-  const Value squares = row.reduce("squares", 0, std::plus<>(), {[](Value x) { return x * x; }})[0];
-  const Value scale = rsqrt(squares / row.length() + epsilon);
-  row.write([&](Value x) { return x * scale; });
+Value inverse_root(const Value& x) { return x.type() == f64 ? 1.0 / sqrt(x) : rsqrt(x); }
+
+// Below this, what f32 lost to underflow may matter.
+constexpr float least_accurate = 0x1p-100F;
+
+Normalisation rms_norm(const Row& row, const Value& epsilon) {
+  const Value squares = row.reduce("squares", 0, std::plus<>(), {paired_squares})[0];
+  const Value mean_square = squares / row.length() + cast(epsilon, row.arithmetic());
+  const Value scale = inverse_root(mean_square);
+  return {[=](Value x) { return x * scale; }, mean_square >= least_accurate && mean_square < infinity};
 }
 
 // The variance is taken about the mean, as mean(x²) − mean(x)² cancels when the mean is large. What rounding
 // left wrong in the mean shows as the mean of the deviations, and is taken off too.
-void layer_norm(const Row& row, const Value& epsilon) {
+Normalisation layer_norm(const Row& row, const Value& epsilon) {
   const Value share = 1.0F / row.length();
-  const Value mean = row.reduce("sums", 0, std::plus<>(), {std::identity()})[0] * share;
-  const auto deviation = [&](Value x) { return x - mean; };
-  const auto square = [&](Value x) { return deviation(x) * deviation(x); };
+  const Value sum = row.reduce("sums", 0, std::plus<>(), {std::identity()})[0];
+  // A true division gives a constant row its exact mean.
+  const Value mean = row.arithmetic() == f64 ? sum / row.length() : sum * share;
+  const auto deviation = [=](Value x) { return x - mean; };
+  const auto square = [&](Value x) { return paired_squares(deviation(x)); };
   const std::vector<Value> moments = row.reduce("moments", 0, std::plus<>(), {deviation, square});
   const Value drift = moments[0] * share;
-  const Value scale = rsqrt(max(moments[1] * share - drift * drift, 0.0F) + epsilon);
-  row.write([&](Value x) { return fma(deviation(x), scale, -drift * scale); });
+  const Value variance = max(moments[1] * share - drift * drift, 0.0F) + cast(epsilon, row.arithmetic());
+  const Value scale = inverse_root(variance);
+  // A drift beyond the deviation cancels in turn, as in a large constant row.
+  const Value is_accurate = moments[1] + variance < infinity && variance >= least_accurate &&
+                            drift * drift <= variance && (sum == 0 || abs(mean) >= least_accurate);
+  return {[=](Value x) { return fma(deviation(x), scale, -drift * scale); }, is_accurate};
 }
 
-void softmax(const Row& row, Scalar element) {
+Normalisation softmax(const Row& row, const NormSpec& spec) {
   const auto larger = [](Value a, Value b) { return max(a, b); };
-  const Value largest = row.reduce("maxima", minus_infinity, larger, {std::identity()})[0];
-  const Value shift = select(largest == minus_infinity, 0.0F, largest);
-  const auto power = [&](Value x) {
+  const Value largest = row.reduce("maxima", -infinity, larger, {std::identity()})[0];
+  const Value shift = select(largest == -infinity, 0.0F, largest);
+  const auto power = [shift, element = spec.element, arithmetic = row.arithmetic()](Value x) {
+    const Value exponent = cast(x - shift, f32);
     // Rounding the product costs up to 88 ulp of f32, which 16 bits never see, and saves most of `exp`.
-    return element == f32 ? exp(x - shift) : fast_exp2((x - shift) * std::numbers::log2e_v<float>);
+    return cast(element == f32 ? exp(exponent) : fast_exp2(exponent * std::numbers::log2e_v<float>),
+                arithmetic);
   };
   const Value total = row.reduce("sums", 0, std::plus<>(), {power})[0];
   const Value scale = select(total == 0.0F, 0.0F, 1.0F / total);
-  row.write([&](Value x) { return power(x) * scale; });
+  // Only the addition of a residual can overflow.
+  return {[=](Value x) { return power(x) * scale; },
+          spec.adds_residual ? std::optional(abs(largest) < infinity) : std::nullopt};
 }
 
 void check_spec(const NormSpec& spec) {
@@ -249,7 +326,8 @@ NormConfig kernels::choose_norm_config(const NormSpec& spec, const NormOptions& 
   }
   const auto share = static_cast<int>(ceil_div(vectors, per_row));
   const bool rereads = share > most_vectors;
-  return {.threads = std::max(per_row, 128),
+  // A row that may span waves has its block to itself, so that it can meet at barriers of its own.
+  return {.threads = per_row > 32 ? per_row : 128,
           .threads_per_row = per_row,
           .held_vectors = rereads ? most_vectors / 3 : share,  // The loop needs registers too.
           .rereads = rereads};
@@ -262,12 +340,11 @@ Kernel norm_kernel(const Target& target, const NormSpec& spec, const NormOptions
                                                 : "softmax";
   const Builder b(name, target, {.threads = config.threads});
   const Value epsilon = b.param("epsilon", f32);
-  const Row row(b, spec, config);
-  switch (spec.kind) {
-    case Norm::rms: rms_norm(row, epsilon); break;
-    case Norm::layer: layer_norm(row, epsilon); break;
-    case Norm::softmax: softmax(row, spec.element); break;
-  }
+  Row(b, spec, config).compute([&](const Row& row) {
+    if (spec.kind == Norm::rms) return rms_norm(row, epsilon);
+    if (spec.kind == Norm::layer) return layer_norm(row, epsilon);
+    return softmax(row, spec);
+  });
   return b.finish();
 }
 

@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include "kernels/norm/config.hpp"
+#include "wavesmith/runtime/overlap.hpp"
 
 namespace wavesmith {
 namespace {
@@ -25,37 +26,18 @@ struct View {
   [[nodiscard]] std::int64_t rows() const { return tensor.extents.size() == 2 ? tensor.extents[0] : 1; }
   // These are in bytes.
   [[nodiscard]] Wide start() const { return tensor.buffer.address() + Wide{tensor.offset} * element_bytes(); }
-  [[nodiscard]] Wide width() const { return Wide{tensor.extents.back()} * element_bytes(); }
   [[nodiscard]] Wide pitch() const { return rows() > 1 ? Wide{tensor.strides[0]} * element_bytes() : 0; }
-  [[nodiscard]] Wide lowest() const { return start() + std::min<Wide>(0, pitch() * (rows() - 1)); }
-  [[nodiscard]] Wide end() const { return start() + std::max<Wide>(0, pitch() * (rows() - 1)) + width(); }
 };
-
-Wide magnitude(Wide value) { return value < 0 ? -value : value; }
-
-// It errs towards yes, but passes column slices of one matrix.
-bool may_overlap(const View& output, const View& other) {
-  if (output.end() <= other.lowest() || other.end() <= output.lowest()) return false;
-  const Wide pitch = magnitude(output.pitch());
-  if (pitch == 0 || other.pitch() % pitch != 0) return true;
-  const Wide gap = ((other.start() - output.start()) % pitch + pitch) % pitch;
-  return gap < output.width() || gap + other.width() > pitch;
-}
 
 void check_outputs(const std::vector<View>& views) {
   for (const View& output : views) {
     if (!output.is_output) continue;
-    if (output.rows() > 1 && magnitude(output.pitch()) < output.width()) {
-      throw Error(fmt::format("the rows of {} overlap: they have {} columns, and a pitch of {}.", output.name,
-                              output.tensor.extents[1], output.tensor.strides[0]));
-    }
+    const StridedMemory written = StridedMemory::of(output.tensor);
+    check_output(output.name, written);
     for (const View& other : views) {
-      const bool is_in_place = !other.is_output && other.start() == output.start() &&
-                               other.pitch() == output.pitch() && other.width() == output.width();
-      if (&other == &output || is_in_place || !may_overlap(output, other)) continue;
-      throw Error(fmt::format(
-          "{} overlaps {}.\n  An output needs memory of its own, or the very same view as an input.",
-          output.name, other.name));
+      if (&other == &output) continue;
+      check_output(output.name, written, other.name, StridedMemory::of(other.tensor),
+                   other.is_output ? InPlace::refused : InPlace::allowed);
     }
   }
 }
