@@ -94,8 +94,9 @@ class OnCheckedDevice : public OnDevice {
   // one, it takes only these.
   void SetUp() override {
     const std::string_view test = testing::UnitTest::GetInstance()->current_test_info()->name();
-    const std::array chosen = {"TakesPackedBatches/", "TakesRules/", "IgnoresNaNPastTheKeys/",
-                               "MatchesF64ForSequencesOfAnyLength/", "ReachesBothEnds"};
+    const std::array chosen = {"TakesPackedBatches/",    "TakesRules/",
+                               "IgnoresNaNPastTheKeys/", "MatchesF64ForSequencesOfAnyLength/",
+                               "ReachesBothEnds",        "MatchesF64AtEveryMagnitude/"};
     if (GetParam().starts_with("emu:") && !is_long_run() &&
         std::getenv("WAVESMITH_TEST_EMULATORS") == nullptr &&
         std::ranges::none_of(chosen, [&](const char* name) { return test.starts_with(name); })) {

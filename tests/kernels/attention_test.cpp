@@ -403,8 +403,16 @@ TEST(AttentionErrors, NameWhatIsWrong) {
               HasSubstr("V holds f16 and Q holds bf16"));
   EXPECT_THAT(refusal([](auto& a) { a.q.strides[3] = 2; }), HasSubstr("last axis of Q must be contiguous"));
   EXPECT_THAT(refusal([](auto& a) { a.k.strides[1] *= 2; }), HasSubstr("does not fit its buffer"));
-  EXPECT_THAT(refusal([](auto& a) { a.o.strides[2] = 8; }), HasSubstr("elements of O overlap"));
-  EXPECT_THAT(refusal([](auto& a) { a.o = a.q; }), HasSubstr("same memory as an input"));
+  EXPECT_THAT(refusal([](auto& a) { a.o.strides[2] = 8; }), HasSubstr("elements of \"o\" overlap"));
+  EXPECT_THAT(refusal([](auto& a) { a.o = a.q; }), HasSubstr("\"o\" overlaps \"q\""));
+  EXPECT_THAT(refusal([&](auto& a) {
+                a.v.buffer = a.o.buffer = device.allocate(bf16, 1024);
+                a.o.offset = 8 * a.v.strides[2];
+              }),
+              HasSubstr("\"o\" overlaps \"v\""));
+  EXPECT_THAT(refusal([](auto& a) { a.log_sum_exp = a.k.buffer.as(f32).slice(4, 16); }),
+              HasSubstr("\"log_sum_exp\" overlaps \"k\""));
+  EXPECT_THAT(refusal([](auto& a) { a.workspace = a.q.buffer; }), HasSubstr("the workspace overlaps \"q\""));
   EXPECT_THAT(refusal([](auto& a) { a.log_sum_exp = a.log_sum_exp.slice(0, 3); }),
               HasSubstr("must hold 16 of f32, and it holds 3"));
   EXPECT_THAT(refusal([](auto& a) { a.scale = NAN; }), HasSubstr("a scale lies within"));

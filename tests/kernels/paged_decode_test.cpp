@@ -223,6 +223,8 @@ TEST(PagedDecodeErrors, NameWhatIsWrong) {
               HasSubstr("it is i64 2×2"));
   EXPECT_THAT(refusal([](auto& a) { a.page_table.extents[1] = 3; }),
               HasSubstr("\"page_table\", does not fit its buffer"));
+  EXPECT_THAT(refusal([](auto& a) { a.o.buffer = a.v.buffer.slice(16, 512); }),
+              HasSubstr("\"o\" overlaps \"v\""));
   EXPECT_THAT(refusal([](auto& a) { a.lengths = {}; }), HasSubstr("needs `lengths`"));
   EXPECT_THAT(refusal([](auto& a) { a.lengths = a.lengths.slice(0, 1); }), HasSubstr("must hold 2 of i32"));
   EXPECT_THAT(refusal([](auto& a) { a.k.extents[2] = a.v.extents[2] = 0; }),

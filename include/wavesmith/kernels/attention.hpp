@@ -35,10 +35,10 @@ struct KeyRange {
 
 /// C++ that is built into the kernel, to change or mask its scores. Either function may be empty.
 struct ScoreRule {
-  /// Takes one f32 score, scale · q·k, and gives another. Minus infinity masks it.
+  /// Takes one f32 score, scale · q·k, and gives another. Minus infinity masks it, whatever later rules do.
   std::function<Value(Value score, const ScorePlace&)> change = nullptr;
   /// The keys that a query may see. Blocks of keys that none of a tile's queries sees are never loaded.
-  /// Neither bound may fall from one query to the next; a `sim` device checks that, as does the checker.
+  /// A bound that falls from one query to the next is very slow, so a `sim` device and the checker report it.
   std::function<KeyRange(const QueryPlace&)> keys = nullptr;
 };
 
@@ -55,18 +55,20 @@ enum class Causal {
   first_key,  ///< The first query is aligned with the first key, as in PyTorch.
 };
 
-/// O = softmax(scale · Q·Kᵀ)·V. A query that sees no key gives zeros. The tensors are [batch, heads, length,
-/// head size], of bf16 or f16, with any strides but the last, which is 1.
+/// O = softmax(scale · Q·Kᵀ)·V. A query that sees no key gives zeros, and a key that it does not see may hold
+/// anything. The tensors are [batch, heads, length, head size], of bf16 or f16, with any strides but the
+/// last, which is 1.
 struct AttentionArguments {
   Tensor q;
   Tensor k;                         ///< Its heads divide Q's, and each serves that many in a row.
   Tensor v;                         ///< Shaped as K.
-  Tensor o;                         ///< Shaped as Q. It must not overlap itself or an input.
+  Tensor o;                         ///< Shaped as Q. Overlap with any other argument is refused.
   std::optional<float> scale = {};  ///< Unset, 1 / √(head size).
   /// Null, or f32 [batch, heads, queries] without gaps: the log of each query's sum of exponentials.
   Buffer log_sum_exp = {};
   /// For a packed batch, whose tensors have a batch of 1: the i32 row at which each sequence starts, and then
-  /// the one at which the last ends. Rows of O outside every sequence are left as they are.
+  /// the one at which the last ends. Rows of O outside every sequence are left as they are. Starts that fall
+  /// or lie outside their tensor make all of O NaN, and are reported as `Builder::expect` describes.
   Buffer query_starts = {};
   Buffer key_starts = {};
   Buffer rule_data = {};  ///< f32s for the rules to read, or null.

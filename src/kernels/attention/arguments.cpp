@@ -38,19 +38,6 @@ void check_groups(std::int64_t heads, std::int64_t key_heads) {
   throw Error(fmt::format("{} key heads cannot be shared evenly among {} query heads.", key_heads, heads));
 }
 
-void check_output(const Tensor& o, const std::vector<const Tensor*>& inputs) {
-  if (o.is_empty()) return;
-  if (o.may_overlap_itself()) {
-    throw Error(fmt::format("the elements of O overlap: it is {} with strides ({}).", shape_text(o),
-                            fmt::join(o.strides, ", ")));
-  }
-  for (const Tensor* input : inputs) {
-    if (!input->is_empty() && !o.buffer.is_null() && input->address() == o.address())
-      throw Error(
-          "O is the same memory as an input, which is still read while O is written.\n  Give O its own.");
-  }
-}
-
 void check_buffer(std::string_view name, const Buffer& buffer, Scalar element, std::int64_t size) {
   if (buffer.is_null() || (buffer.element() == element && buffer.size() == size)) return;
   throw Error(fmt::format("{} must hold {} of {}, and it holds {} of {}.", name, size, name_of(element),

@@ -12,7 +12,6 @@ namespace wavesmith::kernels {
 void check_axes(std::string_view name, const Tensor& tensor, std::size_t rank, std::string_view axes);
 void check_head_size(std::int64_t head_size, Scalar element);
 void check_groups(std::int64_t heads, std::int64_t key_heads);
-void check_output(const Tensor& o, const std::vector<const Tensor*>& inputs);
 // Passes a null buffer.
 void check_buffer(std::string_view name, const Buffer& buffer, Scalar element, std::int64_t size);
 float checked_scale(std::optional<float> scale, std::int64_t head_size);

@@ -48,6 +48,11 @@ BundleSpec attention_recipe(const Target& target, const AttentionSpec& spec, con
     usual.workspace_bytes = usual.zeroed_bytes = std::to_string(counter_bytes);
   }
   usual.launches = {launch};
+  if (spec.packed && config.wave_queries) {
+    usual.launches.push_back({build_starts_check(target, spec),
+                              {"min(items, 16)"},
+                              {{"key_rows", launch.arguments.at("key_rows")}}});
+  }
 
   // TMA cannot be given a tensor without elements, so a masked row of zeros stands in.
   BundleVariant keyless = usual;
@@ -102,11 +107,6 @@ void add_requirements(BundleSpec& bundle, const AttentionSpec& spec) {
   }
   require("log_sum_exp.address == 0 || log_sum_exp.size == q.extents[0] * q.extents[1] * q.extents[2]",
           "\"log_sum_exp\" must be null, or have an element for each query; it has {log_sum_exp.size}.");
-  require("!o.may_overlap_itself", "the elements of O overlap.");
-  require(
-      "items == 0 || (o.address != q.address && (k.extents[2] == 0 || (o.address != k.address && o.address "
-      "!= v.address)))",
-      "O is the same memory as an input, which is still read while O is written.\n  Give O its own.");
   // Floats of one sign are ordered as their bits are.
   const auto bits = [](float number) { return std::bit_cast<std::uint32_t>(number); };
   if (spec.positive_scale) {

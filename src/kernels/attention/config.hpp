@@ -19,6 +19,10 @@ struct AttentionConfig {
 
 Kernel build_attention(const Target& target, const AttentionSpec& spec, const AttentionConfig& config);
 
+// For a packed batch, after the pipelined kernel. That has a block for each tile, too many for each to check
+// every start.
+Kernel build_starts_check(const Target& target, const AttentionSpec& spec);
+
 struct DecodeConfig {
   PagedDecodeOptions options;  // With every choice made but that of `splits`.
   int tile_heads = 0;          // 16 for each wave.
@@ -26,7 +30,7 @@ struct DecodeConfig {
 };
 
 Kernel build_decode(const Target& target, const PagedDecodeSpec& spec, const DecodeConfig& config);
-Kernel build_decode_merge(const Target& target, const PagedDecodeSpec& spec);
+Kernel build_decode_merge(const Target& target, const PagedDecodeSpec& spec, const DecodeConfig& config);
 
 // For arguments that have been checked.
 BundleSpec attention_recipe(const Target& target, const AttentionSpec& spec, const AttentionConfig& config);

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "kernels/attention/config.hpp"
-#include "kernels/attention/parts.hpp"
+#include "kernels/attention/fallback.hpp"
 #include "wavesmith/wavesmith.hpp"
 
 namespace wavesmith::kernels {
@@ -59,25 +59,82 @@ std::optional<SharedTile> wide_tile(const Builder& b, std::string_view name, con
   return SharedTile(b, name, {element, format.shape, format.transposed});
 }
 
+// The parameters that both kernels have, in the order in which a plan passes them.
+struct DecodeInputs {
+  DecodeInputs(const Builder& builder, const PagedDecodeSpec& spec, const DecodeConfig& config)
+      : b(builder),
+        page_size(spec.page_size),
+        q(b.tensor_param("q", {.element = spec.element, .rank = 3, .alignment = spec.query_alignment})),
+        k(b.tensor_param("k", {.element = spec.cache_element, .rank = 4, .alignment = spec.cache_alignment})),
+        v(b.tensor_param("v", {.element = spec.cache_element, .rank = 4, .alignment = spec.cache_alignment})),
+        table(b.tensor_param("page_table", {.element = i32, .contiguous_axis = std::nullopt})),
+        lengths(b.param("lengths", pointer_to(i32))),
+        part_outputs(b.param("part_outputs", pointer_to(f32))),
+        part_maxima(b.param("part_maxima", pointer_to(f32))),
+        part_sums(b.param("part_sums", pointer_to(f32))),
+        group(b.param("group", i32)),
+        scale(b.param("scale", f64)),
+        scoring{b,
+                config.options.rules,
+                cast(scale, f32),
+                false,
+                b.param("rule_data", pointer_to(f32)),
+                config.options.tile_keys,
+                spec.element} {}
+
+  // A number from the device's memory, which is 0 where it is not sound.
+  struct Checked {
+    Value number, is_sound;
+  };
+
+  [[nodiscard]] Checked length_of(const Value& sequence) const {
+    const Value claimed = uniform(b.load(lengths + sequence));
+    const Value capacity = select(k.extents[0] > 0, table.extents[1] * page_size, 0);
+    const Value fits = claimed >= 0 && cast(claimed, i64) <= capacity;
+    b.expect(fits, "sequence {} has a length of {}, and its pages can hold 0 to {} keys.",
+             {sequence, claimed, capacity});
+    return {select(fits, claimed, 0), fits};
+  }
+
+  [[nodiscard]] Checked page_of(const Value& sequence, const Value& entry, const Value& is_wanted) const {
+    const Value page = b.load_if(is_wanted, table.data + (cast(sequence, i64) * table.strides[0] +
+                                                          cast(entry, i64) * table.strides[1]));
+    const Value exists = page >= 0 && cast(page, i64) < k.extents[0];
+    b.expect(exists, "entry {} of sequence {}'s page table is {}, and the cache has {} pages.",
+             {entry, sequence, page, k.extents[0]});
+    return {select(exists, page, 0), exists};
+  }
+
+  [[nodiscard]] TileScores scores(const Value& sequence, const Value& first_head, const Value& heads,
+                                  const Value& length) const {
+    return {scoring, {sequence, first_head, b.constant(i32, 0), heads, length - 1, length, true}};
+  }
+
+  Builder b;
+  int page_size;
+  TensorParam q, k, v, table;
+  Value lengths;
+  Value part_outputs;  // [batch, heads, splits, padded head size]
+  // Each is [batch, heads, splits]. As one log-sum-exp, a large maximum would swallow the sum.
+  Value part_maxima, part_sums;
+  Value group;
+  Value scale;  // With `k_scale`, which may take it below f32's range.
+  Scoring scoring;
+};
+
+Value head_of(const TensorParam& tensor, const Value& sequence, const Value& head) {
+  return tensor.data + (cast(sequence, i64) * tensor.strides[0] + cast(head, i64) * tensor.strides[1]);
+}
+
 }  // namespace
 
 // The grid is tiles of heads, by splits, by sequences.
 Kernel build_decode(const Target& target, const PagedDecodeSpec& spec, const DecodeConfig& config) {
   const Builder b("paged_decode", target, {.threads = config.tile_heads / wave_heads * target.wave_size});
   const MmaShape tile{config.tile_heads, config.options.tile_keys, padded_head_size(spec.head_size)};
-  const TensorFormat cache_format{
-      .element = spec.cache_element, .rank = 4, .alignment = spec.cache_alignment};
-  const TensorParam q =
-      b.tensor_param("q", {.element = spec.element, .rank = 3, .alignment = spec.query_alignment});
-  const TensorParam k = b.tensor_param("k", cache_format);
-  const TensorParam v = b.tensor_param("v", cache_format);
-  const TensorParam table = b.tensor_param("page_table", {.element = i32, .contiguous_axis = std::nullopt});
-  const Value lengths = b.param("lengths", pointer_to(i32));
-  const Value part_outputs = b.param("part_outputs", pointer_to(f32));  // [batch, heads, splits, tile.k]
-  const Value part_sums = b.param("part_log_sums", pointer_to(f32));    // [batch, heads, splits]
-  const Value group = b.param("group", i32);
-  const Scoring scoring{
-      b, config.options.rules, b.param("scale", f32), false, b.param("rule_data", pointer_to(f32)), tile.n};
+  const DecodeInputs in(b, spec, config);
+  const TensorParam &q = in.q, &k = in.k, &v = in.v;
+  const Value& group = in.group;
 
   overlap_launches(b);
   const Value sequence = b.block_id(2);
@@ -86,25 +143,15 @@ Kernel build_decode(const Target& target, const PagedDecodeSpec& spec, const Dec
   const Value first_head = key_head * group + in_group;
   const Value heads = min(group - in_group, tile.m);
 
-  const Value claimed = uniform(b.load(lengths + sequence));
-  const Value capacity = select(k.extents[0] > 0, table.extents[1] * spec.page_size, 0);
-  const Value length_fits = claimed >= 0 && cast(claimed, i64) <= capacity;
-  b.expect(length_fits, "sequence {} has a length of {}, and its pages can hold 0 to {} keys.",
-           {sequence, claimed, capacity});
-  Var is_sound = b.var(length_fits);
-  const Value length = select(length_fits, claimed, 0);
-  const TileScores scores(scoring,
-                          {sequence, first_head, b.constant(i32, 0), heads, length - 1, length, true});
+  const DecodeInputs::Checked length = in.length_of(sequence);
+  Var is_sound = b.var(length.is_sound);
+  const TileScores scores = in.scores(sequence, first_head, heads, length.number);
   const auto page_of = [&](const Value& entry) {
-    const Value is_seen =
-        entry * spec.page_size < scores.end_key() && entry >= scores.first_key() / spec.page_size;
-    const Value page = b.load_if(
-        is_seen, table.data + (cast(sequence, i64) * table.strides[0] + cast(entry, i64) * table.strides[1]));
-    const Value exists = page >= 0 && cast(page, i64) < k.extents[0];
-    b.expect(exists, "entry {} of sequence {}'s page table is {}, and the cache has {} pages.",
-             {entry, sequence, page, k.extents[0]});
-    is_sound = is_sound && exists;
-    return select(exists, page, 0);
+    const DecodeInputs::Checked page =
+        in.page_of(sequence, entry,
+                   entry * spec.page_size < scores.end_key() && entry >= scores.first_key() / spec.page_size);
+    is_sound = is_sound && page.is_sound;
+    return page.number;
   };
 
   const PageWindow window(b, spec, config.table_entries);
@@ -118,11 +165,11 @@ Kernel build_decode(const Target& target, const PagedDecodeSpec& spec, const Dec
   const std::optional<SharedTile> wide_values = wide_tile(b, "wide_values", values, value_element);
   const Products products(b, spec.element, value_element, tile, {}, wave_heads);
 
-  const MatrixView query_rows = MatrixView::strided(
-      q.data + (cast(sequence, i64) * q.strides[0] + cast(first_head, i64) * q.strides[1]), heads,
-      spec.head_size, q.strides[1], {.run = 8, .alignment = spec.query_alignment});
+  const MatrixView query_rows =
+      MatrixView::strided(head_of(q, sequence, first_head), heads, spec.head_size, q.strides[1],
+                          {.run = 8, .alignment = spec.query_alignment});
   const HeldQueries queries(b, products, query_rows);
-  RunningSoftmax softmax(b, products.score_rows);
+  RunningSoftmax softmax(b, products.score_rows, value_element);
   Var output = b.var(b.constant(vector_of(f32, products.pv.layout().slots()), 0));
 
   const Value splits = b.grid_size(1);
@@ -141,9 +188,10 @@ Kernel build_decode(const Target& target, const PagedDecodeSpec& spec, const Dec
         b.barrier_keeping_copies();
       }
       const RegisterTile dots = queries.times(wide_keys.value_or(tiles[0]));
-      const auto [weights, correction] =
-          softmax.add(scores.apply(products.score_rows, dots, block), scoring.unit());
-      Accumulator sums = products.pv.starting_from(products.scaled_output(output, correction));
+      const RegisterTile weights =
+          softmax.add(scores.apply(products.score_rows, dots, block),
+                      [&](const Value& factors) { output = products.scaled_output(output, factors).values; });
+      Accumulator sums = products.pv.starting_from(products.output(output));
       products.pv.accumulate(sums, cast(weights, value_element), wide_values.value_or(tiles[1]));
       output = products.pv.finish(sums).values;
       block += 1;
@@ -154,23 +202,27 @@ Kernel build_decode(const Target& target, const PagedDecodeSpec& spec, const Dec
   const Value part = (cast(sequence, i64) * q.extents[1] + cast(first_head, i64)) * cast(splits, i64) +
                      cast(b.block_id(1), i64);
   store_tile(b,
-             MatrixView::strided(part_outputs + part * tile.k, heads, tile.k, splits * tile.k,
+             MatrixView::strided(in.part_outputs + part * tile.k, heads, tile.k, splits * tile.k,
                                  {.run = 4, .alignment = 16}),
              {0, 0}, products.scaled_output(output, totals.inverse()));
-  products.score_rows.for_each(totals.log_sum_exp(), [&](const Value& row, const Value& value) {
-    b.store_if(row < heads, part_sums + part + row * splits, value);
-  });
+  const auto store_per_head = [&](const Value& to, const Value& per_row) {
+    products.score_rows.for_each(per_row, [&](const Value& row, const Value& value) {
+      b.store_if(row < heads, to + part + row * splits, value);
+    });
+  };
+  store_per_head(in.part_maxima, totals.largest);
+  store_per_head(in.part_sums, totals.sum_without_headroom());
   // Whichever thread met a bad page spoils the part, and the merge then spoils the sequence.
   b.barrier();
   b.for_range(0, select(is_sound, 0, heads), [&](const Value& row) {
-    b.store(part_sums + part + row * splits, std::numeric_limits<float>::quiet_NaN());
+    b.store(in.part_sums + part + row * splits, std::numeric_limits<float>::quiet_NaN());
   });
   return b.finish();
 }
 
-// Merging is a softmax again, over the parts' log sums. A block takes one head of one sequence, as a tile
+// Merging is a softmax again, over the parts' maxima. A block takes one head of one sequence, as a tile
 // with a row for each element of the output and a column for each part.
-Kernel build_decode_merge(const Target& target, const PagedDecodeSpec& spec) {
+Kernel build_decode_merge(const Target& target, const PagedDecodeSpec& spec, const DecodeConfig& config) {
   const int size = padded_head_size(spec.head_size);
   const Layout layout = Layout()
                             .repeat_slots(4, Axis::row)
@@ -179,44 +231,87 @@ Kernel build_decode_merge(const Target& target, const PagedDecodeSpec& spec) {
                             .repeat_slots(8, Axis::column);
   const int tile_parts = layout.shape().columns;
   const Builder b("paged_decode_merge", target, {.threads = layout.threads()});
+  const DecodeInputs in(b, spec, config);
   const TensorParam o = b.tensor_param("o", {.element = spec.element, .rank = 3});
   const Value log_sum_exp = b.param("log_sum_exp", pointer_to(f32));
-  const Value part_outputs = b.param("part_outputs", pointer_to(f32));
-  const Value part_sums = b.param("part_log_sums", pointer_to(f32));
   const Value splits = b.param("splits", i32);
   const Value v_scale = b.param("v_scale", f32);
 
   overlap_launches(b);
-  const Value head = cast(b.block_id(0), i64);
-  const Value sequence = cast(b.block_id(1), i64);
-  const Value index = sequence * o.extents[1] + head;
+  const Value head = b.block_id(0);
+  const Value sequence = b.block_id(1);
+  const Value index = cast(sequence, i64) * o.extents[1] + cast(head, i64);
   const Value first_part = index * cast(splits, i64);
-  const MatrixView sums = MatrixView::strided(part_sums + first_part, 1, splits, 0, {.limit = 0});
   const MatrixView outputs =
-      MatrixView::strided(part_outputs + first_part * size, splits, size, size, {4, 16, size}).transposed();
+      MatrixView::strided(in.part_outputs + first_part * size, splits, size, size, {4, 16, size})
+          .transposed();
 
   const TileRows rows(b, layout);
   const RegisterTile model{layout, {}, b.constant(vector_of(f32, layout.slots()), 0)};
   const auto add = [](const Value& x, const Value& y) { return x + y; };
-  RunningSoftmax softmax(b, rows);
+  RunningSoftmax softmax(b, rows, f32);
   Var merged = b.var(rows.filled(0));
+  Var sum = b.var(rows.filled(0));
   b.for_range(0, ceil_div(splits, tile_parts), [&](const Value& i) {
+    const auto per_part = [&](const Value& numbers) {
+      return load_row(b, MatrixView::strided(numbers + first_part, 1, splits, 0, {.limit = 0}), {0, i},
+                      model);
+    };
     const RegisterTile parts = load_tile(b, outputs, {0, i}, model);
-    const RegisterTile scores =
-        rows.mask(model.with(load_row(b, sums, {0, i}, model).values * log2_e), std::nullopt,
-                  splits - i * tile_parts, -std::numeric_limits<float>::infinity());
-    const auto [weights, correction] = softmax.add(scores, 1);
-    merged = fma(merged, correction, rows.reduce_own(model.with(weights.values * parts.values), add));
+    const RegisterTile maxima = per_part(in.part_maxima);
+    const RegisterTile sums = per_part(in.part_sums);
+    const RegisterTile present =
+        rows.mask(maxima, std::nullopt, splits - i * tile_parts, -std::numeric_limits<float>::infinity());
+    const BlockScores scores{present, rows.reduce_own(present, [](Value x, Value y) { return max(x, y); })};
+    const auto rescale = [&](const Value& factors) {
+      sum *= factors;
+      merged *= factors;
+    };
+    const Value weights = softmax.add(scores, rescale).values * sums.values;
+    sum += rows.reduce_own(model.with(weights), add);
+    merged += rows.reduce_own(model.with(weights * parts.values), add);
   });
 
-  const RunningSoftmax::Totals totals = softmax.totals();
-  rows.for_each(rows.reduce_across(merged, add) * totals.inverse() * v_scale, [&](const Value& row,
-                                                                                  const Value& value) {
-    b.store_if(row < spec.head_size, o.data + (sequence * o.strides[0] + head * o.strides[1]) + row,
-               cast(value, spec.element));
+  RunningSoftmax::Totals totals = softmax.totals();
+  totals.sum = rows.reduce_across(sum, add);
+  const Value result = cast(rows.reduce_across(merged, add) * totals.inverse() * v_scale, spec.element);
+  rows.for_each(result, [&](const Value& row, const Value& value) {
+    b.store_if(row < spec.head_size, head_of(o, sequence, head) + row, value);
   });
-  b.store_if(b.thread_id() == 0 && address_of(log_sum_exp) != 0, log_sum_exp + index,
-             totals.log_sum_exp()[0]);
+  const auto store_log_sum = [&](const Value& value) {
+    b.store_if(b.thread_id() == 0 && address_of(log_sum_exp) != 0, log_sum_exp + index, value);
+  };
+  store_log_sum(totals.log_sum_exp()[0]);
+
+  // Each wave redoes its own columns, so that none need ask the others.
+  const Value is_ordinary =
+      all_finite(result) && is_finite(totals.sum[0]) && in.scoring.is_accurate(totals.largest[0]);
+  b.when(ballot(!is_ordinary) != 0, [&] {
+    const DecodeInputs::Checked length = in.length_of(sequence);
+    const auto locate = [&](const Value& key, const Value& is_wanted) {
+      const DecodeInputs::Checked page = in.page_of(sequence, key / spec.page_size, is_wanted);
+      const auto offset = [&](const TensorParam& cache) {
+        return cast(page.number, i64) * cache.strides[0] + cast(head / in.group, i64) * cache.strides[1] +
+               cast(key % spec.page_size, i64) * cache.strides[2];
+      };
+      return KeyOffsets{offset(in.k), offset(in.v), page.is_sound};
+    };
+    const int wave_columns = size * target.wave_size / layout.threads();
+    store_log_sum(attend_in_f64(in.scores(sequence, head, b.constant(i32, 1), length.number),
+                                {.row = b.constant(i32, 0),
+                                 .q = head_of(in.q, sequence, head),
+                                 .o = head_of(o, sequence, head),
+                                 .k = in.k.data,
+                                 .v = in.v.data,
+                                 .locate = locate,
+                                 .head_size = spec.head_size,
+                                 .alignment = spec.query_alignment / byte_size(spec.element),
+                                 .scale = in.scale,
+                                 .v_scale = cast(v_scale, f64),
+                                 .first_column = b.wave_id() * wave_columns,
+                                 .columns = wave_columns,
+                                 .is_sound = length.is_sound}));
+  });
   return b.finish();
 }
 

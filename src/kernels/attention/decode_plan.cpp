@@ -62,7 +62,6 @@ void check_arguments(const PagedDecodeArguments& arguments) {
   }
   check_page_table(arguments);
   check_buffer("`log_sum_exp`", arguments.log_sum_exp, f32, q.extents[0] * q.extents[1]);
-  check_output(o, {&q, &k, &v});
 }
 
 void check_spec(const Target& target, const PagedDecodeSpec& spec) {
@@ -111,11 +110,12 @@ BundleSpec decode_recipe(const Target& target, const PagedDecodeSpec& spec, cons
   constexpr int least_keys = 128;
   constexpr int most_chosen = 256;
   const BundleView outputs;
-  const BundleView log_sums{.offset_bytes = "output_bytes"};
+  const BundleView maxima{.offset_bytes = "output_bytes"};
+  const BundleView sums{.offset_bytes = "output_bytes + sum_bytes"};
   const BundleLaunch parts{build_decode(target, spec, config),
                            {"tiles", "splits", "batch"},
-                           {{"part_outputs", outputs}, {"part_log_sums", log_sums}}};
-  const BundleLaunch merge{build_decode_merge(target, spec), {"heads", "batch"}, parts.arguments};
+                           {{"part_outputs", outputs}, {"part_maxima", maxima}, {"part_sums", sums}}};
+  const BundleLaunch merge{build_decode_merge(target, spec, config), {"heads", "batch"}, parts.arguments};
   // The splits fill the chip once, unless that leaves them too few keys.
   const Formula fitting =
       fmt::format("max(min({}.resident_blocks / (tiles * batch), page_table.extents[1] * {} / {}, {}), 1)",
@@ -132,7 +132,7 @@ BundleSpec decode_recipe(const Target& target, const PagedDecodeSpec& spec, cons
                          config.options.splits > 0 ? std::to_string(config.options.splits) : fitting},
                         {"sum_bytes", "batch * heads * splits * 4"},
                         {"output_bytes", fmt::format("sum_bytes * {}", padded_head_size(spec.head_size))}},
-        .workspace_bytes = "output_bytes + sum_bytes"}}};
+        .workspace_bytes = "output_bytes + 2 * sum_bytes"}}};
   bundle.outputs = std::vector<BundleOutput>{{"o"}, {"log_sum_exp"}};
   return bundle;
 }
@@ -168,7 +168,8 @@ struct PagedDecodePlan::State {
           "`PagedDecodeSpec::of` these arguments.",
           spec.head_size, spec.page_size, given.head_size, given.page_size));
     }
-    const float scale = checked_scale(checked_scale(arguments.scale, given.head_size) * arguments.k_scale, 0);
+    const double scale = double{checked_scale(arguments.scale, given.head_size)} * arguments.k_scale;
+    checked_scale(static_cast<float>(scale), 0);
     return {arguments.q,           arguments.k,
             arguments.v,           arguments.page_table,
             arguments.lengths,     scale,

@@ -1,6 +1,7 @@
 // Attention forward. An item of work is a tile of one head's queries, which meets its keys a block at a time.
 #include "kernels/attention/config.hpp"
-#include "kernels/attention/parts.hpp"
+#include "kernels/attention/fallback.hpp"
+#include "kernels/attention/starts.hpp"
 #include "wavesmith/wavesmith.hpp"
 
 namespace wavesmith::kernels {
@@ -54,27 +55,11 @@ struct Problem {
                 b.param("scale", f32),
                 spec.positive_scale,
                 b.param("rule_data", pointer_to(f32)),
-                tile.n},
+                tile.n,
+                spec.element},
         heads(cast(q.extents[1], i32)),
         query_rows(cast(q.extents[2], i32)),
-        items(cast(q.extents[0], i32) * heads * tiles) {
-    if (spec.packed) b.when(b.block_id() == 0, [&] { expect_rising_starts(); });
-  }
-
-  void expect_rising_starts() const {
-    b.for_range(b.thread_id(), sequences, b.options().threads, [&](const Value& i) {
-      for (const auto& [name, starts, rows] :
-           {std::tuple("query", query_starts, query_rows), std::tuple("key", key_starts, key_rows)}) {
-        const Value start = b.load(starts + i);
-        const Value end = b.load(starts + i + 1);
-        b.expect(start >= 0 && start <= end && end <= rows,
-                 std::string(name) +
-                     "_starts gives sequence {} the rows from {} up to {}, of {}.\n  The starts "
-                     "must not fall, and must lie within the tensor.",
-                 {i, start, end, rows});
-      }
-    });
-  }
+        items(cast(q.extents[0], i32) * heads * tiles) {}
 
   // A few heads at a time, so that their keys stay in L2; and among those the last queries first, since under
   // a causal mask they take longest.
@@ -83,7 +68,7 @@ struct Problem {
         banded_order(items - 1 - index, cast(q.extents[0], i32) * heads, tiles, config.heads_together);
     if (!spec.packed) return item_of(concat({place.row / heads, place.row % heads, place.column * tile.m}));
 
-    // Bad starts are clamped, so that they cannot lead outside the tensors.
+    // Bad starts end in an output of NaN. Until then they must not lead outside the tensors.
     const auto start = [&](const Value& starts, const Value& i, const Value& rows) {
       return min(max(b.load(starts + i), 0), rows);
     };
@@ -135,12 +120,15 @@ struct Problem {
     return {scoring, {item.sequence, item.head, item.first_query, rows(item), offset, item.keys}};
   }
 
+  [[nodiscard]] Value row_of(const TensorParam& tensor, const Item& item, const Value& head,
+                             const Value& row) const {
+    return tensor.data + (cast(batch(item), i64) * tensor.strides[0] + cast(head, i64) * tensor.strides[1] +
+                          cast(row, i64) * tensor.strides[2]);
+  }
   [[nodiscard]] MatrixView view(const TensorParam& tensor, const Item& item, const Value& head,
                                 const Value& first_row, const Value& row_count) const {
-    const Value start = cast(batch(item), i64) * tensor.strides[0] + cast(head, i64) * tensor.strides[1] +
-                        cast(first_row, i64) * tensor.strides[2];
-    return MatrixView::strided(tensor.data + start, row_count, spec.head_size, tensor.strides[2],
-                               {8, tensor.format.alignment, tensor.format.max_pitch});
+    return MatrixView::strided(row_of(tensor, item, head, first_row), row_count, spec.head_size,
+                               tensor.strides[2], {8, tensor.format.alignment, tensor.format.max_pitch});
   }
   [[nodiscard]] MatrixView query_view(const TensorParam& tensor, const Item& item) const {
     return view(tensor, item, item.head, item.query_start + item.first_query, rows(item));
@@ -149,17 +137,73 @@ struct Problem {
     return view(tensor, item, item.head / group, item.key_start, item.keys);
   }
 
+  [[nodiscard]] Value log_sum_of(const Item& item, const Value& row) const {
+    return log_sum_exp + cast(batch(item) * heads + item.head, i64) * q.extents[2] +
+           (item.query_start + item.first_query) + row;
+  }
+
   void store(const Item& item, const Products& products, const Value& output,
              const RunningSoftmax::Totals& totals) const {
-    store_tile(b, query_view(o, item), {0, 0},
-               with_long_runs(cast(products.scaled_output(output, totals.inverse()), spec.element)));
+    const RegisterTile result = cast(products.scaled_output(output, totals.inverse()), spec.element);
+    const TileScores tile_scores = scores(item);
+    const Value own_rows = products.score_rows.indices();
+    const Value doubts = doubtful_rows(tile_scores, own_rows, totals, all_finite(result.values));
+    const Value has_doubts = ballot(doubts != 0) != 0;
+
+    store_tile(b, query_view(o, item), {0, 0}, with_long_runs(result));
     b.when(address_of(log_sum_exp) != 0, [&] {
-      const Value first = log_sum_exp + cast(batch(item) * heads + item.head, i64) * q.extents[2] +
-                          (item.query_start + item.first_query);
       products.score_rows.for_each(totals.log_sum_exp(), [&](const Value& row, const Value& value) {
-        b.store_if(row < rows(item), first + row, value);
+        b.store_if(row < rows(item), log_sum_of(item, row), value);
       });
     });
+    b.when(has_doubts, [&] {
+      b.for_range(0, rows(item), [&](const Value& row) {
+        Value own = b.constant(i32, 0);
+        for (int i = 0; i < own_rows.type().length; ++i) own = select(own_rows[i] == row, 1 << i, own);
+        b.when(ballot((own & doubts) != 0) != 0, [&] { redo(item, tile_scores, row); });
+      });
+    });
+  }
+
+  // A bit for each of the rows of which this thread holds a part. `is_whole` says that those parts are
+  // finite.
+  [[nodiscard]] Value doubtful_rows(const TileScores& tile_scores, const Value& own_rows,
+                                    const RunningSoftmax::Totals& totals, const Value& is_whole) const {
+    const bool may_fall =
+        std::ranges::any_of(config.options.rules, [](const ScoreRule& rule) { return !!rule.keys; });
+    Value doubts = b.constant(i32, 0);
+    for (int i = 0; i < own_rows.type().length; ++i) {
+      const TileScores::Range range = tile_scores.range_of(own_rows[i]);
+      Value is_right = is_whole && is_finite(totals.sum[i]) &&
+                       (scoring.is_accurate(totals.largest[i]) || range.begin >= range.end);
+      if (may_fall) is_right = is_right && tile_scores.expect_rising_range(own_rows[i]);
+      doubts = doubts | select(is_right, 0, 1 << i);
+    }
+    return doubts;
+  }
+
+  void redo(const Item& item, const TileScores& tile_scores, const Value& row) const {
+    const Value query = item.query_start + item.first_query + row;
+    const auto here = [&](TensorParam tensor) {
+      for (int axis = 0; axis < 3; ++axis) tensor.strides[axis] = not_hoisted(b, tensor.strides[axis]);
+      return tensor;
+    };
+    const TensorParam keys = here(k);
+    const TensorParam values = here(v);
+    const auto locate = [&](const Value& key, const Value&) {
+      return KeyOffsets{cast(key, i64) * keys.strides[2], cast(key, i64) * values.strides[2]};
+    };
+    const Value log_sum =
+        attend_in_f64(tile_scores, {.row = row,
+                                    .q = row_of(here(q), item, item.head, query),
+                                    .o = row_of(here(o), item, item.head, query),
+                                    .k = row_of(keys, item, item.head / group, item.key_start),
+                                    .v = row_of(values, item, item.head / group, item.key_start),
+                                    .locate = locate,
+                                    .head_size = spec.head_size,
+                                    .alignment = spec.alignment / byte_size(spec.element),
+                                    .scale = cast(not_hoisted(b, scoring.scale), f64)});
+    b.store_if(b.lane_id() == 0 && address_of(log_sum_exp) != 0, log_sum_of(item, row), log_sum);
   }
 
   Builder b;
@@ -203,15 +247,15 @@ void pipelined_attention(const Builder& b, const Problem& problem) {
 
   b.when(!item.is_empty(), [&] {
     const TileScores scores = problem.scores(item);
-    scores.expect_rising_ranges(products.score_rows);
-    RunningSoftmax softmax(b, products.score_rows);
+    RunningSoftmax softmax(b, products.score_rows, element, problem.scoring.deferred_scale());
     Var output = b.var(b.constant(vector_of(f32, products.pv.layout().slots()), 0));
     Var block = b.var(scores.first_block());
     const StepBody attend = [&](const std::vector<SharedTile>& tiles) {
       const RegisterTile dots = queries.times(tiles[0]);
-      const auto [weights, correction] =
-          softmax.add(scores.apply(products.score_rows, dots, block), problem.scoring.unit());
-      Accumulator sums = products.pv.starting_from(products.scaled_output(output, correction));
+      const RegisterTile weights =
+          softmax.add(scores.apply(products.score_rows, dots, block),
+                      [&](const Value& factors) { output = products.scaled_output(output, factors).values; });
+      Accumulator sums = products.pv.starting_from(products.output(output));
       products.pv.accumulate(sums, cast(weights, element), tiles[1]);
       output = products.pv.finish(sums).values;
       block += 1;
@@ -238,13 +282,21 @@ class SpecializedAttention {
   }
 
   void build() {
+    const Problem& problem = problem_;
+    Value first_item = b_.block_id();
+    if (problem.spec.packed) {
+      const Value is_sound =
+          check_starts_on_device(b_, {problem.query_starts, problem.key_starts, problem.sequences,
+                                      problem.key_rows, problem.o, problem.log_sum_exp});
+      first_item = select(is_sound, first_item, problem.items);
+    }
     // The producer gives its registers to the consumers. A single consumer has all that it can use already.
     const int warpgroups = consumers.size(b_) / 128;
     b_.when(
         b_.wave_id() < 4,
         [&] {
           if (warpgroups > 1) hopper::set_registers(b_, warpgroups == 2 ? 24 : 32);
-          b_.when(b_.thread_id() == 0, [&] { produce(); });
+          b_.when(b_.thread_id() == 0, [&] { produce(first_item); });
         },
         [&] {
           if (warpgroups > 1) hopper::set_registers(b_, warpgroups == 2 ? 240 : 160);
@@ -261,9 +313,9 @@ class SpecializedAttention {
   static Value has_work(const Value& note) { return note[0] >= 0; }
 
   // Tiles go out in the order in which the consumers want them: values one block behind keys.
-  void produce() {
+  void produce(const Value& first_item) {
     const Problem& problem = problem_;
-    Var index = b_.var(b_.block_id());
+    Var index = b_.var(first_item);
     Var note = b_.var(b_.constant(vector_of(i32, problem.note_length()), -1));
     // Each item is followed by one draw, so the last draw is known, and leaves the counter at 0.
     const auto draw = [&] {
@@ -308,7 +360,8 @@ class SpecializedAttention {
                   });
   }
 
-  // In a packed batch the rows past a sequence's keys are another's. Their weights are 0, but 0 · NaN is NaN.
+  // In a packed batch the rows past a sequence's keys are another's. Their weights are 0, but 0 · NaN is NaN,
+  // which would send this sequence to the fallback.
   void clear_foreign_values(const Item& item, const TileScores& scores) {
     const Value own_rows = item.keys - last_block(scores) * problem_.tile.n;
     b_.when(own_rows < problem_.tile.n, [&] {
@@ -326,7 +379,7 @@ class SpecializedAttention {
     const Scalar element = problem.spec.element;
     const Products products(b_, element, element, problem.tile, consumers, std::nullopt);
     const hopper::Turns turns(b_, consumers);
-    RunningSoftmax softmax(b_, products.score_rows);
+    RunningSoftmax softmax(b_, products.score_rows, element, problem.scoring.deferred_scale());
     const Value zeros = b_.constant(vector_of(f32, products.pv.layout().slots()), 0);
     Var output = b_.var(zeros);
     Var weights = b_.var(b_.constant(vector_of(element, products.qk.layout().slots()), 0));
@@ -340,7 +393,9 @@ class SpecializedAttention {
       output = products.pv.finish(sums).values;
       values_.pop();
     };
-    // Gives the correction for the output so far.
+    const auto rescale = [&](const Value& factors) {
+      output = products.scaled_output(output, factors).values;
+    };
     const auto step = [&](const SharedTile& queries, const TileScores& scores, const Value& block) {
       const SharedTile keys = keys_.front();
       turns.take();
@@ -349,11 +404,9 @@ class SpecializedAttention {
       turns.pass();
       const RegisterTile dots = products.qk.finish(started, 1);
       keys_.pop();
-      const RegisterTile ruled = scores.apply(products.score_rows, dots, block);
+      BlockScores ruled = scores.apply(products.score_rows, dots, block);
       finish_values(std::move(sums));
-      const RunningSoftmax::Block next = softmax.add(ruled, problem.scoring.unit());
-      weights = cast(next.weights.values, element);
-      return next.correction;
+      return ruled;
     };
 
     Var note = b_.var(queries_.note());
@@ -363,29 +416,26 @@ class SpecializedAttention {
       Accumulator started = products.qk.multiply(queries, keys_.front());
       const RegisterTile dots = products.qk.finish(started);
       keys_.pop();
-      const RegisterTile ruled = scores.apply(products.score_rows, dots, last_block(scores));
-      weights = cast(softmax.add(ruled, problem.scoring.unit()).weights.values, element);
+      const BlockScores ruled = scores.apply(products.score_rows, dots, last_block(scores));
+      weights = cast(softmax.restart(ruled).values, element);
     });
     const auto finish_item = [&] {
       const Item item = problem.item_of(note);
       const TileScores scores = problem.scores(item);
-      scores.expect_rising_ranges(products.score_rows);
       if (problem.spec.packed) clear_foreign_values(item, scores);
       output = compute_here(b_, zeros);
       const SharedTile queries = queries_.front();
       const Value last = last_block(scores);
       b_.for_range(0, last - scores.first_block(), [&](const Value& i) {
-        const Value correction = step(queries, scores, last - 1 - i);
-        output = products.scaled_output(output, correction).values;
+        weights = cast(softmax.add(step(queries, scores, last - 1 - i), rescale).values, element);
       });
       queries_.pop();
 
       const RunningSoftmax::Totals totals = softmax.totals();
-      softmax.restart();
       note = queries_.note();
       const auto start_next_item = [&] {
         const TileScores next = problem.scores(problem.item_of(note));
-        step(queries_.front(), next, last_block(next));
+        weights = cast(softmax.restart(step(queries_.front(), next, last_block(next))).values, element);
       };
       b_.when(has_work(note), start_next_item, [&] { finish_values(start_values()); });
       problem.store(item, products, output, totals);
@@ -406,6 +456,16 @@ Kernel build_attention(const Target& target, const AttentionSpec& spec, const At
   overlap_launches(b);
   const Problem problem(b, spec, config);
   config.wave_queries ? pipelined_attention(b, problem) : SpecializedAttention(problem).build();
+  return b.finish();
+}
+
+Kernel build_starts_check(const Target& target, const AttentionSpec& spec) {
+  const Builder b("attention_check_starts", target, {.threads = 256});
+  overlap_launches(b);
+  check_starts_on_device(
+      b, {b.param("query_starts", pointer_to(i32)), b.param("key_starts", pointer_to(i32)),
+          b.param("sequences", i32), b.param("key_rows", i32), b.tensor_param("o", format_of(target, spec)),
+          b.param("log_sum_exp", pointer_to(f32))});
   return b.finish();
 }
 

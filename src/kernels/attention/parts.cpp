@@ -10,6 +10,7 @@
 
 #include "wavesmith/builder/hopper.hpp"
 #include "wavesmith/builder/math.hpp"
+#include "wavesmith/builder/wave.hpp"
 
 namespace wavesmith {
 
@@ -46,6 +47,12 @@ namespace {
 
 constexpr float minus_infinity = -std::numeric_limits<float>::infinity();
 
+// Not minus infinity, which subtracted from a masked score would give NaN.
+constexpr float first_reference = std::numeric_limits<float>::lowest();
+// A row keeps its reference until a score outweighs that by this power of two, so most blocks rescale
+// nothing.
+constexpr int slack_bits = 5;
+
 Value larger(const Value& a, const Value& b) { return max(a, b); }
 Value added(const Value& a, const Value& b) { return a + b; }
 
@@ -66,7 +73,26 @@ Mma product(const Builder& b, Scalar input, MmaShape shape, Team team, std::opti
   return {b, input, shape, whole_rows(b, input, shape, team, wave_rows)};
 }
 
+// Multiplying the numbers in pairs takes half an instruction for each. Products beyond f32 are false alarms,
+// which only cost time.
+Value overflow_probe(const Value& numbers) {
+  Value probe = numbers[0] * numbers[1];
+  for (int i = 2; i < numbers.type().length; i += 2) probe = fma(numbers[i], numbers[i + 1], probe);
+  return probe;
+}
+
 }  // namespace
+
+Value is_finite(const Value& number) { return abs(number) < std::numeric_limits<float>::infinity(); }
+
+Value all_finite(const Value& numbers) {
+  // x - x is +0 or NaN, and takes one instruction for two.
+  // NOLINTNEXTLINE(misc-redundant-expression)
+  const Value words = bitcast(numbers - numbers, vector_of(u32, numbers.type().length / 2));
+  Value bits = words[0];
+  for (int i = 1; i < words.type().length; ++i) bits = bits | words[i];
+  return bits == 0;
+}
 
 void overlap_launches(const Builder& b) {
   if (b.target().is_amd()) return;
@@ -103,14 +129,36 @@ RegisterTile HeldQueries::times(const SharedTile& keys) const {
   return qk_.finish(sums);
 }
 
-// A positive scale keeps the order of the scores, so unless a rule looks at them it can wait for the softmax,
-// where it costs nothing.
-bool Scoring::scales_first() const {
-  return !scale_is_positive ||
-         std::ranges::any_of(rules, [](const ScoreRule& rule) { return !!rule.change; });
+bool Scoring::changes_scores() const {
+  return std::ranges::any_of(rules, [](const ScoreRule& rule) { return !!rule.change; });
 }
 
-Value Scoring::unit() const { return scales_first() ? b.constant(f32, 1) : scale * log2_e; }
+// A positive scale keeps the order of the scores, so unless a rule looks at them it can wait for the softmax,
+// where it costs nothing.
+std::optional<Value> Scoring::deferred_scale() const {
+  if (!scale_is_positive || changes_scores()) return std::nullopt;
+  return scale;
+}
+
+Value Scoring::is_accurate(const Value& largest) const {
+  // What a rule gives is an f32 by definition, and the overflow probe has watched what it was given.
+  if (changes_scores()) return b.constant(i1, true);
+  // From 2^16 powers of two on, rounding a score to f32 moves its weight more than rounding that to bf16
+  // does.
+  return abs(largest) < 0x1p16F * std::numbers::ln2_v<float>;
+}
+
+Value Scoring::changed(const Value& score, const ScorePlace& place) const {
+  Value result;
+  for (const ScoreRule& rule : rules) {
+    if (!rule.change) continue;
+    const Value next = rule.change(result.empty() ? score : result, place);
+    if (next.type() != f32)
+      throw Error(fmt::format("a rule must give one f32 for a score, not {}.", next.type().to_string()));
+    result = result.empty() ? next : select(result == minus_infinity, minus_infinity, next);
+  }
+  return result.empty() ? score : result;
+}
 
 TileScores::TileScores(const Scoring& scoring, TileQueries queries)
     : scoring_(scoring), queries_(std::move(queries)) {
@@ -123,6 +171,11 @@ TileScores::TileScores(const Scoring& scoring, TileQueries queries)
 QueryPlace TileScores::place_of(const Value& row) const {
   const Value query = queries_.rows_are_heads ? queries_.query : queries_.query + row;
   return {scoring_.b, scoring_.data, queries_.batch, query, query + queries_.position_offset};
+}
+
+ScorePlace TileScores::place_of(const Value& row, const Value& key) const {
+  return {place_of(row), queries_.rows_are_heads ? queries_.head + row : queries_.head, key,
+          row < queries_.rows && key < queries_.keys};
 }
 
 TileScores::Range TileScores::range_of(const Value& row) const {
@@ -143,78 +196,124 @@ Value TileScores::end_block() const {
   return cast(cast(any_.end + (scoring_.tile_keys - 1), u32) / scoring_.tile_keys, i32);
 }
 
-void TileScores::expect_rising_ranges(const TileRows& rows) const {
+Value TileScores::expect_rising_range(const Value& row) const {
+  const Range range = range_of(row);
+  Value holds = range.begin >= any_.begin && range.begin <= every_.begin && range.end >= every_.end &&
+                range.end <= any_.end;
+  scoring_.b.expect(
+      holds,
+      "the rules give query {} the keys from {} up to {}, and a bound falls from one query to the "
+      "next near it.\n  That is very slow; mask such keys in the rule's `change` instead.",
+      {place_of(row).query, range.begin, range.end});
+  return holds;
+}
+
+RegisterTile TileScores::masked(const TileRows& rows, const RegisterTile& scores,
+                                const Value& first_key) const {
   const Value indices = rows.indices();
+  std::vector<Value> begins, ends;
   for (int i = 0; i < indices.type().length; ++i) {
     const Range range = range_of(indices[i]);
-    scoring_.b.expect(range.begin >= any_.begin && range.begin <= every_.begin && range.end >= every_.end &&
-                          range.end <= any_.end,
-                      "the rules give query {} the keys from {} up to {}, and a bound falls from one query "
-                      "to the next near "
-                      "it.\n  Mask such keys in the rule's `change` instead.",
-                      {place_of(indices[i]).query, range.begin, range.end});
+    begins.push_back(range.begin - first_key);
+    ends.push_back(range.end - first_key);
   }
+  return rows.mask(scores, any_.has_begin ? std::optional<Operand>(concat(begins)) : std::nullopt,
+                   concat(ends), minus_infinity);
 }
 
-RegisterTile TileScores::apply(const TileRows& rows, const RegisterTile& products, const Value& block) const {
+BlockScores TileScores::apply(const TileRows& rows, const RegisterTile& products, const Value& block) const {
   const Builder& b = scoring_.b;
   const Value first_key = block * scoring_.tile_keys;
-  Var scores = b.var(products.values);
-  if (scoring_.scales_first()) {
-    scores = map_cells(products, {b.constant(i32, 0), first_key},
-                       [&](const Value& product, const Cell<Value>& cell) {
-                         const ScorePlace place{
-                             place_of(cell.row),
-                             queries_.rows_are_heads ? queries_.head + cell.row : queries_.head, cell.column,
-                             cell.row < queries_.rows && cell.column < queries_.keys};
-                         Value score = product * scoring_.scale;
-                         for (const ScoreRule& rule : scoring_.rules) {
-                           if (rule.change) score = rule.change(score, place);
-                           if (score.type() != f32)
-                             throw Error(fmt::format("a rule must give one f32 for a score, not {}.",
-                                                     score.type().to_string()));
-                         }
-                         return score * log2_e;
-                       })
-                 .values;
+  const RegisterTile scaled =
+      scoring_.deferred_scale() ? products : products.with(products.values * scoring_.scale);
+  Var probe = b.var(0.0F);
+  Var largest = b.var(rows.filled(0));
+  // Last, so that the mask is computed after the probe. The other way round both are live, and Hopper spills.
+  Var scores = b.var(scaled.values);
+  const bool has_rules = scoring_.changes_scores();
+  if (has_rules) {
+    probe = compute_here(b, overflow_probe(scores));
+    const auto change = [&](const Value& score, const Cell<Value>& cell) {
+      return scoring_.changed(score, place_of(cell.row, cell.column));
+    };
+    scores = map_cells(scaled, {b.constant(i32, 0), first_key}, change).values;
   }
-  b.when(first_key < every_.begin || first_key + scoring_.tile_keys > every_.end, [&] {
-    const Value indices = rows.indices();
-    std::vector<Value> begins, ends;
-    for (int i = 0; i < indices.type().length; ++i) {
-      const Range range = range_of(indices[i]);
-      begins.push_back(range.begin - first_key);
-      ends.push_back(range.end - first_key);
+  // Otherwise each branch probes for itself, since the multiplications then fill the gaps between the maxima,
+  // which issue at half rate. Products of f16 cannot overflow, and what the scale does shows in the largest.
+  const bool probes_in_branch = !has_rules && scoring_.element != f16;
+  const auto on_edge = [&] {
+    if (probes_in_branch) {
+      scores = compute_here(b, scores);  // Or LLVM hoists the two probes as one.
+      probe = overflow_probe(scores);
     }
-    scores = rows.mask(products.with(scores),
-                       any_.has_begin ? std::optional<Operand>(concat(begins)) : std::nullopt, concat(ends),
-                       minus_infinity)
-                 .values;
-  });
-  return products.with(scores);
+    scores = masked(rows, products.with(scores), first_key).values;
+    largest = rows.reduce_own(products.with(scores), larger);
+  };
+  const auto inside = [&] {
+    largest = rows.reduce_own(products.with(scores), larger);
+    if (probes_in_branch) probe = overflow_probe(scores);
+  };
+  b.when(first_key < every_.begin || first_key + scoring_.tile_keys > every_.end, on_edge, inside);
+  return {products.with(scores), largest,
+          has_rules || probes_in_branch ? std::optional(probe.value()) : std::nullopt};
 }
 
-RunningSoftmax::RunningSoftmax(const Builder& b, const TileRows& rows)
-    : rows_(rows), largest_(b.var(rows.filled(minus_infinity))), own_sum_(b.var(rows.filled(0))) {}
+RunningSoftmax::RunningSoftmax(const Builder& b, const TileRows& rows, Scalar weight_type,
+                               const std::optional<Value>& scale)
+    : b_(b),
+      rows_(rows),
+      headroom_(weight_type == f16 ? 15 - slack_bits : 32),
+      unit_(scale ? std::optional(*scale * log2_e) : std::nullopt),
+      reference_(b.var(rows.filled(first_reference))),
+      own_sum_(b.var(rows.filled(0))) {}
 
-void RunningSoftmax::restart() {
-  largest_ = rows_.filled(minus_infinity);
+Value RunningSoftmax::as_reference(const Value& scores) const {
+  return unit_ ? fma(scores, *unit_, -headroom_) : scores;
+}
+
+// With a unit, one fma scales and subtracts. The reference is then a rounded product, which leaves a factor
+// in all of a row's weights; it is near 1 as far as `Scoring::is_accurate` goes. Without a unit the
+// subtraction comes first, and is accurate at any magnitude.
+Value RunningSoftmax::power(const Value& scores, const Value& reference) const {
+  return unit_ ? fma(scores, *unit_, -reference) : fma(scores - reference, log2_e, headroom_);
+}
+
+RegisterTile RunningSoftmax::weigh(const BlockScores& scores) {
+  RegisterTile weights = scores.tile.with(fast_exp2(power(scores.tile.values, rows_.spread(reference_))));
+  if (scores.overflow_probe) own_sum_ = fma(*scores.overflow_probe, 0, own_sum_);
+  own_sum_ += rows_.reduce_own(weights, added);
+  return weights;
+}
+
+RegisterTile RunningSoftmax::restart(const BlockScores& scores) {
+  reference_ = max(as_reference(rows_.reduce_across(scores.own_largest, larger)), first_reference);
   own_sum_ = rows_.filled(0);
+  return weigh(scores);
 }
 
-RunningSoftmax::Block RunningSoftmax::add(const RegisterTile& scores, const Operand& unit) {
-  const Value largest = max(largest_, rows_.reduce(scores, larger) * unit);
-  // While a row has seen no key, subtracting its largest score would give NaN.
-  const Value shift = select(largest == minus_infinity, 0, -largest);
-  const Value correction = fast_exp2(largest_ + shift);
-  const RegisterTile weights = scores.with(fast_exp2(fma(scores.values, unit, rows_.spread(shift))));
-  largest_ = largest;
-  own_sum_ = fma(own_sum_, correction, rows_.reduce_own(weights, added));
-  return {weights, correction};
+RegisterTile RunningSoftmax::add(const BlockScores& scores,
+                                 const std::function<void(const Value& factors)>& rescale) {
+  const auto outgrows = [&](const Value& largest) {
+    return power(largest, reference_) > headroom_ + slack_bits;
+  };
+  const Value per_row = outgrows(scores.own_largest);
+  Value any = per_row[0];
+  for (int i = 1; i < per_row.type().length; ++i) any = any || per_row[i];
+  b_.when(ballot(any) != 0, [&] {
+    // Each row decides for itself, so that its bits do not depend on its neighbours.
+    const Value largest = rows_.reduce_across(scores.own_largest, larger);
+    const Value next = select(outgrows(largest), as_reference(largest), reference_);
+    const Value factors = fast_exp2(unit_ ? reference_ - next : (reference_ - next) * log2_e);
+    reference_ = next;
+    own_sum_ *= factors;
+    rescale(factors);
+  });
+  return weigh(scores);
 }
 
 RunningSoftmax::Totals RunningSoftmax::totals() const {
-  return {largest_, rows_.reduce_across(own_sum_, added)};
+  return {unit_ ? (reference_ + headroom_) * std::numbers::ln2_v<float> : reference_.value(),
+          rows_.reduce_across(own_sum_, added), headroom_};
 }
 
 Value RunningSoftmax::Totals::inverse() const {
@@ -223,9 +322,9 @@ Value RunningSoftmax::Totals::inverse() const {
   return select(sum == 0, 0, root * root);
 }
 
-Value RunningSoftmax::Totals::log_sum_exp() const {
-  return fma(largest, std::numbers::ln2_v<float>, log(sum));
-}
+Value RunningSoftmax::Totals::sum_without_headroom() const { return sum * std::ldexp(1.0F, -headroom); }
+
+Value RunningSoftmax::Totals::log_sum_exp() const { return largest + log(sum_without_headroom()); }
 
 }  // namespace kernels
 }  // namespace wavesmith

@@ -56,7 +56,6 @@ void check_arguments(const AttentionArguments& arguments) {
   }
   check_starts(arguments);
   check_buffer("`log_sum_exp`", arguments.log_sum_exp, f32, q.extents[0] * q.extents[1] * q.extents[2]);
-  check_output(o, {&q, &k, &v});
 }
 
 void choose(int& option, int choice) {

@@ -1,0 +1,58 @@
+#include "kernels/attention/starts.hpp"
+
+#include <limits>
+
+#include "wavesmith/builder/math.hpp"
+#include "wavesmith/builder/wave.hpp"
+
+namespace wavesmith::kernels {
+namespace {
+
+// Each wave reads all the starts, so that none need wait for another.
+Value starts_are_sound(const Builder& b, const PackedBatch& batch) {
+  constexpr int loads_in_flight = 4;
+  const int lanes = b.target().wave_size;
+  Var is_sound = b.var(b.constant(i1, true));
+  b.for_range(b.lane_id(), batch.sequences, loads_in_flight * lanes, [&](const Value& first) {
+    for (int ahead = 0; ahead < loads_in_flight; ++ahead) {
+      const Value i = min(first + ahead * lanes, batch.sequences - 1);
+      const auto check = [&](const std::string& name, const Value& starts, const Value& rows) {
+        const Value start = b.load(starts + i);
+        const Value end = b.load(starts + i + 1);
+        const Value holds = start >= 0 && start <= end && end <= rows;
+        is_sound = is_sound && holds;
+        b.expect(holds,
+                 name +
+                     " gives sequence {} the rows from {} up to {}, of {}.\n  The starts must not fall, and "
+                     "must lie within the tensor.",
+                 {i, start, end, rows});
+      };
+      check("query_starts", batch.query_starts, cast(batch.o.extents[2], i32));
+      check("key_starts", batch.key_starts, batch.key_rows);
+    }
+  });
+  return ballot(!is_sound) == 0;
+}
+
+void fill_with_nan(const Builder& b, const PackedBatch& batch) {
+  constexpr float nan = std::numeric_limits<float>::quiet_NaN();
+  const TensorParam& o = batch.o;
+  const Value threads = cast(b.grid_size(), i64) * b.options().threads;
+  b.for_range(b.constant(i64, 0), o.extents[1], [&](const Value& head) {
+    b.for_range(b.global_thread_id(), o.extents[2], threads, [&](const Value& query) {
+      const Value row = o.data + (head * o.strides[1] + query * o.strides[2]);
+      b.for_range(0, cast(o.extents[3], i32), [&](const Value& column) { b.store(row + column, nan); });
+      b.store_if(address_of(batch.log_sum_exp) != 0, batch.log_sum_exp + (head * o.extents[2] + query), nan);
+    });
+  });
+}
+
+}  // namespace
+
+Value check_starts_on_device(const Builder& b, const PackedBatch& batch) {
+  Value is_sound = starts_are_sound(b, batch);
+  b.when(!is_sound, [&] { fill_with_nan(b, batch); });
+  return is_sound;
+}
+
+}  // namespace wavesmith::kernels
