@@ -110,6 +110,12 @@ class Row {
 
   [[nodiscard]] Value length() const { return cast(length_, arithmetic_); }
 
+  void store_held_sums(const Operand& is_wanted = true) const {
+    if (!spec_.stores_sum) return;
+    for (const Piece& piece : held_)
+      b_.store_if(piece.is_inside && is_wanted, sum_ + piece.column, cast(piece.x, spec_.element));
+  }
+
  private:
   // The same row, or an empty one. It is read an element at a time, so that this rare path adds no registers.
   [[nodiscard]] Row in_f64(const Value& is_wanted) const {
@@ -140,12 +146,9 @@ class Row {
       if (spec_.bias) return y + per_column(bias_);
       return y;
     };
-    const auto store_sum = [&](const Piece& piece) {
-      if (spec_.stores_sum) store(sum_, piece, piece.x);
-    };
     // The sum has waited until now, since in place it destroys what a second attempt would read. To make up
     // for that, weights are loaded two at a time, unless a bias takes the registers.
-    std::ranges::for_each(held_, store_sum);
+    if (spec_.kind != Norm::softmax) store_held_sums();
     const std::size_t batch = spec_.stores_sum && !spec_.bias ? 2 : 1;
     for (std::size_t first = 0; first < held_.size(); first += batch) {
       std::vector<Value> ys;
@@ -155,7 +158,7 @@ class Row {
     }
     reread([&](const Piece& piece) {
       store(y_, piece, y_of(piece));
-      store_sum(piece);
+      if (spec_.stores_sum) store(sum_, piece, piece.x);
     });
   }
 
@@ -271,6 +274,10 @@ Normalisation layer_norm(const Row& row, const Value& epsilon) {
 Normalisation softmax(const Row& row, const NormSpec& spec) {
   const auto larger = [](Value a, Value b) { return max(a, b); };
   const Value largest = row.reduce("maxima", -infinity, larger, {std::identity()})[0];
+  // Only the addition of a residual can overflow. The sums go now, so that the powers can take their
+  // registers.
+  const Value is_accurate = abs(largest) < infinity;
+  row.store_held_sums(is_accurate);
   const Value shift = select(largest == -infinity, 0.0F, largest);
   const auto power = [shift, element = spec.element, arithmetic = row.arithmetic()](Value x) {
     const Value exponent = cast(x - shift, f32);
@@ -280,9 +287,8 @@ Normalisation softmax(const Row& row, const NormSpec& spec) {
   };
   const Value total = row.reduce("sums", 0, std::plus<>(), {power})[0];
   const Value scale = select(total == 0.0F, 0.0F, 1.0F / total);
-  // Only the addition of a residual can overflow.
   return {[=](Value x) { return power(x) * scale; },
-          spec.adds_residual ? std::optional(abs(largest) < infinity) : std::nullopt};
+          spec.adds_residual ? std::optional(is_accurate) : std::nullopt};
 }
 
 void check_spec(const NormSpec& spec) {
