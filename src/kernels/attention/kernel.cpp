@@ -282,21 +282,14 @@ class SpecializedAttention {
   }
 
   void build() {
-    const Problem& problem = problem_;
-    Value first_item = b_.block_id();
-    if (problem.spec.packed) {
-      const Value is_sound =
-          check_starts_on_device(b_, {problem.query_starts, problem.key_starts, problem.sequences,
-                                      problem.key_rows, problem.o, problem.log_sum_exp});
-      first_item = select(is_sound, first_item, problem.items);
-    }
     // The producer gives its registers to the consumers. A single consumer has all that it can use already.
     const int warpgroups = consumers.size(b_) / 128;
     b_.when(
         b_.wave_id() < 4,
         [&] {
+          const Value first = first_item();
           if (warpgroups > 1) hopper::set_registers(b_, warpgroups == 2 ? 24 : 32);
-          b_.when(b_.thread_id() == 0, [&] { produce(first_item); });
+          b_.when(b_.thread_id() == 0, [&] { produce(first); });
         },
         [&] {
           if (warpgroups > 1) hopper::set_registers(b_, warpgroups == 2 ? 240 : 160);
@@ -312,10 +305,19 @@ class SpecializedAttention {
   }
   static Value has_work(const Value& note) { return note[0] >= 0; }
 
-  // Tiles go out in the order in which the consumers want them: values one block behind keys.
-  void produce(const Value& first_item) {
+  // For the producer's whole warpgroup. Bad starts leave no item to do.
+  [[nodiscard]] Value first_item() const {
     const Problem& problem = problem_;
-    Var index = b_.var(first_item);
+    if (!problem.spec.packed) return b_.block_id();
+    const PackedBatch batch{problem.query_starts, problem.key_starts, problem.sequences,
+                            problem.key_rows,     problem.o,          problem.log_sum_exp};
+    return select(check_starts_on_device(b_, batch, consumers.first_thread), b_.block_id(), problem.items);
+  }
+
+  // Tiles go out in the order in which the consumers want them: values one block behind keys.
+  void produce(const Value& first) {
+    const Problem& problem = problem_;
+    Var index = b_.var(first);
     Var note = b_.var(b_.constant(vector_of(i32, problem.note_length()), -1));
     // Each item is followed by one draw, so the last draw is known, and leaves the counter at 0.
     const auto draw = [&] {
@@ -463,9 +465,11 @@ Kernel build_starts_check(const Target& target, const AttentionSpec& spec) {
   const Builder b("attention_check_starts", target, {.threads = 256});
   overlap_launches(b);
   check_starts_on_device(
-      b, {b.param("query_starts", pointer_to(i32)), b.param("key_starts", pointer_to(i32)),
-          b.param("sequences", i32), b.param("key_rows", i32), b.tensor_param("o", format_of(target, spec)),
-          b.param("log_sum_exp", pointer_to(f32))});
+      b,
+      {b.param("query_starts", pointer_to(i32)), b.param("key_starts", pointer_to(i32)),
+       b.param("sequences", i32), b.param("key_rows", i32), b.tensor_param("o", format_of(target, spec)),
+       b.param("log_sum_exp", pointer_to(f32))},
+      b.options().threads);
   return b.finish();
 }
 

@@ -13,9 +13,9 @@ Value starts_are_sound(const Builder& b, const PackedBatch& batch) {
   constexpr int loads_in_flight = 4;
   const int lanes = b.target().wave_size;
   Var is_sound = b.var(b.constant(i1, true));
-  b.for_range(b.lane_id(), batch.sequences, loads_in_flight * lanes, [&](const Value& first) {
+  b.for_range(0, batch.sequences, loads_in_flight * lanes, [&](const Value& first) {
     for (int ahead = 0; ahead < loads_in_flight; ++ahead) {
-      const Value i = min(first + ahead * lanes, batch.sequences - 1);
+      const Value i = min(first + b.lane_id() + ahead * lanes, batch.sequences - 1);
       const auto check = [&](const std::string& name, const Value& starts, const Value& rows) {
         const Value start = b.load(starts + i);
         const Value end = b.load(starts + i + 1);
@@ -34,24 +34,28 @@ Value starts_are_sound(const Builder& b, const PackedBatch& batch) {
   return ballot(!is_sound) == 0;
 }
 
-void fill_with_nan(const Builder& b, const PackedBatch& batch) {
+void fill_with_nan(const Builder& b, const PackedBatch& batch, int threads) {
   constexpr float nan = std::numeric_limits<float>::quiet_NaN();
   const TensorParam& o = batch.o;
-  const Value threads = cast(b.grid_size(), i64) * b.options().threads;
+  const Value step = cast(b.grid_size(), i64) * threads;
   b.for_range(b.constant(i64, 0), o.extents[1], [&](const Value& head) {
-    b.for_range(b.global_thread_id(), o.extents[2], threads, [&](const Value& query) {
+    b.for_range(b.constant(i64, 0), o.extents[2], step, [&](const Value& first) {
+      const Value query = first + cast(b.block_id() * threads + b.thread_id(), i64);
+      const Value exists = query < o.extents[2];
       const Value row = o.data + (head * o.strides[1] + query * o.strides[2]);
-      b.for_range(0, cast(o.extents[3], i32), [&](const Value& column) { b.store(row + column, nan); });
-      b.store_if(address_of(batch.log_sum_exp) != 0, batch.log_sum_exp + (head * o.extents[2] + query), nan);
+      b.for_range(0, cast(o.extents[3], i32),
+                  [&](const Value& column) { b.store_if(exists, row + column, nan); });
+      b.store_if(exists && address_of(batch.log_sum_exp) != 0,
+                 batch.log_sum_exp + (head * o.extents[2] + query), nan);
     });
   });
 }
 
 }  // namespace
 
-Value check_starts_on_device(const Builder& b, const PackedBatch& batch) {
+Value check_starts_on_device(const Builder& b, const PackedBatch& batch, int threads) {
   Value is_sound = starts_are_sound(b, batch);
-  b.when(!is_sound, [&] { fill_with_nan(b, batch); });
+  b.when(!is_sound, [&] { fill_with_nan(b, batch, threads); });
   return is_sound;
 }
 

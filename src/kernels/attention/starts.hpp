@@ -12,8 +12,8 @@ struct PackedBatch {
   Value log_sum_exp;  // It may be null.
 };
 
-// For every thread of the grid; gives whether the starts rise and lie within their tensors. If not, no row
-// can be told to belong to a sequence, so the grid fills all of O and the log-sum-exp with NaN.
-Value check_starts_on_device(const Builder& b, const PackedBatch& batch);
+// For the first `threads` of every block; gives whether the starts rise and lie within their tensors. If not,
+// no row can be told to belong to a sequence, so the grid fills all of O and the log-sum-exp with NaN.
+Value check_starts_on_device(const Builder& b, const PackedBatch& batch, int threads);
 
 }  // namespace wavesmith::kernels
