@@ -64,9 +64,11 @@ std::string assemble(const ir::Function& function, const std::string& assembly,
 
 Resources read_resources(const ir::Function& function, const std::string& assembly) {
   const auto metadata = [&](std::string_view key) { return number_after(assembly, key).value_or(0); };
+  // LLVM may keep the stack slot of scalar registers that it spilled to lanes or reloaded, and never use it.
+  const bool uses_stack = assembly.find("scratch_store") != std::string::npos;
   Resources resources{.registers = metadata(".vgpr_count:"),
                       .scalar_registers = metadata(".sgpr_count:"),
-                      .spilled_bytes = metadata(".private_segment_fixed_size:")};
+                      .spilled_bytes = uses_stack ? metadata(".private_segment_fixed_size:") : 0};
   // Each of a CU's four SIMDs holds up to eight waves, with 512 vector and 800 scalar registers among them.
   const int waves_per_simd = std::min({8, 512 / round_up(std::max(resources.registers, 1), 8),
                                        800 / round_up(std::max(resources.scalar_registers, 1), 16)});
