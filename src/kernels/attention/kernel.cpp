@@ -1,4 +1,6 @@
 // Attention forward. An item of work is a tile of one head's queries, which meets its keys a block at a time.
+#include <algorithm>
+
 #include "kernels/attention/config.hpp"
 #include "kernels/attention/fallback.hpp"
 #include "kernels/attention/starts.hpp"
