@@ -72,8 +72,10 @@ void configure_specialized(AttentionConfig& config, const Target& target, const 
   const bool suits_three = size == 64 && options.rules.empty() && !spec.packed &&
                            ceil_div(spec.queries, 192) * 192 <= spec.queries * 9 / 8;
   choose(options.tile_queries, spec.queries <= 64 ? 64 : suits_three ? 192 : 128);
+  // The bounds of a sequence or a window take registers that the widest heads lack.
+  const int widest_keys = spec.packed || !options.rules.empty() ? 64 : 80;
   choose(options.tile_keys,
-         (changes ? std::array{128, 128, 64, 32} : std::array{128, 128, 96, 80}).at(size / 64 - 1));
+         (changes ? std::array{128, 128, 64, 32} : std::array{128, 128, 96, widest_keys}).at(size / 64 - 1));
   choose(options.stages, 2);
   if (options.tile_queries % 64 != 0 || options.tile_queries > 192) {
     throw Error(
