@@ -65,6 +65,19 @@ TEST_P(BundledKernels, GemmKeepsAlphaInF64) {
                    .is_exact_on(device())));
 }
 
+TEST_P(BundledKernels, GemmRefusesAFactorThatRoundsToZero) {
+  const Tensor one = filled(device(), f32, 1, 1, 1);
+  const Tensor c = filled(device(), f32, 1, 1, 5);
+  const Bundle bundle = load(gemm_bundle(target(), GemmSpec::of({.a = one, .b = one, .c = c, .beta = 1})));
+  const auto run = [&](double alpha, double beta) {
+    bundle.run({}, std::vector<Argument>{one, one, c, Literal(alpha), Literal(beta)});
+  };
+  run(0, 1);  // The next run's arguments have the same bits in f32.
+  EXPECT_THAT(error_of([&] { run(1e-60, 1); }), testing::HasSubstr("alpha is so small that it is 0 in f32"));
+  EXPECT_THAT(error_of([&] { run(1, -1e-60); }), testing::HasSubstr("beta is so small"));
+  EXPECT_TRUE(all_equal(c.buffer, 5));
+}
+
 TEST_P(BundledKernels, GemmRunsAnyM) {
   // N and K only guide its choices too.
   std::optional<Bundle> bundle = load(gemm_bundle(target(), GemmSpec::dense(4096, 2048, 4096, bf16, f32)));

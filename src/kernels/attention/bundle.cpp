@@ -107,6 +107,7 @@ void add_requirements(BundleSpec& bundle, const AttentionSpec& spec) {
   }
   require("log_sum_exp.address == 0 || log_sum_exp.size == q.extents[0] * q.extents[1] * q.extents[2]",
           "\"log_sum_exp\" must be null, or have an element for each query; it has {log_sum_exp.size}.");
+  require("!scale.underflows", "the scale is so small that it is 0 in f32.");
   // Floats of one sign are ordered as their bits are.
   const auto bits = [](float number) { return std::bit_cast<std::uint32_t>(number); };
   if (spec.positive_scale) {

@@ -1,5 +1,4 @@
 // Checks a GEMM's arguments, and hands them to a bundle of one configuration.
-#include <cmath>
 #include <mutex>
 
 #include <fmt/core.h>
@@ -29,12 +28,6 @@ void check_against(const GemmSpec& spec, const GemmArguments& arguments) {
   if (arguments.beta != 0 && !spec.reads_c)
     throw Error(fmt::format("beta is {}, and this plan never reads C.\n  Set `reads_c` in its spec.",
                             arguments.beta));
-  // A factor of 0 has a meaning of its own, so no other may round to it.
-  for (const auto& [name, factor] : {std::pair("alpha", arguments.alpha), {"beta", arguments.beta}}) {
-    if (factor != 0 && std::abs(factor) <= 0x1p-150 && spec.accumulator() == f32)
-      throw Error(fmt::format("{} is {}, which is 0 in f32.\n  A C of f64 makes the GEMM compute in f64.",
-                              name, factor));
-  }
 }
 
 // A bundle's arguments. Making them anew would take a fifth of a run's own time on the host, so a plan keeps

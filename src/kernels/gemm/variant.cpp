@@ -1,5 +1,7 @@
 #include "kernels/gemm/variant.hpp"
 
+#include <ranges>
+
 #include <fmt/core.h>
 
 #include "kernels/gemm/problem.hpp"
@@ -198,6 +200,12 @@ BundleSpec gemm_interface(const GemmSpec& spec) {
   BundleSpec bundle{"gemm", {}, {{"a", spec.a}, {"b", spec.b}, {"c", spec.c}, {"alpha", spec.accumulator()}}};
   std::vector<Parameter>& parameters = bundle.parameters;
   if (spec.reads_c) parameters.push_back({"beta", spec.accumulator()});
+  // A factor of 0 has a meaning of its own, so no other may round to it.
+  for (const Parameter& factor : parameters | std::views::drop(3)) {
+    bundle.requirements.push_back(
+        {fmt::format("!{}.underflows", factor.name),
+         factor.name + " is so small that it is 0 in f32.\n  A C of f64 makes the GEMM compute in f64."});
+  }
   if (spec.bias) parameters.push_back({"bias", pointer_to(*spec.bias)});
   for (const auto& [name, scaling] : {std::pair("a_scales", spec.a_scaling), {"b_scales", spec.b_scaling}}) {
     if (scaling != Scaling::none) parameters.push_back({name, TensorFormat{is_mx(scaling) ? u8 : f32, 3}});

@@ -6,6 +6,10 @@
 
 namespace wavesmith::detail {
 
+bool rounds_to_zero(const Literal& number, Scalar type, std::uint64_t bits) {
+  return is_float(type) && decode(type, bits) == 0 && decode(f64, number.bits_as(f64).value_or(0)) != 0;
+}
+
 std::optional<std::int64_t> Formulas::apply(Operation operation, std::int64_t a, std::int64_t b) {
   using enum Operation;
   std::int64_t result = 0;
@@ -84,12 +88,13 @@ std::int64_t Formulas::Evaluation::number(Id id) const {
   const ArgumentView& argument = arguments_[node.value];
   const Parameter& parameter = formulas_.parameters_[node.value];
   const Scalar type = std::get<Type>(parameter.type).element;
-  const bool wants_bits = node.operation == Operation::bits;
+  const bool wants_bits = node.operation != Operation::number;
   const std::optional<std::uint64_t> bits = argument.number.bits_as(type);
   if (!bits || (!wants_bits && !argument.number.bits_as(i64))) {
     fail("\"{}\" is {}, which does not fit {}.", parameter.name, argument.number.to_string(),
          name_of(bits ? i64 : type));
   }
+  if (node.operation == Operation::underflows) return rounds_to_zero(argument.number, type, *bits);
   return is_signed_integer(type) && !wants_bits ? sign_extend(*bits, bit_width(type))
                                                 : static_cast<std::int64_t>(*bits);
 }
@@ -106,6 +111,7 @@ std::int64_t Formulas::Evaluation::work_out(Id id) {
     case Operation::may_overlap_itself:
       return may_overlap_itself({.extents = argument().own_extents(), .strides = argument().own_strides()});
     case Operation::number:
+    case Operation::underflows:
     case Operation::bits: return number(id);
     case Operation::definition:
       if (!is_set_[node.value] || remembered_[node.value].id != id) {

@@ -12,6 +12,9 @@ namespace wavesmith::detail {
 
 inline constexpr int max_definitions = 256;
 
+// Whether a number other than 0 has become 0 in `bits`, which are its own in `type`.
+bool rounds_to_zero(const Literal& number, Scalar type, std::uint64_t bits);
+
 // A bundle's formulas, parsed. What does not depend on the arguments is worked out at once.
 class Formulas {
  public:
@@ -66,7 +69,7 @@ class Formulas {
   enum class Operation : std::uint8_t {
     // clang-format off
     constant, definition, choose, both, either,
-    number, bits, extent, stride, address, size, may_overlap_itself,
+    number, bits, underflows, extent, stride, address, size, may_overlap_itself,
     add, subtract, multiply, divide, remainder, ceil_div, round_up, min, max,
     equal, unequal, less, less_or_equal, greater, greater_or_equal,
     // clang-format on

@@ -159,7 +159,7 @@ class Formulas::Parser {
               {".may_overlap_itself", Operation::may_overlap_itself}};
     }
     if (type->is_pointer()) return {{".size", Operation::size}, {".address", Operation::address}};
-    if (is_float(type->element)) return {{".bits", Operation::bits}};
+    if (is_float(type->element)) return {{".bits", Operation::bits}, {".underflows", Operation::underflows}};
     return {{"", Operation::number}};
   }
 

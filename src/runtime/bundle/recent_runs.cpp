@@ -3,6 +3,8 @@
 #include <bit>
 #include <ranges>
 
+#include "runtime/bundle/formula.hpp"
+
 namespace wavesmith::detail {
 namespace {
 
@@ -60,11 +62,11 @@ class RunKey {
     }
   }
 
-  // Kernels and formulas see a number only as its parameter's type has it.
+  // Kernels and formulas see a number only as its parameter's type has it, and whether it underflowed.
   void add(const Literal& number, const Parameter* parameter) {
     const Type* type = parameter != nullptr ? std::get_if<Type>(&parameter->type) : nullptr;
     const std::optional<std::uint64_t> bits = type != nullptr ? number.bits_as(type->element) : std::nullopt;
-    add(bits.has_value());
+    add(bits ? 1 + rounds_to_zero(number, type->element, *bits) : 0);
     add(bits.value_or(0));
   }
 
