@@ -170,13 +170,15 @@ void describe(CLI::App& app, BenchRequest& request) {
       "The options from --schedule on take lists, as in --stages 3,4. The fastest combination is reported.");
 }
 
+void add_attention_type(CLI::App& app, AttentionProblem& problem) {
+  add_choice(app, "--dtype", {"bf16", "f16"}, "The type of Q, K, V and O (default bf16)",
+             [&](Text name) { problem.element = scalar_named(name); });
+}
+
 void add_attention(CLI::App& app, AttentionProblem& problem) {
   app.add_flag_callback(
       "--causal", [&] { problem.options.causal = Causal::last_key; },
       "Mask later keys, with the last query aligned to the last key");
-  add_choice(app, "--dtype", {"bf16", "f16"},
-             "The type of Q, K, V and O (default the files' own, or else bf16)",
-             [&](Text name) { problem.element = scalar_named(name); });
   const auto add_count = [&](Text name, Text help, int* count) {
     add_text(app, name, "N", help, [=](Text text) { *count = static_cast<int>(option_count(name, text)); });
   };
@@ -209,6 +211,9 @@ void describe(CLI::App& app, AttentionRequest& request) {
          "What multiplies the scores (default 1 / sqrt(head size))")
       ->type_name("NUMBER");
   app.add_flag("--verify", request.verify, "Compare with f64 on the host");
+  add_choice(app, "--dtype", {"bf16", "f16", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"},
+             "The type of Q, K, V and O (default the files' own, or else bf16); fp8 is widened to f16",
+             [&](Text name) { request.dtype = scalar_named(name); });
   add_attention(app, request.problem);
   add_device(app, request.device);
 }
@@ -219,6 +224,7 @@ void describe_attention(CLI::App& app, CompileRequest& request) {
   add_attention_shape(app, "The sizes to choose a tile for", [&](const AttentionShape& shape) {
     problem.shape = shape;
   })->required();
+  add_attention_type(app, problem);
   add_attention(app, problem);
 }
 
@@ -230,6 +236,7 @@ void describe(CLI::App& app, AttentionBenchRequest& request) {
       ->type_name("FILE")
       ->required();
   app.add_option("--group", request.groups, "Take only the rows of these groups")->type_name("NAME");
+  add_attention_type(app, request.problem);
   add_attention(app, request.problem);
   add_device(app, request.device);
 }
@@ -330,10 +337,7 @@ std::optional<Invocation> parse_arguments(int count, const char* const* words) {
   if (run->parsed()) return Invocation{run_request, json};
   if (bench_gemm->parsed()) return Invocation{bench_request, json};
   if (tune_gemm->parsed()) return Invocation{tune_request, json};
-  if (attention->parsed()) {
-    attention_request.has_dtype = attention->count("--dtype") > 0;
-    return Invocation{attention_request, json};
-  }
+  if (attention->parsed()) return Invocation{attention_request, json};
   if (compile_attention->parsed()) return Invocation{compile_attention_request, json};
   if (bench_attention->parsed()) return Invocation{bench_attention_request, json};
   if (layout->parsed()) return Invocation{layout_request, json};

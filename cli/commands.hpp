@@ -174,7 +174,7 @@ struct AttentionRequest {
   std::vector<std::string> input_paths;
   AttentionProblem problem;
   bool has_shape = false;  // Otherwise the files give it.
-  bool has_dtype = false;  // Likewise.
+  std::optional<Scalar> dtype;
   std::optional<float> scale;
   std::optional<std::string> output_path;
   bool verify = false;

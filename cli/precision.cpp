@@ -78,7 +78,7 @@ NpyHeader with_known_type(NpyHeader header, std::optional<Scalar> dtype, const s
   }
   refuse(
       "\"{}\" has an ambiguous dtype: '{}', which is how NumPy saves many 8-bit types.\n  Name the one that "
-      "it holds with gemm's --dtype: e4m3 (float8_e4m3fn), {}e4m3fnuz or e5m2fnuz. Or convert the array with "
+      "it holds with --dtype: e4m3 (float8_e4m3fn), {}e4m3fnuz or e5m2fnuz. Or convert the array with "
       "astype.",
       path, header.raw_dtype, may_be_e5m2 ? "e5m2, " : "");
 }

@@ -146,8 +146,9 @@ Verification verify_product(const Device& device, const GemmArguments& product,
     }
   };
   const auto measure = [&](const Index& index, Wide exact) {
+    if (!std::isfinite(exact)) return;
     const auto error = static_cast<double>(std::abs(c.at(index[0], index[1], index[2]) - exact));
-    if (std::isfinite(error)) result.largest_error = std::max(result.largest_error, error);
+    result.largest_error = std::max(result.largest_error, std::isnan(error) ? HUGE_VAL : error);
   };
 
   for_each_sample(0.0, a, b_transposed, [&](const Index& index, const auto& row, const auto& column) {

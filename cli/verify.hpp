@@ -21,7 +21,7 @@ struct Verification {
   std::int64_t compared = 0;
   std::array<std::int64_t, 3> sample = {};  // How many batches, rows and columns were compared.
   std::int64_t wrong = 0;
-  double largest_error = 0;  // Among finite results.
+  double largest_error = 0;  // Where the exact result is finite.
   std::optional<Mismatch> first_wrong;
 };
 

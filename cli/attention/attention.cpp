@@ -8,9 +8,13 @@
 #include "messages.hpp"
 #include "precision.hpp"
 #include "rounding.hpp"
+#include "wavesmith/support/conversion.hpp"
 
 namespace wavesmith::cli {
 namespace {
+
+// f16 holds every fp8 exactly.
+Scalar kernel_type_for(Scalar dtype) { return is_fp8(dtype) ? f16 : dtype; }
 
 // An input file whose header has been read.
 struct HeadsFile {
@@ -22,9 +26,11 @@ struct HeadsFile {
   }
 
   // In C order, whichever the file has. The array is added to `originals`, if that is given.
-  [[nodiscard]] Tensor upload(const Device& device, Scalar element, std::vector<NpyArray>* originals) {
+  [[nodiscard]] Tensor upload(const Device& device, Scalar dtype, std::vector<NpyArray>* originals) {
     NpyArray array = in_c_order(read_npy_data(file, header));
-    const std::vector<std::byte> bytes = round_elements(array, element, file.path());
+    const Scalar element = kernel_type_for(dtype);
+    std::vector<std::byte> bytes = round_elements(array, dtype, file.path());
+    if (element != dtype) bytes = convert_elements(dtype, bytes, element, file.path());
     const Buffer buffer = device.allocate(element, element_count(header.extents));
     buffer.write(bytes);
     if (originals != nullptr) originals->push_back(std::move(array));
@@ -39,6 +45,9 @@ void check_usage(const AttentionRequest& request) {
   const std::size_t files = request.input_paths.size();
   if (request.has_shape && files > 0)
     refuse("--shape stands in for the input files, so give one or the other.");
+  if (request.has_shape && request.dtype && is_fp8(*request.dtype))
+    refuse("attention computes in bf16 or f16, so --dtype {} is only for input files.",
+           name_of(*request.dtype));
   if (request.has_shape) return;
   if (files != 3)
     refuse("attention takes three input files, Q.npy, K.npy and V.npy, or --shape BxHxLxD; it got {}.",
@@ -65,7 +74,7 @@ AttentionShape shape_of(const std::vector<HeadsFile>& files) {
 Scalar own_type_of(const std::vector<HeadsFile>& files) {
   const auto type = [&](int index) { return files[index].header.element; };
   const Scalar common = common_type(common_type(type(0), type(1)), type(2));
-  if (byte_size(common) <= 2) return is_fp8(common) ? f16 : common;
+  if (byte_size(common) <= 2) return common;
   refuse(
       "attention computes in bf16 or f16, and neither holds all of Q, K and V, which are {}, {} and {}.\n  "
       "To round them, pass --dtype bf16 or --dtype f16.",
@@ -152,12 +161,12 @@ void measure(const DeviceChoice& choice, const Device& device, AttentionBenchRow
 AttentionResult run(const AttentionRequest& request) {
   check_usage(request);
   std::vector<HeadsFile> files;
-  for (const std::string& path : request.input_paths)
-    files.emplace_back(path, request.has_dtype ? std::optional(request.problem.element) : std::nullopt);
+  for (const std::string& path : request.input_paths) files.emplace_back(path, request.dtype);
   const std::optional<OutputFile> output(request.output_path);
   AttentionProblem problem = request.problem;
   if (!files.empty()) problem.shape = shape_of(files);
-  if (!files.empty() && !request.has_dtype) problem.element = own_type_of(files);
+  const Scalar dtype = request.dtype || files.empty() ? request.dtype.value_or(bf16) : own_type_of(files);
+  problem.element = kernel_type_for(dtype);
   AttentionSpec spec = problem.spec();
   spec.positive_scale = request.scale.value_or(1) >= 1e-30F;
   const Device device = open_device(request.device);
@@ -168,7 +177,7 @@ AttentionResult run(const AttentionRequest& request) {
   const std::vector<std::int64_t> extents = problem.shape.query_extents();
   std::vector<NpyArray> originals;
   const auto upload = [&](HeadsFile& file) {
-    return file.upload(device, problem.element, request.verify && request.has_dtype ? &originals : nullptr);
+    return file.upload(device, dtype, request.verify && request.dtype ? &originals : nullptr);
   };
   AttentionArguments arguments =
       files.empty() ? problem.random_arguments(device, RandomFill(device, problem.element))

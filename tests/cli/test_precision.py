@@ -98,6 +98,14 @@ def test_verify_measures_from_the_files_own_values(cli):
     assert cli.json(*GEMM)["verification"]["largest_error"] == 2.0**-60
 
 
+@pytest.mark.parametrize(
+    ("dtype", "b"), [(np.float32, [[1e30], [1e30]]), (ml_dtypes.bfloat16, [[1e30], [-1e30]])]
+)
+def test_verify_counts_an_overflow_in_the_largest_error(cli, dtype, b):
+    cli.save(np.array([[1e30, 1e30]], dtype), np.array(b, dtype))
+    assert cli.json(*GEMM)["verification"]["largest_error"] is None  # JSON has no infinity.
+
+
 def test_verify_fails_an_f64_product_that_was_summed_in_f32(faulty_cli):
     faulty_cli.save([[1 + 2**-40]], [[1.0]])
     assert faulty_cli.json(*GEMM, status=1)["verification"]["wrong"] == 1
@@ -126,3 +134,14 @@ def test_attention_keeps_the_type_of_its_files(cli, dtype, value):
     save_heads(cli, dtype, dtype, dtype)
     assert cli.json(*ATTENTION)["verification"]["largest_error"] == 0
     assert_array_equal(np.load(cli.folder / "o.npy"), np.full((1, 1, 1, 8), value))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "name"), [(ml_dtypes.float8_e4m3fn, "e4m3"), (ml_dtypes.float8_e5m2fnuz, "e5m2fnuz")]
+)
+def test_attention_takes_fp8_files_whose_type_is_named(cli, dtype, name):
+    save_heads(cli, dtype, dtype, dtype)
+    assert "ambiguous dtype" in cli.refusal(*ATTENTION)
+    assert cli.json(*ATTENTION, "--dtype", name)["verification"]["largest_error"] == 0
+    assert_array_equal(np.load(cli.folder / "o.npy"), np.full((1, 1, 1, 8), 256, np.float16), strict=True)
+    assert "only for input files" in cli.refusal("attention", "--shape", "1x1x1x8", "--dtype", name)
