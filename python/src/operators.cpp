@@ -141,8 +141,8 @@ nb::object multiply_arrays(ArrayCall& call, const Array& a, const Array& b, nb::
   require_result_type(out);
   if (!out_object.is_none()) precision.written = precision.result = out.element;
 
-  GemmArguments arguments{.a = call.input(a, precision.operands),
-                          .b = call.input(b, precision.operands),
+  GemmArguments arguments{.a = gemm_operand(call, a, precision.operands, dtype.has_value()),
+                          .b = gemm_operand(call, b, precision.operands, dtype.has_value()),
                           .c = call.output(out, precision.written)};
   if (bias != nullptr) add_bias(arguments, call.input(*bias, bias_type(*bias)), *bias, product, b.rank() > 1);
   if (!dtype) require_exact_product(a, b, bias);

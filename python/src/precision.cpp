@@ -71,6 +71,15 @@ Precision gemm_precision(const ArrayCall& call, const Array& a, const Array& b, 
   return {is_native || !call.is_on_host() ? a.element : bf16, result, result};
 }
 
+Tensor gemm_operand(ArrayCall& call, const Array& array, Scalar element, bool has_dtype) {
+  if (!has_dtype || is_float(array.element) || is_narrow_float(element) || !call.is_on_host())
+    return call.input(array, element);
+  const nb::object rounding = nb::module_::import_("wavesmith._host_values").attr("rounded_integers");
+  const Array rounded = call.read_fresh(rounding(array.object, byte_size(element)), array.name);
+  const GilReleased released;
+  return upload_converted(call.device(), rounded, element);
+}
+
 Scalar bias_type(const Array& bias) { return result_type_for(bias.element); }
 
 void require_result_type(const Array& out) {

@@ -16,6 +16,8 @@ struct Precision {
 /// `bias` may be null.
 Precision gemm_precision(const ArrayCall& call, const Array& a, const Array& b, const Array* bias,
                          std::optional<Scalar> dtype);
+/// As `ArrayCall::input`, which would refuse to round integers to f32 or f64 even where `dtype` asks for it.
+Tensor gemm_operand(ArrayCall& call, const Array& array, Scalar element, bool has_dtype);
 /// The type in which the kernel gets the bias.
 Scalar bias_type(const Array& bias);
 /// Refuses an `out` that no kernel can write.

@@ -64,5 +64,9 @@ def require_exact_product(a: Any, b: Any, bias: Any) -> None:
         )
 
 
+def rounded_integers(array: Any, float_bytes: int) -> Any:
+    return _as_numpy(array).astype(f"f{float_bytes}")
+
+
 def _as_numpy(array: Any) -> Any:
     return np.asarray(array) if isinstance(array, np.ndarray) else np.from_dlpack(array)

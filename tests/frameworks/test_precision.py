@@ -137,6 +137,12 @@ def test_integers_are_refused_where_f64_would_be_inexact(make):
     assert ws.gemm(make([2**40]), make([2**40]), dtype="f64") == 2.0**80
 
 
+@pytest.mark.parametrize("make", [np.array, torch.tensor])
+@pytest.mark.parametrize(("dtype", "bits"), [("f32", 24), ("f64", 53)])
+def test_dtype_rounds_integers_that_it_cannot_hold(make, dtype, bits):
+    assert ws.gemm(make([2**bits + 3, 1]), make([1, 0]), dtype=dtype).item() == 2**bits + 4
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_attention_rounds_wide_arrays_only_if_asked(dtype, place):
     q, v = torch.zeros(3, 8, dtype=dtype), torch.full((3, 8), 257, dtype=dtype)
