@@ -59,6 +59,12 @@ def attend(
             is_causal = getattr(module, "is_causal", True)
         # A lone query is the newest token, which sees every key in the cache.
         is_causal = is_causal and queries > 1
+        if is_causal and queries != keys:
+            # They follow the keys of a growing cache, but come first in one of a fixed size.
+            raise wavesmith.Error(
+                f"{queries} causal queries on {keys} keys need an `attention_mask` to say where they are.\n"
+                "  Register a mask function, as `use_wavesmith` does, and use a cache that grows."
+            )
     output = wavesmith.torch.attention(
         query, key, value, attention_mask, dropout, bool(is_causal), scale=scaling, enable_gqa=True
     )

@@ -77,6 +77,12 @@ def test_several_tokens_follow_a_kv_cache(small_model):
     torch.testing.assert_close(logits.float(), expected, atol=0.02, rtol=0)
 
 
+def test_several_tokens_beside_a_kv_cache_are_refused_without_a_mask():
+    query, cache = torch.zeros(1, 2, 3, 8).half(), torch.zeros(1, 2, 9, 8).half()
+    with pytest.raises(wavesmith.Error, match="3 causal queries on 9 keys need an `attention_mask`"):
+        gpt2.attend(SimpleNamespace(is_causal=True), query, cache, cache, None)
+
+
 @torch.no_grad()
 def test_an_encoder_sees_the_later_tokens(bert):
     prompt = torch.arange(10, 20).view(2, 5)
