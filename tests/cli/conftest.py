@@ -90,7 +90,7 @@ def flawed_program(flaw):
 
 @pytest.fixture
 def faulty_cli(tmp_path):
-    """The program with faulty_gemm.cpp in place of the library's GEMM."""
+    """The program with faulty_gemm.cpp in place of the library's GEMM and attention."""
     return CommandLine(flawed_program("faulty"), tmp_path)
 
 

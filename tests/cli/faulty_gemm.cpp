@@ -1,8 +1,10 @@
-// Linked into a copy of the command line, this takes the place of the library's GemmPlan::run. The tests use
-// it to show that wrong products are caught. The variable FAULT picks the mistake.
+// Linked into a copy of the command line, this takes the place of the library's GemmPlan::run and
+// AttentionPlan::run. The tests use it to show that wrong results are caught. The variable FAULT picks the
+// GEMM's mistake.
 #include <cstdlib>
 #include <string_view>
 
+#include "wavesmith/kernels/attention.hpp"
 #include "wavesmith/kernels/gemm.hpp"
 
 namespace wavesmith {
@@ -33,6 +35,11 @@ void GemmPlan::run(const GemmArguments& arguments, const std::optional<Stream>& 
     c[i] = sum;
   }
   arguments.c.buffer.write(encode(arguments.c.buffer.element(), c));
+}
+
+// Each query gets the value of its own key alone. Under a causal mask that is right for the first.
+void AttentionPlan::run(const AttentionArguments& arguments, const std::optional<Stream>& /*stream*/) const {
+  arguments.o.buffer.write(encode(arguments.o.buffer.element(), arguments.v.buffer.values()));
 }
 
 }  // namespace wavesmith

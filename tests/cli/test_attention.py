@@ -63,15 +63,20 @@ def test_random_inputs_are_checked(cli):
     assert "verified against f64: all 4480 elements" in text
 
 
-def test_a_wrong_result_is_not_saved(cli):
-    """A masked key's weight is 0, and 0 times its NaN spoils the first query too."""
+def test_a_masked_nan_reaches_only_the_queries_that_see_it(cli):
     v = save(cli, (1, 1, 2, 8), (1, 1, 2, 8))[2]
     v[0, 0, 1] = np.nan
     np.save(cli.folder / "v.npy", v.astype(np.float16))
-    result = cli.json(*FILES, "--causal", "--verify", "--device", "sim:gfx950", status=1)
+    assert cli.json(*FILES, "--causal", "--verify", "--device", "sim:gfx950")["verification"]["passed"]
+    np.testing.assert_array_equal(np.load(cli.folder / "o.npy"), v.astype(np.float16))
+
+
+def test_a_wrong_result_is_not_saved(faulty_cli):
+    save(faulty_cli, (1, 1, 2, 8), (1, 1, 2, 8))
+    result = faulty_cli.json(*FILES, "--causal", "--verify", "--device", "sim:gfx950", status=1)
     assert result["verification"]["wrong"] == 8
-    assert result["verification"]["first_wrong"]["index"] == [0, 0, 0, 0]
-    assert not (cli.folder / "o.npy").exists()
+    assert result["verification"]["first_wrong"]["index"] == [0, 0, 1, 0]
+    assert not (faulty_cli.folder / "o.npy").exists()
 
 
 @pytest.mark.parametrize(
