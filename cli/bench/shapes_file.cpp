@@ -1,6 +1,7 @@
 #include "bench/shapes_file.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 #include <set>
 
@@ -46,11 +47,24 @@ std::optional<std::int64_t> parse_size(std::string_view text) {
   return parse_count(text.substr(0, point));
 }
 
+// In the languages whose spreadsheets write "Total" otherwise, too.
+bool is_summary_word(std::string_view word) {
+  constexpr auto words = std::to_array<std::string_view>(
+      {"total",   "totals", "subtotal", "sub-total",      "sum",      "average", "avg",    "mean",
+       "geomean", "summe",  "gesamt",   "gesamtergebnis", "ergebnis", "totale",  "totaal", "somme",
+       "suma",    "Итого",  "Итог",     "合计",           "总计",     "合計",    "総計",   "합계"});
+  return std::ranges::count(words, word) > 0;
+}
+
 // "Total", "Grand total:", or Excel's "decode Total".
 bool names_a_summary(const std::string& cell) {
   const std::string text = lower_case(cell.substr(0, cell.find_last_not_of(":. ") + 1));
-  const std::set<std::string_view> words = {"total", "totals", "subtotal", "sum", "average"};
-  return words.contains(text) || text.ends_with(" total");
+  return is_summary_word(text) || text.ends_with(" total");
+}
+
+// Also "Total (3 shapes)" and "Sum of all", though "sum reduction" may well be a shape.
+bool mentions_a_summary(const std::string& cell) {
+  return names_a_summary(cell) || is_summary_word(lower_case(cell.substr(0, cell.find_first_of(" :("))));
 }
 
 std::string read_text(const std::string& path) {
@@ -102,8 +116,11 @@ class Columns {
 
   // Whether it is the total that a spreadsheet puts below some or all of the shapes above it.
   [[nodiscard]] bool is_total(const CsvRow& row, std::span<const SizeRow> above) const {
-    const auto label = std::ranges::find_if(row.cells, names_a_summary);
+    const auto label = std::ranges::find_if(row.cells, mentions_a_summary);
     if (label == row.cells.end()) return false;
+    // A word in a column of remarks, such as a reduction's "sum", does not name the row.
+    const bool is_named = names_a_summary(*label) &&
+                          (lower_case(*label).find("total") != std::string::npos || is_name_of(row, *label));
     std::map<std::string, double> sums;
     const auto is_summed = [&](const std::string& name) {
       const std::string_view text = cell(row, name);
@@ -113,10 +130,13 @@ class Columns {
     for (auto shape = above.rbegin(); shape != above.rend(); ++shape) {
       for (const std::string& name : wanted_.required)
         sums[name] += static_cast<double>(shape->sizes.at(name));
-      if (!std::ranges::all_of(wanted_.required, is_summed)) continue;
+      // A shape often repeats the one above it.
+      if ((!is_named && shape == above.rbegin()) || !std::ranges::all_of(wanted_.required, is_summed))
+        continue;
       note("{}:{}: ignoring the row \"{}\".", path_, row.line, *label);
       return true;
     }
+    if (!is_named) return false;
     refuse(
         "{}:{}: the row \"{}\" may be a shape, or a summary of other rows.\n  Delete it, or give it another "
         "name.",
@@ -142,6 +162,12 @@ class Columns {
   [[nodiscard]] std::string_view cell(const CsvRow& row, std::string_view name) const {
     const std::size_t index = std::ranges::find(names_, name) - names_.begin();
     return index < std::min(names_.size(), row.cells.size()) ? row.cells[index] : std::string_view();
+  }
+
+  [[nodiscard]] bool is_name_of(const CsvRow& row, const std::string& text) const {
+    const auto holds_it = [&](std::string_view name) { return cell(row, name) == text; };
+    return row.cells.front() == text || holds_it(group_column) ||
+           std::ranges::any_of(size_columns_, holds_it);
   }
 
   [[nodiscard]] std::int64_t size(const CsvRow& row, std::string_view name) const {

@@ -79,6 +79,17 @@ def test_files_as_spreadsheets_save_them(cli, text):
     assert shapes_in(cli.json(*SIMULATED)) == [("x", 2, 3, 4)]
 
 
+@pytest.mark.parametrize("label", ["Total (2 shapes)", "Sum of all", "Sub-total", "Gesamt", "合计"])
+def test_a_total_by_another_name(cli, label):
+    write_shapes(cli, f"group,m,n,k\nx,1,2,3\nx,2,3,4\n{label},3,5,7\n")
+    assert shapes_in(cli.json(*SIMULATED)) == [("x", 1, 2, 3), ("x", 2, 3, 4)]
+
+
+def test_a_shape_that_only_mentions_a_sum(cli):
+    write_shapes(cli, "group,m,n,k,reduction\nx,1,2,3,sum\nx,1,2,3,mean\nmean pooling,2,3,4,\n")
+    assert shapes_in(cli.json(*SIMULATED)) == [("x", 1, 2, 3), ("x", 1, 2, 3), ("mean pooling", 2, 3, 4)]
+
+
 @pytest.mark.parametrize(
     ("name", "shown"),
     [(b"007", "007"), (b'"a ""b"", c"', 'a "b", c'), (b"gro\xdf", "gro\ufffd"), (b"", "all")],
