@@ -63,10 +63,16 @@ Document parse(const std::string& path) {
   std::ifstream stream(path);
   if (!stream) refuse_reading(path);
   try {
-    // Printing recurses.
-    Json json = Json::parse(stream, [&](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
+    std::vector<std::set<std::string>> keys;  // Of each object that is open.
+    Json json = Json::parse(stream, [&](int depth, Json::parse_event_t event, Json& value) {
+      // Printing recurses.
       if (depth > most_nesting)
         refuse_damage(path, fmt::format("it is nested more than {} deep", most_nesting));
+      if (event == Json::parse_event_t::object_start) keys.emplace_back();
+      if (event == Json::parse_event_t::object_end) keys.pop_back();
+      // As when two files are pasted together. The first of the two would be passed over, and then lost.
+      if (event == Json::parse_event_t::key && !keys.back().insert(value.get<std::string>()).second)
+        refuse_damage(path, fmt::format("it has the key {} twice", value.dump()));
       return true;
     });
     const Json& version = json.at("format");

@@ -44,7 +44,12 @@ def test_bench_gives_a_stored_winner_beside_the_models_choice(cli, tuning_file):
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [('{"format": 1, "chi', "is damaged"), ('{"format": 7}', "has format 7")]
+    ("text", "cause"),
+    [
+        ('{"format": 1, "chi', "is damaged"),
+        ('{"format": 7}', "has format 7"),
+        ('{"format": 1, "chips": {"a": {"b": ""}, "a": {}}}', 'is damaged: it has the key "a" twice'),
+    ],
 )
 def test_a_bad_tuning_file_stops_tuning_but_no_product(cli, tuning_file, text, cause):
     tuning_file.write_text(text)
