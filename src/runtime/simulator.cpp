@@ -228,9 +228,9 @@ class EmulatedDevice : public Simulator {
   class EmulatedModule : public BinaryModule {
    public:
     EmulatedModule(EmulatedDevice& device, std::shared_ptr<const CodeObject> object,
-                   std::optional<Kernel> source)
+                   std::optional<Kernel> source, std::optional<Kernel> signature = {})
         : device_(device),
-          emulator_(std::make_shared<sim::emu::Emulator>(object, std::move(source))),
+          emulator_(std::make_shared<sim::emu::Emulator>(object, std::move(source), std::move(signature))),
           image_(std::make_shared<Allocation>(device.shared_from_this(),
                                               device.allocate(object->image.size()), false)) {
       device.write(image_->address, emulator_->place_at(image_->address));
@@ -253,8 +253,9 @@ class EmulatedDevice : public Simulator {
   class CompiledModule : public Module {
    public:
     CompiledModule(EmulatedDevice& device, std::shared_ptr<const CodeObject> object, const Kernel& kernel,
-                   std::optional<Kernel> source)
-        : binary_(device, std::move(object), std::move(source)), threads_(kernel.options().threads) {
+                   const std::optional<Kernel>& source)
+        : binary_(device, std::move(object), source, source ? std::nullopt : std::optional(kernel)),
+          threads_(kernel.options().threads) {
       resident_blocks = sim::chip_capacity(kernel.target(), kernel.options(), kernel.shared_bytes());
     }
 

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "sim/global_memory.hpp"
 #include "support/bits.hpp"
 #include "support/fail.hpp"
 
@@ -94,6 +95,19 @@ class OriginFinder {
 
 std::vector<std::uint64_t> find_pointer_origins(const ir::Function& function) {
   return OriginFinder(function).origins();
+}
+
+std::vector<ArgumentBounds> bounds_to_check(const ir::Function& function,
+                                            std::span<const std::byte> arguments,
+                                            const GlobalMemory& memory) {
+  std::vector<ArgumentBounds> bounds;
+  for (int parameter = 0; parameter < std::ssize(function.parameters); ++parameter)
+    bounds.emplace_back(function, arguments, parameter);
+  const auto is_narrow = [&](const ArgumentBounds& one) {
+    return one.has_gaps() || memory.is_part_of_allocation(one.range().start, one.range().bytes);
+  };
+  if (std::ranges::none_of(bounds, is_narrow)) bounds.clear();
+  return bounds;
 }
 
 ArgumentBounds::ArgumentBounds(const ir::Function& function, std::span<const std::byte> arguments,

@@ -50,6 +50,12 @@ class ArgumentBounds {
   std::vector<Axis> axes_;       // Along which the pieces repeat, outermost first.
 };
 
+class GlobalMemory;
+
+// By parameter. Empty if no argument is a part of its allocation.
+std::vector<ArgumentBounds> bounds_to_check(const ir::Function& function,
+                                            std::span<const std::byte> arguments, const GlobalMemory& memory);
+
 // For each value, a bit for each parameter that it may point into. It is 0 where that is not known, as for a
 // pointer that inline assembly made, or that was computed from addresses.
 std::vector<std::uint64_t> find_pointer_origins(const ir::Function& function);

@@ -34,6 +34,13 @@ U64 hidden_argument(std::string_view kind, const LaunchShape& shape, U64 packet_
   return kind == "hidden_queue_ptr" ? packet_address + Dispatch::queue_offset : 0;
 }
 
+// With a table of addresses, a kernel may rightly write beside its arguments.
+bool may_take_addresses(const Kernel& kernel) {
+  return std::ranges::any_of(ir::Function::of(kernel).slots, [](const ir::ArgumentSlot& slot) {
+    return slot.type.is_pointer() && (slot.type.element == i64 || slot.type.element == u64);
+  });
+}
+
 // An allocation with HSA's dispatch packet, the part of a queue that kernels read, and the arguments.
 class Packet {
  public:
@@ -79,8 +86,12 @@ class Packet {
 
 }  // namespace
 
-Emulator::Emulator(std::shared_ptr<const CodeObject> object, std::optional<Kernel> source)
-    : object_(std::move(object)), source_(std::move(source)), disassembler_(*object_->target) {
+Emulator::Emulator(std::shared_ptr<const CodeObject> object, std::optional<Kernel> source,
+                   std::optional<Kernel> signature)
+    : object_(std::move(object)),
+      source_(std::move(source)),
+      signature_(std::move(signature)),
+      disassembler_(*object_->target) {
   if (object_->descriptor.private_bytes > most_private_bytes) {
     fail("kernel \"{}\" asks for {} bytes of scratch memory for each thread, and the limit is {}.",
          object_->kernel_name, object_->descriptor.private_bytes, most_private_bytes);
@@ -185,6 +196,8 @@ void Emulator::launch(GlobalMemory& memory, const SimOptions& options, const Lau
                 .shared_bytes = shared_bytes,
                 .arguments = arguments,
                 .memory = memory};
+  if (options.check && signature_ && !may_take_addresses(*signature_))
+    launch.bounds = bounds_to_check(ir::Function::of(*signature_), arguments, memory);
   const Packet packet(memory, *this, shape, arguments);
   // A kernel that recurses cannot say how much stack it needs.
   const int stack_bytes = has_bit(descriptor.properties, 11) ? 16384 : 0;

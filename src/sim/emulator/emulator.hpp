@@ -19,7 +19,9 @@ struct LaunchShape {
 class Emulator {
  public:
   // `source` is what the object was compiled from, if it is ours. Reports then use its lines and names.
-  Emulator(std::shared_ptr<const codegen::amdgpu::CodeObject> object, std::optional<Kernel> source);
+  // A saved bundle has only a `signature`, a kernel with no body.
+  Emulator(std::shared_ptr<const codegen::amdgpu::CodeObject> object, std::optional<Kernel> source,
+           std::optional<Kernel> signature);
 
   // The object's code and data as they must lie in global memory, if they start at `address`.
   std::vector<std::byte> place_at(U64 address);
@@ -41,6 +43,7 @@ class Emulator {
 
   std::shared_ptr<const codegen::amdgpu::CodeObject> object_;
   std::optional<Kernel> source_;
+  std::optional<Kernel> signature_;
   U64 image_address_ = 0;
   codegen::amdgpu::Disassembler disassembler_;
   std::unordered_map<U64, Instruction> instructions_;

@@ -160,9 +160,25 @@ void deliver(const MemoryInstruction& instruction, EmulatedWave& wave, const Ope
   for (int word = 0; word < to.count; ++word) wave.vector(to, word)[lane] = words[word];
 }
 
+// Machine code does not say which argument a pointer came from, so any that has the address will do.
+void check_store_bounds(const Launch& launch, const Location& location) {
+  const ArgumentBounds* nearest = nullptr;
+  const auto distance_to = [&](const ArgumentBounds& bounds) {
+    return location.address - bounds.range().start;
+  };
+  for (const ArgumentBounds& bounds : launch.bounds) {
+    if (bounds.covers(location.address, location.bytes)) return;
+    if (!launch.memory.in_one_allocation(bounds.range().start, location.address)) continue;
+    if (nearest == nullptr || distance_to(bounds) < distance_to(*nearest)) nearest = &bounds;
+  }
+  if (nearest != nullptr)
+    fault("out of bounds: this writes {} bytes at {}.", location.bytes, nearest->describe(location.address));
+}
+
 // Whether it changed anything.
 bool store(EmulatedWave& wave, const Location& location, int lane, const void* data) {
   std::byte* place = bytes_at(wave, location, lane);
+  if (location.space == Space::global) check_store_bounds(wave.dispatch.launch, location);
   if (std::memcmp(place, data, location.bytes) == 0) return false;
   std::memcpy(place, data, location.bytes);
   ++wave.dispatch.launch.changes;

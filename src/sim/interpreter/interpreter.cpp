@@ -85,13 +85,6 @@ Interpreter::Interpreter(Kernel kernel) : kernel_(std::move(kernel)) {
 
 Launch Interpreter::prepare(GlobalMemory& memory, const SimOptions& options, std::array<int, 3> grid,
                             std::span<const std::byte> arguments) const {
-  std::vector<ArgumentBounds> bounds;
-  for (int parameter = 0; parameter < std::ssize(function().parameters); ++parameter)
-    bounds.emplace_back(function(), arguments, parameter);
-  const auto is_narrow = [&](const ArgumentBounds& one) {
-    return one.has_gaps() || memory.is_part_of_allocation(one.range().start, one.range().bytes);
-  };
-  if (std::ranges::none_of(bounds, is_narrow)) bounds.clear();
   return {.kernel_name = kernel_.name(),
           .target = kernel_.target(),
           .options = options,
@@ -101,7 +94,7 @@ Launch Interpreter::prepare(GlobalMemory& memory, const SimOptions& options, std
           .shared_bytes = kernel_.shared_bytes(),
           .arguments = arguments,
           .memory = memory,
-          .bounds = std::move(bounds)};
+          .bounds = bounds_to_check(function(), arguments, memory)};
 }
 
 void Interpreter::run_waves(Launch& launch, Checker* checker) const {
