@@ -55,9 +55,42 @@ class ArgumentComparison {
     require_none_skipped(a, b);
   }
 
+  // The argument may hold the right result already, as after an earlier run. If no kernel reads it, it may
+  // hold anything, so both run again with every bit flipped. What is as it was both times is never written.
+  void require_same_elements_written() const {
+    const std::vector<std::byte> before = content_of(buffer_in(fresh_arguments_()));
+    std::vector<std::byte> flipped = before;
+    for (std::byte& byte : flipped) byte = ~byte;
+    const std::size_t size = byte_size(buffer_in(first_.arguments).element());
+    const auto find_unwritten = [&](const VariantResult& result) {
+      const std::vector<std::byte> once = content_of(buffer_in(result.arguments));
+      const std::vector<std::byte> again = content_of(run_again(result, flipped));
+      std::vector<bool> unwritten(before.size() / size, true);
+      for (std::size_t i = 0; i < before.size(); ++i) {
+        if (once[i] != before[i] || again[i] != flipped[i]) unwritten[i / size] = false;
+      }
+      return unwritten;
+    };
+    const std::vector<bool> by_first = find_unwritten(first_), by_other = find_unwritten(other_);
+    const auto place = std::mismatch(by_first.begin(), by_first.end(), by_other.begin()).first;
+    if (place == by_first.end()) return;
+    throw Error(fmt::format(
+        "variant \"{}\" never writes element {} of argument {}, and \"{}\" does.\n  Mend one, or have its "
+        "`when` refuse these arguments. If both are right, unset `tolerance`.",
+        (*place ? first_ : other_).variant, place - by_first.begin(), index_ + 1,
+        (*place ? other_ : first_).variant));
+  }
+
  private:
   [[nodiscard]] Buffer buffer_in(std::span<const Argument> arguments) const {
     return memory_of(arguments[index_]).value_or(Tensor()).buffer;
+  }
+
+  [[nodiscard]] Buffer run_again(const VariantResult& result, std::span<const std::byte> content) const {
+    const std::vector<Argument> arguments = fresh_arguments_();
+    buffer_in(arguments).write(content);
+    result.run(arguments);
+    return buffer_in(arguments);
   }
 
   template <typename Number>
@@ -110,13 +143,9 @@ class ArgumentComparison {
       marked[i] = NAN;
     }
     if (suspects.empty()) return;
-    const auto rerun = [&](const VariantResult& result) {
-      const std::vector<Argument> arguments = fresh_arguments_();
-      buffer_in(arguments).write(encode(original.element(), marked));
-      result.run(arguments);
-      return buffer_in(arguments).values();
-    };
-    const std::vector<double> a_again = rerun(first_), b_again = rerun(other_);
+    const std::vector<std::byte> content = encode(original.element(), marked);
+    const std::vector<double> a_again = run_again(first_, content).values(),
+                              b_again = run_again(other_, content).values();
     const double usual_change = usual_magnitude(changes);
     const auto is_one_rounding = [&](std::size_t i) {
       const std::array midway = {(a[i] + b[i]) / 2};
@@ -149,10 +178,13 @@ std::optional<Tensor> memory_of(const Argument& argument) {
 }
 
 void require_same_results(const VariantResult& first, const VariantResult& other, double tolerance,
-                          const std::function<std::vector<Argument>()>& fresh_arguments) {
+                          const std::function<std::vector<Argument>()>& fresh_arguments,
+                          const std::vector<bool>& is_read) {
   for (std::size_t index = 0; index < first.arguments.size(); ++index) {
-    if (memory_of(first.arguments[index]))
-      ArgumentComparison(first, other, index, tolerance, fresh_arguments).require_same();
+    if (!memory_of(first.arguments[index])) continue;
+    const ArgumentComparison comparison(first, other, index, tolerance, fresh_arguments);
+    comparison.require_same();
+    if (!is_read[index]) comparison.require_same_elements_written();
   }
 }
 

@@ -18,8 +18,10 @@ struct VariantResult {
   std::vector<Argument> arguments;                     // After one run.
 };
 
-// `fresh_arguments` makes a copy of what both started from. Throws, naming the first element that differs.
+// `fresh_arguments` makes a copy of what both started from, and `is_read` tells which of them a kernel may
+// read. Throws, naming the first element that differs.
 void require_same_results(const VariantResult& first, const VariantResult& other, double tolerance,
-                          const std::function<std::vector<Argument>()>& fresh_arguments);
+                          const std::function<std::vector<Argument>()>& fresh_arguments,
+                          const std::vector<bool>& is_read);
 
 }  // namespace wavesmith::kernels

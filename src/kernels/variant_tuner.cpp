@@ -1,5 +1,6 @@
 // Finds the fastest variant of a user's own bundle.
 #include <algorithm>
+#include <cmath>
 
 #include <fmt/core.h>
 
@@ -39,12 +40,16 @@ std::vector<std::vector<Argument>> copy_sets(const Device& device, std::span<con
 
 VariantTuneResult tune_variants(const Device& device, const BundleSpec& spec, std::span<const Argument> like,
                                 const TuneOptions& options) {
+  if (options.tolerance && (std::isnan(*options.tolerance) || *options.tolerance < 0))
+    throw Error(fmt::format("`tolerance` must be 0 or more, not {}.", *options.tolerance));
   // A bad spec and a damaged file are refused before the work.
   const Bundle whole(device, spec);
   if (options.file) std::ignore = options.file->find(device, spec, like);
   const TimingMethod method = options.method.value_or(TimingMethod::on(device));
   const std::vector<std::vector<Argument>> sets = copy_sets(device, like, method);
   const Stream stream = device.create_stream();
+
+  const std::vector<bool> is_read = parameters_read_by(spec);
 
   VariantTuneResult result;
   std::vector<Contender> contenders;
@@ -67,7 +72,7 @@ VariantTuneResult tune_variants(const Device& device, const BundleSpec& spec, st
       continue;
     }
     if (first && options.tolerance)
-      kernels::require_same_results(*first, outcome, *options.tolerance, fresh_arguments);
+      kernels::require_same_results(*first, outcome, *options.tolerance, fresh_arguments, is_read);
     if (!first) first = outcome;
     contenders.emplace_back([&, alone](int set) { alone.run({stream}, sets[set]); });
     result.timings.push_back({variant.name});

@@ -120,4 +120,7 @@ class Bundle {
   std::shared_ptr<State> state_;
 };
 
+/// For each of the bundle's parameters, whether some kernel may read through it.
+std::vector<bool> parameters_read_by(const BundleSpec& spec);
+
 }  // namespace wavesmith

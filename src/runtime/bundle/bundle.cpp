@@ -81,4 +81,8 @@ void Bundle::run(const BundleRunOptions& options, std::span<const Argument> argu
   detail::Workspaces::end_run(lease);
 }
 
+std::vector<bool> parameters_read_by(const BundleSpec& spec) {
+  return Recipe(spec, 1, [](const Kernel&) { return 1; }).parameters_that_are(detail::ParameterUse::read);
+}
+
 }  // namespace wavesmith

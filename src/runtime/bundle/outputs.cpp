@@ -17,6 +17,15 @@ bool writes_through_first_operand(Opcode opcode) {
          opcode == buffer_store || opcode == tma_store;
 }
 
+// What is done with a pointer in assembly, or with its address, cannot be seen.
+bool may_read_through_operands(Opcode opcode) {
+  using enum Opcode;
+  constexpr std::array readers = {load,        atomic_load,        atomic_update,      compare_exchange,
+                                  buffer_load, buffer_load_to_lds, global_load_to_lds, copy_async,
+                                  tma_load,    assembly,           address_of};
+  return std::ranges::count(readers, opcode) > 0;
+}
+
 // For each pointer, the pointers that it may have been made from.
 class PointerOrigins {
  public:
@@ -80,28 +89,31 @@ bool do_reaches_meet(std::uint64_t one_place, const OverlapRule::Reach& one, std
 
 }  // namespace
 
-std::vector<bool> written_parameters(const Kernel& kernel) {
+std::vector<bool> accessed_parameters(const Kernel& kernel, ParameterUse use) {
   const ir::Function& function = ir::Function::of(kernel);
   const PointerOrigins origins(function);
   std::vector<ValueId> pending;
   ir::walk(function.body, [&](const ir::Operation& operation) {
-    if (writes_through_first_operand(operation.opcode)) pending.push_back(operation.operands.front());
+    if (use == ParameterUse::written && writes_through_first_operand(operation.opcode))
+      pending.push_back(operation.operands.front());
+    if (use == ParameterUse::read && may_read_through_operands(operation.opcode))
+      std::ranges::copy(operation.operands, std::back_inserter(pending));
   });
-  std::vector<bool> is_written(function.types.size());
+  std::vector<bool> is_accessed(function.types.size());
   while (!pending.empty()) {
     const ValueId value = pending.back();
     pending.pop_back();
-    if (is_written[value]) continue;
-    is_written[value] = true;
+    if (is_accessed[value]) continue;
+    is_accessed[value] = true;
     std::ranges::copy(origins.of(value), std::back_inserter(pending));
   }
-  std::vector<bool> written(function.parameters.size());
+  std::vector<bool> accessed(function.parameters.size());
   for (std::size_t index = 0; index < function.body.arguments.size(); ++index) {
     const ir::ArgumentSlot& slot = function.slots[index];
-    if (slot.field != ir::ArgumentSlot::Field::print_log && is_written[function.body.arguments[index]])
-      written[slot.parameter] = true;
+    if (slot.field != ir::ArgumentSlot::Field::print_log && is_accessed[function.body.arguments[index]])
+      accessed[slot.parameter] = true;
   }
-  return written;
+  return accessed;
 }
 
 OverlapRule::OverlapRule(const std::vector<Parameter>& parameters, std::vector<BundleOutput> outputs)

@@ -6,9 +6,11 @@
 
 namespace wavesmith::detail {
 
-// For each of a kernel's parameters: whether some store or atomic has an address that comes from it. A kernel
+enum class ParameterUse : std::uint8_t { read, written };
+
+// For each of a kernel's parameters: whether some such access has an address that comes from it. A kernel
 // from a bundle's folder has no body, so it shows none.
-std::vector<bool> written_parameters(const Kernel& kernel);
+std::vector<bool> accessed_parameters(const Kernel& kernel, ParameterUse use);
 
 class OverlapRule {
  public:

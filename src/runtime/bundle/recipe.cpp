@@ -90,19 +90,23 @@ Recipe::Recipe(const BundleSpec& spec, int compute_units, const std::function<in
   });
 }
 
-std::vector<BundleOutput> Recipe::derive_outputs() const {
-  const std::vector<Parameter>& parameters = formulas.parameters();
-  std::vector<std::vector<bool>> written_by_kernel;
-  for (const Kernel& kernel : kernels) written_by_kernel.push_back(written_parameters(kernel));
-  std::vector<bool> is_written(parameters.size());
+std::vector<bool> Recipe::parameters_that_are(ParameterUse use) const {
+  std::vector<std::vector<bool>> by_kernel;
+  for (const Kernel& kernel : kernels) by_kernel.push_back(accessed_parameters(kernel, use));
+  std::vector<bool> accessed(formulas.parameters().size());
   for (const Variant& variant : variants) {
     for (const Launch& launch : variant.launches) {
       for (std::size_t index = 0; const Source& source : launch.sources) {
-        if (written_by_kernel[launch.kernel][index++] && source.parameter)
-          is_written[*source.parameter] = true;
+        if (by_kernel[launch.kernel][index++] && source.parameter) accessed[*source.parameter] = true;
       }
     }
   }
+  return accessed;
+}
+
+std::vector<BundleOutput> Recipe::derive_outputs() const {
+  const std::vector<Parameter>& parameters = formulas.parameters();
+  const std::vector<bool> is_written = parameters_that_are(ParameterUse::written);
   std::vector<BundleOutput> outputs;
   std::vector<std::string> inputs;
   for (std::size_t index = 0; index < parameters.size(); ++index) {
