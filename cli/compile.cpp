@@ -88,13 +88,14 @@ CompileResult run(const CompileRequest& request) {
   compiled.times.insert(compiled.times.begin(), {"build", building.count()});
   if (wants_binary && compiled.binary.empty()) {
     refuse(
-        "cannot make a binary for {}: there is no ptxas on the PATH.\n  Install it from the CUDA toolkit, or "
-        "save PTX with --emit asm.",
+        "cannot make a binary for {}: there is no ptxas on the PATH that can assemble for it.\n  Install "
+        "that of CUDA 12.0 or later, or save PTX with --emit asm.",
         target.name);
   }
   if (!compiled.resources) {
     compiled.warnings.emplace_back(
-        "registers, spills and occupancy are unknown: there is no ptxas on the PATH, and no Hopper GPU whose "
+        "registers, spills and occupancy are unknown: there is no ptxas on the PATH that knows the chip, and "
+        "no Hopper GPU whose "
         "driver could stand in");
   }
   for (const std::string& warning : compiled.warnings) note("warning: {}", warning);

@@ -6,6 +6,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include "wavesmith/support/interrupt.hpp"
+
 namespace wavesmith::python {
 
 /// Marks a call that the interpreter's exit waits for. Once that has begun, making one in another thread
@@ -18,6 +20,9 @@ class CallInProgress {
   ~CallInProgress();
 };
 
+/// Runs Python's signal handlers, and throws what they raise.
+void check_interrupt();
+
 class GilReleased {
  public:
   GilReleased() = default;
@@ -27,6 +32,7 @@ class GilReleased {
 
  private:
   CallInProgress call_;
+  InterruptScope interrupts_{check_interrupt};
   PyThreadState* state_ = PyEval_SaveThread();
 };
 
@@ -40,9 +46,6 @@ class GilHeld {
  private:
   PyGILState_STATE state_ = PyGILState_LOCKED;
 };
-
-/// For `SimOptions`. It runs Python's signal handlers, and throws what they raise.
-void check_interrupt();
 
 /// Runs `work`, which must not throw, without the GIL. Unlike GilReleased, it may be used in a destructor.
 void run_without_gil(void (*work)(void*), void* argument) noexcept;

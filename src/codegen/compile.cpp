@@ -17,6 +17,7 @@
 #include <llvm/Target/TargetMachine.h>
 
 #include "codegen/backend.hpp"
+#include "codegen/interruptible.hpp"
 #include "codegen/memory_guard.hpp"
 #include "ir/function.hpp"
 #include "support/fail.hpp"
@@ -133,7 +134,8 @@ struct Workshop {
   BackEndPasses passes;
 };
 
-void run_steps(Workshop& shop, CompiledKernel& compiled, const CompileOptions& options, bool marks_origins) {
+void run_steps(Workshop& shop, CompiledKernel& compiled, const CompileOptions& options, bool marks_origins,
+               const std::atomic<bool>& is_abandoned) {
   const ir::Function& function = ir::Function::of(compiled.kernel);
   const bool amd = function.target->is_amd();
   const auto check_errors = [&] {
@@ -150,12 +152,14 @@ void run_steps(Workshop& shop, CompiledKernel& compiled, const CompileOptions& o
   llvm::verifyModule(shop.module, &errors);
   check_errors();
   stopwatch.lap("lower");
+  if (is_abandoned) return;
 
   require_for_each_instruction(1024);
   optimize(shop.module, *shop.machine);
   check_live_values(shop.module, compiled.kernel);
   if (options.keep_llvm_ir) llvm::raw_string_ostream(compiled.llvm_ir) << shop.module;
   stopwatch.lap("optimize");
+  if (is_abandoned) return;
 
   require_for_each_instruction(4096);
   if (amd) amdgpu::limit_evictions(shop.passes, shop.context);
@@ -165,6 +169,7 @@ void run_steps(Workshop& shop, CompiledKernel& compiled, const CompileOptions& o
   compiled.assembly = shop.assembly.str();
   if (!amd) compiled.assembly = nvptx::keep_negations_wrapping(compiled.assembly);
   stopwatch.lap("generate");
+  if (is_abandoned) return;
 
   if (amd) {
     require_memory(compiled.kernel, 16 * compiled.assembly.size());
@@ -180,7 +185,8 @@ void run_steps(Workshop& shop, CompiledKernel& compiled, const CompileOptions& o
 
 // LLVM is built without exceptions, so after one has passed through it, its objects are in no state to be
 // destroyed.
-void run_llvm(CompiledKernel& compiled, const CompileOptions& options, bool marks_origins) {
+void run_llvm(CompiledKernel& compiled, const CompileOptions& options, bool marks_origins,
+              const std::atomic<bool>& is_abandoned) {
   const Kernel& kernel = compiled.kernel;
   // LLVM and LLD have locks and first uses of their own, which a child must not find half done.
   const ForkDelay delay;
@@ -191,7 +197,7 @@ void run_llvm(CompiledKernel& compiled, const CompileOptions& options, bool mark
     require_memory(kernel, 256 * ir::Function::of(kernel).types.size());
     initialize_llvm();
     shop = std::make_unique<Workshop>(ir::Function::of(kernel));
-    run_steps(*shop, compiled, options, marks_origins);
+    run_steps(*shop, compiled, options, marks_origins, is_abandoned);
   } catch (const LlvmGaveUp& error) {
     std::ignore = shop.release();
     fail("LLVM cannot compile kernel \"{}\" for {}: {}", kernel.name(), kernel.target().name, error.what());
@@ -202,10 +208,12 @@ void run_llvm(CompiledKernel& compiled, const CompileOptions& options, bool mark
 }
 
 CompiledKernel run_guarded(const Kernel& kernel, const CompileOptions& options, bool marks_origins) try {
-  CompiledKernel compiled{.kernel = kernel};
-  run_llvm(compiled, options, marks_origins);
-  if (!kernel.target().is_amd()) nvptx::assemble(compiled, options);
-  return compiled;
+  const auto compiled = std::make_shared<CompiledKernel>(CompiledKernel{.kernel = kernel});
+  run_interruptibly([=](const std::atomic<bool>& is_abandoned) {
+    run_llvm(*compiled, options, marks_origins, is_abandoned);
+  });
+  if (!kernel.target().is_amd()) nvptx::assemble(*compiled, options);
+  return std::move(*compiled);
 } catch (const std::bad_alloc&) {
   fail_for_memory(kernel);
 }

@@ -13,12 +13,12 @@ void* map_untouched(std::size_t bytes) {
   return mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 }
 
+}  // namespace
+
 bool has_room_for(std::size_t bytes) {
   void* start = map_untouched(for_any_kernel + bytes);
   return start != MAP_FAILED && munmap(start, for_any_kernel + bytes) == 0;
 }
-
-}  // namespace
 
 MemoryReserve::MemoryReserve(const Kernel& kernel) {
   constexpr std::size_t least = std::size_t{2} << 20;

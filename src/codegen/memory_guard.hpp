@@ -22,7 +22,8 @@ class MemoryReserve {
   std::size_t bytes_ = std::size_t{32} << 20;
 };
 
-// Checks for `bytes`, beyond what LLVM and LLD take for any kernel.
+// These check for `bytes`, beyond what LLVM and LLD take for any kernel.
+bool has_room_for(std::size_t bytes);
 void require_memory(const Kernel& kernel, std::size_t bytes);
 
 [[noreturn]] void fail_for_memory(const Kernel& kernel);

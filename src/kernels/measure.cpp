@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
-#include <thread>
 
 #include "wavesmith/builder/builder.hpp"
 #include "wavesmith/builder/math.hpp"
+#include "wavesmith/support/interrupt.hpp"
 
 namespace wavesmith {
 namespace {
@@ -37,6 +37,7 @@ Kernel fill_kernel(const Target& target, Scalar element) {
 }
 
 Graph record(const Stream& stream, const Contender& contender, int sets, int laps) {
+  heed_interrupt();
   Graph graph = stream.capture([&] {
     for (int i = 0; i < sets * laps; ++i) contender(i % sets);
   });
@@ -103,7 +104,7 @@ std::vector<double> TimingMethod::time(const Stream& stream, const std::vector<C
   std::vector<std::vector<double>> samples(graphs.size());
   for (int round = 0; round < rounds; ++round) {
     for (std::size_t i = 0; i < graphs.size(); ++i) {
-      std::this_thread::sleep_for(std::chrono::duration<double>(pause_seconds));
+      sleep_heeding_interrupts(std::chrono::duration<double>(pause_seconds));
       samples[i].push_back(stream.time([&] { stream.launch(graphs[i]); }) / (laps * sets));
     }
   }

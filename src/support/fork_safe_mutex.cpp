@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "support/fail.hpp"
+#include "wavesmith/support/interrupt.hpp"
 
 namespace wavesmith {
 namespace {
@@ -54,6 +55,17 @@ ForkDelay::ForkDelay() {
 
 ForkDelay::~ForkDelay() {
   if (--fork_delays == 0) pthread_rwlock_unlock(&fork_gate);
+}
+
+bool ForkDelay::is_held() { return fork_delays > 0; }
+
+void ForkDelay::wait_for_others() {
+  before_fork();
+  after_fork_in_parent();
+}
+
+void ForkSafeMutex::lock() {
+  while (!try_lock_for(wait_slice)) heed_interrupt();
 }
 
 bool ForkSafeMutex::try_lock() noexcept {

@@ -17,16 +17,18 @@ class ForkDelay {
   ForkDelay(const ForkDelay&) = delete;
   ForkDelay& operator=(const ForkDelay&) = delete;
   ~ForkDelay();
+
+  // By this thread.
+  static bool is_held();
+  // Until the delays that other threads hold now have ended.
+  static void wait_for_others();
 };
 
 // Where std::mutex would hang, locking this throws an Error: in a child that was forked while another thread
 // held it, and in the thread that holds it already. A destructor should use `try_lock`, which never throws.
 class ForkSafeMutex {
  public:
-  void lock() {
-    while (!try_lock_for(std::chrono::hours(1))) {
-    }
-  }
+  void lock();
   bool try_lock() noexcept;
   bool try_lock_for(std::chrono::milliseconds patience);
   void unlock() noexcept;

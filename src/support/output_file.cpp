@@ -3,18 +3,21 @@
 #include <cerrno>
 #include <charconv>
 #include <chrono>
+#include <cstring>
 #include <filesystem>
 #include <random>
-#include <thread>
 
 #include <fcntl.h>
+#include <linux/limits.h>
 #include <linux/magic.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #include "support/fail.hpp"
+#include "wavesmith/support/interrupt.hpp"
 
 namespace wavesmith {
 namespace {
@@ -50,6 +53,17 @@ void write_parts(int descriptor, OutputFile::Parts parts, const std::string& pat
       if (written < 0 && errno != EINTR) cannot_write(path);
       rest = rest.subspan(std::max<ssize_t>(written, 0));
     }
+  }
+}
+
+// The access control list is one of them. Without it, the mode would give the file's group all that the list
+// gave to anybody.
+void copy_attributes(const std::string& from, int to) {
+  std::string names(XATTR_LIST_MAX, '\0'), value(XATTR_SIZE_MAX, '\0');
+  const ssize_t length = listxattr(from.c_str(), names.data(), names.size());
+  for (const char* name = names.data(); name - names.data() < length; name += std::strlen(name) + 1) {
+    const ssize_t size = getxattr(from.c_str(), name, value.data(), value.size());
+    if (size >= 0) fsetxattr(to, name, value.data(), size, 0);
   }
 }
 
@@ -123,6 +137,7 @@ OutputFile::Draft OutputFile::draft(Parts parts) const {
     // Only root may give a file away, and some file systems have neither owners nor modes.
     if (fchown(file.number(), old.st_uid, old.st_gid) != 0)
       std::ignore = fchown(file.number(), -1, old.st_gid);
+    copy_attributes(destination_, file.number());
     fchmod(file.number(), old.st_mode & ALLPERMS);
   }
   write_parts(file.number(), parts, path_);
@@ -146,7 +161,7 @@ WriterLock::WriterLock(std::string path) : path_(std::move(path)) {
     Descriptor file(open(path_.c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666), path_);
     if (flock(file.number(), LOCK_EX | LOCK_NB) != 0) {
       if (errno != EWOULDBLOCK && errno != EINTR) cannot_write(path_);
-      std::this_thread::sleep_for(std::chrono::milliseconds(2));
+      sleep_heeding_interrupts(std::chrono::milliseconds(2));
       continue;
     }
     // The last holder may have removed the file after we opened it.

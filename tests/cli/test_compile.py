@@ -1,6 +1,7 @@
 """`compile gemm`."""
 
 import json
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -108,6 +109,18 @@ def test_a_bundle_is_a_folder_with_a_variant_for_each_range_of_m(cli):
     for byte in json.dumps(manifest, sort_keys=True, separators=(",", ":"), ensure_ascii=False).encode():
         checksum = (checksum ^ byte) * 0x100000001B3 % 2**64
     assert stated == f"{checksum:016x}"
+
+
+def test_an_output_keeps_its_extended_attributes(cli):
+    output = cli.folder / "out"
+    output.write_text("an earlier result")
+    try:
+        os.setxattr(output, "user.note", b"mine")
+    except OSError:
+        pytest.skip("the file system has no extended attributes")
+    cli.run(*COMPILE, "--target", "gfx942", "--emit", "ir")
+    assert output.read_text() != "an earlier result"
+    assert os.getxattr(output, "user.note") == b"mine"
 
 
 def test_a_bundle_of_attention(cli):

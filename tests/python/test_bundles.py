@@ -66,6 +66,57 @@ def test_tuning_leaves_the_arguments_alone(tmp_path):
     assert not x.buffer.download().any()
 
 
+def squares(target, element, threads):
+    b = ws.Builder("squares", target, threads=threads)
+    x, y = (b.param(name, ws.pointer_to(element)) + b.thread_id() for name in "xy")
+    b.store(y, b.load(x) * b.load(x))
+    return ws.BundleLaunch(b.finish(), 1)
+
+
+@pytest.mark.parametrize("element", [ws.f32, ws.i32])
+@pytest.mark.parametrize("values", [np.arange(64), np.zeros(64)])
+def test_a_variant_cannot_skip_an_output_that_is_right_already(element, values):
+    device = ws.Device.open("sim:gfx950")
+    x, y = device.upload(values, element), device.upload(values**2, element)
+
+    def tune(threads, **options):
+        counts = {"all": 64, "other": threads}
+        variants = [
+            ws.BundleVariant(name, [squares(device.target, element, n)]) for name, n in counts.items()
+        ]
+        return ws.tune_variants(device, ws.BundleSpec("squares", variants), x, y, store=False, **options)
+
+    assert len(tune(64).timings) == 2
+    with pytest.raises(ws.Error, match='"other" never writes element 48 of argument 2'):
+        tune(48)
+    with pytest.raises(ws.Error, match="`tolerance` must be 0 or more"):
+        tune(48, tolerance=np.nan)
+
+
+def test_the_checker_holds_a_saved_bundles_stores_to_its_slices(tmp_path):
+    device = ws.Device.open("emu:gfx950", check=True)
+    variant = ws.BundleVariant("only", [squares(device.target, ws.f32, 8)])
+    ws.save_bundle(ws.BundleSpec("squares", [variant]), tmp_path)
+    bundle, whole = ws.Bundle.open(device, tmp_path), device.upload(np.full(32, 3, np.float32))
+    bundle.run(whole.slice(0, 8), whole.slice(8, 8))
+    assert whole.download()[7:17].tolist() == [3, *[9] * 8, 3]
+    with pytest.raises(ws.Error, match='writes 4 bytes at element 4 of "y", which has 4'):
+        bundle.run(whole.slice(0, 8), whole.slice(16, 4))
+    assert not device.report().is_clean
+
+
+def test_saving_over_links_to_another_bundle_leaves_that_one_whole(tmp_path):
+    device = ws.Device.open("emu:gfx950")
+    ws.save_bundle(second_half(device.target), tmp_path / "first")
+    (tmp_path / "links").mkdir()
+    for file in (tmp_path / "first").iterdir():
+        (tmp_path / "links" / file.name).symlink_to(file)
+    spec = ws.BundleSpec("squares", [ws.BundleVariant("only", [squares(device.target, ws.f32, 64)])])
+    with pytest.raises(ws.Error, match="is a link into the bundle"):
+        ws.save_bundle(spec, tmp_path / "links")
+    assert ws.Bundle.open(device, tmp_path / "first").name == "second_half"
+
+
 @pytest.fixture(params=["stand_in", "cuda"])
 def gpu(request, tmp_path):
     """A target, and a function that runs a command where `auto` is a GPU of that kind."""

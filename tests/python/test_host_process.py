@@ -135,3 +135,73 @@ def test_a_forked_child_works_or_says_why_not(work):
             assert os.wait()[1] == 0
     """
     assert output_of(program).splitlines() == ["True" if work == "simulate" else "3 3"] * 4
+
+
+# Gives the seconds from a Ctrl-C, a moment into `work`, until it is raised.
+INTERRUPT = """
+        def delay_of_ctrl_c(work):
+            threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+            start = time.monotonic()
+            try:
+                work()
+            except KeyboardInterrupt:
+                return time.monotonic() - start - 0.5
+"""
+
+
+def test_ctrl_c_ends_a_long_compilation_and_the_exit_is_clean():
+    program = """
+        b = ws.Builder("long", device.target, threads=64)
+        x = b.param("x", ws.pointer_to(ws.f32)) + b.thread_id()
+        for i in range(4000):
+            with b.when(b.load(x) > i):
+                b.store(x + 64 * i, 1.0)
+        kernel = b.finish()
+        print(delay_of_ctrl_c(lambda: ws.compile(kernel)) < 2, bool(ws.compile(counting(device)).binary))
+    """
+    assert output_of(INTERRUPT + program) == "True True"
+
+
+def test_ctrl_c_ends_a_wait_for_ptxas_and_leaves_nothing_behind(tmp_path):
+    (tmp_path / "ptxas").write_text("#!/bin/sh\nexec sleep 60\n")
+    (tmp_path / "ptxas").chmod(0o700)
+    program = f"""
+        os.environ["PATH"] = "{tmp_path}:" + os.environ["PATH"]
+        os.environ["TMPDIR"] = "{tmp_path}"
+        kernel = counting(ws.Device.open("sim:sm_90a"))
+        print(delay_of_ctrl_c(lambda: ws.compile(kernel)) < 2)
+        try:
+            os.wait()
+        except ChildProcessError:
+            print(*os.listdir("{tmp_path}"))
+    """
+    assert output_of(INTERRUPT + program).split() == ["True", "ptxas"]
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "ws.tune_variants(device, spec, device.upload([0]), 1, method=ws.TimingMethod(pause_seconds=60))",
+        "ws.save_bundle(spec, folder)",
+    ],
+)
+def test_ctrl_c_ends_a_tuning_run_and_a_wait_for_another_writer(work, tmp_path):
+    program = f"""
+        import fcntl
+        folder = "{tmp_path}"
+        lock = open(folder + "/.wavesmith.lock", "w")
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        spec = ws.BundleSpec("counting", [ws.BundleVariant("only", [ws.BundleLaunch(counting(device), 1)])])
+        print(delay_of_ctrl_c(lambda: {work}) < 2)
+    """
+    assert output_of(INTERRUPT + program) == "True"
+
+
+def test_ctrl_c_ends_a_wait_for_another_threads_workspace():
+    program = """
+        variant = ws.BundleVariant("only", [ws.BundleLaunch(counting(device), 1)], workspace_bytes="16")
+        bundle, x = ws.Bundle(device, ws.BundleSpec("counting", [variant])), device.upload([0])
+        in_background(lambda: bundle.run(x, 1 << 60))
+        print(delay_of_ctrl_c(lambda: bundle.run(x, 1)) < 2)
+    """
+    assert output_of(INTERRUPT + program) == "True"

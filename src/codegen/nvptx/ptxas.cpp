@@ -2,6 +2,7 @@
 #include <array>
 
 #include <fcntl.h>
+#include <llvm/ADT/ScopeExit.h>
 #include <poll.h>
 #include <signal.h>
 #include <spawn.h>
@@ -13,27 +14,36 @@
 #include "codegen/scratch_folder.hpp"
 #include "support/fail.hpp"
 #include "support/fork_safe_mutex.hpp"
+#include "wavesmith/support/interrupt.hpp"
 
 namespace wavesmith::codegen::nvptx {
 namespace {
 
-constexpr int timeout_seconds = 300;
+constexpr std::chrono::seconds longest_silence(300);
 
-// Everything up to the end of the stream, or nothing if the writer falls silent for too long.
-std::optional<std::string> read_all(int stream) {
+// Everything up to the end of the stream.
+std::string read_all(int stream) {
+  using Clock = std::chrono::steady_clock;
   std::string text;
   std::array<char, 4096> chunk{};
-  while (true) {
+  for (auto last_heard = Clock::now(); Clock::now() - last_heard < longest_silence;) {
     pollfd request{.fd = stream, .events = POLLIN};
-    const int ready = poll(&request, 1, timeout_seconds * 1000);
-    if (ready == 0) return std::nullopt;
+    const int ready = poll(&request, 1, wait_slice.count());
+    heed_interrupt();  // Before the stream's end is seen, since Ctrl-C at a terminal ends ptxas too.
+    if (ready == 0 || (ready < 0 && errno == EINTR)) continue;
     const ssize_t count = ready > 0 ? read(stream, chunk.data(), chunk.size()) : -1;
-    if (count > 0) {
-      text.append(chunk.data(), count);
-    } else if (count == 0 || errno != EINTR) {
-      return text;
-    }
+    if (count <= 0) return text;
+    text.append(chunk.data(), count);
+    last_heard = Clock::now();
   }
+  fail("ptxas did not finish within {} seconds.\n  Make the kernel smaller.", longest_silence.count());
+}
+
+int status_of(pid_t child) {
+  int status = 0;
+  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
+  }
+  return status;
 }
 
 // Nothing, if there is no ptxas on the PATH that can be started.
@@ -58,19 +68,22 @@ std::optional<AssemblerOutput> run_ptxas(const std::string& ptx) {
   posix_spawn_file_actions_destroy(&actions);
   close(pipe_ends[1]);
   delay.reset();
-  const std::optional<std::string> log = read_all(pipe_ends[0]);
-  close(pipe_ends[0]);
+  const llvm::scope_exit closing([&] { close(pipe_ends[0]); });
   // A folder on the PATH that cannot be searched gives EACCES.
   if (error == ENOENT || error == EACCES || error == ENOEXEC) return std::nullopt;
   if (error != 0) fail("cannot start ptxas: {}.", std::generic_category().message(error));
 
-  if (!log) kill(child, SIGKILL);
-  int status = 0;
-  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
+  std::string log;
+  try {
+    log = read_all(pipe_ends[0]);
+  } catch (...) {
+    kill(child, SIGKILL);
+    status_of(child);
+    throw;
   }
-  if (!log) fail("ptxas did not finish within {} seconds.\n  Make the kernel smaller.", timeout_seconds);
+  const int status = status_of(child);
   std::vector<std::byte> cubin = folder.read("kernel.cubin");
-  return AssemblerOutput{status == 0 && !cubin.empty(), std::move(cubin), *log};
+  return AssemblerOutput{status == 0 && !cubin.empty(), std::move(cubin), std::move(log)};
 }
 
 // Whether the fault is the kernel's. The words in which old releases refuse the chip or the PTX version vary,

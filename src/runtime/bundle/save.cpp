@@ -61,8 +61,8 @@ Ordered describe_kernel(const Kernel& kernel, const CompileCache& cache, Files& 
   const auto executable = detail::Executable::of(cache.compile(kernel));
   if (executable.binary.empty()) {
     fail(
-        "a bundle for {} holds machine code, and there is no ptxas on the PATH.\n  Install it from the CUDA "
-        "toolkit.",
+        "a bundle for {} holds machine code, and there is no ptxas on the PATH that can assemble for it.\n  "
+        "Install that of CUDA 12.0 or later.",
         kernel.target().name);
   }
   const std::string checksum = manifest::checksum(executable.binary);
@@ -173,6 +173,19 @@ std::vector<std::string> present_binaries(const fs::path& folder) {
   return names;
 }
 
+// As `cp -rs` leaves it. The other folder would get rules for binaries that it lacks.
+void refuse_link_to_other_bundle(const fs::path& folder, const std::vector<std::string>& binaries) {
+  const fs::path other = fs::path(OutputFile(folder / manifest::file_name).destination()).parent_path();
+  std::error_code ignored;
+  if (binaries.empty() || fs::equivalent(folder, other, ignored) ||
+      !fs::exists(other / binaries.front(), ignored))
+    return;
+  fail(
+      "\"{}\" is a link into the bundle \"{}\", which saving would break.\n  Delete the link, or save to "
+      "that folder.",
+      (folder / manifest::file_name).string(), other.string());
+}
+
 void put_file(const fs::path& path, std::span<const std::byte> bytes) {
   OutputFile(path).draft({bytes}).commit();
 }
@@ -193,6 +206,7 @@ std::int64_t save_bundle(const BundleSpec& spec, const std::string& folder, cons
   if (error) fail("cannot make the folder \"{}\": {}.", folder, error.message());
   const WriterLock turn(fs::path(folder) / ".wavesmith.lock");
   const std::vector<std::string> outdated = present_binaries(folder);
+  refuse_link_to_other_bundle(folder, outdated);
   std::int64_t bytes = std::ssize(text);
   for (const auto& [name, binary] : files) {
     put_file(fs::path(folder) / name, binary);
