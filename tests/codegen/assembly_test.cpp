@@ -1,6 +1,8 @@
 // Faults that running the code would not show, found by reading the final assembly.
 #include <sstream>
 
+#include <fmt/core.h>
+
 #include "builder/refusal.hpp"
 #include "codegen/samples.hpp"
 
