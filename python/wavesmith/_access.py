@@ -1,6 +1,9 @@
 """What one use of a name reads and writes, found by following it through the live objects."""
 
+import collections
 import dataclasses
+import inspect
+import io
 import itertools
 import types
 from collections.abc import Hashable, Iterable
@@ -15,10 +18,13 @@ from wavesmith._objects import MISSING, is_a
 
 # As a key: some entry, or the object as a whole.
 ANY: Any = object()
+# As a key: the number of entries.
+LENGTH: Any = object()
 # An entry: the `id` of its owner, and its key.
 Place = tuple[int, Hashable]
 
 _ONLY_WRITE = {"append", "appendleft", "extend", "insert", "add", "update", "clear"}
+_ARRAY_READERS = {"item", "tolist", "tobytes", "sum", "prod", "min", "max", "any", "all"}
 _ARRAY_PROPERTIES = {"shape", "dtype", "ndim", "size", "nbytes", "itemsize", "strides", "__len__"}
 
 
@@ -85,6 +91,16 @@ class Scope:
         values.update({name: _objects.cell_value(cell) for name, cell in cells.items()})
         return Scope(flow_of(code), function.__globals__, values, cells)
 
+    @staticmethod
+    def of_wrapped(called: Any) -> "Scope | None":
+        """For the function or method behind a library's decorator, such as `contextmanager`."""
+        is_method = type(called) is types.MethodType
+        function = called.__func__ if is_method else called
+        wrapped = vars(function).get("__wrapped__") if type(function) is types.FunctionType else None
+        if wrapped is None:
+            return None
+        return Scope.of_call(types.MethodType(wrapped, called.__self__) if is_method else wrapped)
+
     def nested(self, code: types.CodeType) -> "Scope":
         """For a lambda, a comprehension or a function that this code makes."""
         values = {name: self.values[name] for name in code.co_freevars if name in self.values}
@@ -111,6 +127,9 @@ class Access:
     clears: bool = False
     # What it hands to other code, which may do anything with them.
     passed: list[object] = dataclasses.field(default_factory=list)
+    # A container's items, if the use takes one that is not known, and the steps that it then has left.
+    candidates: list[object] = dataclasses.field(default_factory=list)
+    steps_left: tuple[Step, ...] = ()
     finishes_kernel: bool = False
     # What it gives, if every step could be followed.
     value: object = MISSING
@@ -166,6 +185,10 @@ def without_inert(items: Iterable[object]) -> list[object]:
     return [item for item in items if type(item) in kinds] if kinds else []
 
 
+def _makes_empty_entries(thing: Any) -> bool:
+    return type(thing) is collections.defaultdict and thing.default_factory in (list, set, collections.deque)
+
+
 def _stop_at(access: Access, thing: Any, steps: tuple[Step, ...], last_verb: str) -> Access:
     """Ends an access whose remaining steps cannot be followed."""
     step = steps[0]
@@ -173,27 +196,50 @@ def _stop_at(access: Access, thing: Any, steps: tuple[Step, ...], last_verb: str
     axes = sum(item.axes for item in itertools.takewhile(lambda next_: next_.kind != "attribute", steps))
     is_array = type(thing) is np.ndarray
     is_container = type(thing) in _objects.CONTAINERS
+    has_numbers = is_array and thing.dtype.kind in "biufc"
     if step.kind == "attribute":
         access.finishes_kernel = is_a(thing, Builder) and step.key == "finish"
         if is_array and step.key in _ARRAY_PROPERTIES and verb == "load":
             return access
         if is_container and step.key == "__len__":
-            access.reads.append((id(thing), ANY))
+            access.reads.append((id(thing), LENGTH))
+            return access
+        if has_numbers and step.key in _ARRAY_READERS:
+            access.reads.append((id(_objects.storage(thing)), ANY))
+            return access
+        if type(thing) in (io.StringIO, io.BytesIO) and step.key in ("write", "writelines", "flush"):
+            access.target = (thing, ANY)
+            return access
+        if is_array and step.key == "fill":
+            access.target, access.clears = (thing, ANY), thing.base is None
             return access
         if is_container and step.key in _ONLY_WRITE:
             access.target, access.clears = (thing, ANY), step.key == "clear"
             return access
     elif verb == "store" and (is_container or is_array):
         access.target = (thing, ANY)
+        access.clears = step.kind == "all" and (is_container or thing.base is None)
         return access
-    elif verb == "load" and is_container:
-        access.reads.append((id(thing), ANY))
-        access.passed += without_inert(thing.values() if type(thing) is dict else thing)
+    elif verb == "load" and (is_container or _makes_empty_entries(thing)):
+        if is_container or len(steps) != 2 or steps[1].key not in _ONLY_WRITE:
+            access.reads.append((id(thing), ANY))
+        if not is_container:
+            access.target = (thing, ANY)
+        access.candidates = without_inert(thing.values() if is_a(thing, dict) else thing)
+        access.steps_left = steps[1:]
         access.text += "[...]"
         return access
-    elif last_verb == "load" and is_array and thing.ndim == axes and thing.dtype.kind in "biufc":
+    elif last_verb == "load" and is_array and thing.ndim == axes and (has_numbers or thing.dtype == object):
         access.reads.append((id(_objects.storage(thing)), ANY))
+        access.passed += without_inert(_objects.hidden_parts(thing))
         return access
+    elif verb != "update":
+        method = inspect.getattr_static(
+            type(thing), "__setitem__" if verb == "store" else "__getitem__", None
+        )
+        if _parameters(method) is not None and not hasattr(type(thing), "__delitem__"):
+            access.passed.append(types.MethodType(method, thing))
+            return access
     access.passed.append(thing)
     return access
 
@@ -221,6 +267,19 @@ def resolve(scope: Scope, use: Use) -> Access:
     return access
 
 
+def resolve_each(scope: Scope, use: Use) -> list[Access]:
+    """`resolve`, and then what the use does to each of the candidates. None of those is certain."""
+    accesses = [resolve(scope, use)]
+    for access in accesses:
+        for candidate in {id(one): one for one in access.candidates}.values():
+            rest = use._replace(steps=access.steps_left)
+            further = _follow_steps(scope, rest, Access(), None, None, candidate, [])
+            further.passed.append(further.value)
+            further.overwrites, further.clears = None, False
+            accesses.append(further)
+    return accesses
+
+
 def _follow(scope: Scope, use: Use) -> Access:
     access = Access(text=use.name)
     key: Any = use.name
@@ -235,7 +294,13 @@ def _follow(scope: Scope, use: Use) -> Access:
         access.passed.append(scope.first_argument)
     if use.name in ("eval", "exec", "locals"):
         access.passed += scope.values.values()
+    return _follow_steps(scope, use, access, owner, key, thing, places)
 
+
+def _follow_steps(
+    scope: Scope, use: Use, access: Access, owner: object, key: Any, thing: Any, places: list[Place]
+) -> Access:
+    """From `thing`, which is `owner`'s entry under `key`, and is found by reading `places`."""
     for number, step in enumerate(use.steps, 1):
         verb = use.verb if number == len(use.steps) else "load"
         access.reads += places

@@ -69,6 +69,15 @@ class _Block:
         if reason := _unknown_python():
             self._refuse(reason)
         self._watch = Watch(frame, self._is_loop, self._callbacks)
+        if counter := self._watch.counter_around():
+            self._refuse_counter(counter)
+
+    def _refuse_counter(self, counter: str) -> NoReturn:
+        self._refuse(
+            f"`{counter}` around `{self._name}` advances once for each time that the body is "
+            "recorded, and not for each pass on the device.\n"
+            "  Count the passes in a `b.var(0)` that is made before the block."
+        )
 
     def _check_state(self, watch: Watch, frame: FrameType) -> None:
         if misuse := watch.misuse(frame):
@@ -141,11 +150,7 @@ class ForBlock(_Block):
         holders = gc.get_referrers(self)
         holders += gc.get_referrers(*(holder for holder in holders if type(holder) is tuple))
         if counter := next((type(holder) for holder in holders if type(holder) in (enumerate, zip)), None):
-            self._refuse(
-                f"`{counter.__name__}` around `{self._name}` advances once for each time that the body is "
-                "recorded, and not for each pass on the device.\n"
-                "  Count the passes in a `b.var(0)` that is made before the block."
-            )
+            self._refuse_counter(counter.__name__)
 
     def __next__(self) -> Any:
         watch = self._watch

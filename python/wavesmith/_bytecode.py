@@ -48,6 +48,7 @@ _KINDS = {
 }
 _PLAIN_CALLS = ("CALL", "PRECALL", "CALL_FUNCTION", "CALL_METHOD")
 _PRESENCE_TESTS = ("NONE", "IS_OP", "CONTAINS_OP", "EXC_MATCH")
+_CALL_REPEATEDLY = {"map", "starmap", "reduce", "accumulate", "map_cells", "wave_reduce"}
 
 
 def is_known_python() -> bool:
@@ -55,7 +56,7 @@ def is_known_python() -> bool:
 
 
 class Step(NamedTuple):
-    """`.key` for the kind "attribute". `[key]` for "constant" and "name", and `[...]` for "computed"."""
+    """`.key` for the kind "attribute". `[key]` for "constant", "name" and "computed", and `[:]` for "all"."""
 
     kind: str
     key: Any = None
@@ -73,6 +74,10 @@ class Use(NamedTuple):
     arguments: "tuple[Use | None, ...]" = ()
     # If it is such an argument: what is called, and the position.
     callee: "tuple[Use, int] | None" = None
+
+    @property
+    def last_name(self) -> object:
+        return self.steps[-1].key if self.steps else self.name
 
 
 class Operation(NamedTuple):
@@ -124,6 +129,7 @@ class Flow:
         spans = {i: self._use_at(i) for i, one in enumerate(self.operations) if one.kind in ("load", "store")}
         self.callees: dict[int, int] = {}  # From a simple call to the use of its function.
         self.uses = {index: use for index, (use, _) in spans.items()}
+        self.ends = {index: end for index, (_, end) in spans.items()}
         stores = [index for index, use in self.uses.items() if use.verb == "store" and not use.steps]
         self.stored_names = {self.uses[index].name for index in stores}
         assigned = {self.uses[index].name for index in stores if not self.is_definition(index)}
@@ -200,9 +206,42 @@ class Flow:
         result = call + 1 + (self.opname(call) == "PRECALL")
         if "CALL" not in self.opname(call) or self.kind(result) in ("discard", "store", "return"):
             return []
-        earlier = reversed(range(self.callees.get(call, call)))
-        statement = itertools.takewhile(lambda index: not self._ends_statement(index), earlier)
-        return [index for index in statement if index in self.uses]
+        return self.uses_before(self.callees.get(call, call))
+
+    def _statement_before(self, end: int) -> list[int]:
+        return list(itertools.takewhile(lambda index: not self._ends_statement(index), reversed(range(end))))
+
+    def uses_before(self, end: int) -> list[int]:
+        """Those of the same statement, last first."""
+        return [index for index in self._statement_before(end) if index in self.uses]
+
+    def suspended_at(self, at: int) -> list[int]:
+        """The uses whose objects may run again after `at` with no name: the heads of the `for` and `with`
+        statements around it, and the arguments of `map` and its kin."""
+        found = self.uses_before(at)
+        if not any(self.uses[index].last_name in _CALL_REPEATEDLY for index in found):
+            found = []
+        for head in range(at):
+            if self.kind(head) == "for" and at < self.target(head):
+                found += self.uses_before(head)
+            elif self._handler_of_with(head) in self._handlers[at]:
+                found += self.uses_before(head) + [head + 1] * (self.kind(head + 1) == "store")
+        return found
+
+    def item_of(self, index: int) -> object:
+        """Equal for two uses that take the same items, as `a[k]` does in two loops over one range."""
+        use = self.uses[index]
+        names = [step.key for step in use.steps if step.kind == "name"]
+        if not names or any(step.kind == "computed" for step in use.steps):
+            return None
+        return use.name, use.steps, *(self._binding(name, index) for name in names)
+
+    def _binding(self, name: str, before: int) -> object:
+        store = next((i for i in reversed(range(before)) if self.operations[i][:2] == ("store", name)), None)
+        if store is None or self.kind(store - 1) != "for":
+            return store
+        head = (self.operations[index] for index in self._statement_before(store - 1))
+        return tuple((one.kind, repr(one.argument)) for one in head if one.kind != "other")
 
     def _ends_statement(self, index: int) -> bool:
         kind = self.kind(index)
@@ -220,7 +259,7 @@ class Flow:
             end = next((self.target(index) for index in rest if self.kind(index) == "for"), first)
             for index in rest:
                 operation = self.operations[index]
-                if operation.kind in ("load", "store") and operation.argument == name:
+                if operation[:2] in (("load", name), ("store", name)) and "FAST" in self.opname(index):
                     self.operations[index] = operation._replace(kind="other")
                     if index >= end:
                         break
@@ -242,6 +281,8 @@ class Flow:
         depth, kind = len(operands), self.kind(index)
         key = self.operations[start:index]
         verb = "store" if kind.startswith("store ") else "load"
+        if end := self._end_of_whole_store(key, index):
+            return Step("all", None, 0), "store", end
         while self.kind(index) == "copy":
             verb = "update"
             index += 1
@@ -262,6 +303,19 @@ class Flow:
         if len(key) > 1 or isinstance(last.argument, slice):
             return Step("computed", None, axes), verb, index + 1
         return Step("name" if last.kind == "load" else "constant", last.argument, axes), verb, index + 1
+
+    def _end_of_whole_store(self, key: list[Operation], index: int) -> int | None:
+        """For `[:] =` and `[...] =`, which each version of Python spells in its own way."""
+        parts = [one.argument if one.kind == "constant" else one for one in key]
+        if parts == [None, None]:
+            if self.opname(index) == "STORE_SLICE":
+                return index + 1
+            return (
+                index + 2
+                if (self.opname(index), self.kind(index + 1)) == ("BUILD_SLICE", "store item")
+                else None
+            )
+        return index + 1 if parts in ([...], [slice(None)]) and self.kind(index) == "store item" else None
 
     def target(self, index: int) -> int:
         return bisect_right(self._offsets, self.operations[index].instruction.argval - 1)
@@ -389,32 +443,67 @@ class Flow:
         return path
 
     @functools.cached_property
-    def tests_presence(self) -> bool:
-        """Whether it may tell a missing entry, or None, from a value."""
-        return "get" in self.code.co_names or any(
-            test in operation.instruction.opname for operation in self.operations for test in _PRESENCE_TESTS
-        )
+    def presence_tests(self) -> dict[int, int | None]:
+        """Where it may tell a missing entry, or None, from a value. With each, the use that it tests."""
+        ending = {end: index for index, end in reversed(self.ends.items())}
+        tests: dict[int, int | None] = {}
+        for index, operation in enumerate(self.operations):
+            opname = self.opname(index)
+            if operation[:2] == ("attribute", "get") or any(test in opname for test in _PRESENCE_TESTS):
+                with_none = opname == "IS_OP" and self.operations[index - 1][:2] == ("constant", None)
+                tests[index] = ending.get(index - with_none) if with_none or "NONE" in opname else None
+        return tests
 
     def is_memo(self, store: int) -> bool:
         """Whether the function looks an entry up, makes this one store if need be, and returns the entry."""
         stored = self.uses[store]
+        if stored.last_name == "setdefault":
+            return self._returns_default_for_key(store)
         table = stored.steps[:-1] if stored.steps and stored.steps[-1].kind != "attribute" else stored.steps
         same = [
             i for i, use in self.uses.items() if use.name == stored.name and use.steps[: len(table)] == table
         ]
-        if same[0] == store or any(self.uses[i].verb != "load" for i in same if i != store):
+        others = [self.uses[i] for i in same if i != store]
+        if same[0] == store or any(use.verb != "load" or use.last_name == "__len__" for use in others):
             return False
+        arguments = set(self.code.co_varnames[: self.code.co_argcount]) - {stored.name}
+        if table == stored.steps and any(use.name in arguments for use in self.uses.values()):
+            return False  # With no key, the first call's argument would stand for all.
         # A name that holds what is stored, as in `table[key] = name` and `name = table[key] = ...`.
         entry = ("load", self.operations[store - 1].argument)
         returns = [i for i in self.everything if self.kind(i) == "return"]
         return (
-            any(len(self.uses[i].steps) >= len(stored.steps) for i in same if i != store)
+            any(len(use.steps) >= len(stored.steps) for use in others)
             and all(self.opname(i) == "RETURN_VALUE" for i in returns)
             and all(
-                self.kind(i - 1) in ("item", "attribute") or self.operations[i - 1][:2] == entry
-                for i in returns
+                last.kind in ("item", "attribute") or last[:2] == entry
+                for last in map(self._returned, returns)
             )
             and not self.reachable([0], lambda index: index != store).isdisjoint(returns)
+        )
+
+    def _returned(self, index: int) -> Operation:
+        """The operation that gives what a `return` returns."""
+        while self.opname(index - 1) in ("POP_EXCEPT", "POP_BLOCK", "SWAP", "ROT_FOUR"):
+            index -= 1
+        return self.operations[index - 1]
+
+    def _returns_default_for_key(self, index: int) -> bool:
+        """Whether the function is `return table.setdefault(key, ...)`, and has no argument but the key."""
+        table = self.uses[index]
+        parameters = set(self.code.co_varnames[: self.code.co_argcount + self.code.co_kwonlyargcount])
+        key = self.uses.get(self.ends[index] + (self.opname(self.ends[index]) == "PUSH_NULL"))
+        return (
+            key is not None
+            and parameters - {table.name} == {key.name}
+            and sum(
+                use[:3] == (*table[:2], table.steps[:-1]) or use.last_name == "__len__"
+                for use in self.uses.values()
+            )
+            == 0
+            and not self.uses_before(index)
+            and all("CALL" in self.opname(i - 1) for i in self.everything if self.kind(i) == "return")
+            and all(self.kind(i) != "discard" for i in self.everything)
         )
 
 

@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from wavesmith import _objects
-from wavesmith._access import ANY, Place, Scope, cell_place
+from wavesmith._access import ANY, LENGTH, Access, Place, Scope, cell_place
+from wavesmith._bytecode import Flow
 from wavesmith._core import Value, Var
 from wavesmith._objects import MISSING, is_a, is_same
 from wavesmith._reach import Found, Reach
@@ -24,10 +25,28 @@ class Change:
     # Whether only its own frame can read it.
     is_plain_local: bool = False
     was_out_of_scope: bool = False
+    is_out_of_scope: bool = False
+    # For a cache's new entry: the function that fills it, and so cannot tell whether it was there.
+    filler: Flow | None = None
 
     @property
     def is_whole(self) -> bool:
         return self.place[1] is ANY
+
+    def is_among(self, reads: Iterable[Place]) -> bool:
+        owner, key = self.place
+        is_resized = self.old is MISSING or self.new is MISSING
+        return any(
+            key is ANY or read is ANY or (is_resized if read is LENGTH else read == key)
+            for holder, read in reads
+            if holder == owner
+        )
+
+    def is_target_of(self, access: Access) -> bool:
+        if access.target is None:
+            return False
+        (owner, key), (written, entry) = self.place, access.target
+        return id(_objects.storage(written)) == owner and (key is ANY or entry is ANY or entry == key)
 
 
 def _differences(
@@ -109,14 +128,17 @@ class Snapshot:
     ) -> Iterator[Change]:
         owner = id(found.owner)
         for key, before, after in _differences(old, new):
-            is_memo = not self._memos.isdisjoint({(owner, key), (owner, ANY)}) and _is_constant(after)
-            if is_memo and (before is MISSING or before is None):
-                continue
+            filler = None
+            memo = next((place for place in ((owner, key), (owner, ANY)) if place in self._memos), None)
+            if memo is not None and _is_constant(after) and (before is MISSING or before is None):
+                filler = self._memos[memo]
+                if filler is None or is_a(found.owner, types.CellType):
+                    continue
             if is_a(found.owner, types.CellType):
                 yield Change(cell_place(key, after), key, before, after, is_name=True)
             elif found.has_attributes:
                 text = f"{found.text}.{key}".lstrip(".")
-                yield Change((owner, key), text, before, after, is_name=not found.text)
+                yield Change((owner, key), text, before, after, is_name=not found.text, filler=filler)
             else:
                 shown = repr(key) if is_a(key, (int, str)) else "..."
-                yield Change((owner, key), f"{found.text}[{shown}]", before, after)
+                yield Change((owner, key), f"{found.text}[{shown}]", before, after, filler=filler)

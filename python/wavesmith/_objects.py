@@ -8,6 +8,7 @@ import ctypes
 import functools
 import gc
 import io
+import mmap
 import operator
 import os
 import random
@@ -20,6 +21,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
+
+from wavesmith._core import Var
 
 
 class _Missing:
@@ -178,7 +181,7 @@ def cell_value(cell: types.CellType) -> object:
 def storage(thing: Any) -> object:
     """The object that stands for an array and all its views."""
     while True:
-        if is_a(thing, np.ndarray) and thing.base is not None:
+        if is_a(thing, (np.ndarray, np.void, np.flatiter)) and thing.base is not None:
             thing = thing.base
         elif is_a(thing, memoryview):
             thing = thing.obj
@@ -211,6 +214,8 @@ def hidden_parts(thing: Any) -> list[object]:
         return address_functions()
     if is_a(thing, np.ndarray):
         return list(thing.flat) if thing.dtype == object else []
+    if is_a(thing, (np.void, np.flatiter)):
+        return [thing.base]
     if is_a(thing, weakref.ref):
         return [weakref.ref.__call__(thing)]
     if is_a(thing, contextvars.ContextVar):
@@ -255,6 +260,13 @@ def hidden_state(thing: Any) -> object:
         return thing.shape, zlib.crc32(thing.data if _is_plain_array(thing) else np.ndarray.tobytes(thing))
     if is_a(thing, (bytearray, memoryview, array.array, ctypes.Array, ctypes.Structure, ctypes._SimpleCData)):
         return zlib.crc32(bytes(thing))
+    if is_a(thing, mmap.mmap):
+        return thing.tell(), zlib.crc32(thing)
+    if is_a(thing, BaseException):
+        return thing.args
+    if hasattr(type(thing), "cache_info"):
+        # A Var that a pass leaves in a cache would start anew in each pass on the device.
+        return tuple(part for part in _parts_of_cached_function(thing) if type(part) is Var)
     if is_a(thing, types.GeneratorType):
         frame = thing.gi_frame
         return frame and not thing.gi_running and (frame.f_lasti, *dict(frame.f_locals).values())
@@ -263,7 +275,7 @@ def hidden_state(thing: Any) -> object:
     if is_a(thing, types.CellType):
         return cell_value(thing)
     if is_a(thing, io.IOBase):
-        return _reading_position(thing)
+        return _stream_state(thing)
     if is_a(thing, random.Random):
         return random.Random.getstate(thing)
     if is_a(thing, getattr(_numpy_random(), "BitGenerator", ())):
@@ -294,11 +306,11 @@ def _frozen(state: object) -> object:
     return state.tobytes() if isinstance(state, np.ndarray) else state
 
 
-def _reading_position(stream: Any) -> object:
-    """Writing at a stream's end, as printing does, leaves it the same."""
+def _stream_state(stream: Any) -> object:
+    """What is written to a file belongs to build time."""
     try:
         if is_a(stream, (io.StringIO, io.BytesIO)):
-            return len(stream.getvalue()) - stream.tell()
+            return stream.tell(), stream.getvalue()
         return None if stream.writable() else stream.tell()
     except (OSError, ValueError):
         return MISSING  # It is closed, or being iterated over.

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 from wavesmith import _objects
-from wavesmith._access import ANY, Place, Scope, identity, resolve, without_inert
+from wavesmith._access import ANY, LENGTH, Place, Scope, identity, resolve, without_inert
 from wavesmith._bytecode import Flow, Use
 
 # With these, code can use an attribute or a global that it does not name.
@@ -78,7 +78,8 @@ class Reach:
         self.names.add(names or Names())
         self.writable: dict[tuple[int, bool], Found] = {}
         self.reads: set[Place] = set()
-        self.memos: set[Place] = set()
+        # The entries that are filled on a miss, and the function that does it, if it is the user's.
+        self.memos: dict[Place, Flow | None] = {}
         self._pending: collections.deque[tuple[object, str]] = collections.deque()
         self._seen: dict[Hashable, object] = {}
         # For each object with attributes: their owner, its text, those not followed yet, and its class.
@@ -91,14 +92,16 @@ class Reach:
         for use, index in uses.items():
             access = resolve(scope, use)
             self.reads.update(access.reads)
-            for thing in access.passed:
+            for thing in (*access.passed, *access.candidates):
                 self.add_object(thing, access.text)
             if access.target is not None:
                 owner, key = access.target
                 is_attribute = not use.steps or (use.steps[-1].kind == "attribute" and key is not ANY)
                 self._watch(owner, access.owner_text, None if key is ANY else {key}, is_attribute)
                 if use.verb == "store" and scope.frame is None and scope.flow.is_memo(index):
-                    self.memos.add((id(owner), key))
+                    self.memos[id(owner), key] = scope.flow
+            if use.last_name == "setdefault" and scope.frame is None and scope.flow.is_memo(index):
+                self.memos.update({(id(table), ANY): scope.flow for table in access.passed})
             if use.name in ("globals", "eval", "exec") and not use.steps:
                 self._add_namespace(scope.module, "", object)
         for kind, argument in others:
@@ -131,11 +134,19 @@ class Reach:
 
     def may_read(self, place: Place) -> bool:
         owner, key = place
-        if place in self.reads or (owner, ANY) in self.reads:
+        if place in self.reads or (owner, ANY) in self.reads or (owner, LENGTH) in self.reads:
             return True
         if owner in self._open_namespaces:
             return self._open_namespaces[owner] or key in self.names.loaded
         return key is ANY and any(owner == read for read, _ in self.reads)
+
+    def may_write(self, place: Place) -> bool:
+        owner, key = place
+        return any(
+            (id(_objects.storage(found.owner)) == owner or type(found.owner) is types.CellType)
+            and (found.keys is None or key is ANY or key in found.keys)
+            for found in self.writable.values()
+        )
 
     def _watch(self, owner: object, text: str, keys: set[Any] | None, has_attributes: bool) -> None:
         found = self.writable.setdefault(
@@ -152,6 +163,7 @@ class Reach:
             return
         if kind is types.FunctionType:  # A library's decorator may stand in front of the user's function.
             self.add_object(vars(thing).get("__wrapped__"), text)
+            self.add_object(vars(thing).get("registry"), text)  # Of `singledispatch`.
             return
         if issubclass(kind, type):
             for base in thing.__mro__:
@@ -199,7 +211,7 @@ class Reach:
         # A library's method may advance a Value under a name that the user never writes.
         held = {name for name, value in rest.items() if _objects.is_ours(value)}
         self._watch(owner, text, None if is_open else self.names.used | held, True)
-        self.memos.update((id(owner), name) for name in _objects.cached_properties(kind))
+        self.memos.update({(id(owner), name): None for name in _objects.cached_properties(kind)})
         for name, value in list(rest.items()):
             is_special = str(name).startswith("__")
             is_method = kind is type and not str(name).startswith("__annotat")

@@ -12,13 +12,14 @@ from types import FrameType
 from typing import NamedTuple
 
 from wavesmith import _core, _objects
-from wavesmith._access import Scope
+from wavesmith._access import Scope, resolve
 from wavesmith._bytecode import flow_of
 from wavesmith._changes import Change, Snapshot, changed_names
 from wavesmith._core import Accumulator, Error, RegisterTile, SharedTile, Value, Var
 from wavesmith._objects import MISSING, is_a
 from wavesmith._reach import Names, Reach
 from wavesmith._readers import Readers, Stretch
+from wavesmith._temporaries import is_temporary
 
 # With these, code can tell that a name is not bound yet.
 _TESTS_BINDING = {"NameError", "UnboundLocalError", "Exception", "locals", "globals", "vars", "dir"}
@@ -67,7 +68,11 @@ def _outlives_prompt(change: Change, rest: Stretch) -> bool:
     Every change counts as read, but for new names, new entries and the counters of `for` statements.
     """
     flow = rest.scope.flow
-    if flow.is_function or not flow.reachable(rest.starts, lambda _: True).isdisjoint(flow.uses):
+    if (
+        change.filler
+        or flow.is_function
+        or not flow.reachable(rest.starts, lambda _: True).isdisjoint(flow.uses)
+    ):
         return False
     if change.is_whole:
         return change.new is MISSING
@@ -151,6 +156,16 @@ class Watch:
         for watch in _this_thread.entered_by_call:
             watch._given += given
 
+    def counter_around(self) -> str | None:
+        """`enumerate` or `zip`, if one is around a generator of the user's that yields inside this loop."""
+        for scope, at in self._entries[1:] if self._is_loop else ():
+            for index in scope.flow.uses_before(at) if scope.flow.kind(at) == "for" else ():
+                use = scope.flow.uses[index]
+                held = type(resolve(scope, use).value)
+                if held in (enumerate, zip) or use.name in ("enumerate", "zip"):
+                    return held.__name__ if held in (enumerate, zip) else use.name
+        return None
+
     def is_left_early(self, frame: FrameType) -> bool:
         stack = set(_users_frames(frame))
         return any(
@@ -171,6 +186,7 @@ class Watch:
         suspects = []
         for change in changes:
             change.was_out_of_scope = _is_out_of_scope(change.old)
+            change.is_out_of_scope = _is_out_of_scope(change.new)
             concerns = self._concerns_next_pass(change), self._concerns_later_code(change)
             if any(concerns) and not self._only_gathers(change):
                 suspects.append((change, *concerns))
@@ -186,14 +202,15 @@ class Watch:
                 everything.add_code(
                     stretch.scope, stretch.scope.flow.reachable(stretch.starts, lambda _: True)
                 )
-                everything.add_code(stretch.scope, frozenset(stretch.waiting))
+                everything.add_code(stretch.scope, frozenset(stretch.waiting + stretch.suspended))
             names = everything.complete().names
         for change, concerns_next_pass, concerns_later_code in suspects:
             # A name that had a value before stays suspect after `finish`: it may well size the launch.
             readers = Readers(change, names, until_finish=not change.is_name or change.old is MISSING)
-            if concerns_next_pass and (reader := readers.first_in(next_pass, self._callbacks)):
+            reader = readers.first_in(next_pass, self._callbacks) if concerns_next_pass else None
+            if reader and not is_temporary(change, names, next_pass, self._callbacks):
                 return _complaint(change, f"the next pass reads it at {reader}")
-            if concerns_later_code and (reader := readers.first_in(later)):
+            if concerns_later_code and (reader := readers.first_in_later(later)):
                 return _complaint(change, f"later code reads it at {reader}")
             if concerns_later_code and any(
                 _outlives_prompt(change, rest) for rest in later if rest.scope.frame in body
@@ -224,7 +241,7 @@ class Watch:
     @staticmethod
     def _concerns_later_code(change: Change) -> bool:
         """A body's Value cannot be used later. Only that it took the place of None, say, can be seen."""
-        if is_a(change.old, Var) or not _is_out_of_scope(change.new):
+        if is_a(change.old, Var) or not change.is_out_of_scope:
             return True
         if change.old is MISSING:
             return not change.is_name
@@ -256,5 +273,6 @@ class Watch:
                 starts = [scope.flow.target(at)]
             else:
                 starts = scope.flow.successors[at]
-            stretches.append(Stretch(scope, tuple(starts), waiting=tuple(scope.flow.waiting_for(at))))
+            waiting, suspended = scope.flow.waiting_for(at), scope.flow.suspended_at(at)
+            stretches.append(Stretch(scope, tuple(starts), None, tuple(waiting), tuple(suspended)))
         return stretches

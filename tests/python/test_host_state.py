@@ -11,6 +11,7 @@ import functools
 import io
 import itertools
 import logging
+import mmap
 import queue
 import random
 import sys
@@ -277,6 +278,16 @@ def text_stream(x):
     return lambda: x + int(digits.read(1))
 
 
+def written_stream(x):
+    text = io.StringIO()
+    return lambda: x + text.write("a") * text.tell()
+
+
+def mapped_memory(x):
+    memory = mmap.mmap(-1, 64)
+    return lambda: x + memory.write(b"a") * memory.tell()
+
+
 def helpers_argument(x):
     def bump(unused, offsets):
         offsets[0] += 1
@@ -338,7 +349,7 @@ ADVANCERS = {
             *(module_attribute, class_attribute, slot, computed_attribute, default_argument),
             *(function_attribute, numpy_view, byte_array, growing_set, rotating_deque, counter_class),
             *(user_list, waiting_queue, thread_local, context_variable, text_stream, weak_proxy),
-            *(helpers_argument, cached_list, evaluated_text),
+            *(written_stream, mapped_memory, helpers_argument, cached_list, evaluated_text),
         ]
     },
     "list_iterator": advancing(lambda: iter([0, 1, 2])),
@@ -745,6 +756,166 @@ def returning_from_an_exit_stack(b, x, total):
     total += 1
 
 
+@refused("enumerate")
+def enumerated_generator_that_has_a_loop(b, x, total):
+    def passes():
+        with b.for_range(0, 4) as i:
+            yield i
+
+    for k, _ in enumerate(passes()):
+        total += b.load(x + k)
+
+
+@refused(r"ahead\[0\]")
+def prefetched_item_among_scratch_items(b, x, total):
+    ahead = [b.load(x), None]
+    with b.for_range(0, 2) as i:
+        for k in range(1, 2):
+            ahead[k] = b.load(x + 2 * i + k)
+        for k in range(2):
+            total += ahead[k]
+        ahead[0] = b.load(x + 2 * i + 2)
+
+
+@refused(r"sums\[\.\.\.\]\[0\]")
+def sums_in_a_grid(b, x, total):
+    sums = [[0], [0]]
+    with b.for_range(0, 2) as i:
+        for m in range(2):
+            sums[m][0] = sums[m][0] + b.load(x + 2 * i + m)
+        total.value = sums[0][0] + sums[1][0]
+
+
+@refused(r"offsets\[0\]")
+def read_by_the_argument_of_its_setter(b, x, total):
+    def put(offset):
+        for k in range(1):
+            offsets[k] = offset
+
+    offsets = [-1]
+    with b.for_range(0, 4):
+        put(offsets[0] + 1)
+        total += b.load(x + offsets[0])
+
+
+@refused("offsets")
+def array_rolled(b, x, total):
+    offsets = np.arange(4)
+    with b.for_range(0, 4):
+        total += b.load(x + offsets[0])
+        offsets[:] = np.roll(offsets, -1)
+
+
+@refused(".*")
+def array_changed_through_a_record(b, x, total):
+    record = np.zeros(1, [("offset", int)])[0]
+    with b.for_range(0, 4):
+        total += b.load(x + record["offset"])
+        record["offset"] += 1
+
+
+@refused(r"terms\[1\]")
+def read_by_the_for_around_it(b, x, total):
+    terms = [5, 5]
+    for term in terms:
+        with never(b):
+            terms[1] = 0
+        total += term
+
+
+@refused(r"state\['term'\]")
+def read_by_the_generator_around_it(b, x, total):
+    def terms():
+        for _ in range(2):
+            yield state["term"]
+
+    state = {"term": 5}
+    for term in terms():
+        total += term
+        with never(b):
+            state["term"] = 0
+
+
+@refused(r"state\['term'\]")
+def read_by_the_with_around_it(b, x, total):
+    @contextlib.contextmanager
+    def adding_at_the_end():
+        yield
+        total.value += state["term"]
+
+    state = {"term": 10}
+    with adding_at_the_end(), never(b):
+        state["term"] = 0
+
+
+@refused(r"self\.state\['term'\]")
+def read_by_the_next_stage(b, x, total):
+    class Clear:
+        def __init__(self, state):
+            self.state = state
+
+        def record(self):
+            with never(b):
+                self.state["term"] = 0
+
+    class Add(Clear):
+        def record(self):
+            total.value += self.state["term"]
+
+    state = {"term": 10}
+    stages = [Clear(state), Add(state)]
+    for stage in stages:
+        stage.record()
+
+
+@refused(r"state\['term'\]")
+def read_by_the_next_call_of_map(b, x, total):
+    def add(_):
+        total.value += state["term"]
+        with never(b):
+            state["term"] = 0
+
+    state = {"term": 5}
+    list(map(add, range(2)))
+
+
+@refused(r"squares\[3\]")
+def cache_whose_entries_are_counted(b, x, total):
+    def square(n):
+        if n not in squares:
+            squares[n] = n * n
+        return squares[n]
+
+    squares = {}
+    with never(b):
+        square(3)
+    total += 10 + len(squares)
+
+
+@refused(r"self\.first")
+def first_argument_kept(b, x, total):
+    class Keeper:
+        first = None
+
+        def keep(self, number):
+            if self.first is None:
+                self.first = number
+            return self.first
+
+    keeper = Keeper()
+    with never(b):
+        keeper.keep(3)
+    total += keeper.keep(10)
+
+
+@refused("count")
+def var_that_a_cache_keeps(b, x, total):
+    count = functools.cache(lambda: b.var(0))
+    with b.for_range(0, 4):
+        count().value += 1
+        total += count()
+
+
 @pytest.mark.parametrize(("pattern", "name"), REFUSED)
 def test_the_error_names_the_state(pattern, name):
     with pytest.raises(ws.Error, match=rf"^test_host_state\.py:\d+: `{name}`"):
@@ -808,6 +979,144 @@ def scratch_items(b, x, total):
             fresh[k] = b.load(used[k])
         named["sum"] = sum(fresh)
         total += named["sum"]
+
+
+@legal
+def scratch_grid(b, x, total):
+    registers = [[0, 0], [0, 0]]
+    with b.for_range(0, 1):
+        for m, n in itertools.product(range(2), repeat=2):
+            registers[m][n] = b.load(x + 2 * m + n)
+        for row in range(2):
+            total += registers[row][0] + registers[row][1]
+
+
+@legal
+def scratch_items_beside_an_unrelated_test_for_none(b, x, total, bias=None):
+    registers = [None] * 2
+    with b.for_range(0, 1):
+        for half in range(2):
+            for k in range(2):
+                registers[k] = b.load(x + 2 * half + k)
+            total += sum(registers) if bias is None else bias
+
+
+@legal
+def scratch_items_that_a_helper_fills(b, x, total):
+    def fill(items, first):
+        for k in range(len(items)):
+            items[k] = b.load(x + first + k)
+
+    registers = [0, 0]
+    with b.for_range(0, 2) as i:
+        fill(registers, 2 * i)
+        total += sum(registers)
+
+
+@legal
+def scratch_items_behind_a_class(b, x, total):
+    class Fragment:
+        def __init__(self):
+            self.registers = [0]
+
+        def __setitem__(self, k, value):
+            self.registers[k] = value
+
+        def __getitem__(self, k):
+            return self.registers[k]
+
+    fragment = Fragment()
+    with b.for_range(0, 4) as i:
+        fragment[0] = b.load(x + i)
+        total += fragment[0]
+
+
+@legal
+def scratch_arrays(b, x, total):
+    scales, offsets, registers = np.zeros(2, int), np.ones(2, int), np.empty((1, 1), object)
+    with b.for_range(0, 4) as i:
+        scales[:] = 1
+        offsets[0] = 0
+        registers[0, 0] = b.load(x + i + offsets[0])
+        total += registers[0, 0] * scales.max()
+
+
+@legal
+def scratch_list_that_is_replaced(b, x, total):
+    terms = []
+    with b.for_range(0, 4) as i:
+        terms[:] = [b.load(x + i)]
+        total += sum(terms)
+
+
+@legal
+def temporary_under_a_build_time_if(b, x, total, is_on=True):
+    term = 0
+    with b.for_range(0, 4) as i:
+        if is_on:
+            term = b.load(x + i)
+        if is_on:
+            total += term
+
+
+@legal
+def notes_that_are_only_printed(b, x, total):
+    notes, by_kind = [], collections.defaultdict(list)
+    with b.for_range(0, 4) as i:
+        notes.append("load")
+        by_kind["loads"].append("x")
+        total += b.load(x + i)
+    print(f"{len(notes)} notes:", ", ".join(notes))
+    LOG.info("%s", by_kind)
+
+
+@legal
+def notes_that_stages_share(b, x, total):
+    class Stage:
+        def __init__(self, first):
+            self.first, self.notes = first, notes
+
+        def record(self):
+            with b.for_range(self.first, self.first + 2) as i:
+                self.notes.append("load")
+                total.value += b.load(x + i)
+
+    notes = []
+    stages = [Stage(0), Stage(2)]
+    for stage in stages:
+        stage.record()
+
+
+@legal
+def caches_by_setdefault_and_by_exception(b, x, total):
+    squares, cubes = {}, {}
+
+    def square(n):
+        return squares.setdefault(n, n * n)
+
+    def cube(n):
+        try:
+            return cubes[n]
+        except KeyError:
+            cubes[n] = n**3
+            return cubes[n]
+
+    with b.for_range(0, 4) as i:
+        total += b.load(x + i) * square(1) * cube(1)
+    total *= square(1) * cube(1)
+
+
+@legal
+def enumerated_generator_that_yields_after_its_loop(b, x, total):
+    def halves():
+        for first in (0, 2):
+            half = b.var(0)
+            with b.for_range(first, first + 2) as i:
+                half += b.load(x + i)
+            yield half
+
+    for k, half in enumerate(halves()):
+        total += half + k - k
 
 
 @legal
@@ -950,6 +1259,12 @@ def test_a_modules_own_code_is_checked(b):
         "def load(): return b.load(x + offset)\noffset = 0\nwith b.for_range(0, 4):\n load()\n offset = 1"
     )
     with pytest.raises(ws.Error, match=r"^<string>:3: `offset` is bound again"):
+        exec(program, {"b": b, "x": b.param("x", ws.pointer_to(ws.i32))})
+
+
+def test_a_name_that_a_modules_comprehension_assigns_is_checked(b):
+    program = "k = 0\nwith b.for_range(0, 4):\n [b.load(x + (k := k + 1)) for _ in range(1)]"
+    with pytest.raises(ws.Error, match=r"^<string>:2: `k` is bound again"):
         exec(program, {"b": b, "x": b.param("x", ws.pointer_to(ws.i32))})
 
 
