@@ -205,8 +205,10 @@ class Readers:
         change = self._change
         if change.is_whole:
             return False
-        is_unusable = change.was_out_of_scope or (self._is_later and change.is_out_of_scope)
-        return change.old is None or change.old is MISSING or is_unusable
+        if change.old is MISSING or change.was_out_of_scope:
+            return True
+        # With a number in None's place, `if item:` would work both times.
+        return change.is_out_of_scope and (self._is_later or change.old is None)
 
     @staticmethod
     def _tests_presence(stretch: Stretch, effects: dict[int, _Effect]) -> bool:

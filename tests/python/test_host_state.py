@@ -908,6 +908,16 @@ def first_argument_kept(b, x, total):
     total += keeper.keep(10)
 
 
+@refused(r"scales\[1\]")
+def none_then_a_number_in_a_list(b, x, total):
+    scales = [None, None]
+    with never(b):
+        scales[1] = 2
+    for k in range(1):
+        scales[k] = 1
+    total += 10 * (scales[1] or 1)
+
+
 @refused("count")
 def var_that_a_cache_keeps(b, x, total):
     count = functools.cache(lambda: b.var(0))
