@@ -44,7 +44,7 @@ def _is_printed(scope: Scope, index: int) -> bool:
     if not earlier:
         return False
     first = flow.uses[earlier[-1]]
-    printer = resolve(scope, first._replace(arguments=())).value
+    printer: Any = resolve(scope, first._replace(arguments=())).value
     if printer is MISSING:
         is_printer = first.last_name == "print"
     else:
@@ -258,7 +258,7 @@ class Readers:
                 starts = tuple(index + 1 for index in flow.everything if flow.kind(index) == "yield")
                 return self._search(Stretch(called, starts)) is _Effect.READS
             return not is_called and self._search(Stretch(called)) is _Effect.READS
-        if is_a(leave := getattr(type(thing), "__exit__", None), types.FunctionType):
+        if isinstance(leave := getattr(type(thing), "__exit__", None), types.FunctionType):
             called = Scope.of_call(types.MethodType(leave, thing))
             return called is not None and self._search(Stretch(called)) is _Effect.READS
         return hasattr(type(thing), "__next__") and self._of_object(thing) is _Effect.READS

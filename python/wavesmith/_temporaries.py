@@ -92,7 +92,7 @@ class _Order:
                 touch |= _Touch.STORES if is_plain else _Touch.CARRIES
             for thing in () if change.is_plain_local else access.passed:
                 is_owner = id(_objects.storage(thing)) == change.place[0]
-                has_views = is_a(thing, np.ndarray) and np.ndim(thing) > 1
+                has_views = is_owner and isinstance(thing, np.ndarray) and thing.ndim > 1
                 is_read = is_owner and not has_views and _is_only_read(scope, index)
                 touch |= _Touch.READS if is_read else self.of_object(thing)
         return touch
