@@ -189,6 +189,9 @@ void signalling_nans(Probe& p, Scalar type) {
     const std::string label = fmt::format("of three {} in {}", name_of(type), name_of(wide));
     p.expect("min " + label, min(min(y[0], y[1]), y[2]), [](int t, int) { return t % 3 == 0 ? 2 : 1; });
     p.expect("max " + label, max(max(y[2], y[1]), y[0]), [](int t, int) { return t % 3 == 2 ? 2 : 3; });
+    if (byte_size(wide) < 4) continue;
+    p.expect("max after floor " + label, max(floor(y[0]), y[1]),
+             [](int t, int) { return t % 3 == 1 ? 1 : 2; });
   }
 }
 

@@ -16,6 +16,12 @@ bool is_signaling(T value) {
   return std::isnan(value) && !has_bit(bits_of(value), std::numeric_limits<T>::digits - 2);
 }
 
+// The chip's roundings quiet a signalling NaN, and LLVM relies on that. GCC's inlined ones pass it on.
+template <typename T>
+T quieted(T a) {
+  return is_signaling(a) ? a + a : a;
+}
+
 // A quiet NaN loses to a number, and -0 is below +0.
 template <typename T>
 T lesser(const Lane& lane, T a, T b) {
@@ -167,10 +173,10 @@ void add_arithmetic(VectorTable& table, std::string_view type) {
   for (const char* name : {"fmamk", "fmaak", "fma_legacy"}) table.add(name, type, fused);
   table.add("min", type, [](Lane& l, T a, T b) -> T { return lesser<N>(l, a, b); });
   table.add("max", type, [](Lane& l, T a, T b) -> T { return greater<N>(l, a, b); });
-  table.add("trunc", type, [](T a) -> T { return std::trunc(N(a)); });
-  table.add("ceil", type, [](T a) -> T { return std::ceil(N(a)); });
-  table.add("floor", type, [](T a) -> T { return std::floor(N(a)); });
-  table.add("rndne", type, [](T a) -> T { return std::nearbyint(N(a)); });
+  table.add("trunc", type, [](T a) -> T { return std::trunc(quieted<N>(a)); });
+  table.add("ceil", type, [](T a) -> T { return std::ceil(quieted<N>(a)); });
+  table.add("floor", type, [](T a) -> T { return std::floor(quieted<N>(a)); });
+  table.add("rndne", type, [](T a) -> T { return std::nearbyint(quieted<N>(a)); });
   table.add("fract", type, [](T a) -> T {
     return std::min<N>(a - std::floor(N(a)), 1 - (is_half ? 0x1p-11 : std::numeric_limits<N>::epsilon() / 2));
   });
