@@ -89,11 +89,20 @@ void Problem::for_each_piece(const std::function<void(const Piece&)>& body) cons
 void Problem::check_group_sizes() {
   if (!spec.grouped) return;
   if (config.consumers > 0) hopper::wait_for_previous_kernel(b);
-  // Each wave adds them all. Read as unsigned, a negative size passes any M.
-  Var own = b.var(b.constant(i64, 0));
-  b.for_range(b.lane_id(), cast(w.extents[0], i32), b.target().wave_size,
-              [&](const Value& group) { own += cast(cast(b.load(group_sizes_ + group), u32), i64); });
-  groups_are_valid_ = uniform(wave_reduce(own, std::plus())) <= a.extents[1];
+  // Each wave adds them all, up to one more than M, which a negative size passes when it is read as unsigned.
+  // All else waits for this, so a lane's loads are in flight together.
+  constexpr int loads_in_flight = 4;
+  const int lanes = b.target().wave_size;
+  const Value groups = cast(w.extents[0], i32), too_many = cast(a.extents[1], u32) + 1;
+  const auto add = [&](const Value& x, const Value& y) { return min(x + y, too_many); };
+  Var own = b.var(b.constant(u32, 0));
+  b.for_range(b.lane_id(), groups, loads_in_flight * lanes, [&](const Value& first) {
+    std::vector<Value> sizes;
+    for (int i = 0; i < loads_in_flight; ++i)
+      sizes.push_back(b.load_if(i * lanes < groups - first, group_sizes_ + first + i * lanes));
+    for (const Value& size : sizes) own = add(own, min(cast(size, u32), too_many));
+  });
+  groups_are_valid_ = uniform(wave_reduce(own, add)) < too_many;
 
   const TensorParam& c = output.c;
   b.when(!groups_are_valid_, [&] {
