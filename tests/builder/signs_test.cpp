@@ -90,7 +90,8 @@ WAVESMITH_TEST_ON(RunTimeSigns, "sim:gfx950", "sim:sm_90a", "emu:gfx942", "cuda"
 TEST(StepOfZero, IsReportedEitherWay) {
   const Device device = Device::open("sim:gfx950");
   const Builder b("k", device.target());
-  b.for_range(b.param("begin", i32), 5, b.param("step", i32), [](const Value&) {});
+  const Value begin = b.param("begin", i32), step = b.param("step", i32);
+  b.for_range(begin, 5, step, [](const Value&) {});
   const Program program = device.load(b.finish());
   expect_parts(error_of([&] { program.launch({}, 0, 0); }, Error::Kind::fault), {"step", "is 0"});
   expect_parts(error_of([&] { program.launch({}, 9, 0); }, Error::Kind::fault), {"9 to 5 has a step of 0"});

@@ -76,8 +76,8 @@ TEST_P(EmulatedExpectations, ReportBadPackedStarts) {
       attention(on, arguments, {.tile_queries = 64, .tile_keys = 32});
     };
   };
-  expect_reported(packed(7, 8), "kernel.cpp", "query_starts gives sequence 1 the rows from 7 up to 6");
-  expect_reported(packed(3, 9), "kernel.cpp", "key_starts gives sequence 1 the rows from 4 up to 9");
+  expect_reported(packed(7, 8), "starts.cpp", "query_starts gives sequence 1 the rows from 7 up to 6");
+  expect_reported(packed(3, 9), "starts.cpp", "key_starts gives sequence 1 the rows from 4 up to 9");
 }
 
 TEST_P(EmulatedExpectations, ReportKeysThatFall) {

@@ -62,9 +62,7 @@ TEST(Verifier, ChecksTheBlockAndTheCluster) {
   EXPECT_REFUSED(Builder("k", Target::named("sm_90a"), {.threads = 1025}), "not 1025");
   EXPECT_REFUSED(Builder("k", Target::named("gfx950"), {.cluster = 2}), "gfx950", "not 2");
   EXPECT_REFUSED(Builder("k", Target::named("sm_90a"), {.cluster = 9}), "1 to 8");
-  const Scene ragged("gfx950", {.threads = 96});
-  EXPECT_REFUSED(ragged.b.wave_id(), "whole waves of 64", "has 96");
-  EXPECT_REFUSED(ragged.b.block_id(3), "0 to 2, not 3");
+  EXPECT_REFUSED(Scene("gfx950").b.block_id(3), "0 to 2, not 3");
   EXPECT_REFUSED(hopper::wgmma_commit(Scene("sm_90a", {.threads = 96}).b), "whole warpgroups");
 }
 

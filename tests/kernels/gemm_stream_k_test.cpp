@@ -111,6 +111,7 @@ TEST_P(GemmStreamK, StaleScratchDoesNoHarmInGraphsOrBetweenThem) {
       const GemmPlan plan(device(), GemmSpec::of(arguments), GemmOptions::parse(options));
       if (callers) arguments.workspace = device().allocate(u8, plan.workspace_bytes(arguments));
       const Graph graph = stream.capture([&] { plan.run(arguments, stream); });
+      plan.run(arguments, stream);  // The stream has a workspace of its own, beside the graph's.
       const auto next_free_address = [&] {
         return device().allocate(u8, plan.workspace_bytes(arguments)).address();
       };

@@ -55,8 +55,9 @@ TEST_P(GraphWorkspaces, AreSharedWithinACaptureAndPassOnWhenTheGraphIsGone) {
     bundle.run({stream}, out.slice(1, 1));
   });
   std::set<std::uint64_t> passing;
-  constexpr int rounds = 40;
-  for (int round = 0; round < rounds; ++round) {
+  // A driver tells us in its own time that a graph is gone, so go on until a workspace has passed on often.
+  int reuses = 0;
+  for (int round = 0; round < 5000 && reuses < 30; ++round) {
     const Graph brief = stream.capture([&] { bundle.run({stream}, out.slice(2, 1)); });
     stream.launch(kept);
     stream.launch(brief);
@@ -64,10 +65,10 @@ TEST_P(GraphWorkspaces, AreSharedWithinACaptureAndPassOnWhenTheGraphIsGone) {
     const std::vector<std::uint64_t> places = out.download<std::uint64_t>();
     ASSERT_EQ(places[0], places[1]);
     ASSERT_EQ(std::set(places.begin(), places.end()).size(), 3);
-    passing.insert(places[2]);
+    if (!passing.insert(places[2]).second) ++reuses;
   }
-  // A driver tells us a little later that a graph is gone.
-  EXPECT_LE(passing.size(), device().is_simulated() ? 1 : rounds / 4);
+  EXPECT_EQ(reuses, 30);
+  EXPECT_TRUE(!device().is_simulated() || passing.size() == 1);
 }
 
 WAVESMITH_TEST_ON(GraphWorkspaces, "sim:sm_90a", "emu:gfx942", "cuda", "hip");

@@ -54,8 +54,10 @@ void InterpretedWave::check_bounds(const Operation& operation) {
     case Opcode::global_load_to_lds: return check_lanes(0, lanes_, operation.attribute(1), false);
     case Opcode::copy_async:
       return check_lanes(1, lanes_where(operand(operation, 2)), operation.attribute(0), false);
-    // TMA keeps to its tensor, but for a store's last 16 bytes in each row.
+    // TMA keeps to its tensor, but for a store's last 16 bytes in each row. Those may be mere padding,
+    // so again only the checker objects.
     case Opcode::tma_store:
+      if (!launch_.options.check) return;
       return for_each_lane(lanes_, [&](int lane) {
         tensor_copy(operation, lane).for_each_global_row(true, [&](std::uint64_t address, int bytes) {
           check_bounds(operation.operands[0], address, bytes, true);
