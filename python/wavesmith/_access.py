@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wavesmith import _objects
+from wavesmith import _objects, _opaque
 from wavesmith._bytecode import Flow, Step, Use, flow_of
-from wavesmith._core import Builder
+from wavesmith._core import Buffer, Builder
 from wavesmith._objects import MISSING, is_a
 
 # As a key: some entry, or the object as a whole.
@@ -23,14 +23,26 @@ LENGTH: Any = object()
 # An entry: the `id` of its owner, and its key.
 Place = tuple[int, Hashable]
 
-_ONLY_WRITE = {"append", "appendleft", "extend", "insert", "add", "update", "clear"}
+ONLY_WRITE = {"append", "appendleft", "extend", "insert", "add", "update", "clear"}
 _ARRAY_READERS = {"item", "tolist", "tobytes", "sum", "prod", "min", "max", "any", "all"}
 _ARRAY_PROPERTIES = {"shape", "dtype", "ndim", "size", "nbytes", "itemsize", "strides", "__len__"}
+_BUFFER_PROPERTIES = {"element", "size", "bytes", "address"}
 
 
 def cell_place(name: str, value: object) -> Place:
     """A frame does not show its cells, so one is known by its name and by what it holds."""
     return -id(value), name
+
+
+def class_place(kind: type) -> Place:
+    """Whatever uses an object reads which class it has."""
+    return id(kind), "__class__"
+
+
+class Driven(NamedTuple):
+    """A library's object that is called on for the effect alone. That may change it, but does not read it."""
+
+    thing: object
 
 
 class Call(NamedTuple):
@@ -42,9 +54,17 @@ class Call(NamedTuple):
 
 def identity(thing: Any) -> Hashable:
     """Each lookup of a method makes a new object."""
+    if type(thing) is Driven:
+        return Driven, id(thing.thing)
     if type(thing) is Call:
         return identity(thing.function), *((at, identity(one)) for at, one in thing.arguments.items())
     return (id(thing.__func__), id(thing.__self__)) if type(thing) is types.MethodType else id(thing)
+
+
+def function_of(called: Any) -> Any:
+    """The function behind a `Call` or a method."""
+    called = called.function if type(called) is Call else called
+    return called.__func__ if type(called) is types.MethodType else called
 
 
 def _parameters(called: Any) -> tuple[str, ...] | None:
@@ -127,7 +147,7 @@ class Access:
     clears: bool = False
     # What it hands to other code, which may do anything with them.
     passed: list[object] = dataclasses.field(default_factory=list)
-    # A container's items, if the use takes one that is not known, and the steps that it then has left.
+    # A container's items, if the use takes one that is not known, and the steps that were not followed.
     candidates: list[object] = dataclasses.field(default_factory=list)
     steps_left: tuple[Step, ...] = ()
     finishes_kernel: bool = False
@@ -136,6 +156,13 @@ class Access:
     # How the user wrote the target's owner, and what is passed.
     owner_text: str = ""
     text: str = ""
+
+    @property
+    def called(self) -> object:
+        """`value`, or else the member of a class at which the last step stopped, such as a cached method."""
+        if len(self.passed) == 1 and [step.kind for step in self.steps_left] == ["attribute"]:
+            return inspect.getattr_static(type(self.passed[0]), self.steps_left[0].key, MISSING)
+        return self.value
 
 
 def _attribute(thing: Any, name: str, verb: str) -> tuple[list[object], Any] | None:
@@ -201,6 +228,8 @@ def _stop_at(access: Access, thing: Any, steps: tuple[Step, ...], last_verb: str
         access.finishes_kernel = is_a(thing, Builder) and step.key == "finish"
         if is_array and step.key in _ARRAY_PROPERTIES and verb == "load":
             return access
+        if type(thing) is Buffer and step.key in _BUFFER_PROPERTIES:
+            return access
         if is_container and step.key == "__len__":
             access.reads.append((id(thing), LENGTH))
             return access
@@ -213,7 +242,7 @@ def _stop_at(access: Access, thing: Any, steps: tuple[Step, ...], last_verb: str
         if is_array and step.key == "fill":
             access.target, access.clears = (thing, ANY), thing.base is None
             return access
-        if is_container and step.key in _ONLY_WRITE:
+        if is_container and step.key in ONLY_WRITE:
             access.target, access.clears = (thing, ANY), step.key == "clear"
             return access
     elif verb == "store" and (is_container or is_array):
@@ -221,7 +250,7 @@ def _stop_at(access: Access, thing: Any, steps: tuple[Step, ...], last_verb: str
         access.clears = step.kind == "all" and (is_container or thing.base is None)
         return access
     elif verb == "load" and (is_container or _makes_empty_entries(thing)):
-        if is_container or len(steps) != 2 or steps[1].key not in _ONLY_WRITE:
+        if is_container or len(steps) != 2 or steps[1].key not in ONLY_WRITE:
             access.reads.append((id(thing), ANY))
         if not is_container:
             access.target = (thing, ANY)
@@ -241,12 +270,25 @@ def _stop_at(access: Access, thing: Any, steps: tuple[Step, ...], last_verb: str
             access.passed.append(types.MethodType(method, thing))
             return access
     access.passed.append(thing)
+    access.steps_left = steps
     return access
+
+
+def _driven(access: Access) -> Driven | None:
+    thing: Any = access.value
+    if type(thing) is types.MethodType and _parameters(thing) is None:
+        thing = thing.__self__
+    elif thing is MISSING and len(access.passed) == 1 and len(access.steps_left) == 1:
+        thing = access.passed[0]
+    return Driven(thing) if _opaque.can_be_driven(thing) else None
 
 
 def resolve(scope: Scope, use: Use) -> Access:
     """An argument of the user's own function is followed into that function, and so is not passed on."""
     access = _follow(scope, use)
+    if use.is_for_effect and (driven := _driven(access)):
+        access.passed = [driven]
+        return access
     if access.value is MISSING:
         return access
     if use.callee is not None:
@@ -272,12 +314,16 @@ def resolve_each(scope: Scope, use: Use) -> list[Access]:
     accesses = [resolve(scope, use)]
     for access in accesses:
         for candidate in {id(one): one for one in access.candidates}.values():
-            rest = use._replace(steps=access.steps_left)
-            further = _follow_steps(scope, rest, Access(), None, None, candidate, [])
+            further = follow_from(candidate, scope, use._replace(steps=access.steps_left))
             further.passed.append(further.value)
             further.overwrites, further.clears = None, False
             accesses.append(further)
     return accesses
+
+
+def follow_from(thing: object, scope: Scope, use: Use) -> Access:
+    """The use's steps, with `thing` in the place of its name."""
+    return _follow_steps(scope, use, Access(), None, None, thing, [])
 
 
 def _follow(scope: Scope, use: Use) -> Access:
@@ -308,6 +354,7 @@ def _follow_steps(
         if _objects.is_inert(type(thing)):
             return _stop_at(access, thing, use.steps[number - 1 :], use.verb)
         if step.kind == "attribute":
+            access.reads.append(class_place(type(thing)))
             found = _attribute(thing, step.key, verb)
             if found is None:
                 return _stop_at(access, thing, use.steps[number - 1 :], use.verb)

@@ -49,6 +49,9 @@ _KINDS = {
 _PLAIN_CALLS = ("CALL", "PRECALL", "CALL_FUNCTION", "CALL_METHOD")
 _PRESENCE_TESTS = ("NONE", "IS_OP", "CONTAINS_OP", "EXC_MATCH")
 _CALL_REPEATEDLY = {"map", "starmap", "reduce", "accumulate", "map_cells", "wave_reduce"}
+_GATHERING_CALLS = {"list", "tuple", "set", "dict", "sorted", "sum", "min", "max", "join", "extend", "deque"}
+_GATHERING_OPERATIONS = ("LIST_APPEND", "SET_ADD", "MAP_ADD")
+_UNPACKING_OPERATIONS = ("LIST_EXTEND", "UNPACK_EX", "INPLACE_ADD")
 
 
 def is_known_python() -> bool:
@@ -74,6 +77,8 @@ class Use(NamedTuple):
     arguments: "tuple[Use | None, ...]" = ()
     # If it is such an argument: what is called, and the position.
     callee: "tuple[Use, int] | None" = None
+    # Whether it is called and the result dropped, or is the head of a `with`.
+    is_for_effect: bool = False
 
     @property
     def last_name(self) -> object:
@@ -136,6 +141,9 @@ class Flow:
         for index, (use, _) in spans.items():
             if use.verb == "load":
                 self._note_call(index, spans, is_known=use.name not in assigned)
+        for index, use in self.uses.items():
+            if use.verb == "load" and self._is_for_effect(index):
+                self.uses[index] = use._replace(is_for_effect=True)
         self.everything = frozenset(range(len(self.operations)))
         self.successors = [self._successors(index) for index in range(len(self.operations))]
         self._bodies: dict[int, frozenset[int]] = {}
@@ -157,16 +165,75 @@ class Flow:
         """The use that starts here, and where it ends."""
         first = self.operations[index]
         is_global = first.instruction.opname.endswith("GLOBAL")
-        steps: list[Step] = []
-        verb = first.kind
         callee = index - 1 - (self.opname(index - 1) == "PUSH_NULL")
-        index += 1
-        while verb == "load" and (found := self._step_at(index)):
-            step, verb, index = found
-            steps.append(step)
+        steps, verb, index = self._steps_from(index + 1, first.kind)
         if self.operations[callee][:2] == ("load", "len") and "CALL" in self.opname(index):
             steps.append(Step("attribute", "__len__"))
         return Use(first.argument, is_global, tuple(steps), verb), index
+
+    def _steps_from(self, index: int, verb: str) -> tuple[list[Step], str, int]:
+        steps = []
+        while verb == "load" and (found := self._step_at(index)):
+            step, verb, index = found
+            steps.append(step)
+        return steps, verb, index
+
+    def _call_of(self, callee: int) -> int | None:
+        """The operation that calls what a use gives, unless its arguments branch."""
+        depth = 0
+        for index in range(self.ends[callee], len(self.operations)):
+            instruction = self.operations[index].instruction
+            if self._ends_statement(index):
+                break
+            if instruction is not self.operations[index - 1].instruction:
+                depth += dis.stack_effect(instruction.opcode, instruction.arg)
+            if depth <= 0 and instruction.opname not in ("PRECALL", "KW_NAMES"):
+                return index if instruction.opname.startswith("CALL") and depth >= -1 else None
+        return None
+
+    def _is_for_effect(self, index: int) -> bool:
+        end = self.ends[index]
+        if self.opname(end) in ("SETUP_WITH", "BEFORE_WITH") or self.opname(end + 1) == "LOAD_SPECIAL":
+            return True
+        if index > 0 and not self.starts_call(index):
+            return False
+        call = self._call_of(index)
+        return call is not None and self.kind(call + 1) == "discard" and not self.uses_before(index)
+
+    def uses_of_result(self, callee: int) -> list[Use]:
+        """What is done with the result of a call: at once, or under the name that it is given."""
+        call = self._call_of(callee)
+        if call is None:
+            return []
+        if self.kind(call + 1) == "store":
+            return [use for use in self.uses.values() if use.name == self.uses[call + 1].name]
+        steps, verb, _ = self._steps_from(call + 1, "load")
+        return [Use("", False, tuple(steps), verb)]
+
+    def end_of_gathering(self, at: int) -> int | None:
+        """If `at` advances an iterator for a comprehension, or for `list` and its kin: what follows that."""
+        if self.kind(at) == "for":
+            end = self.target(at)
+            jumps_back = (i for i in range(at, end) if self._jumps(i) == [at])
+            if not any(self.opname(index - 1) in _GATHERING_OPERATIONS for index in jumps_back):
+                return None
+            end += 2 * (sys.version_info[:2] == (3, 13))  # There, a POP_TOP drops the iterator.
+            while self.kind(end) == "other" and self.opname(end).startswith(("END", "POP", "SWAP", "STORE")):
+                end += 1
+            return end
+        at += self.opname(at) == "PRECALL"
+        callees = (index for index in self.uses_before(at) if self.uses[index].last_name in _GATHERING_CALLS)
+        called = next((self.uses[index].last_name for index in callees if self._call_of(index) == at), None)
+        if called == "extend" or self.kind(at) == "binary" or self.opname(at) in _UNPACKING_OPERATIONS:
+            return at  # The items are kept, whatever follows.
+        return None if called is None else at + 1
+
+    def drops_result(self, index: int) -> bool:
+        """Whether the operation discards the stack's top, or gives it a name that nothing reads."""
+        use = self.uses.get(index)
+        if use is None or self.kind(index) != "store" or use.is_global or use.name in self.cells:
+            return self.kind(index) == "discard"
+        return all(self.kind(i) == "store" for i, other in self.uses.items() if other.name == use.name)
 
     def _operands_from(self, index: int) -> tuple[list[int], int]:
         """Where each of a run of simple expressions starts, and where the run ends."""

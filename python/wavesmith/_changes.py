@@ -6,10 +6,10 @@ import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from wavesmith import _objects
-from wavesmith._access import ANY, LENGTH, Access, Place, Scope, cell_place
+from wavesmith import _caches, _objects, _opaque
+from wavesmith._access import ANY, LENGTH, Access, Place, Scope, cell_place, class_place
 from wavesmith._bytecode import Flow
-from wavesmith._core import Value, Var
+from wavesmith._core import Buffer, Value, Var
 from wavesmith._objects import MISSING, is_a, is_same
 from wavesmith._reach import Found, Reach
 
@@ -92,26 +92,74 @@ def _is_reordered(old: dict[Any, object], new: dict[Any, object]) -> bool:
 def _is_constant(thing: object) -> bool:
     if isinstance(thing, tuple | frozenset):
         return all(map(_is_constant, thing))
-    return _objects.is_inert(type(thing)) and not is_a(thing, (Value, Var))
+    return type(thing) is Buffer or (_objects.is_inert(type(thing)) and not is_a(thing, (Value, Var)))
+
+
+def _hidden(thing: object) -> object:
+    try:
+        state = _objects.hidden_state(thing)
+    except (ValueError, RuntimeError):
+        return MISSING  # A released view, say, or a tensor without data. The body cannot read it either.
+    if _objects.is_cached_function(thing):
+        return _objects.parts_of_cached_function(thing)
+    return _opaque.state(thing) if state is None else state
 
 
 class Snapshot:
     def __init__(self, reach: Reach) -> None:
-        self._memos = reach.memos
-        self._before = [(found, _entries(found), self._hidden(found)) for found in reach.writable.values()]
+        self._reach = reach
+        self._before = [
+            (
+                found,
+                _entries(found),
+                type(found.owner),
+                None if found.has_attributes else _hidden(found.owner),
+            )
+            for found in reach.writable.values()
+            if reach.may_change(found.owner)
+        ]
 
-    @staticmethod
-    def _hidden(found: Found) -> object:
-        try:
-            return None if found.has_attributes else _objects.hidden_state(found.owner)
-        except (ValueError, RuntimeError):
-            return MISSING  # A released view, say, or a tensor without data. The body cannot read it either.
+    def changes(self, of_names: list[Change]) -> list[Change]:
+        """All of them, given those of the frames' names."""
+        changes = [*self._differences(), *of_names]
+        return [change for change in changes if not self._is_pure_property(change, changes)]
 
-    def changes(self) -> Iterator[Change]:
-        for found, old, hidden in self._before:
+    def _is_pure_property(self, change: Change, changes: list[Change]) -> bool:
+        """Whether it is a `cached_property` that would have the same value whenever it was first used."""
+        properties = self._reach.cached_properties
+        method = properties.get(change.place)
+        if method is None or change.old is not MISSING or not _is_constant(change.new):
+            return False
+        inputs = Reach()
+        inputs.add_object(method, "")
+        inputs.complete()
+        return not _caches.records_effects(method) and not any(
+            other.is_among(inputs.reads)
+            for other in changes
+            if other.place not in properties and not other.filler
+        )
+
+    def _has_changed_inside(self, thing: Any, old: Any) -> bool:
+        new: Any = _hidden(thing)
+        if _objects.is_cached_function(thing):
+            known, uses = set(map(id, old)), self._reach.result_uses.get(id(thing), [])
+            if len(new) > len(old) and _caches.records_effects(getattr(thing, "__wrapped__", None)):
+                return True
+            return any(_caches.is_state(part, uses) for part in new if id(part) not in known)
+        if type(old) is dict and type(new) is dict:
+            is_changed = any(not is_same(leaf, new.get(path)) for path, leaf in old.items())
+            return is_changed or id(thing) in self._reach.driven
+        return not is_same(old, new)
+
+    def _differences(self) -> Iterator[Change]:
+        for found, old, kind, hidden in self._before:
             new = _entries(found)
             whole = functools.partial(Change, (id(_objects.storage(found.owner)), ANY), found.text, MISSING)
-            if not is_same(hidden, self._hidden(found)):
+            if type(found.owner) is not kind:
+                yield Change(
+                    class_place(type(found.owner)), f"{found.text}.__class__", kind, type(found.owner)
+                )
+            if not found.has_attributes and self._has_changed_inside(found.owner, hidden):
                 yield whole(MISSING)
             if isinstance(old, dict) and isinstance(new, dict):
                 yield from self._changed_entries(found, old, new)
@@ -129,10 +177,10 @@ class Snapshot:
         owner = id(found.owner)
         for key, before, after in _differences(old, new):
             filler = None
-            memo = next((place for place in ((owner, key), (owner, ANY)) if place in self._memos), None)
+            memo = next((place for place in ((owner, key), (owner, ANY)) if place in self._reach.memos), None)
             if memo is not None and _is_constant(after) and (before is MISSING or before is None):
-                filler = self._memos[memo]
-                if filler is None or is_a(found.owner, types.CellType):
+                filler = self._reach.memos[memo]
+                if is_a(found.owner, types.CellType):
                     continue
             if is_a(found.owner, types.CellType):
                 yield Change(cell_place(key, after), key, before, after, is_name=True)

@@ -22,7 +22,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from wavesmith._core import Var
+from wavesmith._core import Buffer, Scalar
 
 
 class _Missing:
@@ -40,6 +40,10 @@ CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 _WRAPPING_MODULES = {"collections", "queue", "weakref", "functools", "types", "argparse", "os"}
 
 _STANDARD_FOLDER = os.path.dirname(os.__file__)
+
+_C_DATA = ctypes.Array.__mro__[1]
+# It stands for every Buffer, since any two may overlap.
+_DEVICE_MEMORY = object()
 
 _HOLD_ADDRESS_FUNCTIONS = ("MatrixView", "TileLoader", "TileStrip")
 
@@ -71,19 +75,19 @@ def is_a(thing: object, kinds: type | tuple[type, ...]) -> bool:
     return issubclass(type(thing), kinds)
 
 
-def _package(name: object) -> str:
+def package(name: object) -> str:
     return str(name).partition(".")[0]
 
 
 def _is_standard(module: Mapping[str, Any]) -> bool:
-    is_named = _package(module.get("__name__")) in sys.stdlib_module_names
+    is_named = package(module.get("__name__")) in sys.stdlib_module_names
     return is_named and str(module.get("__file__") or _STANDARD_FOLDER).startswith(_STANDARD_FOLDER)
 
 
 def note_recording_code(frame: types.FrameType) -> None:
     while _is_standard(frame.f_globals) and frame.f_back is not None:
         frame = frame.f_back
-    _recording_packages.add(_package(frame.f_globals.get("__name__")))
+    _recording_packages.add(package(frame.f_globals.get("__name__")))
 
 
 def is_library(module: Mapping[str, Any]) -> bool:
@@ -91,33 +95,33 @@ def is_library(module: Mapping[str, Any]) -> bool:
 
     Such code is not followed: its loggers, caches and test runners change all the time.
     """
-    package = _package(module.get("__name__"))
-    if package == "wavesmith" or _is_standard(module):
+    name = package(module.get("__name__"))
+    if name == "wavesmith" or _is_standard(module):
         return True
-    if package in _recording_packages or "-packages" not in str(module.get("__file__")):
+    if name in _recording_packages or "-packages" not in str(module.get("__file__")):
         return False
-    return all(module.get(name) is not sys.modules["wavesmith"] for name in ("ws", "wavesmith"))
+    return all(module.get(alias) is not sys.modules["wavesmith"] for alias in ("ws", "wavesmith"))
 
 
 def is_library_class(kind: type) -> bool:
     module = sys.modules.get(str(kind.__module__))
-    return _package(kind.__module__) == "wavesmith" or (module is not None and is_library(vars(module)))
+    return package(kind.__module__) == "wavesmith" or (module is not None and is_library(vars(module)))
 
 
 def is_ours(thing: object) -> bool:
     """A Value, a tile, a helper and so on. None of them changes in a way that the kernel does not see."""
-    return _package(type(thing).__module__) == "wavesmith" and not is_a(thing, tuple)
+    return package(type(thing).__module__) == "wavesmith" and not is_a(thing, tuple)
 
 
-def _per_class(function: Callable[[type], _Result]) -> Callable[[type], _Result]:
+def per_class(function: Callable[[type], _Result]) -> Callable[[type], _Result]:
     return functools.lru_cache(maxsize=1024)(function)
 
 
-@_per_class
+@per_class
 def is_inert(kind: type) -> bool:
     """Whether objects of this class neither change nor lead to anything that does."""
-    if _package(kind.__module__) in ("wavesmith", "nanobind"):
-        return not issubclass(kind, tuple) and kind.__name__ not in _HOLD_ADDRESS_FUNCTIONS
+    if package(kind.__module__) in ("wavesmith", "nanobind"):
+        return not issubclass(kind, (tuple, Buffer)) and kind.__name__ not in _HOLD_ADDRESS_FUNCTIONS
     return kind is _Missing or (issubclass(kind, _IMMUTABLE) and not kind.__dictoffset__)
 
 
@@ -133,16 +137,26 @@ def is_same(old: object, new: object) -> bool:
     return is_a(old, _PLAIN) and bool(old == new)
 
 
+def is_mock(kind: type) -> bool:
+    """Its class seems to have every method, and makes a new mock for each that is looked up."""
+    return kind.__module__ == "unittest.mock" and hasattr(kind, "mock_calls")
+
+
+def is_iterator(kind: type) -> bool:
+    return not is_mock(kind) and hasattr(kind, "__next__")
+
+
 def shows_all_attributes(kind: type) -> bool:
     """Whether code that is not followed may use any attribute of such an object."""
     wraps = any(base.__module__ in _WRAPPING_MODULES for base in kind.__mro__)
-    return wraps or (hasattr(kind, "__next__") and not issubclass(kind, io.IOBase))
+    return wraps or (is_iterator(kind) and not issubclass(kind, io.IOBase))
 
 
-@_per_class
-def cached_properties(kind: type) -> list[str]:
-    members = [member for base in kind.__mro__ for member in dict(vars(base)).items()]
-    return [name for name, member in members if is_a(member, functools.cached_property)]
+@per_class
+def cached_properties(kind: type) -> dict[str, Any]:
+    """The function of each."""
+    members = [member for base in reversed(kind.__mro__) for member in dict(vars(base)).items()]
+    return {name: member.func for name, member in members if is_a(member, functools.cached_property)}
 
 
 def own_dict(thing: object) -> dict[str, Any] | None:
@@ -188,7 +202,7 @@ def storage(thing: Any) -> object:
         elif _is_torch(thing, "Tensor") and thing._base is not None:
             thing = thing._base
         else:
-            return thing
+            return _DEVICE_MEMORY if type(thing) is Buffer else thing
 
 
 def _is_torch(thing: object, name: str) -> bool:
@@ -200,7 +214,11 @@ def _numpy_random() -> Any:
     return sys.modules.get("numpy.random")
 
 
-def _parts_of_cached_function(cached: object) -> list[object]:
+def is_cached_function(thing: object) -> bool:
+    return hasattr(type(thing), "cache_info")
+
+
+def parts_of_cached_function(cached: object) -> list[object]:
     """The function and its results, but not the table of them, which may grow."""
     own = own_dict(cached)
     parts = [part for part in gc.get_referents(cached) if part is not own]
@@ -211,7 +229,10 @@ def _parts_of_cached_function(cached: object) -> list[object]:
 def hidden_parts(thing: Any) -> list[object]:
     """What an object holds other than as attributes or as a container's items."""
     if is_ours(thing):
-        return address_functions()
+        return [] if type(thing) is Buffer else address_functions()
+    if is_a(thing, _C_DATA):
+        # What a pointer or a view keeps alive is what it points into.
+        return [thing._objects, thing._b_base_, *(own_dict(thing) or {}).values()]
     if is_a(thing, np.ndarray):
         return list(thing.flat) if thing.dtype == object else []
     if is_a(thing, (np.void, np.flatiter)):
@@ -225,9 +246,9 @@ def hidden_parts(thing: Any) -> list[object]:
     if is_a(thing, types.GeneratorType):
         # The iterators of its `for` statements have no names.
         parts = gc.get_referents(thing, thing.gi_frame)
-        return [part for part in parts if hasattr(type(part), "__next__") and part is not thing]
-    if hasattr(type(thing), "cache_info"):
-        return _parts_of_cached_function(thing)
+        return [part for part in parts if is_iterator(type(part)) and part is not thing]
+    if is_cached_function(thing):
+        return parts_of_cached_function(thing)
     if type(thing) in weakref.ProxyTypes:
         with contextlib.suppress(ReferenceError, AttributeError):
             return [thing.__repr__.__self__]
@@ -258,15 +279,16 @@ def hidden_state(thing: Any) -> object:
         return tuple(collections.OrderedDict.keys(thing))
     if is_a(thing, np.ndarray):
         return thing.shape, zlib.crc32(thing.data if _is_plain_array(thing) else np.ndarray.tobytes(thing))
-    if is_a(thing, (bytearray, memoryview, array.array, ctypes.Array, ctypes.Structure, ctypes._SimpleCData)):
+    if is_a(thing, (bytearray, memoryview, array.array, _C_DATA)):
         return zlib.crc32(bytes(thing))
     if is_a(thing, mmap.mmap):
         return thing.tell(), zlib.crc32(thing)
     if is_a(thing, BaseException):
         return thing.args
-    if hasattr(type(thing), "cache_info"):
-        # A Var that a pass leaves in a cache would start anew in each pass on the device.
-        return tuple(part for part in _parts_of_cached_function(thing) if type(part) is Var)
+    if type(thing) is Buffer:
+        return zlib.crc32(thing.as_(Scalar.u8).download().data)
+    if type(thing) is types.FunctionType:
+        return thing.__code__, thing.__defaults__, *(thing.__kwdefaults__ or {}).values()
     if is_a(thing, types.GeneratorType):
         frame = thing.gi_frame
         return frame and not thing.gi_running and (frame.f_lasti, *dict(frame.f_locals).values())
@@ -289,7 +311,7 @@ def hidden_state(thing: Any) -> object:
         return thing.is_inference() or thing._version, is_small and repr(thing.tolist())
     if type(thing).__module__ == "_queue":
         return thing.qsize()
-    if hasattr(type(thing), "__next__") and own_dict(thing) is None:
+    if is_iterator(type(thing)) and own_dict(thing) is None:
         # Iterators that are written in C share no way to show their position, but each has it in its fields.
         header = object.__basicsize__
         return ctypes.string_at(id(thing) + header, type(thing).__basicsize__ - header)

@@ -8,9 +8,21 @@ import types
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-from wavesmith import _objects
-from wavesmith._access import ANY, LENGTH, Place, Scope, identity, resolve, without_inert
+from wavesmith import _objects, _opaque
+from wavesmith._access import (
+    ANY,
+    LENGTH,
+    Driven,
+    Place,
+    Scope,
+    class_place,
+    function_of,
+    identity,
+    resolve,
+    without_inert,
+)
 from wavesmith._bytecode import Flow, Use
+from wavesmith._core import Buffer
 
 # With these, code can use an attribute or a global that it does not name.
 _REFLECTION = {
@@ -25,6 +37,7 @@ _REFLECTION = {
     "astuple",
     "asdict",
 }
+_WRITE_DEVICE_MEMORY = {"write", "fill", "launch"}
 
 
 @dataclasses.dataclass
@@ -78,8 +91,13 @@ class Reach:
         self.names.add(names or Names())
         self.writable: dict[tuple[int, bool], Found] = {}
         self.reads: set[Place] = set()
-        # The entries that are filled on a miss, and the function that does it, if it is the user's.
-        self.memos: dict[Place, Flow | None] = {}
+        # The entries that are filled on a miss, and the function that does it.
+        self.memos: dict[Place, Flow] = {}
+        self.cached_properties: dict[Place, types.MethodType] = {}
+        # By the `id` of a cached function: what is done with its results.
+        self.result_uses: dict[int, list[tuple[Scope, Use]]] = {}
+        # The `id` of each object that is called on for an effect that cannot be seen.
+        self.driven: set[int] = set()
         self._pending: collections.deque[tuple[object, str]] = collections.deque()
         self._seen: dict[Hashable, object] = {}
         # For each object with attributes: their owner, its text, those not followed yet, and its class.
@@ -94,6 +112,10 @@ class Reach:
             self.reads.update(access.reads)
             for thing in (*access.passed, *access.candidates):
                 self.add_object(thing, access.text)
+            if _objects.is_cached_function(called := access.called):
+                calls = (at for at, other in scope.flow.uses.items() if other[:3] == use[:3])
+                results = [(scope, result) for at in calls for result in scope.flow.uses_of_result(at)]
+                self.result_uses.setdefault(id(called), []).extend(results)
             if access.target is not None:
                 owner, key = access.target
                 is_attribute = not use.steps or (use.steps[-1].kind == "attribute" and key is not ANY)
@@ -132,6 +154,12 @@ class Reach:
             if not self._pending:
                 return self
 
+    def may_change(self, thing: object) -> bool:
+        """Looking into a Buffer takes a copy from the device, and other threads take a lock at any time."""
+        if _opaque.is_lock(thing):
+            return not self.names.used.isdisjoint({"acquire", "release"})
+        return type(thing) is not Buffer or not self.names.used.isdisjoint(_WRITE_DEVICE_MEMORY)
+
     def may_read(self, place: Place) -> bool:
         owner, key = place
         if place in self.reads or (owner, ANY) in self.reads or (owner, LENGTH) in self.reads:
@@ -155,9 +183,13 @@ class Reach:
         found.keys = None if keys is None or found.keys is None else found.keys | keys
 
     def _visit(self, thing: Any, text: str) -> None:
+        is_driven = type(thing) is Driven
+        thing = thing.thing if is_driven else thing
         kind = type(thing)
         if scope := Scope.of_call(thing):
             self.add_code(scope)
+            self._watch(function_of(thing), text, None, False)
+            self.reads.add((id(function_of(thing)), ANY))
             if kind is types.FunctionType:
                 self._add_namespace(vars(thing), text, object)
             return
@@ -176,8 +208,12 @@ class Reach:
             self._add_items(dict(thing.gi_frame.f_locals).values(), text)
 
         self._watch(thing, text, None, False)
-        self.reads.add((id(_objects.storage(thing)), ANY))
-        self._add_items(_objects.hidden_parts(thing), text)
+        self.reads.add(class_place(kind))
+        if not is_driven and _opaque.is_read_by(kind, self.names.loaded):
+            self.reads.add((id(_objects.storage(thing)), ANY))
+        elif _opaque.is_sealed(thing) and not _opaque.is_lock(thing):
+            self.driven.add(id(thing))
+        self._add_items([*_objects.hidden_parts(thing), *_opaque.parts(thing)], text)
         for container in _objects.CONTAINERS:
             if issubclass(kind, container):
                 self._add_items(container.__iter__(thing), f"{text}[...]")
@@ -188,6 +224,8 @@ class Reach:
             self.add_object(kind, text)
             if (own := _objects.own_dict(thing)) is not None:
                 self._add_namespace(own, text, kind)
+                for name, function in _objects.cached_properties(kind).items():
+                    self.cached_properties[id(own), name] = types.MethodType(function, thing)
             if hasattr(kind, "__slots__") and not issubclass(kind, dict):
                 self._add_namespace(thing, text, kind)
 
@@ -211,7 +249,6 @@ class Reach:
         # A library's method may advance a Value under a name that the user never writes.
         held = {name for name, value in rest.items() if _objects.is_ours(value)}
         self._watch(owner, text, None if is_open else self.names.used | held, True)
-        self.memos.update({(id(owner), name): None for name in _objects.cached_properties(kind)})
         for name, value in list(rest.items()):
             is_special = str(name).startswith("__")
             is_method = kind is type and not str(name).startswith("__annotat")

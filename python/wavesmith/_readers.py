@@ -10,11 +10,11 @@ import types
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from wavesmith._access import Access, Call, Scope, identity, resolve, resolve_each, without_inert
+from wavesmith._access import Access, Call, Scope, function_of, identity, resolve, resolve_each, without_inert
 from wavesmith._bytecode import Flow, Use
 from wavesmith._changes import Change
 from wavesmith._core import Builder
-from wavesmith._objects import CONTAINERS, MISSING, is_a, is_inert
+from wavesmith._objects import CONTAINERS, MISSING, is_a, is_inert, is_iterator
 from wavesmith._reach import Names, Reach
 
 READ_ANY_LOCAL = {"locals", "eval", "exec"}
@@ -261,7 +261,7 @@ class Readers:
         if isinstance(leave := getattr(type(thing), "__exit__", None), types.FunctionType):
             called = Scope.of_call(types.MethodType(leave, thing))
             return called is not None and self._search(Stretch(called)) is _Effect.READS
-        return hasattr(type(thing), "__next__") and self._of_object(thing) is _Effect.READS
+        return is_iterator(type(thing)) and self._of_object(thing) is _Effect.READS
 
     def _is_shared(self) -> bool:
         return not self._change.is_plain_local
@@ -309,6 +309,7 @@ class Readers:
             if scope := Scope.of_call(thing):
                 owner, attribute = self._change.place
                 is_read = owner == id(getattr(thing, "__dict__", None)) and attribute in self._names.loaded
+                is_read |= owner == id(function_of(thing))  # Its defaults or its code are new.
                 effect = _Effect.READS if is_read else self._search(Stretch(scope))
             elif self._change.filler is not None:
                 effect = _Effect.READS if id(thing) == self._change.place[0] else _Effect.NOTHING

@@ -23,6 +23,11 @@ from wavesmith._temporaries import is_temporary
 
 # With these, code can tell that a name is not bound yet.
 _TESTS_BINDING = {"NameError", "UnboundLocalError", "Exception", "locals", "globals", "vars", "dir"}
+_GATHERED = (
+    "`list`, `sum`, a comprehension or the like gathers what this block yields. It gets one item each time "
+    "that the body is recorded, and not one for each pass on the device.\n"
+    "  Write a `for` statement, and count or add in a `b.var(...)` that is made before it."
+)
 
 
 class _ThreadState(threading.local):
@@ -60,6 +65,15 @@ def _running(frame: FrameType) -> int:
 
 def _yields(scope: Scope, indices: Iterable[int]) -> bool:
     return any(scope.flow.kind(index) == "yield" for index in indices)
+
+
+def _keeps_what_it_gathers(frame: FrameType) -> bool:
+    flow = flow_of(frame.f_code)
+    end = flow.end_of_gathering(_running(frame))
+    if end is not None and flow.code.co_name.endswith("comp>") and frame.f_back is not None:
+        # Before Python 3.12, a comprehension is a function.
+        flow, end = flow_of(frame.f_back.f_code), _running(frame.f_back) + 1
+    return end is not None and not flow.drops_result(end)
 
 
 def _outlives_prompt(change: Change, rest: Stretch) -> bool:
@@ -178,10 +192,13 @@ class Watch:
         """After the body: what is wrong with it, if anything."""
         stack = list(_users_frames(frame))
         body = {before.frame: (before, at) for before, at in self._body_entries(set(stack))}
-        changes = list(self._snapshot.changes())
+        if any(_keeps_what_it_gathers(outer) for outer in stack if outer in body):
+            return _GATHERED
+        of_names: list[Change] = []
         for outer in stack:
             if outer in body:
-                changes += changed_names(body[outer][0], Scope.of_frame(outer))
+                of_names += changed_names(body[outer][0], Scope.of_frame(outer))
+        changes = self._snapshot.changes(of_names)
 
         suspects = []
         for change in changes:
