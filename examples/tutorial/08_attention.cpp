@@ -18,9 +18,9 @@ ws::Kernel attention(const ws::Target& target) {
   auto v = b.tensor_param("v", format);
   auto o = b.tensor_param("o", format);
 
-  // Two products. In both, a wave has whole rows (on Hopper, the one warpgroup does), so a row's maximum
+  // Two products. In both, a wave has whole rows (with wgmma, the one warpgroup does), so a row's maximum
   // stays within a wave, and the first one's sums already lie as the second one's operand must.
-  const ws::MmaOptions whole_rows{.waves = ws::Shape{target.is_amd() ? 2 : 1, 1}};
+  const ws::MmaOptions whole_rows{.waves = ws::Shape{target.has(ws::Feature::wgmma) ? 1 : 2, 1}};
   const ws::Mma scoring(b, ws::bf16, {queries, keys, head}, whole_rows);
   const ws::Mma mixing(b, ws::bf16, {queries, head, keys}, whole_rows);
   const ws::TileRows score_rows(b, scoring.layout()), output_rows(b, mixing.layout());

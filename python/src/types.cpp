@@ -50,10 +50,16 @@ void bind_type(nb::module_& m) {
 }
 
 void bind_target(nb::module_& m) {
-  nb::enum_<Chip>(m, "Chip")
-      .value("gfx942", Chip::gfx942)
-      .value("gfx950", Chip::gfx950)
-      .value("sm_90a", Chip::sm_90a);
+  nb::enum_<Chip> chip(m, "Chip");
+  for (const Target& target : Target::all()) chip.value(std::string(target.name).c_str(), target.chip);
+  nb::enum_<Vendor>(m, "Vendor").value("amd", Vendor::amd).value("nvidia", Vendor::nvidia);
+  nb::enum_<Feature> features(m, "Feature", "A capability that only some chips have.");
+  for (const Feature feature : all_features()) features.value(std::string(name_of(feature)).c_str(), feature);
+  nb::class_<ChipRates>(m, "ChipRates", "The speeds of a chip's usual card, from its data sheet.")
+      .def_ro("megahertz", &ChipRates::megahertz)
+      .def_ro("products_per_cycle", &ChipRates::products_per_cycle)
+      .def_ro("shared_bytes_per_cycle", &ChipRates::shared_bytes_per_cycle)
+      .def_ro("terabytes_per_second", &ChipRates::terabytes_per_second);
   nb::class_<MatrixInstruction>(m, "MatrixInstruction",
                                 "D[m, n] = A[m, k] B[k, n] + C[m, n], done by one wave.")
       .def(nb::init<int, int, int, Scalar>(), "m"_a, "n"_a, "k"_a, "input"_a = bf16)
@@ -96,6 +102,14 @@ void bind_target(nb::module_& m) {
       .def_ro("native_e5m2", &Target::native_e5m2)
       .def_ro("async_copy_bytes", &Target::async_copy_bytes)
       .def_ro("matrix_instructions", &Target::matrix_instructions, nb::rv_policy::copy)
+      .def_ro("vendor", &Target::vendor)
+      .def_ro("features", &Target::features)
+      .def_ro("registers_per_unit", &Target::registers_per_unit)
+      .def_ro("max_registers_per_thread", &Target::max_registers_per_thread)
+      .def_ro("fp8_accumulation_error", &Target::fp8_accumulation_error)
+      .def_ro("rates", &Target::rates)
+      .def("has", &Target::has, "feature"_a)
+      .def("can_copy_async", &Target::can_copy_async, "bytes"_a)
       .def_prop_ro("is_amd", &Target::is_amd)
       .def("__repr__", [](const Target& target) { return fmt::format("Target.named('{}')", target.name); });
 }

@@ -13,8 +13,8 @@ namespace {
 using detail::Call;
 using detail::code;
 
-std::string hopper_constraint(const Call& call, Type type, Register place) {
-  if (place != Register::vector) call.fail("sm_90a has only `Register::vector`.");
+std::string ptx_constraint(const Call& call, Type type, Register place) {
+  if (place != Register::vector) call.fail("{} has only `Register::vector`.", call.builder().target().name);
   if (type.is_pointer()) return type.space == AddressSpace::global ? "l" : "r";
   if (type == f32) return "f";
   if (type == f64) return "d";
@@ -44,7 +44,7 @@ std::string constraint(const Call& call, Type type, Register place) {
     call.fail("inline assembly cannot take or give {}.", type.to_string());
   }
   return call.builder().target().is_amd() ? amd_constraint(call, type, place)
-                                          : hopper_constraint(call, type, place);
+                                          : ptx_constraint(call, type, place);
 }
 
 std::vector<std::string> constraints(const Call& call, const Assembly& assembly) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -10,7 +11,7 @@
 namespace wavesmith::ir {
 
 enum class Opcode : std::uint8_t {
-#define OPERATION(name, effect, chips, rules, attributes) name,
+#define OPERATION(name, effect, feature, rules, attributes) name,
 #include "ir/operations.def"
 #undef OPERATION
 };
@@ -51,11 +52,9 @@ struct OpcodeInfo {
   Opcode opcode;
   std::string_view name;
   Effect effect;
-  unsigned chips;  // A bit for each Chip.
+  std::optional<Feature> feature;  // What a target needs for this operation. Unset if every chip has it.
   std::vector<Rule> rules;
   std::string_view attribute_names;  // Separated by spaces.
-
-  [[nodiscard]] bool exists_on(Chip chip) const { return ((chips >> static_cast<int>(chip)) & 1) != 0; }
 };
 
 std::span<const OpcodeInfo> opcode_table();

@@ -55,15 +55,12 @@ class Verifier {
         results_(results) {}
 
   void verify() const {
-    check_chip();
+    check_feature();
     for (const Type result : results_) verify_type(result, operation_.where);
     check_operands();
     check_portable();
-    if (target_.is_amd()) {
-      check_amd();
-    } else {
-      check_hopper();
-    }
+    check_amd_instruction();
+    check_nvidia_instruction();
   }
 
  private:
@@ -97,16 +94,12 @@ class Verifier {
     if (const auto mismatch = target_.fp8_mismatch(scalar)) fail(operation_.where, "{}", *mismatch);
   }
 
-  void check_chip() const {
-    const OpcodeInfo& entry = info(operation_.opcode);
-    if (entry.exists_on(target_.chip)) return;
-    std::vector<std::string_view> chips;
-    for (const Target& target : Target::all()) {
-      if (entry.exists_on(target.chip)) chips.push_back(target.name);
-    }
+  void check_feature() const {
+    const std::optional<Feature> feature = info(operation_.opcode).feature;
+    if (!feature || target_.has(*feature)) return;
     fail(operation_.where,
-         "{} has no `{}`; it exists on {}.\n  Use the tile helpers, or branch on the target.", target_.name,
-         name_, joined(chips));
+         "{} has no `{}`; it exists on {}.\n  Use the tile helpers, or branch on `target.has(Feature::{})`.",
+         target_.name, name_, Target::names_with(*feature), name_of(*feature));
   }
 
   void check_operands() const {
@@ -226,7 +219,7 @@ class Verifier {
             "a buffer access moves 1, 2, 4, 8, 12 or 16 bytes, not {}.", bytes);
   }
 
-  void check_amd() const {
+  void check_amd_instruction() const {
     switch (operation_.opcode) {
       case Opcode::buffer_load: return check_buffer_access(results_[0]);
       case Opcode::buffer_store: check_stored(3); return check_buffer_access(operand(3));
@@ -255,7 +248,7 @@ class Verifier {
     }
   }
 
-  void check_hopper() const {
+  void check_nvidia_instruction() const {
     constexpr int max_mbarrier_count = (1 << 20) - 1;
     switch (operation_.opcode) {
       case Opcode::named_barrier:

@@ -14,8 +14,9 @@ void verify_box(const Function& function, const ArgumentSlot& slot, SourceLocati
   const Parameter& parameter = function.parameters[slot.parameter];
   const auto& format = std::get<TensorFormat>(parameter.type);
   const TensorBox& box = slot.box;
-  if (function.target->is_amd())
-    fail(where, "tensor maps need sm_90a; {} has no TMA.", function.target->name);
+  if (!function.target->has(Feature::tma))
+    fail(where, "tensor maps need {}; {} has no TMA.", Target::names_with(Feature::tma),
+         function.target->name);
   if (format.alignment < 16) {
     fail(where,
          "TMA needs a tensor aligned to 16 bytes, and \"{}\" promises {}.\n  Set `alignment = 16` in its "

@@ -9,6 +9,7 @@
 #include "sim/argument_bounds.hpp"
 #include "support/bits.hpp"
 #include "support/fail.hpp"
+#include "target/description.hpp"
 
 namespace wavesmith {
 namespace {
@@ -196,9 +197,9 @@ void pack_range(int parameter, const ArgumentView& argument, std::byte* ranges) 
 }
 
 detail::GridSize checked_grid(const Kernel& kernel, const Grid& grid) {
-  // AMD counts a grid in threads, in 32 bits.
-  const std::int64_t most_x = std::min<std::int64_t>(
-      INT32_MAX, kernel.target().is_amd() ? UINT32_MAX / kernel.options().threads : INT32_MAX);
+  std::int64_t most_x = INT32_MAX;
+  if (const std::optional<std::int64_t> threads = detail::description_of(kernel.target()).max_grid_threads)
+    most_x = std::min(most_x, *threads / kernel.options().threads);
   constexpr std::int64_t most_yz = 65535;
   if (std::min({grid.x, grid.y, grid.z}) < 0 || grid.x > most_x || std::max(grid.y, grid.z) > most_yz) {
     fail("kernel \"{}\" cannot run a grid of {} × {} × {} blocks; the most is {} × {} × {}.", kernel.name(),

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <string>
 
-#include "wavesmith/target/target.hpp"
+#include "target/description.hpp"
 
 namespace wavesmith {
 
@@ -15,8 +15,8 @@ struct MfmaHazards {
   int before_other_mfma;    // From the MFMA to one of another kind that takes its result as sums.
 
   // `passes` of four cycles is how long the instruction takes.
-  static constexpr MfmaHazards of(Chip chip, int passes) {
-    const int extra = chip == Chip::gfx950 ? 1 : 0;
+  static MfmaHazards of(const Target& target, int passes) {
+    const int extra = detail::description_of(target).extra_mfma_wait_states;
     return {.after_operand_write = 2,
             .before_result_use = passes + 3 + extra,
             .before_other_mfma = passes + 1 + extra};

@@ -1,27 +1,69 @@
 #include "wavesmith/target/target.hpp"
 
+#include <algorithm>
 #include <array>
 
 #include "support/fail.hpp"
+#include "target/description.hpp"
 
 namespace wavesmith {
 namespace {
 
-// Each table lists the instruction to prefer first.
-std::vector<MatrixInstruction> cdna3_instructions(Scalar fp8, Scalar bf8) {
-  return {{16, 16, 16, f16}, {16, 16, 16, bf16}, {32, 32, 8, f16},  {32, 32, 8, bf16},
-          {16, 16, 32, fp8}, {16, 16, 32, bf8},  {32, 32, 16, fp8}, {32, 32, 16, bf8}};
-}
+// In the order of `Feature`.
+constexpr auto feature_names = std::to_array<std::string_view>({"mfma",
+                                                                "mma_sync",
+                                                                "wgmma",
+                                                                "mx_products",
+                                                                "narrow_fp8_accumulator",
+                                                                "fp8_to_f16_pairs",
+                                                                "tma",
+                                                                "cp_async",
+                                                                "direct_to_lds",
+                                                                "buffer_instructions",
+                                                                "ldmatrix",
+                                                                "stmatrix",
+                                                                "transposed_lds_reads",
+                                                                "named_barriers",
+                                                                "cumulative_release",
+                                                                "mbarriers",
+                                                                "clusters",
+                                                                "programmatic_dependent_launch",
+                                                                "scalar_registers",
+                                                                "register_reallocation",
+                                                                "scheduling_hints"});
+static_assert(feature_names.size() == static_cast<std::size_t>(Feature::scheduling_hints) + 1);
 
-std::vector<MatrixInstruction> cdna4_instructions() {
-  std::vector<MatrixInstruction> table = {{16, 16, 32, f16},  {16, 16, 32, bf16},  {32, 32, 16, f16},
-                                          {32, 32, 16, bf16}, {16, 16, 128, e4m3}, {16, 16, 128, e5m2},
-                                          {32, 32, 64, e4m3}, {32, 32, 64, e5m2}};
-  for (const MatrixInstruction& inherited : cdna3_instructions(e4m3, e5m2)) table.push_back(inherited);
-  return table;
+const auto& chip_descriptions() {
+  static const auto chips = [] {
+    std::array<detail::ChipDescription, detail::chip_describers.size()> all{};
+    std::ranges::transform(detail::chip_describers, all.begin(), [](auto describe) { return describe(); });
+    return all;
+  }();
+  return chips;
 }
 
 }  // namespace
+
+std::string_view name_of(Feature feature) { return feature_names.at(static_cast<std::size_t>(feature)); }
+
+std::span<const Feature> all_features() {
+  static constexpr auto features = [] {
+    std::array<Feature, feature_names.size()> all{};
+    for (std::size_t i = 0; i < all.size(); ++i) all[i] = static_cast<Feature>(i);
+    return all;
+  }();
+  return features;
+}
+
+const detail::ChipDescription& detail::description_of(const Target& target) {
+  return chip_descriptions().at(static_cast<std::size_t>(target.chip));
+}
+
+bool Target::has(Feature feature) const { return std::ranges::find(features, feature) != features.end(); }
+
+bool Target::can_copy_async(int bytes) const {
+  return std::ranges::find(async_copy_bytes, bytes) != async_copy_bytes.end();
+}
 
 std::optional<std::string> Target::fp8_mismatch(Scalar scalar) const {
   if (!is_fp8(scalar) || scalar == native_e4m3 || scalar == native_e5m2) return {};
@@ -32,47 +74,11 @@ std::optional<std::string> Target::fp8_mismatch(Scalar scalar) const {
 }
 
 std::span<const Target> Target::all() {
-  static const std::array<Target, 3> targets = {{
-      {.chip = Chip::gfx942,
-       .name = "gfx942",
-       .wave_size = 64,
-       .max_threads = 1024,
-       .max_cluster = 1,
-       .shared_bytes = 65536,
-       .compute_units = 304,
-       .chiplets = 8,
-       .sector_bytes = 128,
-       .native_e4m3 = e4m3fnuz,
-       .native_e5m2 = e5m2fnuz,
-       .async_copy_bytes = {4},
-       .matrix_instructions = cdna3_instructions(e4m3fnuz, e5m2fnuz)},
-      {.chip = Chip::gfx950,
-       .name = "gfx950",
-       .wave_size = 64,
-       .max_threads = 1024,
-       .max_cluster = 1,
-       .shared_bytes = 163840,
-       .compute_units = 256,
-       .chiplets = 8,
-       .sector_bytes = 128,
-       .native_e4m3 = e4m3,
-       .native_e5m2 = e5m2,
-       .async_copy_bytes = {4, 12, 16},
-       .matrix_instructions = cdna4_instructions()},
-      {.chip = Chip::sm_90a,
-       .name = "sm_90a",
-       .wave_size = 32,
-       .max_threads = 1024,
-       .max_cluster = 8,
-       .shared_bytes = 232448,
-       .compute_units = 132,
-       .chiplets = 1,
-       .sector_bytes = 32,
-       .native_e4m3 = e4m3,
-       .native_e5m2 = e5m2,
-       .async_copy_bytes = {4, 8, 16},
-       .matrix_instructions = {{16, 8, 16, f16}, {16, 8, 16, bf16}}},
-  }};
+  static const auto targets = [] {
+    std::array<Target, detail::chip_describers.size()> list{};
+    std::ranges::transform(chip_descriptions(), list.begin(), &detail::ChipDescription::target);
+    return list;
+  }();
   return targets;
 }
 
@@ -82,6 +88,14 @@ const Target& Target::named(std::string_view name) {
   }
   fail("\"{}\" is not a target.\n  The targets are {}.", name,
        joined(all(), [](const Target& target) { return target.name; }));
+}
+
+std::string Target::names_with(Feature feature) {
+  std::vector<std::string_view> names;
+  for (const Target& target : all()) {
+    if (target.has(feature)) names.push_back(target.name);
+  }
+  return joined(names);
 }
 
 }  // namespace wavesmith

@@ -24,7 +24,8 @@ bool ViewData::allows_width(int bytes, Shape tile) const {
 }
 
 bool ViewData::uses_buffer(const Target& target, Shape tile, const AccessOptions& options) const {
-  if (!target.is_amd() || !promises.limit || *promises.limit >= 1LL << 32) return false;
+  if (!target.has(Feature::buffer_instructions) || !promises.limit || *promises.limit >= 1LL << 32)
+    return false;
   const std::int64_t limit = *promises.limit;
   const std::int64_t column_step = !address && known_integer(column_stride) == 1 ? 1 : limit;
   const std::int64_t farthest = address ? limit : (tile.rows - 1) * limit + (tile.columns - 1) * column_step;

@@ -158,7 +158,8 @@ void TileLoader::start(const TileIndex& index, const SharedTile& to, const Value
     return b.when(plan_->options.team.thread(b) == 0, [&] { issue_tma(*plan_, index, to, mbarrier); });
   }
   const TileAccess access(b, ViewData::of(plan_->view), plan_->stored, index, plan_->options.access);
-  (b.target().is_amd() ? copy_to_lds : copy_async)(*plan_, access, as_stored(to));
+  if (instruction() == CopyInstruction::copy_async) return copy_async(*plan_, access, as_stored(to));
+  copy_to_lds(*plan_, access, as_stored(to));
 }
 
 TileStrip TileLoader::row(const Operand& index, const Operand& batch, const Operand& shift) const {

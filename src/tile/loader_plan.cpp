@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "tile/arch/lds_swizzle.hpp"
 #include "wavesmith/builder/wave.hpp"
 
 namespace wavesmith::detail {
@@ -10,31 +11,14 @@ namespace {
 
 constexpr int max_box_side = 256;
 
-// Where TMA's permutation would give AMD's matrix reads bank conflicts, one that gives none. A phase of a
-// transposed read covers a few units of rows that lie 8 or 16 apart, so those bits of the row must move the
-// unit.
-std::vector<int> flips_for_lds(const Target& target, const SharedFormat& format, int stored_rows) {
-  const int size = byte_size(format.element);
-  const bool wide = format.swizzle_bytes == 128;
-  std::vector<int> flips;
-  if (!target.is_amd() || format.swizzle_bytes < 64 || size > 2) return flips;
-  if (format.transposed && size == 2) flips = {0, wide ? 4 : 0, 0, 2};
-  if (format.transposed && size == 1) flips = {0, wide ? 4 : 0, 2, 0, 1};
-  // Two rows of 128 bytes span gfx950's banks. A phase of the instruction that is 32 wide has rows 24 apart,
-  // which TMA's permutation would put in the same ones.
-  if (!format.transposed && size == 2 && wide && target.chip == Chip::gfx950) flips = {0, 1, 2, 4};
-  // Rows of 64 bytes of fp8 go to the instruction that is 32 wide.
-  if (!format.transposed && size == 1 && !wide && target.chip == Chip::gfx950) flips = {0, 0, 0, 1, 2};
-  return stored_rows % (1 << flips.size()) == 0 ? flips : std::vector<int>();
-}
-
 // The rows of a TMA box, or 0 if TMA cannot load this tile.
 int tma_box_rows(const LoaderPlan& plan) {
   const ViewData& view = ViewData::of(plan.view);
   const LoaderOptions& options = plan.options;
   const bool tensor_suits =
       view.tensor && view.tensor->format.alignment >= 16 && known_integer(view.column_stride) == 1;
-  if (plan.b.target().is_amd() || !tensor_suits || options.width || options.access.max_bytes < 16) return 0;
+  if (!plan.b.target().has(Feature::tma) || !tensor_suits || options.width || options.access.max_bytes < 16)
+    return 0;
   const int swizzle = plan.format.swizzle_bytes.value_or(0);
   const int row_bytes = swizzle > 0 ? swizzle : plan.stored.columns * byte_size(view.element());
   if (row_bytes % 16 != 0 || (swizzle == 0 && plan.stored.columns > max_box_side)) return 0;
@@ -61,9 +45,9 @@ void plan_tma(LoaderPlan& plan) {
   plan.map = hopper::tensor_map(tensor, box, swizzle);
 }
 
-// An AMD copy takes its destination from the wave as a whole.
+// A direct-to-LDS copy takes its destination from the wave as a whole.
 bool block_can_copy(const Builder& b) {
-  return !b.target().is_amd() || b.options().threads % b.target().wave_size == 0;
+  return !b.target().has(Feature::direct_to_lds) || b.options().threads % b.target().wave_size == 0;
 }
 
 // The widest asynchronous copy that is possible, or 0.
@@ -103,8 +87,9 @@ void plan_async(const SourceScope& scope, LoaderPlan& plan) {
   plan.width = async_width(plan);
   if (plan.width == 0)
     refuse(scope, plan, fmt::format("an asynchronous copy of {} bytes", asked.value_or(4)));
-  if (target.chip == Chip::gfx950 && plan.format.transposed && byte_size(plan.format.element) == 2 &&
-      !plan.options.swizzle_bytes && plan.format.swizzle_bytes == 128) {
+  if (target.has(Feature::transposed_lds_reads) && plan.format.transposed &&
+      byte_size(plan.format.element) == 2 && !plan.options.swizzle_bytes &&
+      plan.format.swizzle_bytes == 128) {
     // Transposed reads need an address for each 32 bytes of a slab's width, so narrower slabs halve their
     // arithmetic.
     plan.format.swizzle_bytes = 64;
@@ -112,11 +97,13 @@ void plan_async(const SourceScope& scope, LoaderPlan& plan) {
   }
   if (plan.width == 12)
     plan.format = {plan.format.element, plan.format.shape, plan.format.transposed, 0, true};
-  const bool buffer = ViewData::of(plan.view).uses_buffer(target, plan.stored, plan.options.access);
-  const CopyInstruction on_amd =
-      buffer ? CopyInstruction::buffer_load_to_lds : CopyInstruction::global_load_to_lds;
-  plan.instruction = target.is_amd() ? on_amd : CopyInstruction::copy_async;
-  if (target.is_amd()) plan.wave_start = uniform(plan.options.team.thread(plan.b) & -target.wave_size);
+  if (target.has(Feature::direct_to_lds)) {
+    const bool buffer = ViewData::of(plan.view).uses_buffer(target, plan.stored, plan.options.access);
+    plan.instruction = buffer ? CopyInstruction::buffer_load_to_lds : CopyInstruction::global_load_to_lds;
+    plan.wave_start = uniform(plan.options.team.thread(plan.b) & -target.wave_size);
+  } else {
+    plan.instruction = CopyInstruction::copy_async;
+  }
 }
 
 void plan_registers(const SourceScope& scope, LoaderPlan& plan, int widest) {

@@ -4,8 +4,8 @@
 #include <atomic>
 
 #include "builder/wgmma_waits.hpp"
+#include "tile/arch/operand_layouts.hpp"
 #include "tile/helpers.hpp"
-#include "tile/operand_layouts.hpp"
 #include "wavesmith/builder/hopper.hpp"
 #include "wavesmith/builder/wave.hpp"
 #include "wavesmith/tile/operand_reader.hpp"
@@ -44,7 +44,7 @@ Mma::Mma(const Builder& b, Scalar input, MmaShape shape, const MmaOptions& optio
     : b_(b),
       shape_(shape),
       team_(options.team),
-      uses_wgmma_(!b.target().is_amd() && !options.instruction),
+      uses_wgmma_(b.target().has(Feature::wgmma) && !options.instruction),
       instruction_{.input = input} {
   const SourceScope scope(b, where);
   require(scope, std::min({shape.m, shape.n, shape.k}) > 0 && std::max({shape.m, shape.n, shape.k}) <= 4096,
@@ -55,8 +55,8 @@ Mma::Mma(const Builder& b, Scalar input, MmaShape shape, const MmaOptions& optio
   if (uses_wgmma_) {
     layout_ = hopper_fragment_layout(16, instruction_.n).repeat_threads(4, Axis::row);
   } else {
-    layout_ = b.target().is_amd() ? mfma_sums_layout(instruction_.m, instruction_.n)
-                                  : hopper_fragment_layout(instruction_.m, instruction_.n);
+    layout_ = b.target().has(Feature::mfma) ? mfma_sums_layout(instruction_.m, instruction_.n)
+                                            : hopper_fragment_layout(instruction_.m, instruction_.n);
   }
   layout_ = layout_.repeat_slots(count.columns, Axis::column)
                 .repeat_slots(count.rows, Axis::row)
@@ -225,7 +225,7 @@ Accumulator Mma::multiply(const SharedTile& a, const SharedTile& w, SourceLocati
 
 Layout Mma::read_layout(bool is_a) const {
   const Target& target = b_.target();
-  if (!target.is_amd()) return hopper_fragment_layout(is_a ? 16 : instruction_.n, instruction_.k);
+  if (!target.has(Feature::mfma)) return hopper_fragment_layout(is_a ? 16 : instruction_.n, instruction_.k);
   // Any order of K gives the same sum, if both operands have it. So where an MFMA takes only 8 bytes from a
   // lane, one read of 16 serves two of them.
   const int length = instruction_.m * instruction_.k / target.wave_size;
@@ -274,8 +274,8 @@ void Mma::accumulate(Accumulator& sums, const Fragments& fragments, SourceLocati
         const Value& a = fragments.a[step * count.rows + i];
         const Value& w = fragments.b[step * count.columns + j];
         Var& fragment = sums.fragments_[i * count.columns + j];
-        fragment =
-            b_.target().is_amd() ? mma(instruction_, w, a, fragment) : mma(instruction_, a, w, fragment);
+        fragment = b_.target().has(Feature::mfma) ? mma(instruction_, w, a, fragment)
+                                                  : mma(instruction_, a, w, fragment);
       }
     }
   }

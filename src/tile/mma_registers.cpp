@@ -1,8 +1,8 @@
 // Products whose A, or whose first sums, come from a register tile.
 #include <algorithm>
 
+#include "tile/arch/operand_layouts.hpp"
 #include "tile/helpers.hpp"
-#include "tile/operand_layouts.hpp"
 #include "wavesmith/tile/mma.hpp"
 
 namespace wavesmith {
@@ -54,9 +54,10 @@ RegisterTile Mma::operand(SourceLocation where) const {
 
 void Mma::multiply_registers(const SourceScope& scope, Accumulator& sums, const RegisterTile& a,
                              const SharedTile& w) const {
-  // Hopper's sums lie just as its operands do. AMD's have K in another order, in which W is then read too.
+  // The accumulator of mma.sync lies just as its operands do. An MFMA's has K in another order, in which W is
+  // then read too.
   const bool in_sums_order =
-      b_.target().is_amd() && !same_places(a.layout, whole_operand(scope, read_layout(true)));
+      b_.target().has(Feature::mfma) && !same_places(a.layout, whole_operand(scope, read_layout(true)));
   const auto layout_of = [&](bool is_a) {
     return in_sums_order ? mfma_sums_layout(instruction_.m, instruction_.k) : read_layout(is_a);
   };

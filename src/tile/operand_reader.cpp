@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "tile/arch/operand_layouts.hpp"
 #include "tile/helpers.hpp"
-#include "tile/operand_layouts.hpp"
 #include "wavesmith/builder/amd.hpp"
 #include "wavesmith/builder/hopper.hpp"
 
@@ -12,41 +12,13 @@ namespace wavesmith {
 
 using namespace detail;
 
-Layout detail::mfma_operand_layout(int size, int depth, Scalar input) {
-  // A lane holds 16 bytes in a row at most. The lanes cover the rows, then move along K.
-  const int length = size * depth / 64;
-  const int run = std::min(length, 16 / byte_size(input));
-  return Layout()
-      .repeat_slots(run, Axis::column)
-      .repeat_threads(size, Axis::row)
-      .repeat_threads(64 / size, Axis::column)
-      .repeat_slots(length / run, Axis::column);
-}
-
-Layout detail::mfma_sums_layout(int size, int columns) {
-  return Layout()
-      .repeat_slots(4, Axis::column)
-      .repeat_threads(size, Axis::row)
-      .repeat_threads(64 / size, Axis::column)
-      .repeat_slots(size * columns / 256, Axis::column);
-}
-
-Layout detail::hopper_fragment_layout(int rows, int columns) {
-  return Layout()
-      .repeat_slots(2, Axis::column)
-      .repeat_threads(4, Axis::column)
-      .repeat_threads(8, Axis::row)
-      .repeat_slots(rows / 8, Axis::row)
-      .repeat_slots(columns / 8, Axis::column);
-}
-
 Layout operand_layout(const Target& target, const MatrixInstruction& instruction, MatrixSide side,
                       SourceLocation where) {
   if (std::ranges::count(target.matrix_instructions, instruction) == 0) {
     fail(where, "{} has no matrix instruction {}x{}x{} {}.\n  Take one from `Target::matrix_instructions`.",
          target.name, instruction.m, instruction.n, instruction.k, name_of(instruction.input));
   }
-  if (target.is_amd()) return mfma_operand_layout(instruction.m, instruction.k, instruction.input);
+  if (target.has(Feature::mfma)) return mfma_operand_layout(instruction.m, instruction.k, instruction.input);
   return hopper_fragment_layout(side == MatrixSide::a ? instruction.m : instruction.n, instruction.k);
 }
 
@@ -65,14 +37,14 @@ OperandReader::OperandReader(const Target& target, Layout layout, const SharedFo
   const int size = byte_size(format.element);
   const Layout tile = format_.layout();
   const int contiguous_bytes = size * (format.transposed ? tile.transposed() : tile).run();
-  if (!target.is_amd() && contiguous_bytes >= 16) {
+  if (target.has(Feature::ldmatrix) && contiguous_bytes >= 16) {
     instruction_ =
         format.transposed ? ReadInstruction::load_matrices_transposed : ReadInstruction::load_matrices;
     length_ = layout_.slots();
   } else if (!format.transposed) {
     instruction_ = ReadInstruction::vector;
     length_ = std::min({layout_.run(), contiguous_bytes / size, 16 / size});
-  } else if (target.chip == Chip::gfx950 && contiguous_bytes >= 8) {
+  } else if (target.has(Feature::transposed_lds_reads) && contiguous_bytes >= 8) {
     instruction_ = ReadInstruction::read_transposed;
     length_ = 8 / size;
   }

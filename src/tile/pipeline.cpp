@@ -77,13 +77,14 @@ class Run {
   void fill() {
     for (int distance = 0; distance < lookahead_; ++distance) {
       load_around(begin_ + distance, distance, false, nullptr);
-      // AMD's waits count on the steps' copies being issued in order, and no barrier parts these.
-      if (has_copies_ && b_.target().is_amd()) amd::schedule_barrier(b_);
+      // The waits for direct-to-LDS copies count on the steps' copies being issued in order, and no barrier
+      // parts these.
+      if (has_copies_ && b_.target().has(Feature::direct_to_lds)) amd::schedule_barrier(b_);
     }
   }
 
-  // AMD counts copy instructions, not groups, so its waits are exact only while every pass starts a step.
-  // Those passes get a loop of their own, which needs no check of K either.
+  // Direct-to-LDS copies are counted by instruction, not by group, so their waits are exact only while every
+  // pass starts a step. Those passes get a loop of their own, which needs no check of K either.
   void for_each_step(const std::function<void(const Value& step, bool steady)>& pass) {
     const auto loop = [&](const Value& from, const Value& to, bool steady) {
       b_.for_range(from, to, [&](const Value& step) {
@@ -91,7 +92,7 @@ class Run {
         ring_.advance();
       });
     };
-    if (!b_.target().is_amd()) return loop(begin_, end_, false);
+    if (!b_.target().has(Feature::direct_to_lds)) return loop(begin_, end_, false);
     Value whole_steps = cast(end_, i64);
     for (const TileStrip& strip : strips_) {
       const ViewData& view = ViewData::of(LoaderPlan::of(strip.loader).view);
@@ -109,7 +110,7 @@ class Run {
 
   void wait_for_copies(bool steady, int steps_in_flight) const {
     if (!has_copies_) return;
-    if (!b_.target().is_amd()) return hopper::copy_wait(b_, steps_in_flight);
+    if (b_.target().has(Feature::cp_async)) return hopper::copy_wait(b_, steps_in_flight);
     constexpr int counter_limit = 63;
     amd::wait_lds_copies(b_, steady ? std::min(steps_in_flight * copies_per_step_, counter_limit) : 0);
   }
@@ -141,13 +142,13 @@ class Run {
         }
       }
     });
-    if (has_copies_ && !b_.target().is_amd()) hopper::copy_commit(b_);
+    if (has_copies_ && b_.target().has(Feature::cp_async)) hopper::copy_commit(b_);
 
     const bool has_fetched =
         std::ranges::any_of(fetched, [](const std::vector<Var>& values) { return !values.empty(); });
-    // Left alone, AMD's scheduler sinks the loads to their first use, or lifts the stores into the work that
+    // Left alone, the scheduler sinks the loads to their first use, or lifts the stores into the work that
     // hides them.
-    const bool pins_order = has_fetched && meanwhile && b_.target().is_amd();
+    const bool pins_order = has_fetched && meanwhile && b_.target().has(Feature::scheduling_hints);
     if (pins_order) amd::schedule_barrier(b_);
     if (meanwhile) meanwhile();
     if (pins_order) amd::schedule_barrier(b_);
@@ -199,8 +200,10 @@ void Pipeline::run_ping_pong(const Steps& steps, const std::vector<TileStrip>& s
   const Builder& b = ring_->b;
   const SourceScope scope(b, where);
   ring_->check_strips(scope, strips);
-  require(scope, b.target().is_amd() && b.options().threads % 128 == 0 && ring_->stages >= 3,
-          "the ping-pong needs an AMD chip, an even number of waves and 3 or more stages; this is {} with {} "
+  require(scope,
+          b.target().has(Feature::scheduling_hints) && b.options().threads % 128 == 0 && ring_->stages >= 3,
+          "the ping-pong needs a chip with scheduling hints, an even number of waves and 3 or more stages; "
+          "this is {} with {} "
           "threads and {}.\n  Use `run`.",
           b.target().name, b.options().threads, ring_->stages);
   Run(*ring_, steps, strips).run_ping_pong(read, compute);

@@ -15,10 +15,11 @@ namespace {
 
 bool is_at(const Cell<int>& cell, int row, int column) { return cell.row == row && cell.column == column; }
 
-// Hopper widens two fp8s in one instruction, which a plain `cast` does not use.
+// Some chips widen two fp8s in one instruction, which a plain `cast` does not use.
 Value widened(const Builder& b, const Value& values, Scalar to) {
   const Type type = values.type();
-  if (b.target().is_amd() || !is_fp8(type.element) || type.length % 2 != 0) return cast(values, to);
+  if (!b.target().has(Feature::fp8_to_f16_pairs) || !is_fp8(type.element) || type.length % 2 != 0)
+    return cast(values, to);
   std::vector<Value> halves;
   for (int first = 0; first < type.length; first += 2) {
     const Value pair = slice(values, first, 2);
@@ -189,8 +190,9 @@ RegisterTile with_long_runs(const RegisterTile& tile, SourceLocation where) {
   const SourceScope scope(b, where);
   const Layout& from = tile.layout;
   const Shape shape = from.shape();
-  if (b.target().is_amd() || byte_size(tile.values.type().element) != 2 || tile.slots() != from.slots() ||
-      shape.columns % 32 != 0 || from.slots() != shape.columns / 2 || !from.is_separable()) {
+  if (b.target().wave_size != 32 || byte_size(tile.values.type().element) != 2 ||
+      tile.slots() != from.slots() || shape.columns % 32 != 0 || from.slots() != shape.columns / 2 ||
+      !from.is_separable()) {
     return tile;
   }
   for (int thread = 0; thread < from.threads(); ++thread) {

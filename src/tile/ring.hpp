@@ -16,7 +16,9 @@ class Ring {
   void initialize_barriers(const std::function<void(int stage)>& others, bool across_cluster) const;
   void check_strips(const SourceScope& scope, const std::vector<TileStrip>& strips) const;
 
-  [[nodiscard]] bool may_use_wgmma() const { return !b.target().is_amd() && b.options().threads % 128 == 0; }
+  [[nodiscard]] bool may_use_wgmma() const {
+    return b.target().has(Feature::wgmma) && b.options().threads % 128 == 0;
+  }
   [[nodiscard]] Value stage() const { return stage_; }
   [[nodiscard]] Value parity() const { return parity_; }
   [[nodiscard]] Value stage_ahead(int distance) const;

@@ -29,8 +29,11 @@ class PartialTile {
   void store(const Value& values) const {
     for (int slot = 0; slot < slots_; slot += length_) {
       const Value part = slice(values, slot, length_);
-      b_.target().is_amd() ? amd::buffer_store(buffer(slot), own_bytes(), part)
-                           : b_.store(pointer(slot), part);
+      if (uses_buffers()) {
+        amd::buffer_store(buffer(slot), own_bytes(), part);
+      } else {
+        b_.store(pointer(slot), part);
+      }
     }
   }
 
@@ -42,13 +45,14 @@ class PartialTile {
   [[nodiscard]] Value load(int first, int count) const {
     std::vector<Value> parts;
     for (int slot = first; slot < first + count; slot += length_) {
-      parts.push_back(b_.target().is_amd() ? amd::buffer_load(buffer(slot), own_bytes(), length_)
-                                           : b_.load(pointer(slot), length_));
+      parts.push_back(uses_buffers() ? amd::buffer_load(buffer(slot), own_bytes(), length_)
+                                     : b_.load(pointer(slot), length_));
     }
     return concat(parts);
   }
 
  private:
+  [[nodiscard]] bool uses_buffers() const { return b_.target().has(Feature::buffer_instructions); }
   [[nodiscard]] Value pointer(int slot) const { return start_ + own_ + slot * threads_; }
   // AMD's immediate offsets are short, and a pointer for each access would take two vector registers.
   [[nodiscard]] amd::BufferResource buffer(int slot) const {
@@ -274,10 +278,10 @@ void TileSchedule::for_each_in_run(const std::function<void(const TileWork&)>& b
 
 Value TileSchedule::arrives_last(const Team& team, const Value& counter, const Value& others) const {
   const Value verdict = b_.shared("arrived_last", i32, 1, 4);
-  // After this the first thread's release covers the team's stores. On AMD that takes the full barrier, at
-  // which each wave finishes its own.
+  // After this the first thread's release covers the team's stores. Without cumulative releases that takes
+  // the full barrier, at which each wave finishes its own.
   const auto meet = [&] {
-    if (b_.target().is_amd()) return team.sync(b_);
+    if (!b_.target().has(Feature::cumulative_release)) return team.sync(b_);
     if (team.size(b_) == b_.options().threads) return b_.barrier_keeping_copies();
     hopper::named_barrier(b_, team.barrier, team.size(b_));
   };

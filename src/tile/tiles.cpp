@@ -205,7 +205,7 @@ Value Team::thread(const Builder& b, SourceLocation where) const {
 void Team::sync(const Builder& b, SourceLocation where) const {
   const SourceScope scope(b, where);
   if (size(b) == b.options().threads) return b.barrier();
-  require(scope, !b.target().is_amd(),
+  require(scope, b.target().has(Feature::named_barriers),
           "{} has one barrier, for the whole block, so {} of its {} threads cannot meet alone.\n  Make the "
           "team the whole block.",
           b.target().name, size(b), b.options().threads);

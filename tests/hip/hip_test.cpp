@@ -129,7 +129,7 @@ TEST_F(Hip, ListsItsChipsWithTheirFlags) {
   EXPECT_EQ(device.target().name, "gfx950");
   EXPECT_EQ(device.compute_units(), 20);
   EXPECT_FALSE(device.is_simulated());
-  EXPECT_INVALID(Device::open("hip:0"), "gfx90a:sramecc+:xnack-", "only gfx942 and gfx950");
+  EXPECT_INVALID(Device::open("hip:0"), "gfx90a:sramecc+:xnack-", "the supported chips are gfx942, gfx950");
   EXPECT_INVALID(Device::open("hip:3"), "no hip:3", "3 GPUs");
   EXPECT_INVALID(Device::open("hip", {.sim = {.check = true}}), "emu:gfx942");
 }

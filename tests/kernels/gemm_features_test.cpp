@@ -233,7 +233,7 @@ TEST(GemmMxErrors, MistakesAreNamed) {
                     .b_scales = b_scales});
     });
   };
-  EXPECT_THAT(refusal("sim:sm_90a", 16, Scaling::mx_e2m1), HasSubstr("only gfx950 has"));
+  EXPECT_THAT(refusal("sim:sm_90a", 16, Scaling::mx_e2m1), HasSubstr("it exists on gfx950"));
   EXPECT_THAT(refusal("sim:gfx950", 20, Scaling::mx_e2m1), HasSubstr("not whole MX blocks"));
   EXPECT_THAT(refusal("sim:gfx950", 16, Scaling::none), HasSubstr("both need one"));
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
@@ -12,7 +13,48 @@ namespace WAVESMITH_API wavesmith {
 
 enum class Chip { gfx942, gfx950, sm_90a };
 
-/// D[m, n] = A[m, k] · B[k, n] + C[m, n], done by one wave, with f32 sums: an MFMA, or Hopper's `mma.sync`.
+/// The vendor decides the tool chain and the driver. To choose an instruction, ask for a `Feature` instead.
+enum class Vendor { amd, nvidia };
+
+/// A capability that only some chips have. docs/hardware.md says which.
+enum class Feature : std::uint8_t {
+  // Matrix products and number formats.
+  mfma,                    ///< One wave of 64 lanes multiplies operands that are in registers.
+  mma_sync,                ///< One warp of 32 lanes multiplies operands that are in registers.
+  wgmma,                   ///< Four warps multiply asynchronously, with operands in shared memory.
+  mx_products,             ///< A matrix instruction takes the MX formats and applies their scales.
+  narrow_fp8_accumulator,  ///< fp8 products truncate the accumulator too, so their error grows with K.
+  fp8_to_f16_pairs,        ///< One `cvt` instruction widens two fp8 values to f16.
+
+  // Global memory.
+  tma,                  ///< The Tensor Memory Accelerator copies whole tiles to and from shared memory.
+  cp_async,             ///< Each lane copies to its own address in shared memory, and waits for groups.
+  direct_to_lds,        ///< A wave copies to one run of shared memory, and waits on a count of instructions.
+  buffer_instructions,  ///< Loads and stores take a 32-bit offset, which the hardware checks against a size.
+
+  // Shared memory.
+  ldmatrix,              ///< A warp reads 8×8 matrices in the layout of its matrix operands.
+  stmatrix,              ///< A warp writes such matrices.
+  transposed_lds_reads,  ///< A wave transposes 8-bit or 16-bit elements as it reads them.
+
+  // Synchronisation.
+  named_barriers,      ///< Some of a block's threads can meet without the others.
+  cumulative_release,  ///< A release covers other waves' stores after any barrier, not only a full one.
+  mbarriers,           ///< Barriers in shared memory count arrivals and bytes.
+  clusters,            ///< Blocks can start together and reach each other's shared memory.
+  programmatic_dependent_launch,  ///< A kernel can start before the previous one in its stream has ended.
+
+  // Registers and scheduling.
+  scalar_registers,       ///< A value that `uniform` marks takes one register for the whole wave.
+  register_reallocation,  ///< Warpgroups can hand registers to each other, with `setmaxnreg`.
+  scheduling_hints,       ///< A kernel can pin the order of instructions and set a wave's priority.
+};
+
+/// The feature's name as it is spelled in code, such as "tma".
+std::string_view name_of(Feature feature);
+std::span<const Feature> all_features();
+
+/// D[m, n] = A[m, k] · B[k, n] + C[m, n], done by one wave with an f32 accumulator: an MFMA or an `mma.sync`.
 struct MatrixInstruction {
   int m = 0;
   int n = 0;
@@ -20,6 +62,14 @@ struct MatrixInstruction {
   Scalar input = bf16;
 
   bool operator==(const MatrixInstruction&) const = default;
+};
+
+/// The speeds of a chip's usual card, from its data sheet. Cost models use them.
+struct ChipRates {
+  double megahertz = 0;
+  int products_per_cycle = 0;       ///< Multiply-adds of 16-bit elements on one compute unit's matrix cores.
+  int shared_bytes_per_cycle = 0;   ///< What one compute unit can read from shared memory.
+  double terabytes_per_second = 0;  ///< What global memory sustains, taken to be four fifths of its peak.
 };
 
 /// One chip, as data.
@@ -37,14 +87,27 @@ struct Target {
   Scalar native_e5m2;
   std::vector<int> async_copy_bytes;  ///< What a lane can copy straight from global to shared memory.
   std::vector<MatrixInstruction> matrix_instructions;
+  Vendor vendor;
+  std::vector<Feature> features;
+  int registers_per_unit;        ///< The 32-bit vector registers that a compute unit's threads share.
+  int max_registers_per_thread;  ///< The most of them that one thread can have.
+  /// What the fp8 matrix instruction may lose on silicon, as a share of Σ|a·b|. It aligns its products with
+  /// the largest and truncates them. 0 means that it is as exact as f32, which the simulator always is.
+  double fp8_accumulation_error;
+  ChipRates rates;
 
-  [[nodiscard]] bool is_amd() const { return chip != Chip::sm_90a; }
+  [[nodiscard]] bool has(Feature feature) const;
+  /// Whether `async_copy_bytes` includes this width.
+  [[nodiscard]] bool can_copy_async(int bytes) const;
+  [[nodiscard]] bool is_amd() const { return vendor == Vendor::amd; }
   /// For fp8 of the other family, a message that says why the chip cannot compute with it.
   [[nodiscard]] std::optional<std::string> fp8_mismatch(Scalar scalar) const;
 
   /// "gfx942", "gfx950" or "sm_90a".
   static const Target& named(std::string_view name);
   static std::span<const Target> all();
+  /// The names of the targets that have a feature, for a message: "gfx942, gfx950".
+  static std::string names_with(Feature feature);
 };
 
 }  // namespace wavesmith

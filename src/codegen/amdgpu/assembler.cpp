@@ -14,6 +14,7 @@
 #include "codegen/backend.hpp"
 #include "codegen/report.hpp"
 #include "support/bits.hpp"
+#include "target/description.hpp"
 
 namespace wavesmith::codegen::amdgpu {
 
@@ -73,7 +74,7 @@ Resources read_resources(const ir::Function& function, const std::string& assemb
   const int waves_per_simd = std::min({8, 512 / round_up(std::max(resources.registers, 1), 8),
                                        800 / round_up(std::max(resources.scalar_registers, 1), 16)});
   const int waves_per_block = static_cast<int>(ceil_div(function.options.threads, 64));
-  const int lds_granule = function.target->chip == Chip::gfx950 ? 1280 : 512;
+  const int lds_granule = detail::description_of(*function.target).shared_granule_bytes;
   resources.blocks_per_unit =
       std::min(4 * waves_per_simd / waves_per_block,
                function.target->shared_bytes / round_up(std::max(function.shared_bytes(), 1), lds_granule));

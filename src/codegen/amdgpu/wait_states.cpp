@@ -142,7 +142,7 @@ int after_vector_alu(const Line& writer, const Line& reader) {
 
 class HazardWalk {
  public:
-  HazardWalk(std::vector<Line>& lines, Chip chip) : lines_(lines), chip_(chip) {
+  HazardWalk(std::vector<Line>& lines, const Target& target) : lines_(lines), target_(target) {
     for (std::size_t i = 0; i < lines.size(); ++i) {
       if (lines[i].mnemonic.ends_with(":")) labels_[lines[i].mnemonic.drop_back()] = i;
     }
@@ -171,7 +171,7 @@ class HazardWalk {
 
  private:
   [[nodiscard]] MfmaHazards hazards_of(const Line& mfma) const {
-    return MfmaHazards::of(chip_, mfma.passes());
+    return MfmaHazards::of(target_, mfma.passes());
   }
 
   // The wait states between two instructions that LLVM cannot be trusted to have inserted.
@@ -186,7 +186,7 @@ class HazardWalk {
   }
 
   std::vector<Line>& lines_;
-  Chip chip_;
+  const Target& target_;
   std::map<llvm::StringRef, std::size_t> labels_;
 };
 
@@ -198,7 +198,7 @@ std::string insert_missing_wait_states(const std::string& assembly, const Target
   std::vector<Line> lines;
   for (const llvm::StringRef text : texts) lines.push_back(parse(text));
 
-  HazardWalk walk(lines, target.chip);
+  HazardWalk walk(lines, target);
   for (std::size_t i = 0; i < lines.size(); ++i) {
     if (lines[i].is_mfma() || lines[i].is_vector_alu() || lines[i].is_wide_store())
       walk.protect(lines[i], i + 1, 0, false);

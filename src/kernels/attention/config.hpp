@@ -10,7 +10,7 @@ inline constexpr std::int64_t near_row_limit = 1 << 21;
 
 struct AttentionConfig {
   AttentionOptions options;  // With every choice made.
-  // Unset for Hopper's kernel of specialised warps. Otherwise the queries that a wave holds.
+  // Unset for the warp-specialised kernel. Otherwise the queries that a wave holds.
   std::optional<int> wave_queries;
   int threads = 0;
   int query_stages = 1;

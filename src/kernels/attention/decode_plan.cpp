@@ -96,12 +96,13 @@ DecodeConfig choose_config(const Target& target, const PagedDecodeSpec& spec,
   DecodeConfig config{options, 16 * static_cast<int>(std::min<std::int64_t>(ceil_div(spec.group, 16), 4)),
                       spec.page_size >= 8 ? 256 : 1024};
   if (config.tile_heads == 48) config.tile_heads = 64;
-  // A wide output leaves a Hopper warp too few registers for the addresses of all its copies, so others share
+  // A wide output may leave a wave too few registers for the addresses of all its copies, so others share
   // them.
-  if (!target.is_amd() && spec.head_size > 128)
+  if (!has_many_registers(target) && spec.head_size > 128)
     config.tile_heads = std::max(config.tile_heads, spec.cache_alignment == 16 ? 32 : 64);
   if (options.tile_keys == 0) config.options.tile_keys = spec.head_size <= 64 ? 32 : 16;
-  if (options.stages == 0) config.options.stages = target.chip == Chip::gfx950 ? 3 : 2;
+  const bool copies_to_lds = target.has(Feature::direct_to_lds) && target.can_copy_async(16);
+  if (options.stages == 0) config.options.stages = copies_to_lds ? 3 : 2;
   return config;
 }
 

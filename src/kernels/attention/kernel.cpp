@@ -23,7 +23,9 @@ TensorFormat format_of(const Target& target, const AttentionSpec& spec) {
           .rank = 4,
           .alignment = spec.alignment,
           .extent_multiple = 8,
-          .max_pitch = target.is_amd() && spec.near_rows ? std::optional(near_row_limit) : std::nullopt};
+          .max_pitch = target.has(Feature::buffer_instructions) && spec.near_rows
+                           ? std::optional(near_row_limit)
+                           : std::nullopt};
 }
 
 std::vector<ScoreRule> rules_of(const AttentionOptions& options) {
@@ -240,9 +242,9 @@ void pipelined_attention(const Builder& b, const Problem& problem) {
   const TileLoader keys(b, problem.key_view(problem.k, item), {problem.tile.n, problem.tile.k});
   const TileLoader values(b, problem.key_view(problem.v, item).transposed(),
                           {problem.tile.k, problem.tile.n});
-  // On Hopper, single elements of the widest heads do not fit the registers beside the output.
+  // Single elements of the widest heads take many registers beside the output.
   std::optional<Pipeline> pipeline;
-  if (b.target().is_amd() || keys.width() > 2 || problem.tile.k < 256)
+  if (has_many_registers(b.target()) || keys.width() > 2 || problem.tile.k < 256)
     pipeline.emplace(b, std::vector{keys, values}, problem.config.options.stages);
   const Products products(b, element, element, problem.tile, {}, problem.config.wave_queries);
   const HeldQueries queries(b, products, problem.query_view(problem.q, item));
@@ -269,9 +271,9 @@ void pipelined_attention(const Builder& b, const Problem& problem) {
   });
 }
 
-// Hopper's kernel. Its blocks stay, and draw items from a counter. One thread loads, and each further
-// warpgroup has 64 of the queries. Blocks of keys go from last to first, and an item has at least one, masked
-// if need be.
+// The warp-specialised kernel. Its blocks stay, and draw items from a counter. One thread loads, and each
+// further warpgroup has 64 of the queries. Blocks of keys go from last to first, and an item has at least
+// one, masked if need be.
 class SpecializedAttention {
  public:
   explicit SpecializedAttention(const Problem& problem)

@@ -95,7 +95,7 @@ Value all_finite(const Value& numbers) {
 }
 
 void overlap_launches(const Builder& b) {
-  if (b.target().is_amd()) return;
+  if (!b.target().has(Feature::programmatic_dependent_launch)) return;
   hopper::wait_for_previous_kernel(b);
   hopper::let_next_kernel_start(b);
 }
@@ -111,10 +111,10 @@ Products::Products(const Builder& b, Scalar keys, Scalar values, MmaShape shape,
 HeldQueries::HeldQueries(const Builder& b, const Products& products, const MatrixView& view)
     : qk_(products.qk), tile_(qk_.operand()) {
   const RegisterTile model = qk_.operand();
-  if (b.target().is_amd() || model.layout.shape().columns <= 128) {
+  if (has_many_registers(b.target()) || model.layout.shape().columns <= 128) {
     tile_ = load_tile(b, view, {0, 0}, model);
     // Or LLVM waits for them at their first use, in the loop, and so for the keys in flight too.
-    if (b.target().is_amd()) amd::wait_lds_copies(b, 0);
+    if (b.target().has(Feature::direct_to_lds)) amd::wait_lds_copies(b, 0);
     return;
   }
   const TileLoader loader(b, view, model.layout.shape(), {.method = CopyMethod::registers});

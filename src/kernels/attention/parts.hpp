@@ -18,7 +18,11 @@ inline constexpr float log2_e = 1.44269504F;
 // Tiles are this wide, and masks cut them down to the head size.
 constexpr int padded_head_size(int head_size) { return static_cast<int>(ceil_div(head_size, 64)) * 64; }
 
-// On Hopper, hides each kernel's launch behind the end of the one before. It precedes any access to memory.
+// Whether a thread can have more than 256 registers, which leaves room beside the output of the widest heads.
+inline bool has_many_registers(const Target& target) { return target.max_registers_per_thread > 256; }
+
+// Where the chip has programmatic dependent launch (PDL), this hides each kernel's launch behind the end of
+// the one before. It precedes any access to memory.
 void overlap_launches(const Builder& b);
 
 Value is_finite(const Value& number);

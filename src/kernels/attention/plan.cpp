@@ -62,8 +62,8 @@ void choose(int& option, int choice) {
   if (option == 0) option = choice;
 }
 
-// Hopper's consumers hold a block's scores twice over, and the output. The defaults are the fastest that fit.
-void configure_specialized(AttentionConfig& config, const Target& target, const AttentionSpec& spec) {
+// The consumers hold a block's scores twice over, and the output. The defaults are the fastest that fit.
+void configure_warp_specialized(AttentionConfig& config, const Target& target, const AttentionSpec& spec) {
   AttentionOptions& options = config.options;
   const int size = padded_head_size(spec.head_size);
   const bool changes =
@@ -95,15 +95,19 @@ void configure_specialized(AttentionConfig& config, const Target& target, const 
 void configure_pipelined(AttentionConfig& config, const Target& target, const AttentionSpec& spec) {
   AttentionOptions& options = config.options;
   const int size = padded_head_size(spec.head_size);
-  const int wave_queries = target.is_amd() && (size <= 128 || spec.alignment >= 16) ? 32 : 16;
-  // Narrow loads take many registers for their addresses. Four AMD waves have twice the registers of eight.
-  const bool is_light = target.is_amd() && size <= 128 && spec.alignment >= 16;
-  choose(options.tile_queries,
-         wave_queries * ((is_light || !target.is_amd()) && spec.queries > 4L * wave_queries ? 8 : 4));
-  choose(options.tile_keys, is_light && (size == 64 || target.chip == Chip::gfx950) ? 64
-                            : target.is_amd()                                       ? 32
-                                                                                    : 16);
-  choose(options.stages, target.chip == Chip::gfx942 ? 2 : 3);
+  // Narrow loads take many registers for their addresses.
+  const bool is_light = size <= 128 && spec.alignment >= 16;
+  const int wave_queries = size <= 128 || spec.alignment >= 16 ? target.wave_size / 2 : 16;
+  const bool eight_waves_keep_all_registers =
+      8 * target.wave_size * target.max_registers_per_thread <= target.registers_per_unit;
+  const bool takes_eight_waves =
+      (is_light || eight_waves_keep_all_registers) && spec.queries > 4L * wave_queries;
+  choose(options.tile_queries, wave_queries * (takes_eight_waves ? 8 : 4));
+  // Otherwise a step passes through registers on its way to shared memory.
+  const bool copies_directly = target.can_copy_async(16);
+  if (is_light && (size == 64 || copies_directly)) choose(options.tile_keys, 64);
+  choose(options.tile_keys, has_many_registers(target) ? 32 : 16);
+  choose(options.stages, copies_directly ? 3 : 2);
   if (options.tile_queries % wave_queries != 0) {
     throw Error(fmt::format("a tile on {} has a multiple of {} queries, not {}.", target.name, wave_queries,
                             options.tile_queries));
@@ -128,8 +132,11 @@ AttentionConfig choose_config(const Target& target, const AttentionSpec& spec,
                     options.tile_queries, options.tile_keys, options.stages));
   }
   AttentionConfig config{options};
-  (!target.is_amd() && spec.alignment >= 16 ? configure_specialized : configure_pipelined)(config, target,
-                                                                                           spec);
+  if (target.has(Feature::tma) && target.has(Feature::wgmma) && spec.alignment >= 16) {
+    configure_warp_specialized(config, target, spec);
+  } else {
+    configure_pipelined(config, target, spec);
+  }
   return config;
 }
 

@@ -61,15 +61,15 @@ void check_scales(Rules& rules, const GemmSpec& spec, const GemmConfig& config) 
                 "a step of these sums is at most 128 of K");
 }
 
-void configure_amd(Rules& rules, const Target& target, const GemmSpec& spec, GemmConfig& config) {
+void configure_pipelined(Rules& rules, const Target& target, const GemmSpec& spec, GemmConfig& config) {
   GemmOptions& options = config.options;
   const int area = options.tile_m * options.tile_n;
-  const bool copies_directly = target.chip == Chip::gfx950;
+  const bool copies_directly = target.can_copy_async(16);
   config.halves = spec.epilogue.gated ? 2 : 1;
   config.threads = area > 256 * 128 ? 512 : 256;
   rules.require(!config.is_swapped() && !config.takes_turns() && config.cluster() == 1 &&
                     !options.evict_b_first.value_or(false),
-                "clusters, `swapped`, `ping_pong` and `evict_b_first` are for Hopper");
+                "clusters, `swapped`, `ping_pong` and `evict_b_first` need a chip with TMA and wgmma");
   rules.require((options.tile_m == 16 || options.tile_m == 32 || options.tile_m % 64 == 0) &&
                     options.tile_n % (64 * config.halves) == 0,
                 "`tile_m` is 16, 32 or a multiple of 64, and `tile_n` a multiple of 64 (128 if gated)");
@@ -80,7 +80,8 @@ void configure_amd(Rules& rules, const Target& target, const GemmSpec& spec, Gem
   rules.require(is_mx(spec.a_scaling) ? options.tile_k == 128
                                       : step_bytes == 64 || step_bytes == 128 || step_bytes == 256,
                 "a step is 64, 128 or 256 bytes of K, or 128 MX elements");
-  // Beside the sums, a thread holds a step's fragments, and on gfx942 the next step on its way to LDS.
+  // Beside the accumulator, a thread holds a step's fragments. Without direct copies, it also holds the next
+  // step on its way to shared memory.
   const bool needs_room = config.promotes || is_mx(spec.a_scaling);
   rules.require(area <= (needs_room        ? 128 * 128
                          : copies_directly ? 256 * 256
@@ -92,7 +93,8 @@ void configure_amd(Rules& rules, const Target& target, const GemmSpec& spec, Gem
   const int verdict_bytes = options.fix_up == GemmFixUp::last_block ? 128 : 0;
   if (options.stages == 0) options.stages = copies_directly ? 4 : 2;
   config.shared_bytes = options.stages * stage + verdict_bytes;
-  config.staggered = copies_directly && config.threads == 512 && options.stages >= 3;
+  config.staggered = copies_directly && target.has(Feature::scheduling_hints) && config.threads == 512 &&
+                     options.stages >= 3;
 }
 
 void configure_fma(Rules& rules, const GemmSpec& spec, GemmConfig& config) {
@@ -151,11 +153,11 @@ void divide_shared_memory(const Target& target, const GemmSpec& spec, GemmConfig
 
 // The tiles in flight should make a square, which reads least. A product that is narrower than that has all
 // its columns in flight anyway. An H100 is then up to a quarter faster if the blocks that each ask for the
-// same rows of A are neighbours.
+// same rows of A are neighbours. With several chiplets, neighbours do not share an L2.
 int usual_band(const Target& target, const GemmSpec& spec, const GemmOptions& options) {
   constexpr int side_of_square = 2048;
   const bool is_narrow = !spec.grouped && spec.n < spec.m && spec.n <= side_of_square;
-  if (!target.is_amd() && is_narrow && options.cluster_n == 1) return 1;
+  if (target.chiplets == 1 && is_narrow && options.cluster_n == 1) return 1;
   return std::max(side_of_square / options.tile_m / options.cluster_m, 1);
 }
 
@@ -179,7 +181,8 @@ bool streams_b(const Target& target, const GemmSpec& spec, const GemmOptions& op
   return has_small_a && (readers <= 2 || tiles <= rounds_in_step * target.compute_units);
 }
 
-void configure_hopper(Rules& rules, const Target& target, const GemmSpec& spec, GemmConfig& config) {
+void configure_warp_specialized(Rules& rules, const Target& target, const GemmSpec& spec,
+                                GemmConfig& config) {
   GemmOptions& options = config.options;
   if (!options.evict_b_first) options.evict_b_first = streams_b(target, spec, options);
   const bool swapped = config.is_swapped();
@@ -236,15 +239,18 @@ std::variant<GemmConfig, Obstacle> configure(const Target& target, const GemmSpe
                                              const GemmOptions& options) {
   GemmConfig config{.options = options};
   const bool scales_steps = varies_along_k(spec.a_scaling) || varies_along_k(spec.b_scaling);
-  config.promotes = (scales_steps && !is_mx(spec.a_scaling)) ||
-                    (!target.is_amd() && is_fp8(spec.a.element) && !spec.fast_fp8_sums);
+  config.promotes =
+      (scales_steps && !is_mx(spec.a_scaling)) ||
+      (target.has(Feature::narrow_fp8_accumulator) && is_fp8(spec.a.element) && !spec.fast_fp8_sums);
   if (options.band == 0) config.options.band = usual_band(target, spec, options);
   Rules rules;
   check_schedule(rules, spec, config);
   if (uses_fma(spec)) {
     configure_fma(rules, spec, config);
+  } else if (is_warp_specialized(target, spec)) {
+    configure_warp_specialized(rules, target, spec, config);
   } else {
-    (target.is_amd() ? configure_amd : configure_hopper)(rules, target, spec, config);
+    configure_pipelined(rules, target, spec, config);
   }
   if (rules.is_broken()) return rules.obstacle();
   check_scales(rules, spec, config);

@@ -26,9 +26,9 @@ struct GemmConfig {
   int halves = 1;
   // Each step's product starts from zero, and is then scaled and added to the sums by ordinary instructions.
   bool promotes = false;
-  int consumers = 0;        // Hopper's warpgroups that multiply.
+  int consumers = 0;        // The warpgroups that multiply, in the warp-specialised kernel.
   int staging_buffers = 0;  // Of each consumer's `StagedStore`. With none, threads store their own elements.
-  bool staggered = false;   // gfx950's ping-pong, in which the two waves of a SIMD take turns.
+  bool staggered = false;   // The pipelined kernel's ping-pong: a SIMD's two waves take turns.
 
   [[nodiscard]] bool is_swapped() const { return options.swapped.value_or(false); }
   [[nodiscard]] bool takes_turns() const { return options.ping_pong.value_or(false); }

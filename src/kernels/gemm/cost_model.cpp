@@ -4,8 +4,8 @@
 //               under load lowers its clock, so there every product and every byte moved adds to it;
 //   the memory  what has to come from DRAM, given which tiles are in flight together.
 //
-// Times are in microseconds and traffic is in megabytes. Hopper's constants were fitted. AMD's come from
-// data sheets, and it borrows Hopper's fix-ups.
+// Times are in microseconds and traffic is in megabytes. The warp-specialised kernel's constants were fitted
+// on an H100. The pipelined kernel's model uses the target's rates, and borrows the fitted fix-ups.
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -143,13 +143,13 @@ double fix_up_time(const FittedCosts& fitted, const GemmConfig& config, const Di
   }
 }
 
-// On Hopper, rows and the cycles of wgmma are for 128 bytes of K: one line, and four
-// instructions.
-class HopperModel {
+// Rows and the cycles of wgmma are for 128 bytes of K: one line, and four instructions.
+class WarpSpecializedModel {
  public:
-  HopperModel(const FittedCosts& fitted, const GemmSpec& spec, const GemmConfig& config, const Division& work,
-              int compute_units)
+  WarpSpecializedModel(const FittedCosts& fitted, const ChipRates& rates, const GemmSpec& spec,
+                       const GemmConfig& config, const Division& work, int compute_units)
       : fitted_(fitted),
+        rates_(rates),
         spec_(spec),
         config_(config),
         options_(config.options),
@@ -306,6 +306,7 @@ class HopperModel {
   }
 
   const FittedCosts& fitted_;
+  const ChipRates& rates_;
   const GemmSpec& spec_;
   const GemmConfig& config_;
   const GemmOptions& options_;
@@ -314,31 +315,26 @@ class HopperModel {
   double lines_ = options_.tile_k * byte_size(spec_.a.element) / 128.0;  // In a step.
   double tile_rows_ = options_.tile_m + options_.tile_n;
   double wgmma_columns_ = config_.is_swapped() ? options_.tile_m : options_.tile_n / config_.halves;
-  double product_cycles_ = work_.area / 32;
+  double product_cycles_ =
+      work_.area * 64 / rates_.products_per_cycle;  // A line holds 64 elements of 16 bits.
   double shared_read_cycles_ = work_.area / wgmma_columns_ / 16 * (16 + wgmma_columns_ / 4);
   double busy_ = std::min(work_.tiles * work_.parts, work_.units) / compute_units_;
 };
 
-struct AmdRates {
-  double cycles_per_microsecond;
-  double products_per_cycle;  // Of one compute unit, on 16-bit elements.
-  double lds_bytes_per_cycle;
-  double megabytes_per_microsecond;
-};
-
-double amd_time(const Target& target, const GemmSpec& spec, const GemmConfig& config, const Division& work) {
+double pipelined_time(const Target& target, const GemmSpec& spec, const GemmConfig& config,
+                      const Division& work) {
   const GemmOptions& options = config.options;
-  const AmdRates rates =
-      target.chip == Chip::gfx950 ? AmdRates{2400, 2048, 256, 6.4} : AmdRates{2100, 1024, 128, 4.2};
+  const ChipRates& rates = target.rates;
   const double element_bytes = element_bits(spec.a.element, spec.a_scaling) / 8.0;
   const double step_bytes = (options.tile_m + options.tile_n) * options.tile_k * element_bytes;
   const double waves = config.threads / static_cast<double>(target.wave_size);
-  // A SIMD has 512 registers a lane for all its waves. A thread needs its sums, a step's fragments, and some
-  // more.
+  // The waves of each of a unit's four SIMDs share its registers. A thread needs its accumulator, a step's
+  // fragments, and some more.
+  const double registers_per_lane = target.registers_per_unit / (4.0 * target.wave_size);
   const double fragment_bytes = step_bytes * std::sqrt(waves);
   const double registers = (work.area * (config.promotes ? 2 : 1) + fragment_bytes / 4) / config.threads + 40;
   const double occupancy =
-      std::max(std::floor(std::min({512 / registers / (waves / 4), work.rounds,
+      std::max(std::floor(std::min({registers_per_lane / registers / (waves / 4), work.rounds,
                                     target.shared_bytes / static_cast<double>(config.shared_bytes)})),
                1.0);
 
@@ -346,20 +342,20 @@ double amd_time(const Target& target, const GemmSpec& spec, const GemmConfig& co
   constexpr double load_latency = 0.8;
   constexpr double barrier_cycles = 64;
   const double product_cycles = work.area * options.tile_k * element_bytes / 2 / rates.products_per_cycle;
-  const double lds_cycles = (step_bytes + fragment_bytes) / rates.lds_bytes_per_cycle;
+  const double shared_cycles = (step_bytes + fragment_bytes) / rates.shared_bytes_per_cycle;
   // One wave on a SIMD reads and multiplies in turn; two overlap.
   const double cycles = occupancy * waves > 4
-                            ? std::max(product_cycles, lds_cycles) + barrier_cycles / occupancy
-                            : product_cycles + lds_cycles + barrier_cycles;
-  const double step = soft_max(4, {cycles / rates.cycles_per_microsecond,
-                                   step_bytes / l2_bytes_per_cycle / rates.cycles_per_microsecond,
-                                   load_latency / (options.stages - 1) / occupancy});
-  const double epilogue = load_latency / occupancy + work.area * byte_size(spec.c.element) /
-                                                         l2_bytes_per_cycle / rates.cycles_per_microsecond;
+                            ? std::max(product_cycles, shared_cycles) + barrier_cycles / occupancy
+                            : product_cycles + shared_cycles + barrier_cycles;
+  const double step =
+      soft_max(4, {cycles / rates.megahertz, step_bytes / l2_bytes_per_cycle / rates.megahertz,
+                   load_latency / (options.stages - 1) / occupancy});
+  const double epilogue =
+      load_latency / occupancy + work.area * byte_size(spec.c.element) / l2_bytes_per_cycle / rates.megahertz;
   const double traffic = work.first_reads + work.writes + work.further_reads / 2;
   constexpr double launch = 3;
-  return launch + soft_max(4, {work.path_steps * step + work.rounds * epilogue,
-                               traffic / rates.megabytes_per_microsecond});
+  return launch +
+         soft_max(4, {work.path_steps * step + work.rounds * epilogue, traffic / rates.terabytes_per_second});
 }
 
 // A rough count of the FMA kernel's cycles, which is enough to rank its tiles.
@@ -380,8 +376,10 @@ double estimate_seconds(const Target& target, int compute_units, const GemmSpec&
                         const GemmConfig& config, const FittedCosts& fitted) {
   const Division work(spec, config, compute_units);
   if (uses_fma(spec)) return (fma_time(spec, config, work) + fix_up_time(fitted, config, work)) * 1e-6;
-  const double multiplying = target.is_amd() ? amd_time(target, spec, config, work)
-                                             : HopperModel(fitted, spec, config, work, compute_units).time();
+  const double multiplying =
+      is_warp_specialized(target, spec)
+          ? WarpSpecializedModel(fitted, target.rates, spec, config, work, compute_units).time()
+          : pipelined_time(target, spec, config, work);
   return (multiplying + fix_up_time(fitted, config, work)) * 1e-6;
 }
 

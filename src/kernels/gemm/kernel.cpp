@@ -4,7 +4,8 @@
 namespace wavesmith::kernels {
 namespace {
 
-// AMD: every wave both loads and multiplies. gfx950 copies straight into LDS; gfx942 goes through registers.
+// Pipelined: every wave both loads and multiplies. Loads go straight to shared memory where the chip can copy
+// 16 bytes a lane, and otherwise through registers.
 void multiply_pipelined(const Problem& problem) {
   const Builder& b = problem.b;
   const GemmConfig& config = problem.config;
@@ -35,8 +36,8 @@ void multiply_pipelined(const Problem& problem) {
   });
 }
 
-// Hopper: one thread of the first warpgroup keeps TMA busy, and runs on into the next tile while the others
-// store this one.
+// Warp-specialised: one thread of the first warpgroup keeps TMA busy, and runs on into the next tile while
+// the others store this one.
 void multiply_specialized(Problem& problem) {
   const Builder& b = problem.b;
   const GemmConfig& config = problem.config;

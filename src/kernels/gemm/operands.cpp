@@ -14,9 +14,10 @@ void require(bool holds, const char* message) {
 }
 
 void check_mx_types(const Target& target, const GemmSpec& spec) {
-  if (target.chip != Chip::gfx950)
-    throw Error(
-        fmt::format("{} has no MX instruction; only gfx950 has.\n  Use fp8 with block scales.", target.name));
+  if (!target.has(Feature::mx_products)) {
+    throw Error(fmt::format("{} has no MX instruction; it exists on {}.\n  Use fp8 with block scales.",
+                            target.name, Target::names_with(Feature::mx_products)));
+  }
   require(is_mx(spec.a_scaling) && is_mx(spec.b_scaling), "if A or B has an MX format, both need one.");
   require(spec.accumulator() == f32,
           "the MX instruction accumulates in f32, so C, the bias and the inputs cannot hold f64.");
@@ -78,11 +79,12 @@ bool needs_packing(const Target& target, const GemmSpec& spec, Side side) {
   const TensorFormat& format = side == Side::a ? spec.a : spec.b;
   const int size = byte_size(format.element);
   if (format.alignment < 16 || contiguous_axis_of(format) == 0) return true;
-  // TMA masks each element; AMD masks whole vectors.
-  if (target.is_amd() && format.extent_multiple * size % 16 != 0) return true;
+  // TMA masks each element. The pipelined kernel's loads mask whole vectors.
+  const bool specialized = is_warp_specialized(target, spec);
+  if (!specialized && format.extent_multiple * size % 16 != 0) return true;
   if (contiguous_axis_of(format) == k_axis(side)) return false;
   // wgmma and the MX reads cannot transpose bytes.
-  if (size == 1 && (!target.is_amd() || is_mx(spec.a_scaling))) return true;
+  if (size == 1 && (specialized || is_mx(spec.a_scaling))) return true;
   // A group starts at any row, and the second half of a gated B at N/2. Those must be aligned too.
   return side == Side::a ? spec.grouped : spec.epilogue.gated && format.extent_multiple * size % 32 != 0;
 }
@@ -109,12 +111,12 @@ GemmSpec packed_spec(const Target& target, GemmSpec spec) {
       if (spec.k <= usual_pitch_limit / 2) format.max_pitch = usual_pitch_limit;
     }
     if (side == Side::a || !spec.epilogue.gated || format.contiguous_axis == k_axis(side))
-      format.extent_multiple = target.is_amd() ? vector : 1;
+      format.extent_multiple = is_warp_specialized(target, spec) ? 1 : vector;
   }
   spec.c.extent_multiple = std::min(spec.c.extent_multiple, 16 / byte_size(spec.c.element));
   for (TensorFormat& format : spec.inputs)
     format.extent_multiple = std::min(format.extent_multiple, 16 / byte_size(format.element));
-  if (target.is_amd()) return spec;
+  if (target.has(Feature::buffer_instructions)) return spec;
   for (TensorFormat* format : {&spec.a, &spec.b, &spec.c}) format->max_pitch.reset();
   for (TensorFormat& format : spec.inputs) format.max_pitch.reset();
   return spec;

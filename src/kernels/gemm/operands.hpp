@@ -7,8 +7,8 @@ namespace wavesmith::kernels {
 
 // Tile coordinates are 32-bit, and the last tile may reach past the edge.
 inline constexpr std::int64_t max_gemm_extent = (1LL << 31) - 4096;
-// With pitches up to this, a tile of 256 rows of f32 spans less than 2 GiB, so AMD can use buffer
-// instructions.
+// With pitches up to this, a tile of 256 rows of f32 spans less than 2 GiB, so buffer instructions can
+// reach all of it.
 inline constexpr std::int64_t usual_pitch_limit = 1 << 21;
 inline constexpr int scale_block = 128;
 inline constexpr int mx_block = 32;
@@ -24,6 +24,12 @@ constexpr int element_bits(Scalar stored, Scaling scaling) {
 
 // Whether fused multiply-adds make the products, since no matrix instruction is exact enough.
 inline bool uses_fma(const GemmSpec& spec) { return spec.a.element == f32 || spec.accumulator() == f64; }
+
+// Whether one warpgroup loads with TMA while the others multiply with wgmma. Otherwise the kernel is
+// pipelined: every wave both loads and multiplies.
+inline bool is_warp_specialized(const Target& target, const GemmSpec& spec) {
+  return target.has(Feature::tma) && target.has(Feature::wgmma) && !uses_fma(spec);
+}
 
 // Whether the second half of a gated B may start in the middle of a block of scales.
 inline bool straddles_scale_blocks(const GemmSpec& spec) {

@@ -124,7 +124,7 @@ void Problem::for_each_groups_piece(const std::function<void(const Piece&)>& bod
   Var first_row = b.var(zero);
   b.for_range(0, cast(w.extents[0], i32), [&](const Value& group) {
     Value size = b.load(group_sizes_ + group);
-    if (b.target().is_amd()) size = uniform(size);
+    if (b.target().has(Feature::scalar_registers)) size = uniform(size);
     b.expect(size >= 0 && size <= cast(a.extents[1], i32) - first_row,
              "group {} has {} rows from row {}, and A has {} in all.",
              {group, size, first_row, a.extents[1]});

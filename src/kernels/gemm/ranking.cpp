@@ -45,12 +45,12 @@ class Search {
       : target_(target), units_(compute_units), spec_(packed_spec(target, spec)), asked_(asked) {}
 
   std::vector<GemmCandidate> run() {
-    const std::vector<std::optional<bool>> on_hopper = target_.is_amd() || uses_fma(spec_)
-                                                           ? std::vector<std::optional<bool>>{std::nullopt}
-                                                           : std::vector<std::optional<bool>>{false, true};
+    // Only the warp-specialised kernel has these two switches.
+    std::vector<std::optional<bool>> settings = {std::nullopt};
+    if (specialized_) settings = {false, true};
     GemmOptions options = asked_;
-    for (const std::optional<bool> swapped : choices(asked_.swapped, on_hopper)) {
-      for (const std::optional<bool> ping_pong : choices(asked_.ping_pong, on_hopper)) {
+    for (const std::optional<bool> swapped : choices(asked_.swapped, settings)) {
+      for (const std::optional<bool> ping_pong : choices(asked_.ping_pong, settings)) {
         options.swapped = swapped;
         options.ping_pong = ping_pong;
         try_tiles(options);
@@ -102,9 +102,11 @@ class Search {
     const bool swapped = options.swapped.value_or(false);
     const int per_line = 128 / byte_size(spec_.a.element);
     std::vector<int> depths = {per_line, 2 * per_line};
-    if (target_.is_amd()) depths.insert(depths.begin(), per_line / 2);
-    for (const int m : choices(asked_.tile_m, sides(spec_.m, swapped ? 8 : target_.is_amd() ? 16 : 64))) {
-      for (const int n : choices(asked_.tile_n, sides(spec_.n, swapped || target_.is_amd() ? 64 : 8))) {
+    if (!specialized_) depths.insert(depths.begin(), per_line / 2);
+    // One side of wgmma is a multiple of 64, and the other of 8.
+    const Shape unit = specialized_ ? Shape{64, 8} : Shape{16, 64};
+    for (const int m : choices(asked_.tile_m, sides(spec_.m, swapped ? 8 : unit.rows))) {
+      for (const int n : choices(asked_.tile_n, sides(spec_.n, swapped ? 64 : unit.columns))) {
         for (const int k : choices(asked_.tile_k, depths)) {
           // Long steps save waits, which matter only to small tiles.
           if (asked_.tile_k == 0 && k > per_line && m + n > 192) continue;
@@ -151,8 +153,8 @@ class Search {
     const bool must_share = asked_.schedule == GemmSchedule::stream_k || asked_.splits > 0 ||
                             asked_.fix_up != GemmFixUp::automatic;
     if (!must_share) {
-      // AMD starts a block cheaply; Hopper gains by loading the next tile during the epilogue.
-      const bool persistent = (!target_.is_amd() && !uses_fma(spec_)) || asked_.blocks > 0 || spec_.grouped;
+      // A persistent warp-specialised kernel loads the next tile during the epilogue. A pipelined one cannot.
+      const bool persistent = specialized_ || asked_.blocks > 0 || spec_.grouped;
       if (asked_.schedule == GemmSchedule::automatic)
         options.schedule = persistent ? GemmSchedule::persistent : GemmSchedule::tiles;
       consider(options);
@@ -201,6 +203,7 @@ class Search {
   int units_;
   GemmSpec spec_;
   const GemmOptions& asked_;
+  bool specialized_ = is_warp_specialized(target_, spec_);
   std::vector<std::pair<GemmCandidate, std::size_t>> found_;  // With the order of finding, which breaks ties.
   Obstacle obstacle_;
 };
@@ -222,7 +225,7 @@ GemmRanking rank_gemm(const Target& target, const GemmSpec& spec, const GemmOpti
   if (compute_units < 0) throw Error(fmt::format("a chip cannot have {} compute units.", compute_units));
   return {
       kernels::Search(target, compute_units > 0 ? compute_units : target.compute_units, spec, options).run(),
-      !target.is_amd() && !kernels::uses_fma(spec)};
+      kernels::is_warp_specialized(target, spec)};
 }
 
 }  // namespace wavesmith

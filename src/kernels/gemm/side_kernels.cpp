@@ -11,7 +11,7 @@ void for_each_tile(const Builder& b, const TensorParam& tensor, Shape tile,
                               {ceil_div(tensor.extents[1], tile.rows),
                                ceil_div(tensor.extents[2], tile.columns), 0, tensor.extents[0], i32},
                               {.band = 1});
-  if (!b.target().is_amd()) {
+  if (b.target().has(Feature::programmatic_dependent_launch)) {
     hopper::wait_for_previous_kernel(b);
     hopper::let_next_kernel_start(b);
   }

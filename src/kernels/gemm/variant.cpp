@@ -51,10 +51,11 @@ class VariantWriter {
     return name;
   }
 
-  // On Hopper, room for a second block on an SM is left to the next kernel, which starts early.
+  // The warp-specialised kernel leaves room for a second block on an SM to the next kernel, which starts
+  // early.
   [[nodiscard]] Formula most_blocks() const {
     if (config_.options.blocks > 0) return std::to_string(config_.options.blocks);
-    if (target_.is_amd() || uses_fma(spec_)) return "gemm.resident_blocks";
+    if (!is_warp_specialized(target_, spec_)) return "gemm.resident_blocks";
     return fmt::format("min(gemm.resident_blocks, max(compute_units / {0}, 1) * {0})", config_.cluster());
   }
 

@@ -1,4 +1,5 @@
 // AMD's GPUs, over libamdhip64.
+#include <algorithm>
 #include <bit>
 
 #include "runtime/gpu/gpu_backend.hpp"
@@ -42,17 +43,22 @@ std::vector<DeviceInfo> describe_gpus() {
   const hip::Result result = driver().device_count.unchecked(&count);
   if (result != hip::error_no_device) driver().device_count.check(result);
   if (count == 0) fail("HIP finds no GPU. It needs the amdgpu driver, and access to /dev/kfd and /dev/dri.");
+  std::vector<std::string_view> supported;
+  for (const Target& target : Target::all()) {
+    if (target.is_amd()) supported.push_back(target.name);
+  }
   std::vector<DeviceInfo> gpus;
   for (int ordinal = 0; ordinal < count; ++ordinal) {
     const hip::Properties properties = properties_of(ordinal);
     const std::string_view architecture = properties.architecture.data();
     // Our code objects leave sramecc and xnack open, so they suit the chip with any flags.
     const std::string_view chip = architecture.substr(0, architecture.find(':'));
-    const bool supported = chip == "gfx942" || chip == "gfx950";
-    gpus.push_back({fmt::format("hip:{}", ordinal),
-                    fmt::format("{}, {}{}", properties.name.data(), architecture,
-                                supported ? "" : "; only gfx942 and gfx950 are supported."),
-                    supported ? &Target::named(chip) : nullptr});
+    const bool is_supported = std::ranges::count(supported, chip) > 0;
+    gpus.push_back(
+        {fmt::format("hip:{}", ordinal),
+         fmt::format("{}, {}{}", properties.name.data(), architecture,
+                     is_supported ? "" : fmt::format("; the supported chips are {}.", joined(supported))),
+         is_supported ? &Target::named(chip) : nullptr});
   }
   return gpus;
 }

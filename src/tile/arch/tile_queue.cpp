@@ -16,9 +16,9 @@ SharedTile allocate_stages(const Builder& b, const TensorParam& tensor, Shape sh
   require(scope, Recorder::of(b).is_at_top_level(),
           "a queue sets up its barriers once, so make it outside any loop or branch.");
   require(scope,
-          !b.target().is_amd() && format.rank >= 2 && format.contiguous_axis == format.rank - 1 &&
+          b.target().has(Feature::tma) && format.rank >= 2 && format.contiguous_axis == format.rank - 1 &&
               format.alignment >= 16,
-          "a `TileQueue` needs TMA: sm_90a, and a tensor whose last axis is contiguous, aligned to 16 "
+          "a `TileQueue` needs TMA, and a tensor whose last axis is contiguous, aligned to 16 "
           "bytes.\n  Use a `Pipeline`.");
   require(
       scope,

@@ -2,8 +2,8 @@
 
 #include <bit>
 
+#include "tile/arch/operand_layouts.hpp"
 #include "tile/global_access.hpp"
-#include "tile/operand_layouts.hpp"
 #include "wavesmith/builder/wave.hpp"
 
 namespace wavesmith::hopper {
