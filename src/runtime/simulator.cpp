@@ -269,13 +269,15 @@ class EmulatedDevice : public Simulator {
   };
 };
 
+bool can_emulate(const Target& target) { return target.is_amd(); }
+
 }  // namespace
 
 std::shared_ptr<Backend> open_simulated(std::string_view name, const DeviceOptions& options) {
   if (!name.starts_with("sim:") && !name.starts_with("emu:")) return nullptr;
   const Target& target = Target::named(name.substr(4));
   if (name.starts_with("sim:")) return std::make_shared<Simulator>(target, options);
-  if (!target.is_amd()) fail("the emulator runs only AMD's machine code.\n  Use sim:{}.", target.name);
+  if (!can_emulate(target)) fail("the emulator runs only AMD's machine code.\n  Use sim:{}.", target.name);
   return std::make_shared<EmulatedDevice>(target, options);
 }
 
@@ -283,7 +285,7 @@ std::vector<DeviceInfo> list_simulated() {
   std::vector<DeviceInfo> devices;
   for (const Target& target : Target::all()) devices.push_back(describe_simulator(target));
   for (const Target& target : Target::all()) {
-    if (target.is_amd()) devices.push_back(describe_emulator(target));
+    if (can_emulate(target)) devices.push_back(describe_emulator(target));
   }
   return devices;
 }

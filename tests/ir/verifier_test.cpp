@@ -20,7 +20,7 @@ struct Scene {
 TEST(Verifier, NamesTheChipsThatHaveAMissingOperation) {
   const Scene older("gfx942");
   EXPECT_REFUSED(amd::read_transposed(older.shared), "gfx942 has no `read_transposed`", "gfx950");
-  EXPECT_REFUSED(hopper::copy_commit(older.b), "exists on sm_90a");
+  EXPECT_REFUSED(hopper::copy_commit(older.b), "exists on sm_90a", "Feature::cp_async");
   EXPECT_REFUSED(amd::global_load_to_lds(older.shared, older.global, 16), "cannot copy 16 bytes",
                  "it copies 4");
   const Scene nvidia("sm_90a");

@@ -8,6 +8,40 @@ TEST(Targets, AreFoundByName) {
   EXPECT_INVALID(Target::named("sm_80"), "\"sm_80\"", "gfx942, gfx950, sm_90a");
 }
 
+TEST(Targets, AreListedInTheOrderOfTheirChips) {
+  for (const Target& target : Target::all())
+    EXPECT_EQ(&Target::all()[static_cast<int>(target.chip)], &target);
+}
+
+TEST(Targets, NameTheirFeatures) {
+  EXPECT_EQ(name_of(Feature::tma), "tma");
+  EXPECT_EQ(name_of(Feature::mbarriers), "mbarriers");
+  EXPECT_EQ(name_of(all_features().back()), "scheduling_hints");
+  EXPECT_EQ(Target::names_with(Feature::wgmma), "sm_90a");
+  EXPECT_EQ(Target::names_with(Feature::mfma), "gfx942, gfx950");
+}
+
+// The tile helpers rely on these, so a new chip's description must keep them.
+TEST(Targets, HaveFeaturesThatGoTogether) {
+  using enum Feature;
+  const std::vector<std::pair<Feature, Feature>> needs = {{tma, mbarriers},
+                                                          {wgmma, mma_sync},
+                                                          {mx_products, mfma},
+                                                          {direct_to_lds, scheduling_hints},
+                                                          {cumulative_release, named_barriers},
+                                                          {named_barriers, cp_async}};
+  for (const Target& target : Target::all()) {
+    SCOPED_TRACE(target.name);
+    for (const auto& [feature, needed] : needs)
+      EXPECT_TRUE(!target.has(feature) || target.has(needed))
+          << name_of(feature) << " needs " << name_of(needed);
+    EXPECT_NE(target.has(mfma), target.has(mma_sync));
+    EXPECT_EQ(target.wave_size, target.has(mfma) ? 64 : 32);
+    EXPECT_NE(target.has(cp_async), target.has(direct_to_lds));
+    EXPECT_EQ(target.has(clusters), target.max_cluster > 1);
+  }
+}
+
 TEST(Targets, MultiplyOnlyTheirOwnFp8Family) {
   EXPECT_EQ(Target::named("gfx942").native_e4m3, e4m3fnuz);
   EXPECT_EQ(Target::named("gfx950").native_e4m3, e4m3);
