@@ -1,5 +1,7 @@
 // Bundles, and the tuner of their variants.
 
+#include <algorithm>
+
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/variant.h>
