@@ -14,11 +14,11 @@ endfunction()
 
 wavesmith_take_sources(runtime_only src/runtime/no_simulator)
 wavesmith_take_sources(common_sources c/runtime "src/support/[^/]*" "src/target/(target|chips/[^/]*)"
-  "src/ir/(function|verify_signature)" "src/runtime/(buffer|device|overlap|print_log|program|stream)" "src/runtime/(cuda|gpu|hip)/[^/]*"
+  "src/ir/(function|verify_signature)" "src/runtime/(argument_errors|buffer|device|overlap|print_log|program|stream)" "src/runtime/(cuda|gpu|hip)/[^/]*"
   "src/runtime/bundle/(bundle|formula|formula_parser|missing_outputs|open|outputs|packed_run|recent_runs|recipe|run|workspaces)")
 # Clang does not carry a namespace's visibility from a declaration to its definition, as GCC does. So there the files
 # that define the public API export all that they have; the others, and with them all that names LLVM, stay hidden.
-wavesmith_take_sources(public_sources c/plans "src/(target|builder|tile|runtime|runtime/bundle|kernels|kernels/[a-z]*)/[^/]*"
+wavesmith_take_sources(public_sources c/plans "src/(target|builder|tile|runtime|runtime/bundle|operator|kernels|kernels/[a-z]*)/[^/]*"
   "src/tile/arch/[^/]*" src/codegen/compile src/sim/report)
 
 add_library(wavesmith_common OBJECT ${common_sources})

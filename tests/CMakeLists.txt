@@ -3,7 +3,7 @@ find_package(GTest REQUIRED)
 # The folders mirror src/. They make one program, so that it is easy to carry to a GPU.
 file(GLOB test_sources CONFIGURE_DEPENDS
   common/*.cpp support/*.cpp target/*.cpp ir/*.cpp builder/*.cpp tile/*.cpp codegen/*.cpp sim/*.cpp
-  runtime/*.cpp kernels/*.cpp conformance/*.cpp c/*.cpp emulator/*.cpp fuzz/*.cpp)
+  runtime/*.cpp operators/*.cpp kernels/*.cpp conformance/*.cpp c/*.cpp emulator/*.cpp fuzz/*.cpp)
 set(WAVESMITH_TEST_ARCHIVE "" CACHE FILEPATH "Another build's libwavesmith_test_code.a, to run on this build's library")
 if(WAVESMITH_TEST_ARCHIVE)
   add_library(wavesmith_test_code STATIC IMPORTED)

@@ -100,8 +100,9 @@ class LoopGuard {
 
   // Whether the next pass would write a register of the group that this commit closes.
   [[nodiscard]] bool next_pass_rewrites(const ir::Region& region, std::size_t commit) const {
-    for (std::size_t i = commit; i-- > 0 && region.operations[i].opcode != ir::Opcode::wgmma_fence;) {
+    for (std::size_t i = commit; i-- > 0;) {
       const ir::Operation& operation = region.operations[i];
+      if (operation.opcode == ir::Opcode::wgmma_fence) break;
       if (operation.opcode != ir::Opcode::wgmma) continue;
       if (function_.types[operation.operands[1]] != u64) return true;  // A is in registers.
       const std::size_t variable = variable_of(operation.results[0]);

@@ -18,6 +18,7 @@ struct ArgumentView {
   ArgumentView() = default;
   explicit ArgumentView(const Argument& argument);
   explicit ArgumentView(const Buffer& buffer);
+  explicit ArgumentView(const Tensor& tensor);
 
   static Kind kind_of(const Parameter& parameter);
   static const char* describe(Kind kind) {
@@ -39,6 +40,10 @@ struct ArgumentView {
     return {place(), byte_size(element), own_extents(), own_strides(), is_null() ? 0 : run_length};
   }
 
+  // Puts axes of one element in front. Axes that are too many are dropped, so that the view is safe to read
+  // until it is refused.
+  void fit_to_rank(std::size_t wanted);
+
   Kind kind = Kind::number;
   Literal number = 0;
 
@@ -51,11 +56,13 @@ struct ArgumentView {
   std::int64_t offset = 0;
   std::size_t rank = 0;
   std::size_t stride_count = 0;
+  std::size_t given_rank = 0;  // Before `fit_to_rank`.
   std::array<std::int64_t, max_rank> extents{};
   std::array<std::int64_t, max_rank> strides{};
 
  private:
   void take(const Buffer& buffer);
+  void take(const Tensor& tensor);
 };
 
 }  // namespace wavesmith::detail

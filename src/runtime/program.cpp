@@ -216,18 +216,13 @@ detail::GridSize checked_grid(const Kernel& kernel, const Grid& grid) {
 
 ArgumentView::ArgumentView(const Buffer& buffer) : kind(Kind::buffer) { take(buffer); }
 
+ArgumentView::ArgumentView(const Tensor& tensor) : kind(Kind::tensor) { take(tensor); }
+
 ArgumentView::ArgumentView(const Argument& argument) : kind(static_cast<Kind>(argument.index())) {
   if (const auto* literal = std::get_if<Literal>(&argument)) {
     number = *literal;
   } else if (const auto* tensor = std::get_if<Tensor>(&argument)) {
-    take(tensor->buffer);
-    offset = tensor->offset;
-    rank = tensor->extents.size();
-    stride_count = tensor->strides.size();
-    for (std::size_t axis = 0; axis < std::min({rank, stride_count, extents.size()}); ++axis) {
-      extents[axis] = tensor->extents[axis];
-      strides[axis] = tensor->strides[axis];
-    }
+    take(*tensor);
   } else {
     take(std::get<Buffer>(argument));
   }
@@ -239,6 +234,27 @@ void ArgumentView::take(const Buffer& buffer) {
   start = buffer.address();
   size = buffer.size();
   alias_shift = RuntimeAccess::alias_shift(buffer);
+}
+
+void ArgumentView::take(const Tensor& tensor) {
+  take(tensor.buffer);
+  offset = tensor.offset;
+  rank = given_rank = tensor.extents.size();
+  stride_count = tensor.strides.size();
+  for (std::size_t axis = 0; axis < std::min({rank, stride_count, extents.size()}); ++axis) {
+    extents[axis] = tensor.extents[axis];
+    strides[axis] = tensor.strides[axis];
+  }
+}
+
+void ArgumentView::fit_to_rank(std::size_t wanted) {
+  for (; rank < wanted; ++rank) {
+    std::shift_right(extents.begin(), extents.end(), 1);
+    std::shift_right(strides.begin(), strides.end(), 1);
+    extents[0] = 1;
+    strides[0] = 0;
+  }
+  rank = stride_count = wanted;
 }
 
 ArgumentView::Kind ArgumentView::kind_of(const Parameter& parameter) {

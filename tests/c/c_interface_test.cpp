@@ -68,7 +68,8 @@ TEST_P(CInterface, RunsAGemmInAnotherSizeThanWasPlanned) {
   const float half = 0.5F;
   arguments.alpha = &half;
   arguments.a = filled(bf16, {70, 64}, 1);
-  EXPECT_THAT(refusal(wavesmith_gemm_run(plan_, &arguments, nullptr)), HasSubstr("1: A is 70×64"));
+  EXPECT_THAT(refusal(wavesmith_gemm_run(plan_, &arguments, nullptr)),
+              HasSubstr("1: axis \"m\" of \"c\" must be 70, and it is 16"));
   arguments.c = filled(f32, {70, 32}, 0);
   arguments.residual = filled(f32, {70, 32}, 0);
   ASSERT_EQ(refusal(wavesmith_gemm_run(plan_, &arguments, nullptr)), "");
@@ -152,7 +153,8 @@ TEST_P(CInterface, TurnsEveryMistakeIntoAStatus) {
   EXPECT_THAT(refusal(wavesmith_buffer_read(filled(u8, {4}, 0).buffer, nullptr, 4)),
               HasSubstr("`to` is null"));
   wavesmith_gemm_arguments arguments = {};
-  EXPECT_THAT(refusal(wavesmith_gemm_plan(handle_, &arguments, 0, &plan_)), HasSubstr("two axes"));
+  EXPECT_THAT(refusal(wavesmith_gemm_plan(handle_, &arguments, 0, &plan_)),
+              HasSubstr("1: \"a\" must have 1 to 3 axes, [batch, m, k]; it has 0"));
   arguments.a.rank = 6;
   EXPECT_THAT(refusal(wavesmith_gemm_plan(handle_, &arguments, 0, &plan_)), HasSubstr("1 to 5 axes, not 6"));
   wavesmith_bundle* bundle = nullptr;

@@ -392,16 +392,20 @@ TEST(AttentionErrors, NameWhatIsWrong) {
     a.q.extents[3] = a.k.extents[3] = a.v.extents[3] = a.o.extents[3] = size;
   };
   EXPECT_THAT(refusal([](auto& a) { a.k.extents.pop_back(); }),
-              HasSubstr("K must be [batch, heads, length, head size]"));
-  EXPECT_THAT(refusal([](auto& a) { a.v.extents[2] = 5; }), HasSubstr("K is 1×2×6×16, V is 1×2×5×16"));
+              HasSubstr("\"k\" has 3 extents and 4 strides"));
+  EXPECT_THAT(refusal([](auto& a) { a.v.extents[2] = 5; }),
+              HasSubstr("axis \"kv_length\" of \"v\" must be 6, and it is 5"));
   EXPECT_THAT(refusal([](auto& a) { a.k.extents[1] = a.v.extents[1] = 3; }),
-              HasSubstr("3 key heads cannot be shared evenly among 4"));
+              HasSubstr("axis \"heads\" of \"q\" must be a multiple of \"kv_heads\", and 3 KV heads cannot "
+                        "be shared evenly among 4"));
   EXPECT_THAT(refusal([&](auto& a) { set_head_size(a, 12); }),
-              HasSubstr("a multiple of 8, from 8 to 256, not 12"));
-  EXPECT_THAT(refusal([&](auto& a) { set_head_size(a, 8); }), HasSubstr("made for heads of 16, not 8"));
+              HasSubstr("axis \"head_dim\" of \"q\" must be a multiple of 8, from 8 to 256, and it is 12"));
+  EXPECT_THAT(refusal([&](auto& a) { set_head_size(a, 8); }),
+              HasSubstr("this plan was made for a \"head_dim\" of 16, and here it is 8"));
   EXPECT_THAT(refusal([](auto& a) { a.v.buffer = a.v.buffer.as(f16); }),
-              HasSubstr("V holds f16 and Q holds bf16"));
-  EXPECT_THAT(refusal([](auto& a) { a.q.strides[3] = 2; }), HasSubstr("last axis of Q must be contiguous"));
+              HasSubstr("\"v\" must hold bf16, not f16"));
+  EXPECT_THAT(refusal([](auto& a) { a.q.strides[3] = 2; }),
+              HasSubstr("axis \"head_dim\" of \"q\" must be contiguous, and its stride is 2"));
   EXPECT_THAT(refusal([](auto& a) { a.k.strides[1] *= 2; }), HasSubstr("does not fit its buffer"));
   EXPECT_THAT(refusal([](auto& a) { a.o.strides[2] = 8; }), HasSubstr("elements of \"o\" overlap"));
   EXPECT_THAT(refusal([](auto& a) { a.o = a.q; }), HasSubstr("\"o\" overlaps \"q\""));
@@ -414,10 +418,11 @@ TEST(AttentionErrors, NameWhatIsWrong) {
               HasSubstr("\"log_sum_exp\" overlaps \"k\""));
   EXPECT_THAT(refusal([](auto& a) { a.workspace = a.q.buffer; }), HasSubstr("the workspace overlaps \"q\""));
   EXPECT_THAT(refusal([](auto& a) { a.log_sum_exp = a.log_sum_exp.slice(0, 3); }),
-              HasSubstr("must hold 16 of f32, and it holds 3"));
-  EXPECT_THAT(refusal([](auto& a) { a.scale = NAN; }), HasSubstr("a scale lies within"));
+              HasSubstr("\"log_sum_exp\" must have 16 elements, [batch, heads, queries]; it has 3"));
+  EXPECT_THAT(refusal([](auto& a) { a.scale = NAN; }), HasSubstr("\"scale\" must lie from -1e+30 to 1e+30"));
   EXPECT_THAT(refusal([](auto& a) { a.scale = -1; }), HasSubstr("made for a positive scale"));
-  EXPECT_THAT(refusal([&](auto& a) { a.key_starts = device.upload<int>({0, 6}); }), HasSubstr("needs both"));
+  EXPECT_THAT(refusal([&](auto& a) { a.key_starts = device.upload<int>({0, 6}); }),
+              HasSubstr("this plan was made without \"key_starts\""));
   EXPECT_THAT(refusal([&](auto& a) { a.workspace = device.allocate(u8, 4); }),
               HasSubstr("a workspace of 16 bytes"));
   EXPECT_THAT(error_of([&] { attention_kernel(device.target(), {.element = f32}); }),

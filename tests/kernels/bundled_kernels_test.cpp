@@ -73,8 +73,10 @@ TEST_P(BundledKernels, GemmRefusesAFactorThatRoundsToZero) {
     bundle.run({}, std::vector<Argument>{one, one, c, Literal(alpha), Literal(beta)});
   };
   run(0, 1);  // The next run's arguments have the same bits in f32.
-  EXPECT_THAT(error_of([&] { run(1e-60, 1); }), testing::HasSubstr("alpha is so small that it is 0 in f32"));
-  EXPECT_THAT(error_of([&] { run(1, -1e-60); }), testing::HasSubstr("beta is so small"));
+  EXPECT_THAT(error_of([&] { run(1e-60, 1); }),
+              testing::HasSubstr("\"alpha\" is so small that it is 0 in f32"));
+  EXPECT_THAT(error_of([&] { run(1, -1e-60); }),
+              testing::HasSubstr("\"beta\" is so small that it is 0 in f32"));
   EXPECT_TRUE(all_equal(c.buffer, 5));
 }
 
@@ -149,9 +151,11 @@ TEST_P(BundledKernels, GemmRefusesWhatAPlanWould) {
     return error_of([&] { bundle.run({}, arguments...); });
   };
   EXPECT_THAT(refusal(a, ones(64, 32).transposed(), c, 1, bias),
-              HasSubstr("\"b\" must be 1×64×64, counting batches; it is 1×32×64"));
-  EXPECT_THAT(refusal(a, b, ones(63, 64), 1, bias), HasSubstr("\"c\" must be 1×64×64"));
-  EXPECT_THAT(refusal(a, b, c, 1, bias.slice(0, 63)), HasSubstr("\"bias\" must have 64 elements, not 63"));
+              HasSubstr("axis \"k\" of \"b\" must be 64, and it is 32"));
+  EXPECT_THAT(refusal(a, b, ones(63, 64), 1, bias),
+              HasSubstr("axis \"m\" of \"c\" must be 64, and it is 63"));
+  EXPECT_THAT(refusal(a, b, c, 1, bias.slice(0, 63)),
+              HasSubstr("\"bias\" must have 64 elements, [groups, n]; it has 63"));
   EXPECT_THAT(refusal(a, b, a, 1, bias), HasSubstr("\"c\" overlaps \"a\""));
   EXPECT_THAT(refusal(a, b, Tensor{c.buffer, {64, 64}, {8, 1}}, 1, bias), HasSubstr("overlap"));
   EXPECT_THAT(refusal(a, ones(64, 64), c, 1, bias), HasSubstr("must be contiguous along axis 1"));
@@ -179,12 +183,15 @@ TEST_P(BundledKernels, AttentionGivesAPlansBits) {
   };
   const Tensor three = random(3, 8, 6);
   EXPECT_THAT(refusal(q, three, three, bundled, 1, Buffer()),
-              HasSubstr("3 key heads cannot be shared evenly among 4"));
-  EXPECT_THAT(refusal(q, q, three, bundled, 1, Buffer()), HasSubstr("V is 1×3×8×64"));
+              HasSubstr("axis \"heads\" of \"q\" must be a multiple of \"kv_heads\", and 3 KV heads cannot "
+                        "be shared evenly among 4"));
+  EXPECT_THAT(refusal(q, q, three, bundled, 1, Buffer()),
+              HasSubstr("axis \"kv_heads\" of \"v\" must be 4, and it is 3"));
   EXPECT_THAT(refusal(q, q, q, q, 1, Buffer()), HasSubstr("same memory"));
-  EXPECT_THAT(refusal(q, q, q, bundled, -1, Buffer()), HasSubstr("the scale must be"));
+  EXPECT_THAT(refusal(q, q, q, bundled, -1, Buffer()),
+              HasSubstr("this plan was made for a positive scale, of at least 1e-30"));
   EXPECT_THAT(refusal(q, q, q, bundled, 1, device().allocate(f32, 3)),
-              HasSubstr("\"log_sum_exp\" must be null"));
+              HasSubstr("\"log_sum_exp\" must have 280 elements, [batch, heads, queries]; it has 3"));
 }
 
 TEST_P(BundledKernels, GemmTakesEachTunedM) {

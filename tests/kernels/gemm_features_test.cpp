@@ -152,7 +152,7 @@ TEST(GemmEpilogue, MistakesAreNamed) {
     return error_of([&] { gemm(device, arguments, {}, epilogue); });
   };
   EXPECT_THAT(refusal(Epilogue::residual()), HasSubstr("reads 1 inputs, and 0 are given"));
-  EXPECT_THAT(refusal(Epilogue::swiglu()), HasSubstr("M×N/2"));
+  EXPECT_THAT(refusal(Epilogue::swiglu()), HasSubstr("axis \"n\" of \"c\" must be 4, and it is 8"));
   EXPECT_THAT(refusal({[](const EpilogueValues& v) { return v.x[0]; }}), HasSubstr("as long as `x`"));
   EXPECT_THAT(refusal({[](const EpilogueValues& v) { return v.x + v.row; }}),
               HasSubstr("gemm_features_test.cpp"));

@@ -102,7 +102,9 @@ TEST(GemmFmaRefusals, NameWhatIsNotSupported) {
   EXPECT_THAT(error_for(f64, "fix_up=second-kernel"), HasSubstr("it is not for f64"));
   EXPECT_THAT(error_for(f32, "swapped=1"), HasSubstr("not for f32 or f64"));
   EXPECT_THAT(error_for(f32, "tile_m=48"), HasSubstr("each 32, 64 or 128"));
-  EXPECT_THAT(error_for(i32, ""), HasSubstr("f64, f32, bf16, f16 or fp8, not i32"));
+  EXPECT_THAT(
+      error_for(i32, ""),
+      HasSubstr("\"a\" must hold bf16, f16, f32, f64, e4m3, e5m2, e4m3fnuz, e5m2fnuz or u8, not i32"));
 
   const Tensor one = filled(device, f32, 1, 1, 1);
   const Tensor c = filled(device, f32, 1, 1, 0);

@@ -160,7 +160,7 @@ TEST(GemmArguments, MistakesAreNamed) {
     return error_of([&] { plan.run(arguments); });
   };
   EXPECT_THAT(refusal([&](GemmArguments& x) { x.b = matrix(bf16, 8, 8); }),
-              HasSubstr("A is 8×16, B is 8×8 and C is 8×8"));
+              HasSubstr("axis \"k\" of \"b\" must be 16, and it is 8"));
   EXPECT_THAT(refusal([&](GemmArguments& x) { x.b = matrix(f16, 16, 8); }),
               HasSubstr("must hold bf16, not f16"));
   EXPECT_THAT(refusal([&](GemmArguments& x) { x.a.strides[0] = 24; }), HasSubstr("does not fit its buffer"));
@@ -170,23 +170,31 @@ TEST(GemmArguments, MistakesAreNamed) {
               HasSubstr("the elements of \"c\" overlap"));
   EXPECT_THAT(refusal([&](GemmArguments& x) { x.c.buffer = x.a.buffer.as(f32); }),
               HasSubstr("\"c\" overlaps \"a\""));
-  EXPECT_THAT(refusal([&](GemmArguments& x) { x.bias = matrix(f32, 1, 7).buffer; }),
-              HasSubstr("bias has 7 elements, and N is 8"));
   EXPECT_THAT(refusal([&](GemmArguments& x) { x.bias = matrix(f32, 1, 8).buffer; }),
-              HasSubstr("made without a bias"));
-  EXPECT_THAT(refusal([&](GemmArguments& x) { x.beta = 1; }), HasSubstr("never reads C"));
-  EXPECT_THAT(refusal([&](GemmArguments& x) { x.a_scales = {Scaling::row, matrix(f32, 1, 8)}; }),
-              HasSubstr("A's scales must be 8×1"));
+              HasSubstr("made without \"bias\""));
+  EXPECT_THAT(refusal([&](GemmArguments& x) { x.beta = 1; }), HasSubstr("made without \"beta\""));
   EXPECT_THAT(refusal([&](GemmArguments& x) { x.b_scales = {Scaling::row, matrix(f32, 1, 8)}; }),
               HasSubstr("made for other scales"));
-  EXPECT_THAT(refusal([&](GemmArguments& x) { x.b_scales.values = matrix(f32, 1, 1); }),
-              HasSubstr("`scaling` is `none`"));
-  EXPECT_THAT(refusal([&](GemmArguments& x) { x.inputs = {matrix(f32, 1, 8)}; }),
-              HasSubstr("input 0 is 1×8, and C is 8×8"));
   EXPECT_THAT(refusal([&](GemmArguments& x) { x.inputs = {matrix(f32, 8, 8)}; }),
-              HasSubstr("another number of inputs"));
-  EXPECT_THAT(refusal([&](GemmArguments& x) { x.group_sizes = device.upload(std::vector{8}); }),
-              HasSubstr("B has three"));
+              HasSubstr("made without \"input0\""));
+
+  const auto refusal_to_plan = [&](const std::function<void(GemmArguments&)>& spoil,
+                                   const Epilogue& epilogue = {}) {
+    GemmArguments arguments = right;
+    spoil(arguments);
+    return error_of([&] { GemmSpec::of(arguments, epilogue); });
+  };
+  EXPECT_THAT(refusal_to_plan([&](GemmArguments& x) { x.bias = matrix(f32, 1, 7).buffer; }),
+              HasSubstr("\"bias\" must have 8 elements, [groups, n]; it has 7"));
+  EXPECT_THAT(refusal_to_plan([&](GemmArguments& x) { x.a_scales = {Scaling::row, matrix(f32, 1, 8)}; }),
+              HasSubstr("axis \"m_blocks\" of \"a_scales\" must be 8, and it is 1"));
+  EXPECT_THAT(refusal_to_plan([&](GemmArguments& x) { x.b_scales.values = matrix(f32, 1, 1); }),
+              HasSubstr("\"b_scales\" and \"b_scaling\" go together"));
+  EXPECT_THAT(
+      refusal_to_plan([&](GemmArguments& x) { x.inputs = {matrix(f32, 1, 8)}; }, Epilogue::residual()),
+      HasSubstr("axis \"m\" of \"input0\" must be 8, and it is 1"));
+  EXPECT_THAT(refusal_to_plan([&](GemmArguments& x) { x.group_sizes = device.upload(std::vector{4, 4}); }),
+              HasSubstr("axis \"batch\" of \"b\" must be 2, and it is 1"));
 }
 
 TEST(GemmOptions, WhatNoKernelCanHaveIsRefusedWithTheRule) {
@@ -206,7 +214,7 @@ TEST(GemmOptions, WhatNoKernelCanHaveIsRefusedWithTheRule) {
   EXPECT_THAT(refusal("sm_90a", "splits=2 ping_pong=1"), HasSubstr("whole tiles"));
   EXPECT_THAT(refusal("sm_90a", "schedule=tiles splits=2"), HasSubstr("only the Stream-K schedule"));
   EXPECT_THAT(refusal("sm_90a", "tile_m=1000"), HasSubstr("`tile_m` is 8 to 256, not 1000"));
-  EXPECT_THAT(refusal("sm_90a", "tile=64"), HasSubstr("\"tile=64\" is not a GEMM option"));
+  EXPECT_THAT(refusal("sm_90a", "tile=64"), HasSubstr("\"tile=64\" is not a setting"));
   EXPECT_THAT(refusal("sm_90a", "stages=3x"), HasSubstr("`stages` takes a whole number"));
   EXPECT_THAT(refusal("sm_90a", "swapped=yes"), HasSubstr("one of 0, 1"));
 }

@@ -320,27 +320,32 @@ TEST(NormArguments, BadOnesAreRefusedByName) {
   };
   const Buffer eight = device.allocate(f32, 8);
   const Tensor integers = {memory.as(i32), {4, 8}, {16, 1}};
-  EXPECT_THAT(refusal({Tensor::dense(memory, {2, 4, 8}), y}), HasSubstr("x has 3 extents"));
-  EXPECT_THAT(refusal({x, Tensor::dense(memory, {8, 4})}), HasSubstr("y is 8×4 and x is 4×8"));
-  EXPECT_THAT(refusal({x, {memory.as(f16), {4, 8}, {16, 1}}}), HasSubstr("y holds f16 and x holds f32"));
+  EXPECT_THAT(refusal({Tensor::dense(memory, {2, 4, 8}), y}),
+              HasSubstr("\"x\" must have 1 or 2 axes, [rows, columns]; it has 3"));
+  EXPECT_THAT(refusal({x, Tensor::dense(memory, {8, 4})}),
+              HasSubstr("axis \"rows\" of \"y\" must be 4, and it is 8"));
+  EXPECT_THAT(refusal({x, {memory.as(f16), {4, 8}, {16, 1}}}), HasSubstr("\"y\" must hold f32, not f16"));
   EXPECT_THAT(refusal({integers, integers}), HasSubstr("bf16, f16 or f32, not i32"));
-  EXPECT_THAT(refusal({x.transposed(), y.transposed()}), HasSubstr("each row of x must be contiguous"));
-  EXPECT_THAT(refusal({x, {{}, {4, 8}, {8, 1}}}), HasSubstr("y is 4×8, and has no buffer"));
-  EXPECT_THAT(refusal({x, {memory, {4, 8}, {16, 1}, 4}}), HasSubstr("y overlaps x"));
-  EXPECT_THAT(refusal({x, {eight, {4, 8}, {0, 1}}}), HasSubstr("the elements of y overlap"));
+  EXPECT_THAT(refusal({x.transposed(), y.transposed()}),
+              HasSubstr("axis \"columns\" of \"x\" must be contiguous, and its stride is 16"));
+  EXPECT_THAT(refusal({x, {{}, {4, 8}, {8, 1}}}),
+              HasSubstr("argument 3 of kernel \"rms_norm\", \"y\", does not fit its buffer of 0 elements"));
+  EXPECT_THAT(refusal({x, {memory, {4, 8}, {16, 1}, 4}}), HasSubstr("\"y\" overlaps \"x\""));
+  EXPECT_THAT(refusal({x, {eight, {4, 8}, {0, 1}}}), HasSubstr("the elements of \"y\" overlap"));
   EXPECT_THAT(refusal({x, {eight, {4, 8}, {8, 1}}}), HasSubstr("does not fit its buffer"));
-  EXPECT_THAT(refusal({.x = x, .y = y, .residual = x, .sum = y}), HasSubstr("y overlaps the sum"));
-  EXPECT_THAT(refusal({.x = x, .y = y, .sum = x}), HasSubstr("without a residual"));
-  EXPECT_THAT(refusal({x, y, memory.slice(8, 8)}), HasSubstr("y overlaps the weight"));
-  EXPECT_THAT(refusal({x, y, memory}), HasSubstr("the weight has 64 elements, and a row has 8"));
+  EXPECT_THAT(refusal({.x = x, .y = y, .residual = x, .sum = y}), HasSubstr("\"y\" overlaps \"sum\""));
+  EXPECT_THAT(refusal({.x = x, .y = y, .sum = x}), HasSubstr("\"sum\" can be given only with \"residual\""));
+  EXPECT_THAT(refusal({x, y, memory.slice(8, 8)}), HasSubstr("\"y\" overlaps \"weight\""));
+  EXPECT_THAT(refusal({x, y, memory}), HasSubstr("\"weight\" must have 8 elements, [columns]; it has 64"));
   EXPECT_THAT(refusal({x, y, eight}, Norm::softmax), HasSubstr("softmax takes no weight"));
-  EXPECT_THAT(refusal({.x = x, .y = y, .epsilon = -1}), HasSubstr("epsilon must be finite"));
-  EXPECT_THAT(refusal({{memory, {1, 1LL << 31}, {0, 1}}, y}), HasSubstr("0 to 1073741824 columns"));
+  EXPECT_THAT(refusal({.x = x, .y = y, .epsilon = -1}), HasSubstr("\"epsilon\" must lie from 0 to 3.4e+38"));
+  EXPECT_THAT(refusal({{memory, {1, 1LL << 31}, {0, 1}}, y}),
+              HasSubstr("\"x\" has at most 2147483647 rows and 1073741824 columns, not 1 and 2147483648"));
 
   const NormSpec spec = NormSpec::of(Norm::rms, {x, y});
   const NormPlan plan(device, spec);
   const Tensor odd = {memory, {4, 8}, {16, 1}, 1};
-  EXPECT_THAT(error_of([&] { plan.run({x, y, eight}); }), HasSubstr("made without a weight"));
+  EXPECT_THAT(error_of([&] { plan.run({x, y, eight}); }), HasSubstr("this plan was made without \"weight\""));
   const Tensor longer = Tensor::dense(memory, {4, 16});
   EXPECT_THAT(error_of([&] { plan.run({longer, longer}); }), HasSubstr("up to 8 columns, and these have 16"));
   EXPECT_THAT(error_of([&] { plan.run({odd, odd}); }), HasSubstr("must start at a multiple of 16 bytes"));

@@ -211,22 +211,26 @@ TEST(PagedDecodeErrors, NameWhatIsWrong) {
     a.k.buffer = a.v.buffer = a.k.buffer.as(type);
   };
   EXPECT_THAT(refusal([](auto& a) { a.k.extents.pop_back(); }),
-              HasSubstr("K must be [pages, key heads, page size, head size]"));
+              HasSubstr("\"k_pages\" has 3 extents and 4 strides"));
   EXPECT_THAT(refusal([](auto& a) { a.v.extents[2] = 8; }),
-              HasSubstr("K is bf16 4×2×16×16, V is bf16 4×2×8×16"));
-  EXPECT_THAT(refusal([&](auto& a) { retype_cache(a, f16); }), HasSubstr("e4m3 or e5m2; not f16"));
-  EXPECT_THAT(refusal([&](auto& a) { retype_cache(a, e4m3fnuz); }), HasSubstr("The two fp8 families"));
+              HasSubstr("axis \"page_size\" of \"v_pages\" must be 16, and it is 8"));
+  EXPECT_THAT(refusal([&](auto& a) { retype_cache(a, f16); }),
+              HasSubstr("\"k_pages\" must hold bf16, not f16"));
+  EXPECT_THAT(refusal([&](auto& a) { retype_cache(a, e4m3fnuz); }),
+              HasSubstr("gfx950 cannot compute with e4m3fnuz; its fp8 formats are e4m3 and e5m2"));
   EXPECT_THAT(refusal([](auto& a) { a.k.offset = 1; }), HasSubstr("multiples of 8 or 16 bytes"));
   EXPECT_THAT(refusal([](auto& a) { a.page_table.extents[0] = 1; }),
-              HasSubstr("with a batch of 2, and it is i32 1×2"));
+              HasSubstr("axis \"batch\" of \"page_table\" must be 2, and it is 1"));
   EXPECT_THAT(refusal([](auto& a) { a.page_table.buffer = a.page_table.buffer.as(i64); }),
-              HasSubstr("it is i64 2×2"));
+              HasSubstr("\"page_table\" must hold i32, not i64"));
   EXPECT_THAT(refusal([](auto& a) { a.page_table.extents[1] = 3; }),
               HasSubstr("\"page_table\", does not fit its buffer"));
   EXPECT_THAT(refusal([](auto& a) { a.o.buffer = a.v.buffer.slice(16, 512); }),
-              HasSubstr("\"o\" overlaps \"v\""));
-  EXPECT_THAT(refusal([](auto& a) { a.lengths = {}; }), HasSubstr("needs `lengths`"));
-  EXPECT_THAT(refusal([](auto& a) { a.lengths = a.lengths.slice(0, 1); }), HasSubstr("must hold 2 of i32"));
+              HasSubstr("\"o\" overlaps \"v_pages\""));
+  EXPECT_THAT(refusal([](auto& a) { a.lengths = {}; }),
+              HasSubstr("\"kv_lengths\" must have 2 elements, [batch]; it has 0"));
+  EXPECT_THAT(refusal([](auto& a) { a.lengths = a.lengths.slice(0, 1); }),
+              HasSubstr("\"kv_lengths\" must have 2 elements, [batch]; it has 1"));
   EXPECT_THAT(refusal([](auto& a) { a.k.extents[2] = a.v.extents[2] = 0; }),
               HasSubstr("a page has at least 1 key"));
   EXPECT_THAT(refusal([&](auto& a) { a.workspace = device.allocate(u8, 4); }),

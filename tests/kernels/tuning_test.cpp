@@ -91,7 +91,7 @@ TEST_P(Tuner, ScratchTensorsKeepOddPitchesAndBases) {
   EXPECT_THAT(error_of([&] { tune_gemm(device(), spec_with_rows(5), arguments); }), HasSubstr("must agree"));
   arguments.a.offset = 1;
   EXPECT_THAT(error_of([&] { tune_gemm(device(), spec, arguments); }),
-              HasSubstr("A does not fit its buffer"));
+              HasSubstr("\"a\" does not fit its buffer of 16384 elements"));
 }
 
 class TuningFileTest : public testing::Test {

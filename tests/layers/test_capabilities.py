@@ -8,6 +8,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 PORTABLE = [
     "src/kernels",
+    "src/operator",
     "src/tile",
     "src/ir",
     "include/wavesmith/kernels",

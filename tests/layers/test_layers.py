@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 PUBLIC = ROOT / "include/wavesmith"
 # Each may use only those before it.
-LAYERS = ["support", "target", "ir", "builder", "tile", "codegen", "sim", "runtime", "kernels"]
+LAYERS = ["support", "target", "ir", "builder", "tile", "codegen", "sim", "runtime", "operator", "kernels"]
 
 
 def includes_under(*folders):

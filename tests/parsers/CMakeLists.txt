@@ -30,7 +30,7 @@ if(WAVESMITH_FUZZ)
     src/builder/assembly.cpp src/builder/printf.cpp src/codegen/assembly_marks.cpp src/codegen/nvptx/log.cpp
     src/codegen/amdgpu/code_object.cpp src/codegen/amdgpu/wait_states.cpp src/sim/emulator/*.cpp
     src/runtime/binary_program.cpp src/runtime/compile_cache.cpp src/runtime/print_log.cpp src/runtime/bundle/*.cpp
-    src/kernels/tuning_file.cpp src/kernels/gemm/options.cpp src/kernels/gemm/config.cpp
+    src/operator/tuning_file.cpp src/operator/settings.cpp src/kernels/gemm/config.cpp
     src/kernels/gemm/cost_model.cpp src/kernels/gemm/ranking.cpp)
   list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/)
   file(GLOB instrumented CONFIGURE_DEPENDS ${patterns})

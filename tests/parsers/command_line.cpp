@@ -16,12 +16,12 @@ namespace {
 using Texts = std::vector<std::string>;
 
 Texts dictionaries() {
-  return {"{'descr': '<f4', 'fortran_order': False, 'shape': (2, 3), }",
-          R"({"shape": (3L, 1, 1), "descr": ">i8", "fortran_order": True})",
-          "{'descr': '<V2', 'fortran_order': False, 'shape': (4, 3), }",
-          "{'descr': '|b1', 'fortran_order': False, 'shape': (24,), }",
-          "{'descr': [('a', '<M8[s]'), (('t', 'b'), [('c', '<U2')], (2,))], 'fortran_order': False, 'shape': "
-          "()}"};
+  return {
+      "{'descr': '<f4', 'fortran_order': False, 'shape': (2, 3), }",
+      R"({"shape": (3L, 1, 1), "descr": ">i8", "fortran_order": True})",
+      "{'descr': '<V2', 'fortran_order': False, 'shape': (4, 3), }",
+      "{'descr': '|b1', 'fortran_order': False, 'shape': (24,), }",
+      R"({'descr': [('a', '<M8[s]'), (('t', 'b'), [('c', '<U2')], (2,))], 'fortran_order': False, 'shape': ()})"};
 }
 
 // Each of those announces 24 bytes.

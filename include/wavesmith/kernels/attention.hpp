@@ -2,12 +2,11 @@
 
 #include <cstdint>
 #include <functional>
-#include <memory>
 #include <optional>
 #include <vector>
 
 #include "wavesmith/builder/builder.hpp"
-#include "wavesmith/runtime/bundle.hpp"
+#include "wavesmith/operator/plan.hpp"
 
 namespace WAVESMITH_API wavesmith {
 
@@ -81,7 +80,8 @@ struct AttentionArguments {
 struct AttentionSpec {
   Scalar element = bf16;
   int head_size = 128;  ///< A multiple of 8, up to 256.
-  /// The length of a sequence's queries. It only guides the choice of tile: a plan runs any other too.
+  /// The length of a sequence's queries. It only guides the choice of tile: a plan runs any other too. With
+  /// 1, it also gets kernels for a decode step, which split the KV length or pack a GQA group into one tile.
   std::int64_t queries = 4096;
   bool packed = false;
   /// Every row starts at a multiple of this many bytes. Hopper needs 16 for its fast kernel.
@@ -100,6 +100,13 @@ struct AttentionOptions {
   int tile_queries = 0;
   int tile_keys = 0;
   int stages = 0;
+
+  /// The members that make up a configuration.
+  void fields(auto visit) {
+    visit("tile_queries", tile_queries);
+    visit("tile_keys", tile_keys);
+    visit("stages", stages);
+  }
 };
 
 /// The kernel that a plan would load.
@@ -120,13 +127,13 @@ class AttentionPlan {
   void run(const AttentionArguments& arguments, const std::optional<Stream>& stream = {}) const;
 
   /// The options, with every choice made.
-  [[nodiscard]] const AttentionOptions& options() const;
+  [[nodiscard]] const AttentionOptions& options() const { return options_; }
   [[nodiscard]] const Kernel& kernel() const;
   [[nodiscard]] std::int64_t workspace_bytes(const AttentionArguments& arguments) const;
 
  private:
-  struct State;
-  std::shared_ptr<State> state_;
+  Plan plan_;
+  AttentionOptions options_;
 };
 
 /// Plans one attention, runs it, and waits for it.

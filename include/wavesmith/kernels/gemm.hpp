@@ -1,12 +1,11 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <optional>
 
 #include "wavesmith/kernels/epilogue.hpp"
 #include "wavesmith/kernels/gemm_options.hpp"
-#include "wavesmith/runtime/bundle.hpp"
+#include "wavesmith/operator/plan.hpp"
 
 namespace WAVESMITH_API wavesmith {
 
@@ -58,6 +57,8 @@ struct GemmArguments {
 /// What a kernel is specialised to. The sizes only guide the choice of configuration: a plan runs any others
 /// too.
 struct GemmSpec {
+  using Options = GemmOptions;
+
   std::int64_t m = 0;
   std::int64_t n = 0;
   std::int64_t k = 0;
@@ -75,6 +76,8 @@ struct GemmSpec {
   /// Hopper's fp8 instruction keeps only about 14 bits of its sums, so they are moved into true f32 after
   /// every 128 of K. This leaves them there, which is faster.
   bool fast_fp8_sums = false;
+  /// A row of C has the same bits whatever M and the batch count are. It rules out split-K and Stream-K.
+  bool batch_invariant = false;
 
   /// The type of the products, their sum, alpha, beta and the epilogue: f64 if any operand, C, the bias or an
   /// input holds f64, and otherwise f32.
@@ -87,6 +90,9 @@ struct GemmSpec {
   static GemmSpec dense(std::int64_t m, std::int64_t n, std::int64_t k, Scalar input, Scalar output,
                         std::string_view layout = "nt");
 };
+
+/// The spec as the operator "gemm" has it, for `Plan`, `tune` and the like.
+Specialization specialization_of(const GemmSpec& spec);
 
 struct GemmCandidate {
   GemmOptions options;  ///< With every choice made.
@@ -121,15 +127,15 @@ class GemmPlan {
   void run(const GemmArguments& arguments, const std::optional<Stream>& stream = {}) const;
 
   /// The options, with every choice made.
-  [[nodiscard]] const GemmOptions& options() const;
+  [[nodiscard]] const GemmOptions& options() const { return options_; }
   /// The one that multiplies. Others may copy an unaligned operand before it, or add up its parts after it.
   [[nodiscard]] const Kernel& kernel() const;
   /// 0 unless K is cut or an operand is copied.
   [[nodiscard]] std::int64_t workspace_bytes(const GemmArguments& arguments) const;
 
  private:
-  struct State;
-  std::shared_ptr<State> state_;
+  Plan plan_;
+  GemmOptions options_;
 };
 
 /// Plans one product, runs it, and waits for it.

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "wavesmith/tile/schedule.hpp"
 
@@ -22,6 +23,11 @@ enum class GemmFixUp {
   cluster,        ///< On Hopper, for 2 to 8 parts: the tile's blocks are a cluster, and each adds a slice.
   second_kernel,  ///< The whole chip, in a launch of its own.
 };
+
+/// Their names in a configuration's text. Tuning files hold those, so a name keeps its meaning for good.
+std::vector<std::string_view> choices_of(GemmSchedule);
+std::vector<std::string_view> choices_of(GemmFixUp);
+std::vector<std::string_view> choices_of(Reduction);
 
 /// One of the GEMM's configurations. The cost model chooses whatever is left at its default.
 struct GemmOptions {
@@ -51,6 +57,23 @@ struct GemmOptions {
 
   bool operator==(const GemmOptions&) const = default;
 
+  void fields(auto visit) {
+    visit("schedule", schedule);
+    visit("reduction", reduction);
+    visit("blocks", blocks);
+    visit("splits", splits);
+    visit("fix_up", fix_up);
+    visit("tile_m", tile_m);
+    visit("tile_n", tile_n);
+    visit("tile_k", tile_k);
+    visit("stages", stages);
+    visit("band", band);
+    visit("cluster_m", cluster_m);
+    visit("cluster_n", cluster_n);
+    visit("swapped", swapped);
+    visit("ping_pong", ping_pong);
+    visit("evict_b_first", evict_b_first);
+  }
   /// The members that are set, as in "schedule=persistent tile_m=144 tile_n=256 swapped=1".
   [[nodiscard]] std::string to_string() const;
   /// Reads what `to_string` writes.

@@ -3,11 +3,12 @@
 #include <cstdint>
 #include <optional>
 
-#include "wavesmith/runtime/device.hpp"
+#include "wavesmith/operator/plan.hpp"
 
 namespace WAVESMITH_API wavesmith {
 
-/// What is done to each row: in f32, or in f64 where that would overflow or underflow.
+/// The operators "rms_norm", "layer_norm" and "softmax". Each works on rows: in f32, or in f64 where that
+/// would overflow or underflow.
 enum class Norm {
   rms,      ///< x / √(mean(x²) + epsilon) · weight + bias
   layer,    ///< (x − mean(x)) / √(variance(x) + epsilon) · weight + bias
@@ -45,6 +46,8 @@ struct NormSpec {
 
 struct NormOptions {
   int threads_per_row = 0;  ///< A power of two up to 512, or 0 to choose it from the row's length.
+
+  void fields(auto visit) { visit("threads_per_row", threads_per_row); }
 };
 
 /// The kernel that a plan would load.
@@ -60,12 +63,12 @@ class NormPlan {
   void run(const NormArguments& arguments, const std::optional<Stream>& stream = {}) const;
 
   /// The options, with every choice made.
-  [[nodiscard]] const NormOptions& options() const;
+  [[nodiscard]] const NormOptions& options() const { return options_; }
   [[nodiscard]] const Kernel& kernel() const;
 
  private:
-  struct State;
-  std::shared_ptr<const State> state_;
+  Plan plan_;
+  NormOptions options_;
 };
 
 /// Plans one norm, runs it, and waits for it.

@@ -50,6 +50,13 @@ struct PagedDecodeOptions {
   int splits = 0;
   int tile_keys = 0;
   int stages = 0;
+
+  /// The members that make up a configuration.
+  void fields(auto visit) {
+    visit("splits", splits);
+    visit("tile_keys", tile_keys);
+    visit("stages", stages);
+  }
 };
 
 /// A compiled decode: one kernel for the parts, and one that merges them in order. Copies share it, and any
@@ -62,13 +69,13 @@ class PagedDecodePlan {
   void run(const PagedDecodeArguments& arguments, const std::optional<Stream>& stream = {}) const;
 
   /// The options, with every choice made but that of `splits`.
-  [[nodiscard]] const PagedDecodeOptions& options() const;
+  [[nodiscard]] const PagedDecodeOptions& options() const { return options_; }
   [[nodiscard]] std::vector<Kernel> kernels() const;
   [[nodiscard]] std::int64_t workspace_bytes(const PagedDecodeArguments& arguments) const;
 
  private:
-  struct State;
-  std::shared_ptr<State> state_;
+  Plan plan_;
+  PagedDecodeOptions options_;
 };
 
 /// Plans one decode, runs it, and waits for it.

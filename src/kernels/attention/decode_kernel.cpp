@@ -1,5 +1,6 @@
-// Decode over a paged cache. A block takes one part of one sequence's keys, for the query heads that share a
-// key head. Blocks are small, so that many fit a compute unit and their loads keep its memory busy.
+// Decode over a KV cache, paged or not. A block takes one part of one sequence's keys, for the query heads
+// that share a key head. Blocks are small, so that many fit a compute unit and their loads keep its memory
+// busy.
 #include <limits>
 #include <numeric>
 
@@ -30,18 +31,10 @@ class PageWindow {
     b_.barrier();
   }
 
-  // One head of a cache, as a matrix of the sequence's keys from `begin` up to `end`.
-  [[nodiscard]] MatrixView view(const TensorParam& cache, const Value& head, const Value& begin,
-                                const Value& end) const {
-    const auto address = [=, *this](const Value& row, const Value& column) {
-      const Value key = cast(row, u32);
-      const Value page = cast(b_.load(pages_ + (key / spec_.page_size & (entries_ - 1))), u32);
-      return ElementAddress{
-          cast(page, i64) * cache.strides[0] + cast(key % spec_.page_size, i64) * cache.strides[2] + column,
-          key - cast(begin, u32) < cast(end - begin, u32) && column < spec_.head_size};
-    };
-    return MatrixView::gathered(cache.data + cast(head, i64) * cache.strides[1], address,
-                                {.run = std::gcd(spec_.head_size, 16), .alignment = spec_.cache_alignment});
+  // Of a u32 key, from the start of its head in the first page.
+  [[nodiscard]] Value row_offset(const TensorParam& cache, const Value& key) const {
+    const Value page = cast(b_.load(pages_ + (key / spec_.page_size & (entries_ - 1))), u32);
+    return cast(page, i64) * cache.strides[0] + cast(key % spec_.page_size, i64) * cache.strides[2];
   }
 
  private:
@@ -51,6 +44,19 @@ class PageWindow {
   Value pages_;
 };
 
+// One head of a cache, as a matrix of the sequence's keys from `begin` up to `end`.
+MatrixView key_range(const PagedDecodeSpec& spec, const Value& head,
+                     const std::function<Value(const Value& key)>& row_offset, const Value& begin,
+                     const Value& end) {
+  const auto address = [=](const Value& row, const Value& column) {
+    const Value key = cast(row, u32);
+    return ElementAddress{row_offset(key) + column,
+                          key - cast(begin, u32) < cast(end - begin, u32) && column < spec.head_size};
+  };
+  return MatrixView::gathered(head, address,
+                              {.run = std::gcd(spec.head_size, 16), .alignment = spec.cache_alignment});
+}
+
 // Where a cache of fp8 is widened to, since the queries and the weights keep 16 bits.
 std::optional<SharedTile> wide_tile(const Builder& b, std::string_view name, const TileLoader& loader,
                                     Scalar element) {
@@ -59,21 +65,28 @@ std::optional<SharedTile> wide_tile(const Builder& b, std::string_view name, con
   return SharedTile(b, name, {element, format.shape, format.transposed});
 }
 
-// The parameters that both kernels have, in the order in which a plan passes them.
+Value scale_with_that_of_keys(const Builder& b) {
+  const Value scale = cast(b.param("scale", f32), f64);
+  return scale * cast(b.param("k_scale", f32), f64);
+}
+
+// The parameters that both kernels have.
 struct DecodeInputs {
   DecodeInputs(const Builder& builder, const PagedDecodeSpec& spec, const DecodeConfig& config)
       : b(builder),
+        is_paged(config.is_paged),
         page_size(spec.page_size),
         q(b.tensor_param("q", {.element = spec.element, .rank = 3, .alignment = spec.query_alignment})),
         k(b.tensor_param("k", {.element = spec.cache_element, .rank = 4, .alignment = spec.cache_alignment})),
         v(b.tensor_param("v", {.element = spec.cache_element, .rank = 4, .alignment = spec.cache_alignment})),
-        table(b.tensor_param("page_table", {.element = i32, .contiguous_axis = std::nullopt})),
-        lengths(b.param("lengths", pointer_to(i32))),
+        table(is_paged ? b.tensor_param("page_table", {.element = i32, .contiguous_axis = std::nullopt})
+                       : TensorParam()),
+        lengths(is_paged ? b.param("lengths", pointer_to(i32)) : Value()),
         part_outputs(b.param("part_outputs", pointer_to(f32))),
         part_maxima(b.param("part_maxima", pointer_to(f32))),
         part_sums(b.param("part_sums", pointer_to(f32))),
         group(b.param("group", i32)),
-        scale(b.param("scale", f64)),
+        scale(scale_with_that_of_keys(b)),
         scoring{b,
                 config.options.rules,
                 cast(scale, f32),
@@ -88,6 +101,7 @@ struct DecodeInputs {
   };
 
   [[nodiscard]] Checked length_of(const Value& sequence) const {
+    if (!is_paged) return {cast(k.extents[2], i32), b.constant(i1, true)};
     const Value claimed = uniform(b.load(lengths + sequence));
     const Value capacity = select(k.extents[0] > 0, table.extents[1] * page_size, 0);
     const Value fits = claimed >= 0 && cast(claimed, i64) <= capacity;
@@ -111,6 +125,7 @@ struct DecodeInputs {
   }
 
   Builder b;
+  bool is_paged;
   int page_size;
   TensorParam q, k, v, table;
   Value lengths;
@@ -118,7 +133,7 @@ struct DecodeInputs {
   // Each is [batch, heads, splits]. As one log-sum-exp, a large maximum would swallow the sum.
   Value part_maxima, part_sums;
   Value group;
-  Value scale;  // With `k_scale`, which may take it below f32's range.
+  Value scale;  // With `k_scale`, which may take it out of f32's range.
   Scoring scoring;
 };
 
@@ -154,10 +169,18 @@ Kernel build_decode(const Target& target, const PagedDecodeSpec& spec, const Dec
     return page.number;
   };
 
-  const PageWindow window(b, spec, config.table_entries);
-  const TileLoader keys(b, window.view(k, key_head, scores.first_key(), scores.end_key()), {tile.n, tile.k});
-  const TileLoader values(b, window.view(v, key_head, scores.first_key(), scores.end_key()).transposed(),
-                          {tile.k, tile.n});
+  std::optional<PageWindow> window;
+  if (config.is_paged) window.emplace(b, spec, config.table_entries);
+  const auto visible_keys = [&](const TensorParam& cache) {
+    const auto row_offset = [=, &window](const Value& key) {
+      return window ? window->row_offset(cache, key) : cast(key, i64) * cache.strides[2];
+    };
+    const Value head =
+        window ? cache.data + cast(key_head, i64) * cache.strides[1] : head_of(cache, sequence, key_head);
+    return key_range(spec, head, row_offset, scores.first_key(), scores.end_key());
+  };
+  const TileLoader keys(b, visible_keys(k), {tile.n, tile.k});
+  const TileLoader values(b, visible_keys(v).transposed(), {tile.k, tile.n});
   const Pipeline pipeline(b, {keys, values}, config.options.stages);
   // f16 holds every fp8, and is the cheaper to convert to.
   const Scalar value_element = is_fp8(spec.cache_element) ? f16 : spec.element;
@@ -176,10 +199,11 @@ Kernel build_decode(const Target& target, const PagedDecodeSpec& spec, const Dec
   const Value per_split = ceil_div(scores.end_block() - scores.first_block(), splits);
   const Value begin = scores.first_block() + b.block_id(1) * per_split;
   const Value end = min(begin + per_split, scores.end_block());
-  const int per_window = static_cast<int>(std::min<std::int64_t>(window.keys() / tile.n, 1 << 20));
+  const int per_window =
+      static_cast<int>(std::min<std::int64_t>(window ? window->keys() / tile.n : INT32_MAX, 1 << 20));
   b.for_range(begin, end, per_window, [&](const Value& first) {
     const Value stop = min(first + per_window, end);
-    window.fill(first * tile.n, stop * tile.n, page_of);
+    if (window) window->fill(first * tile.n, stop * tile.n, page_of);
     Var block = b.var(first);
     pipeline.run({first, stop}, {keys.column(0), values.row(0)}, [&](const auto& tiles) {
       if (wide_keys && wide_values) {
@@ -289,10 +313,13 @@ Kernel build_decode_merge(const Target& target, const PagedDecodeSpec& spec, con
   b.when(ballot(!is_ordinary) != 0, [&] {
     const DecodeInputs::Checked length = in.length_of(sequence);
     const auto locate = [&](const Value& key, const Value& is_wanted) {
-      const DecodeInputs::Checked page = in.page_of(sequence, key / spec.page_size, is_wanted);
+      // Without pages, a sequence is as one page that holds all its keys.
+      const DecodeInputs::Checked page = in.is_paged ? in.page_of(sequence, key / spec.page_size, is_wanted)
+                                                     : DecodeInputs::Checked{sequence, b.constant(i1, true)};
+      const Value row = in.is_paged ? key % spec.page_size : key;
       const auto offset = [&](const TensorParam& cache) {
         return cast(page.number, i64) * cache.strides[0] + cast(head / in.group, i64) * cache.strides[1] +
-               cast(key % spec.page_size, i64) * cache.strides[2];
+               cast(row, i64) * cache.strides[2];
       };
       return KeyOffsets{offset(in.k), offset(in.v), page.is_sound};
     };

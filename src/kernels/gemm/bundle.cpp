@@ -1,76 +1,17 @@
-// A GEMM for any M: a few configurations, and as formulas the checks that a plan makes in C++.
+// A GEMM for any M: a few configurations, of which each run picks one.
 #include <algorithm>
+#include <charconv>
 #include <numeric>
 #include <set>
 
 #include <fmt/core.h>
 
+#include "kernels/gemm/definition.hpp"
 #include "kernels/gemm/variant.hpp"
-#include "kernels/tuning_file.hpp"
+#include "wavesmith/operator/tuning_file.hpp"
 
-namespace wavesmith {
-
-using namespace kernels;
-
+namespace wavesmith::kernels {
 namespace {
-
-void require_extents(BundleSpec& bundle, const std::string& name, const std::array<Formula, 3>& extents) {
-  bundle.requirements.push_back(
-      {fmt::format("{0}.extents[0] == {1} && {0}.extents[1] == {2} && {0}.extents[2] == {3}", name,
-                   extents[0], extents[1], extents[2]),
-       fmt::format("\"{0}\" must be {{{1}}}×{{{2}}}×{{{3}}}, counting batches; it is "
-                   "{{{0}.extents[0]}}×{{{0}.extents[1]}}×{{{0}.extents[2]}}.",
-                   name, extents[0], extents[1], extents[2])});
-}
-
-void require_operands(BundleSpec& bundle, const GemmSpec& spec) {
-  bundle.requirements.push_back(
-      {fmt::format("max(batches, m, n, k) <= {}", max_gemm_extent),
-       fmt::format(
-           "M, N, K and the batch count are each 0 to {}; these are {{m}}, {{n}}, {{k}} and {{batches}}.",
-           max_gemm_extent)});
-  const auto stored = [&](Scaling scaling) {
-    return is_mx(scaling) ? fmt::format("k / {} * {}", mx_block, mx_block * element_bits(u8, scaling) / 8)
-                          : "k";
-  };
-  const Formula a_batches = spec.grouped ? "1" : "batches";
-  require_extents(bundle, "a", {a_batches, "m", stored(spec.a_scaling)});
-  require_extents(bundle, "b", {"batches", stored(spec.b_scaling), "n"});
-  const std::array<Formula, 3> output = {a_batches, "m", spec.epilogue.gated ? "n / 2" : "n"};
-  require_extents(bundle, "c", output);
-  for (std::size_t i = 0; i < spec.inputs.size(); ++i)
-    require_extents(bundle, fmt::format("input{}", i), output);
-  if (spec.epilogue.gated)
-    bundle.requirements.push_back({"n % 2 == 0", "this gated B has a multiple of 2 columns, not {n}."});
-}
-
-void require_extras(BundleSpec& bundle, const GemmSpec& spec) {
-  const auto require_size = [&](std::string_view name, std::string_view size) {
-    bundle.requirements.push_back(
-        {fmt::format("{}.size == {}", name, size),
-         fmt::format("\"{0}\" must have {{{1}}} elements, not {{{0}.size}}.", name, size)});
-  };
-  if (spec.bias) require_size("bias", spec.grouped ? "batches * n" : "n");
-  if (spec.grouped) require_size("group_sizes", "batches");
-  const auto rows_of = [](Scaling scaling, const Formula& rows) {
-    if (scaling == Scaling::tensor) return Formula("1");
-    return scaling == Scaling::block ? fmt::format("ceil_div({}, {})", rows, scale_block) : rows;
-  };
-  const auto steps_of = [](Scaling scaling) {
-    return varies_along_k(scaling) ? fmt::format("ceil_div(k, {})", is_mx(scaling) ? mx_block : scale_block)
-                                   : "1";
-  };
-  // One batch of scales serves all, as its stride is then 0.
-  const auto batches_of = [](std::string_view name) {
-    return fmt::format("({0}_scales.extents[0] == 1 ? 1 : {0}.extents[0])", name);
-  };
-  if (spec.a_scaling != Scaling::none)
-    require_extents(bundle, "a_scales",
-                    {batches_of("a"), rows_of(spec.a_scaling, "m"), steps_of(spec.a_scaling)});
-  if (spec.b_scaling != Scaling::none)
-    require_extents(bundle, "b_scales",
-                    {batches_of("b"), steps_of(spec.b_scaling), rows_of(spec.b_scaling, "n")});
-}
 
 // Where M is the contiguous axis, a format's promises hold for some M only. This takes them away, and gives
 // the condition under which that is needed.
@@ -124,34 +65,40 @@ std::vector<Choice> choose_for_each_m(const Target& target, int units, GemmSpec 
   return choices;
 }
 
-BundleSpec bundle_for(const Target& target, int units, const GemmSpec& spec, const GemmOptions& options,
-                      const std::map<std::int64_t, GemmOptions>& tuned) {
-  const std::vector<Choice> choices = choose_for_each_m(target, units, spec, options, tuned);
-  BundleSpec bundle = gemm_interface(spec);
-  require_operands(bundle, spec);
-  require_extras(bundle, spec);
-  bundle.variants.push_back({.name = "nothing to do", .when = "min(batches, m, n) == 0"});
+// The stored winners for the products that differ from this one in M alone.
+std::map<std::int64_t, GemmOptions> winners_for_each_m(const TunedOn& tuned, GemmSpec spec) {
+  constexpr std::string_view before_m = "gemm ";
+  std::map<std::int64_t, GemmOptions> winners;
+  for (const std::string& key : tuned.file.keys(tuned.device)) {
+    if (!key.starts_with(before_m)) continue;
+    std::from_chars(key.data() + before_m.size(), key.data() + key.size(), spec.m);
+    if (const std::optional<GemmOptions> winner = tuned.file.find(tuned.device, spec))
+      winners[spec.m] = *winner;
+  }
+  return winners;
+}
+
+}  // namespace
+
+std::vector<BundleVariant> gemm_variants_for_any_m(const RankRequest& request, const TunedOn* tuned) {
+  const Target& target = request.target;
+  const auto& spec = request.spec.as<GemmSpec>();
+  const auto options = request.pinned.as<GemmOptions>();
+  const std::vector<Choice> choices = choose_for_each_m(
+      target, request.compute_units, spec, options,
+      tuned != nullptr ? winners_for_each_m(*tuned, spec) : std::map<std::int64_t, GemmOptions>());
+  std::vector<BundleVariant> variants = {without_groups()};
   const auto add = [&](const GemmSpec& promises, const GemmConfig& config, const Formula& when) {
-    BundleVariant& variant = bundle.variants.emplace_back(gemm_variant(target, promises, config).variant);
+    BundleVariant& variant = variants.emplace_back(gemm_variant(target, promises, config));
     variant.name = fmt::format("{}: {}", when.empty() ? "any other m" : when, variant.name);
     if (!when.empty()) variant.when = when;
   };
   GemmSpec relaxed = spec;
   if (const Formula when = relax_for_any_m(relaxed); !when.empty())
-    add(relaxed, choose_config(target, units, relaxed, options), when);
+    add(relaxed, choose_config(target, request.compute_units, relaxed, options), when);
   for (const Choice& choice : choices)
     add(spec, choice.config, &choice == &choices.back() ? "" : fmt::format("m <= {}", choice.up_to));
-  return bundle;
+  return variants;
 }
 
-}  // namespace
-
-BundleSpec gemm_bundle(const Target& target, const GemmSpec& spec, const GemmOptions& options) {
-  return bundle_for(target, target.compute_units, spec, options, {});
-}
-
-BundleSpec gemm_bundle(const Device& device, const GemmSpec& spec, const TuningFile& file) {
-  return bundle_for(device.target(), device.compute_units(), spec, {}, tuned_for_each_m(file, device, spec));
-}
-
-}  // namespace wavesmith
+}  // namespace wavesmith::kernels

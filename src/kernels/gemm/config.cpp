@@ -35,9 +35,14 @@ int stage_bytes(const GemmSpec& spec, const GemmOptions& options) {
          bytes(options.tile_n, spec.b.element, spec.b_scaling);
 }
 
+int invariant_tile_k(const GemmSpec& spec) { return uses_fma(spec) ? 16 : 128 / byte_size(spec.a.element); }
+
 void check_schedule(Rules& rules, const GemmSpec& spec, const GemmConfig& config) {
   const GemmOptions& options = config.options;
   const bool shares_tiles = options.schedule == GemmSchedule::stream_k;
+  // Every element then adds the same steps of K in the same order, whatever its tile.
+  rules.require(!spec.batch_invariant || (!shares_tiles && options.tile_k == invariant_tile_k(spec)),
+                "a batch-invariant GEMM has neither split-K nor Stream-K, and only its usual `tile_k`");
   rules.require(!shares_tiles || !spec.grouped, "a grouped GEMM cannot cut K");
   rules.require(!shares_tiles || !config.takes_turns(), "ping-pong takes whole tiles");
   rules.require(options.fix_up <= GemmFixUp::last_block ||

@@ -4,10 +4,10 @@
 
 #include <fmt/core.h>
 
+#include "wavesmith/runtime/argument_errors.hpp"
+
 namespace wavesmith::kernels {
 namespace {
-
-constexpr int max_inputs = 8;
 
 void require(bool holds, const char* message) {
   if (!holds) throw Error(message);
@@ -32,12 +32,8 @@ void check_mx_types(const Target& target, const GemmSpec& spec) {
 
 void check_input_types(const Target& target, const GemmSpec& spec) {
   const Scalar input = spec.a.element;
-  if (spec.b.element != input) {
-    throw Error(fmt::format("A holds {} and B holds {}; they must be the same.", name_of(input),
-                            name_of(spec.b.element)));
-  }
-  if (!is_float(input))
-    throw Error(fmt::format("GEMM multiplies f64, f32, bf16, f16 or fp8, not {}.", name_of(input)));
+  require_dtype("a", input, std::array{bf16, f16, f32, f64, e4m3, e5m2, e4m3fnuz, e5m2fnuz});
+  require_dtype("b", spec.b.element, input);
   if (const std::optional<std::string> problem = target.fp8_mismatch(input)) throw Error(*problem);
 }
 
@@ -54,22 +50,19 @@ void check_spec(const Target& target, const GemmSpec& spec) {
               std::ranges::all_of(spec.inputs, has_three_axes),
           "the formats of a GemmSpec have three axes each.");
   (is_mx(spec.a_scaling) || is_mx(spec.b_scaling) ? check_mx_types : check_input_types)(target, spec);
-  for (const Scalar type : {spec.c.element, spec.bias.value_or(f32)}) {
-    if (!is_float(type) || is_fp8(type))
-      throw Error(fmt::format("C and the bias hold f64, f32, bf16 or f16, not {}.", name_of(type)));
-  }
   if (std::min({spec.batches, spec.m, spec.n, spec.k}) < 0)
     throw Error("the sizes of a GemmSpec cannot be negative.");
-  if (std::ssize(spec.inputs) != spec.epilogue.inputs || spec.epilogue.inputs > max_inputs) {
+  if (std::ssize(spec.inputs) != spec.epilogue.inputs || spec.epilogue.inputs > max_epilogue_inputs) {
     throw Error(fmt::format("the epilogue reads {} inputs, and {} are given. The limit is {}.",
-                            spec.epilogue.inputs, spec.inputs.size(), max_inputs));
+                            spec.epilogue.inputs, spec.inputs.size(), max_epilogue_inputs));
   }
-  require(!spec.epilogue.gated || spec.epilogue.function,
-          "a gated epilogue needs a function, to join the halves.");
+  std::ignore = specialization_of(spec);  // It checks the types.
   require(!spec.epilogue.gated || !spec.reads_c,
           "a gated epilogue takes no beta.\n  Pass C as one of its inputs.");
   require(!spec.grouped || spec.a_scaling != Scaling::block,
           "groups start at any row, so A cannot have scales for blocks of rows.\n  Use `row_block`.");
+  require(!spec.epilogue.gated || spec.epilogue.function,
+          "a gated epilogue needs a function, to join the halves.");
   require(!spec.fast_fp8_sums || (!varies_along_k(spec.a_scaling) && !varies_along_k(spec.b_scaling)),
           "scales that change along K are applied to f32 sums, so they cannot go with `fast_fp8_sums`.");
 }

@@ -10,6 +10,7 @@ inline constexpr std::int64_t max_gemm_extent = (1LL << 31) - 4096;
 // With pitches up to this, a tile of 256 rows of f32 spans less than 2 GiB, so buffer instructions can
 // reach all of it.
 inline constexpr std::int64_t usual_pitch_limit = 1 << 21;
+inline constexpr int max_epilogue_inputs = 8;
 inline constexpr int scale_block = 128;
 inline constexpr int mx_block = 32;
 
@@ -36,16 +37,8 @@ inline bool straddles_scale_blocks(const GemmSpec& spec) {
   return spec.epilogue.gated && spec.b_scaling == Scaling::block && spec.n / 2 % scale_block != 0;
 }
 
-// The sizes of a GEMM's arguments, once they are found to agree. The scales get a batch axis.
-struct GemmSizes {
-  GemmSizes(const GemmArguments& arguments, bool gated);
-
-  [[nodiscard]] bool is_empty() const { return batches == 0 || m == 0 || n == 0; }
-
-  Tensor a_scales, b_scales;
-  std::int64_t batches;  // Or groups.
-  std::int64_t m, n, k;
-};
+// The most that a kernel may assume of a tensor with three axes.
+TensorFormat format_of(const Tensor& tensor, Scalar element, std::optional<int> contiguous_axis = {});
 
 // Refuses a spec that no kernel can meet on this chip.
 void check_spec(const Target& target, const GemmSpec& spec);

@@ -1,11 +1,11 @@
-// Checks a GEMM's arguments, and hands them to a bundle of one configuration.
-#include <mutex>
+// The GEMM's typed front door.
+#include <algorithm>
 
 #include <fmt/core.h>
 
+#include "kernels/gemm/definition.hpp"
 #include "kernels/gemm/problem.hpp"
-#include "kernels/gemm/variant.hpp"
-#include "kernels/tuning_file.hpp"
+#include "wavesmith/kernels/tuning.hpp"
 
 namespace wavesmith {
 
@@ -13,106 +13,92 @@ using namespace kernels;
 
 namespace {
 
-void check_against(const GemmSpec& spec, const GemmArguments& arguments) {
-  const auto require_same = [](bool planned, bool given, const char* what) {
-    if (planned == given) return;
-    throw Error(fmt::format("this plan was made {} {}.\n  Make another from `GemmSpec::of` these arguments.",
-                            planned ? "for" : "without", what));
+// In the order of the signature.
+auto gemm_references(const GemmArguments& arguments, bool reads_c) {
+  constexpr int first_input = 8;
+  const auto scales = [](const GemmScales& given) {
+    return given.scaling != Scaling::none || !given.values.buffer.is_null() ? ArgumentRef(given.values)
+                                                                            : ArgumentRef();
   };
-  require_same(spec.bias.has_value(), !arguments.bias.is_null(), "a bias");
-  require_same(spec.grouped, !arguments.group_sizes.is_null(), "groups");
-  require_same(true,
-               spec.a_scaling == arguments.a_scales.scaling && spec.b_scaling == arguments.b_scales.scaling,
-               "other scales");
-  require_same(true, spec.inputs.size() == arguments.inputs.size(), "another number of inputs");
-  if (arguments.beta != 0 && !spec.reads_c)
-    throw Error(fmt::format("beta is {}, and this plan never reads C.\n  Set `reads_c` in its spec.",
-                            arguments.beta));
+  std::array<ArgumentRef, first_input + max_epilogue_inputs + 1> list = {
+      arguments.a,
+      arguments.b,
+      arguments.c,
+      arguments.alpha,
+      reads_c || arguments.beta != 0 ? ArgumentRef(arguments.beta) : ArgumentRef(),
+      arguments.bias,
+      scales(arguments.a_scales),
+      scales(arguments.b_scales)};
+  require_few_inputs(arguments.inputs.size());
+  std::ranges::copy(arguments.inputs, list.begin() + first_input);
+  list.back() = arguments.group_sizes;
+  return list;
 }
 
-// A bundle's arguments. Making them anew would take a fifth of a run's own time on the host, so a plan keeps
-// the memory of its last list for the next.
-class ArgumentList {
- public:
-  struct Spare {
-    std::mutex mutex;
-    std::vector<Argument> list;
-  };
+auto gemm_references(const Plan& plan, const GemmArguments& arguments) {
+  const auto& spec = plan.specialization().as<GemmSpec>();
+  if (spec.a_scaling != arguments.a_scales.scaling || spec.b_scaling != arguments.b_scales.scaling)
+    throw Error("this plan was made for other scales.\n  Make another for these arguments.");
+  return gemm_references(arguments, spec.reads_c);
+}
 
-  // While another thread has the spare list, this one makes its own.
-  explicit ArgumentList(Spare& spare)
-      : turn_(spare.mutex, std::try_to_lock), list_(turn_ ? spare.list : own_) {}
-  ArgumentList(const ArgumentList&) = delete;
-  ArgumentList& operator=(const ArgumentList&) = delete;
-  ~ArgumentList() {
-    // The plan must not keep its caller's buffers alive.
-    for (Argument& argument : list_) {
-      if (auto* tensor = std::get_if<Tensor>(&argument)) tensor->buffer = {};
-      if (auto* buffer = std::get_if<Buffer>(&argument)) *buffer = {};
-    }
-  }
+Call gemm_call(const GemmArguments& arguments, const Epilogue& epilogue, bool reads_c) {
+  Call call(gemm_operator(), gemm_references(arguments, reads_c));
+  // A tensor without a buffer has no type, and this front door's usual result is f32.
+  if (arguments.c.buffer.is_null()) call.declare("c", f32, arguments.c.extents, arguments.c.strides);
+  if (arguments.a.buffer.is_null() && !arguments.b.buffer.is_null())
+    call.declare("a", arguments.b.buffer.element(), arguments.a.extents, arguments.a.strides);
+  set_gemm_attributes(call, arguments.a_scales.scaling, arguments.b_scales.scaling, epilogue);
+  return call;
+}
 
-  // In the order of `gemm_interface`.
-  std::span<const Argument> fill(const GemmSpec& spec, const GemmSizes& sizes,
-                                 const GemmArguments& arguments) {
-    check_against(spec, arguments);
-    std::size_t count = 0;
-    const auto add = [&](const auto& argument) {
-      if (count == list_.size()) list_.emplace_back(0);
-      list_[count++] = argument;
-    };
-    for (const Tensor* tensor : {&arguments.a, &arguments.b, &arguments.c}) add(*tensor);
-    add(Literal(arguments.alpha));
-    if (spec.reads_c) add(Literal(arguments.beta));
-    if (spec.bias) add(arguments.bias);
-    if (spec.a_scaling != Scaling::none) add(sizes.a_scales);
-    if (spec.b_scaling != Scaling::none) add(sizes.b_scales);
-    for (const Tensor& input : arguments.inputs) add(input);
-    if (spec.grouped) add(arguments.group_sizes);
-    return list_;
-  }
+// With the same strides and alignment.
+Tensor random_copy(const Device& device, const Tensor& like, int sequence) {
+  constexpr std::int64_t alignment = 256;
+  if (like.buffer.is_null()) return like;
+  const Scalar element = like.buffer.element();
+  const auto lead = static_cast<std::int64_t>(like.buffer.address() / byte_size(element) % alignment);
+  // The tensor may be a small part of a large buffer.
+  __int128 first = like.offset;
+  __int128 last = like.offset;
+  for (std::size_t axis = 0; axis < like.extents.size(); ++axis)
+    (like.strides[axis] < 0 ? first : last) += __int128{like.extents[axis] - 1} * like.strides[axis];
+  if (like.is_empty() || first < 0 || last >= like.buffer.size()) return like;  // The tuner refuses it.
+  const std::int64_t start = (lead + static_cast<std::int64_t>(first)) % alignment;
+  return {RandomFill(device, element).make(start + static_cast<std::int64_t>(last - first) + 1, sequence),
+          like.extents, like.strides, start + like.offset - static_cast<std::int64_t>(first)};
+}
 
- private:
-  std::unique_lock<std::mutex> turn_;
-  std::vector<Argument> own_;
-  std::vector<Argument>& list_;
-};
+std::vector<GemmCandidate> typed_candidates(const std::vector<Candidate>& candidates) {
+  std::vector<GemmCandidate> typed;
+  for (const Candidate& candidate : candidates)
+    typed.push_back({candidate.configuration.as<GemmOptions>(), candidate.seconds});
+  return typed;
+}
 
 }  // namespace
 
-struct GemmPlan::State {
-  GemmSpec spec;
-  GemmOptions options;
-  Kernel multiplier;
-  Bundle bundle;
-  ArgumentList::Spare spare_list = {};
-};
-
-GemmPlan::GemmPlan(const Device& device, const GemmSpec& spec, const GemmOptions& options) {
-  const GemmConfig config =
-      choose_config(device.target(), device.compute_units(), spec, or_tuned(device, spec, options));
-  const GemmVariant only = gemm_variant(device.target(), spec, config);
-  BundleSpec recipe = gemm_interface(spec);
-  recipe.variants = {only.variant};
-  state_ = std::make_shared<State>(spec, config.options, only.multiplier, Bundle(device, recipe));
+GemmSpec GemmSpec::of(const GemmArguments& arguments, Epilogue epilogue) {
+  GemmSpec spec = specialize(gemm_call(arguments, epilogue, false)).as<GemmSpec>();
+  spec.epilogue = std::move(epilogue);
+  return spec;
 }
 
-const GemmOptions& GemmPlan::options() const { return state_->options; }
-const Kernel& GemmPlan::kernel() const { return state_->multiplier; }
+GemmPlan::GemmPlan(const Device& device, const GemmSpec& spec, const GemmOptions& options)
+    : plan_(device, specialization_of(spec), Settings::chosen_in(options)),
+      options_(plan_.configuration().as<GemmOptions>()) {}
+
+const Kernel& GemmPlan::kernel() const {
+  const auto name = [](const BundleLaunch& launch) { return launch.kernel.name(); };
+  return std::ranges::find(plan_.recipe().variants.back().launches, "gemm", name)->kernel;
+}
 
 std::int64_t GemmPlan::workspace_bytes(const GemmArguments& arguments) const {
-  const GemmSpec& spec = state_->spec;
-  const GemmSizes sizes(arguments, spec.epilogue.gated);
-  if (sizes.is_empty()) return 0;
-  return state_->bundle.workspace_bytes(ArgumentList(state_->spare_list).fill(spec, sizes, arguments));
+  return plan_.workspace_bytes(gemm_references(plan_, arguments));
 }
 
 void GemmPlan::run(const GemmArguments& arguments, const std::optional<Stream>& stream) const {
-  const GemmSpec& spec = state_->spec;
-  const GemmSizes sizes(arguments, spec.epilogue.gated);
-  if (sizes.is_empty()) return;
-  state_->bundle.run({stream, arguments.workspace},
-                     ArgumentList(state_->spare_list).fill(spec, sizes, arguments));
+  plan_.run(gemm_references(plan_, arguments), {stream, arguments.workspace});
 }
 
 Kernel gemm_kernel(const Target& target, const GemmSpec& spec, const GemmOptions& options) {
@@ -120,11 +106,38 @@ Kernel gemm_kernel(const Target& target, const GemmSpec& spec, const GemmOptions
   return build_gemm(target, packed_spec(target, spec), config);
 }
 
+BundleSpec gemm_bundle(const Target& target, const GemmSpec& spec, const GemmOptions& options) {
+  return operator_bundle(target, specialization_of(spec), Settings::chosen_in(options));
+}
+
+BundleSpec gemm_bundle(const Device& device, const GemmSpec& spec, const TuningFile& file) {
+  return operator_bundle({device, file}, specialization_of(spec));
+}
+
 void gemm(const Device& device, const GemmArguments& arguments, const GemmOptions& options,
           Epilogue epilogue) {
   const GemmPlan plan(device, GemmSpec::of(arguments, std::move(epilogue)), options);
   plan.run(arguments);
   device.synchronize();
+}
+
+GemmTuneResult tune_gemm(const Device& device, const GemmSpec& spec, const GemmArguments& like,
+                         const TuneOptions& options) {
+  const GemmSpec given = GemmSpec::of(like, spec.epilogue);
+  if (std::tie(given.m, given.n, given.k, given.batches) != std::tie(spec.m, spec.n, spec.k, spec.batches)) {
+    throw Error(fmt::format(
+        "the spec is for {} of {}×{}×{}, and the arguments are {} of {}×{}×{}.\n  A winner is stored "
+        "under the sizes at which it was timed, so they must agree.",
+        spec.batches, spec.m, spec.n, spec.k, given.batches, given.m, given.n, given.k));
+  }
+  GemmArguments random = like;
+  for (int sequence = 0; Tensor* tensor : {&random.a, &random.b, &random.c})
+    *tensor = random_copy(device, *tensor, sequence++);
+  Call call = gemm_call(random, spec.epilogue, spec.reads_c);
+  call.set("fast_fp8_accumulation", spec.fast_fp8_sums).set("batch_invariant", spec.batch_invariant);
+  const TuneResult result = tune(device, specialization_of(spec), call, options);
+  return {result.winner.as<GemmOptions>(), result.is_stored, typed_candidates(result.search),
+          typed_candidates(result.finalists)};
 }
 
 }  // namespace wavesmith

@@ -1,7 +1,5 @@
 #include "kernels/gemm/variant.hpp"
 
-#include <ranges>
-
 #include <fmt/core.h>
 
 #include "kernels/gemm/problem.hpp"
@@ -23,7 +21,7 @@ class VariantWriter {
         multiply_{build_gemm(target, spec_, config)},
         variant_{config.options.to_string()} {}
 
-  GemmVariant write() {
+  BundleVariant write() {
     define("most_blocks", most_blocks());
     if (spec_.epilogue.gated && spec_.b_scaling == Scaling::block && !straddles_scale_blocks(spec_)) {
       variant_.requirements.push_back(
@@ -42,7 +40,7 @@ class VariantWriter {
     } else {
       add_with_epilogue(multiply_);
     }
-    return {variant_, multiply_.kernel};
+    return variant_;
   }
 
  private:
@@ -84,7 +82,7 @@ class VariantWriter {
     // A cluster adds up one tile in its life.
     if (options.fix_up == GemmFixUp::cluster) return "tiles";
     const SchedulePolicy policy = config_.policy();
-    Formula pieces = fmt::format("max(ceil_div(k, {}), 1)", options.tile_k);
+    Formula pieces = fmt::format("max(ceil_div(depth, {}), 1)", options.tile_k);
     if (policy.partition == Partition::whole_tiles) pieces = "1";
     if (policy.partition == Partition::aligned) pieces = fmt::format("min({}, {})", pieces, policy.splits);
     const Formula limit = options.schedule == GemmSchedule::tiles
@@ -156,11 +154,10 @@ class VariantWriter {
       format.contiguous_axis = 3 - axis;
     BundleView to = add_scratch(name, format.element, from.extents[0], from.extents[1], from.extents[2]);
     if (const auto limit = (side == Side::a ? spec_.a : spec_.b).max_pitch) {
-      variant_.requirements.push_back(
-          {fmt::format("{} <= {}", to.strides[1], *limit),
-           fmt::format(
-               "this GEMM copies operands whose K is up to {}, and K is {{k}}.\n  Make another for that K.",
-               *limit)});
+      variant_.requirements.push_back({fmt::format("{} <= {}", to.strides[1], *limit),
+                                       fmt::format("this GEMM copies operands whose K is up to {}, and K is "
+                                                   "{{depth}}.\n  Make another for that K.",
+                                                   *limit)});
     }
     BundleLaunch launch = side_launch(name, build_packing(target_, side, format), to.extents);
     launch.arguments = {{launch.kernel.parameters().front().name, from}, {"to", to}};
@@ -183,7 +180,7 @@ class VariantWriter {
     multiply_.arguments["c"] = parts;
     variant_.launches.push_back(multiply_);
     BundleLaunch fix_up = side_launch("fix_up", build_fix_up(target_, spec_), {"batches", "m", "n"});
-    fix_up.arguments = {{"parts", parts}, {"count", fmt::format("k == 0 ? 0 : {}", config_.parts())}};
+    fix_up.arguments = {{"parts", parts}, {"count", fmt::format("depth == 0 ? 0 : {}", config_.parts())}};
     add_with_epilogue(fix_up);
   }
 
@@ -197,38 +194,7 @@ class VariantWriter {
 
 }  // namespace
 
-BundleSpec gemm_interface(const GemmSpec& spec) {
-  BundleSpec bundle{"gemm", {}, {{"a", spec.a}, {"b", spec.b}, {"c", spec.c}, {"alpha", spec.accumulator()}}};
-  std::vector<Parameter>& parameters = bundle.parameters;
-  if (spec.reads_c) parameters.push_back({"beta", spec.accumulator()});
-  // A factor of 0 has a meaning of its own, so no other may round to it.
-  for (const Parameter& factor : parameters | std::views::drop(3)) {
-    bundle.requirements.push_back(
-        {fmt::format("!{}.underflows", factor.name),
-         factor.name + " is so small that it is 0 in f32.\n  A C of f64 makes the GEMM compute in f64."});
-  }
-  if (spec.bias) parameters.push_back({"bias", pointer_to(*spec.bias)});
-  for (const auto& [name, scaling] : {std::pair("a_scales", spec.a_scaling), {"b_scales", spec.b_scaling}}) {
-    if (scaling != Scaling::none) parameters.push_back({name, TensorFormat{is_mx(scaling) ? u8 : f32, 3}});
-  }
-  // The thread that writes an element of C has read that of each input, so C may be one of them.
-  BundleOutput c{"c"};
-  for (std::size_t i = 0; i < spec.inputs.size(); ++i) {
-    parameters.push_back({fmt::format("input{}", i), spec.inputs[i]});
-    c.in_place_with.push_back(parameters.back().name);
-  }
-  bundle.outputs = std::vector{c};
-  if (spec.grouped) parameters.push_back({"group_sizes", pointer_to(i32)});
-  bundle.definitions = {
-      {"batches", "b.extents[0]"},
-      {"m", "a.extents[1]"},
-      {"n", "b.extents[2]"},
-      {"k", is_mx(spec.a_scaling) ? fmt::format("a.extents[2] * 8 / {}", element_bits(u8, spec.a_scaling))
-                                  : "a.extents[2]"}};
-  return bundle;
-}
-
-GemmVariant gemm_variant(const Target& target, const GemmSpec& spec, const GemmConfig& config) {
+BundleVariant gemm_variant(const Target& target, const GemmSpec& spec, const GemmConfig& config) {
   return VariantWriter(target, spec, config).write();
 }
 

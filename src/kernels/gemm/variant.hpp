@@ -6,14 +6,10 @@
 
 namespace wavesmith::kernels {
 
-// A bundle with no variant yet. It defines `batches`, `m`, `n` and `k`.
-BundleSpec gemm_interface(const GemmSpec& spec);
+// The kernels of one configuration, with their grids and their workspace. The one that multiplies is named
+// "gemm". Its formulas use the signature's `batches`, `m`, `n` and `depth`.
+BundleVariant gemm_variant(const Target& target, const GemmSpec& spec, const GemmConfig& config);
 
-struct GemmVariant {
-  BundleVariant variant;
-  Kernel multiplier;
-};
-// The kernels of one configuration, with their grids and their workspace.
-GemmVariant gemm_variant(const Target& target, const GemmSpec& spec, const GemmConfig& config);
+inline BundleVariant without_groups() { return {.name = "no groups", .when = "batches == 0"}; }
 
 }  // namespace wavesmith::kernels

@@ -18,4 +18,10 @@ struct NormConfig {
 // Throws if the spec or the options are not valid.
 NormConfig choose_norm_config(const NormSpec& spec, const NormOptions& options);
 
+const char* norm_name(Norm kind);
+const Operator& norm_operator(Norm kind);
+// The specialisations of all three operators hold a `NormSpec`.
+Specialization norm_specialization(const Bindings& like, const NormSpec& spec);
+Reference norm_reference(Norm kind);
+
 }  // namespace wavesmith::kernels

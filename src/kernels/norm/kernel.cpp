@@ -11,6 +11,7 @@
 #include "wavesmith/builder/builder.hpp"
 #include "wavesmith/builder/math.hpp"
 #include "wavesmith/builder/wave.hpp"
+#include "wavesmith/runtime/argument_errors.hpp"
 
 namespace wavesmith {
 namespace {
@@ -292,10 +293,10 @@ Normalisation softmax(const Row& row, const NormSpec& spec) {
 }
 
 void check_spec(const NormSpec& spec) {
-  for (const Scalar type : {spec.element, spec.weight.value_or(f32), spec.bias.value_or(f32)}) {
-    if (type != bf16 && type != f16 && type != f32)
-      throw Error(fmt::format("a norm takes bf16, f16 or f32, not {}.", name_of(type)));
-  }
+  for (const auto& [name, type] : {std::pair("x", spec.element),
+                                   {"weight", spec.weight.value_or(f32)},
+                                   {"bias", spec.bias.value_or(f32)}})
+    require_dtype(name, type, std::array{bf16, f16, f32});
   if (spec.columns < 0 || spec.columns > kernels::max_norm_columns)
     throw Error(fmt::format("a row has 0 to {} columns, not {}.", kernels::max_norm_columns, spec.columns));
   if (!std::has_single_bit<unsigned>(spec.vector) || spec.vector < 1 ||
@@ -341,10 +342,7 @@ NormConfig kernels::choose_norm_config(const NormSpec& spec, const NormOptions& 
 
 Kernel norm_kernel(const Target& target, const NormSpec& spec, const NormOptions& options) {
   const NormConfig config = kernels::choose_norm_config(spec, options);
-  const char* name = spec.kind == Norm::rms     ? "rms_norm"
-                     : spec.kind == Norm::layer ? "layer_norm"
-                                                : "softmax";
-  const Builder b(name, target, {.threads = config.threads});
+  const Builder b(kernels::norm_name(spec.kind), target, {.threads = config.threads});
   const Value epsilon = b.param("epsilon", f32);
   Row(b, spec, config).compute([&](const Row& row) {
     if (spec.kind == Norm::rms) return rms_norm(row, epsilon);

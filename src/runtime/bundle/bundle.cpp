@@ -6,6 +6,7 @@
 #include "runtime/bundle/recent_runs.hpp"
 #include "runtime/bundle/run.hpp"
 #include "runtime/bundle/workspaces.hpp"
+#include "wavesmith/runtime/argument_errors.hpp"
 
 namespace wavesmith {
 
@@ -70,6 +71,11 @@ void Bundle::run(const BundleRunOptions& options, std::span<const Argument> argu
     packed.move(bundle.recipe, lease.memory);
   } else {
     Run run(bundle.recipe, arguments, packed);
+    for (std::size_t index = 0; const detail::ArgumentView& argument : packed.arguments) {
+      if (!argument.is_null() && argument.context != backend.context())
+        refuse_device(parameters()[index].name, bundle.device.name());
+      ++index;
+    }
     lease = take_workspace();
     run.pack(bundle.programs, lease.memory);
   }

@@ -48,6 +48,11 @@ Formulas::Id Formulas::add(Node node) {
     return constant_value(first) == 1 ? second : first;
   if (node.operation == Operation::choose && constant_value(first))
     return nodes_[first].value != 0 ? second : third;
+  if ((node.operation == Operation::both || node.operation == Operation::either) && constant_value(first)) {
+    const bool is_true = nodes_[first].value != 0;
+    if (is_true == (node.operation == Operation::either)) return constant(is_true);
+    return add({Operation::unequal, {second, constant(0), -1}});
+  }
   node.reads_address = node.operation == Operation::address;
   for (const Id operand : node.operands) {
     if (operand < 0) continue;
@@ -65,6 +70,35 @@ Formulas::Id Formulas::constant(std::int64_t value) { return add({.value = value
 
 std::optional<std::int64_t> Formulas::constant_value(Id id) const {
   return nodes_[id].operation == Operation::constant ? std::optional(nodes_[id].value) : std::nullopt;
+}
+
+bool Formulas::reads_rank_of(int parameter) const {
+  return std::ranges::any_of(
+      nodes_, [&](const Node& node) { return node.operation == Operation::rank && node.value == parameter; });
+}
+
+Formulas::Step Formulas::step(Id id) const {
+  static constexpr std::array names = {
+      // clang-format off
+      "constant", "definition", "choose", "both", "either",
+      "number", "bits", "underflows", "extent", "stride", "address", "size", "may_overlap_itself", "rank",
+      "add", "subtract", "multiply", "divide", "remainder", "ceil_div", "round_up", "min", "max",
+      "equal", "unequal", "less", "less_or_equal", "greater", "greater_or_equal",
+      // clang-format on
+  };
+  static_assert(names.size() == static_cast<std::size_t>(Operation::greater_or_equal) + 1);
+  const Node& node = nodes_[id];
+  if (node.operation == Operation::definition) return step(node.operands[0]);
+  Step result{names.at(static_cast<int>(node.operation)), node.value};
+  if (node.operation >= Operation::number && node.operation < Operation::add) {
+    const Parameter& parameter = parameters_[node.value];
+    const auto* format = std::get_if<TensorFormat>(&parameter.type);
+    result.parameter = parameter.name;
+    result.value = format != nullptr ? node.axis - format->rank : 0;
+  }
+  std::ranges::copy_if(node.operands, std::back_inserter(result.operands),
+                       [](Id operand) { return operand >= 0; });
+  return result;
 }
 
 std::optional<int> Formulas::find_parameter(std::string_view name) const {
@@ -108,6 +142,7 @@ std::int64_t Formulas::Evaluation::work_out(Id id) {
     case Operation::stride: return argument().strides[node.axis];
     case Operation::address: return static_cast<std::int64_t>(argument().address());
     case Operation::size: return argument().size;
+    case Operation::rank: return static_cast<std::int64_t>(argument().given_rank);
     case Operation::may_overlap_itself:
       return may_overlap_itself({.extents = argument().own_extents(), .strides = argument().own_strides()});
     case Operation::number:

@@ -26,13 +26,40 @@ class Formulas {
     int definitions = 0;
   };
 
+  // A `Requirement`, parsed.
+  struct Check {
+    template <typename ValueOf>
+    void require(ValueOf&& value_of) const {
+      if (value_of(holds) != 0) return;
+      std::string message = pieces.front();
+      for (std::size_t i = 0; i < values.size(); ++i)
+        message += std::to_string(value_of(values[i])) + pieces[i + 1];
+      throw Error(message);
+    }
+
+    Id holds = 0;
+    std::vector<std::string> pieces;  // Of the message. A value follows each but the last.
+    std::vector<Id> values;
+  };
+
+  // One operation of a formula, for those who evaluate it in another way.
+  struct Step {
+    std::string_view operation;
+    std::int64_t value = 0;  // A constant's own, or an axis, counted from the last as -1.
+    std::string_view parameter = {};
+    std::vector<Id> operands = {};
+  };
+
   explicit Formulas(std::vector<Parameter> parameters) : parameters_(std::move(parameters)) {}
 
   Id parse(std::string_view text, const Scope& scope);
+  Check parse_check(std::string_view holds, std::string_view message, const Scope& scope);
   Id constant(std::int64_t value);
   void define(const std::string& name, std::string_view text, Scope& scope);
   [[nodiscard]] std::optional<std::int64_t> constant_value(Id id) const;
   [[nodiscard]] bool reads_address(Id id) const { return nodes_[id].reads_address; }
+  [[nodiscard]] bool reads_rank_of(int parameter) const;
+  [[nodiscard]] Step step(Id id) const;
 
   [[nodiscard]] const std::vector<Parameter>& parameters() const { return parameters_; }
   [[nodiscard]] std::optional<int> find_parameter(std::string_view name) const;
@@ -69,7 +96,7 @@ class Formulas {
   enum class Operation : std::uint8_t {
     // clang-format off
     constant, definition, choose, both, either,
-    number, bits, underflows, extent, stride, address, size, may_overlap_itself,
+    number, bits, underflows, extent, stride, address, size, may_overlap_itself, rank,
     add, subtract, multiply, divide, remainder, ceil_div, round_up, min, max,
     equal, unequal, less, less_or_equal, greater, greater_or_equal,
     // clang-format on

@@ -155,6 +155,7 @@ class Formulas::Parser {
     if (type == nullptr) {
       return {{".extents", Operation::extent},
               {".strides", Operation::stride},
+              {".rank", Operation::rank},
               {".address", Operation::address},
               {".may_overlap_itself", Operation::may_overlap_itself}};
     }
@@ -197,6 +198,20 @@ Formulas::Id Formulas::parse(std::string_view text, const Scope& scope) {
     fail("a formula has {} characters, and the limit is {}.", text.size(), max_length);
   texts_.emplace_back(text);
   return Parser(*this, text, scope).whole();
+}
+
+Formulas::Check Formulas::parse_check(std::string_view holds, std::string_view message, const Scope& scope) {
+  Check check{parse(holds, scope)};
+  std::string_view rest = message;
+  for (std::size_t open = 0; (open = rest.find('{')) != std::string_view::npos;) {
+    const std::size_t close = rest.find('}', open);
+    if (close == std::string_view::npos) fail("the message \"{}\" lacks a closing brace.", message);
+    check.pieces.emplace_back(rest.substr(0, open));
+    check.values.push_back(parse(rest.substr(open + 1, close - open - 1), scope));
+    rest.remove_prefix(close + 1);
+  }
+  check.pieces.emplace_back(rest);
+  return check;
 }
 
 }  // namespace wavesmith::detail

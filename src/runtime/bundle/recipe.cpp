@@ -162,19 +162,8 @@ Recipe::Variant Recipe::resolve(const BundleVariant& variant, Formulas::Scope sc
 std::vector<Recipe::Check> Recipe::resolve(const std::vector<Requirement>& requirements,
                                            const Formulas::Scope& scope) {
   std::vector<Check> resolved;
-  for (const Requirement& requirement : requirements) {
-    Check& check = resolved.emplace_back(Check{formulas.parse(requirement.holds, scope)});
-    std::string_view rest = requirement.message;
-    for (std::size_t open = 0; (open = rest.find('{')) != std::string_view::npos;) {
-      const std::size_t close = rest.find('}', open);
-      if (close == std::string_view::npos)
-        fail("the message \"{}\" lacks a closing brace.", requirement.message);
-      check.pieces.emplace_back(rest.substr(0, open));
-      check.values.push_back(formulas.parse(rest.substr(open + 1, close - open - 1), scope));
-      rest.remove_prefix(close + 1);
-    }
-    check.pieces.emplace_back(rest);
-  }
+  for (const Requirement& requirement : requirements)
+    resolved.push_back(formulas.parse_check(requirement.holds, requirement.message, scope));
   return resolved;
 }
 

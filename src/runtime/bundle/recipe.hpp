@@ -13,12 +13,7 @@ inline Scalar element_of(const Parameter& parameter) {
 class Recipe {
  public:
   using Id = Formulas::Id;
-
-  struct Check {
-    Id holds = 0;
-    std::vector<std::string> pieces;  // Of the message. A value follows each but the last.
-    std::vector<Id> values;
-  };
+  using Check = Formulas::Check;
 
   // Where a kernel's argument comes from.
   struct Source {

@@ -1,12 +1,32 @@
 #include "runtime/bundle/run.hpp"
 
+#include <utility>
+
 #include "support/fail.hpp"
+#include "wavesmith/runtime/argument_errors.hpp"
 
 namespace wavesmith::detail {
+namespace {
+
+bool has_fitting_rank(const ArgumentView& view, const Parameter& parameter) {
+  const auto* format = std::get_if<TensorFormat>(&parameter.type);
+  return format == nullptr || (view.given_rank >= 1 && std::cmp_less_equal(view.given_rank, format->rank));
+}
+
+[[noreturn]] void refuse_rank(const ArgumentView& view, const Parameter& parameter) {
+  fail("\"{}\" must have 1 to {} axes; it has {}.", parameter.name,
+       std::get<TensorFormat>(parameter.type).rank, view.given_rank);
+}
+
+}  // namespace
 
 Run::Run(const Recipe& recipe, std::span<const Argument> arguments, PackedRun& to)
     : recipe_(recipe), to_(to), evaluate_(recipe.formulas, take(arguments)) {
   require(recipe.checks);
+  for (std::size_t index = 0; const Parameter& parameter : recipe.formulas.parameters()) {
+    if (const ArgumentView& view = to.arguments[index++]; !has_fitting_rank(view, parameter))
+      refuse_rank(view, parameter);
+  }
   const auto variant = std::ranges::find_if(
       recipe.variants, [&](const Recipe::Variant& candidate) { return value_of(candidate.when) != 0; });
   if (variant == recipe.variants.end()) {
@@ -40,29 +60,23 @@ std::span<const ArgumentView> Run::take(std::span<const Argument> arguments) {
 // The kernels check the rest. This much makes the formulas mean something.
 void Run::conform(ArgumentView& view, std::size_t index) const {
   const Parameter& parameter = recipe_.formulas.parameters()[index];
-  const auto refuse = [&](const std::string& why) {
-    fail("argument {} of bundle \"{}\", \"{}\", {}.", index + 1, recipe_.name, parameter.name, why);
-  };
-  if (const ArgumentView::Kind kind = ArgumentView::kind_of(parameter); view.kind != kind)
-    refuse(
-        fmt::format("must be {}, not {}", ArgumentView::describe(kind), ArgumentView::describe(view.kind)));
+  if (const ArgumentView::Kind kind = ArgumentView::kind_of(parameter); view.kind != kind) {
+    fail("argument {} of bundle \"{}\", \"{}\", must be {}, not {}.", index + 1, recipe_.name, parameter.name,
+         ArgumentView::describe(kind), ArgumentView::describe(view.kind));
+  }
   const Scalar element = element_of(parameter);
-  if (!view.is_null() && view.element != element)
-    refuse(fmt::format("must hold {}, not {}", name_of(element), name_of(view.element)));
+  if (!view.is_null()) require_dtype(parameter.name, view.element, element);
   view.element = element;
   if (view.kind != ArgumentView::Kind::tensor) return;
-  const std::size_t rank = std::get<TensorFormat>(parameter.type).rank;
-  if (view.rank < 1 || view.rank > rank || view.stride_count != view.rank) {
-    refuse(fmt::format("must have up to {} axes; it has {} extents and {} strides", rank, view.rank,
-                       view.stride_count));
-  }
-  if (std::ranges::min(view.own_extents()) < 0)
-    refuse(fmt::format("has a negative extent: ({})", joined(view.own_extents())));
-  for (; view.rank < rank; view.stride_count = ++view.rank) {
-    std::shift_right(view.extents.begin(), view.extents.end(), 1);
-    std::shift_right(view.strides.begin(), view.strides.end(), 1);
-    view.extents[0] = 1;
-    view.strides[0] = 0;
+  if (view.stride_count != view.rank)
+    fail("\"{}\" has {} extents and {} strides.", parameter.name, view.rank, view.stride_count);
+  // A bundle that reads the rank has a better message for it, with the names of the axes.
+  if (!has_fitting_rank(view, parameter) && !recipe_.formulas.reads_rank_of(static_cast<int>(index)))
+    refuse_rank(view, parameter);
+  view.fit_to_rank(std::get<TensorFormat>(parameter.type).rank);
+  if (std::ranges::min(view.own_extents()) < 0) {
+    fail("\"{}\" has a negative extent: ({}).", parameter.name,
+         joined(view.own_extents().last(std::min(view.rank, view.given_rank))));
   }
 }
 
@@ -73,13 +87,8 @@ inline std::int64_t Run::value_of(Formulas::Id formula) {
 }
 
 void Run::require(const std::vector<Recipe::Check>& checks) {
-  for (const Recipe::Check& check : checks) {
-    if (value_of(check.holds) != 0) continue;
-    std::string message = check.pieces.front();
-    for (std::size_t i = 0; i < check.values.size(); ++i)
-      message += std::to_string(value_of(check.values[i])) + check.pieces[i + 1];
-    throw Error(message);
-  }
+  for (const Recipe::Check& check : checks)
+    check.require([&](Formulas::Id formula) { return value_of(formula); });
 }
 
 void Run::pack(std::span<const std::shared_ptr<const LoadedProgram>> programs, const Buffer& workspace) {

@@ -3,7 +3,7 @@
 
 #include "wavesmith/runtime/device.hpp"
 
-namespace wavesmith::kernels {
+namespace wavesmith::detail {
 
 // The elements of its buffer that a view reaches. The name is for errors.
 struct Reach {
@@ -14,10 +14,8 @@ struct Reach {
   double bytes = 0;
 };
 
-enum class Content : std::uint8_t { random, same };
-
-// Tensors with the strides of `like`, which start at the same place in a cache line.
+// Tensors with the strides and the content of `like`, which start at the same place in a cache line.
 std::vector<Tensor> scratch_copies(const Device& device, const Tensor& like, std::string_view name,
-                                   int copies, Content content);
+                                   int copies);
 
-}  // namespace wavesmith::kernels
+}  // namespace wavesmith::detail

@@ -1,12 +1,10 @@
-#include "kernels/scratch_copies.hpp"
+#include "operator/scratch_copies.hpp"
 
 #include <algorithm>
 
 #include <fmt/core.h>
 
-#include "wavesmith/kernels/measure.hpp"
-
-namespace wavesmith::kernels {
+namespace wavesmith::detail {
 
 Reach::Reach(const Tensor& tensor, std::string_view name) {
   if (tensor.is_empty()) throw Error(fmt::format("{} has no elements, so there is nothing to tune.", name));
@@ -27,25 +25,23 @@ Reach::Reach(const Tensor& tensor, std::string_view name) {
 }
 
 std::vector<Tensor> scratch_copies(const Device& device, const Tensor& like, std::string_view name,
-                                   int copies, Content content) {
+                                   int copies) {
   constexpr std::int64_t alignment = 256;
   const Reach reach(like, name);
   const Scalar element = like.buffer.element();
   const auto lead =
       static_cast<std::int64_t>((like.buffer.address() / byte_size(element) + reach.first) % alignment);
   const std::int64_t pitch = ceil_div(lead + reach.count, alignment) * alignment;
-  const Buffer all = content == Content::random
-                         ? RandomFill(device, element).make(pitch * copies, name.front())
-                         : device.allocate(element, pitch * copies);
-  std::vector<std::byte> original(content == Content::same ? reach.count * byte_size(element) : 0);
-  if (!original.empty()) like.buffer.slice(reach.first, reach.count).read(original);
+  const Buffer all = device.allocate(element, pitch * copies);
+  std::vector<std::byte> original(reach.count * byte_size(element));
+  like.buffer.slice(reach.first, reach.count).read(original);
   std::vector<Tensor> tensors;
   for (int i = 0; i < copies; ++i) {
     tensors.push_back(
         {all.slice(i * pitch + lead, reach.count), like.extents, like.strides, like.offset - reach.first});
-    if (!original.empty()) tensors.back().buffer.write(original);
+    tensors.back().buffer.write(original);
   }
   return tensors;
 }
 
-}  // namespace wavesmith::kernels
+}  // namespace wavesmith::detail

@@ -4,14 +4,14 @@
 
 #include <fmt/core.h>
 
-#include "kernels/scratch_copies.hpp"
-#include "kernels/variant_results.hpp"
-#include "wavesmith/kernels/tuning.hpp"
+#include "operator/scratch_copies.hpp"
+#include "operator/variant_results.hpp"
+#include "wavesmith/operator/tuner.hpp"
 
 namespace wavesmith {
 namespace {
 
-using kernels::memory_of;
+using detail::memory_of;
 
 // They have the same content, since a kernel may find indices or lengths there.
 std::vector<std::vector<Argument>> copy_sets(const Device& device, std::span<const Argument> like,
@@ -20,15 +20,14 @@ std::vector<std::vector<Argument>> copy_sets(const Device& device, std::span<con
   double bytes = 0;
   for (std::size_t i = 0; i < like.size(); ++i) {
     if (const std::optional<Tensor> memory = memory_of(like[i]))
-      bytes += kernels::Reach(*memory, name_at(i)).bytes;
+      bytes += detail::Reach(*memory, name_at(i)).bytes;
   }
   const int count = method.sets_for(bytes);
   std::vector<std::vector<Argument>> sets(count, {like.begin(), like.end()});
   for (std::size_t i = 0; i < like.size(); ++i) {
     const std::optional<Tensor> memory = memory_of(like[i]);
     if (!memory) continue;
-    const std::vector<Tensor> copies =
-        kernels::scratch_copies(device, *memory, name_at(i), count, kernels::Content::same);
+    const std::vector<Tensor> copies = detail::scratch_copies(device, *memory, name_at(i), count);
     for (int set = 0; set < count; ++set)
       sets[set][i] =
           std::holds_alternative<Buffer>(like[i]) ? Argument(copies[set].buffer) : Argument(copies[set]);
@@ -53,7 +52,7 @@ VariantTuneResult tune_variants(const Device& device, const BundleSpec& spec, st
 
   VariantTuneResult result;
   std::vector<Contender> contenders;
-  std::optional<kernels::VariantResult> first;
+  std::optional<detail::VariantResult> first;
   const auto fresh_arguments = [&] { return copy_sets(device, like).front(); };
   for (const BundleVariant& variant : spec.variants) {
     const Bundle alone(
@@ -63,7 +62,7 @@ VariantTuneResult tune_variants(const Device& device, const BundleSpec& spec, st
       alone.run({stream}, arguments);
       stream.synchronize();
     };
-    const kernels::VariantResult outcome{variant.name, run, fresh_arguments()};
+    const detail::VariantResult outcome{variant.name, run, fresh_arguments()};
     try {
       run(outcome.arguments);
     } catch (const Error& error) {
@@ -72,7 +71,7 @@ VariantTuneResult tune_variants(const Device& device, const BundleSpec& spec, st
       continue;
     }
     if (first && options.tolerance)
-      kernels::require_same_results(*first, outcome, *options.tolerance, fresh_arguments, is_read);
+      detail::require_same_results(*first, outcome, *options.tolerance, fresh_arguments, is_read);
     if (!first) first = outcome;
     contenders.emplace_back([&, alone](int set) { alone.run({stream}, sets[set]); });
     result.timings.push_back({variant.name});

@@ -1,11 +1,10 @@
 // The file is {"format": 1, "chips": {chip: {problem: winner}}}. Writers take turns under a lock, and each
 // renames a whole new file into place, so readers need none. Any other key is the user's, and is kept.
-#include "kernels/tuning_file.hpp"
+#include "operator/tuning_file.hpp"
 
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
-#include <charconv>
 #include <filesystem>
 #include <fstream>
 #include <map>
@@ -17,7 +16,6 @@
 #include <nlohmann/json.hpp>
 #include <sys/stat.h>
 
-#include "kernels/gemm/operands.hpp"
 #include "wavesmith/runtime/compile_cache.hpp"
 #include "wavesmith/support/output_file.hpp"
 
@@ -142,29 +140,14 @@ std::string chip_key(const Device& device) {
                      device.compute_units());
 }
 
-std::string operand_key(const TensorFormat& tensor, Scaling scaling) {
-  constexpr auto scalings = std::to_array(
-      {"", ",tensor", ",row", ",row_block", ",block", ",mx_fp8", ",mx_e2m3", ",mx_e3m2", ",mx_e2m1"});
-  const int axis = kernels::contiguous_axis_of(tensor);
-  return fmt::format("{},{},align{},run{}{}{}", name_of(tensor.element),
-                     axis == 2   ? "n"
-                     : axis == 1 ? "t"
-                                 : "strided",
-                     tensor.alignment, std::min(tensor.extent_multiple, 16 / byte_size(tensor.element)),
-                     tensor.max_pitch ? "" : ",far", scalings.at(static_cast<int>(scaling)));
+std::vector<std::string> keys_of(const Specialization& spec) {
+  return spec.op().tuning_keys ? spec.op().tuning_keys(spec) : std::vector{spec.to_string()};
 }
 
-std::string product_key(const GemmSpec& spec) {
-  return fmt::format("gemm {}x{}x{} {}={} a={} b={} c={}{}{}", spec.m, spec.n, spec.k,
-                     spec.grouped ? "groups" : "batches", spec.batches, operand_key(spec.a, spec.a_scaling),
-                     operand_key(spec.b, spec.b_scaling), operand_key(spec.c, Scaling::none),
-                     spec.epilogue.gated ? " gated" : "", spec.fast_fp8_sums ? " fast_fp8_sums" : "");
-}
-
-// Functions cannot be compared, so all that read as many inputs share an entry.
-std::string epilogue_key(const GemmSpec& spec) {
-  return fmt::format("{}{}{}", spec.bias ? " bias" : "", spec.reads_c ? " reads_c" : "",
-                     spec.epilogue.function ? fmt::format(" epilogue={}", spec.epilogue.inputs) : "");
+Settings completed(const Device& device, const Specialization& spec, const Settings& pinned) {
+  return rank_configurations({device.target(), spec, pinned, device.compute_units(), false})
+      .front()
+      .configuration;
 }
 
 // A float is left out, as a scale or an epsilon has no bearing on speed.
@@ -222,27 +205,27 @@ TuningFile::TuningFile() {
   if (const std::string folder = cache_folder(); !folder.empty()) path_ = fs::path(folder) / "tuning.json";
 }
 
-std::optional<GemmOptions> TuningFile::find(const Device& device, const GemmSpec& spec) const {
-  const std::string own_key = product_key(spec) + epilogue_key(spec);
-  for (const std::string& key : {own_key, product_key(spec)}) {
+std::optional<Settings> TuningFile::find(const Device& device, const Specialization& spec) const {
+  const std::vector<std::string> keys = keys_of(spec);
+  for (const std::string& key : keys) {
     const std::optional<std::string> text = look_up(path_, chip_key(device), key);
     if (!text) continue;
-    std::optional<GemmOptions> options;
+    std::optional<Settings> winner;
     try {
-      options = GemmOptions::parse(*text);
-      return rank_gemm(device.target(), spec, *options, device.compute_units()).candidates.front().options;
+      winner = Settings::parse(*text);
+      return completed(device, spec, *winner);
     } catch (const Error& error) {
-      // The plain product's winner need not suit one with an epilogue.
-      if (!options || key == own_key) refuse_entry(path_, key, error.what());
+      // A kindred problem's winner need not suit this one.
+      if (!winner || key == keys.front()) refuse_entry(path_, key, error.what());
     }
   }
   return std::nullopt;
 }
 
-void TuningFile::store(const Device& device, const GemmSpec& spec, const GemmOptions& options) const {
-  // It refuses what cannot run.
-  std::ignore = rank_gemm(device.target(), spec, options, device.compute_units());
-  put_entry(path_, device, product_key(spec) + epilogue_key(spec), options.to_string());
+void TuningFile::store(const Device& device, const Specialization& spec,
+                       const Settings& configuration) const {
+  std::ignore = completed(device, spec, configuration);  // It refuses what cannot run.
+  put_entry(path_, device, keys_of(spec).at(0), configuration.to_string());
 }
 
 std::optional<BundleVariant> TuningFile::find(const Device& device, const BundleSpec& spec,
@@ -263,23 +246,18 @@ void TuningFile::store(const Device& device, const BundleSpec& spec, std::span<c
   put_entry(path_, device, bundle_key(spec, arguments), variant);
 }
 
-std::map<std::int64_t, GemmOptions> kernels::tuned_for_each_m(const TuningFile& file, const Device& device,
-                                                              GemmSpec spec) {
-  constexpr std::string_view before_m = "gemm ";
-  Chips chips = read_or_empty(file.path()).chips;
-  std::map<std::int64_t, GemmOptions> winners;
-  for (const auto& [key, text] : chips[chip_key(device)]) {
-    if (!key.starts_with(before_m)) continue;
-    std::from_chars(key.data() + before_m.size(), key.data() + key.size(), spec.m);
-    if (const std::optional<GemmOptions> winner = file.find(device, spec)) winners[spec.m] = *winner;
-  }
-  return winners;
+std::vector<std::string> TuningFile::keys(const Device& device) const {
+  Chips chips = read_or_empty(path_).chips;
+  std::vector<std::string> keys;
+  for (const auto& [key, winner] : chips[chip_key(device)]) keys.push_back(key);
+  return keys;
 }
 
-GemmOptions kernels::or_tuned(const Device& device, const GemmSpec& spec, const GemmOptions& options) {
-  if (options != GemmOptions()) return options;
+std::uint64_t detail::tuning_files_written() { return files_written; }
+
+std::optional<Settings> detail::stored_winner(const Device& device, const Specialization& spec) {
   try {
-    return TuningFile().find(device, spec).value_or(options);
+    return TuningFile().find(device, spec);
   } catch (const Error& error) {
     // Each fault is told once, unless another comes between.
     static std::atomic<std::size_t> last_told = 0;
@@ -287,7 +265,7 @@ GemmOptions kernels::or_tuned(const Device& device, const GemmSpec& spec, const 
     if (last_told.exchange(fault) != fault)
       std::fprintf(stderr, "wavesmith: warning: a plan goes untuned, as %s\n",
                    printable(error.what()).c_str());
-    return options;
+    return std::nullopt;
   }
 }
 

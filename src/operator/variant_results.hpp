@@ -7,7 +7,7 @@
 
 #include "wavesmith/runtime/program.hpp"
 
-namespace wavesmith::kernels {
+namespace wavesmith::detail {
 
 // Nothing, for a number and for memory without elements.
 std::optional<Tensor> memory_of(const Argument& argument);
@@ -24,4 +24,4 @@ void require_same_results(const VariantResult& first, const VariantResult& other
                           const std::function<std::vector<Argument>()>& fresh_arguments,
                           const std::vector<bool>& is_read);
 
-}  // namespace wavesmith::kernels
+}  // namespace wavesmith::detail

@@ -1,4 +1,4 @@
-#include "kernels/variant_results.hpp"
+#include "operator/variant_results.hpp"
 
 #include <algorithm>
 #include <cmath>
@@ -8,7 +8,7 @@
 
 #include "wavesmith/support/error.hpp"
 
-namespace wavesmith::kernels {
+namespace wavesmith::detail {
 namespace {
 
 std::vector<std::byte> content_of(const Buffer& buffer) {
@@ -188,4 +188,4 @@ void require_same_results(const VariantResult& first, const VariantResult& other
   }
 }
 
-}  // namespace wavesmith::kernels
+}  // namespace wavesmith::detail

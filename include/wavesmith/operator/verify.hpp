@@ -1,0 +1,105 @@
+// Holds a device's results to an operator's reference.
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "wavesmith/operator/operator.hpp"
+
+namespace WAVESMITH_API wavesmith {
+
+/// A strided array on the host, whose elements are read as doubles. Copies share its bytes.
+struct HostTensor {
+  /// It waits for the device.
+  static HostTensor download(const Tensor& tensor);
+
+  /// An index outside the extents is an Error.
+  [[nodiscard]] double at(std::span<const std::int64_t> index) const;
+  template <std::integral... Indices>
+  double operator()(Indices... index) const {
+    return at(std::array<std::int64_t, sizeof...(Indices)>{static_cast<std::int64_t>(index)...});
+  }
+  /// The elements along the last axis, at these indices of the others.
+  [[nodiscard]] std::vector<double> row(std::initializer_list<std::int64_t> index) const;
+  /// With the last two axes swapped.
+  [[nodiscard]] HostTensor transposed() const;
+
+  std::shared_ptr<const std::vector<std::byte>> bytes;
+  Scalar element = f32;
+  std::vector<std::int64_t> extents;
+  std::vector<std::int64_t> strides;
+  std::int64_t offset = 0;
+};
+
+/// An element is right if it is the rounding, to its own type, of some number within `error` of `value`. NaN
+/// and infinities must be met exactly.
+struct Expected {
+  long double value = 0;
+  long double error = 0;
+  bool may_be_non_finite = false;  ///< As where a sum may overflow on the way.
+};
+
+struct Mismatch {
+  /// "element (0, 3, 5) of "c" is 1.5, and should be 2 within 0.001".
+  [[nodiscard]] std::string to_string() const;
+
+  std::string output;
+  std::vector<std::int64_t> index;  ///< With all the output's axes.
+  double found = 0;
+  double exact = 0;
+  double bound = 0;
+};
+
+struct Verification {
+  std::int64_t elements = 0;  ///< Of all the outputs.
+  std::int64_t compared = 0;
+  std::int64_t wrong = 0;
+  /// Where the exact result is finite. It is infinite if such an element is not.
+  double largest_error = 0;
+  std::optional<Mismatch> first_wrong = {};
+};
+
+struct VerifyOptions {
+  /// About how many multiplications the reference may spend. Of a larger problem, it compares evenly spread
+  /// elements.
+  double budget = 1 << 30;
+  /// Inputs as they were before they were rounded for the device. The kernel is judged by what it was given,
+  /// but the largest error is measured from these.
+  std::map<std::string, HostTensor> originals = {};
+};
+
+/// What a `Reference` works with.
+class Comparison {
+ public:
+  /// Any tensor of the call as it was before the run, with all its axes.
+  [[nodiscard]] const HostTensor& input(std::string_view name) const;
+  /// The index has all the output's axes.
+  void expect(std::string_view output, std::span<const std::int64_t> index, const Expected& expected);
+  void expect(std::string_view output, std::initializer_list<std::int64_t> index, const Expected& expected) {
+    expect(output, std::span(index), expected);
+  }
+
+  [[nodiscard]] const Device& device() const { return device_; }
+  [[nodiscard]] double budget() const { return budget_; }
+  /// For each extent, the indices to compare. They are all of them, unless that many elements at this cost
+  /// each would pass the budget. Then they are evenly spread, and include the first and the last.
+  [[nodiscard]] std::vector<std::vector<std::int64_t>> choose(const std::vector<std::int64_t>& extents,
+                                                              double cost_of_each) const;
+
+ private:
+  friend Verification verify(const Device&, const Call&, const std::function<void()>&, const VerifyOptions&);
+  Comparison(Device device, double budget) : device_(std::move(device)), budget_(budget) {}
+
+  Device device_;
+  double budget_;
+  std::map<std::string, HostTensor, std::less<>> before_;
+  std::map<std::string, HostTensor, std::less<>> after_;
+  Verification result_;
+};
+
+/// Reads the call's tensors, has `run` compute its outputs in any way, waits, and compares them with the
+/// operator's reference. A reference that compares nothing is an Error.
+Verification verify(const Device& device, const Call& call, const std::function<void()>& run,
+                    const VerifyOptions& options = {});
+
+}  // namespace wavesmith

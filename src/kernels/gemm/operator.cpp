@@ -1,0 +1,215 @@
+#include <fmt/format.h>
+
+#include "kernels/gemm/definition.hpp"
+#include "kernels/gemm/variant.hpp"
+
+namespace wavesmith::kernels {
+namespace {
+
+std::string trace_epilogue(const Bindings& bindings, const Target& target) {
+  constexpr int length = 8;
+  const Builder b("epilogue", target);
+  int inputs = 0;
+  while (inputs < max_epilogue_inputs && bindings.has(epilogue_input_name(inputs))) ++inputs;
+  Scalar accumulator = f32;
+  for (int index = 0; const Declaration& tensor : bindings.signature().declarations) {
+    if (tensor.is_tensor() && bindings.has(index) && bindings.dtype(index) == f64) accumulator = f64;
+    ++index;
+  }
+  const auto vector = [&](const std::string& name, Scalar element) {
+    return b.load(b.param(name, pointer_to(element)), length);
+  };
+  EpilogueValues values{
+      .b = b, .x = vector("x", accumulator), .row = vector("row", i32), .column = vector("column", i32)};
+  if (bindings.flag("gated")) values.up = vector("up", accumulator);
+  for (int i = 0; i < inputs; ++i) values.inputs.push_back(vector(epilogue_input_name(i), accumulator));
+  const Value result = (*bindings.code<EpilogueFunction>("epilogue_function"))(values);
+  // The real kernel refuses any other result.
+  if (!result.empty() && result.type().is_number()) b.store(b.param("c", pointer_to(f64)), cast(result, f64));
+  return b.finish().to_string(false);
+}
+
+// For the operand "a" or "b", whose other side than K is `rows`.
+void define_scaling(Signature& s, const std::string& operand, const char* rows) {
+  const auto formula = [&](const char* text) {
+    return fmt::format(fmt::runtime(text), operand + "_scaling_is", rows);
+  };
+  s.define(operand + "_is_mx", formula("{0}_mx_fp8 || {0}_mx_e2m3 || {0}_mx_e3m2 || {0}_mx_e2m1"));
+  s.define(operand + "_bits", formula("{0}_mx_e2m1 ? 4 : {0}_mx_e2m3 || {0}_mx_e3m2 ? 6 : 8"));
+  s.define(operand + "_scale_rows", formula("{0}_tensor ? 1 : {0}_block ? ceil_div({1}, 128) : {1}"));
+  s.require(
+      fmt::format("has_{0}_scales == !{0}_scaling_is_none", operand),
+      fmt::format(
+          "\"{0}_scales\" and \"{0}_scaling\" go together.\n  The second says which elements share a scale.",
+          operand));
+}
+
+Formula scales_along_k(const char* operand) {
+  return fmt::format(
+      "{0}_is_mx ? depth / {1} : {0}_scaling_is_row_block || {0}_scaling_is_block ? ceil_div(depth, {2}) : 1",
+      operand, mx_block, scale_block);
+}
+
+void declare_gemm_arguments(Signature& s) {
+  const std::vector<Scalar> operands = {bf16, f16, f32, f64, e4m3, e5m2, e4m3fnuz, e5m2fnuz, u8};
+  s.dtype("dtype", operands);
+  s.dtype("b_dtype", operands, "dtype");
+  s.dtype("out_dtype", {bf16, f16, f32, f64}, "dtype");
+  s.dtype("bias_dtype", {f32, f64, bf16, f16}, "dtype");
+  s.dtype("scale_dtype", {f32, u8});
+
+  const std::vector<NamedAxis> result = {"batch", "m", {"n", "is_gated ? n / 2 : n"}};
+  std::vector<std::string> inputs;
+  for (int i = 0; i < max_epilogue_inputs; ++i) inputs.push_back(epilogue_input_name(i));
+  s.input("a", {"batch", "m", "k"}, "dtype",
+          "The left operand, with any strides. For the packed MX formats it holds u8, and k counts bytes.")
+      .at_least(1);
+  s.input("b", {{"batch", "batches"}, {"k", "depth * b_bits / 8"}, "n"}, "b_dtype",
+          "The right operand, of a's type unless both have MX formats. A batch stride of 0 shares it. With "
+          "groups, "
+          "its first axis counts them.")
+      .at_least(2);
+  // The thread that writes an element of C has read that of each input, so C may be one of them.
+  s.output("c", result, "out_dtype", "The result. With a gated epilogue it has half as many columns as b.")
+      .at_least(1)
+      .in_place_with(inputs)
+      .kept_with({"beta", "group_sizes"});
+  s.real("alpha", 1,
+         "Multiplies the product. With 0, neither the operands nor their scales reach the result.")
+      .at_run_time();
+  s.real("beta", {}, "Adds this multiple of the old content of c. With 0, c is not read.").at_run_time();
+  s.input("bias", {{"groups", "has_group_sizes ? groups : 1"}, "n"}, "bias_dtype",
+          "Is added to every row. With groups, each has its own.")
+      .optional()
+      .dense()
+      .at_least(1);
+  s.input("a_scales",
+          {{"batch", "batch", true}, {"m_blocks", "a_scale_rows"}, {"k_blocks", scales_along_k("a")}},
+          "scale_dtype",
+          "One scale for each part of a that shares one. They are u8 for MX, and otherwise f32.")
+      .optional()
+      .at_least(1);
+  s.input("b_scales",
+          {{"batch", "batches", true}, {"k_blocks", scales_along_k("b")}, {"n_blocks", "b_scale_rows"}},
+          "scale_dtype", "The same for b.")
+      .optional()
+      .at_least(1);
+  for (int i = 0; i < max_epilogue_inputs; ++i) {
+    s.input(inputs[i], result, "any",
+            "An input of the epilogue, such as a residual. A stride of 0 repeats it.")
+        .optional()
+        .at_least(1)
+        .only_with(i == 0 ? "" : inputs[i - 1]);
+  }
+  s.input(
+       "group_sizes", {"groups"}, "i32",
+       "Makes it a grouped GEMM, whose rows come group after group. Rows of c beyond the last group are left "
+       "alone. Sizes that are negative, or add up to more than m, make all of c NaN.")
+      .optional()
+      .dense();
+
+  const std::vector<std::string> scalings(scaling_names.begin(), scaling_names.end());
+  s.choice("a_scaling", scalings, "Which elements of a share a scale.");
+  s.choice("b_scaling", scalings, "Which elements of b share a scale.");
+  s.choice("epilogue", {"none", "gelu", "gelu_tanh", "silu", "residual", "swiglu"},
+           "What is done to the result before it is stored. A residual is input0, and swiglu is gated.");
+  s.code("epilogue_function", trace_epilogue,
+         "An epilogue of your own. In C++ it is an `Epilogue::function`.");
+  s.flag("gated", false, "Your epilogue joins columns j and n/2 + j of the product in column j of c.");
+  s.flag("fast_fp8_accumulation", false,
+         "Where the fp8 instruction's accumulator is narrow, this leaves out its promotion to f32.");
+  s.flag("batch_invariant", false, "A row of c has the same bits whatever m and the batch are.");
+}
+
+Signature gemm_signature() {
+  Signature s;
+  declare_gemm_arguments(s);
+  s.define("batches", "has_group_sizes ? groups : batch");
+  s.define("is_gated", "gated || epilogue_is_swiglu");
+  define_scaling(s, "a", "m");
+  define_scaling(s, "b", "n");
+  s.define("depth", "k * 8 / a_bits");  // K in elements.
+  s.require(
+      fmt::format("max(batches, m, n, k) <= {0} && depth <= {0}", max_gemm_extent),
+      fmt::format(
+          "the axes \"batch\", \"m\", \"n\" and \"k\" are each at most {}; these are {{batches}}, {{m}}, "
+          "{{n}} and {{k}}.",
+          max_gemm_extent));
+  s.require("!has_group_sizes || batch == 1",
+            "with \"group_sizes\", axis \"batch\" of \"a\" must be 1 or left out, and it is {batch}.");
+  s.require("a_is_mx == b_is_mx", "if \"a\" or \"b\" has an MX format, both need one.");
+  s.require("!a_is_mx || k % (4 * a_bits) == 0",
+            "axis \"k\" of \"a\" has {k} bytes, which is not whole MX blocks of 32 elements in {4 * a_bits} "
+            "bytes.");
+  s.require("!is_gated || n % 2 == 0",
+            "with a gated epilogue, axis \"n\" of \"b\" must be even, and it is {n}.");
+  s.require("!has_epilogue_function || epilogue_is_none",
+            "give \"epilogue\" or \"epilogue_function\", not both.");
+  s.require("has_epilogue_function || !gated", "a gated epilogue needs a function, to join the halves.");
+  s.require("has_epilogue_function || has_input0 + has_input1 == epilogue_is_residual",
+            "the residual epilogue reads \"input0\" alone, and the library's other epilogues read no input.");
+
+  // A function sees the indices of its rows and columns, and scales and groups are laid out for the whole.
+  const Formula is_plain = "!has_epilogue_function && !has_group_sizes && !has_a_scales && !has_b_scales";
+  s.shardings = {{{"batch"}, is_plain},
+                 {{"m"}, is_plain},
+                 {{"n"}, is_plain + " && !epilogue_is_swiglu"},
+                 {{"k"}, is_plain + " && epilogue_is_none && !has_beta && !batch_invariant", true, {"bias"}}};
+  return s;
+}
+
+std::vector<Candidate> rank_gemm_settings(const RankRequest& request) {
+  std::vector<Candidate> candidates;
+  for (const auto& [options, seconds] : rank_gemm(request.target, request.spec.as<GemmSpec>(),
+                                                  request.pinned.as<GemmOptions>(), request.compute_units)
+                                            .candidates) {
+    candidates.push_back(
+        {Settings::chosen_in(options),
+         seconds,
+         {fmt::format("tile {}x{}", options.tile_m, options.tile_n),
+          fmt::format("kind {} {} {} {}", static_cast<int>(options.fix_up), options.swapped.value_or(false),
+                      options.ping_pong.value_or(false), options.cluster_m * options.cluster_n)}});
+    if (!request.wants_all) break;
+  }
+  return candidates;
+}
+
+std::vector<BundleVariant> build_gemm_variants(const Target& target, const Specialization& spec,
+                                               const Settings& configuration) {
+  const auto& problem = spec.as<GemmSpec>();
+  const GemmConfig config =
+      choose_config(target, target.compute_units, problem, configuration.as<GemmOptions>());
+  return {without_groups(), gemm_variant(target, problem, config)};
+}
+
+Operator define_gemm() {
+  return {.name = "gemm",
+          .description =
+              "c = epilogue(alpha · a·b + bias + beta · c). It accumulates in f64 if any tensor holds f64, "
+              "and otherwise in f32.",
+          .signature = gemm_signature(),
+          .specialize = specialize_gemm,
+          .implementations = {{.name = "tiled", .rank = rank_gemm_settings, .build = build_gemm_variants}},
+          .reference = gemm_reference(),
+          .guides = {"m", "n", "k", "batches"},
+          .shared_plan = shared_gemm,
+          .refinements = gemm_refinements,
+          .tuning_keys = gemm_tuning_keys,
+          .bundle_variants = gemm_variants_for_any_m};
+}
+
+const OperatorRegistration gemm_registration("gemm", define_gemm);
+
+}  // namespace
+
+const Operator& gemm_operator() {
+  static const Operator& op = operator_named("gemm");
+  return op;
+}
+
+void require_few_inputs(std::size_t count) {
+  if (count > max_epilogue_inputs)
+    throw Error(fmt::format("an epilogue has up to {} inputs, not {}.", max_epilogue_inputs, count));
+}
+
+}  // namespace wavesmith::kernels

@@ -1,0 +1,233 @@
+#include "wavesmith/operator/samples.hpp"
+
+#include <cmath>
+#include <ranges>
+
+#include "operator/interface.hpp"
+#include "runtime/bundle/formula.hpp"
+#include "support/fail.hpp"
+#include "wavesmith/support/interrupt.hpp"
+
+namespace wavesmith {
+namespace {
+
+class SampleReader {
+ public:
+  SampleReader(const Operator& op, const Target& target, const Settings& settings)
+      : signature_(op.signature),
+        target_(target),
+        settings_(op.reference.defaults.with(settings)),
+        axes_(signature_.free_axes()),
+        call_(op) {}
+
+  Call read() {
+    require_known_names();
+    // Sizes may depend on which tensors there are, and a type on another's, so all are declared first.
+    for (const Declaration& declaration : signature_.declarations) {
+      const std::string* text = settings_.find(declaration.name);
+      if (declaration.is_tensor()) {
+        declare(declaration, text);
+      } else if (text != nullptr) {
+        call_.set(Settings::parse(declaration.name + "=" + *text));
+      }
+    }
+    for (const std::string& axis : axes_) formulas_.define(axis, std::to_string(size_of(axis)), scope_);
+    for (const auto& [name, formula] : signature_.definitions)
+      formulas_.define(name, detail::with_constants(formula, call_), scope_);
+    const std::vector<std::string> transposed = transposed_tensors();
+    for (const Declaration& declaration : signature_.declarations) {
+      if (declaration.is_tensor() && call_.has(declaration.name))
+        shape(declaration, std::ranges::count(transposed, declaration.name) > 0);
+    }
+    call_.check();
+    return call_;
+  }
+
+ private:
+  void require_known_names() const {
+    std::vector<std::string_view> names(axes_.begin(), axes_.end());
+    for (const DTypeVariable& variable : signature_.dtypes) names.emplace_back(variable.name);
+    for (const Declaration& declaration : signature_.declarations) {
+      if (declaration.presence != Declaration::Presence::required &&
+          declaration.kind != Declaration::Kind::code)
+        names.emplace_back(declaration.name);
+    }
+    names.emplace_back("transposed");
+    settings_.require_names(names);
+  }
+
+  [[nodiscard]] Scalar type_named(const std::string& name) const {
+    return name == "fp8" ? target_.native_e4m3 : scalar_named(name);
+  }
+
+  void declare(const Declaration& tensor, const std::string* text) {
+    if (tensor.presence != Declaration::Presence::required && (text == nullptr || *text == "0")) return;
+    if (text == nullptr || *text == "1") text = settings_.find(tensor.dtype);
+    call_.declare(tensor.name, text != nullptr ? type_named(*text) : call_.dtype(tensor.name));
+  }
+
+  // An axis of absent tensors alone needs no size.
+  [[nodiscard]] std::int64_t size_of(const std::string& axis) const {
+    std::string name = axis;
+    for (std::size_t step = 0; step < axes_.size(); ++step) {
+      const std::string* text = settings_.find(name);
+      if (text == nullptr || std::ranges::count(axes_, *text) == 0) break;
+      name = *text;
+    }
+    if (settings_.find(name) != nullptr) {
+      const auto size = settings_.get<std::int64_t>(name);
+      if (size < 0) fail("the axis \"{}\" cannot be {}.", name, size);
+      return size;
+    }
+    for (const Declaration& declaration : signature_.declarations) {
+      const auto is_this = [&](const NamedAxis& one) { return one.name == axis && one.formula.empty(); };
+      if (std::ranges::any_of(declaration.axes, is_this) && call_.has(declaration.name))
+        fail("the size of the axis \"{0}\" is missing.\n  Give it as {0}=SIZE.", name);
+    }
+    return 0;
+  }
+
+  [[nodiscard]] std::vector<std::string> transposed_tensors() const {
+    const std::string* list = settings_.find("transposed");
+    std::vector<std::string> names;
+    if (list == nullptr) return names;
+    for (const auto part : *list | std::views::split(',')) {
+      const std::string& name = names.emplace_back(part.begin(), part.end());
+      const Declaration& tensor = signature_.declarations[signature_.index_of(name)];
+      if (tensor.axes.size() < 2 || tensor.strides != Declaration::Strides::any)
+        fail("\"{}\" cannot be transposed.", name);
+    }
+    return names;
+  }
+
+  void shape(const Declaration& tensor, bool is_transposed) {
+    std::vector<std::int64_t> extents;
+    for (const NamedAxis& axis : tensor.axes) {
+      const detail::Formulas::Id size = formulas_.parse(detail::size_of(axis, call_), scope_);
+      extents.push_back(detail::Formulas::Evaluation(formulas_, {})(size));
+    }
+    if (is_transposed) std::swap(extents.rbegin()[0], extents.rbegin()[1]);
+    Tensor layout = Tensor::dense({}, extents);
+    if (is_transposed) layout = layout.transposed();
+    call_.declare(tensor.name, call_.dtype(tensor.name), layout.extents, layout.strides);
+  }
+
+  const Signature& signature_;
+  const Target& target_;
+  Settings settings_;
+  std::vector<std::string> axes_;
+  Call call_;
+  detail::Formulas formulas_{{}};
+  detail::Formulas::Scope scope_;
+};
+
+// Of a tensor whose strides are not negative.
+std::int64_t span_of(const Tensor& layout, std::string_view name) {
+  if (layout.is_empty()) return 0;
+  std::int64_t span = 1;
+  for (std::size_t axis = 0; axis < layout.extents.size(); ++axis) {
+    std::int64_t step = 0;
+    if (layout.strides[axis] < 0 ||
+        __builtin_mul_overflow(layout.extents[axis] - 1, layout.strides[axis], &step) ||
+        __builtin_add_overflow(span, step, &span))
+      fail("\"{}\" cannot be given memory with strides ({}).", name, joined(layout.strides));
+  }
+  return span;
+}
+
+// Making a large input number by number would take longer than any benchmark. The period is a prime, so no
+// two rows of a usual matrix are alike.
+void fill_with_normal_numbers(const Buffer& buffer, std::mt19937_64& random) {
+  constexpr std::int64_t period = 262139;
+  constexpr std::int64_t periods_in_a_write = 64;
+  std::vector<double> values(std::min(buffer.size(), period));
+  std::ranges::generate(
+      values, [&, normal = std::normal_distribution<double>()]() mutable { return normal(random); });
+  const std::vector<std::byte> once = encode(buffer.element(), values);
+  std::vector<std::byte> bytes;
+  for (std::int64_t i = 0; i < periods_in_a_write && std::ssize(bytes) < buffer.bytes(); ++i)
+    bytes.insert(bytes.end(), once.begin(), once.end());
+  for (std::int64_t first = 0; first < buffer.size(); first += period * periods_in_a_write) {
+    heed_interrupt();
+    const Buffer part = buffer.slice(first, std::min(buffer.size() - first, period * periods_in_a_write));
+    part.write(std::span(bytes).first(part.bytes()));
+  }
+}
+
+void write_row_major(const Tensor& to, const std::vector<double>& values, std::string_view name) {
+  std::int64_t count = 1;
+  for (const std::int64_t extent : to.extents) count *= extent;
+  if (std::ssize(values) != count)
+    fail("the reference made {} elements for \"{}\", which has {}.", values.size(), name, count);
+  std::vector<double> placed(to.buffer.size());
+  for (std::int64_t i = 0; i < count; ++i) {
+    std::int64_t place = 0;
+    std::int64_t rest = i;
+    for (std::size_t axis = to.extents.size(); axis-- > 0; rest /= to.extents[axis])
+      place += rest % to.extents[axis] * to.strides[axis];
+    placed[place] = values[i];
+  }
+  to.buffer.write(encode(to.buffer.element(), placed));
+}
+
+}  // namespace
+
+Call sample_call(const Operator& op, const Target& target, const Settings& settings) {
+  return SampleReader(op, target, settings).read();
+}
+
+std::vector<Settings> samples_for(const Operator& op, const Target& target) {
+  std::vector<Settings> samples;
+  for (const Sample& sample : op.reference.samples) {
+    if (std::ranges::all_of(sample.needs, [&](Feature feature) { return target.has(feature); }))
+      samples.push_back(sample.settings);
+  }
+  return samples;
+}
+
+std::vector<std::string> shape_axes(const Operator& op) {
+  return op.reference.shape.empty() ? op.signature.free_axes() : op.reference.shape;
+}
+
+Call with_sample_data(const Device& device, Call call, int seed) {
+  call.declare_outputs().check();
+  const auto& generate = call.op().reference.generate;
+  std::mt19937_64 random(seed);
+  for (int index = 0; index < std::ssize(call.signature().declarations); ++index) {
+    const Declaration& declaration = call.signature().declarations[index];
+    if (call.given_tensor(index) == nullptr || !call.given_tensor(index)->buffer.is_null()) continue;
+    Tensor tensor = *call.given_tensor(index);
+    tensor.offset = 0;
+    tensor.buffer = device.allocate(call.dtype(index), span_of(tensor, declaration.name));
+    const bool is_read = !declaration.is_output() || call.keeps_content_of(index);
+    if (const auto values = is_read && generate ? generate(call, declaration.name, random) : std::nullopt) {
+      write_row_major(tensor, *values, declaration.name);
+    } else if (is_read && is_float(call.dtype(index))) {
+      fill_with_normal_numbers(tensor.buffer, random);
+    } else {
+      // Only FNUZ has another NaN than all ones.
+      const bool is_fnuz = call.dtype(index) == e4m3fnuz || call.dtype(index) == e5m2fnuz;
+      device.wrap_stream().fill(tensor.buffer, is_read ? 0 : is_fnuz ? 0x80 : 0xFF);
+    }
+    call.set(index, std::move(tensor));
+  }
+  device.synchronize();
+  return call;
+}
+
+double flops_of(const Call& call) { return call.op().reference.flops ? call.op().reference.flops(call) : 0; }
+
+double bytes_of(const Call& call) {
+  if (call.op().reference.bytes) return call.op().reference.bytes(call);
+  double total = 0;
+  for (int index = 0; index < std::ssize(call.signature().declarations); ++index) {
+    const Tensor* tensor = call.given_tensor(index);
+    if (tensor == nullptr) continue;
+    double bytes = byte_size(call.dtype(index));
+    for (const std::int64_t extent : tensor->extents) bytes *= static_cast<double>(extent);
+    total += bytes;
+  }
+  return total;
+}
+
+}  // namespace wavesmith
