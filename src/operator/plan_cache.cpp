@@ -74,14 +74,16 @@ std::int64_t varying_size(const Specialization& spec) {
 
 // A plan that may have to be made.
 struct Wanted {
-  // A specialisation that has been tuned gets a plan of its own.
-  static Wanted serving(const Device& device, const Specialization& spec) {
-    if (!spec.op().shared_plan || detail::stored_winner(device, spec)) return {device, spec};
+  // A specialisation that has been tuned, or is given a configuration, gets a plan of its own.
+  static Wanted serving(const Device& device, const Specialization& spec, const Settings& pinned) {
+    if (!spec.op().shared_plan || !pinned.empty() || detail::stored_winner(device, spec))
+      return {device, spec, pinned};
     return {device, spec.op().shared_plan(spec, varying_size(spec))};
   }
 
-  Wanted(Device on, Specialization made_for) : device(std::move(on)), spec(std::move(made_for)) {
-    configuration = detail::stored_winner(device, spec).value_or(Settings());
+  Wanted(Device on, Specialization made_for, const Settings& pinned = {})
+      : device(std::move(on)), spec(std::move(made_for)), is_pinned(!pinned.empty()) {
+    configuration = is_pinned ? pinned : detail::stored_winner(device, spec).value_or(Settings());
     key =
         fmt::format("{} {} {} with {}{}", identity_of(device), static_cast<const void*>(&spec.op()),
                     spec.to_string(), configuration.to_string(), detail::traced_code(spec, device.target()));
@@ -109,6 +111,7 @@ struct Wanted {
 
   Device device;
   Specialization spec;
+  bool is_pinned;
   Settings configuration;
   std::string key;
 };
@@ -133,15 +136,16 @@ class PlanCache::State {
       fail("a plan cache holds at least one plan, and cannot compile fewer than 0 at once.");
   }
 
-  Found find(const Device& device, const Call& call, bool is_captured) {
+  Found find(const Device& device, const Call& call, const Settings& pinned, bool is_captured) {
     std::string key = call_key(device, call);
+    if (!pinned.empty()) key += "\nwith " + pinned.to_string();
     Found found = locked([&] {
       const auto known = calls_.find(key);
       return known != calls_.end() ? use(known->second, is_captured) : Found();
     });
     if (found.kept) return found;
 
-    found.kept = find_or_make(Wanted::serving(device, specialize(call)), is_captured);
+    found.kept = find_or_make(Wanted::serving(device, specialize(call), pinned), is_captured);
     found.workspace_bytes = found.kept->plan.workspace_bytes(call);
     // Freeing a plan waits for the device, which a capture forbids and which must not hold up other threads.
     std::vector<std::shared_ptr<Kept>> dropped;
@@ -157,7 +161,7 @@ class PlanCache::State {
     if (std::shared_ptr<Kept> kept = kept_for(wanted)) return kept;
     locked([&] { ++counts_.waits; });
     std::vector<Wanted> batch = {wanted};
-    if (!is_captured) add_neighbours(batch);
+    if (!is_captured && !wanted.is_pinned) add_neighbours(batch);
     if (batch.size() == 1) return make(wanted);
     std::shared_ptr<Kept> own;
     detail::for_each_in_parallel(static_cast<int>(batch.size()), [&](int index) {
@@ -289,16 +293,16 @@ const PlanCache& PlanCache::shared() {
 
 void PlanCache::run(const Device& device, const Call& call, const CachedRunOptions& options) const {
   const bool is_captured = is_capturing(device, options.stream);
-  const auto [kept, bytes] = state_->find(device, call, is_captured);
+  const auto [kept, bytes] = state_->find(device, call, options.pinned, is_captured);
   BundleRunOptions run_options{options.stream};
   if (options.allocate_workspace && bytes > (is_captured ? 0 : most_kept_workspace_bytes))
     run_options.workspace = options.allocate_workspace(bytes);
   detail::OperatorAccess::run_unchecked(kept->plan, call, run_options);
 }
 
-Plan PlanCache::plan_for(const Device& device, const Call& call) const {
+Plan PlanCache::plan_for(const Device& device, const Call& call, const Settings& pinned) const {
   const std::shared_ptr<State::Kept> kept =
-      state_->find_or_make(Wanted::serving(device, specialize(call)), false);
+      state_->find_or_make(Wanted::serving(device, specialize(call), pinned), false);
   state_->note_use(*kept);
   return kept->plan;
 }

@@ -18,6 +18,7 @@ struct CachedRunOptions {
   /// Asked for a workspace that is large, or that a graph records, so that it can come from a framework's
   /// allocator. If it is unset or gives null, the plan keeps its own.
   std::function<Buffer(std::int64_t bytes)> allocate_workspace = nullptr;
+  Settings pinned = {};  ///< Choices of configuration, which get a plan for the call's exact sizes.
 };
 
 /// Runs any call, and compiles what it lacks. Any number of threads may use it. Which plan serves a call
@@ -33,7 +34,7 @@ class PlanCache {
   /// Queues the work.
   void run(const Device& device, const Call& call, const CachedRunOptions& options = {}) const;
   /// The plan that `run` would use. The tensors need no memory.
-  [[nodiscard]] Plan plan_for(const Device& device, const Call& call) const;
+  [[nodiscard]] Plan plan_for(const Device& device, const Call& call, const Settings& pinned = {}) const;
 
   /// Runs `work` once, and notes which plans this cache gives out meanwhile. It then compiles those for every
   /// value of their varying size up to `largest_size`, on all cores, and gives how many it had to make.
