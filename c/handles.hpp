@@ -56,6 +56,8 @@ inline int checked_choice(std::int32_t value, int first, int last, std::string_v
 inline Buffer buffer_of(const wavesmith_buffer* handle) {
   return handle != nullptr ? handle->buffer : Buffer();
 }
-Tensor tensor_of(const wavesmith_tensor& tensor);
+// `name` is for the message, where the argument has one.
+Tensor tensor_of(const wavesmith_tensor& tensor, const char* name = nullptr);
+Scalar element_from(wavesmith_scalar element);
 
 }  // namespace wavesmith::c

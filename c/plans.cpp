@@ -1,14 +1,8 @@
-// The library's kernels in the C interface. They need the compiler, so the run-time library lacks them.
-#include "handles.hpp"
+// The typed plans of the C interface: each struct of arguments becomes its C++ twin.
+#include "plan_handle.hpp"
 #include "wavesmith/kernels/gemm.hpp"
 #include "wavesmith/kernels/norm.hpp"
 #include "wavesmith/kernels/paged_decode.hpp"
-
-struct wavesmith_plan {  // NOLINT(readability-identifier-naming)
-  wavesmith::Device device;
-  std::variant<wavesmith::GemmPlan, wavesmith::AttentionPlan, wavesmith::PagedDecodePlan, wavesmith::NormPlan>
-      plan;
-};
 
 namespace wavesmith::c {
 namespace {
@@ -83,18 +77,11 @@ NormArguments converted(const wavesmith_norm_arguments& given) {
 
 template <typename Like, typename Make>
 wavesmith_status make_plan(const wavesmith_device* device, const Like* like, wavesmith_plan** plan,
-                           const Make& make) {
+                           const char* run_function, const Make& make) {
   return create(plan, [&] {
     const Device& on = required(device, "device").device;
-    return wavesmith_plan{on, make(on, converted(required(like, "like")))};
+    return wavesmith_plan{on, run_function, make(on, converted(required(like, "like")))};
   });
-}
-
-template <typename Plan>
-const Plan& plan_in(const wavesmith_plan* handle) {
-  if (const Plan* plan = std::get_if<Plan>(&required(handle, "plan").plan)) return *plan;
-  constexpr std::array names = {"gemm", "attention", "paged_decode", "norm"};
-  throw Error(fmt::format("this plan is run by wavesmith_{}_run.", names.at(handle->plan.index())));
 }
 
 template <typename Plan, typename Arguments>
@@ -119,17 +106,16 @@ wavesmith_status run_plan(const wavesmith_plan* handle, const Arguments* argumen
 
 using namespace wavesmith;
 
-void wavesmith_plan_free(wavesmith_plan* plan) { delete plan; }
-
 wavesmith_status wavesmith_gemm_plan(const wavesmith_device* device, const wavesmith_gemm_arguments* like,
                                      int32_t epilogue, wavesmith_plan** plan) {
-  return c::make_plan(device, like, plan, [&](const Device& on, const GemmArguments& arguments) {
-    const std::array epilogues = {Epilogue(),       Epilogue::gelu(),     Epilogue::gelu_tanh(),
-                                  Epilogue::silu(), Epilogue::residual(), Epilogue::swiglu()};
-    return GemmPlan(
-        on,
-        GemmSpec::of(arguments, epilogues[c::checked_choice(epilogue, 0, WAVESMITH_SWIGLU, "an epilogue")]));
-  });
+  return c::make_plan(
+      device, like, plan, "wavesmith_gemm_run", [&](const Device& on, const GemmArguments& arguments) {
+        const std::array epilogues = {Epilogue(),       Epilogue::gelu(),     Epilogue::gelu_tanh(),
+                                      Epilogue::silu(), Epilogue::residual(), Epilogue::swiglu()};
+        return GemmPlan(
+            on, GemmSpec::of(arguments,
+                             epilogues[c::checked_choice(epilogue, 0, WAVESMITH_SWIGLU, "an epilogue")]));
+      });
 }
 
 wavesmith_status wavesmith_gemm_workspace_bytes(const wavesmith_plan* plan,
@@ -156,11 +142,12 @@ wavesmith_status wavesmith_gemm_run_f64(const wavesmith_plan* plan, const wavesm
 wavesmith_status wavesmith_attention_plan(const wavesmith_device* device,
                                           const wavesmith_attention_arguments* like, int32_t causal,
                                           wavesmith_plan** plan) {
-  return c::make_plan(device, like, plan, [&](const Device& on, const AttentionArguments& arguments) {
-    const auto mask =
-        static_cast<Causal>(c::checked_choice(causal, 0, WAVESMITH_CAUSAL_FIRST_KEY, "a causal mask"));
-    return AttentionPlan(on, AttentionSpec::of(arguments), {.causal = mask});
-  });
+  return c::make_plan(device, like, plan, "wavesmith_attention_run",
+                      [&](const Device& on, const AttentionArguments& arguments) {
+                        const auto mask = static_cast<Causal>(
+                            c::checked_choice(causal, 0, WAVESMITH_CAUSAL_FIRST_KEY, "a causal mask"));
+                        return AttentionPlan(on, AttentionSpec::of(arguments), {.causal = mask});
+                      });
 }
 
 wavesmith_status wavesmith_attention_workspace_bytes(const wavesmith_plan* plan,
@@ -177,9 +164,10 @@ wavesmith_status wavesmith_attention_run(const wavesmith_plan* plan,
 wavesmith_status wavesmith_paged_decode_plan(const wavesmith_device* device,
                                              const wavesmith_paged_decode_arguments* like,
                                              wavesmith_plan** plan) {
-  return c::make_plan(device, like, plan, [&](const Device& on, const PagedDecodeArguments& arguments) {
-    return PagedDecodePlan(on, PagedDecodeSpec::of(arguments));
-  });
+  return c::make_plan(device, like, plan, "wavesmith_paged_decode_run",
+                      [&](const Device& on, const PagedDecodeArguments& arguments) {
+                        return PagedDecodePlan(on, PagedDecodeSpec::of(arguments));
+                      });
 }
 
 wavesmith_status wavesmith_paged_decode_workspace_bytes(const wavesmith_plan* plan,
@@ -195,11 +183,13 @@ wavesmith_status wavesmith_paged_decode_run(const wavesmith_plan* plan,
 
 wavesmith_status wavesmith_norm_plan(const wavesmith_device* device, const wavesmith_norm_arguments* like,
                                      int32_t kind, wavesmith_plan** plan) {
-  return c::make_plan(device, like, plan, [&](const Device& on, const NormArguments& arguments) {
-    constexpr std::array kinds = {Norm::rms, Norm::layer, Norm::softmax};
-    const int index = c::checked_choice(kind, WAVESMITH_RMS_NORM, WAVESMITH_SOFTMAX, "a kind of norm") - 1;
-    return NormPlan(on, NormSpec::of(kinds.at(index), arguments));
-  });
+  return c::make_plan(
+      device, like, plan, "wavesmith_norm_run", [&](const Device& on, const NormArguments& arguments) {
+        constexpr std::array kinds = {Norm::rms, Norm::layer, Norm::softmax};
+        const int index =
+            c::checked_choice(kind, WAVESMITH_RMS_NORM, WAVESMITH_SOFTMAX, "a kind of norm") - 1;
+        return NormPlan(on, NormSpec::of(kinds.at(index), arguments));
+      });
 }
 
 wavesmith_status wavesmith_norm_run(const wavesmith_plan* plan, const wavesmith_norm_arguments* arguments,

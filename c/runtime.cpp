@@ -28,12 +28,8 @@ wavesmith_status note(std::string_view message, wavesmith_status status) {
 static_assert(WAVESMITH_I8 == static_cast<int>(i8) && WAVESMITH_F16 == static_cast<int>(f16) &&
               WAVESMITH_E5M2FNUZ == static_cast<int>(e5m2fnuz));
 
-Scalar element_from(wavesmith_scalar element) {
-  return static_cast<Scalar>(checked_choice(element, WAVESMITH_I8, WAVESMITH_E5M2FNUZ, "a wavesmith_scalar"));
-}
-
 Argument argument_of(const wavesmith_argument& argument) {
-  switch (checked_choice(argument.kind, WAVESMITH_INTEGER, WAVESMITH_TENSOR, "a kind of argument")) {
+  switch (checked_choice(argument.kind, WAVESMITH_INTEGER, WAVESMITH_TENSOR, "a kind of bundle argument")) {
     case WAVESMITH_INTEGER: return argument.integer;
     case WAVESMITH_REAL: return argument.real;
     case WAVESMITH_BUFFER: return buffer_of(argument.buffer);
@@ -64,10 +60,16 @@ wavesmith_status note_failure() noexcept {
   }
 }
 
-Tensor tensor_of(const wavesmith_tensor& tensor) {
+Scalar element_from(wavesmith_scalar element) {
+  return static_cast<Scalar>(checked_choice(element, WAVESMITH_I8, WAVESMITH_E5M2FNUZ, "a wavesmith_scalar"));
+}
+
+Tensor tensor_of(const wavesmith_tensor& tensor, const char* name) {
   const auto most = std::ssize(tensor.extents);
-  if (tensor.rank < 0 || tensor.rank > most || (tensor.rank == 0 && tensor.buffer != nullptr))
-    throw Error(fmt::format("a tensor has 1 to {} axes, not {}.", most, tensor.rank));
+  if (tensor.rank < 0 || tensor.rank > most || (tensor.rank == 0 && tensor.buffer != nullptr)) {
+    const std::string which = name != nullptr ? fmt::format("\"{}\" cannot be read: ", name) : "";
+    throw Error(fmt::format("{}a tensor has 1 to {} axes, not {}.", which, most, tensor.rank));
+  }
   return {buffer_of(tensor.buffer),
           {tensor.extents, tensor.extents + tensor.rank},
           {tensor.strides, tensor.strides + tensor.rank},

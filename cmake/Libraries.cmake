@@ -18,7 +18,7 @@ wavesmith_take_sources(common_sources c/runtime "src/support/[^/]*" "src/target/
   "src/runtime/bundle/(bundle|formula|formula_parser|missing_outputs|open|outputs|packed_run|recent_runs|recipe|run|workspaces)")
 # Clang does not carry a namespace's visibility from a declaration to its definition, as GCC does. So there the files
 # that define the public API export all that they have; the others, and with them all that names LLVM, stay hidden.
-wavesmith_take_sources(public_sources c/plans "src/(target|builder|tile|runtime|runtime/bundle|operator|kernels|kernels/[a-z]*)/[^/]*"
+wavesmith_take_sources(public_sources "c/[^/]*" "src/(target|builder|tile|runtime|runtime/bundle|operator|kernels|kernels/[a-z]*)/[^/]*"
   "src/tile/arch/[^/]*" src/codegen/compile src/sim/report)
 
 add_library(wavesmith_common OBJECT ${common_sources})

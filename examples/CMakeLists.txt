@@ -14,11 +14,15 @@ foreach(source IN LISTS examples)
   endforeach()
 endforeach()
 
-# tests/python runs it, as it needs a GPU or the stand-in for one.
-add_executable(run_bundles c/run_bundles.c)
-set_target_properties(run_bundles PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
-target_compile_options(run_bundles PRIVATE -Wall -Wpedantic $<$<BOOL:${WAVESMITH_WERROR}>:-Werror>)
+foreach(name run_bundles run_operator)
+  add_executable(${name} c/${name}.c)
+  set_target_properties(${name} PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
+  target_compile_options(${name} PRIVATE -Wall -Wpedantic $<$<BOOL:${WAVESMITH_WERROR}>:-Werror>)
+endforeach()
+# tests/python runs this one, as it needs a GPU or the stand-in for one.
 target_link_libraries(run_bundles PRIVATE wavesmith_runtime)
+target_link_libraries(run_operator PRIVATE wavesmith m)
+add_test(NAME example.run_operator COMMAND run_operator)
 
 get_directory_property(example_tests TESTS)
 set_property(TEST ${example_tests} APPEND PROPERTY ENVIRONMENT WAVESMITH_CACHE_DIR=${PROJECT_BINARY_DIR}/tests/cache)

@@ -1,7 +1,7 @@
 /* Wavesmith for C, and for any language that can call C. Link one of two libraries:
  *
  *   wavesmith_runtime  GPUs, buffers and bundles. It is small, and holds no compiler.
- *   wavesmith          All that, the simulated devices, and the plans at the end of this header.
+ *   wavesmith          All that, the simulated devices, and the operators and plans that follow the bundles.
  *
  * A function that fails gives a status other than 0, and a null handle if it was to make one. Any number of
  * threads may use a handle at once. Handles may be freed in any order, and freeing null does nothing. In a
@@ -80,7 +80,8 @@ typedef struct wavesmith_tensor {
 
 /* Bundles */
 
-enum { WAVESMITH_INTEGER = 1, WAVESMITH_REAL, WAVESMITH_BUFFER, WAVESMITH_TENSOR };
+/* The kinds of argument. Only a wavesmith_named_argument can be a choice. */
+enum { WAVESMITH_INTEGER = 1, WAVESMITH_REAL, WAVESMITH_BUFFER, WAVESMITH_TENSOR, WAVESMITH_CHOICE };
 
 /* `kind` says which one of the other members counts. */
 typedef struct wavesmith_argument {
@@ -109,17 +110,75 @@ wavesmith_status wavesmith_bundle_workspace_bytes(const wavesmith_bundle* bundle
 wavesmith_status wavesmith_bundle_run(const wavesmith_bundle* bundle, const wavesmith_argument* arguments,
                                       size_t count, const wavesmith_buffer* workspace, void* stream);
 
-/* Plans, in the full library only. Making one compiles it for arguments like those given. It then runs others
- * of the same types and alignment, in any size. The members mean what they do in C++: see kernels/gemm.hpp
- * and its neighbours.
+/* Operators by name, in the full library only. These functions serve every registered operator, including
+ * those that your own C++ registers. `wavesmith ops` prints the signatures. */
+
+/* A tensor or an attribute. A list of them may be in any order. `kind` says which other member counts:
+ *
+ *   WAVESMITH_TENSOR   `tensor`. One with no buffer and a rank of 0 counts as not given.
+ *   WAVESMITH_BUFFER   `buffer`, as a contiguous tensor of one axis. Null counts as not given.
+ *   WAVESMITH_INTEGER  `integer`, which also serves for a flag, as 0 or 1, and for a real number.
+ *   WAVESMITH_REAL     `real`.
+ *   WAVESMITH_CHOICE   `choice`, such as "gelu". */
+typedef struct wavesmith_named_argument {
+  const char* name;
+  int32_t kind;
+  int64_t integer;
+  double real;
+  const wavesmith_buffer* buffer;
+  wavesmith_tensor tensor;
+  const char* choice;
+  /* Only a run needs memory. Elsewhere a tensor may have no buffer, and then this is its dtype. */
+  wavesmith_scalar element;
+} wavesmith_named_argument;
+
+/* The operators in alphabetical order, and an operator's arguments in the order of its signature. Both give
+ * null past the last, and the second also for an unknown operator. The text lasts as long as the process. */
+const char* wavesmith_operator_name(size_t index);
+const char* wavesmith_operator_argument(const char* name, size_t index);
+
+/* What the output called `output` must be for these arguments. `*result` becomes a row-major tensor with no
+ * gaps and no buffer, together with its name and its `element`. */
+wavesmith_status wavesmith_operator_output(const char* name, const wavesmith_named_argument* arguments,
+                                           size_t count, const char* output,
+                                           wavesmith_named_argument* result);
+
+/* Compiles the operator for a target such as "gfx942", and writes it into a folder that the small library can
+ * open. It needs no GPU. The other parameters are those of wavesmith_operator_plan. */
+wavesmith_status wavesmith_operator_save_bundle(const char* target, const char* name,
+                                                const wavesmith_named_argument* like, size_t count,
+                                                const char* configuration, const char* folder);
+
+/* A compiled operator. It runs any tensors that have the dtypes and the alignment of those that it was made
+ * for. Most sizes may differ from run to run; one that the kernels are specialised on, such as the head
+ * dimension, is refused by name. */
+typedef struct wavesmith_plan wavesmith_plan;
+
+/* Required outputs may be left out of `like`, and are then taken to be contiguous. The plan remembers the
+ * attributes, and keeps none of the tensors. `configuration` pins choices, as in "tile_m=128 tile_n=256";
+ * with null, the plan takes the tuner's stored winner, or else the operator's own choice. */
+wavesmith_status wavesmith_operator_plan(const wavesmith_device* device, const char* name,
+                                         const wavesmith_named_argument* like, size_t count,
+                                         const char* configuration, wavesmith_plan** plan);
+/* Its runs must have finished, and its graphs be gone. */
+void wavesmith_plan_free(wavesmith_plan* plan);
+/* Every choice that wavesmith_operator_plan made, in the form that it takes; "" for any other plan, or null.
+ * The text lasts as long as the plan. */
+const char* wavesmith_plan_configuration(const wavesmith_plan* plan);
+wavesmith_status wavesmith_plan_workspace_bytes(const wavesmith_plan* plan,
+                                                const wavesmith_named_argument* arguments, size_t count,
+                                                int64_t* bytes);
+/* Checks the arguments, and queues the work. It never compiles. Give every tensor. A run-time number, such as
+ * a scale, overrides the plan's for this run; any other attribute that you repeat must equal the plan's.
  *
  * With a null workspace a plan, like a bundle, keeps its own for each stream and for each captured graph.
  * Your own may have any content. */
+wavesmith_status wavesmith_plan_run(const wavesmith_plan* plan, const wavesmith_named_argument* arguments,
+                                    size_t count, const wavesmith_buffer* workspace, void* stream);
 
-typedef struct wavesmith_plan wavesmith_plan;
-
-/* Its runs must have finished, and its graphs be gone. */
-void wavesmith_plan_free(wavesmith_plan* plan);
+/* Typed plans, in the full library only. They run the same operators with a struct for the arguments, and
+ * each is run by the function of its own name. The members mean what they do in C++: see kernels/gemm.hpp and
+ * its neighbours. */
 
 /* WAVESMITH_RESIDUAL adds the `residual`. WAVESMITH_SWIGLU takes a B with twice C's columns. */
 enum { WAVESMITH_GELU = 1, WAVESMITH_GELU_TANH, WAVESMITH_SILU, WAVESMITH_RESIDUAL, WAVESMITH_SWIGLU };
@@ -156,10 +215,10 @@ wavesmith_status wavesmith_gemm_run_f64(const wavesmith_plan* plan, const wavesm
 
 enum { WAVESMITH_CAUSAL_LAST_KEY = 1, WAVESMITH_CAUSAL_FIRST_KEY };
 
-/* The tensors are [batch, heads, length, head size]. */
+/* The tensors are [batch, heads, length, head_dim]. */
 typedef struct wavesmith_attention_arguments {
   wavesmith_tensor q, k, v, o;
-  const float* scale; /* On the host. Null is 1 / sqrt(head size). */
+  const float* scale; /* On the host. Null is 1 / sqrt(head_dim). */
   const wavesmith_buffer* log_sum_exp;
   const wavesmith_buffer* query_starts;
   const wavesmith_buffer* key_starts;
@@ -175,12 +234,12 @@ wavesmith_status wavesmith_attention_workspace_bytes(const wavesmith_plan* plan,
 wavesmith_status wavesmith_attention_run(const wavesmith_plan* plan,
                                          const wavesmith_attention_arguments* arguments, void* stream);
 
-/* Q and O are [batch, heads, head size], and K and V [pages, key heads, page size, head size]. */
+/* Q and O are [batch, heads, head_dim], and the KV cache is [pages, kv_heads, page_size, head_dim]. */
 typedef struct wavesmith_paged_decode_arguments {
   wavesmith_tensor q, k, v, o;
   wavesmith_tensor page_table;
   const wavesmith_buffer* lengths;
-  const float* scale;   /* On the host, like the next two. Null is 1 / sqrt(head size). */
+  const float* scale;   /* On the host, like the next two. Null is 1 / sqrt(head_dim). */
   const float* k_scale; /* Null is 1. */
   const float* v_scale;
   const wavesmith_buffer* log_sum_exp;

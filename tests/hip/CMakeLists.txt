@@ -26,7 +26,16 @@ if(WAVESMITH_HIP_HEADERS)
   target_link_libraries(wavesmith_hip_tests
     PRIVATE hip_stand_in fmt::fmt GTest::gtest_main GTest::gmock ${CMAKE_DL_LIBS})
   add_test(NAME stand_in.device COMMAND wavesmith_hip_tests)
-  set_tests_properties(stand_in.device PROPERTIES ENVIRONMENT LD_LIBRARY_PATH=${CMAKE_CURRENT_BINARY_DIR})
+
+  add_executable(wavesmith_small_library_tests ../c/small_library/bundles_test.cpp ../common/devices.cpp ../common/private_cache.cpp)
+  wavesmith_compile_options(wavesmith_small_library_tests)
+  add_dependencies(wavesmith_small_library_tests wavesmith_runtime)
+  target_compile_definitions(wavesmith_small_library_tests PRIVATE WAVESMITH_SMALL_LIBRARY="$<TARGET_FILE:wavesmith_runtime>")
+  target_compile_options(wavesmith_small_library_tests PRIVATE -O0)
+  target_link_libraries(wavesmith_small_library_tests
+    PRIVATE hip_stand_in fmt::fmt GTest::gtest_main GTest::gmock ${CMAKE_DL_LIBS})
+  add_test(NAME stand_in.small_library COMMAND wavesmith_small_library_tests)
+  set_tests_properties(stand_in.device stand_in.small_library PROPERTIES ENVIRONMENT LD_LIBRARY_PATH=${CMAKE_CURRENT_BINARY_DIR})
   wavesmith_add_pytest(stand_in.programs tests/hip ${environment})
 else()
   add_test(NAME stand_in COMMAND ${CMAKE_COMMAND} -E echo "Skipped: HIP's headers were not found. Run make test.")
