@@ -52,6 +52,7 @@ void bind_tile_layouts(nb::module_& m);
 void bind_tile_movement(nb::module_& m);
 void bind_tile_work(nb::module_& m);
 void bind_runtime(nb::module_& m);
+void bind_timing(nb::module_& m);
 void bind_operators(nb::module_& m);
 void bind_plans(nb::module_& m);
 void bind_bundles(nb::module_& m);

@@ -192,13 +192,6 @@ void bind_tuner(nb::module_& m) {
           nb::sig("def find(self, device: Device, spec: BundleSpec, /, *arguments: object) -> BundleVariant "
                   "| None"));
 
-  const TimingMethod usual;
-  nb::class_<TimingMethod>(m, "TimingMethod",
-                           "How times are taken: input sets take turns in graphs, and contenders in rounds.")
-      .def(nb::init<double, double, double, int>(), nb::kw_only(), "rotated_bytes"_a = usual.rotated_bytes,
-           "graph_seconds"_a = usual.graph_seconds, "pause_seconds"_a = usual.pause_seconds,
-           "rounds"_a = usual.rounds);
-
   nb::class_<VariantTiming>(m, "VariantTiming")
       .def_ro("name", &VariantTiming::name)
       .def_ro("seconds", &VariantTiming::seconds);

@@ -109,6 +109,7 @@ NB_MODULE(_core, m) {
   bind_tile_movement(m);
   bind_tile_work(m);
   bind_runtime(m);
+  bind_timing(m);
   bind_operators(m);
   bind_plans(m);
   bind_bundles(m);

@@ -13,14 +13,23 @@ namespace {
 // Graphs are slow to build beyond this. It leaves inputs below 200 kB rotating through less than was asked.
 constexpr double most_launches = 1024;
 
-Graph record(const Stream& stream, const Contender& contender, int sets, int laps) {
+using Replay = std::function<void()>;
+
+Replay record(const Stream& stream, const Recorder& recorder, const Contender& contender, int sets,
+              int laps) {
   heed_interrupt();
-  Graph graph = stream.capture([&] {
+  const auto enqueue = [contender, sets, laps] {
     for (int i = 0; i < sets * laps; ++i) contender(i % sets);
-  });
-  stream.launch(graph);  // The first replay also uploads the graph.
+  };
+  Replay replay;
+  if (recorder) {
+    replay = recorder(enqueue);
+  } else {
+    replay = [stream, graph = stream.capture(enqueue)] { stream.launch(graph); };
+  }
+  replay();  // The first replay also uploads the graph.
   stream.synchronize();
-  return graph;
+  return replay;
 }
 
 double median(std::vector<double> values) {
@@ -45,7 +54,7 @@ int TimingMethod::sets_for(double set_bytes) const {
 }
 
 std::vector<double> TimingMethod::time(const Stream& stream, const std::vector<Contender>& contenders,
-                                       int sets) const {
+                                       int sets, const Recorder& recorder) const {
   if (sets < 1 || sets > most_launches || rounds < 1)
     throw Error("timing takes 1 to 1024 input sets, and at least one round.");
   if (contenders.empty()) return {};
@@ -53,18 +62,19 @@ std::vector<double> TimingMethod::time(const Stream& stream, const std::vector<C
   int laps = 1;
   if (graph_seconds > 0) {
     for (const Contender& contender : contenders) contender(0);  // A first launch may allocate.
-    const Graph lap = record(stream, contenders.front(), sets, 1);
-    const double wanted = std::ceil(graph_seconds / stream.time([&] { stream.launch(lap); }));
+    const Replay lap = record(stream, recorder, contenders.front(), sets, 1);
+    const double wanted = std::ceil(graph_seconds / stream.time(lap));
     laps = static_cast<int>(std::clamp(wanted, 1.0, std::floor(most_launches / sets)));
   }
-  std::vector<Graph> graphs;
-  for (const Contender& contender : contenders) graphs.push_back(record(stream, contender, sets, laps));
+  std::vector<Replay> graphs;
+  for (const Contender& contender : contenders)
+    graphs.push_back(record(stream, recorder, contender, sets, laps));
 
   std::vector<std::vector<double>> samples(graphs.size());
   for (int round = 0; round < rounds; ++round) {
     for (std::size_t i = 0; i < graphs.size(); ++i) {
       sleep_heeding_interrupts(std::chrono::duration<double>(pause_seconds));
-      samples[i].push_back(stream.time([&] { stream.launch(graphs[i]); }) / (laps * sets));
+      samples[i].push_back(stream.time(graphs[i]) / (laps * sets));
     }
   }
   std::vector<double> medians(samples.size());

@@ -11,6 +11,11 @@ namespace WAVESMITH_API wavesmith {
 /// Queues one launch on the stream, with the input set whose number it is given.
 using Contender = std::function<void(int set)>;
 
+/// Records what `enqueue` launches, and gives a function that queues all of it again on the same stream. It
+/// is for contenders that `Stream::capture` cannot record, such as PyTorch's, whose allocator must know the
+/// graph.
+using Recorder = std::function<std::function<void()>(const std::function<void()>& enqueue)>;
+
 /// How times are taken. Launches are replayed from a graph, and contenders take turns.
 struct TimingMethod {
   double rotated_bytes = 200 << 20;  ///< Input sets take turns, so that L2 holds none of them.
@@ -28,7 +33,7 @@ struct TimingMethod {
   [[nodiscard]] int sets_for(double set_bytes) const;
   /// The median seconds of one launch, for each contender. The stream must not be the default one.
   [[nodiscard]] std::vector<double> time(const Stream& stream, const std::vector<Contender>& contenders,
-                                         int sets) const;
+                                         int sets, const Recorder& recorder = nullptr) const;
 };
 
 /// Copies of a call to time plans on, so that nothing of the caller's is written. They have its strides, its
