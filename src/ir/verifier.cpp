@@ -258,8 +258,8 @@ class Verifier {
       case Opcode::set_registers:
         require_whole(128, "warpgroup");
         require_attribute(0, "the count", 24, 256);
-        return require(operation_.attribute(0) % 8 == 0,
-                       "registers are handed out in eights; {} is not a multiple.", operation_.attribute(0));
+        return require(operation_.attribute(0) % 8 == 0, "`set_registers` takes a multiple of 8, not {}.",
+                       operation_.attribute(0));
       case Opcode::mbarrier_init: return require_attribute(0, "the arrival count", 1, max_mbarrier_count);
       case Opcode::mbarrier_arrive:
         require(operand(0).element == u64 && operand(0).space != AddressSpace::global,

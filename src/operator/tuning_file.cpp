@@ -44,11 +44,11 @@ constexpr int most_nesting = 64;
 }
 
 [[noreturn]] void refuse_damage(const std::string& path, std::string_view damage) {
-  refuse(path, fmt::format("is damaged: {}.\n  Mend it, or delete it and tune again.", damage));
+  refuse(path, fmt::format("is damaged: {}.\n  Fix it, or delete it and tune again.", damage));
 }
 
 [[noreturn]] void refuse_entry(const std::string& path, const std::string& problem, std::string_view why) {
-  refuse(path, fmt::format("has an entry that cannot be used, \"{}\": {}\n  Mend that entry, or delete it.",
+  refuse(path, fmt::format("has an entry that cannot be used, \"{}\": {}\n  Fix that entry, or delete it.",
                            problem, why));
 }
 

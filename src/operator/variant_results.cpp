@@ -74,11 +74,11 @@ class ArgumentComparison {
     const std::vector<bool> by_first = find_unwritten(first_), by_other = find_unwritten(other_);
     const auto place = std::mismatch(by_first.begin(), by_first.end(), by_other.begin()).first;
     if (place == by_first.end()) return;
-    throw Error(fmt::format(
-        "variant \"{}\" never writes element {} of argument {}, and \"{}\" does.\n  Mend one, or have its "
-        "`when` refuse these arguments. If both are right, unset `tolerance`.",
-        (*place ? first_ : other_).variant, place - by_first.begin(), index_ + 1,
-        (*place ? other_ : first_).variant));
+    throw Error(
+        fmt::format("variant \"{}\" never writes element {} of argument {}, and \"{}\" does.\n  Fix one, or "
+                    "have its `when` refuse these arguments. If both are right, unset `tolerance`.",
+                    (*place ? first_ : other_).variant, place - by_first.begin(), index_ + 1,
+                    (*place ? other_ : first_).variant));
   }
 
  private:
@@ -96,7 +96,7 @@ class ArgumentComparison {
   template <typename Number>
   [[noreturn]] void refuse(std::size_t element, Number a, Number b, std::string_view detail = "") const {
     throw Error(fmt::format(
-        "variants \"{}\" and \"{}\" leave {} and {} in element {} of argument {}{}.\n  Mend one, or have its "
+        "variants \"{}\" and \"{}\" leave {} and {} in element {} of argument {}{}.\n  Fix one, or have its "
         "`when` refuse these arguments. If both are right, raise or unset `tolerance`.",
         first_.variant, other_.variant, a, b, element, index_ + 1, detail));
   }

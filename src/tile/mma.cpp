@@ -63,8 +63,8 @@ Mma::Mma(const Builder& b, Scalar input, MmaShape shape, const MmaOptions& optio
                 .repeat_threads(waves_.columns, Axis::column)
                 .repeat_threads(waves_.rows, Axis::row);
   require(scope, layout_.slots() <= max_sums_per_thread,
-          "a {}×{} tile gives each of {} threads {} sums, and the limit is {}.\n  Use more threads, or a "
-          "smaller tile.",
+          "a {}×{} tile gives each of {} threads {} accumulator elements, and the limit is {}.\n  Use more "
+          "threads, or a smaller tile.",
           shape.m, shape.n, layout_.threads(), layout_.slots(), max_sums_per_thread);
 }
 
@@ -147,8 +147,8 @@ void Mma::check_tiles(const SourceScope& scope, const SharedTile& a, const Share
     return tile.format().element == instruction_.input && tile.format().shape == Shape{rows, shape_.k};
   };
   require(scope, suits(a, shape_.m) && suits(w, shape_.n),
-          "this product takes {} tiles of {}×{} and {}×{}, not {} and {}.\n  The columns of both count K; "
-          "`transposed()` swaps a tile's axes.",
+          "this product takes {} tiles of {}×{} and {}×{}, not {} and {}.\n  The columns of both are the K "
+          "axis; `transposed()` swaps a tile's axes.",
           name_of(instruction_.input), shape_.m, shape_.k, shape_.n, shape_.k, describe(a.format()),
           describe(w.format()));
 }

@@ -20,9 +20,10 @@ bool is_whole(const RegisterTile& tile, Scalar element, const Team& team) {
 
 Accumulator Mma::starting_from(const RegisterTile& values, SourceLocation where) const {
   const SourceScope scope(b_, where);
-  require(scope, is_whole(values, f32, team_) && same_places(values.layout, layout_),
-          "sums start from a whole f32 tile in this `Mma`'s `layout`, and this is {} of a {}×{} tile.",
-          values.values.type().to_string(), values.layout.shape().rows, values.layout.shape().columns);
+  require(
+      scope, is_whole(values, f32, team_) && same_places(values.layout, layout_),
+      "an accumulator starts from a whole f32 tile in this `Mma`'s `layout`, and this is {} of a {}×{} tile.",
+      values.values.type().to_string(), values.layout.shape().rows, values.layout.shape().columns);
   const int length = values.slots() / (blocks().rows * blocks().columns);
   Accumulator sums;
   claim(sums);
@@ -64,12 +65,13 @@ void Mma::multiply_registers(const SourceScope& scope, Accumulator& sums, const 
   require(
       scope,
       same_places(a.layout, whole_operand(scope, layout_of(true))) && is_whole(a, instruction_.input, team_),
-      "this product's A is a whole {}×{} tile of {}, laid out as its `operand`, or as the sums of an `Mma` "
-      "with the same waves and instruction. This is {} of a {}×{} tile.",
+      "this product's A is a whole {}×{} tile of {}, laid out as its `operand`, or as the accumulator of an "
+      "`Mma` with the same waves and instruction. This is {} of a {}×{} tile.",
       shape_.m, shape_.k, name_of(instruction_.input), a.values.type().to_string(), a.layout.shape().rows,
       a.layout.shape().columns);
   require(scope, w.format().element == instruction_.input && w.format().shape == Shape{shape_.n, shape_.k},
-          "this product's W is {}×{} {}, not {}.\n  Its columns count K; `transposed()` swaps a tile's axes.",
+          "this product's W is {}×{} {}, not {}.\n  Its columns are the K axis; `transposed()` swaps a "
+          "tile's axes.",
           shape_.n, shape_.k, name_of(instruction_.input), describe(w.format()));
 
   const int steps = shape_.k / instruction_.k;

@@ -159,7 +159,7 @@ TileSchedule::TileSchedule(const Builder& b, const TileGrid& grid, const Schedul
       "blocks that share tiles need a workspace: a global i32* of counters, and a global f32* or f64* of "
       "partial "
       "sums.");
-  require(scope, policy.splits >= 1, "a tile is cut into at least one part, not {}.", policy.splits);
+  require(scope, policy.splits >= 1, "`splits` must be at least 1, not {}.", policy.splits);
   const Value last_round = tiles % workers;
   shared_tiles_ = policy.partition == Partition::aligned ? last_round : tiles;
   if (policy.partition == Partition::stream_k_tail) {
@@ -225,7 +225,7 @@ Steps equal_part(const Value& steps, const Operand& parts, const Value& part, So
   const SourceScope scope(b, where);
   const Value given = integer(b, parts, i32);
   const Value count = checked(given, steps >= 0 && part >= 0 && part < given,
-                              "{} steps in {} parts have no part {}.", {steps, given, part});
+                              "{} steps in {} splits have no split {}.", {steps, given, part});
   const Value share = cast(cast(steps, u32) / cast(count, u32), i32);
   const auto start = [&](const Value& index) { return index * share + min(index, steps - share * count); };
   return {start(part), start(part + 1)};
@@ -307,14 +307,15 @@ void TileSchedule::when_complete(const TileWork& work, const RegisterTile& sums,
   if (policy_.partition == Partition::whole_tiles) return call_back(b_, body, sums);
   const Scalar element = workspace_.partial_sums.type().element;
   require(scope, sums.values.type().element == element,
-          "partial sums are {}, not {}.\n  Convert them inside the body.", name_of(element),
+          "the partial accumulator must be {}, not {}.\n  Convert it inside the body.", name_of(element),
           name_of(sums.values.type().element));
   // A tile has one counter and one place in the workspace, so parts that came one by one would be mixed up.
   require(scope, sums.slots() == sums.layout.slots(),
-          "these are {} of the tile's {} slots.\n  Pass all the sums, and take parts inside the body.",
+          "these are {} of the tile's {} slots.\n  Pass the whole accumulator, and take parts of it inside "
+          "the body.",
           sums.slots(), sums.layout.slots());
   require(scope, sums.team.copies == 1,
-          "a block has one place for its partial sums, so its team cannot have copies.");
+          "the workspace holds one partial accumulator for each block, so its team cannot have copies.");
   const int cluster = b_.options().cluster;
   const Value zeros = b_.constant(sums.values.type(), 0);
   Var total = b_.var(sums.values);

@@ -51,8 +51,8 @@ SharedFormat detail::resolved(SharedFormat format, SourceLocation where) {
   while (!format.swizzle_bytes && !fits(width)) width /= 2;
   if (!fits(width)) {
     fail(where,
-         "a tile stored as {} rows of {} bytes cannot have a swizzle of {}.\n"
-         "  That is 32, 64 or 128, divides a row, and needs rows in eights. Leave `swizzle_bytes` unset.",
+         "a tile stored as {} rows of {} bytes cannot have a swizzle of {}.\n  A swizzle is 32, 64 or 128 "
+         "bytes, must divide a row, and needs a multiple of 8 rows. Leave `swizzle_bytes` unset.",
          stored.rows, row_bytes, width);
   }
   if (format.padded && (row_bytes % 12 != 0 || bit_width(format.element) > 32)) {
@@ -206,8 +206,8 @@ void Team::sync(const Builder& b, SourceLocation where) const {
   const SourceScope scope(b, where);
   if (size(b) == b.options().threads) return b.barrier();
   require(scope, b.target().has(Feature::named_barriers),
-          "{} has one barrier, for the whole block, so {} of its {} threads cannot meet alone.\n  Make the "
-          "team the whole block.",
+          "{} has one barrier, for the whole block, so {} of its {} threads cannot synchronise on their "
+          "own.\n  Make the team the whole block.",
           b.target().name, size(b), b.options().threads);
   // As at a block's barrier, the team must find its copies done.
   hopper::copy_commit(b);

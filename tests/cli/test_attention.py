@@ -104,7 +104,7 @@ def test_bad_files_are_refused(cli, shapes, cause):
         ("attention --shape 1x1x8x8 --dtype e4m3", "e4m3"),
         ("attention --shape 1x1x8x8 --scale nan --device sim:gfx950", "a scale lies within"),
         ("attention --shape 1000x1000x1000000x128 --device sim:gfx950", "memory"),
-        ("attention --shape 1x1x8x8 --tile-keys 20 --device sim:gfx950", "keys in sixteens"),
+        ("attention --shape 1x1x8x8 --tile-keys 20 --device sim:gfx950", "`tile_keys` a multiple of 16"),
         ("compile attention --target gfx942 --shape 1x1x9000000000x64", "at most"),
     ],
 )

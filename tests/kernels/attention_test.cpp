@@ -375,7 +375,7 @@ TEST_P(AttentionOnSimulators, ARangeThatFallsIsReported) {
   const ScoreRule rule{.keys = [](const QueryPlace& place) { return KeyRange{.end = 30 - place.query}; }};
   EXPECT_THAT(error_of([&] { expect_right({.queries = {9}, .keys = {40}, .options = {.rules = {rule}}}); },
                        Error::Kind::fault),
-              HasSubstr("a bound falls from one query to the next"));
+              HasSubstr("a bound decreases from one query to the next"));
 }
 
 TEST(AttentionErrors, NameWhatIsWrong) {
@@ -428,7 +428,7 @@ TEST(AttentionErrors, NameWhatIsWrong) {
   EXPECT_THAT(error_of([&] { attention_kernel(device.target(), {.element = f32}); }),
               HasSubstr("bf16 or f16, not f32"));
   EXPECT_THAT(error_of([&] { attention_kernel(device.target(), {}, {.tile_queries = 100}); }),
-              HasSubstr("64, 128 or 192 queries"));
+              HasSubstr("must be 64, 128 or 192"));
   EXPECT_THAT(error_of([] { sliding_window(-1); }), HasSubstr("0 or more keys"));
   EXPECT_THAT(error_of([] { soft_cap(0); }), HasSubstr("a positive number"));
 }

@@ -206,13 +206,14 @@ TEST(GemmOptions, WhatNoKernelCanHaveIsRefusedWithTheRule) {
   };
   EXPECT_THAT(refusal("gfx950", "tile_m=100 tile_n=64"),
               HasSubstr("\"tile_m=100 tile_n=64\": `tile_m` is 16, 32 or a multiple of 64"));
-  EXPECT_THAT(refusal("gfx950", "stages=32 tile_m=256"), HasSubstr("do not fit shared memory"));
+  EXPECT_THAT(refusal("gfx950", "stages=32 tile_m=256"), HasSubstr("do not fit in shared memory"));
   EXPECT_THAT(refusal("gfx950", "cluster_m=2"), HasSubstr("need a chip with TMA and wgmma"));
-  EXPECT_THAT(refusal("sm_90a", "tile_m=256 tile_n=256"), HasSubstr("do not fit the registers"));
-  EXPECT_THAT(refusal("sm_90a", "tile_m=72 tile_n=72"), HasSubstr("a multiple of 64, and the other of 8"));
-  EXPECT_THAT(refusal("sm_90a", "splits=9 fix_up=cluster"), HasSubstr("2 to 8 parts"));
+  EXPECT_THAT(refusal("sm_90a", "tile_m=256 tile_n=256"), HasSubstr("does not fit in the registers"));
+  EXPECT_THAT(refusal("sm_90a", "tile_m=72 tile_n=72"),
+              HasSubstr("a multiple of 64, and the other a multiple of 8"));
+  EXPECT_THAT(refusal("sm_90a", "splits=9 fix_up=cluster"), HasSubstr("2 to 8 splits"));
   EXPECT_THAT(refusal("sm_90a", "splits=2 ping_pong=1"), HasSubstr("whole tiles"));
-  EXPECT_THAT(refusal("sm_90a", "schedule=tiles splits=2"), HasSubstr("only the Stream-K schedule"));
+  EXPECT_THAT(refusal("sm_90a", "schedule=tiles splits=2"), HasSubstr("needs the Stream-K schedule"));
   EXPECT_THAT(refusal("sm_90a", "tile_m=1000"), HasSubstr("`tile_m` is 8 to 256, not 1000"));
   EXPECT_THAT(refusal("sm_90a", "tile=64"), HasSubstr("\"tile=64\" is not a setting"));
   EXPECT_THAT(refusal("sm_90a", "stages=3x"), HasSubstr("`stages` takes a whole number"));

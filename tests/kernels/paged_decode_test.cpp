@@ -185,10 +185,10 @@ TEST_P(PagedDecode, NeverFollowsABadPageOrLength) {
     EXPECT_FALSE(std::isnan(output[0]));
     EXPECT_TRUE(std::isnan(output[arguments.o.strides[0]]));
   };
-  expect_caught(6, 20, "entry 1 of sequence 1's page table is 6, and the cache has 6 pages");
+  expect_caught(6, 20, "entry 1 of sequence 1's page table is 6, and the KV cache has 6 pages");
   expect_caught(-1, 20, "entry 1 of sequence 1's page table is -1");
-  expect_caught(0, 49, "sequence 1 has a length of 49, and its pages can hold 0 to 48 keys");
-  expect_caught(0, -5, "sequence 1 has a length of -5");
+  expect_caught(0, 49, "sequence 1 has a KV length of 49, and its pages allow 0 to 48");
+  expect_caught(0, -5, "sequence 1 has a KV length of -5");
 }
 
 TEST_P(PagedDecode, MatchesF64OnLongContexts) {
@@ -232,7 +232,7 @@ TEST(PagedDecodeErrors, NameWhatIsWrong) {
   EXPECT_THAT(refusal([](auto& a) { a.lengths = a.lengths.slice(0, 1); }),
               HasSubstr("\"kv_lengths\" must have 2 elements, [batch]; it has 1"));
   EXPECT_THAT(refusal([](auto& a) { a.k.extents[2] = a.v.extents[2] = 0; }),
-              HasSubstr("a page has at least 1 key"));
+              HasSubstr("the page size must be at least 1"));
   EXPECT_THAT(refusal([&](auto& a) { a.workspace = device.allocate(u8, 4); }),
               HasSubstr("needs a workspace of"));
 }

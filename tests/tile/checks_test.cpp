@@ -201,7 +201,7 @@ TEST(TileCheckRefusals, AConstantOutOfRangeIsRefused) {
   EXPECT_REFUSED(TileSchedule(s.b, {1, 1, past_32_bits + 5}), "steps, not 4294967301");
   EXPECT_REFUSED(TileSchedule(s.b, {s.b.constant(i64, past_32_bits), 1, 1}), "rows, not 4294967296");
   EXPECT_REFUSED(TileSchedule(s.b, {1 << 16, 1 << 16, 1, 1, i32}), "too many to count in i32");
-  EXPECT_REFUSED(equal_part(s.b.constant(i32, 9), 3, s.b.constant(i32, 3)), "no part 3");
+  EXPECT_REFUSED(equal_part(s.b.constant(i32, 9), 3, s.b.constant(i32, 3)), "no split 3");
   EXPECT_INVALID(tile.layout().place_of(1, 9), "has no cell (1, 9)");
   EXPECT_INVALID(tile.layout().element_at(0, 64), "no element in slot 64");
   EXPECT_INVALID(Layout().padded_to(2).element_at(0, 1), "no element in slot 1");

@@ -182,7 +182,7 @@ TEST(TileScheduleErrors, SharingTilesNeedsAWorkspaceAndWholeF32Sums) {
   EXPECT_THAT(error_of([&] { TileSchedule(b, {1, 1, 1}, {Partition::stream_k}); }),
               AllOf(HasSubstr("schedule_test.cpp"), HasSubstr("need a workspace")));
   EXPECT_THAT(error_of([&] { TileSchedule(b, {1, 1, 1}, {Partition::aligned, 0}, workspace); }),
-              HasSubstr("one part"));
+              HasSubstr("`splits` must be at least 1"));
   const TileSchedule schedule(b, {1, 1, 8}, {Partition::stream_k}, workspace);
   const RegisterTile sums{Layout().repeat_slots(4, Axis::column).repeat_threads(threads, Axis::row),
                           {},
@@ -190,8 +190,8 @@ TEST(TileScheduleErrors, SharingTilesNeedsAWorkspaceAndWholeF32Sums) {
   const auto refusal = [&](const RegisterTile& tile) {
     return error_of([&] { schedule.when_complete(schedule.step_at(0), tile, [](const RegisterTile&) {}); });
   };
-  EXPECT_THAT(refusal(cast(sums, f16)), HasSubstr("are f32"));
-  EXPECT_THAT(refusal(sums.part(0, 2)), HasSubstr("Pass all the sums"));
+  EXPECT_THAT(refusal(cast(sums, f16)), HasSubstr("must be f32"));
+  EXPECT_THAT(refusal(sums.part(0, 2)), HasSubstr("Pass the whole accumulator"));
 }
 
 }  // namespace

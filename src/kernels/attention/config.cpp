@@ -17,7 +17,7 @@ constexpr int max_splits = 1024;
 // A spec that was filled in by hand has not been through the signature.
 void check_head_size(int head_size) {
   if (head_size < 8 || head_size > 256 || head_size % 8 != 0)
-    throw Error(fmt::format("a spec's head size is a multiple of 8, from 8 to 256, not {}.", head_size));
+    throw Error(fmt::format("a spec's head size must be a multiple of 8, from 8 to 256, not {}.", head_size));
 }
 
 void choose(int& option, int choice) {
@@ -40,8 +40,8 @@ void configure_warp_specialized(AttentionConfig& config, const Target& target, c
          (changes ? std::array{128, 128, 64, 32} : std::array{128, 128, 96, widest_keys}).at(size / 64 - 1));
   choose(options.stages, 2);
   if (options.tile_queries % 64 != 0 || options.tile_queries > 192) {
-    throw Error(
-        fmt::format("a tile on {} has 64, 128 or 192 queries, not {}.", target.name, options.tile_queries));
+    throw Error(fmt::format("`tile_queries` on {} must be 64, 128 or 192, not {}.", target.name,
+                            options.tile_queries));
   }
   config.threads = 128 + 2 * options.tile_queries;
   const int rows_that_fit = (target.shared_bytes - 4096) / (2 * size);
@@ -71,8 +71,8 @@ void configure_pipelined(AttentionConfig& config, const Target& target, const At
   choose(options.tile_keys, has_many_registers(target) ? 32 : 16);
   choose(options.stages, copies_directly ? 3 : 2);
   if (options.tile_queries % wave_queries != 0) {
-    throw Error(fmt::format("a tile on {} has a multiple of {} queries, not {}.", target.name, wave_queries,
-                            options.tile_queries));
+    throw Error(fmt::format("`tile_queries` on {} must be a multiple of {}, not {}.", target.name,
+                            wave_queries, options.tile_queries));
   }
   config.wave_queries = wave_queries;
   config.threads = options.tile_queries / wave_queries * target.wave_size;
@@ -82,14 +82,15 @@ AttentionConfig checked_config(const AttentionSpec& spec, const AttentionOptions
   check_head_size(spec.head_size);
   if (spec.queries < 0 || spec.queries > max_attention_length || spec.alignment < 2 || spec.alignment > 16 ||
       !std::has_single_bit(static_cast<unsigned>(spec.alignment))) {
-    throw Error(fmt::format("a spec has 0 to {} queries and an alignment of 2, 4, 8 or 16, not {} and {}.",
-                            max_attention_length, spec.queries, spec.alignment));
+    throw Error(fmt::format(
+        "a spec's query length must be 0 to {}, and its alignment 2, 4, 8 or 16; they are {} and {}.",
+        max_attention_length, spec.queries, spec.alignment));
   }
   if (std::min({options.tile_queries, options.tile_keys, options.stages}) < 0 || options.tile_queries > 256 ||
       options.tile_keys > 256 || options.tile_keys % 16 != 0 || options.stages == 1 || options.stages > 8) {
     throw Error(
-        fmt::format("a tile has up to 256 queries, and up to 256 keys in sixteens, with 2 to 8 stages; not "
-                    "{}×{} with {}.",
+        fmt::format("`tile_queries` must be at most 256, `tile_keys` a multiple of 16 up to 256, and "
+                    "`stages` 2 to 8; they are {}, {} and {}.",
                     options.tile_queries, options.tile_keys, options.stages));
   }
   return {options};
@@ -102,12 +103,12 @@ void check_spec(const Target& target, const PagedDecodeSpec& spec) {
   if (const std::optional<std::string> problem = target.fp8_mismatch(cache)) throw Error(*problem);
   if (spec.cache_alignment != 8 && spec.cache_alignment != 16) {
     throw Error(fmt::format(
-        "a cache's rows must start at multiples of 8 or 16 bytes, and these start at multiples of {}.",
+        "the KV cache's rows must start at multiples of 8 or 16 bytes, and these start at multiples of {}.",
         spec.cache_alignment));
   }
   if (spec.page_size < 1 || spec.page_size > max_attention_length || spec.group < 1)
-    throw Error(fmt::format("a spec cannot have pages of {} keys and groups of {} heads.", spec.page_size,
-                            spec.group));
+    throw Error(fmt::format("a spec cannot have a page size of {} and a GQA group of {} heads.",
+                            spec.page_size, spec.group));
 }
 
 }  // namespace
@@ -131,9 +132,9 @@ DecodeConfig decode_config(const Target& target, const PagedDecodeSpec& spec,
   check_spec(target, spec);
   if (std::min({options.splits, options.tile_keys, options.stages}) < 0 || options.splits > max_splits ||
       options.tile_keys > 128 || options.tile_keys % 16 != 0) {
-    throw Error(
-        fmt::format("a decode has up to {} splits, and tiles of up to 128 keys in sixteens; not {} and {}.",
-                    max_splits, options.splits, options.tile_keys));
+    throw Error(fmt::format(
+        "`splits` must be at most {}, and `tile_keys` a multiple of 16 up to 128; they are {} and {}.",
+        max_splits, options.splits, options.tile_keys));
   }
   DecodeConfig config{options, 16 * static_cast<int>(std::min<std::int64_t>(ceil_div(spec.group, 16), 4)),
                       spec.page_size >= 8 ? 256 : 1024};

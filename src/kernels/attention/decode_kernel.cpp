@@ -105,7 +105,7 @@ struct DecodeInputs {
     const Value claimed = uniform(b.load(lengths + sequence));
     const Value capacity = select(k.extents[0] > 0, table.extents[1] * page_size, 0);
     const Value fits = claimed >= 0 && cast(claimed, i64) <= capacity;
-    b.expect(fits, "sequence {} has a length of {}, and its pages can hold 0 to {} keys.",
+    b.expect(fits, "sequence {} has a KV length of {}, and its pages allow 0 to {}.",
              {sequence, claimed, capacity});
     return {select(fits, claimed, 0), fits};
   }
@@ -114,7 +114,7 @@ struct DecodeInputs {
     const Value page = b.load_if(is_wanted, table.data + (cast(sequence, i64) * table.strides[0] +
                                                           cast(entry, i64) * table.strides[1]));
     const Value exists = page >= 0 && cast(page, i64) < k.extents[0];
-    b.expect(exists, "entry {} of sequence {}'s page table is {}, and the cache has {} pages.",
+    b.expect(exists, "entry {} of sequence {}'s page table is {}, and the KV cache has {} pages.",
              {entry, sequence, page, k.extents[0]});
     return {select(exists, page, 0), exists};
   }

@@ -21,7 +21,8 @@ Signature attention_signature() {
   const std::vector<NamedAxis> of_queries = {"batch", "heads", "queries", "head_dim"};
   const std::vector<NamedAxis> of_keys = {"batch", "kv_heads", "kv_length", "head_dim"};
   s.input("q", of_queries, "dtype", "The queries.").contiguous_rows().at_least(2);
-  s.input("k", of_keys, "dtype", "The keys. With GQA, each KV head serves a run of neighbouring query heads.")
+  s.input("k", of_keys, "dtype",
+          "The keys. With GQA, each KV head serves a group of consecutive query heads.")
       .contiguous_rows()
       .at_least(2);
   s.input("v", of_keys, "dtype", "The values.").contiguous_rows().at_least(2);
@@ -31,37 +32,36 @@ Signature attention_signature() {
       .kept_with({"query_starts"});
   declare_scale(s);
   s.output("log_sum_exp", {"batch", "heads", "queries"}, "f32",
-           "The log of each query's sum of exponentials.")
+           "The log-sum-exp (LSE) of each query's scores.")
       .nullable()
       .at_least(1)
       .kept_with({"query_starts"});
-  s.input("query_starts", {"starts"}, "i32",
-          "For a variable-length batch, whose tensors have a batch of 1: the row at which each sequence "
-          "starts, and "
-          "then the one at which the last ends. Rows outside every sequence are left alone. Starts that "
-          "fall, or lie "
-          "outside their tensor, make all of o NaN.")
+  s.input(
+       "query_starts", {"starts"}, "i32",
+       "The offsets of a variable-length batch (cu_seqlens), whose tensors have a batch of 1. They are the "
+       "row at which each sequence starts, followed by the end of the last. Rows outside every sequence are "
+       "left unchanged. Starts that decrease, or lie outside their tensor, make all of o NaN.")
       .optional()
       .dense()
       .only_with("key_starts");
-  s.input("key_starts", {"starts"}, "i32", "The same for the keys and the values.")
+  s.input("key_starts", {"starts"}, "i32", "The offsets of the sequences in k and v.")
       .optional()
       .dense()
       .only_with("query_starts");
   declare_scoring(s, false);
   s.choice("causal_alignment", {"last_key", "first_key"},
-           "With `causal`, the last query is aligned with the last key, as a KV cache needs; or the first "
-           "with the "
-           "first, as in PyTorch.");
+           "With `causal`, last_key aligns the last query with the last key, as a KV cache needs, and "
+           "first_key aligns the first query with the first key, as PyTorch does.");
   s.define("sequences", "has_query_starts ? starts - 1 : batch");
   s.require("causal || causal_alignment_is_last_key",
             "\"causal_alignment\" can be given only with \"causal\".");
-  s.require(fmt::format("max(batch, heads, queries, kv_length, starts) <= {0} && batch * heads <= {0}",
-                        max_attention_length),
-            fmt::format("lengths, and the batch times the heads, are at most {}; here there are {{batch}} of "
-                        "{{heads}} heads, "
-                        "with {{queries}} queries and a KV length of {{kv_length}}.",
-                        max_attention_length));
+  s.require(
+      fmt::format("max(batch, heads, queries, kv_length, starts) <= {0} && batch * heads <= {0}",
+                  max_attention_length),
+      fmt::format(
+          "the sequence lengths, and the batch times the heads, must each be at most {}; this is a batch of "
+          "{{batch}} with {{heads}} heads, a query length of {{queries}} and a KV length of {{kv_length}}.",
+          max_attention_length));
   s.require(
       "!has_query_starts || (batch == 1 && starts > 0)",
       "a variable-length batch has tensors with a batch of 1, and one more start than sequences; here axis "

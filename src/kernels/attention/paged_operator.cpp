@@ -19,22 +19,27 @@ Signature paged_signature() {
           "One new query for each sequence. It is aligned with the last key.")
       .contiguous_rows();
   s.input("k_pages", of_pages, "cache_dtype",
-          "The keys, of q's type or of the chip's own fp8, with rows aligned to 8 bytes.")
+          "The KV cache's keys, of q's type or of the chip's own fp8. Rows must be aligned to 8 bytes.")
       .contiguous_rows();
-  s.input("v_pages", of_pages, "cache_dtype", "The values.").contiguous_rows();
+  s.input("v_pages", of_pages, "cache_dtype", "The KV cache's values.").contiguous_rows();
   s.input("page_table", {"batch", "max_pages"}, "i32",
-          "Each sequence's pages. Entries that hold no visible key are not read.");
+          "The page table (block table), which lists each sequence's pages. Entries that hold no visible key "
+          "are not read.");
   s.input("kv_lengths", {"batch"}, "i32",
-          "Each sequence's KV length. A length that the table cannot hold, or a page that the cache lacks, "
-          "makes that "
-          "sequence's result NaN.")
+          "Each sequence's KV length. A length that exceeds the page table, or a page index outside the KV "
+          "cache, makes that sequence's result NaN.")
       .dense();
-  s.output("o", {"batch", "heads", "head_dim"}, "dtype", "The result. A sequence without keys gives zeros.")
+  s.output("o", {"batch", "heads", "head_dim"}, "dtype",
+           "The result. A sequence with a KV length of 0 gives zeros.")
       .contiguous_rows();
   declare_scale(s);
-  s.real("k_scale", 1, "A key is what the cache holds, times this.").at_run_time().within(-1e30, 1e30);
-  s.real("v_scale", 1, "A value is what the cache holds, times this.").at_run_time().within(-1e30, 1e30);
-  s.output("log_sum_exp", {"batch", "heads"}, "f32", "The log of each query's sum of exponentials.")
+  s.real("k_scale", 1, "Multiplies the cached keys, to dequantise an fp8 KV cache.")
+      .at_run_time()
+      .within(-1e30, 1e30);
+  s.real("v_scale", 1, "Multiplies the cached values, to dequantise an fp8 KV cache.")
+      .at_run_time()
+      .within(-1e30, 1e30);
+  s.output("log_sum_exp", {"batch", "heads"}, "f32", "The log-sum-exp (LSE) of each query's scores.")
       .nullable();
   declare_scoring(s, true);
   s.define("kv_length", "max_pages * page_size");  // The most that a sequence can have.
@@ -43,12 +48,10 @@ Signature paged_signature() {
                         "and {{heads}}.\n"
                         "  Split the batch.",
                         max_decode_grid_side));
-  s.require(
-      fmt::format("page_size >= 1 && page_size <= {} / max(max_pages, 1)", max_attention_length),
-      fmt::format(
-          "a page has at least 1 key, and a sequence's pages at most {}; these are {{max_pages}} pages of "
-          "{{page_size}}.",
-          max_attention_length));
+  s.require(fmt::format("page_size >= 1 && page_size <= {} / max(max_pages, 1)", max_attention_length),
+            fmt::format("the page size must be at least 1, and the page table may cover a KV length of at "
+                        "most {}; it has {{max_pages}} pages of {{page_size}}.",
+                        max_attention_length));
   s.shardings.push_back({{"batch"}, "!has_rules"});
   return s;
 }
@@ -99,7 +102,7 @@ std::vector<BundleVariant> build_paged(const Target& target, const Specializatio
 
 Operator define_paged_attention() {
   return {.name = "paged_attention",
-          .description = "One decode step of attention, over a KV cache that lies in pages.",
+          .description = "One decode step of attention, over a paged KV cache.",
           .signature = paged_signature(),
           .specialize = specialize_paged,
           .implementations = {{.name = "split KV", .rank = rank_paged, .build = build_paged}},

@@ -16,7 +16,8 @@ namespace wavesmith {
 
 ScoreRule sliding_window(int before, int after) {
   if (before < 0 || after < 0) {
-    throw Error(fmt::format("a window reaches 0 or more keys to each side, not {} and {}.", before, after));
+    throw Error(fmt::format("a sliding window must extend 0 or more keys to each side, not {} and {}.",
+                            before, after));
   }
   return {.keys = [=](const QueryPlace& place) {
     return KeyRange{place.position - std::min(before, kernels::max_attention_length),
@@ -202,8 +203,8 @@ Value TileScores::expect_rising_range(const Value& row) const {
                 range.end <= any_.end;
   scoring_.b.expect(
       holds,
-      "the rules give query {} the keys from {} up to {}, and a bound falls from one query to the "
-      "next near it.\n  That is very slow; mask such keys in the rule's `change` instead.",
+      "the rules give query {} the keys from {} up to {}, and near it a bound decreases from one query to "
+      "the next.\n  That is very slow; mask such keys in the rule's `change` instead.",
       {place_of(row).query, range.begin, range.end});
   return holds;
 }

@@ -42,23 +42,25 @@ double usual_scale(std::int64_t head_size) {
 }
 
 void declare_scale(Signature& s) {
-  s.real("scale", {}, "Multiplies each score. The default is 1 / √head_dim.")
+  s.real("scale", {}, "The softmax scale, which multiplies each score. The default is 1 / √head_dim.")
       .at_run_time([](const Call& call) { return usual_scale(call.axis("head_dim")); })
       .within(-1e30, 1e30);
 }
 
 void declare_scoring(Signature& s, bool is_usually_causal) {
-  s.input("rule_data", {"rule_values"}, "f32", "Numbers for your rules to read.")
+  s.input("rule_data", {"rule_values"}, "f32", "Values for your score rules to read.")
       .nullable()
       .only_with("rules");
-  s.flag("causal", is_usually_causal, "A query sees no key after its own position.");
-  s.integer("window", {}, "With `causal`, a query sees this many keys, its own among them.")
+  s.flag("causal", is_usually_causal,
+         "Applies a causal mask, so that a query sees no key after its own position.");
+  s.integer("window", {}, "A sliding window. With `causal`, a query sees this many keys, including its own.")
       .within(1, 0x1p62);
   s.integer("window_before", {}, "A query sees at most this many keys before its own position.")
       .within(0, 0x1p62);
   s.integer("window_after", {}, "A query sees at most this many keys after its own position.")
       .within(0, 0x1p62);
-  s.real("soft_cap", {}, "Each scaled score becomes soft_cap · tanh(score / soft_cap).").within(1e-30, 1e30);
+  s.real("soft_cap", {}, "Logit soft-capping: each scaled score becomes soft_cap · tanh(score / soft_cap).")
+      .within(1e-30, 1e30);
   s.flag("alibi", false, "Subtracts ALiBi's slope for the head, times the distance, from each capped score.");
   s.code("rules", trace_rules,
          "Score rules of your own, which come after the cap and ALiBi. In C++ they are a "

@@ -23,8 +23,8 @@ Value starts_are_sound(const Builder& b, const PackedBatch& batch) {
         is_sound = is_sound && holds;
         b.expect(holds,
                  name +
-                     " gives sequence {} the rows from {} up to {}, of {}.\n  The starts must not fall, and "
-                     "must lie within the tensor.",
+                     " gives sequence {} the rows from {} up to {}, of {}.\n  The starts must not decrease, "
+                     "and must lie within the tensor.",
                  {i, start, end, rows});
       };
       check("query_starts", batch.query_starts, cast(batch.o.extents[2], i32));

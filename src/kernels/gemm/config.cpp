@@ -43,17 +43,19 @@ void check_schedule(Rules& rules, const GemmSpec& spec, const GemmConfig& config
   // Every element then adds the same steps of K in the same order, whatever its tile.
   rules.require(!spec.batch_invariant || (!shares_tiles && options.tile_k == invariant_tile_k(spec)),
                 "a batch-invariant GEMM has neither split-K nor Stream-K, and only its usual `tile_k`");
-  rules.require(!shares_tiles || !spec.grouped, "a grouped GEMM cannot cut K");
-  rules.require(!shares_tiles || !config.takes_turns(), "ping-pong takes whole tiles");
+  rules.require(!shares_tiles || !spec.grouped, "a grouped GEMM cannot use split-K or Stream-K");
+  rules.require(!shares_tiles || !config.takes_turns(),
+                "ping-pong needs whole tiles, so it cannot use split-K or Stream-K");
   rules.require(options.fix_up <= GemmFixUp::last_block ||
                     (options.splits >= 2 && options.blocks == 0 && options.reduction == Reduction::ordered &&
                      !spec.epilogue.gated),
-                "only the `last_block` fix-up does without `splits`, or goes with `blocks`, atomics or a "
-                "gated epilogue");
+                "a fix-up other than `last_block` needs `splits`, and cannot be combined with `blocks`, "
+                "atomics or a gated epilogue");
   rules.require(options.fix_up != GemmFixUp::cluster ||
                     (options.splits <= 8 && options.cluster_m * options.cluster_n == 1),
-                "the `cluster` fix-up takes 2 to 8 parts, and no `cluster_m` or `cluster_n`");
-  rules.require(options.blocks % std::max(config.cluster(), 1) == 0, "`blocks` must be whole clusters");
+                "the `cluster` fix-up takes 2 to 8 splits, and no `cluster_m` or `cluster_n`");
+  rules.require(options.blocks % std::max(config.cluster(), 1) == 0,
+                "`blocks` must be a multiple of the cluster size");
 }
 
 // A thread's elements then find their scales without arithmetic of their own.
@@ -61,9 +63,10 @@ void check_scales(Rules& rules, const GemmSpec& spec, const GemmConfig& config) 
   const GemmOptions& options = config.options;
   rules.require((spec.a_scaling != Scaling::block || is_power_of_two(options.tile_m)) &&
                     (spec.b_scaling != Scaling::block || is_power_of_two(options.tile_n)),
-                "with scales for blocks of 128 rows, that side of the tile is a power of two");
-  rules.require(!config.promotes || options.tile_k <= scale_block,
-                "a step of these sums is at most 128 of K");
+                "an operand with 128×128 block scales needs its side of the tile to be a power of two");
+  rules.require(
+      !config.promotes || options.tile_k <= scale_block,
+      "`tile_k` must be at most 128, because the fp8 accumulator is promoted after every 128 elements of K");
 }
 
 void configure_pipelined(Rules& rules, const Target& target, const GemmSpec& spec, GemmConfig& config) {
@@ -84,7 +87,7 @@ void configure_pipelined(Rules& rules, const Target& target, const GemmSpec& spe
   const int step_bytes = options.tile_k * byte_size(spec.a.element);
   rules.require(is_mx(spec.a_scaling) ? options.tile_k == 128
                                       : step_bytes == 64 || step_bytes == 128 || step_bytes == 256,
-                "a step is 64, 128 or 256 bytes of K, or 128 MX elements");
+                "`tile_k` must span 64, 128 or 256 bytes, or be 128 for the MX formats");
   // Beside the accumulator, a thread holds a step's fragments. Without direct copies, it also holds the next
   // step on its way to shared memory.
   const bool needs_room = config.promotes || is_mx(spec.a_scaling);
@@ -92,7 +95,7 @@ void configure_pipelined(Rules& rules, const Target& target, const GemmSpec& spe
                          : copies_directly ? 256 * 256
                                            : 256 * 128) &&
                     (is_mx(spec.a_scaling) || (options.tile_m + options.tile_n) * step_bytes <= 32768),
-                "the tile does not fit the registers");
+                "the tile does not fit in the registers");
   if (rules.is_broken()) return;
   const int stage = stage_bytes(spec, options);
   const int verdict_bytes = options.fix_up == GemmFixUp::last_block ? 128 : 0;
@@ -200,9 +203,9 @@ void configure_warp_specialized(Rules& rules, const Target& target, const GemmSp
   const int rows = swapped ? half : options.tile_m;  // Of one product, as wgmma sees it.
   const int columns = swapped ? options.tile_m : half;
   rules.require(rows % 64 == 0 && columns % 8 == 0 && options.tile_n % config.halves == 0,
-                "one side of a tile is a multiple of 64, and the other of 8");
+                "one side of the tile must be a multiple of 64, and the other a multiple of 8");
   const int step_bytes = options.tile_k * byte_size(spec.a.element);
-  rules.require(step_bytes == 128 || step_bytes == 256, "a step is 128 or 256 bytes of K");
+  rules.require(step_bytes == 128 || step_bytes == 256, "`tile_k` must span 128 or 256 bytes");
   if (rules.is_broken()) return;
 
   const int team = config.takes_turns() ? 1 : rows == 256 ? 2 : rows / 64;
@@ -217,7 +220,7 @@ void configure_warp_specialized(Rules& rules, const Target& target, const GemmSp
   const int scales = config.promotes && scales_each_column ? columns / 4 : 0;
   const int most_registers = team == 3 ? 96 : options.fix_up == GemmFixUp::last_block ? 160 : 208;
   rules.require(sums <= most_sums && registers + scales <= most_registers,
-                "the tile's sums do not fit the registers");
+                "the tile's accumulator does not fit in the registers");
 
   const bool a_across = spec.a.contiguous_axis == 1;
   const bool b_across = spec.b.contiguous_axis == 2;
@@ -226,7 +229,7 @@ void configure_warp_specialized(Rules& rules, const Target& target, const GemmSp
   rules.require(config.cluster() <= target.max_cluster, "a cluster has at most 8 blocks");
   rules.require((a_across ? options.tile_k : options.tile_m) % options.cluster_n == 0 &&
                     (b_across ? options.tile_k : half) % options.cluster_m == 0,
-                "the blocks that share a tile each load an equal part of its rows");
+                "a multicast tile's rows must divide evenly among the blocks that share it");
   if (!rules.is_broken()) divide_shared_memory(target, spec, config);
 }
 
@@ -259,7 +262,7 @@ std::variant<GemmConfig, Obstacle> configure(const Target& target, const GemmSpe
   }
   if (rules.is_broken()) return rules.obstacle();
   check_scales(rules, spec, config);
-  rules.require(config.shared_bytes <= target.shared_bytes, "its stages do not fit shared memory");
+  rules.require(config.shared_bytes <= target.shared_bytes, "its stages do not fit in shared memory");
   if (rules.is_broken()) return rules.obstacle();
   return config;
 }

@@ -64,7 +64,8 @@ void check_spec(const Target& target, const GemmSpec& spec) {
   require(!spec.epilogue.gated || spec.epilogue.function,
           "a gated epilogue needs a function, to join the halves.");
   require(!spec.fast_fp8_sums || (!varies_along_k(spec.a_scaling) && !varies_along_k(spec.b_scaling)),
-          "scales that change along K are applied to f32 sums, so they cannot go with `fast_fp8_sums`.");
+          "scales that vary along K are applied to an f32 accumulator, so they cannot be combined with fast "
+          "fp8 accumulation (`fast_fp8_sums`).");
 }
 
 bool needs_packing(const Target& target, const GemmSpec& spec, Side side) {

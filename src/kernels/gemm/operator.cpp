@@ -65,9 +65,8 @@ void declare_gemm_arguments(Signature& s) {
           "The left operand, with any strides. For the packed MX formats it holds u8, and k counts bytes.")
       .at_least(1);
   s.input("b", {{"batch", "batches"}, {"k", "depth * b_bits / 8"}, "n"}, "b_dtype",
-          "The right operand, of a's type unless both have MX formats. A batch stride of 0 shares it. With "
-          "groups, "
-          "its first axis counts them.")
+          "The right operand, of a's type unless both have MX formats. A batch stride of 0 broadcasts it. In "
+          "a grouped GEMM, its first axis is the group.")
       .at_least(2);
   // The thread that writes an element of C has read that of each input, so C may be one of them.
   s.output("c", result, "out_dtype", "The result. With a gated epilogue it has half as many columns as b.")
@@ -79,45 +78,48 @@ void declare_gemm_arguments(Signature& s) {
       .at_run_time();
   s.real("beta", {}, "Adds this multiple of the old content of c. With 0, c is not read.").at_run_time();
   s.input("bias", {{"groups", "has_group_sizes ? groups : 1"}, "n"}, "bias_dtype",
-          "Is added to every row. With groups, each has its own.")
+          "A vector that is added to every row. In a grouped GEMM, each group has its own.")
       .optional()
       .dense()
       .at_least(1);
-  s.input("a_scales",
-          {{"batch", "batch", true}, {"m_blocks", "a_scale_rows"}, {"k_blocks", scales_along_k("a")}},
-          "scale_dtype",
-          "One scale for each part of a that shares one. They are u8 for MX, and otherwise f32.")
+  s.input(
+       "a_scales",
+       {{"batch", "batch", true}, {"m_blocks", "a_scale_rows"}, {"k_blocks", scales_along_k("a")}},
+       "scale_dtype",
+       "The scales of a, one for each block that a_scaling defines. They are u8 for MX, and otherwise f32.")
       .optional()
       .at_least(1);
   s.input("b_scales",
           {{"batch", "batches", true}, {"k_blocks", scales_along_k("b")}, {"n_blocks", "b_scale_rows"}},
-          "scale_dtype", "The same for b.")
+          "scale_dtype", "The scales of b, one for each block that b_scaling defines.")
       .optional()
       .at_least(1);
   for (int i = 0; i < max_epilogue_inputs; ++i) {
     s.input(inputs[i], result, "any",
-            "An input of the epilogue, such as a residual. A stride of 0 repeats it.")
+            "An input of the epilogue, such as a residual. A stride of 0 broadcasts it.")
         .optional()
         .at_least(1)
         .only_with(i == 0 ? "" : inputs[i - 1]);
   }
-  s.input(
-       "group_sizes", {"groups"}, "i32",
-       "Makes it a grouped GEMM, whose rows come group after group. Rows of c beyond the last group are left "
-       "alone. Sizes that are negative, or add up to more than m, make all of c NaN.")
+  s.input("group_sizes", {"groups"}, "i32",
+          "The row counts of a grouped GEMM, as for a mixture of experts. The rows are sorted by group, and "
+          "rows of c beyond the last group are left unchanged. Sizes that are negative, or add up to more "
+          "than m, make all of c NaN.")
       .optional()
       .dense();
 
   const std::vector<std::string> scalings(scaling_names.begin(), scaling_names.end());
-  s.choice("a_scaling", scalings, "Which elements of a share a scale.");
-  s.choice("b_scaling", scalings, "Which elements of b share a scale.");
-  s.choice("epilogue", {"none", "gelu", "gelu_tanh", "silu", "residual", "swiglu"},
-           "What is done to the result before it is stored. A residual is input0, and swiglu is gated.");
+  s.choice("a_scaling", scalings, "The granularity of a_scales.");
+  s.choice("b_scaling", scalings, "The granularity of b_scales.");
+  s.choice(
+      "epilogue", {"none", "gelu", "gelu_tanh", "silu", "residual", "swiglu"},
+      "A built-in epilogue, which is applied before c is stored. residual adds input0, and swiglu is gated.");
   s.code("epilogue_function", trace_epilogue,
          "An epilogue of your own. In C++ it is an `Epilogue::function`.");
-  s.flag("gated", false, "Your epilogue joins columns j and n/2 + j of the product in column j of c.");
+  s.flag("gated", false, "Your epilogue combines columns j and n/2 + j of the product into column j of c.");
   s.flag("fast_fp8_accumulation", false,
-         "Where the fp8 instruction's accumulator is narrow, this leaves out its promotion to f32.");
+         "Skips the promotion of the fp8 accumulator to f32, on chips where it is narrower. That is faster, "
+         "but the error grows with k.");
   s.flag("batch_invariant", false, "A row of c has the same bits whatever m and the batch are.");
 }
 

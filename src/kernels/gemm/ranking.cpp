@@ -28,7 +28,7 @@ void check_options(const GemmOptions& options) {
   const bool takes_whole_tiles =
       options.schedule == GemmSchedule::tiles || options.schedule == GemmSchedule::persistent;
   if (takes_whole_tiles && (options.splits > 0 || options.fix_up != GemmFixUp::automatic))
-    throw Error("`splits` and `fix_up` share tiles among blocks, which only the Stream-K schedule does.");
+    throw Error("`splits` and `fix_up` are for split-K, which needs the Stream-K schedule.");
   if (options.blocks > 0 && options.schedule == GemmSchedule::tiles)
     throw Error("the `tiles` schedule has a block for each tile, so it takes no `blocks`.");
 }

@@ -329,7 +329,8 @@ NormConfig kernels::choose_norm_config(const NormSpec& spec, const NormOptions& 
     const unsigned for_a_line = std::min<unsigned>(vectors, 128 / (spec.vector * byte_size(spec.element)));
     per_row = std::min<int>(most_threads, std::bit_ceil(std::max(for_registers, for_a_line)));
   } else if (per_row < 0 || per_row > most_threads || !std::has_single_bit<unsigned>(per_row)) {
-    throw Error(fmt::format("a row's threads are a power of two up to {}, not {}.", most_threads, per_row));
+    throw Error(
+        fmt::format("`threads_per_row` must be a power of two up to {}, not {}.", most_threads, per_row));
   }
   const auto share = static_cast<int>(ceil_div(vectors, per_row));
   const bool rereads = share > most_vectors;

@@ -24,19 +24,23 @@ Signature norm_signature(Norm kind) {
     s.dtype("weight_dtype", {bf16, f16, f32}, "dtype");
     s.dtype("bias_dtype", {bf16, f16, f32}, "weight_dtype");
     s.input("weight", {"columns"}, "weight_dtype", "Multiplies each normalised row.").optional().dense();
-    s.input("bias", {"columns"}, "bias_dtype", "Is then added to it.").optional().dense();
+    s.input("bias", {"columns"}, "bias_dtype", "A vector that is added to each row after the weight.")
+        .optional()
+        .dense();
   }
   matrix(s.input("residual", {"rows", "columns"}, "dtype",
                  is_softmax
                      ? "An additive mask. It is added to x first, and the sum is rounded to their type."
-                     : "Is added to x first, and the sum is rounded to their type."))
+                     : "A residual. It is added to x first, and the sum is rounded to their type."))
       .optional();
-  matrix(s.output("sum", {"rows", "columns"}, "dtype", "Receives that sum."))
+  matrix(s.output("sum", {"rows", "columns"}, "dtype", "Receives x + residual."))
       .optional()
       .only_with("residual")
       .in_place_with(inputs);
   if (!is_softmax) {
-    s.real("epsilon", 1e-5, "Is added under the square root.").at_run_time().within(0, 3.4e38);
+    s.real("epsilon", 1e-5, "A constant that is added under the square root.")
+        .at_run_time()
+        .within(0, 3.4e38);
   }
   s.flag("batch_invariant", false, "Changes nothing, as a row's bits never depend on the other rows.");
   s.require(fmt::format("rows <= {} && columns <= {}", max_rows, max_norm_columns),

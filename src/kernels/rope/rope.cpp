@@ -32,14 +32,14 @@ Signature rope_signature() {
   s.output("y", {"tokens", "heads", "head_dim"}, "dtype", "The result.")
       .contiguous_rows()
       .in_place_with({"x"});
-  s.real("base", 10000, "Pair i turns by position · base^(−2i / rotary_dim) radians.").within(1.001, 1e30);
-  s.integer("rotary_dim", {}, "How many of a head's first elements rotate. By default all do.")
+  s.real("base", 10000, "Pair i is rotated by position · base^(−2i / rotary_dim) radians.")
+      .within(1.001, 1e30);
+  s.integer("rotary_dim", {}, "How many leading elements of a head rotate. By default all do.")
       .within(2, 4096);
   s.flag("interleaved", false,
-         "Pairs are neighbours, as in GPT-J, and not rotary_dim / 2 apart, as in Llama.");
-  s.choice("scaling", {"none", "linear", "llama3", "yarn"},
-           "How frequencies are lowered for a long context.");
-  s.real("factor", {}, "With scaling, what the low frequencies are divided by.").within(1e-6, 1e12);
+         "Pairs are adjacent, as in GPT-J, instead of rotary_dim / 2 apart, as in Llama.");
+  s.choice("scaling", {"none", "linear", "llama3", "yarn"}, "The frequency scaling for long contexts.");
+  s.real("factor", {}, "The scaling factor, which divides the low frequencies.").within(1e-6, 1e12);
   s.integer("original_length", {}, "For llama3 and yarn, the context length in training.").within(1, 0x1p53);
   s.real("low_freq_factor", 1, "For llama3, pairs with fewer turns in that length are scaled.")
       .within(0, 1e12);

@@ -155,7 +155,7 @@ void Hazards::check_write(const Instruction& instruction, int number) {
   if (const Instruction* writer = state.write.instruction; writer != nullptr && writer->unit == Unit::matrix)
     after(state.write, "writes it", until_result(writer->timing, dispatch_.launch.target.chip, false));
   if (const Instruction* reader = state.read_as_sums.instruction)
-    after(state.read_as_sums, "reads it as sums", reader->timing.passes - 1);
+    after(state.read_as_sums, "reads it as an accumulator", reader->timing.passes - 1);
 }
 
 void Hazards::check(const Instruction& instruction) {

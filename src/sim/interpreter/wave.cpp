@@ -115,7 +115,7 @@ void InterpretedWave::require_whole_wave(const Operation& operation) const {
   if (lanes_ == existing_lanes_) return;
   fault(
       "`{}` needs every lane of the wave, and only {} of {} are here.\n  Move it out of the branch or loop "
-      "where lanes part.",
+      "where the lanes diverge.",
       ir::info(operation.opcode).name, std::popcount(lanes_), std::popcount(existing_lanes_));
 }
 

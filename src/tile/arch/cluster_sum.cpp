@@ -16,7 +16,7 @@ ClusterSum::ClusterSum(const Builder& b, Team team, int slots, SourceLocation wh
       vectors_per_slice_(static_cast<int>(ceil_div(vectors_, b.options().cluster))) {
   const SourceScope scope(b, where);
   require(scope, b.options().cluster > 1 && slots > 0 && slots % vector_length == 0,
-          "a cluster's sum needs two or more blocks and a multiple of 4 slots, not {} and {}.",
+          "a `ClusterSum` needs two or more blocks and a multiple of 4 slots, not {} and {}.",
           b.options().cluster, slots);
   inbox_ =
       b.shared("cluster_inbox", f32,
@@ -28,7 +28,7 @@ void ClusterSum::add_up(const RegisterTile& tile, const std::function<void(const
                         SourceLocation where) const {
   const SourceScope scope(b_, where);
   const Type wanted = vector_of(f32, vectors_ * vector_length);
-  require(scope, tile.values.type() == wanted, "this adds up {}, not {}.", wanted.to_string(),
+  require(scope, tile.values.type() == wanted, "this `ClusterSum` reduces {}, not {}.", wanted.to_string(),
           tile.values.type().to_string());
   const int blocks = b_.options().cluster;
   const int stride = team_.size(b_) * vector_length;

@@ -46,7 +46,7 @@ std::vector<Value> pinned_mma(const Builder& b, const std::vector<Value>& sums,
   require(scope, b.target().has(Feature::mx_products), "f8f6f4 needs {}, and this is {}.\n  Use an `Mma`.",
           Target::names_with(Feature::mx_products), b.target().name);
   require(scope, form.size == 16 || form.size == 32, "f8f6f4 has a size of 16 or 32, not {}.", form.size);
-  require(scope, !steps.empty(), "a cluster needs at least one step.");
+  require(scope, !steps.empty(), "`pinned_mma` needs at least one step.");
   const MfmaHazards hazards = MfmaHazards::of(b.target(), passes_of(form));
   Assembly block{.text = nops(checked_wait(scope, options, "wait_before", options.wait_before,
                                            hazards.after_operand_write)),

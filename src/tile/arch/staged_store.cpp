@@ -55,8 +55,8 @@ std::vector<Chunk> chunks_of(const SourceScope& scope, const Layout& stored, Sca
   const bool sideways = !is_of_wgmma(stored);
   const Layout layout = sideways ? stored.transposed() : stored;
   require(scope, !sideways || (size == 2 && is_of_wgmma(layout)),
-          "a staged store takes the sums of a wgmma `Mma`, and transposes only 16-bit elements.\n  Use "
-          "`store_tile`.");
+          "a staged store takes the accumulator of a wgmma `Mma`, and transposes only 16-bit elements.\n  "
+          "Use `store_tile`.");
   std::vector<Chunk> chunks;
   for (int slot = 0; slot < layout.slots(); slot += chunks.back().slots()) {
     const Cell<int> corner = layout.element_at(0, slot);
@@ -181,7 +181,7 @@ void StagedStore::store(const MatrixView& to, const TileIndex& index, const Regi
   require(scope, view.element() == element_, "this stores {}, and the view holds {}.", name_of(element_),
           name_of(view.element()));
   require(scope, tile.layout.threads() == team_.size(b_) && tile.slots() == tile.layout.slots(),
-          "a staged store takes the whole sums of its own team.\n  Use `store_tile`.");
+          "a staged store takes the whole accumulator of its own team.\n  Use `store_tile`.");
   const Layout layout = view.transposed ? tile.layout.transposed() : tile.layout;
   const std::vector<Chunk> chunks = chunks_of(scope, layout, element_);
   const bool by_tma = suits_tma(b_, view);

@@ -27,10 +27,10 @@ SharedTile allocate_stages(const Builder& b, const TensorParam& tensor, Shape sh
       options.note_length);
   require(scope, options.consumers.size(b) < b.options().threads,
           "all {} threads are consumers, which leaves none to produce.\n  Add a warp.", b.options().threads);
-  require(scope,
-          shape.rows % 8 == 0 && shape.rows <= 256 && shape.columns * byte_size(format.element) % 32 == 0,
-          "a queue's tiles have up to 256 rows, in eights, of a multiple of 32 bytes; not {}×{} {}.",
-          shape.rows, shape.columns, name_of(format.element));
+  require(
+      scope, shape.rows % 8 == 0 && shape.rows <= 256 && shape.columns * byte_size(format.element) % 32 == 0,
+      "a queue's tiles need a multiple of 8 rows up to 256, each a multiple of 32 bytes; these are {}×{} {}.",
+      shape.rows, shape.columns, name_of(format.element));
   return {b, Recorder::of(b).parameter_name(tensor.data) + "_tiles", {format.element, shape}, options.stages};
 }
 
@@ -129,13 +129,12 @@ void TileQueue::pop(SourceLocation where) {
 Turns::Turns(const Builder& b, Team team, SourceLocation where)
     : b_(b), count_(team.size(b, where) / warpgroup_threads), first_barrier_(team.barrier + 1) {
   const SourceScope scope(b, where);
-  require(
-      scope,
-      team.first_thread % warpgroup_threads == 0 && team.size(b) % warpgroup_threads == 0 &&
-          team.barrier >= 0 && team.barrier + count_ <= 15,
-      "turns need whole warpgroups of 128 threads, and a named barrier up to 15 for each; the team has {} "
-      "threads from {}, and barrier {}.",
-      team.size(b), team.first_thread, team.barrier);
+  require(scope,
+          team.first_thread % warpgroup_threads == 0 && team.size(b) % warpgroup_threads == 0 &&
+              team.barrier >= 0 && team.barrier + count_ <= 15,
+          "`Turns` needs whole warpgroups of 128 threads, and a named barrier up to 15 for each; the team "
+          "has {} threads from {}, and barrier {}.",
+          team.size(b), team.first_thread, team.barrier);
   warpgroup_ = uniform(quotient(team.thread(b), warpgroup_threads));
   // The first turn comes from the last warpgroup, like all of the first one's later turns.
   b.when(warpgroup_ == count_ - 1, [&] { pass(); });
