@@ -11,7 +11,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "wavesmith/runtime/overlap.hpp"
+#include "pytorch.hpp"
+#include "wavesmith/runtime/argument_errors.hpp"
 #include "wavesmith/support/conversion.hpp"
 
 namespace wavesmith::python {
@@ -68,19 +69,6 @@ Scalar element_of(const dlpack::View& view, std::string_view name) {
 std::optional<Scalar> element_spelled(std::string_view name) {
   const auto* found = std::ranges::find(element_codes, name, &ElementCode::name);
   return found != element_codes.end() ? std::optional(found->element) : std::nullopt;
-}
-
-const char* spelling_of(Scalar element) {
-  return std::ranges::find(element_codes, element, &ElementCode::element)->name;
-}
-
-const dlpack::ExchangeTable* exchange_table_of(nb::handle type) {
-  constexpr const char* capsule_name = "dlpack_exchange_api";
-  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
-  if (PyCapsule_IsValid(capsule.ptr(), capsule_name) == 0) return nullptr;
-  const auto* table = static_cast<dlpack::ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), capsule_name));
-  while (table != nullptr && table->version.major != dlpack::major_version) table = table->earlier;
-  return table != nullptr && table->view_of != nullptr ? table : nullptr;
 }
 
 const Framework& framework_of(nb::handle object, std::string_view name) {
@@ -243,10 +231,6 @@ void raise_refusal(nb::handle refusal, std::string_view name) {
   if (!refusal.is_none()) throw Error(fmt::format("{} {}", name, nb::str(refusal).c_str()));
 }
 
-StridedMemory memory_of(const Array& array) {
-  return {std::bit_cast<std::uintptr_t>(array.data), byte_size(array.element), array.extents, array.strides};
-}
-
 Tensor wrap_array(const Device& device, const Array& array) {
   if (array.is_empty()) return {device.wrap(nullptr, array.element, 0), array.extents, array.strides};
   const auto [lowest, highest] = reach_of(array);
@@ -257,6 +241,21 @@ Tensor wrap_array(const Device& device, const Array& array) {
 }  // namespace
 
 bool is_array(nb::handle object) { return nb::hasattr(object, "__dlpack__"); }
+
+const dlpack::ExchangeTable* exchange_table_of(nb::handle type) {
+  constexpr const char* capsule_name = "dlpack_exchange_api";
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), capsule_name) == 0) return nullptr;
+  const auto* table = static_cast<dlpack::ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), capsule_name));
+  while (table != nullptr && table->version.major != dlpack::major_version) table = table->earlier;
+  return table != nullptr && table->view_of != nullptr ? table : nullptr;
+}
+
+const char* spelling_of(Scalar element) {
+  const auto* found = std::ranges::find(element_codes, element, &ElementCode::element);
+  if (found == element_codes.end()) throw Error(fmt::format("no array holds {}.", name_of(element)));
+  return found->name;
+}
 
 std::optional<Scalar> to_element(nb::handle dtype) {
   if (dtype.is_none()) return std::nullopt;
@@ -300,18 +299,33 @@ bool Array::is_contiguous() const {
   return true;
 }
 
+StridedMemory Array::memory() const {
+  return {std::bit_cast<std::uintptr_t>(data), byte_size(element), extents, strides};
+}
+
 std::string Array::describe() const {
   return fmt::format("{} is ({}{})", name, fmt::join(extents, ", "), rank() == 1 ? "," : "");
 }
 
 ArrayCall::ArrayCall(nb::handle first, std::string_view name, nb::handle device, std::optional<Stream> stream)
     : first_(first),
-      first_name_(name),
       framework_(&framework_of(first, name)),
       stream_(std::move(stream)),
       orders_own_work_(stream_.has_value()) {
   vet(first, name);
   place_ = place_of(*framework_, first, name);
+  find_device_and_stream(device);
+}
+
+ArrayCall::ArrayCall(PlainPyTorch /*unused*/, nb::handle first, nb::handle device)
+    : first_(first),
+      framework_(&framework_of(first, "")),
+      place_(place_of(*framework_, first, "a tensor")),
+      is_plain_pytorch_(true) {
+  find_device_and_stream(device);
+}
+
+void ArrayCall::find_device_and_stream(nb::handle device) {
   device_ = &choose_device(place_, device);
   if (stream_) return;
   void* handle = nullptr;
@@ -321,7 +335,7 @@ ArrayCall::ArrayCall(nb::handle first, std::string_view name, nb::handle device,
     if (framework_->table->current_stream(place_.memory, place_.ordinal, &handle) != 0)
       throw nb::python_error();
   } else {
-    const auto current = nb::cast<std::optional<std::uintptr_t>>(framework_->current_stream(first));
+    const auto current = nb::cast<std::optional<std::uintptr_t>>(framework_->current_stream(first_));
     handle = std::bit_cast<void*>(current.value_or(0));
     must_wait_ = !current;
   }
@@ -342,16 +356,14 @@ void ArrayCall::vet(nb::handle object, std::string_view name) {
 }
 
 Array ArrayCall::read(nb::handle object, std::string_view name) {
-  if (!object.is(first_)) vet(object, name);
+  if (!object.is(first_) && !is_plain_pytorch_) vet(object, name);
   return read_fresh(object, name);
 }
 
 Array ArrayCall::read_fresh(nb::handle object, std::string_view name) {
   const Framework& framework = framework_of(object, name);
   const auto require_place = [&](dlpack::Place place) {
-    if (place == place_) return;
-    throw Error(fmt::format("{} is on {}, and {} is on {}.\n  Move them to one place.", first_name_,
-                            name_of_place(place_), name, name_of_place(place)));
+    if (place != place_) refuse_device(name, name_of_place(place_));
   };
 
   Array array{.name = name, .object = nb::borrow(object)};
@@ -368,28 +380,32 @@ Array ArrayCall::read_fresh(nb::handle object, std::string_view name) {
   return array;
 }
 
-Array ArrayCall::read_output(nb::handle object, std::string_view name,
-                             std::initializer_list<const Array*> inputs) {
+Array ArrayCall::read_output(nb::handle object, std::string_view name) {
   Array array = read(object, name);
-  if (array.is_read_only) throw Error(fmt::format("{} is read-only.", name));
-  // A plan applies the same rule, but sees only the copies of host arrays, and one batch of many at a time.
-  if (may_overlap_itself(memory_of(array))) {
-    throw Error(fmt::format("the elements of {} overlap: {} with strides ({}).", name, array.describe(),
-                            fmt::join(array.strides, ", ")));
-  }
-  for (const Array* input : inputs) {
-    if (input == nullptr || !may_overlap(memory_of(array), memory_of(*input))) continue;
-    throw Error(fmt::format(
-        "{0} shares memory with {1}, which is still read while {0} is written.\n  Give {0} its own.", name,
-        input->name));
-  }
+  if (array.is_read_only) throw Error(fmt::format("\"{}\" is read-only.", name));
   framework_of(object, name).note_write(object);
   return array;
 }
 
-Array ArrayCall::create(const Sizes& extents, Scalar element) {
-  return with_element(read_fresh(framework_->empty(first_, extents, spelling_of(element)), "the result"),
-                      element);
+Array ArrayCall::create(const Sizes& extents, Scalar element, const Sizes& strides) {
+  nb::object made = is_plain_pytorch_ ? quick_empty_tensor(place_, extents, strides, element) : nb::object();
+  if (!made.is_valid()) {
+    made = strides.empty()
+               ? framework_->empty(first_, extents, spelling_of(element))
+               : framework_->methods.attr("empty")(first_, extents, spelling_of(element), strides);
+  }
+  return with_element(read_fresh(made, "the result"), element);
+}
+
+Array ArrayCall::create_zeros(const Sizes& extents, Scalar element) {
+  return with_element(
+      read_fresh(framework_->methods.attr("zeros")(first_, extents, spelling_of(element)), "the result"),
+      element);
+}
+
+Array ArrayCall::contiguous_on_gpu(const Array& array) {
+  const nb::object copy = framework_of(array.object, array.name).methods.attr("contiguous")(array.object);
+  return converted_inputs_.emplace_back(read_fresh(copy, array.name));
 }
 
 Array ArrayCall::converted_on_gpu(const Array& array, Scalar element) {
@@ -411,27 +427,29 @@ Array ArrayCall::converted_on_gpu(const Array& array, Scalar element) {
   return with_element(read_fresh(converted, array.name), element);
 }
 
-bool ArrayCall::is_within_reach(const Array& array, Scalar element) const {
+bool ArrayCall::is_within_reach(const Array& array, Scalar element, Strides needed) const {
   if (!is_on_host()) return true;
+  if (needed == Strides::dense && !array.is_contiguous()) return false;
+  if (needed == Strides::contiguous_rows && array.rank() > 0 && array.strides.back() != 1) return false;
   return device().is_simulated() && element == array.element &&
          std::bit_cast<std::uintptr_t>(array.data) % byte_size(element) == 0;
 }
 
-Tensor ArrayCall::input(const Array& array, Scalar element, bool needs_contiguous_rows) {
+Tensor ArrayCall::input(const Array& array, Scalar element, Strides needed) {
   if (!is_on_host() && element != array.element)
     return wrap_array(device(), converted_inputs_.emplace_back(converted_on_gpu(array, element)));
-  const bool needs_copy = is_on_host() && needs_contiguous_rows && array.strides.back() != 1;
-  if (is_within_reach(array, element) && !needs_copy) return wrap_array(device(), array);
+  if (is_within_reach(array, element, needed)) return wrap_array(device(), array);
   const GilReleased released;
-  return upload_converted(device(), array, element);
+  return upload_converted(device(), array, element, needed);
 }
 
-Tensor ArrayCall::output(const Array& array, Scalar element) {
-  if (is_within_reach(array, element)) return wrap_array(device(), array);
+Tensor ArrayCall::output(const Array& array, Scalar element, Strides needed, bool is_kept) {
+  if (is_within_reach(array, element, needed)) return wrap_array(device(), array);
   std::int64_t count = 1;
   for (const std::int64_t extent : array.extents) count *= extent;
-  return staged_output_.emplace(array, Tensor::dense(device().allocate(element, count), array.extents))
-      .second;
+  const Tensor staged = is_kept ? upload_converted(device(), array, element, Strides::dense)
+                                : Tensor::dense(device().allocate(element, count), array.extents);
+  return staged_outputs_.emplace_back(array, staged).second;
 }
 
 Buffer ArrayCall::borrow_workspace(std::int64_t bytes) {
@@ -445,7 +463,7 @@ void ArrayCall::finish() {
   if (!must_wait_) return;
   const GilReleased released;
   stream().synchronize();
-  if (staged_output_) download_into(staged_output_->first, staged_output_->second);
+  for (const auto& [array, staged] : staged_outputs_) download_into(array, staged);
 }
 
 LaunchArguments::LaunchArguments(std::string_view owner, const std::vector<Parameter>& parameters,

@@ -6,6 +6,8 @@
 
 #include "binding.hpp"
 #include "dlpack.hpp"
+#include "wavesmith/operator/signature.hpp"
+#include "wavesmith/runtime/overlap.hpp"
 
 namespace wavesmith::python {
 
@@ -28,11 +30,19 @@ struct Array {
   [[nodiscard]] bool is_empty() const;
   /// Row-major, with no gaps.
   [[nodiscard]] bool is_contiguous() const;
+  [[nodiscard]] StridedMemory memory() const;
   /// "a is (3, 4)".
   [[nodiscard]] std::string describe() const;
 };
 
+/// What a kernel needs of an input's strides. An array on the host that lacks it is copied.
+using Strides = Declaration::Strides;
+
 bool is_array(nb::handle object);
+/// Null unless the type has one that can give a view.
+const dlpack::ExchangeTable* exchange_table_of(nb::handle type);
+/// As NumPy, PyTorch and JAX spell it: "bfloat16".
+const char* spelling_of(Scalar element);
 /// For a `dtype` argument: a Scalar or its name, or a type of NumPy or PyTorch or its name. Nothing for None.
 std::optional<Scalar> to_element(nb::handle dtype);
 
@@ -45,6 +55,9 @@ class ArrayCall {
  public:
   /// `device` is None, a name or a Device. With `stream`, the caller orders the work itself.
   ArrayCall(nb::handle first, std::string_view name, nb::handle device, std::optional<Stream> stream = {});
+  /// For tensors that have passed `are_plain_pytorch`, and so need no more vetting.
+  struct PlainPyTorch {};
+  ArrayCall(PlainPyTorch, nb::handle first, nb::handle device);
 
   [[nodiscard]] const Device& device() const { return *device_; }
   [[nodiscard]] const Stream& stream() const { return *stream_; }
@@ -53,19 +66,23 @@ class ArrayCall {
   [[nodiscard]] bool is_capturing() const;
 
   Array read(nb::handle object, std::string_view name);
-  /// Refuses an array that cannot be written, or that shares memory with one of `inputs`.
-  Array read_output(nb::handle object, std::string_view name, std::initializer_list<const Array*> inputs);
+  /// Refuses an array that cannot be written.
+  Array read_output(nb::handle object, std::string_view name);
   /// For one that was made just now, and needs no checks.
   Array read_fresh(nb::handle object, std::string_view name);
-  Array create(const Sizes& extents, Scalar element);
+  /// Without strides, it is row-major. Only PyTorch takes others.
+  Array create(const Sizes& extents, Scalar element, const Sizes& strides = {});
+  Array create_zeros(const Sizes& extents, Scalar element);
+  /// A row-major copy of an array on a GPU, made by its framework.
+  Array contiguous_on_gpu(const Array& array);
   /// A copy of an array on a GPU, made by its framework. If a value might overflow, it waits to look.
   Array converted_on_gpu(const Array& array, Scalar element);
 
   /// The array itself where the device can read it as `element`, and otherwise a converted copy. A number
   /// that does not fit is an Error.
-  [[nodiscard]] Tensor input(const Array& array, Scalar element, bool needs_contiguous_rows = false);
-  /// Likewise; `finish` copies back. There is one in a call.
-  Tensor output(const Array& array, Scalar element);
+  [[nodiscard]] Tensor input(const Array& array, Scalar element, Strides needed = Strides::any);
+  /// Likewise; `finish` copies back. A copy starts with the array's content only if that `is_kept`.
+  Tensor output(const Array& array, Scalar element, Strides needed = Strides::any, bool is_kept = false);
   /// Scratch memory from the framework's allocator, which knows of streams and graphs. Null if it has none.
   Buffer borrow_workspace(std::int64_t bytes);
 
@@ -74,18 +91,19 @@ class ArrayCall {
 
  private:
   void vet(nb::handle object, std::string_view name);
-  [[nodiscard]] bool is_within_reach(const Array& array, Scalar element) const;
+  void find_device_and_stream(nb::handle device);
+  [[nodiscard]] bool is_within_reach(const Array& array, Scalar element, Strides needed) const;
 
   nb::handle first_;
-  std::string_view first_name_;
   const Framework* framework_;
   nb::handle vetted_family_;
   dlpack::Place place_;
   const Device* device_ = nullptr;
   std::optional<Stream> stream_;
-  bool orders_own_work_;
+  bool orders_own_work_ = false;
+  bool is_plain_pytorch_ = false;
   bool must_wait_ = false;  ///< Some array's framework does not know of our stream.
-  std::optional<std::pair<Array, Tensor>> staged_output_;
+  std::vector<std::pair<Array, Tensor>> staged_outputs_;
   std::vector<Array> converted_inputs_;
   nb::object workspace_;
 };
@@ -114,8 +132,9 @@ void keep_for_graph(nb::handle used);
 
 // host_arrays.cpp
 
-/// A dense copy. A number that does not fit `element` is an Error.
-Tensor upload_converted(const Device& device, const Array& array, Scalar element);
+/// A row-major copy. Unless it must be `dense`, what is broadcast is copied once. A number that does not fit
+/// `element` is an Error.
+Tensor upload_converted(const Device& device, const Array& array, Scalar element, Strides needed);
 void download_into(const Array& array, const Tensor& dense);
 /// `Device.upload` and `Buffer.write`.
 Buffer upload_array(const Device& device, nb::handle values, std::optional<Scalar> element);

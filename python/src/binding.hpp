@@ -53,8 +53,10 @@ void bind_tile_movement(nb::module_& m);
 void bind_tile_work(nb::module_& m);
 void bind_runtime(nb::module_& m);
 void bind_timing(nb::module_& m);
-void bind_operators(nb::module_& m);
-void bind_plans(nb::module_& m);
 void bind_bundles(nb::module_& m);
+void bind_operator_code(nb::module_& m);
+void bind_operator_definitions(nb::module_& m);
+void bind_operators(nb::module_& m);
+void bind_torch_twins(nb::module_& m);
 
 }  // namespace wavesmith::python

@@ -78,14 +78,14 @@ std::pair<std::int64_t, std::int64_t> reach_of(const Array& array) {
   return {lowest, highest};
 }
 
-Tensor upload_converted(const Device& device, const Array& array, Scalar element) {
-  // What is broadcast is copied once. Rows stay whole, because attention needs them contiguous.
+Tensor upload_converted(const Device& device, const Array& array, Scalar element, Strides needed) {
+  // Rows stay whole, because many kernels need them contiguous.
   Array distinct{.name = array.name,
                  .data = array.data,
                  .element = array.element,
                  .extents = array.extents,
                  .strides = array.strides};
-  for (int axis = 0; axis < array.rank() - 1; ++axis) {
+  for (int axis = 0; needed != Strides::dense && axis < array.rank() - 1; ++axis) {
     if (array.strides[axis] == 0) distinct.extents[axis] = std::min<std::int64_t>(array.extents[axis], 1);
   }
   Tensor copy = Tensor::dense(device.allocate(element, element_count(distinct)), distinct.extents);

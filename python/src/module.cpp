@@ -110,8 +110,10 @@ NB_MODULE(_core, m) {
   bind_tile_work(m);
   bind_runtime(m);
   bind_timing(m);
-  bind_operators(m);
-  bind_plans(m);
   bind_bundles(m);
+  bind_operator_code(m);
+  bind_operator_definitions(m);
+  bind_operators(m);
+  bind_torch_twins(m);
   prepare_for_exit();
 }

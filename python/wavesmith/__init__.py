@@ -1,7 +1,12 @@
 """GPU kernels for AMD Instinct and NVIDIA Hopper, with a simulator for machines that have neither."""
 
+from wavesmith import ops as ops
 from wavesmith._check import check as check
+from wavesmith._code import Epilogue as Epilogue
+from wavesmith._code import ScoreRule as ScoreRule
 from wavesmith._core import *  # noqa: F403
+from wavesmith._operators import Operator as Operator
+from wavesmith._operators import register_operator as register_operator
 from wavesmith._rocm import prefer_pytorchs_hip as _prefer_pytorchs_hip
 from wavesmith._tuples import Cell as Cell
 from wavesmith._tuples import MmaShape as MmaShape
@@ -10,5 +15,8 @@ from wavesmith._tuples import Place as Place
 from wavesmith._tuples import Shape as Shape
 from wavesmith._tuples import Steps as Steps
 from wavesmith._tuples import TileIndex as TileIndex
+
+gemm = ops.gemm
+attention = ops.attention
 
 _prefer_pytorchs_hip()

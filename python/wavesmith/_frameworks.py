@@ -2,6 +2,7 @@
 
 import math
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 from wavesmith._core import Error
@@ -40,9 +41,16 @@ class Framework:
         if not hasattr(library, dtype):
             raise Error(
                 f"a {type(like).__name__} has no `__array_namespace__` that makes arrays of {dtype}.\n"
-                "  Convert it with some framework's `from_dlpack`, or give `gemm` an `out`."
+                "  Convert it with some framework's `from_dlpack`, or pass `out`."
             )
         return library.empty(tuple(shape), dtype=getattr(library, dtype), device=place)
+
+    def zeros(self, like: Any, shape: list[int], dtype: str) -> Any:
+        empty = self.empty(like, shape, dtype)
+        return self.library(empty).zeros_like(empty)
+
+    def contiguous(self, array: Any) -> Any:
+        return self.library(array).reshape(array, (-1,), copy=True).reshape(array.shape)
 
     def library(self, array: Any) -> Any:
         """The module that computes with the array, on its GPU."""
@@ -100,6 +108,9 @@ class NumPy(Framework):
         # NumPy knows bfloat16 by name once `ml_dtypes` is imported, and only its arrays give that type.
         return self._numpy.empty(shape, dtype)
 
+    def library(self, array: Any) -> Any:
+        return self._numpy
+
 
 class PyTorch(Framework):
     """Its stream comes from DLPack's exchange table."""
@@ -113,7 +124,7 @@ class PyTorch(Framework):
         if self._is_wrapper:
             return (
                 f"is a {type(array).__name__}, whose memory is not its content.\n"
-                "  Make it a plain tensor, or use `wavesmith.torch` if its class supports custom operators."
+                "  Make it a plain tensor. A call with nothing but PyTorch's tensors may have subclasses."
             )
         if array.requires_grad and self._torch.is_grad_enabled():
             return (
@@ -132,28 +143,22 @@ class PyTorch(Framework):
         return "is a lazily negated view.\n  Call `resolve_neg()`." if array.is_neg() else None
 
     def context_refusal(self) -> str | None:
-        # Inside a custom operator all of these are off.
-        core = self._torch._C
-        if (
-            core._is_tracing()
-            or core._len_torch_dispatch_stack()
-            or core._are_functorch_transforms_active()
-            or (
-                core._is_torch_function_mode_enabled()
-                and core._dispatch_tls_is_dispatch_key_included(core.DispatchKey.PreDispatch)
-            )
-        ):
+        if _is_pytorch_observing(self._torch):
             return (
                 "is being traced or transformed by PyTorch, which cannot see this call.\n"
-                "  Use `wavesmith.torch`, or make the call inside a `torch.library.custom_op`."
+                "  Use `wavesmith.ops` with nothing but PyTorch's tensors, or make the call inside a "
+                "`torch.library.custom_op`."
             )
         return None
 
-    def empty(self, like: Any, shape: list[int], dtype: str) -> Any:
+    def empty(self, like: Any, shape: list[int], dtype: str, strides: list[int] | None = None) -> Any:
         # DLPack's own allocator gives tensors that cannot be resized, and that `record_stream` ignores.
-        # Sizes are parsed faster as arguments than as a list.
-        sizes = shape if shape else ((),)
-        return like.new_empty(*sizes, dtype=getattr(self._torch, dtype))
+        if strides is not None:
+            return like.new_empty_strided(shape, strides, dtype=getattr(self._torch, dtype))
+        return like.new_empty(shape, dtype=getattr(self._torch, dtype))
+
+    def contiguous(self, array: Any) -> Any:
+        return array.contiguous()
 
     def library(self, array: Any) -> Any:
         return self._torch
@@ -177,6 +182,14 @@ class CuPy(Framework):
         with like.device:
             return self._cupy.empty(shape, dtype)
 
+    def zeros(self, like: Any, shape: list[int], dtype: str) -> Any:
+        with like.device:
+            return self._cupy.zeros(shape, dtype)
+
+    def contiguous(self, array: Any) -> Any:
+        with array.device:
+            return array.copy()
+
     def library(self, array: Any) -> Any:
         return self._cupy
 
@@ -189,6 +202,64 @@ class CuPy(Framework):
 
     def is_capturing(self, array: Any) -> bool:
         return bool(self._cupy.cuda.get_current_stream(array.device.id).is_capturing())
+
+
+def _is_pytorch_observing(torch: Any) -> bool:
+    """Inside a custom operator all of these are off."""
+    core = torch._C
+    return bool(
+        core._is_tracing()
+        or core._len_torch_dispatch_stack()
+        or core._are_functorch_transforms_active()
+        or (
+            core._is_torch_function_mode_enabled()
+            and core._dispatch_tls_is_dispatch_key_included(core.DispatchKey.PreDispatch)
+        )
+    )
+
+
+def needs_pytorchs_dispatcher(arguments: list[Any]) -> bool:
+    """Whether PyTorch has to see a call with these arguments, as a custom operator."""
+    torch = sys.modules["torch"]
+    arrays = [one for one in arguments if hasattr(one, "__dlpack__")]
+    if not all(isinstance(one, torch.Tensor) and not one.is_nested for one in arrays):
+        return False
+    return (
+        _is_pytorch_observing(torch)
+        or all(one.is_meta for one in arrays)
+        or any(type(one).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for one in arrays)
+    )
+
+
+def pytorch_internals() -> SimpleNamespace | None:
+    """What pytorch.cpp calls. None if "torch" lacks some of it, as while it is being imported."""
+    try:
+        torch = sys.modules["torch"]
+        core = torch._C
+
+        def has_only_default_device() -> bool:
+            modes = map(core._get_function_stack_at, range(core._len_torch_function_stack()))
+            return all(type(mode).__name__ == "DeviceContext" for mode in modes)
+
+        return SimpleNamespace(
+            torch=torch,
+            observers=[
+                core._is_tracing,
+                core._len_torch_dispatch_stack,
+                core._are_functorch_transforms_active,
+            ],
+            forward_ad=torch.autograd.forward_ad,
+            profiler=torch.autograd.profiler,
+            is_function_mode_on=core._is_torch_function_mode_enabled,
+            has_only_default_device=has_only_default_device,
+            without_function_modes=core.DisableTorchFunction,
+            current_gpu=getattr(core, "_cuda_getDevice", None),
+            # Inductor's generated code allocates with these, which skip the dispatcher.
+            empty_on_gpu=core._dynamo.guards._empty_strided_cuda,
+            empty_on_host=core._dynamo.guards._empty_strided_cpu,
+        )
+    except AttributeError:
+        return None
 
 
 def framework_of(array_type: type) -> Framework:

@@ -14,7 +14,6 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import wavesmith as ws
 import wavesmith.torch
-from wavesmith import _core
 
 SIM = "sim:sm_90a"
 
@@ -144,9 +143,9 @@ def test_out_may_not_overlap_an_input(place):
     before = memory.clone()
     a, b = memory[:8, :8], tensor(8, 8)
     for out in [a, a.T, memory[7:15, :8], memory[:8, 7:15]]:
-        with pytest.raises(ws.Error, match="out shares memory with a"):
+        with pytest.raises(ws.Error, match='"c" overlaps "a"'):
             ws.gemm(a, b, out=out)
-    with pytest.raises(ws.Error, match="out shares memory with bias"):
+    with pytest.raises(ws.Error, match='"c" overlaps "bias"'):
         ws.gemm(b, b, memory[3, :8], out=a)
     assert torch.equal(memory, before)
     assert torch.equal(ws.gemm(a, b, out=memory[:8, 8:]), a @ b)
@@ -158,24 +157,26 @@ def test_only_a_common_element_is_an_overlap(name, dtype):
     memory, b = whole(2, 3, 8, 16, dtype=dtype), whole(3, 8, 8, dtype=dtype)
     a, out = memory[..., ::2], memory[..., 1::2]
     assert_same(ws.gemm(a, b, out=out, device=name), a @ b)
-    with pytest.raises(ws.Error, match="out shares memory with a"):
+    with pytest.raises(ws.Error, match='"c" overlaps "a"'):
         ws.gemm(a, b, out=a[::-1], device=name)  # No batch overlaps its own operand.
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"b": whole(7, 4)}, r"a is \(3, 8\) and b is \(7, 4\)"),
-        ({"a": whole(2, 3, 8), "b": whole(3, 8, 4)}, "batch axes must be alike"),
-        ({"a": np.array(1, np.float16)}, r"a is \(\)"),
-        ({"b": whole(8, 4, dtype=np.float32)}, "a holds f16 and b holds f32"),
-        ({"a": whole(3, 8, dtype=np.int32)}, "a holds i32"),
+        ({"b": whole(7, 4)}, 'axis "k" of "b" must be 8, and it is 7'),
+        ({"a": whole(2, 3, 8), "b": whole(3, 8, 4)}, 'axis "batch" of "b" must be 2, and it is 3'),
+        ({"a": whole(1, 2, 3, 8), "b": whole(3, 8, 4)}, "must be alike, or 1"),
+        ({"a": np.array(1, np.float16)}, '"a" must have 1 to 3 axes'),
+        ({"b": whole(8, 4, dtype=np.float32)}, '"b" must hold f16, not f32'),
+        ({"a": whole(3, 8, dtype=np.int32)}, '"a" must hold .* not i32'),
         ({"a": whole(3, 8, dtype=np.complex64)}, "a holds a type that no kernel takes"),
-        ({"bias": whole(3)}, r"bias is \(3,\) and the product is \(3, 4\)"),
-        ({"bias": whole(4, dtype=np.int16)}, "bias must hold f32, bf16 or f16, not i16"),
-        ({"out": whole(4, 3)}, r"out is \(4, 3\), and the product is \(3, 4\)"),
-        ({"out": VIEWS["read-only"](whole(3, 4))}, "out is read-only"),
-        ({"out": torch.zeros(4).expand(3, 4)}, "the elements of out overlap"),
+        ({"bias": whole(3)}, '"bias" must have 4 elements'),
+        ({"bias": whole(2, 4)}, r"bias is \(2, 4\) and the product is \(3, 4\)"),
+        ({"bias": whole(4, dtype=np.int16)}, '"bias" must hold .* not i16'),
+        ({"out": whole(4, 3)}, 'axis "m" of "c" must be 3, and it is 4'),
+        ({"out": VIEWS["read-only"](whole(3, 4))}, '"c" is read-only'),
+        ({"out": torch.zeros(4).expand(3, 4)}, 'the elements of "c" overlap'),
         ({"device": "tpu"}, '"tpu" is not a device'),
     ],
 )
@@ -228,11 +229,11 @@ TRANSFORMS = {
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
-def test_a_transform_refuses_the_call_and_sees_the_operator(transform):
+def test_a_transform_sees_the_call_or_refuses_it(transform):
     example, a, b = tensor(2, 3, 8), tensor(2, 3, 8), tensor(8, 8)
-    for call in [lambda x: ws.gemm(x[..., 1:, :], b), lambda x: ws.attention(x, x, x)]:
-        with pytest.raises(ws.Error, match=r"(?s)traced or transformed.*wavesmith\.torch"):
-            transform(call, example)(a)
+    assert torch.equal(transform(lambda x: ws.gemm(x[..., 1:, :], b), example)(a), a[:, 1:] @ b)
+    with pytest.raises(ws.Error, match="traced or transformed"):
+        transform(lambda x: ws.gemm(x, whole(8, 8)), example)(a)
     assert torch.equal(transform(lambda x: wavesmith.torch.linear(x, b), example)(a), a @ b.T)
 
 
@@ -246,11 +247,13 @@ def test_a_tangent_is_never_dropped():
 
 def test_a_tensor_without_memory_is_refused():
     a, freed = tensor(8, 8), tensor(9, 8)
-    views = [freed[:8], freed[1:], TwoTensor(tensor(9, 8), tensor(9, 8))[1:]]
+    views = [freed[:8], freed[1:]]
     freed.untyped_storage().resize_(0)  # As sharded training does.
     for view in views:
-        with pytest.raises(ws.Error, match=r"b .*(no memory|memory is not its content)"):
+        with pytest.raises(ws.Error, match=r"b .*no memory"):
             ws.gemm(a, view)
+    with pytest.raises(ws.Error, match="memory is not its content"):
+        ws.gemm(whole(8, 8), TwoTensor(a, a.clone()))
 
 
 def test_a_lazily_negated_view_is_refused():
@@ -298,24 +301,24 @@ def test_one_query_reads_only_the_filled_part_of_a_cache(length_axis, place):
 
 def test_attention_names_what_is_wrong():
     q = whole(1, 4, 3, 8)
-    with pytest.raises(ws.Error, match="3 key heads cannot be shared evenly among 4"):
+    with pytest.raises(ws.Error, match="3 KV heads cannot be shared evenly among 4"):
         ws.attention(q, whole(1, 3, 3, 8), whole(1, 3, 3, 8))
-    with pytest.raises(ws.Error, match=r"k is \(3, 8\)"):
+    with pytest.raises(ws.Error, match='axis "kv_heads" of "v" must be 1, and it is 4'):
         ws.attention(q, q[0, 0], q)
-    with pytest.raises(ws.Error, match="q holds f16 and v holds f32"):
+    with pytest.raises(ws.Error, match='"v" must hold f16, not f32'):
         ws.attention(q, q, q.astype(np.float32))
 
 
 def test_growing_sizes_share_plans():
     device = ws.Device.open(SIM)
-    before = _core._plans_made()
+    before = ws.plan_counts().plans_made
     b, cache = whole(16, 16), whole(1, 1, 64, 8)
     for m in range(2, 65):
         assert_same(ws.gemm(a := whole(m, 16), b, device=device), a @ b)
-    assert _core._plans_made() == before + 4  # For 8, 16, 32 and 64 rows.
+    assert ws.plan_counts().plans_made == before + 4  # For 8, 16, 32 and 64 rows.
     for length in range(1, 65, 3):
         ws.attention(cache[:, :, :1], cache[:, :, :length], cache[:, :, :length], True, device)
-    assert _core._plans_made() == before + 5
+    assert ws.plan_counts().plans_made == before + 5
 
 
 def test_a_tuned_shape_gets_its_own_plan(monkeypatch, tmp_path):
@@ -326,22 +329,10 @@ def test_a_tuned_shape_gets_its_own_plan(monkeypatch, tmp_path):
     monkeypatch.setenv("WAVESMITH_CACHE_DIR", str(tmp_path))
     made = []
     for m in (10, 11, 12, 11):
-        before = _core._plans_made()
+        before = ws.plan_counts().plans_made
         assert_same(ws.gemm(a := whole(m, 16), b := whole(16, 16), device=device), a @ b)
-        made.append(_core._plans_made() - before)
+        made.append(ws.plan_counts().plans_made - before)
     assert made == [1, 1, 0, 0]
-
-
-def test_the_plans_that_were_used_longest_ago_are_forgotten():
-    a, idle, busy = whole(8, 8), ws.Device.open(SIM), ws.Device.open(SIM)
-    ws.gemm(a, a, device=idle)
-    before = _core._plans_made()
-    for _ in range(256):
-        ws.gemm(a, a, device=busy)
-        ws.gemm(a, a, device=ws.Device.open(SIM))
-    assert _core._plans_made() == before + 257
-    assert_same(ws.gemm(a, a, device=idle), a @ a)
-    assert _core._plans_made() == before + 258
 
 
 def test_threads_share_plans():

@@ -59,7 +59,7 @@ def test_a_graph_outlives_the_other_plans(cuda):
     a, b = ones(128, 384), ones(384, 128)
     graph, c = captured(lambda: ws.gemm(a, b))
     small = np.ones((8, 8), np.float16)
-    for _ in range(300):
+    for _ in range(1100):
         ws.gemm(small, small, device=ws.Device.open("sim:sm_90a"))
     a.fill_(2)
     graph.replay()
@@ -97,9 +97,9 @@ def test_nothing_is_copied(cuda):
 
 def test_refusals(cuda):
     a = ones(8, 8)
-    with pytest.raises(ws.Error, match="a is on cuda:0, and b is on the host"):
+    with pytest.raises(ws.Error, match='"b" is on another device than the call, which runs on cuda:0'):
         ws.gemm(a, a.cpu())
-    with pytest.raises(ws.Error, match="a is on the host, and out is on cuda:0"):
+    with pytest.raises(ws.Error, match='"c" is on another device than the call'):
         ws.gemm(a.cpu(), a.cpu(), out=a)
     with pytest.raises(ws.Error, match="the arrays are on cuda:0, and `device` is sim:gfx950"):
         ws.gemm(a, a, device="sim:gfx950")

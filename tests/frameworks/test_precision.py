@@ -191,7 +191,7 @@ def test_arrays_that_dlpack_cannot_describe_are_read_but_not_written():
     for x in [np.zeros((2, 2), ">f4"), record["value"]]:
         x[...] = [[1, 2], [3, 4]]
         assert_same(ws.gemm(x, x), [[7, 10], [15, 22]], np.float32)
-        with pytest.raises(ws.Error, match="out is read-only"):
+        with pytest.raises(ws.Error, match='"c" is read-only'):
             ws.gemm(np.eye(2), np.eye(2), out=x)
 
 
@@ -276,6 +276,8 @@ def test_a_tensor_that_is_more_than_its_memory_is_refused(make, device):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # PyTorch calls most of these prototypes.
         x = make(plain)
-    for call in [lambda: ws.gemm(x, plain), lambda: ws.gemm(plain, x), lambda: device.upload(x)]:
+    # A subclass gets to see a custom operator, and PyTorch refuses one that it does not know.
+    other = plain.numpy() if isinstance(x, torch.masked.MaskedTensor) else plain
+    for call in [lambda: ws.gemm(x, other), lambda: ws.gemm(other, x), lambda: device.upload(x)]:
         with pytest.raises(ws.Error, match=r"^(a|b|the array) "):
             call()

@@ -4,10 +4,11 @@ import pytest
 import torch
 from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import wavesmith as ws
 import wavesmith.torch
-from wavesmith.torch import attention, linear, rms_norm
+from wavesmith.torch import attention, layer_norm, linear, rms_norm
 
 
 def whole(*shape, dtype=torch.bfloat16):
@@ -140,6 +141,14 @@ def test_rms_norm(shape, axes, eps, dtype, place):
         torch.testing.assert_close(rms_norm(*arguments), functional.rms_norm(*arguments))
 
 
+@pytest.mark.parametrize(("shape", "axes"), [((2, 3, 40), 1), ((3, 5, 7), 2), ((0, 8), 1)])
+def test_layer_norm(shape, axes, place):
+    x, weight, bias = (normal(*one, dtype=torch.float32) for one in (shape, shape[-axes:], shape[-axes:]))
+    for others in [(), (weight,), (None, bias), (weight, bias, 0.5)]:
+        arguments = x, shape[-axes:], *others
+        torch.testing.assert_close(layer_norm(*arguments), functional.layer_norm(*arguments))
+
+
 def test_rms_norm_takes_views(place):
     x, weight = normal(8, 5).T, normal(16)[::2]
     torch.testing.assert_close(rms_norm(x, [8], weight), functional.rms_norm(x, [8], weight))
@@ -161,7 +170,7 @@ Q = torch.zeros(1, 4, 3, 8, dtype=torch.float16)
         (lambda: attention(Q, Q[:, :3], Q, enable_gqa=True), "must divide the query's"),
         (lambda: attention(Q, Q, Q, causal_lower_right(3, 4)), "is for 3 queries and 4 keys"),
         (lambda: attention(Q, Q, Q, causal_lower_right(3, 3), is_causal=True), "not both"),
-        (lambda: attention(Q, Q, Q.repeat(1, 1, 1, 2)), "head size must be that of the keys"),
+        (lambda: attention(Q, Q, Q.repeat(1, 1, 1, 2)), 'axis "head_dim" of "v" must be 8'),
         (lambda: attention(*[Q[..., :4]] * 3), "multiple of 8"),
         (lambda: attention(*[Q.float()] * 3), "not torch.float32.\n.*`dtype`"),
         (lambda: rms_norm(Q.double(), [8]), "not torch.float64"),
@@ -204,8 +213,47 @@ def test_autocast(dtype, place):
     assert torch.equal(weight.grad, x.sum((0, 1)).expand(3, 8))
 
 
+class CastCounter(TorchDispatchMode):
+    casts = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.casts += operator.__name__ in ("_to_copy.default", "to.dtype") and args[0].shape == (3, 8)
+        return operator(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_autocast_casts_a_weight_once_in_a_region(mode, place):
+    x, weight = torch.ones(2, 8), torch.nn.Parameter(torch.ones(3, 8))
+    for value in (1, 2):
+        weight.data.fill_(value)  # Its version does not show this.
+        with mode(), torch.autocast(place, torch.bfloat16), CastCounter() as counter:
+            assert all((linear(x, weight) == 8 * value).all() for _ in range(3))
+        assert counter.casts == 1
+        assert not wavesmith._autocast._casts
+
+
+def test_a_cached_cast_loses_neither_an_update_nor_a_gradient(place):
+    x, weight = torch.ones(2, 8), torch.nn.Parameter(torch.ones(3, 8))
+    with torch.autocast(place, torch.bfloat16):
+        with torch.no_grad():
+            linear(x, weight)
+            weight.mul_(2)
+            assert (linear(x, weight) == 16).all()
+        (linear(x, weight) + linear(x, weight)).sum().backward()
+    assert (weight.grad == 4).all()
+    with torch.autocast(place, torch.bfloat16, cache_enabled=False), CastCounter() as counter:
+        linear(x, weight) + linear(x, weight)
+    assert counter.casts == 2
+
+
+def test_the_profiler_sees_the_operators():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        linear(Q, Q[0, 0])
+    assert "wavesmith::linear" in {event.name for event in profile.events()}
+
+
 def test_rms_norm_autocasts_to_f32_where_pytorchs_does(monkeypatch):
-    monkeypatch.setitem(wavesmith.torch._AUTOCASTS_RMS_NORM, "cpu", True)
+    monkeypatch.setitem(wavesmith.torch._AUTOCASTS_TO_F32, ("rms_norm", "cpu"), True)
     x, weight = normal(3, 8), normal(8)
     assert rms_norm(x, [8], weight).dtype == torch.float16
     with torch.autocast("cpu", torch.float16):
@@ -219,6 +267,7 @@ def test_pytorchs_own_checks_of_an_operator(place):
     torch.library.opcheck(operators.linear, [whole(*s).requires_grad_() for s in [(2, 3, 8), (8, 8), (8,)]])
     torch.library.opcheck(operators.attention, (q, q, q, True, None, False))
     torch.library.opcheck(operators.rms_norm, (q, [8], normal(8), None))
+    torch.library.opcheck(operators.layer_norm, (q, [8], None, normal(8), 0.5))
 
 
 # Inductor would spend a minute in the C++ compiler for the CPU.

@@ -1,0 +1,110 @@
+// The usual calls of wavesmith.torch, with no Python on the way. Each gives None for any other call, which
+// then goes through PyTorch's dispatcher.
+
+#include <algorithm>
+#include <array>
+
+#include "operator_call.hpp"
+#include "pytorch.hpp"
+
+namespace wavesmith::python {
+namespace {
+
+// It has the operator's tensors in the order of `names`, and then its attributes.
+template <std::size_t tensors, std::size_t count>
+class Twin {
+ public:
+  Twin(const char* op, const std::array<const char*, count>& names) : op_(operator_named(op)) {
+    for (std::size_t i = 0; i < count; ++i) places_[i] = op_.signature.index_of(names[i]);
+  }
+
+  // `run` gets the call and the tensors' arrays. They lie on one GPU, or on the host, where `simulator` runs
+  // them.
+  template <typename Run>
+  nb::object operator()(const std::array<nb::handle, count>& given, nb::handle simulator,
+                        const Run& run) const {
+    if (given[0].is_none() || !are_plain_pytorch(std::span(given).template first<tensors>()))
+      return nb::none();
+    Request request(op_);
+    request.is_plain_pytorch = true;
+    if (is_on_host(given[0])) request.device = simulator;
+    for (std::size_t i = 0; i < count; ++i) {
+      if (!given[i].is_none()) request.given[places_[i]] = given[i];
+    }
+    OperatorCall call(request);
+    std::array<Array*, tensors> arrays{};
+    for (std::size_t i = 0; i < tensors; ++i) arrays[i] = call.array(places_[i]);
+    return std::apply([&](auto*... each) { return run(call, each...); }, arrays);
+  }
+
+ private:
+  const Operator& op_;
+  std::array<int, count> places_{};
+};
+
+nb::object quick_linear(nb::handle input, nb::handle weight, nb::handle bias, nb::handle simulator) {
+  static const Twin<3, 3> twin("gemm", {"a", "b", "bias"});
+  return twin({input, weight, bias}, simulator,
+              [](OperatorCall& call, Array* a, Array* b, Array* added) -> nb::object {
+                const bool has_one_type = b != nullptr && b->element == a->element &&
+                                          (added == nullptr || added->element == a->element);
+                if (!has_one_type || b->rank() != 2 || !is_float(a->element) || is_fp8(a->element))
+                  return nb::none();
+                std::ranges::reverse(b->extents);
+                std::ranges::reverse(b->strides);
+                return run_gemm(call);
+              });
+}
+
+nb::object quick_attention(nb::handle query, nb::handle key, nb::handle value, nb::handle causal,
+                           nb::handle alignment, nb::handle scale, bool enable_gqa, nb::handle simulator) {
+  static const Twin<3, 6> twin("attention", {"q", "k", "v", "causal", "causal_alignment", "scale"});
+  return twin({query, key, value, causal, alignment, scale}, simulator,
+              [&](OperatorCall& call, Array* q, Array* k, Array* v) -> nb::object {
+                const auto is_usual = [](const Array* one) {
+                  return one != nullptr && one->rank() == 4 && one->strides[3] == 1 &&
+                         bit_width(one->element) == 16;
+                };
+                if (!is_usual(q) || !is_usual(k) || !is_usual(v) || k->extents != v->extents ||
+                    q->extents[0] != k->extents[0] || (!enable_gqa && q->extents[1] != k->extents[1]))
+                  return nb::none();
+                if (q->strides[1] >= q->strides[2]) return call.run();
+                // As PyTorch's, so that the usual `transpose(1, 2).reshape(...)` copies nothing.
+                const Sizes& size = q->extents;
+                return call.run({size[2] * size[1] * size[3], size[3], size[1] * size[3], 1});
+              });
+}
+
+void bind_quick_norm(nb::module_& m, const char* op) {
+  const auto quick = [twin = Twin<3, 4>(op, {"x", "weight", "bias", "epsilon"})](
+                         nb::handle input, nb::handle normalized_shape, nb::handle weight, nb::handle bias,
+                         nb::handle epsilon, nb::handle simulator) -> nb::object {
+    Sizes shape;
+    if (!nb::try_cast(normalized_shape, shape) || shape.size() != 1) return nb::none();
+    const auto is_usual = [&](const Array* vector) {
+      return vector == nullptr || (vector->extents == shape && vector->strides[0] == 1);
+    };
+    return twin({input, weight, bias, epsilon}, simulator,
+                [&](OperatorCall& call, Array* x, Array* gain, Array* shift) -> nb::object {
+                  if (x->rank() == 0 || x->extents.back() != shape[0] || x->strides.back() != 1 ||
+                      !is_float(x->element) || is_fp8(x->element) || x->element == f64 || !is_usual(gain) ||
+                      !is_usual(shift))
+                    return nb::none();
+                  return call.run();
+                });
+  };
+  m.def(("_quick_" + std::string(op)).c_str(), quick, "input"_a.none(), "normalized_shape"_a,
+        "weight"_a.none(), "bias"_a.none(), "epsilon"_a, "simulator"_a, AwaitedAtExit());
+}
+
+}  // namespace
+
+void bind_torch_twins(nb::module_& m) {
+  m.def("_quick_linear", &quick_linear, "input"_a.none(), "weight"_a.none(), "bias"_a.none(), "simulator"_a,
+        AwaitedAtExit());
+  m.def("_quick_attention", &quick_attention, "query"_a.none(), "key"_a.none(), "value"_a.none(), "causal"_a,
+        "alignment"_a.none(), "scale"_a.none(), "enable_gqa"_a, "simulator"_a, AwaitedAtExit());
+  for (const char* op : {"rms_norm", "layer_norm"}) bind_quick_norm(m, op);
+}
+
+}  // namespace wavesmith::python

@@ -1,0 +1,117 @@
+"""Where an operator's Python function differs from its signature.
+
+`torch.compile` traces `spell_out`, so that keeps to plain Python.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from wavesmith._core import Declaration
+
+Keywords = dict[str, Any]
+Shape = Sequence[Any]  # The sizes may be symbolic.
+# An axis of a signature, and how far before it the dimension lies, where several stand for one axis.
+Axis = tuple[str, int]
+
+
+def axes_for(names: Sequence[str], rank: int) -> list[Axis]:
+    """The axis of each dimension. Leading axes may be left out, and further dimensions repeat the first."""
+    extra = [(names[0], distance) for distance in range(rank - len(names), 0, -1)]
+    return [*extra, *((name, 0) for name in names[max(len(names) - rank, 0) :])]
+
+
+class FrontDoor:
+    """Inputs may come by position, in the signature's order, and everything else by its name."""
+
+    conveniences: tuple[str, ...] = ()
+
+    def __init__(self, declarations: Sequence[Declaration]) -> None:
+        self.declarations = {one.name: one for one in declarations}
+
+    def positional(self) -> list[str]:
+        inputs = [one for one in self.declarations.values() if one.kind == "input"]
+        return [one.name for one in sorted(inputs, key=lambda one: not one.is_required)]
+
+    def spell_out(self, keywords: Keywords) -> Keywords:
+        """Replaces the `conveniences` with arguments of the signature."""
+        return keywords
+
+    def axes(self, name: str, rank: int, shapes: Mapping[str, Shape]) -> list[Axis]:
+        return axes_for(self.declarations[name].axes, rank)
+
+    def result(self, shapes: Mapping[str, Shape], keywords: Keywords) -> tuple[Shape, Any] | None:
+        """The result's shape and the FLOPs, where the signature cannot describe these arrays."""
+        return None
+
+
+def _replace(keywords: Keywords, convenience: str, meaning: Keywords) -> Keywords:
+    for name in meaning:
+        if keywords.get(name) is not None and name != convenience:
+            raise TypeError(f'give "{convenience}" or "{name}", not both.')
+    return {**{name: value for name, value in keywords.items() if name != convenience}, **meaning}
+
+
+class Gemm(FrontDoor):
+    """It has the shapes of `numpy.matmul`. gemm_call.cpp is the other half."""
+
+    conveniences = ("inputs",)
+
+    def positional(self) -> list[str]:
+        return ["a", "b", "bias", "out", "device"]
+
+    def spell_out(self, keywords: Keywords) -> Keywords:
+        epilogue = keywords.get("epilogue")
+        if epilogue is not None and not isinstance(epilogue, str):
+            keywords = _replace(keywords, "epilogue", {"epilogue_function": epilogue})
+        if "inputs" in keywords:
+            inputs = () if keywords["inputs"] is None else keywords["inputs"]
+            if not isinstance(inputs, (list, tuple)):
+                raise TypeError('"inputs" must be a list of arrays.')
+            keywords = _replace(keywords, "inputs", {f"input{i}": one for i, one in enumerate(inputs)})
+        return keywords
+
+    def axes(self, name: str, rank: int, shapes: Mapping[str, Shape]) -> list[Axis]:
+        if min(len(shapes["a"]), len(shapes["b"])) < 2:
+            return [("", 0)] * rank  # A vector's axes are not the last ones of the signature.
+        return super().axes("c" if name == "bias" else name, rank, shapes)
+
+    def result(self, shapes: Mapping[str, Shape], keywords: Keywords) -> tuple[Shape, Any] | None:
+        a, b = tuple(shapes["a"]), tuple(shapes["b"])
+        if not a or not b or not shapes.keys().isdisjoint(("a_scales", "b_scales", "group_sizes")):
+            return None
+        import torch
+
+        halves = 2 if keywords.get("gated") or keywords.get("epilogue") == "swiglu" else 1
+        columns = [b[-1] // halves] if len(b) > 1 else []
+        shape = [*torch.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *columns]
+        return shape, 2 * halves * math.prod(shape) * a[-1]
+
+
+class PagedAttention(FrontDoor):
+    conveniences = ("return_lse",)
+
+    def positional(self) -> list[str]:
+        return [name for name in super().positional() if self.declarations[name].is_required]
+
+    def spell_out(self, keywords: Keywords) -> Keywords:
+        if "return_lse" in keywords:
+            keywords = _replace(keywords, "return_lse", {"return_log_sum_exp": keywords["return_lse"]})
+        window = keywords.get("window")
+        if isinstance(window, (list, tuple)):
+            if len(window) != 2:
+                raise TypeError('"window" must be a count of keys, or (before, after).')
+            keywords = _replace(keywords, "window", {"window_before": window[0], "window_after": window[1]})
+        return keywords
+
+
+class Attention(PagedAttention):
+    def positional(self) -> list[str]:
+        return [*super().positional(), "causal", "device"]
+
+
+_FRONT_DOORS = {"gemm": Gemm, "attention": Attention, "paged_attention": PagedAttention}
+
+
+def front_door_of(name: str, declarations: Sequence[Declaration]) -> FrontDoor:
+    return _FRONT_DOORS.get(name, FrontDoor)(declarations)

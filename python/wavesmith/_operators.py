@@ -1,0 +1,174 @@
+"""The functions of `wavesmith.ops`, which are made from the operators' signatures."""
+
+import inspect
+import keyword
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from wavesmith import _core
+from wavesmith._core import (
+    BundleSpec,
+    Call,
+    Device,
+    Implementation,
+    Signature,
+    Target,
+    TuneResult,
+    TuningFile,
+    Verification,
+)
+from wavesmith._frameworks import needs_pytorchs_dispatcher
+from wavesmith._front_doors import front_door_of
+
+Settings = Mapping[str, Any] | str
+
+# The keywords that every operator takes, beside its own.
+COMMON_KEYWORDS = {
+    "out": "Receives the first output.",
+    "device": 'Where arrays on the host are computed. The default is "auto".',
+    "dtype": "Converts the operands to this type.",
+    "out_dtype": "The type of the first output, where the operator has a choice.",
+    "configuration": 'Pins choices of the kernel, such as "threads=128".',
+}
+
+
+class Operator:
+    """A registered operator. It takes arrays with DLPack, and gives arrays of the first one's kind."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = self.name = name
+        self.declarations = _core._signature_of(name).declarations
+        self.front_door = front_door_of(name, self.declarations)
+        self.positional = self.front_door.positional()
+        self.core = _core._Operator(name, self.positional)
+        self._call = self.core.call
+        lines = (
+            f"{one.name}{one.axes or ''}: {one.description}".replace("'", "") for one in self.declarations
+        )
+        common = (f"{name}: {text}" for name, text in COMMON_KEYWORDS.items())
+        self.__doc__ = "\n".join([self.core.description, "", *lines, *common])
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        if keywords:
+            keywords = self.front_door.spell_out(keywords)
+        torch = sys.modules.get("torch")
+        if torch is None or not torch.compiler.is_dynamo_compiling():
+            result = self._call(args, keywords, True)
+            if result is not NotImplemented:
+                return result
+            if not needs_pytorchs_dispatcher([*args, *keywords.values()]):
+                return self._call(args, keywords, False)
+        # Importing it defines the custom operators, which is something that `torch.compile` lets happen.
+        from wavesmith import _torch_ops
+
+        return _torch_ops.call(self.name, args, keywords)
+
+    def verify(self, /, *args: Any, **keywords: Any) -> Verification:
+        """Runs a call on copies of its arrays, and compares the results with the operator's reference."""
+        return self.core.verify(args, self.front_door.spell_out(keywords))
+
+    def verify_samples(self, device: Device | str = "auto") -> Verification:
+        """The same for the operator's own samples."""
+        return self.core.verify_samples(Device.open(device) if isinstance(device, str) else device)
+
+    def time(self, /, *args: Any, **keywords: Any) -> float:
+        """The seconds that the device takes for a call, on copies of its arrays and with a cold L2."""
+        return self.core.time(args, self.front_door.spell_out(keywords))
+
+    def tune(
+        self,
+        /,
+        *args: Any,
+        candidates: int = 24,
+        file: TuningFile | None = None,
+        store: bool = True,
+        **keywords: Any,
+    ) -> TuneResult:
+        """Times the best configurations for a call, on copies of its arrays, and stores the winner."""
+        kept_in = (file or TuningFile()) if store else None
+        return self.core.tune(args, self.front_door.spell_out(keywords), candidates, kept_in)
+
+    def bundle(
+        self, target: Target | Device | str, /, *, configuration: Settings = "", **settings: Any
+    ) -> BundleSpec:
+        """For `save_bundle`. The settings name axes, dtype variables, attributes and optional tensors.
+
+        With a Device, the bundle takes the winners that the tuning file has for it.
+        """
+        settings = self.front_door.spell_out(settings)
+        if isinstance(target, Device):
+            if not configuration:
+                return self.core.tuned_bundle(target, settings, TuningFile())
+            target = target.target
+        return self.core.bundle(
+            Target.named(target) if isinstance(target, str) else target, settings, configuration
+        )
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        own = {one.name: one for one in self.declarations}
+        returned = [
+            f"return_{name}" for name, one in own.items() if one.kind == "output" and not one.is_required
+        ]
+        parameters = []
+        for name in dict.fromkeys(
+            [*self.positional, *own, *returned, *self.front_door.conveniences, *COMMON_KEYWORDS]
+        ):
+            is_needed = name in self.positional and name in own and own[name].is_required
+            default = own[name].default if name in own else None
+            kind = (
+                inspect.Parameter.POSITIONAL_OR_KEYWORD
+                if name in self.positional
+                else inspect.Parameter.KEYWORD_ONLY
+            )
+            shown = f"{name}_" if keyword.iskeyword(name) else name
+            parameters.append(
+                inspect.Parameter(shown, kind, default=inspect.Parameter.empty if is_needed else default)
+            )
+        return inspect.Signature(parameters)
+
+    def __repr__(self) -> str:
+        return f"<operator wavesmith.ops.{self.name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator_named, (self.name,)
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def _adopt(name: str) -> Operator:
+    operator = OPERATORS[name] = Operator(name)
+    setattr(sys.modules["wavesmith.ops"], name, operator)
+    if (torch_ops := sys.modules.get("wavesmith._torch_ops")) is not None:
+        torch_ops.define(operator)
+    return operator
+
+
+def operator_named(name: str) -> Operator:
+    return OPERATORS.get(name) or _adopt(name)
+
+
+def register_operator(
+    name: str,
+    signature: Signature,
+    implementations: Sequence[Implementation],
+    *,
+    description: str = "",
+    specialize: Callable[[Call], Mapping[str, Any]] | None = None,
+    reference: Callable[[Call, dict[str, Any]], Mapping[str, Any]] | None = None,
+    samples: Iterable[Settings] = (),
+    generate: Callable[[Call, str, Any], Any] | None = None,
+    flops: Callable[[Call], float] | None = None,
+) -> Operator:
+    """Adds `wavesmith.ops.NAME`, or replaces an operator that was added in this way.
+
+    docs/adding-an-operator.md describes the arguments.
+    """
+    if name.startswith("_"):
+        raise _core.Error(f'an operator\'s name cannot start with an underscore, as "{name}" does.')
+    _core._register_operator(
+        name, signature, implementations, description, specialize, reference, samples, generate, flops
+    )
+    return _adopt(name)

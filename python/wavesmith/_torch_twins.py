@@ -1,0 +1,256 @@
+"""The custom operators behind `wavesmith.torch`."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wavesmith import _core, _torch_library, ops
+from wavesmith._core import Error, _quick_attention, _quick_layer_norm, _quick_linear, _quick_rms_norm
+from wavesmith._front_doors import Axis, Shape, axes_for
+
+SIMULATOR = "sim:sm_90a"  # The quickest on products with few rows.
+RMS_NORM_EPSILON = torch.finfo(torch.float32).eps  # PyTorch's is that of the type in which it accumulates.
+
+
+def _device_for(tensor: Tensor) -> str | None:
+    return SIMULATOR if tensor.is_cpu else None
+
+
+def _with_contiguous_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def _strategies(
+    name: str, output: tuple[Any, ...], arguments: Sequence[tuple[Any, ...] | None], mesh: Any
+) -> Iterator[Any]:
+    """Each tensor is a name in the operator's signature, a shape, and the axis of each dimension."""
+    from wavesmith._sharding import Described, strategies
+
+    operator = getattr(ops, name)
+    required = {one.name: (_core.bf16, [1]) for one in operator.declarations if one.is_required}
+    described = [None if one is None else Described(*one) for one in arguments]
+    return strategies(operator.core.shardings(required, {}), [Described(*output)], described, mesh.size())
+
+
+# Each operator has a kernel, a function that gives torch.compile the result's shape and strides, and rules
+# for DTensor. They hold the rules that are PyTorch's own, and leave the others to our operator.
+
+
+def _linear_shape(input: Shape, weight: Shape) -> Shape:
+    if len(weight) not in (1, 2):
+        raise Error(f"weight is {tuple(weight)}, and must be (out_features, in_features).")
+    return (*input[:-1], *weight[:-1])
+
+
+def _linear_result(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if input.dtype not in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
+        raise Error(f"linear takes bfloat16, float16, float32 or float64, not {input.dtype}.")
+    for other in (weight, bias):
+        if other is not None and other.dtype != input.dtype:
+            raise Error(
+                f"the tensors of linear must be of one type, and they hold {input.dtype} and {other.dtype}."
+            )
+    return input.new_empty(_linear_shape(input.shape, weight.shape))
+
+
+def _linear_kernel(input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    if (result := _quick_linear(input, weight, bias, SIMULATOR)) is not None:
+        return result
+    result = _linear_result(input, weight, bias)
+    return ops.gemm.core.call((input, weight.t(), bias, result, _device_for(input)), {}, False)
+
+
+def _linear_flops(input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    return 2 * math.prod(input.shape) * math.prod(weight.shape[:-1])
+
+
+def _linear_strategies(input: Any, weight: Any, bias: Any) -> Iterator[Any]:
+    shape = _linear_shape(input.shape, weight.shape)
+    rows, columns = axes_for(["m", "k"], input.ndim), [("n", 0)] * (weight.ndim - 1)
+    of_result = rows[:-1] + columns
+    added = bias and ("bias", bias.shape, of_result[len(of_result) - bias.ndim :])
+    arguments = [("a", input.shape, rows), ("b", weight.shape, [*columns, ("k", 0)]), added]
+    return _strategies("gemm", ("c", shape, of_result), arguments, input.mesh)
+
+
+def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    input, weight, bias = inputs
+    ctx.save_for_backward(input if weight.requires_grad else None, weight if input.requires_grad else None)
+    ctx.input_shape, ctx.weight_shape = input.shape, weight.shape
+    ctx.bias_shape = bias.shape if bias is not None and bias.requires_grad else None
+
+
+def _linear_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    input, weight = ctx.saved_tensors
+    rows, depth = math.prod(ctx.input_shape[:-1]), ctx.input_shape[-1]
+    columns = math.prod(ctx.weight_shape[:-1])
+    matrix = gradient.reshape(rows, columns)
+    of_input = of_weight = of_bias = None
+    if weight is not None:
+        of_input = linear(matrix, weight.reshape(columns, depth).t(), None).view(ctx.input_shape)
+    if input is not None:
+        of_weight = linear(matrix.t(), input.reshape(rows, depth).t(), None).view(ctx.weight_shape)
+    if ctx.bias_shape is not None:
+        of_bias = gradient.sum_to_size(ctx.bias_shape)
+    return of_input, of_weight, of_bias
+
+
+def _attention_shape(q: Shape, k: Shape, v: Shape, enable_gqa: bool) -> Shape:
+    def shapes() -> str:
+        return f"query is {tuple(q)}, key is {tuple(k)} and value is {tuple(v)}.\n  "
+
+    if min(len(q), len(k), len(v)) < 2:
+        raise Error(shapes() + "They must be (..., L, E), (..., S, E) and (..., S, E).")
+    if enable_gqa and k[-3:-2] != v[-3:-2]:
+        heads = [math.prod(shape[-3:-2]) for shape in (q, k, v)]
+        if 0 in heads[1:] or heads[0] % heads[1] or heads[0] % heads[2]:
+            raise Error(shapes() + "The heads of the keys, and of the values, must divide the query's.")
+    others = [(*shape[:-3], 1) if enable_gqa else shape[:-2] for shape in (k, v)]
+    try:
+        return (*torch.broadcast_shapes(q[:-2], *others), *q[-2:])
+    except RuntimeError:
+        has_fewer_heads = not enable_gqa and min(len(q), len(k), len(v)) > 2 and min(k[-3], v[-3]) < q[-3]
+        hint = " For fewer key or value heads, pass `enable_gqa=True`." if has_fewer_heads else ""
+        raise Error(shapes() + "Their batch axes must be alike, or 1." + hint) from None
+
+
+def _attention_result(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    *_: bool,
+) -> Tensor:
+    if query.dtype not in (torch.bfloat16, torch.float16):
+        raise Error(
+            f"attention takes bfloat16 or float16, not {query.dtype}.\n"
+            "  Convert the tensors to one such `dtype`; `torch.autocast` does that for float32."
+        )
+    q, k = query.shape, key.shape
+    shape = _attention_shape(q, k, value.shape, enable_gqa)
+    is_usual = len(q) == len(k) == 4 and k == value.shape and q[0] == k[0] and (enable_gqa or q[1] == k[1])
+    if is_usual and query.stride(1) < query.stride(2):
+        # As PyTorch's, so that the usual `transpose(1, 2).reshape(...)` copies nothing.
+        return query.new_empty_strided(q, (q[2] * q[1] * q[3], q[3], q[1] * q[3], 1))
+    return query.new_empty(shape)
+
+
+def _attention_kernel(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    aligns_last_key: bool = False,
+) -> Any:
+    alignment = "first_key" if is_causal and not aligns_last_key else None
+    if (
+        result := _quick_attention(query, key, value, is_causal, alignment, scale, enable_gqa, SIMULATOR)
+    ) is not None:
+        return result
+    result = _attention_result(query, key, value, is_causal, scale, enable_gqa)
+    batch, heads = result.shape[:-3], math.prod(result.shape[-3:-2])
+
+    def with_four_axes(tensor: Tensor, heads: int) -> Tensor:
+        rest = (heads, *tensor.shape[-2:])
+        if 1 < (own_heads := math.prod(tensor.shape[-3:-2])) < heads:
+            tensor = tensor.repeat_interleave(heads // own_heads, -3)
+        return _with_contiguous_rows(tensor.expand(*batch, *rest).reshape(math.prod(batch), *rest))
+
+    # The kernel needs as many heads of keys as of values.
+    key_heads = math.lcm(math.prod(key.shape[-3:-2]), math.prod(value.shape[-3:-2]))
+    tensors = with_four_axes(query, heads), with_four_axes(key, key_heads), with_four_axes(value, key_heads)
+    keywords = {"out": with_four_axes(result, heads), "causal_alignment": alignment, "scale": scale}
+    ops.attention.core.call((*tensors, is_causal, _device_for(query)), keywords, False)
+    return result
+
+
+def _attention_flops(
+    query: Tensor, key: Tensor, value: Tensor, _: bool, __: float | None, enable_gqa: bool, *___: bool
+) -> Any:
+    """As PyTorch counts its own, which is without regard to the mask."""
+    return 4 * math.prod(_attention_shape(query.shape, key.shape, value.shape, enable_gqa)) * key.shape[-2]
+
+
+def _attention_strategies(query: Any, key: Any, value: Any, *attributes: Any) -> Iterator[Any]:
+    def described(name: str, shape: Shape) -> tuple[str, Shape, list[Axis]]:
+        return name, shape, ops.attention.front_door.axes(name, len(shape), {})
+
+    result = described("o", _attention_shape(query.shape, key.shape, value.shape, attributes[2]))
+    tensors = [described("q", query.shape), described("k", key.shape), described("v", value.shape)]
+    return _strategies("attention", result, [*tensors, *[None] * len(attributes)], query.mesh)
+
+
+def _norm_result(input: Tensor, normalized_shape: Sequence[int], *others: Any) -> Tensor:
+    shape = tuple(normalized_shape)
+    if not shape or input.shape[-len(shape) :] != shape:
+        raise Error(f"input is {tuple(input.shape)}, which does not end in the `normalized_shape`, {shape}.")
+    for name, tensor in zip(("weight", "bias"), others[:-1], strict=False):
+        if tensor is not None and tensor.shape != shape:
+            raise Error(f"{name} is {tuple(tensor.shape)}, and must have the `normalized_shape`, {shape}.")
+    if input.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        raise Error(f"the norms take bfloat16, float16 or float32, not {input.dtype}.")
+    return input.new_empty(input.shape)
+
+
+def _define_norm(name: str, arguments: str, quick: Any) -> Any:
+    def kernel(input: Tensor, normalized_shape: Sequence[int], *others: Any) -> Any:
+        weight, bias = (*others[:-1], None)[:2]
+        epsilon = RMS_NORM_EPSILON if others[-1] is None else others[-1]
+        if (result := quick(input, normalized_shape, weight, bias, epsilon, SIMULATOR)) is not None:
+            return result
+        result = _norm_result(input, normalized_shape, *others)
+        matrix = (math.prod(input.shape[: -len(normalized_shape)]), math.prod(normalized_shape))
+        vectors = [None if tensor is None else tensor.contiguous().view(-1) for tensor in (weight, bias)]
+        keywords = {"out": result.view(matrix), "epsilon": epsilon, "device": _device_for(input)}
+        getattr(ops, name).core.call(
+            (_with_contiguous_rows(input.reshape(matrix)), *vectors), keywords, False
+        )
+        return result
+
+    def strategies(input: Any, normalized_shape: Sequence[int], *others: Any) -> Iterator[Any]:
+        columns = [("columns", 0)] * len(normalized_shape)
+        axes = axes_for(["rows"], input.ndim - len(columns)) + columns
+        vectors = [one and (f"vector{place}", one.shape, columns) for place, one in enumerate(others[:-1])]
+        return _strategies(
+            name, ("y", input.shape, axes), [("x", input.shape, axes), None, *vectors, None], input.mesh
+        )
+
+    schema = f"{name}(Tensor input, SymInt[] normalized_shape, {arguments}) -> Tensor"
+    operator = _torch_library.define(_library, schema, kernel, _norm_result)
+    _torch_library.define_sharding(operator, strategies)
+    _torch_library.refuse_gradients(_library, operator, f"wavesmith.torch.{name}")
+    return operator
+
+
+_library = torch.library.Library("wavesmith", "FRAGMENT")
+
+linear = _torch_library.define(
+    _library,
+    "linear(Tensor input, Tensor weight, Tensor? bias) -> Tensor",
+    _linear_kernel,
+    _linear_result,
+    _linear_flops,
+)
+_torch_library.define_sharding(linear, _linear_strategies)
+torch.library.register_autograd(linear, _linear_gradients, setup_context=_save_linear, lib=_library)
+
+attention = _torch_library.define(
+    _library,
+    "attention(Tensor query, Tensor key, Tensor value, bool is_causal, float? scale, bool enable_gqa, "
+    "bool aligns_last_key=False) -> Tensor",
+    _attention_kernel,
+    _attention_result,
+    _attention_flops,
+)
+_torch_library.define_sharding(attention, _attention_strategies)
+_torch_library.refuse_gradients(_library, attention, "wavesmith.torch.attention")
+
+rms_norm = _define_norm("rms_norm", "Tensor? weight, float? eps", _quick_rms_norm)
+layer_norm = _define_norm("layer_norm", "Tensor? weight, Tensor? bias, float eps", _quick_layer_norm)
