@@ -17,7 +17,7 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
-from wavesmith import _torch_twins
+from wavesmith import _torch_ops, _torch_twins  # noqa: F401 (an exported program needs them defined)
 from wavesmith._autocast import autocast, autocast_type
 from wavesmith._core import Error, _quick_attention, _quick_layer_norm, _quick_linear, _quick_rms_norm
 from wavesmith._torch_library import call, refuse_forward_mode
