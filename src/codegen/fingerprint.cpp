@@ -159,7 +159,7 @@ class Description {
 std::string fingerprint(const Kernel& kernel, const CompileOptions& options) {
   const ForkDelay delay;
   static const std::string build = build_notes() + LLVM_VERSION_STRING;
-  const auto& [keep_llvm_ir, allow_degraded] = options;
+  const auto& [keep_llvm_ir, allow_degraded, line_table] = options;
   Description description;
   description.add(build, keep_llvm_ir);
   if (!kernel.target().is_amd()) description.add(ptxas_identity(), allow_degraded);

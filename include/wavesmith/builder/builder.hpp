@@ -76,7 +76,8 @@ class Builder {
   void store(const Operand& pointer, const Operand& value) const;
   void store_if(const Operand& condition, const Operand& pointer, const Operand& value) const;
 
-  // On 32 or 64 bits. Updates give the old value. A float add may treat subnormals as zero.
+  // On 32 or 64 bits. Updates give the old value. A float add may treat subnormals as zero. `atomic` also
+  // adds f16 and bf16, and takes a vector, aligned as for `load`, each of whose elements is atomic by itself.
   Value atomic_load(const Operand& pointer, AtomicOptions options = {}) const;
   void atomic_store(const Operand& pointer, const Operand& value, AtomicOptions options = {}) const;
   Value atomic(AtomicOp op, const Operand& pointer, const Operand& value, AtomicOptions options = {}) const;

@@ -103,9 +103,10 @@ class Operand {
   SourceLocation where_;
 };
 
-// Both operands have one element type; a scalar beside a vector is repeated. Integers wrap, and shift counts
-// are taken modulo the width. Each float operation rounds once, to nearest even, and none is ever fused with
-// another. A pointer plus or minus any integer moves by elements.
+// Both operands have one element type, but an integer widens to the other's type if that holds all its
+// values. A scalar beside a vector is repeated. Integers wrap, and shift counts are taken modulo the width.
+// Each float operation rounds once, to nearest even, and none is ever fused with another. A pointer plus or
+// minus any integer moves by elements.
 Value operator+(const Operand& a, const Operand& b);
 Value operator-(const Operand& a, const Operand& b);
 Value operator*(const Operand& a, const Operand& b);

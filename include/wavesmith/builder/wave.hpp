@@ -11,6 +11,10 @@ namespace WAVESMITH_API wavesmith {
 /// The `value` of lane `lane`, taken modulo the wave size. Any number or vector.
 Value shuffle(const Operand& value, const Operand& lane);
 Value shuffle_xor(const Operand& value, int mask);
+/// The `value` of the lane `distance` below this one (up) or above it (down), within groups of `width` lanes.
+/// A lane that has no such neighbour keeps its own. `width` is a power of two, or 0 for the whole wave.
+Value shuffle_up(const Operand& value, int distance, int width = 0);
+Value shuffle_down(const Operand& value, int distance, int width = 0);
 
 /// A u64 with a bit set for each lane where `condition` holds.
 Value ballot(const Operand& condition);

@@ -14,6 +14,8 @@ struct CompileOptions {
   /// ptxas serialises wgmma, or drops `setmaxnreg`, with a mere note. That is an error unless this is set,
   /// which makes it a warning.
   bool allow_degraded = false;
+  /// Records each instruction's source line, for profilers. WAVESMITH_LINE_TABLE=1 sets it for every kernel.
+  bool line_table = false;
 };
 
 /// What a kernel takes of the chip.
