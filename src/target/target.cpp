@@ -59,6 +59,10 @@ const detail::ChipDescription& detail::description_of(const Target& target) {
   return chip_descriptions().at(static_cast<std::size_t>(target.chip));
 }
 
+std::string MatrixInstruction::to_string() const {
+  return fmt::format("{}x{}x{} {}", m, n, k, tf32 ? "tf32" : name_of(input));
+}
+
 bool Target::has(Feature feature) const { return std::ranges::find(features, feature) != features.end(); }
 
 bool Target::can_copy_async(int bytes) const {

@@ -44,7 +44,7 @@ Mma::Mma(const Builder& b, Scalar input, MmaShape shape, const MmaOptions& optio
     : b_(b),
       shape_(shape),
       team_(options.team),
-      uses_wgmma_(b.target().has(Feature::wgmma) && !options.instruction),
+      method_(b.target().has(Feature::wgmma) && !options.instruction ? Method::wgmma : Method::wave),
       instruction_{.input = input} {
   const SourceScope scope(b, where);
   require(scope, std::min({shape.m, shape.n, shape.k}) > 0 && std::max({shape.m, shape.n, shape.k}) <= 4096,
@@ -52,7 +52,7 @@ Mma::Mma(const Builder& b, Scalar input, MmaShape shape, const MmaOptions& optio
   choose_division(scope, options);
   corner_ = wave_corner();
   const Shape count = blocks();
-  if (uses_wgmma_) {
+  if (uses_wgmma()) {
     layout_ = hopper_fragment_layout(16, instruction_.n).repeat_threads(4, Axis::row);
   } else {
     layout_ = b.target().has(Feature::mfma) ? mfma_sums_layout(instruction_.m, instruction_.n)
@@ -71,13 +71,13 @@ Mma::Mma(const Builder& b, Scalar input, MmaShape shape, const MmaOptions& optio
 void Mma::choose_division(const SourceScope& scope, const MmaOptions& options) {
   const Target& target = b_.target();
   const Scalar input = instruction_.input;
-  const int unit = uses_wgmma_ ? warpgroup_threads : target.wave_size;
+  const int unit = uses_wgmma() ? warpgroup_threads : target.wave_size;
   require(scope, team_.first_thread % unit == 0 && team_.size(b_) % unit == 0,
           "matrix instructions on {} need whole groups of {} threads, and the team has {} from thread {}.",
           target.name, unit, team_.size(b_), team_.first_thread);
   if (const auto mismatch = target.fp8_mismatch(input)) scope.fail(*mismatch);
   std::vector<MatrixInstruction> candidates = target.matrix_instructions;
-  if (uses_wgmma_ && (input == f16 || input == bf16 || is_fp8(input)))
+  if (uses_wgmma() && (input == f16 || input == bf16 || is_fp8(input)))
     candidates = {{wgmma_rows, 8, 32 / byte_size(input), input}};
   std::erase_if(candidates, [&](const MatrixInstruction& candidate) {
     return candidate.input != input || candidate != options.instruction.value_or(candidate);
@@ -96,13 +96,13 @@ void Mma::choose_division(const SourceScope& scope, const MmaOptions& options) {
         continue;
       }
       const Shape part{shape_.m / waves.rows, shape_.n / waves.columns};
-      if (uses_wgmma_ && part.columns > 256) continue;
+      if (uses_wgmma() && part.columns > 256) continue;
       // wgmma reads all of B again for every 64 rows.
-      const int read = part.rows + part.columns * (uses_wgmma_ ? part.rows / wgmma_rows : 1);
+      const int read = part.rows + part.columns * (uses_wgmma() ? part.rows / wgmma_rows : 1);
       if (least_read && read >= *least_read) continue;
       least_read = read;
       waves_ = waves;
-      instruction_ = {candidate.m, uses_wgmma_ ? part.columns : candidate.n, candidate.k, input};
+      instruction_ = {candidate.m, uses_wgmma() ? part.columns : candidate.n, candidate.k, input};
     }
     if (least_read) return;
   }
@@ -120,8 +120,8 @@ Shape Mma::blocks() const {
 
 Cell<Value> Mma::wave_corner() const {
   // A descriptor must be known to be uniform, or ptxas computes it in every lane.
-  const Value wave = uses_wgmma_ ? uniform(quotient(team_.thread(b_), warpgroup_threads))
-                                 : quotient(team_.thread(b_), b_.target().wave_size);
+  const Value wave = uses_wgmma() ? uniform(quotient(team_.thread(b_), warpgroup_threads))
+                                  : quotient(team_.thread(b_), b_.target().wave_size);
   const auto along = [&](const Value& index, int count, int size) {
     return count == 1 ? b_.constant(i32, 0) : index * (size / count);
   };
@@ -138,7 +138,7 @@ Accumulator Mma::zeros(SourceLocation where) const {
   // Left free, LLVM sets a wgmma's zeros on a path that ptxas takes to be in the middle of a group, and ptxas
   // then serialises every wgmma.
   for (int i = 0; i < count; ++i)
-    sums.fragments_.push_back(b_.var(uses_wgmma_ ? compute_here(b_, zeros) : zeros));
+    sums.fragments_.push_back(b_.var(uses_wgmma() ? compute_here(b_, zeros) : zeros));
   return sums;
 }
 
@@ -209,7 +209,7 @@ void Mma::start_wgmma(const SourceScope& scope, Accumulator& sums, const SharedT
 void Mma::accumulate(Accumulator& sums, const SharedTile& a, const SharedTile& w,
                      SourceLocation where) const {
   const SourceScope scope(b_, where);
-  if (!uses_wgmma_) return accumulate(sums, read(a, w));
+  if (!uses_wgmma()) return accumulate(sums, read(a, w));
   check_tiles(scope, a, w);
   check_sums(scope, sums);
   start_wgmma(scope, sums, &a, {}, w);
@@ -218,8 +218,8 @@ void Mma::accumulate(Accumulator& sums, const SharedTile& a, const SharedTile& w
 Accumulator Mma::multiply(const SharedTile& a, const SharedTile& w, SourceLocation where) const {
   const SourceScope scope(b_, where);
   check_tiles(scope, a, w);
-  Accumulator sums = uses_wgmma_ ? Accumulator() : zeros();
-  uses_wgmma_ ? start_wgmma(scope, sums, &a, {}, w) : accumulate(sums, read(a, w));
+  Accumulator sums = uses_wgmma() ? Accumulator() : zeros();
+  uses_wgmma() ? start_wgmma(scope, sums, &a, {}, w) : accumulate(sums, read(a, w));
   return sums;
 }
 
@@ -253,7 +253,7 @@ std::vector<Value> Mma::read_side(const SharedTile& tile, const Layout& operand,
 
 Mma::Fragments Mma::read(const SharedTile& a, const SharedTile& w, SourceLocation where) const {
   const SourceScope scope(b_, where);
-  require(scope, !uses_wgmma_,
+  require(scope, !uses_wgmma(),
           "wgmma reads shared memory itself.\n  Pass the tiles to `accumulate`, or choose an `instruction`.");
   check_tiles(scope, a, w);
   return {read_side(a, read_layout(true), true), read_side(w, read_layout(false), false)};
@@ -284,7 +284,7 @@ void Mma::accumulate(Accumulator& sums, const Fragments& fragments, SourceLocati
 RegisterTile Mma::finish(Accumulator& sums, int later, SourceLocation where) const {
   const SourceScope scope(b_, where);
   check_sums(scope, sums);
-  if (uses_wgmma_) {
+  if (uses_wgmma()) {
     std::ranges::copy(hopper::wgmma_wait(b_, later, values_of(sums.fragments_)), sums.fragments_.begin());
   }
   return {layout_, team_, concat(values_of(sums.fragments_))};

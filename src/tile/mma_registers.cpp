@@ -41,7 +41,7 @@ Layout Mma::whole_operand(const SourceScope& scope, const Layout& operand) const
           "an A in registers needs waves that each have whole rows, and this product has {}×{} waves.\n  Set "
           "`waves` to {{{}, 1}}.",
           waves_.rows, waves_.columns, waves_.rows * waves_.columns);
-  return operand.repeat_threads(uses_wgmma_ ? 4 : 1, Axis::row)
+  return operand.repeat_threads(uses_wgmma() ? 4 : 1, Axis::row)
       .repeat_slots(shape_.k / operand.shape().columns, Axis::column)
       .repeat_slots(blocks().rows, Axis::row)
       .repeat_threads(waves_.rows, Axis::row);
@@ -81,7 +81,7 @@ void Mma::multiply_registers(const SourceScope& scope, Accumulator& sums, const 
     for (int i = 0; i < blocks().rows; ++i)
       fragments.push_back(slice(a.values, (i * steps + step) * length, length));
   }
-  if (uses_wgmma_) return start_wgmma(scope, sums, nullptr, fragments, w);
+  if (uses_wgmma()) return start_wgmma(scope, sums, nullptr, fragments, w);
   accumulate(sums, {fragments, read_side(w, layout_of(false), false)});
 }
 
@@ -94,7 +94,7 @@ void Mma::accumulate(Accumulator& sums, const RegisterTile& a, const SharedTile&
 
 Accumulator Mma::multiply(const RegisterTile& a, const SharedTile& w, SourceLocation where) const {
   const SourceScope scope(b_, where);
-  Accumulator sums = uses_wgmma_ ? Accumulator() : zeros();
+  Accumulator sums = uses_wgmma() ? Accumulator() : zeros();
   multiply_registers(scope, sums, a, w);
   return sums;
 }

@@ -95,6 +95,7 @@ struct WgmmaForm {
   bool a_transposed = false;  ///< M is contiguous, not K.
   bool b_transposed = false;  ///< N is contiguous, not K.
   bool overwrites = false;    ///< The result is A·B alone, whatever the sums held.
+  bool tf32 = false;          ///< Needed for f32, of which wgmma reads only the top 10 mantissa bits.
 };
 
 /// Comes before the first wgmma, and after any other write to its registers. Use the values that it returns.

@@ -54,12 +54,23 @@ enum class Feature : std::uint8_t {
 std::string_view name_of(Feature feature);
 std::span<const Feature> all_features();
 
-/// D[m, n] = A[m, k] · B[k, n] + C[m, n], done by one wave with an f32 accumulator: an MFMA or an `mma.sync`.
+/// What products of `input` are summed in: i32 for i8, f64 for f64, and otherwise f32.
+constexpr Scalar accumulator_for(Scalar input) {
+  if (is_integer(input)) return i32;
+  return input == f64 ? f64 : f32;
+}
+
+/// D[m, n] = A[m, k] · B[k, n] + C[m, n], done by one wave: an MFMA or an `mma.sync`.
 struct MatrixInstruction {
   int m = 0;
   int n = 0;
   int k = 0;
   Scalar input = bf16;
+  /// For f32: the instruction reads only the top 10 of the 23 mantissa bits.
+  bool tf32 = false;
+
+  /// As in "16x8x8 tf32".
+  [[nodiscard]] std::string to_string() const;
 
   bool operator==(const MatrixInstruction&) const = default;
 };

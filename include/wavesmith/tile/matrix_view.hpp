@@ -38,6 +38,8 @@ class MatrixView {
 
   /// A tensor of two axes, or of three, where the first counts batches.
   MatrixView(const TensorParam& tensor, SourceLocation where = here());
+  /// The last two axes of a tensor, at an index along each of the others, such as a batch and a head.
+  MatrixView(const TensorParam& tensor, const std::vector<Operand>& leading, SourceLocation where = here());
   static MatrixView strided(const Value& data, const Operand& rows, const Operand& columns,
                             const Operand& row_stride, ViewPromises promises = {});
   /// For gathers, im2col and paged caches.

@@ -5,6 +5,10 @@
 
 #include "wavesmith/tile/tiles.hpp"
 
+namespace wavesmith::detail {
+class Dot;
+}
+
 namespace WAVESMITH_API wavesmith {
 
 struct MmaShape {
@@ -17,14 +21,26 @@ struct MmaOptions {
   Team team = {};
   /// How the team's waves divide the tile; for wgmma, its warpgroups. Unset, the division that reads least.
   std::optional<Shape> waves = {};
-  /// One of `Target::matrix_instructions`. Unset, it is wgmma on Hopper, and on AMD the first that fits.
+  /// One of `Target::matrix_instructions`. Unset, it is wgmma where that takes the type, and otherwise the
+  /// first that fits. Hopper has none for f32, and uses fused multiply-adds.
   std::optional<MatrixInstruction> instruction = {};
+  /// In place of `waves`: gives each wave whole rows, as `TileRows` and an A in registers need.
+  bool whole_rows = false;
+  /// Lets f32 operands be cut to 10 mantissa bits, which is several times faster. gfx950 has no such
+  /// instruction, and computes in f32.
+  bool tf32 = false;
 };
 
-/// The f32 sums of an `Mma`. Like a `Var`, it may be updated in loops and branches.
+/// `Team::sync`, after which an `Mma` may read what the team's threads have stored to shared memory. wgmma
+/// needs a proxy fence as well as the barrier.
+void matrix_barrier(const Builder& b, Team team = {}, SourceLocation where = here());
+
+/// The sums of an `Mma`, in `accumulator_for` its input. Like a `Var`, it may be updated in loops and
+/// branches.
 class Accumulator {
  private:
   friend class Mma;
+  friend class detail::Dot;
   std::vector<Var> fragments_;
   Layout layout_;
   Value identity_;  // Tells if a body has swapped two accumulators, which touches none of their Vars.
@@ -61,14 +77,14 @@ class Mma {
   /// With wgmma, the `later` products that were started last stay in flight.
   [[nodiscard]] RegisterTile finish(Accumulator& sums, int later = 0, SourceLocation where = here()) const;
 
-  /// Sums that go on from these f32 values, which have the `layout`.
+  /// Sums that go on from these values, which have the `layout`.
   [[nodiscard]] Accumulator starting_from(const RegisterTile& values, SourceLocation where = here()) const;
   /// `zeros` and `accumulate` in one, which on wgmma sets no register to zero.
   [[nodiscard]] Accumulator multiply(const SharedTile& a, const SharedTile& w,
                                      SourceLocation where = here()) const;
 
-  // With A in registers, where each wave has whole rows: `waves` is {n, 1}. A is laid out as `operand`, or is
-  // the sums of another `Mma` with the same waves and instruction, cast to the input type. 16-bit types only.
+  // With A in registers, which needs `whole_rows`. A is laid out as `operand`, or is
+  // the sums of another `Mma` with the same waves and instruction, cast to the input type.
   // wgmma goes on reading A, so in a loop the product is waited for at once, unless the same pass does that.
   [[nodiscard]] Accumulator multiply(const RegisterTile& a, const SharedTile& w,
                                      SourceLocation where = here()) const;
@@ -83,6 +99,11 @@ class Mma {
   void accumulate(Accumulator& sums, const Fragments& fragments, SourceLocation where = here()) const;
 
  private:
+  friend class detail::Dot;
+  enum class Method : std::uint8_t { wave, wgmma, fma };
+
+  [[nodiscard]] bool uses_wgmma() const { return method_ == Method::wgmma; }
+  [[nodiscard]] Scalar accumulator() const { return accumulator_for(instruction_.input); }
   void choose_division(const SourceScope& scope, const MmaOptions& options);
   void check_tiles(const SourceScope& scope, const SharedTile& a, const SharedTile& w) const;
   void claim(Accumulator& sums) const;
@@ -94,6 +115,7 @@ class Mma {
   [[nodiscard]] Layout read_layout(bool is_a) const;
   [[nodiscard]] std::vector<Value> read_side(const SharedTile& tile, const Layout& operand, bool is_a) const;
   [[nodiscard]] Layout whole_operand(const SourceScope& scope, const Layout& operand) const;
+  void multiply_by_fma(Accumulator& sums, const SharedTile& a, const SharedTile& w) const;
   void multiply_registers(const SourceScope& scope, Accumulator& sums, const RegisterTile& a,
                           const SharedTile& w) const;
   // How many instructions a wave's part of the tile takes, along M and along N.
@@ -103,7 +125,7 @@ class Mma {
   Builder b_;
   MmaShape shape_;
   Team team_;
-  bool uses_wgmma_;
+  Method method_ = Method::wave;
   MatrixInstruction instruction_;
   Shape waves_;
   Cell<Value> corner_;  // Of this wave's part.

@@ -36,7 +36,13 @@ class Pipeline {
   void run_ping_pong(const Steps& steps, const std::vector<TileStrip>& strips, const StepBody& read,
                      const Builder::Body& compute, SourceLocation where = here()) const;
 
+  /// Inside a body: the i32 step whose tiles it has.
+  [[nodiscard]] Value step(SourceLocation where = here()) const;
+
  private:
+  friend class detail::Ring;
+  explicit Pipeline(std::shared_ptr<detail::Ring> ring) : ring_(std::move(ring)) {}
+
   std::shared_ptr<detail::Ring> ring_;
 };
 
@@ -62,6 +68,8 @@ class SplitPipeline {
 
   void consume(const Steps& steps, const StepBody& body, StepEnd end = StepEnd::in_flight,
                SourceLocation where = here()) const;
+  /// Inside the body of `consume`: the i32 step whose tiles it has.
+  [[nodiscard]] Value step(SourceLocation where = here()) const;
   /// For ping-pong, where the team has `copies`. All of them call this for every run of steps, and take the
   /// runs in turn. `body` must `consume` the steps; whatever it does after that overlaps the next copy's run.
   void in_turn(const Steps& steps, const Builder::Body& body, SourceLocation where = here()) const;

@@ -78,6 +78,7 @@ class SharedTile {
   Value start_;  // In elements, from the allocation.
   Value stage_;  // The same in tiles, as i64.
   int count_;
+  bool is_pipelined_ = false;  // Its pipeline waits for the wgmmas that read it, before it is refilled.
 };
 
 /// A tile, or some of its slots, spread over the registers of a team.
