@@ -64,7 +64,7 @@ struct Tile {
 MatrixInstruction find_instruction(const Target& target, const LayoutRequest& request) {
   std::vector<std::string> known;
   for (const auto& instruction : target.matrix_instructions) {
-    const auto [m, n, k, input] = instruction;
+    const auto [m, n, k, input, tf32] = instruction;
     if (input != request.element) continue;
     if (Shape wanted = *request.instruction; wanted.m == m && wanted.n == n && wanted.k == k)
       return instruction;
