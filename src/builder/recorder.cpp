@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "builder/timeline.hpp"
 #include "ir/verifier.hpp"
 #include "support/bits.hpp"
 
@@ -181,9 +182,12 @@ int Recorder::record_region(Repetition repetition, const std::vector<Type>& argu
     trace_.regions[region].arguments.push_back(values.back().id_);
   }
   try {
-    emit({.opcode = ir::Opcode::yield, .where = where}, body(values), {});
+    const Values yielded = body(values);
+    if (timeline_) timeline_->end_region(true);
+    emit({.opcode = ir::Opcode::yield, .where = where}, yielded, {});
     if (repetition == Repetition::loop) crossings_.check_next_pass();
   } catch (...) {
+    if (timeline_) timeline_->end_region(false);
     close();  // The region is dropped, and the builder stays usable.
     throw;
   }
@@ -214,6 +218,8 @@ Value Recorder::record_at_top_level(const std::function<Value()>& make) {
 
 ir::Function Recorder::finish(SourceLocation where) {
   if (!is_at_top_level()) fail(where, "`finish` was called inside a loop or a branch.");
+  check_recording(where);
+  if (timeline_) timeline_->finish();
   emit({.opcode = ir::Opcode::yield, .where = where}, {}, {});
   finished_ = true;
   return arrange(trace_);

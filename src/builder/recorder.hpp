@@ -99,6 +99,7 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
 
  private:
   friend class Crossings;
+  friend class Timeline;
   class Variables;
   using PureKey = std::tuple<ir::Opcode, std::vector<ir::ValueId>, ir::Attributes, std::array<int, 4>>;
 
@@ -113,6 +114,7 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   Trace trace_;
   std::vector<int> open_regions_;
   Crossings crossings_{*this};
+  std::shared_ptr<Timeline> timeline_;  // Only kernels with tile values have one.
   std::map<PureKey, ir::ValueId> known_;
   std::vector<std::weak_ptr<Value>> variables_;
   std::size_t elements_ = 0;  // In the results of all operations.

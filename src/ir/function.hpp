@@ -88,6 +88,12 @@ struct PrintFormat {
 // print_log.hpp has the layout.
 inline constexpr std::int64_t print_log_words = 1 << 20;
 
+// A line at which a tile changes its layout, for the profile.
+struct LayoutConversion {
+  SourceLocation where;
+  std::string method;
+};
+
 struct Function {
   static const Function& of(const Kernel& kernel) { return *kernel.function_; }
 
@@ -98,6 +104,7 @@ struct Function {
   std::vector<ArgumentSlot> slots;  // One for each argument of `body`.
   std::vector<SharedArray> shared_arrays;
   std::vector<PrintFormat> print_formats;
+  std::vector<LayoutConversion> conversions;
   std::vector<Type> types;  // By ValueId.
   Region body;
 

@@ -32,6 +32,8 @@ struct Unchecked {
   static Place<int> place_of(const Layout& layout, int row, int column);
   static Place<Value> place_of(const Layout& layout, const Value& row, const Value& column);
   static Value at(const SharedTile& tile, const Value& row, const Value& column, Cell<int> shift = {});
+  // A tile in memory that is allocated already. The format must be `resolved`.
+  static SharedTile placed(const SharedFormat& format, const Value& allocation);
   static SharedTile stage(const SharedTile& tile, const Value& index);
 };
 

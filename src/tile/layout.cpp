@@ -15,7 +15,8 @@ constexpr int max_atom_bits = 16;
 constexpr std::int64_t max_extent = 1 << 24;
 
 bool is_padded(const Layout& layout) {
-  return layout.threads() * layout.slots() != layout.shape().rows * layout.shape().columns;
+  return layout.threads() * layout.slots() != layout.shape().rows * layout.shape().columns &&
+         !layout.digits();
 }
 
 }  // namespace
@@ -61,6 +62,68 @@ Layout Layout::repeat(int coordinate, int count, Axis axis) const {
   return result;
 }
 
+Layout Layout::replicate_threads(int count) const {
+  Layout result = repeat(0, count, Axis::column);
+  if (count > 1) result.repeats_.back().weight[1] = 0;
+  result.cells_ = cells_;
+  return result;
+}
+
+Layout Layout::of_digits(const std::vector<LayoutDigit>& digits, SourceLocation where) {
+  Layout result;
+  for (const LayoutDigit& digit : digits) {
+    if (digit.count < 1 || std::int64_t{digit.count} * result.threads() * result.slots() > max_extent)
+      fail(where, "a digit cannot count to {}; a layout holds 1 to {} elements.", digit.count, max_extent);
+    if (digit.count == 1) continue;
+    if (digit.weight < 0 || (digit.weight == 0 && !digit.is_thread))
+      fail(where, "a digit cannot have a weight of {}.\n  It is positive, or for a thread's digit 0.",
+           digit.weight);
+    const int side = digit.is_thread ? 0 : 1;
+    const int along = static_cast<int>(digit.weight == 0 ? Axis::column : digit.axis);
+    result.repeats_.push_back({digit.count, {side, along}, {result.places_[side], digit.weight}});
+    result.places_[side] *= digit.count;
+  }
+  std::vector<Repeat> by_weight = result.repeats_;
+  std::ranges::sort(by_weight, {}, [](const Repeat& digit) { return digit.weight[1]; });
+  for (const Repeat& digit : by_weight) {
+    int& reached = result.cells_[digit.coordinate[1]];
+    if (digit.weight[1] == 0) continue;
+    if (digit.weight[1] != reached) {
+      fail(where, "these digits do not reach each cell once: after {} {}s comes a weight of {}.", reached,
+           digit.coordinate[1] == 0 ? "row" : "column", digit.weight[1]);
+    }
+    reached *= digit.count;
+  }
+  return result;
+}
+
+std::optional<std::vector<LayoutDigit>> Layout::digits() const {
+  std::vector<LayoutDigit> digits;
+  for (int side = 0; side < 2; ++side) {
+    for (const auto [row, column] : atom_[0][side]) {
+      if ((row != 0 && column != 0) || !is_power_of_two(row | column)) return std::nullopt;
+      digits.push_back({side == 0, 2, row != 0 ? Axis::row : Axis::column, row | column});
+    }
+    int reached = 1 << atom_[0][side].size();
+    for (const Repeat& digit : repeats_) {
+      if (digit.coordinate[0] != side) continue;
+      if (digit.weight[0] != reached) return std::nullopt;
+      reached *= digit.count;
+      const Axis axis = digit.weight[1] == 0 ? Axis::column : static_cast<Axis>(digit.coordinate[1]);
+      for (int rest = digit.count, prime = 2; rest > 1; ++prime) {
+        for (; rest % prime == 0; rest /= prime)
+          digits.push_back({side == 0, prime, axis, digit.weight[1] * (digit.count / rest)});
+      }
+    }
+    if (reached != places_[side]) return std::nullopt;
+  }
+  return digits;
+}
+
+std::string Layout::to_string() const {
+  return fmt::format("{}×{} in {} threads of {} slots", cells_[0], cells_[1], threads(), slots());
+}
+
 Layout Layout::padded_to(int slots) const {
   if (slots < places_[1] || slots > max_extent / threads())
     fail("a layout of {} slots cannot be padded to {}.", places_[1], slots);
@@ -82,7 +145,10 @@ Layout Layout::transposed() const {
 
 Shape Layout::period() const {
   Pair period = cells_;
-  for (const Repeat& digit : repeats_) period[digit.coordinate[1]] = digit.weight[1];
+  for (const Repeat& digit : repeats_) {
+    if (digit.weight[1] * digit.count == cells_[digit.coordinate[1]])
+      period[digit.coordinate[1]] = digit.weight[1];
+  }
   return {period[0], period[1]};
 }
 
@@ -124,13 +190,23 @@ bool Layout::is_separable() const {
 template <typename T>
 std::array<T, 2> Layout::map(int from, const std::array<T, 2>& input) const {
   const T zero = detail::number_like(input[0], 0);
-  // A coordinate without the digits from `first` on, for a caller that goes on to take it modulo `size`.
-  // Outer digits vanish in that by themselves, unless padding has given them an odd weight.
-  const auto without_digits = [&](int coordinate, auto first, int size) {
+  // The weights of a coordinate's digits from `least` up. A digit that replicates has none on the cell's
+  // side.
+  const auto weights_from = [&](int coordinate, int least) {
     std::vector<int> weights;
-    for (; first != repeats_.end(); ++first) {
-      if (first->coordinate[from] == coordinate && first->weight[from] % size != 0)
-        weights.push_back(size = first->weight[from]);
+    for (const Repeat& digit : repeats_) {
+      if (digit.coordinate[from] == coordinate && digit.weight[from] >= least)
+        weights.push_back(digit.weight[from]);
+    }
+    std::ranges::sort(weights);
+    return weights;
+  };
+  // A coordinate without the digits from the weight `size` on, for a caller that goes on to take it modulo
+  // that. Outer digits vanish in that by themselves, unless padding has given them an odd weight.
+  const auto without_digits = [&](int coordinate, int size) {
+    std::vector<int> weights;
+    for (const int weight : weights_from(coordinate, size)) {
+      if (weight % size != 0) weights.push_back(size = weight);
     }
     T rest = input[coordinate];
     for (; !weights.empty(); weights.pop_back()) rest = detail::remainder(rest, weights.back());
@@ -147,7 +223,7 @@ std::array<T, 2> Layout::map(int from, const std::array<T, 2>& input) const {
           masks.at(32 + std::countr_zero(targets) - bit) |= 1 << bit;
         }
       }
-      const T own = without_digits(in, repeats_.begin(), 1 << bits.size());
+      const T own = without_digits(in, 1 << bits.size());
       for (int distance = -max_atom_bits; distance < 32; ++distance) {
         const int mask = masks.at(32 + distance);
         if (mask != 0)
@@ -156,19 +232,15 @@ std::array<T, 2> Layout::map(int from, const std::array<T, 2>& input) const {
     }
   }
   const int to = 1 - from;
-  for (auto digit = repeats_.begin(); digit != repeats_.end(); ++digit) {
+  for (const Repeat& digit : repeats_) {
+    if (digit.weight[1] == 0) continue;
     // The digit is cut out by the weight of the next one, which padding may have made larger than its own
     // range.
-    const auto next = std::find_if(digit + 1, repeats_.end(), [&](const Repeat& other) {
-      return other.coordinate[from] == digit->coordinate[from];
-    });
-    T rest = input[digit->coordinate[from]];
-    if (next != repeats_.end()) {
-      const int size = next->weight[from];
-      rest = detail::remainder(without_digits(digit->coordinate[from], next, size), size);
-    }
-    const T value = detail::quotient(rest, digit->weight[from]);
-    output[digit->coordinate[to]] = output[digit->coordinate[to]] + value * digit->weight[to];
+    const std::vector<int> outer = weights_from(digit.coordinate[from], digit.weight[from] + 1);
+    T rest = input[digit.coordinate[from]];
+    if (!outer.empty()) rest = detail::remainder(without_digits(digit.coordinate[from], outer[0]), outer[0]);
+    const T value = detail::quotient(rest, digit.weight[from]);
+    output[digit.coordinate[to]] = output[digit.coordinate[to]] + value * digit.weight[to];
   }
   return output;
 }

@@ -126,6 +126,18 @@ SharedTile::SharedTile(const Builder& b, std::string_view name, const SharedForm
   };
 }
 
+SharedTile::SharedTile(const SharedFormat& format, const Value& allocation)
+    : format_(format),
+      layout_(format.layout()),
+      allocation_(allocation),
+      start_(builder_of(allocation).constant(i32, 0)),
+      stage_(builder_of(allocation).constant(i64, 0)),
+      count_(1) {}
+
+SharedTile Unchecked::placed(const SharedFormat& format, const Value& allocation) {
+  return {format, allocation};
+}
+
 Value SharedTile::base() const { return Operand(allocation_, Recorder::line_of(start_)) + start_; }
 
 // The stage is added after the thread's own offset, which can then be worked out before a loop over stages.

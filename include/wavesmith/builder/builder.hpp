@@ -12,6 +12,9 @@
 
 namespace WAVESMITH_API wavesmith {
 
+class TileVar;
+struct TileArgument;
+
 /// A tensor parameter inside a kernel. Extents and strides are i64 elements, outermost axis first.
 struct TensorParam {
   Value data;
@@ -48,6 +51,8 @@ class Builder {
   /// A number as `type`, or a value that has that type already. A scalar fills a vector.
   Value constant(Type type, const Operand& value) const;
   Var var(const Operand& initial) const;
+  /// See tile/tile.hpp.
+  TileVar var(const TileArgument& initial) const;
 
   // These are i32, but for `global_thread_id`, which is i64 and runs along x.
   Value thread_id(SourceLocation where = here()) const;

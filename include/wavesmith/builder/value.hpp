@@ -13,6 +13,7 @@
 namespace wavesmith::detail {
 class Crossings;
 class Recorder;
+class Timeline;
 }  // namespace wavesmith::detail
 
 namespace WAVESMITH_API wavesmith {
@@ -42,6 +43,7 @@ class Value {
  private:
   friend class detail::Crossings;
   friend class detail::Recorder;
+  friend class detail::Timeline;
 
   // What has happened to this C++ object, as opposed to the value that it holds.
   struct History {

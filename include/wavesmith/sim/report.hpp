@@ -52,6 +52,8 @@ struct LineProfile {
   std::int64_t global_bytes_used = 0;
   std::int64_t global_bytes_moved = 0;  ///< In whole sectors, for each instruction on its own.
   std::int64_t matrix_instructions = 0;
+  /// How a tile changes its layout here, if one does: "registers", "shuffles" or "shared memory".
+  std::string conversion = {};
 };
 
 struct CheckReport {

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <array>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "wavesmith/builder/value.hpp"
@@ -35,6 +37,17 @@ struct Place {
 
 enum class Axis { row, column };
 
+/// One digit of the thread's or the slot's index, which runs from 0 to `count` - 1.
+struct LayoutDigit {
+  bool is_thread = false;
+  int count = 1;
+  Axis axis = Axis::column;
+  /// How far each step moves along the axis. With 0, the threads that differ in it hold the same elements.
+  int weight = 0;
+
+  bool operator==(const LayoutDigit&) const = default;
+};
+
 /// Which place holds each element of a tile. It starts from an atom, in which each bit of the thread and of
 /// the slot stands for a cell, and those of the bits that are set are XORed. The atom is then repeated any
 /// number of times along either axis, so a tile need not be a power of two. docs/tiles.md works through one.
@@ -46,9 +59,15 @@ class Layout {
   Layout(const std::vector<Cell<int>>& thread_bits, const std::vector<Cell<int>>& slot_bits,
          SourceLocation where = here());
 
+  /// The digits of the thread and of the slot each come lowest first. Those that move along an axis must
+  /// reach each of its cells once.
+  static Layout of_digits(const std::vector<LayoutDigit>& digits, SourceLocation where = here());
+
   /// `count` copies side by side along `axis`, held by further slots, or by further threads.
   [[nodiscard]] Layout repeat_slots(int count, Axis axis) const { return repeat(1, count, axis); }
   [[nodiscard]] Layout repeat_threads(int count, Axis axis) const { return repeat(0, count, axis); }
+  /// `count` times the threads, which hold the same elements again. `place_of` gives the first of them.
+  [[nodiscard]] Layout replicate_threads(int count) const;
   /// With unused slots at the end, so that later repeats lie `slots` apart.
   [[nodiscard]] Layout padded_to(int slots) const;
   [[nodiscard]] Layout transposed() const;
@@ -62,6 +81,10 @@ class Layout {
   [[nodiscard]] int run() const;
   /// Whether an element's cell is always the sum of its thread's and its slot's.
   [[nodiscard]] bool is_separable() const;
+  /// Its digits, each with a prime count, those of the thread first. A layout with XORs or padding has none.
+  [[nodiscard]] std::optional<std::vector<LayoutDigit>> digits() const;
+  /// "16×64 in 128 threads of 8 slots"
+  [[nodiscard]] std::string to_string() const;
 
   // A place or a cell that the layout lacks is refused if it is constant, and else stops the simulator.
   [[nodiscard]] Cell<int> element_at(int thread, int slot) const;

@@ -70,6 +70,7 @@ class SharedTile {
  private:
   friend class OperandReader;
   friend struct detail::Unchecked;
+  SharedTile(const SharedFormat& format, const Value& allocation);
   [[nodiscard]] Value at_slot(const Value& slot, int further) const;
 
   SharedFormat format_;
