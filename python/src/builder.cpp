@@ -168,7 +168,7 @@ void bind_builder(nb::module_& m) {
       .def("shared", located(&Builder::shared), "name"_a, "element"_a, "count"_a, "alignment"_a = 16)
       .def("constant", &Builder::constant, "type"_a, "value"_a,
            nb::sig("def constant(self, type: Type | Scalar, value: wavesmith._tuples.Operand) -> Value"))
-      .def("var", &Builder::var, "initial"_a)
+      .def("var", nb::overload_cast<const Operand&>(&Builder::var, nb::const_), "initial"_a)
       .def("thread_id", located(&Builder::thread_id))
       .def("lane_id", located(&Builder::lane_id))
       .def("wave_id", located(&Builder::wave_id))
