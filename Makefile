@@ -64,10 +64,10 @@ test-gpt2: build-all
 test-install: .venv/installed wheel
 	PYTHON=$(PYTHON) $(VENV)/pytest tests/package -m install
 
-# On an NVIDIA GPU. PYTHON must have PyTorch and Triton.
-performance: configure
-	cmake --build --preset release --parallel $(JOBS) --target wavesmith_cli bench_bridge
-	$(PYTHON) bench/performance.py
+# Measures on an NVIDIA GPU, and rewrites docs/performance.md. PERFORMANCE takes options, such as "--only llama".
+performance: configure-all
+	cmake --build --preset release --parallel $(JOBS) --target wavesmith_cli wavesmith_python
+	$(VENV)/python bench/performance.py $(PERFORMANCE)
 
 # mypy reads the stubs, which are made from the built module.
 lint: configure-all

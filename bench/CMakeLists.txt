@@ -6,10 +6,6 @@ wavesmith_compile_options(stream_k_example)
 target_include_directories(stream_k_example PRIVATE ${PROJECT_SOURCE_DIR}/cli ${PROJECT_SOURCE_DIR}/examples)
 target_link_libraries(stream_k_example PRIVATE wavesmith fmt::fmt ${CMAKE_DL_LIBS})
 
-# What the Python benchmarks load, to run our kernels on PyTorch's tensors.
-add_library(bench_bridge MODULE bridge.cpp)
-wavesmith_compile_options(bench_bridge)
-target_link_libraries(bench_bridge PRIVATE wavesmith)
 find_package(benchmark REQUIRED)
 add_executable(host_costs host_costs.cpp)
 wavesmith_compile_options(host_costs)

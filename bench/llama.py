@@ -1,13 +1,10 @@
 """A model shaped like Llama 3 8B, with random weights, on our operators and on PyTorch's.
 
-It checks both against a float32 run, times prefill and decode, and prints Markdown tables.
-It needs a GPU with 40 GB.
+It checks both against a float32 run, and times prefill and decode. It needs a GPU with 40 GB.
 """
 
 import argparse
-import statistics
-import sys
-import time
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -16,12 +13,31 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+import wavesmith
 import wavesmith.torch
-from timing import median_seconds, sets_for
+from harness import Machine, Step, require_accuracy
+from results import Section, Table
 
-WIDTH, HEADS, KEY_HEADS, HEAD_SIZE, HIDDEN, VOCABULARY = 4096, 32, 8, 128, 14336, 128256
-ROUNDS = 9
+ROUNDS = {"prefill": 5, "decode": 15}
 MOST_ERROR_OVER_PYTORCH = 1.25
+
+
+@dataclass(frozen=True)
+class Sizes:
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    hidden: int
+    vocabulary: int
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.head_dim
+
+
+LLAMA_3_8B = Sizes(layers=32, heads=32, kv_heads=8, head_dim=128, hidden=14336, vocabulary=128256)
+TINY = Sizes(layers=1, heads=2, kv_heads=1, head_dim=32, hidden=64, vocabulary=256)
 
 
 @dataclass(frozen=True)
@@ -43,65 +59,76 @@ FLOAT32 = Operators(
 )
 
 
-def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    return torch.randn(shape, dtype=dtype, device="cuda")
-
-
-def weight(rows: int, columns: int) -> Tensor:
-    return normal(rows, columns).mul_(columns**-0.5)
+def weight(machine: Machine, rows: int, columns: int) -> Tensor:
+    return machine.normal(rows, columns).mul_(columns**-0.5)
 
 
 class Layer:
-    def __init__(self) -> None:
-        self.gains = [1 + normal(WIDTH) / 10 for _ in range(2)]
-        self.qkv = weight((HEADS + 2 * KEY_HEADS) * HEAD_SIZE, WIDTH)
-        self.output = weight(WIDTH, WIDTH)
-        self.gate_and_up = weight(2 * HIDDEN, WIDTH)
-        self.down = weight(WIDTH, HIDDEN)
+    def __init__(self, machine: Machine, sizes: Sizes) -> None:
+        self.sizes = sizes
+        self.gains = [1 + machine.normal(sizes.width) / 10 for _ in range(2)]
+        self.qkv = weight(machine, (sizes.heads + 2 * sizes.kv_heads) * sizes.head_dim, sizes.width)
+        self.output = weight(machine, sizes.width, sizes.width)
+        self.gate_and_up = weight(machine, 2 * sizes.hidden, sizes.width)
+        self.down = weight(machine, sizes.width, sizes.hidden)
 
     def run(self, ops: Operators, x: Tensor, cache: Tensor, start: int, cos: Tensor, sin: Tensor) -> Tensor:
-        end = start + x.shape[1]
-        heads = ops.linear(ops.rms_norm(x, [WIDTH], self.gains[0], 1e-5), self.qkv).unflatten(
-            -1, (-1, HEAD_SIZE)
-        )
-        turning = heads[:, :, :-KEY_HEADS]
-        turned = torch.addcmul(turning * cos, turning.roll(HEAD_SIZE // 2, -1), sin).transpose(1, 2)
+        sizes, end = self.sizes, start + x.shape[1]
+        projected = ops.linear(ops.rms_norm(x, [sizes.width], self.gains[0], 1e-5), self.qkv)
+        heads = projected.unflatten(-1, (-1, sizes.head_dim))
+        turning = heads[:, :, : -sizes.kv_heads]
+        turned = torch.addcmul(turning * cos, turning.roll(sizes.head_dim // 2, -1), sin).transpose(1, 2)
         keys, values = cache[:, :, :, :end]
-        keys[:, :, start:] = turned[:, HEADS:]
-        values[:, :, start:] = heads[:, :, -KEY_HEADS:].transpose(1, 2)
-        mixed = ops.attention(turned[:, :HEADS], keys, values, is_causal=start == 0, enable_gqa=True)
+        keys[:, :, start:] = turned[:, sizes.heads :]
+        values[:, :, start:] = heads[:, :, -sizes.kv_heads :].transpose(1, 2)
+        mixed = ops.attention(turned[:, : sizes.heads], keys, values, is_causal=start == 0, enable_gqa=True)
         x = x + ops.linear(mixed.transpose(1, 2).flatten(2), self.output)
-        gate, up = ops.linear(ops.rms_norm(x, [WIDTH], self.gains[1], 1e-5), self.gate_and_up).chunk(2, -1)
+        gate, up = ops.linear(ops.rms_norm(x, [sizes.width], self.gains[1], 1e-5), self.gate_and_up).chunk(
+            2, -1
+        )
         return x + ops.linear(functional.silu(gate) * up, self.down)
 
 
 class Model:
-    def __init__(self, layers: int) -> None:
-        self.embedding, self.head = normal(VOCABULARY, WIDTH), weight(VOCABULARY, WIDTH)
-        self.gain = 1 + normal(WIDTH) / 10
-        self.layers = [Layer() for _ in range(layers)]
+    def __init__(self, machine: Machine, sizes: Sizes) -> None:
+        self.machine = machine
+        self.sizes = sizes
+        self.embedding = machine.normal(sizes.vocabulary, sizes.width)
+        self.head = weight(machine, sizes.vocabulary, sizes.width)
+        self.gain = 1 + machine.normal(sizes.width) / 10
+        self.layers = [Layer(machine, sizes) for _ in range(sizes.layers)]
+
+    def random_tokens(self, batch: int, length: int) -> Tensor:
+        return torch.randint(self.sizes.vocabulary, (batch, length), device=self.machine.place)
 
     def new_cache(self, ops: Operators, batch: int, length: int) -> Tensor:
-        return normal(len(self.layers), 2, batch, KEY_HEADS, length, HEAD_SIZE, dtype=ops.dtype)
+        sizes = self.sizes
+        return self.machine.normal(
+            sizes.layers, 2, batch, sizes.kv_heads, length, sizes.head_dim, dtype=ops.dtype
+        )
 
     def logits(self, ops: Operators, tokens: Tensor, cache: Tensor, start: int) -> Tensor:
         """Of the last token. It takes a whole prompt at 0, or one token later."""
-        frequencies = 500_000 ** (torch.arange(0, HEAD_SIZE, 2, device="cuda") / -HEAD_SIZE)
-        angles = torch.arange(start, start + tokens.shape[1], device="cuda")[:, None, None] * frequencies
+        head_dim, place = self.sizes.head_dim, self.machine.place
+        frequencies = 500_000 ** (torch.arange(0, head_dim, 2, device=place) / -head_dim)
+        angles = torch.arange(start, start + tokens.shape[1], device=place)[:, None, None] * frequencies
         cos = torch.cat([angles.cos(), angles.cos()], -1).to(ops.dtype)
         sin = torch.cat([-angles.sin(), angles.sin()], -1).to(ops.dtype)
         x = self.embedding[tokens].to(ops.dtype)
         for layer, own in zip(self.layers, cache, strict=True):
             x = layer.run(ops, x, own, start, cos, sin)
-        return ops.linear(ops.rms_norm(x[:, -1], [WIDTH], self.gain, 1e-5), self.head)
+        return ops.linear(ops.rms_norm(x[:, -1], [self.sizes.width], self.gain, 1e-5), self.head)
 
 
-def random_tokens(batch: int, length: int) -> Tensor:
-    return torch.randint(VOCABULARY, (batch, length), device="cuda")
+def compile_ahead(model: Model, longest_prompt: int) -> None:
+    prompt = model.random_tokens(2, 4)
+    work = partial(model.logits, OURS, prompt, model.new_cache(OURS, 2, 4), 0)
+    wavesmith.compile_ahead(work, longest_prompt)
 
 
-def check(model: Model, batch: int = 4, prompt: int = 1000, steps: int = 8) -> bool:
-    tokens = random_tokens(batch, prompt + steps)
+def check(model: Model) -> Table:
+    batch, prompt, steps = model.machine.pick((4, 1000, 8), (2, 4, 1))
+    tokens = model.random_tokens(batch, prompt + steps)
 
     def all_logits(ops: Operators) -> tuple[Tensor, Tensor]:
         cache = model.new_cache(ops, batch, prompt + steps)
@@ -109,90 +136,57 @@ def check(model: Model, batch: int = 4, prompt: int = 1000, steps: int = 8) -> b
         later = [model.logits(ops, tokens[:, i : i + 1], cache, i) for i in range(prompt, prompt + steps)]
         return first.float(), torch.cat(later).float()
 
-    print(
-        "| Logits of | Our error | PyTorch's error | Our largest | PyTorch's largest |\n|---|---|---|---|---|"
-    )
-    agrees = True
+    table = Table(["Logits of", "Our error", "PyTorch's error", "Our largest", "PyTorch's largest"])
     for name, exact, *both in zip(
         ["prefill", "decode"], *map(all_logits, [FLOAT32, OURS, PYTORCH]), strict=True
     ):
         ours, theirs = (float((logits - exact).norm() / exact.norm()) for logits in both)
-        largest = " | ".join(f"{(logits - exact).abs().max():.3f}" for logits in both)
-        print(f"| {name} | {ours:.2%} | {theirs:.2%} | {largest} |", flush=True)
-        agrees &= ours <= MOST_ERROR_OVER_PYTORCH * theirs
-    return agrees
+        table.add(
+            name, f"{ours:.2%}", f"{theirs:.2%}", *(f"{(logits - exact).abs().max():.3f}" for logits in both)
+        )
+        require_accuracy(f"the logits of {name}", ours, theirs, MOST_ERROR_OVER_PYTORCH)
+    return table
 
 
-def in_graph(step: Callable[[], object]) -> Callable[[], object]:
-    step()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        step()
-    return partial(graph.replay)
+def time_steps(model: Model) -> Table:
+    machine = model.machine
+    decodes = [("decode", 1, 2048), ("decode", 1, 32768), ("decode", 32, 2048)]
+    prefills = [("prefill", 1, length) for length in (512, 2048, 8192)]
+    times = ["Eager: ours, ms", "Eager: PyTorch's", "In a graph: ours, ms", "In a graph: PyTorch's"]
+    table = Table(["Step", "Batch", "KV length", *times])
+    for name, batch, length in machine.pick(decodes + prefills, [("decode", 1, 5), ("prefill", 1, 4)]):
+        start = 0 if name == "prefill" else length - 1
+        tokens, cache = model.random_tokens(batch, length - start), model.new_cache(OURS, batch, length)
+        eager: list[Step] = [partial(model.logits, ops, tokens, cache, start) for ops in (OURS, PYTORCH)]
+        graphs = [machine.record(step) for step in eager]
+        seconds = machine.host_seconds(eager + graphs, ROUNDS[name], until_done=True)
+        table.add(name, batch, length, *(f"{taken * 1e3:.2f}" for taken in seconds))
+    return table
 
 
-def milliseconds(steps: list[Callable[[], object]]) -> list[float]:
-    """The median over rounds, in which they take turns, of the time until the GPU is done."""
-    samples: list[list[float]] = [[] for _ in steps]
-    for _ in range(ROUNDS):
-        for step, taken in zip(steps, samples, strict=True):
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            step()
-            torch.cuda.synchronize()
-            taken.append((time.perf_counter() - start) * 1e3)
-    return [statistics.median(taken) for taken in samples]
+def measure(machine: Machine) -> Section:
+    with torch.inference_mode():
+        model = Model(machine, machine.pick(LLAMA_3_8B, TINY))
+        compile_ahead(model, machine.pick(8192, 8))
+        tables = [check(model), time_steps(model)]
+    method = f"""The errors are against a float32 run of the same weights, relative to the norm of the logits,
+        for four prompts of 1,000 tokens and eight decode steps after them. A time lasts until the GPU is
+        done, and is the median of {ROUNDS["decode"]} decode steps or {ROUNDS["prefill"]} prefills, in which
+        the sides take turns."""
+    return Section(method, tables)
 
 
-def time_model(model: Model) -> None:
-    print("\n| Step | Batch | Keys | Eager: ours, ms | PyTorch's | In a graph: ours, ms | PyTorch's |")
-    print("|---|---|---|---|---|---|---|")
-    prefills = [("prefill", 1, keys) for keys in (512, 2048, 8192)]
-    for name, batch, keys in [*prefills, ("decode", 1, 2048), ("decode", 1, 32768), ("decode", 32, 2048)]:
-        start = 0 if name == "prefill" else keys - 1
-        tokens, cache = random_tokens(batch, keys - start), model.new_cache(OURS, batch, keys)
-        eager: list[Callable[[], object]] = [
-            partial(model.logits, o, tokens, cache, start) for o in (OURS, PYTORCH)
-        ]
-        times = milliseconds(eager + [in_graph(step) for step in eager])
-        print(f"| {name} | {batch} | {keys} | {' | '.join(f'{taken:.2f}' for taken in times)} |", flush=True)
-
-
-def time_lone_query(batch: int, keys: int, heads_first: bool) -> None:
-    shape = (batch, KEY_HEADS, keys, HEAD_SIZE) if heads_first else (batch, keys, KEY_HEADS, HEAD_SIZE)
-    with torch.device("cuda"):
-        sets = sets_for(4 * batch * KEY_HEADS * keys * HEAD_SIZE)
-    q, caches = (
-        normal(batch, HEADS, 1, HEAD_SIZE),
-        normal(sets, 2, *shape).movedim(3, 3 if heads_first else 4),
-    )
-
-    def attend(ops: Operators, index: int) -> Tensor:
-        return ops.attention(q, caches[index, 0], caches[index, 1], enable_gqa=True)
-
-    with torch.device("cuda"):
-        ours, theirs = median_seconds([partial(attend, OURS), partial(attend, PYTORCH)], sets)
-    order = "heads, keys" if heads_first else "keys, heads"
-    print(f"| {batch} | {keys} | {order} | {ours * 1e6:.1f} | {theirs * 1e6:.1f} |", flush=True)
-
-
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--layers", type=int, default=LLAMA_3_8B.layers)
     parser.add_argument("--check", action="store_true", help="time nothing")
     arguments = parser.parse_args()
-    torch.manual_seed(0)
-    model = Model(arguments.layers)
-    agrees = check(model)
-    if not arguments.check:
-        time_model(model)
-        print("\n| Batch | Keys | The cache's order | Ours, µs | PyTorch's |\n|---|---|---|---|---|")
-        for batch, keys in [(1, 512), (1, 2048), (1, 32768), (8, 2048), (32, 2048)]:
-            time_lone_query(batch, keys, True)
-        time_lone_query(2, 8192, False)
-    return 0 if agrees else 1
+    with torch.inference_mode():
+        model = Model(Machine(), dataclasses.replace(LLAMA_3_8B, layers=arguments.layers))
+        check(model)
+        if not arguments.check:
+            time_steps(model)
 
 
 if __name__ == "__main__":
-    with torch.inference_mode():
-        sys.exit(main())
+    main()

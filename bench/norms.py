@@ -1,102 +1,109 @@
-"""Times the norms beside a device copy and PyTorch, and compares both sides' errors with f64.
+"""The norms and RoPE beside a device copy and PyTorch, with both sides' errors against f64."""
 
-It prints the table of docs/norms.md, and ends with status 1 if an error of ours is over twice PyTorch's.
-"""
-
-import argparse
-import sys
-from pathlib import Path
+from functools import partial
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
-from bridge import ELEMENTS, Bridge, Plan
-from timing import Contender, median_seconds, sets_for
+from harness import BY_THE_METHOD, Machine, copies, require_accuracy
+from results import Section, Table, shape_text
+from wavesmith import ops
 
-KERNELS = ["rms", "rms + residual", "layer", "softmax"]
-TYPES = {name: dtype for dtype, name in ELEMENTS.items() if dtype.is_floating_point}
+KERNELS = ["rms_norm", "rms_norm + residual", "layer_norm", "softmax", "rope"]
+TYPES = {"bf16": torch.bfloat16, "f32": torch.float32}
 CHECKED_ROWS = 512
+HEAD_DIM = 128
+ROPE_BASE = 10000.0
 
 
-def pytorch_norm(kind: str, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
-    if kind == "rms":
-        return functional.rms_norm(x, weight.shape, weight, 1e-5)
-    if kind == "layer":
-        return functional.layer_norm(x, weight.shape, weight, bias, 1e-5)
-    return torch.softmax(x, -1)
+class Case:
+    def __init__(self, machine: Machine, kernel: str, type_name: str, rows: int, columns: int) -> None:
+        dtype = TYPES[type_name]
+        self.kernel = kernel
+        self.cells = [kernel, type_name, shape_text([rows, columns])]
+        self.weight, self.bias = (machine.normal(columns, dtype=dtype) for _ in range(2))
+        self.positions = torch.arange(rows, dtype=torch.int32, device=machine.place)
+        # The residual lies beside x, so that one copy moves as many bytes as the kernel.
+        shape = (2 if kernel.endswith("residual") else 1, rows, columns)
+        self.output = torch.full(shape, torch.nan, dtype=dtype, device=machine.place)
+        self.sets = [machine.normal(*shape, dtype=dtype) for _ in range(machine.sets_for(self.output.nbytes))]
 
-
-def measure(bridge: Bridge, kernel: str, dtype: str, rows: int, columns: int, threads: list[int]) -> bool:
-    """Prints a row of the table for each count of threads, and says whether the errors are in bounds."""
-    kind, _, adds = kernel.partition(" + ")
-    weight, bias = torch.randn(2, columns, dtype=TYPES[dtype])
-    weight, bias = weight.clone(), bias.clone()
-    # The residual lies beside x and the sum beside y, so that one copy moves the same bytes as the kernel.
-    outputs = torch.empty(2 if adds else 1, rows, columns, dtype=TYPES[dtype])
-    inputs = [torch.randn_like(outputs) for _ in range(sets_for(outputs.nbytes))]
-    affine = [None if kind == "softmax" else weight, bias if kind == "layer" else None]
-    tensors = [[x[0], outputs[0], *affine, *([x[1], outputs[1]] if adds else [None, None])] for x in inputs]
-
-    def summed(i: int) -> torch.Tensor:
-        return inputs[i][0] + inputs[i][1] if adds else inputs[i][0]
-
-    def theirs(i: int) -> torch.Tensor:
-        return pytorch_norm(kind, summed(i), weight, bias)
-
-    exact = pytorch_norm(kind, summed(0)[-CHECKED_ROWS:].double(), weight.double(), bias.double())
-
-    def error_of(y: torch.Tensor) -> float:
-        return float((y[-CHECKED_ROWS:].double() - exact).abs().max())
-
-    is_accurate = True
-    for count in threads:
-        plan = bridge.norm(kind, tensors[0], count)
-        outputs.fill_(torch.nan)
-        plan(tensors[0])
-        error, their_error = error_of(outputs[0]), error_of(theirs(0))
-        is_accurate &= error <= 2 * their_error
-
-        def ours(i: int, plan: Plan = plan) -> None:
-            plan(tensors[i])
-
-        # In a graph, a large memcpy may go to a copy engine, which is slower than a kernel that copies.
-        copies: list[Contender] = [
-            lambda i: outputs.copy_(inputs[i]),
-            lambda i: torch.neg(inputs[i], out=outputs),
-        ]
-        us, pytorch, *copying = median_seconds([ours, theirs, *copies], len(inputs))
-        copy = min(copying)
-        print(
-            f"| {kernel}{f', {count} threads' if count else ''} | {dtype} | {rows}\u00d7{columns} "
-            f"| {us * 1e6:.1f} | {2 * outputs.nbytes / us / 1e9:.0f} | {copy / us:.0%} | {pytorch / us:.2f} "
-            f"| {error:.1e} | {their_error:.1e} |",
-            flush=True,
+        exponents = torch.arange(0, HEAD_DIM, 2, dtype=torch.float64, device=machine.place) / HEAD_DIM
+        angles = self.positions[:, None, None] * ROPE_BASE**-exponents
+        self.exact_turns = torch.stack(
+            [angles.cos().repeat(1, 1, 2), torch.cat([-angles.sin(), angles.sin()], -1)]
         )
-    return is_accurate
+        self.turns = self.exact_turns.to(dtype)
 
+    def ours(self, i: int) -> None:
+        x, y = self.sets[i][0], self.output[0]
+        if self.kernel == "rms_norm":
+            ops.rms_norm(x, weight=self.weight, out=y)
+        elif self.kernel == "rms_norm + residual":
+            ops.rms_norm(x, weight=self.weight, residual=self.sets[i][1], out=y, return_sum=True)
+        elif self.kernel == "layer_norm":
+            ops.layer_norm(x, weight=self.weight, bias=self.bias, out=y)
+        elif self.kernel == "softmax":
+            ops.softmax(x, out=y)
+        else:
+            ops.rope(
+                x.unflatten(1, (-1, HEAD_DIM)),
+                self.positions,
+                base=ROPE_BASE,
+                out=y.unflatten(1, (-1, HEAD_DIM)),
+            )
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--build", type=Path, default=Path(__file__).parents[1] / "build")
-    parser.add_argument("--device", default="cuda", help="cuda, or a simulator to try the script out")
-    parser.add_argument("--shape", type=int, nargs=2, action="append", metavar=("ROWS", "COLUMNS"))
-    parser.add_argument("--dtype", nargs="+", choices=TYPES, default=list(TYPES))
-    parser.add_argument("--threads", type=int, nargs="+", default=[0], help="for a row; 0 is the default")
-    options = parser.parse_args()
+    def theirs(self, i: int) -> Tensor:
+        return self._in_pytorch(self._input(i), self.weight, self.bias, self.turns)
 
-    torch.manual_seed(0)
-    with Bridge(options.build, options.device) as bridge:
-        print(f"{bridge.description}, PyTorch {torch.__version__}\n")
-        print("| Kernel | Type | Shape | µs | GB/s | Of a copy | Over PyTorch | Error | PyTorch's |")
-        print("|---" * 9 + "|")
-        accurate = [
-            measure(bridge, kernel, dtype, rows, columns, options.threads)
-            for rows, columns in options.shape or [(16384, 8192)]
-            for dtype in options.dtype
-            for kernel in KERNELS
+    def errors(self) -> list[float]:
+        """Ours and PyTorch's, after `ours(0)`."""
+        x, turns = self._input(0)[-CHECKED_ROWS:].double(), self.exact_turns[:, -CHECKED_ROWS:]
+        exact = self._in_pytorch(x, self.weight.double(), self.bias.double(), turns)
+        return [
+            float((y[-CHECKED_ROWS:].double() - exact).abs().max()) for y in (self.output[0], self.theirs(0))
         ]
-    return 0 if all(accurate) else 1
+
+    def _input(self, i: int) -> Tensor:
+        x, *residual = self.sets[i]
+        return x + residual[0] if residual else x
+
+    def _in_pytorch(self, x: Tensor, weight: Tensor, bias: Tensor, turns: Tensor) -> Tensor:
+        if self.kernel.startswith("rms_norm"):
+            return functional.rms_norm(x, weight.shape, weight, 1e-5)
+        if self.kernel == "layer_norm":
+            return functional.layer_norm(x, weight.shape, weight, bias, 1e-5)
+        if self.kernel == "softmax":
+            return torch.softmax(x, -1)
+        heads, (cos, sin) = x.unflatten(1, (-1, HEAD_DIM)), turns
+        return torch.addcmul(heads * cos, heads.roll(HEAD_DIM // 2, -1), sin).flatten(1)
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+def measure(machine: Machine) -> Section:
+    shape = machine.pick((16384, 8192), (4, 256))
+    cases = [
+        Case(machine, kernel, name, *shape)
+        for name in machine.pick(list(TYPES), ["bf16"])
+        for kernel in KERNELS
+    ]
+    machine.compile_together(partial(case.ours, 0) for case in cases)
+    table = Table(
+        ["Operator", "Type", "Shape", "µs", "GB/s", "Of a copy", "Over PyTorch", "Error", "PyTorch's error"]
+    )
+    for case in cases:
+        error, their_error = case.errors()
+        contenders = [case.ours, case.theirs, *copies(case.sets, case.output)]
+        ours, theirs, *copying = machine.device_seconds(contenders, len(case.sets))
+        speeds = [
+            f"{2 * case.output.nbytes / ours / 1e9:.0f}",
+            f"{min(copying) / ours:.0%}",
+            f"{theirs / ours:.2f}",
+        ]
+        table.add(*case.cells, f"{ours * 1e6:.1f}", *speeds, f"{error:.1e}", f"{their_error:.1e}")
+        # In f32 no final rounding hides the last few ULP, which depend on the order of the operations.
+        require_accuracy(str(case.cells), error, their_error, 8 if case.output.dtype == torch.float32 else 2)
+    method = f"""Each is {BY_THE_METHOD}, beside PyTorch's own kernels and a device copy of as many bytes. For
+        RoPE a row is a token's heads of dimension 128, and PyTorch runs three elementwise kernels on tables
+        of sines and cosines. An error is the largest difference from f64 in the last 512 rows."""
+    return Section(method, [table])

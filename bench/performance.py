@@ -1,168 +1,146 @@
-"""Measures the GEMM on an NVIDIA GPU, and writes the chart and the tables of docs/performance.md.
+"""Measures Wavesmith on an NVIDIA GPU, and writes docs/performance.md.
 
-It needs PyTorch and Triton, and `make build-all`. It tunes in a cache of its own. A part that fails leaves
-its table as it was, and makes the status 1.
+The results are kept in docs/performance.json, and the page is made from those. Each section runs in a
+process of its own, and is saved as soon as it ends. One that fails or runs out of time keeps its old figures,
+and makes the status 1. Measuring needs PyTorch, Triton, and a build with the Python package.
 """
 
 import argparse
-import json
+import importlib
+import multiprocessing
 import os
-import statistics
-import subprocess
+import signal
 import sys
 import tempfile
 import time
-import traceback
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import torch
-import triton
-
-import gemm_peers
 import performance_page
-import triton_matmul
-from bridge import Bridge
-from performance_page import Json
+import results
 
 ROOT = Path(__file__).resolve().parents[1]
-PARTS = ["bf16", "peers", "fp8", "swiglu", "grouped", "compile"]
-SWIGLU = (4096, 28672, 4096)
-COMPILED_TILES = {
-    "sm_90a": triton_matmul.Tile(128, 256, 64, 8, 4),
-    "gfx950": triton_matmul.Tile(256, 256, 64, 8, 2),
+DOCS = ROOT / "docs"
+DATA = "performance.json"
+
+
+class Measurement(NamedTuple):
+    module: str
+    function: str  # It takes a `harness.Machine`, and gives a `results.Section`.
+    timeout: float  # In seconds.
+
+
+MEASUREMENTS = {
+    "gemm": Measurement("gemm", "measure_dense", 600),
+    "gemm-fp8": Measurement("gemm", "measure_fp8", 300),
+    "gemm-swiglu": Measurement("gemm", "measure_swiglu", 90),
+    "gemm-grouped": Measurement("gemm", "measure_grouped", 120),
+    "attention": Measurement("attention", "measure_bf16", 60),
+    "attention-f16": Measurement("attention", "measure_f16", 60),
+    "one-query": Measurement("attention", "measure_one_query", 40),
+    "paged-attention": Measurement("attention", "measure_paged", 40),
+    "norms": Measurement("norms", "measure", 45),
+    "llama": Measurement("llama", "measure", 90),
+    "host-time": Measurement("host_time", "measure", 40),
+    "compile": Measurement("compile_time", "measure_one_kernel", 90),
+    "cold-start": Measurement("compile_time", "measure_cold_start", 60),
 }
 
 
-def milliseconds_of(work: Callable[..., object], *arguments: object) -> float:
-    start = time.perf_counter()
-    work(*arguments)
-    return (time.perf_counter() - start) * 1e3
+def measure_and_save(name: str, options: argparse.Namespace) -> None:
+    """Runs in the section's own process."""
+    os.setpgid(0, 0)  # So that a timeout also ends the programs that it has started.
+    machine = importlib.import_module("harness").Machine(options.smoke, options.build)
+    module, function, _ = MEASUREMENTS[name]
+    section = getattr(importlib.import_module(module), function)(machine)
+    section.setup = machine.setup()
+    results.save(results.load(options.out / DATA) | {name: section}, options.out / DATA)
 
 
-class Measurements:
-    """Has a method for each of PARTS."""
+def run_isolated(name: str, options: argparse.Namespace) -> str:
+    """Gives the outcome. A kernel's fault or hang then costs only this section."""
+    process = multiprocessing.get_context("fork").Process(target=measure_and_save, args=(name, options))
+    process.start()
+    assert process.pid is not None
+    try:
+        process.join(options.timeout or MEASUREMENTS[name].timeout)
+    finally:
+        is_late = process.is_alive()
+        if is_late:
+            os.setpgid(process.pid, process.pid)  # It may not have come so far itself.
+            os.killpg(process.pid, signal.SIGKILL)
+            process.join()
+    if is_late:
+        return "TIMED OUT"
+    return "done" if process.exitcode == 0 else "FAILED"
 
-    def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
-        self.options = options
-        self.scratch = scratch
-        self.results: Json = {"versions": f"PyTorch {torch.__version__}, Triton {triton.__version__}"}
-        # A simulator only tries the script out, so the fixed shapes shrink.
-        self.divisor = 1 if options.device == "cuda" else 64
-        os.environ["WAVESMITH_CACHE_DIR"] = str(scratch / "wavesmith")
-        os.environ["TRITON_CACHE_DIR"] = str(scratch / "triton")
-        # PyTorch brings cuBLASLt along.
-        folders = [
-            path.parent for path in Path(torch.__file__).parents[1].glob("nvidia/*/lib/libcublasLt.so*")
-        ]
-        paths = [os.environ.get("LD_LIBRARY_PATH", ""), *map(str, folders)]
-        os.environ["LD_LIBRARY_PATH"] = ":".join(filter(None, paths))
 
-    def wavesmith(self, *words: object) -> Any:
-        command = [self.options.build / "wavesmith", *map(str, words), "--json"]
-        return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+def prepare(build: Path, scratch: Path) -> None:
+    """Sets up what all sections inherit. It must not open the GPU, or they could not use it."""
+    sys.path.insert(0, str(build / "python"))
+    tempfile.tempdir = str(scratch)  # A section that is killed then leaves no file behind.
+    os.environ["WAVESMITH_CACHE_DIR"] = str(scratch / "wavesmith")
+    os.environ["TRITON_CACHE_DIR"] = str(scratch / "triton")
+    torch = importlib.import_module("torch")  # It takes seconds, so it is done once.
+    # PyTorch brings cuBLASLt along, for the command line to find.
+    libraries = Path(str(torch.__file__)).parents[1].glob("nvidia/*/lib/libcublasLt.so*")
+    folders = [os.environ.get("LD_LIBRARY_PATH", ""), *(str(path.parent) for path in libraries)]
+    os.environ["LD_LIBRARY_PATH"] = ":".join(filter(None, folders))
 
-    def bench(self, shapes: Path, *words: str) -> Any:
-        tuning = ["--tune", "--candidates", self.options.candidates]
-        return self.wavesmith(
-            "bench", "gemm", "--shapes", shapes, "--device", self.options.device, *tuning, *words
-        )
 
-    def bf16(self) -> Any:
-        return self.bench(self.options.shapes)
-
-    def peers(self) -> Any:
-        shapes = [row["shape"] for row in self.results["bf16"]["rows"]]
-        with Bridge(self.options.build, self.options.device) as bridge:
-            return [gemm_peers.dense(bridge, shape["m"], shape["n"], shape["k"]) for shape in shapes]
-
-    def fp8(self) -> Any:
-        modes = {"accurate sums": [], "fast sums": ["--fast-fp8-sums"]}
-        words = ["--group", "large", "--dtype", "e4m3"]
-        return {name: self.bench(self.options.shapes, *words, *flags) for name, flags in modes.items()}
-
-    def swiglu(self) -> Any:
-        shapes = self.scratch / "swiglu.csv"
-        shapes.write_text("m,n,k\n" + ",".join(str(size // self.divisor) for size in SWIGLU))
-        return self.bench(shapes, "--epilogue", "swiglu")
-
-    def grouped(self) -> Any:
-        with Bridge(self.options.build, self.options.device) as bridge:
-            return [
-                gemm_peers.grouped(bridge, groups, *(size // self.divisor for size in sizes))
-                for groups, *sizes in gemm_peers.GROUPED
-            ]
-
-    def compile(self) -> Any:
-        return [self.compile_for(target, tile) for target, tile in COMPILED_TILES.items()]
-
-    def compile_for(self, target: str, tile: triton_matmul.Tile) -> Json:
-        """Ours is a fresh process each time. Triton has compiled before in this one."""
-        words = ["compile", "gemm", "--target", target, "--shape", "8192x8192x8192", "--out-dtype", "bf16"]
-        words += ["--tile", f"{tile.m}x{tile.n}"]
-        stages = []
-
-        def ours() -> None:
-            stages.append(sum(self.wavesmith(*words, "--no-cache")["milliseconds"].values()))
-
-        triton_matmul.compile_afresh(target, tile)
-        pairs = [
-            (milliseconds_of(ours), milliseconds_of(triton_matmul.compile_afresh, target, tile))
-            for _ in range(3)
-        ]
-        self.wavesmith(*words)
-        return {
-            "target": target,
-            "tile": [tile.m, tile.n],
-            "stages": statistics.median(stages),
-            "command": statistics.median(pair[0] for pair in pairs),
-            "triton": statistics.median(pair[1] for pair in pairs),
-            "disk_hit": statistics.median(
-                self.wavesmith(*words)["milliseconds"]["disk cache"] for _ in range(3)
-            ),
-        }
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    chosen = parser.add_mutually_exclusive_group()
+    chosen.add_argument(
+        "--only",
+        nargs="+",
+        choices=MEASUREMENTS,
+        default=list(MEASUREMENTS),
+        metavar="SECTION",
+        help=f"measure these, in this order: {', '.join(MEASUREMENTS)}",
+    )
+    chosen.add_argument("--render", action="store_true", help="measure nothing, which needs no GPU")
+    parser.add_argument(
+        "--out", type=Path, default=DOCS, help="the folder for the data, the page and the chart"
+    )
+    parser.add_argument("--build", type=Path, default=ROOT / "build", help="the build folder")
+    parser.add_argument("--timeout", type=float, help="in seconds, in place of each section's own")
+    parser.add_argument(
+        "--smoke", action="store_true", help="try the code out with tiny sizes on the simulator"
+    )
+    options = parser.parse_args()
+    if options.smoke and options.out.resolve() == DOCS:
+        parser.error("a simulator's times do not belong in the manual; name another folder with --out")
+    options.build = options.build.resolve()
+    return options
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--build", type=Path, default=ROOT / "build")
-    parser.add_argument("--shapes", type=Path, default=ROOT / "bench/shapes.csv")
-    parser.add_argument(
-        "--out", type=Path, default=ROOT / "docs", help="the folder for the page and the chart"
-    )
-    parser.add_argument("--json", type=Path, help="also save every measurement here, after each part")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument(
-        "--candidates", type=int, default=16, help="how many the tuner times for each dense shape"
-    )
-    parser.add_argument("--device", default="cuda", help="cuda, or sim:sm_90a to try the script out")
-    options = parser.parse_args()
-    if "peers" in options.parts and "bf16" not in options.parts:
-        parser.error("the peers are compared through bf16's results, so they need that part too")
-    if options.device != "cuda" and options.out.resolve() == ROOT / "docs":
-        parser.error("a simulator's times do not belong in the manual; name another folder with --out")
-    options.out.mkdir(parents=True, exist_ok=True)
+    options = parse_arguments()
+    data = options.out / DATA
+    if not data.exists():
+        options.out.mkdir(parents=True, exist_ok=True)
+        results.save(results.load(DOCS / DATA), data)
 
-    status = 0
-    torch.manual_seed(0)
+    def render() -> None:
+        performance_page.write(results.load(data), DOCS / "performance.md", options.out)
+
+    render()
+    if options.render:
+        return 0
+    outcomes = []
     with tempfile.TemporaryDirectory() as scratch:
-        measurements = Measurements(options, Path(scratch))
-        results = measurements.results
-        for part in (part for part in PARTS if part in options.parts):
+        prepare(options.build, Path(scratch))
+        for name in options.only:
             start = time.monotonic()
-            try:
-                results[part] = getattr(measurements, part)()
-            except Exception:  # The other parts take minutes, and are worth keeping.
-                traceback.print_exc()
-                status = 1
-            outcome = "done" if part in results else "FAILED"
-            print(f"{part}: {outcome} after {time.monotonic() - start:.0f} s", file=sys.stderr)
-            if options.json:
-                options.json.write_text(json.dumps(results, indent=1))
-    print(*performance_page.sections(results).values(), sep="\n")
-    performance_page.write(results, ROOT / "docs/performance.md", options.out)
-    return status
+            outcomes.append(run_isolated(name, options))
+            print(
+                f"{name}: {outcomes[-1]} after {time.monotonic() - start:.0f} s\n",
+                file=sys.stderr,
+                flush=True,
+            )
+            render()
+    return 0 if set(outcomes) == {"done"} else 1
 
 
 if __name__ == "__main__":

@@ -45,10 +45,6 @@ endfunction()
 
 wavesmith_add_pytest(layers tests/layers WAVESMITH_LIBRARY=$<TARGET_FILE:wavesmith>)
 
-# Python cannot load the sanitized library, so that build's tests leave this one out by its label.
-wavesmith_add_pytest(accuracy tests/kernels WAVESMITH_PROGRAM=${PROJECT_BINARY_DIR}/wavesmith)
-set_tests_properties(accuracy PROPERTIES LABELS in_process)
-
 # The kernels that vendor_tools/compare.py runs under compute-sanitizer and ncu.
 file(GLOB vendor_tools_sources CONFIGURE_DEPENDS vendor_tools/*.cpp sim/faulty_*.cpp)
 add_executable(wavesmith_vendor_tools ${vendor_tools_sources})
@@ -89,6 +85,8 @@ endif()
 
 if(WAVESMITH_BUILD_PYTHON)
   add_subdirectory(python)
+  wavesmith_add_pytest(accuracy tests/kernels PYTHONPATH=${PROJECT_BINARY_DIR}/python)
+  wavesmith_add_pytest(benchmarks tests/bench PYTHONPATH=${PROJECT_BINARY_DIR}/python WAVESMITH_BUILD=${PROJECT_BINARY_DIR})
   # One process, because PyTorch is slow to import.
   wavesmith_add_pytest(frameworks "tests/frameworks;tests/package;examples/gpt2" PYTHONPATH=${PROJECT_BINARY_DIR}/python)
 endif()

@@ -1,14 +1,8 @@
-"""`tune gemm`, what `bench gemm` makes of its winners, and the page that is made from the benchmark."""
+"""`tune gemm`, and what `bench gemm` makes of its winners."""
 
 import json
-import sys
-from pathlib import Path
-from xml.etree import ElementTree
 
 import pytest
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "bench"))
-import performance_page
 
 SHAPES = ["gemm", "--shapes", "shapes.csv"]
 SIMULATED = [*SHAPES, "--device", "sim:gfx950"]
@@ -87,26 +81,3 @@ def test_options_that_make_no_sense(cli):
     assert "1 to 256 candidates" in cli.refusal("tune", *SIMULATED, "--candidates", 0)
     (cli.folder / "shapes.csv").write_text("m,n,k\n8,15,32\n")
     assert "shapes.csv:2: n counts both halves" in cli.refusal("tune", *SIMULATED, "--epilogue", "swiglu")
-
-
-def test_the_page_shows_losses_and_keeps_names_as_text(cli):
-    (cli.folder / "shapes.csv").write_text("group,m,n,k\n<a&b>|c,8,8,8\n<a&b>|c,8,16,8\n")
-    report = cli.json("bench", *SIMULATED)
-    for row, ratio in zip(report["rows"], [0.5, 8], strict=True):
-        row.update(ratio=ratio, model_ratio=ratio / 2)
-    peers = [{"ours": 10, "triton": 20, "torch": 40}] * 2
-    results = {"versions": "none", "bf16": report, "peers": peers}
-    page = cli.folder / "page.md"
-    page.write_text("before\n<!-- bf16 -->stale<!-- /bf16 -->\nafter\n")
-    performance_page.write(results, page, cli.folder)
-
-    text = page.read_text()
-    assert (text[:6], text[-6:], "stale" in text) == ("before", "after\n", False)
-    assert r"| \<a&b>\|c | 2 | 2.000 (worst 0.50) | 1.000 (worst 0.25) | 1.000 (worst 0.25) | 0.500" in text
-    assert "<a&b>|c" in ElementTree.parse(cli.folder / "performance.svg").getroot().itertext()
-
-
-def test_the_manual_has_a_place_for_each_table():
-    page = (Path(performance_page.__file__).parents[1] / "docs/performance.md").read_text()
-    names = ["bf16", "fp8", "swiglu", "grouped", "compile"]
-    assert performance_page.with_sections(page, dict.fromkeys(names, "@@")).count("@@") == len(names)

@@ -6,20 +6,15 @@ Both are measured against f64 on the same rounded inputs. With `-s`, it prints t
 import itertools
 import os
 import random
-import sys
 from collections import defaultdict
-from pathlib import Path
 
 import pytest
 import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-ROOT = Path(__file__).resolve().parents[2]
-sys.path.insert(0, str(ROOT / "bench"))
-from bridge import Bridge  # noqa: E402
+from wavesmith import ops
 
-BUILD = Path(os.environ.get("WAVESMITH_PROGRAM", ROOT / "build/wavesmith")).parent
 IS_LONG_RUN = "WAVESMITH_TEST_LONG" in os.environ
 DEVICES = ["sim:gfx942", "sim:gfx950", "sim:sm_90a", "emu:gfx942", "emu:gfx950"]
 TYPES = {"bf16": torch.bfloat16, "f16": torch.float16}
@@ -86,10 +81,8 @@ def test_attention(compare, dice, device, dtype, head_size, causal):
     # Wider queries make a few keys take most of the weight.
     q = normal(dtype, 1, heads, queries, head_size, deviation=dice.choice([0.5, 1, 3]))
     k, v = (normal(dtype, 1, key_heads, keys, head_size) for _ in range(2))
-    tensors = [q, k, v, torch.full_like(q, torch.nan)]
-    with Bridge(BUILD, device) as bridge:
-        bridge.attention(tensors, causal)(tensors)
-    compare("attention", tensors[3], *peer_and_exact(q, k, v, causal))
+    ours = ops.attention(q, k, v, causal=causal, device=device)
+    compare("attention", ours, *peer_and_exact(q, k, v, causal))
 
 
 @pytest.mark.parametrize(("device", "dtype", "head_size"), cases(TYPES, HEAD_SIZES))
@@ -101,18 +94,16 @@ def test_paged_decode(compare, dice, device, dtype, head_size):
     table = torch.randperm(2 * pages_each).view(2, pages_each).int()
     q = normal(dtype, 2, key_heads * group, head_size, deviation=dice.choice([0.5, 1, 3]))
     k, v = (normal(dtype, table.numel(), key_heads, page_size, head_size) for _ in range(2))
-    tensors = [q, k, v, torch.full_like(q, torch.nan), table, torch.tensor(lengths).int()]
-    with Bridge(BUILD, device) as bridge:
-        bridge.decode(tensors)(tensors)
+    ours = ops.paged_attention(q, k, v, table, torch.tensor(lengths).int(), device=device)
     for sequence, length in enumerate(lengths):
         keys, values = (x[table[sequence]].transpose(0, 1).flatten(1, 2)[None, :, :length] for x in (k, v))
         references = peer_and_exact(q[None, sequence, :, None], keys, values)
-        compare("paged decode", tensors[3][None, sequence, :, None], *references)
+        compare("paged decode", ours[None, sequence, :, None], *references)
 
 
 NORMS = {
-    "rms": lambda x, weight, _: functional.rms_norm(x, x.shape[1:], weight, eps=1e-5),
-    "layer": lambda x, weight, bias: functional.layer_norm(x, x.shape[1:], weight, bias),
+    "rms_norm": lambda x, weight, _: functional.rms_norm(x, x.shape[1:], weight, eps=1e-5),
+    "layer_norm": lambda x, weight, bias: functional.layer_norm(x, x.shape[1:], weight, bias),
     "softmax": lambda x, *_: x.softmax(dim=1),
 }
 
@@ -121,9 +112,8 @@ NORMS = {
 def test_norm(compare, dice, device, kind, dtype, columns):
     x = normal(dtype, 5, columns, deviation=dice.choice([0.1, 1, 4]), mean=dice.choice([0, 3]))
     weight = None if kind == "softmax" else normal(dtype, columns)
-    bias = normal(dtype, columns) if kind == "layer" else None
-    tensors = [x, torch.full_like(x, torch.nan), weight, bias, None, None]
-    with Bridge(BUILD, device) as bridge:
-        bridge.norm(kind, tensors)(tensors)
+    bias = normal(dtype, columns) if kind == "layer_norm" else None
+    affine = {name: tensor for name, tensor in [("weight", weight), ("bias", bias)] if tensor is not None}
+    ours = getattr(ops, kind)(x, **affine, device=device)
     widened = (None if tensor is None else tensor.double() for tensor in (x, weight, bias))
-    compare(kind, tensors[1], NORMS[kind](x, weight, bias), NORMS[kind](*widened))
+    compare(kind, ours, NORMS[kind](x, weight, bias), NORMS[kind](*widened))
