@@ -14,8 +14,8 @@
 
 #include <fmt/core.h>
 
-#include "bench/blaslt.hpp"
 #include "sweep_spec.hpp"
+#include "wavesmith/runtime/vendor_blas.hpp"
 #include "wavesmith/wavesmith.hpp"
 
 namespace ws = wavesmith;
@@ -122,7 +122,8 @@ std::vector<ws::GemmArguments> input_sets(const ws::Device& device, const ws::Ge
 }
 
 // Shorter graphs and pauses than `wavesmith bench` takes, in the same proportion.
-double microseconds_of(const ws::Stream& stream, const ws::cli::Multiply& multiply,
+double microseconds_of(const ws::Stream& stream,
+                       const std::function<void(const ws::GemmArguments&)>& multiply,
                        const std::vector<ws::GemmArguments>& sets, double expected_seconds) {
   const auto launches = std::max(sets.size(), static_cast<std::size_t>(6e-4 / expected_seconds) + 1);
   const ws::Graph graph = stream.capture([&] {
@@ -137,7 +138,7 @@ double microseconds_of(const ws::Stream& stream, const ws::cli::Multiply& multip
   return fastest * 1e6;
 }
 
-void time_job(const ws::Device& device, const ws::Stream& stream, const ws::cli::BlasLt& vendor,
+void time_job(const ws::Device& device, const ws::Stream& stream, const ws::VendorBlas& vendor,
               const Job& job) {
   std::vector<std::optional<ws::GemmPlan>> plans(job.candidates.size());
   in_parallel(plans.size(),
@@ -154,7 +155,10 @@ void time_job(const ws::Device& device, const ws::Stream& stream, const ws::cli:
   }
   if (job.kind == "bf16") {
     double fastest = HUGE_VAL;
-    for (const ws::cli::Multiply& multiply : vendor.candidates(sets.front(), "nt")) {
+    for (const ws::VendorBlas::Gemm& gemm : vendor.gemm_candidates(sets[0].a, sets[0].b, sets[0].c)) {
+      const auto multiply = [&](const ws::GemmArguments& set) {
+        gemm(set.a.buffer, set.b.buffer, set.c.buffer);
+      };
       multiply(sets.front());  // A first launch may allocate.
       fastest = std::min(fastest, microseconds_of(stream, multiply, sets, expected));
     }
@@ -185,7 +189,7 @@ int main() try {
     });
   });
   const ws::Stream stream = device.create_stream();
-  const ws::cli::BlasLt vendor(device, stream);
+  const ws::VendorBlas vendor(device, stream);
   fmt::print("m,n,k,kind,options,estimated_us,measured_us\n");
   for (const Job& job : jobs) time_job(device, stream, vendor, job);
 } catch (const std::exception& error) {

@@ -15,7 +15,7 @@ set_source_files_properties(arguments.cpp PROPERTIES COMPILE_DEFINITIONS WAVESMI
 add_library(wavesmith_cli_main OBJECT main.cpp)
 wavesmith_compile_options(wavesmith_cli_main)
 target_include_directories(wavesmith_cli_main PRIVATE .)
-target_link_libraries(wavesmith_cli_main PRIVATE wavesmith fmt::fmt)
+target_link_libraries(wavesmith_cli_main PRIVATE wavesmith fmt::fmt nlohmann_json::nlohmann_json)
 
 add_executable(wavesmith_cli)
 wavesmith_compile_options(wavesmith_cli)

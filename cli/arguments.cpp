@@ -1,17 +1,49 @@
 // The grammar of the command line. This is the only file that includes CLI11, which is slow to compile.
-#include "arguments.hpp"
-
+#include <cctype>
 #include <limits>
+#include <utility>
 
 #include <CLI/CLI.hpp>
+#include <fmt/format.h>
 
-#include "configuration.hpp"
+#include "commands.hpp"
+#include "front_door.hpp"
 #include "messages.hpp"
+#include "shape.hpp"
 
 namespace wavesmith::cli {
 namespace {
 
 using Text = const std::string&;
+
+std::int64_t option_count(Text option, Text text, std::int64_t most = std::numeric_limits<int>::max()) {
+  const auto count = parse_count(text);
+  if (!count || *count > most)
+    refuse("{} takes a whole number from 0 to {}, not \"{}\".", option, most, text);
+  return *count;
+}
+
+// "MxNxK".
+std::string shape_pattern(std::vector<std::string> axes) {
+  for (std::string& axis : axes) std::ranges::transform(axis, axis.begin(), ::toupper);
+  return fmt::format("{}", fmt::join(axes, "x"));
+}
+
+std::vector<std::int64_t> option_sizes(Text option, const std::vector<std::string>& axes, Text text) {
+  std::vector<std::int64_t> sizes = parse_extents(text);
+  if (sizes.size() == axes.size()) return sizes;
+  refuse("{} takes {}, in whole numbers below 2^63, not \"{}\".", option, shape_pattern(axes), text);
+}
+
+std::string flag_for(std::string name) {
+  std::ranges::replace(name, '_', '-');
+  return "--" + name;
+}
+
+template <typename Member>
+auto into(Member& member) {
+  return [&member](Text text) { member = text; };
+}
 
 CLI::Option* add_text(CLI::App& app, Text name, Text type, Text help, const std::function<void(Text)>& take) {
   return app.add_option_function<std::string>(name, take, help)->type_name(type);
@@ -22,118 +54,164 @@ CLI::Option* add_choice(CLI::App& app, Text name, const std::vector<std::string>
   return add_text(app, name, "NAME", help, take)->check(CLI::IsMember(choices));
 }
 
-CLI::Option* add_shape(CLI::App& app, Text name, Text help, const std::function<void(Shape)>& take) {
-  return add_text(app, name, "MxNxK", help, [name, take](Text text) {
-    const std::vector<std::int64_t> sizes = parse_extents(text);
-    if (sizes.size() != 3)
-      refuse("{} takes MxNxK, three whole numbers from 0 to 2^63 - 1 as in 64x48x32, not \"{}\".", name,
-             text);
-    take({sizes[0], sizes[1], sizes[2]});
-  });
+void add_sizes(CLI::App& app, Text name, const std::vector<std::string>& axes, Text help,
+               const std::function<void(const std::vector<std::int64_t>&)>& take) {
+  add_text(app, name, shape_pattern(axes), help, [=](Text text) { take(option_sizes(name, axes, text)); });
+}
+
+void add_target(CLI::App& app, std::string& name) {
+  std::vector<std::string_view> names;
+  for (const Target& target : Target::all()) names.push_back(target.name);
+  add_text(app, "--target", "CHIP", fmt::format("One of {}", fmt::join(names, ", ")), into(name))->required();
 }
 
 void add_device(CLI::App& app, DeviceChoice& device) {
-  app.add_option("--device", device.name,
-                 "auto (default), cuda[:N], hip[:N], sim:gfx942|gfx950|sm_90a or emu:gfx942|gfx950")
-      ->type_name("NAME");
+  add_text(app, "--device", "NAME", "auto (default), cuda[:N], hip[:N], sim:CHIP or emu:CHIP",
+           into(device.name));
   add_text(app, "--seed", "N", "On a simulator, picks the order of blocks and waves", [&](Text text) {
     device.seed = option_count("--seed", text, std::numeric_limits<std::int64_t>::max());
   });
   add_text(app, "--resident", "N", "On a simulator, the most blocks that run at once",
            [&](Text text) { device.resident = static_cast<int>(option_count("--resident", text)); });
-  app.add_flag_callback(
-      "--check", [&] { device.check = true; }, "On a simulator, look for races and other faults");
+  app.add_flag("--check", device.check, "On a simulator, look for races and other faults");
   app.add_flag_callback(
       "--profile", [&] { device.check = device.profile = true; },
       "As --check, and count bank conflicts and global bytes for each source line");
 }
 
-// The types that every GEMM command takes, and `more`.
-void add_types(CLI::App& app, const std::vector<std::string>& more, Text input_default, Text output_default,
-               const std::function<void(Scalar)>& take_input,
-               const std::function<void(Scalar)>& take_output) {
-  std::vector<std::string> inputs = more;
-  std::vector<std::string> outputs = more;
-  inputs.insert(inputs.end(), {"f32", "bf16", "f16", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"});
-  outputs.insert(outputs.end(), {"f32", "bf16", "f16"});
-  add_choice(app, "--dtype", inputs, fmt::format("The type of A and B (default {})", input_default),
-             [=](Text name) { take_input(scalar_named(name)); });
-  add_choice(app, "--out-dtype", outputs, fmt::format("The type of C (default {})", output_default),
-             [=](Text name) { take_output(scalar_named(name)); });
-}
-
-void add_layout(CLI::App& app, Formats& formats) {
-  add_choice(app, "--layout", {"nt", "nn", "tn", "tt"},
-             "A first t: A is stored KxM. A second t: B is stored NxK (default nt)",
-             [&](Text layout) { formats.layout = layout; });
-}
-
-void add_settings(CLI::App& app, GemmOptions& options) {
-  for (const Setting& setting : settings()) {
-    add_text(app, setting.option, setting.value_name, setting.help,
-             [&](Text text) { setting.apply(options, text); });
-  }
-}
-
-// Each setting takes a list, and the candidates are all their combinations.
-void add_setting_lists(CLI::App& app, std::vector<GemmOptions>& candidates) {
-  for (const Setting& setting : settings()) {
-    const auto take = [&](const std::vector<std::string>& values) {
-      candidates = combinations(candidates, setting, values);
+// With `takes_lists`, each flag takes a list, and the configurations are all their combinations.
+void add_configuration(CLI::App& app, OperatorRequest& request, bool takes_lists) {
+  const auto add = [&](Text flag, Text type, Text help, const std::function<Settings(Text)>& read) {
+    const auto take = [&request, flag, read](const std::vector<std::string>& values) {
+      constexpr std::size_t most_combinations = 256;
+      if (request.configurations.size() * values.size() > most_combinations)
+        refuse("the lists up to {} make more than {} combinations.", flag, most_combinations);
+      for (const Settings& base : std::exchange(request.configurations, {})) {
+        for (Text value : values) request.configurations.push_back(base.with(read(value)));
+      }
     };
-    app.add_option_function<std::vector<std::string>>(setting.option, take, setting.help)
-        ->type_name(setting.value_name)
-        ->delimiter(',');
+    CLI::Option* option =
+        takes_lists ? app.add_option_function<std::vector<std::string>>(flag, take, help)->delimiter(',')
+                    : add_text(app, flag, type, help, [take](Text value) { take({value}); });
+    option->type_name(type)->group("Configuration");
+  };
+  const FrontDoor& door = front_door_of(*request.op);
+  for (const PinFlag& pin : door.pins) {
+    add(flag_for(pin.name), pin.unset == "0" ? "N" : "NAME", pin.help, [&pin](Text value) {
+      if (pin.unset == "0") option_count(flag_for(pin.name), value);
+      Settings pinned;
+      if (value != pin.unset) pinned.set(pin.name, value);
+      return pinned;
+    });
   }
+  if (door.is_matmul) {
+    add("--tile", "MxN", "The tile of C that a block computes at a time", [](Text text) {
+      const std::vector<std::int64_t> sizes = option_sizes("--tile", {"m", "n"}, text);
+      return Settings::parse(fmt::format("tile_m={} tile_n={}", sizes[0], sizes[1]));
+    });
+  }
+  add("--config", "TEXT", "Any choices to pin, as reports print them: \"NAME=VALUE ...\"", Settings::parse);
 }
 
-void describe(CLI::App& app, GemmRequest& request) {
-  app.add_option("inputs", request.input_paths,
-                 "A.npy (MxK) and B.npy (KxN); a third axis in front is a batch")
-      ->type_name("FILE");
-  add_text(app, "-o,--output", "FILE", "Where to save C, as .npy",
-           [&](Text path) { request.output_path = path; });
-  add_shape(app, "--shape", "Multiply random inputs instead of files",
-            [&](Shape shape) { request.shape = shape; });
-  app.add_flag("--verify", request.verify, "Compare with a more precise product on the host");
-  add_types(
-      app, {"f64"}, "the files' own, or bf16 with --shape", "f32, or f64 for f64",
-      [&](Scalar type) { request.dtype = type; }, [&](Scalar type) { request.out_dtype = type; });
+// A flag for each thing that the signature names. Where the command has taken that flag, --set serves.
+void add_signature(CLI::App& app, OperatorRequest& request) {
+  const Signature& signature = request.op->signature;
+  app.option_defaults()->group("Arguments of " + request.op->name);
+  const std::vector<std::string> axes = shape_axes(*request.op);
+  add_sizes(app, "--shape", axes, "The sizes of the main axes", [&request, axes](const auto& sizes) {
+    for (std::size_t i = 0; i < axes.size(); ++i) request.settings.set(axes[i], sizes[i]);
+  });
+  add_text(app, "--set", "TEXT", "Any of these, as samples give them: \"NAME=VALUE ...\"",
+           [&](Text text) { request.settings = request.settings.with(Settings::parse(text)); });
+  const auto add = [&](Text name, Text type, Text help) {
+    if (app.get_option_no_throw(flag_for(name)) != nullptr) return;
+    const auto take = [&request, name](Text value) { request.settings.set(name, value); };
+    if (type.empty()) {
+      app.add_flag(flag_for(name) + "{1}")->description(help)->each(take);
+    } else {
+      add_text(app, flag_for(name), type, help, take);
+    }
+  };
+  for (Text axis : signature.free_axes()) add(axis, "N", "The size of this axis");
+  for (const DTypeVariable& variable : signature.dtypes)
+    add(variable.name, "TYPE", "One of " + names_of(variable.choices));
+  for (const Declaration& argument : signature.declarations) {
+    using enum Declaration::Kind;
+    if (argument.presence == Declaration::Presence::required || argument.kind == code) continue;
+    std::string type = fmt::format("{}", fmt::join(argument.choices, "|"));
+    if (argument.kind == integer || argument.kind == real) type = "NUMBER";
+    add(argument.name, type, argument.description);
+  }
+  add("transposed", "LIST", "The tensors whose last two axes are stored the other way, as in a,b");
+  if (!front_door_of(*request.op).is_matmul) return;
+  add_choice(app, "--layout", {"nt", "nn", "tn", "tt"},
+             "A first t means that A is stored KxM, and a second that B is stored NxK (default nt)",
+             [&](Text layout) {
+               const std::map<std::string, std::string> transposed = {
+                   {"nt", "b"}, {"nn", ""}, {"tn", "a"}, {"tt", "a,b"}};
+               request.settings.set("transposed", transposed.at(layout));
+             });
+  app.add_flag_callback(
+      "--fast-fp8-sums", [&] { request.settings.set("fast_fp8_accumulation", true); },
+      "The same as --fast-fp8-accumulation");
+}
+
+void describe(CLI::App& app, OpsRequest& request) {
+  add_text(app, "name", "NAME", "Describe this operator in full", into(request.name));
+  app.add_flag("--markdown", request.markdown, "Print the operator reference, which is docs/operators.md");
+}
+
+void describe(CLI::App& app, OperatorRequest& request) {
   add_device(app, request.device);
-  add_settings(app, request.options);
+  add_configuration(app, request, false);
 }
 
-void add_compilation(CLI::App& app, CompileRequest& request) {
-  app.add_option("--target", request.target, "gfx942, gfx950 or sm_90a")->type_name("CHIP")->required();
-  add_text(app, "-o,--output", "FILE", "Where to save the code; for a bundle, a folder",
-           [&](Text path) { request.output_path = path; });
-  add_choice(app, "--emit", {"ir", "llvm", "asm", "binary", "bundle"}, "What to save (default binary)",
-             [&](Text form) { request.emit = form; });
-  app.add_flag("--no-cache", request.no_cache, "Neither read nor write the compile cache");
+void describe(CLI::App& app, ComputeRequest& request) {
+  app.add_option("inputs", request.input_paths, "The .npy files; with --shape, the inputs are random instead")
+      ->type_name("FILE");
+  add_text(app, "-o,--output", "FILE", "Where to save the result, as .npy", into(request.output_path));
+  app.add_flag("--verify", request.verify, "Compare the result with the reference on the host");
+  describe(app, static_cast<OperatorRequest&>(request));
 }
 
 void describe(CLI::App& app, CompileRequest& request) {
-  add_compilation(app, request);
-  add_shape(app, "--shape", "The sizes to choose a tile for", [&](Shape shape) {
-    request.shape = shape;
-  })->required();
+  add_target(app, request.target);
+  add_text(app, "-o,--output", "FILE", "Where to save the code; for a bundle, a folder",
+           into(request.output_path));
+  add_choice(app, "--emit", {"ir", "llvm", "asm", "binary", "bundle"}, "What to save (default binary)",
+             into(request.emit));
+  add_text(app, "--kernel", "NAME", "Take this kernel of the plan, not its main one", into(request.kernel));
   add_text(app, "--tuned-on", "DEVICE", "Give a bundle what `tune` has stored for this device",
-           [&](Text name) { request.tuned_on = name; });
-  add_layout(app, request.formats);
-  const auto take_input = [&](Scalar type) {
-    request.formats.input = type;
-    if (app.count("--out-dtype") == 0) request.formats.output = usual_output(type);
-  };
-  add_types(app, {"f64"}, "bf16", "f32, or f64 for f64", take_input,
-            [&](Scalar type) { request.formats.output = type; });
-  add_settings(app, request.options);
+           into(request.tuned_on));
+  app.add_flag("--no-cache", request.no_cache, "Neither read nor write the compile cache");
+  add_configuration(app, request, false);
 }
 
+void describe(CLI::App& app, BenchRequest& request) {
+  CLI::Option* shapes = add_text(app, "--shapes", "FILE", "A CSV file with a column for each axis of --shape",
+                                 into(request.shapes_path));
+  app.add_option("--group", request.groups, "Take only the rows of these groups")
+      ->type_name("NAME")
+      ->needs(shapes);
+  add_text(
+      app, "--candidates", "N",
+      fmt::format("How many configurations the tuner times (default {})", request.tuned_candidates),
+      [&](Text text) { request.tuned_candidates = static_cast<int>(option_count("--candidates", text)); });
+  add_device(app, request.device);
+  if (request.tunes) return;
+  app.add_flag("--tune", request.tunes, "Tune each row first, and store the winners");
+  add_configuration(app, request, true);
+  app.footer(
+      "The configuration's options take lists, as in --config stages=3,stages=4. The fastest is reported.");
+}
+
+void describe(CLI::App& /*app*/, DevicesRequest& /*request*/) {}
+
 void describe(CLI::App& app, RunRequest& request) {
-  app.add_option("file", request.path, "A code object for gfx942 or gfx950")->type_name("FILE")->required();
-  app.add_option("--kernel", request.kernel, "Which of its kernels")->type_name("NAME")->required();
-  app.add_option("--grid", request.grid, "In blocks")->type_name("X[,Y[,Z]]")->required();
-  app.add_option("--block", request.block, "In threads")->type_name("X[,Y[,Z]]")->required();
+  app.add_option("file", request.path, "An AMD code object")->type_name("FILE")->required();
+  app.add_option("--kernel", request.kernel, "The kernel to launch")->type_name("NAME")->required();
+  add_text(app, "--grid", "X[,Y[,Z]]", "The size of the grid, in blocks", into(request.grid))->required();
+  add_text(app, "--block", "X[,Y[,Z]]", "The size of a block, in threads", into(request.block))->required();
   add_text(app, "--shared", "BYTES", "Shared memory beyond what the kernel declares",
            [&](Text text) { request.shared_bytes = option_count("--shared", text); });
   app.add_option("--arg", request.arguments,
@@ -143,105 +221,7 @@ void describe(CLI::App& app, RunRequest& request) {
   add_device(app, request.device);
 }
 
-void add_products(CLI::App& app, BenchRequest& request) {
-  app.add_option("--shapes", request.shapes_path, "A CSV file with columns m, n, k and, if you like, group")
-      ->type_name("FILE")
-      ->required();
-  app.add_option("--group", request.groups, "Take only the rows of these groups")->type_name("NAME");
-  add_layout(app, request.formats);
-  add_types(
-      app, {}, "bf16", "bf16", [&](Scalar type) { request.formats.input = type; },
-      [&](Scalar type) { request.formats.output = type; });
-  add_choice(app, "--epilogue", {"none", "swiglu"}, "With swiglu, n counts the gates and the ups together",
-             [&](Text name) { request.swiglu = name == "swiglu"; });
-  app.add_flag("--fast-fp8-sums", request.fast_fp8_sums, "On Hopper, leave fp8 sums at about 14 bits");
-  add_text(
-      app, "--candidates", "N",
-      fmt::format("How many of the cost model's the tuner times (default {})", request.tuned_candidates),
-      [&](Text text) { request.tuned_candidates = static_cast<int>(option_count("--candidates", text)); });
-  add_device(app, request.device);
-}
-
-void describe(CLI::App& app, BenchRequest& request) {
-  add_products(app, request);
-  app.add_flag("--tune", request.tunes, "Tune each row first, and store the winners");
-  add_setting_lists(app, request.candidates);
-  app.footer(
-      "The options from --schedule on take lists, as in --stages 3,4. The fastest combination is reported.");
-}
-
-void add_attention_type(CLI::App& app, AttentionProblem& problem) {
-  add_choice(app, "--dtype", {"bf16", "f16"}, "The type of Q, K, V and O (default bf16)",
-             [&](Text name) { problem.element = scalar_named(name); });
-}
-
-void add_attention(CLI::App& app, AttentionProblem& problem) {
-  app.add_flag_callback(
-      "--causal", [&] { problem.options.causal = Causal::last_key; },
-      "Mask later keys, with the last query aligned to the last key");
-  const auto add_count = [&](Text name, Text help, int* count) {
-    add_text(app, name, "N", help, [=](Text text) { *count = static_cast<int>(option_count(name, text)); });
-  };
-  add_count("--tile-queries", "The queries that a block takes", &problem.options.tile_queries);
-  add_count("--tile-keys", "The keys that it takes in a step", &problem.options.tile_keys);
-  add_count("--stages", "The steps that shared memory holds", &problem.options.stages);
-}
-
-CLI::Option* add_attention_shape(CLI::App& app, Text help, const std::function<void(AttentionShape)>& take) {
-  return add_text(app, "--shape", "BxHxLxD", help, [take](Text text) {
-    const std::vector<std::int64_t> sizes = parse_extents(text);
-    if (sizes.size() != 4)
-      refuse("--shape takes the batch, heads, length and head size, as in 4x16x4096x128, not \"{}\".", text);
-    take({sizes[0], sizes[1], sizes[2], sizes[3]});
-  });
-}
-
-void describe(CLI::App& app, AttentionRequest& request) {
-  app.add_option("inputs", request.input_paths,
-                 "Q.npy, K.npy and V.npy, each [batch, heads, length, head size]")
-      ->type_name("FILE");
-  add_text(app, "-o,--output", "FILE", "Where to save O, as .npy",
-           [&](Text path) { request.output_path = path; });
-  add_attention_shape(app, "Take random inputs instead of files", [&](const AttentionShape& shape) {
-    request.problem.shape = shape;
-    request.has_shape = true;
-  });
-  app.add_option_function<float>(
-         "--scale", [&](float scale) { request.scale = scale; },
-         "What multiplies the scores (default 1 / sqrt(head size))")
-      ->type_name("NUMBER");
-  app.add_flag("--verify", request.verify, "Compare with f64 on the host");
-  add_choice(app, "--dtype", {"bf16", "f16", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"},
-             "The type of Q, K, V and O (default the files' own, or else bf16); fp8 is widened to f16",
-             [&](Text name) { request.dtype = scalar_named(name); });
-  add_attention(app, request.problem);
-  add_device(app, request.device);
-}
-
-void describe_attention(CLI::App& app, CompileRequest& request) {
-  AttentionProblem& problem = request.attention.emplace();
-  add_compilation(app, request);
-  add_attention_shape(app, "The sizes to choose a tile for", [&](const AttentionShape& shape) {
-    problem.shape = shape;
-  })->required();
-  add_attention_type(app, problem);
-  add_attention(app, problem);
-}
-
-void describe(CLI::App& app, AttentionBenchRequest& request) {
-  app.add_option(
-         "--shapes", request.shapes_path,
-         "A CSV file with columns batch, heads, length, head_size and, if you like, key_heads, keys, causal "
-         "and group")
-      ->type_name("FILE")
-      ->required();
-  app.add_option("--group", request.groups, "Take only the rows of these groups")->type_name("NAME");
-  add_attention_type(app, request.problem);
-  add_attention(app, request.problem);
-  add_device(app, request.device);
-}
-
-wavesmith::Shape drawable_shape(Text text) {
+Shape drawable_shape(Text text) {
   constexpr int longest_side = 256;
   constexpr int most_elements = 16384;
   const std::vector<std::int64_t> sides = parse_extents(text);
@@ -254,7 +234,7 @@ wavesmith::Shape drawable_shape(Text text) {
 }
 
 void describe(CLI::App& app, LayoutRequest& request) {
-  app.add_option("--target", request.target, "gfx942, gfx950 or sm_90a")->type_name("CHIP")->required();
+  add_target(app, request.target);
   add_choice(app, "--dtype", {"bf16", "f16", "f32", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"},
              "The type of the tile, or of the instruction's inputs (default bf16)",
              [&](Text name) { request.element = scalar_named(name); });
@@ -263,17 +243,32 @@ void describe(CLI::App& app, LayoutRequest& request) {
   add_choice(app, "--swizzle", {"0", "32", "64", "128"}, "In bytes (default: the widest that fits)",
              [&](Text bytes) { request.swizzle_bytes = std::stoi(bytes); });
   app.add_flag("--transposed", request.transposed, "The tile's columns are contiguous, not its rows");
-  add_shape(app, "--instruction", "Draw an operand of this matrix instruction; with --shape, how it is read",
-            [&](Shape shape) { request.instruction = shape; });
-  add_choice(app, "--operand", {"a", "b", "c"}, "Which one (default a); c is the sums",
-             [&](Text operand) { request.operand = operand; });
+  add_sizes(app, "--instruction", {"m", "n", "k"},
+            "Draw an operand of this matrix instruction; with --shape, how it is read",
+            [&](const auto& sizes) { request.instruction = sizes; });
+  add_choice(app, "--operand", {"a", "b", "c"}, "The operand to draw (default a); c is the accumulator",
+             into(request.operand));
   app.add_option("--show", request.shown, "Draw only these: offset, bank, lane, slot or phase")
       ->type_name("NAME")
       ->delimiter(',');
   add_choice(app, "--format", {"text", "svg"}, "The default is text, or svg if the file's name ends in .svg",
-             [&](Text format) { request.format = format; });
-  add_text(app, "-o,--output", "FILE", "Where to save the drawing",
-           [&](Text path) { request.output_path = path; });
+             into(request.format));
+  add_text(app, "-o,--output", "FILE", "Where to save the drawing", into(request.output_path));
+}
+
+// A command gets its options only once it is named, so that no other operator has to be defined.
+template <typename R>
+void add_command(CLI::App& parent, Text name, Text help, const R& start,
+                 std::optional<Invocation>& invocation) {
+  CLI::App* app = parent.add_subcommand(name, help);
+  app->preparse_callback([app, name, start, &invocation](std::size_t /*words*/) {
+    if (invocation) refuse("give one command at a time.");
+    R& request = std::get<R>(invocation.emplace(Invocation{start}).request);
+    app->add_flag("--json", invocation->json, "Print the result as JSON");
+    if constexpr (std::derived_from<R, OperatorRequest>) request.op = &operator_named(name);
+    describe(*app, request);
+    if constexpr (std::derived_from<R, OperatorRequest>) add_signature(*app, request);
+  });
 }
 
 }  // namespace
@@ -284,44 +279,29 @@ std::optional<Invocation> parse_arguments(int count, const char* const* words) {
   app.footer("Exit status: 0 done; 1 a check or a verification failed; 2 bad usage or input.");
   app.require_subcommand(0, 1);
 
+  std::optional<Invocation> invocation;
   bool json = false;
-  const auto add_command = [&](CLI::App& parent, Text name, Text help) {
-    CLI::App* command = parent.add_subcommand(name, help);
-    command->add_flag("--json", json, "Print the result as JSON");
-    return command;
+  const auto for_each_operator = [&](Text command, Text help, const auto& start) {
+    CLI::App* parent = app.add_subcommand(command, help)->require_subcommand(0, 1);
+    parent->add_flag("--json", json, "Print the result as JSON");
+    for (Text name : operator_names()) add_command(*parent, name, "", start, invocation);
   };
-  CLI::App* devices = add_command(app, "devices", "List the devices, and why a driver is unavailable");
-  CLI::App* gemm = add_command(app, "gemm", "Multiply two matrices: C = A B");
-  CLI::App* attention = add_command(app, "attention", "Attention forward: O = softmax(scale Q K') V");
-  CLI::App* compile = add_command(app, "compile", "Compile a kernel, and report what it takes of the chip");
-  CLI::App* compile_gemm = add_command(*compile, "gemm", "Compile a matrix product");
-  CLI::App* compile_attention = add_command(*compile, "attention", "Compile attention forward");
-  CLI::App* run = add_command(app, "run", "Launch a kernel of any AMD code object");
-  CLI::App* bench = add_command(app, "bench", "Time a kernel beside the vendor's library");
-  CLI::App* bench_gemm = add_command(*bench, "gemm", "Time matrix products beside cuBLASLt or hipBLASLt");
-  CLI::App* bench_attention = add_command(*bench, "attention", "Time attention forward");
-  CLI::App* tune = add_command(app, "tune", "Measure a kernel's configurations, and store the winners");
-  CLI::App* tune_gemm = add_command(*tune, "gemm", "Tune matrix products");
-  CLI::App* layout = add_command(app, "layout", "Draw a shared tile or an operand, with its lanes and banks");
-
-  GemmRequest gemm_request;
-  CompileRequest compile_request;
-  RunRequest run_request;
-  BenchRequest bench_request;
-  BenchRequest tune_request = {.wants_baseline = false, .tunes = true};
-  LayoutRequest layout_request;
-  AttentionRequest attention_request;
-  CompileRequest compile_attention_request;
-  AttentionBenchRequest bench_attention_request;
-  describe(*attention, attention_request);
-  describe_attention(*compile_attention, compile_attention_request);
-  describe(*bench_attention, bench_attention_request);
-  describe(*gemm, gemm_request);
-  describe(*compile_gemm, compile_request);
-  describe(*run, run_request);
-  describe(*bench_gemm, bench_request);
-  add_products(*tune_gemm, tune_request);
-  describe(*layout, layout_request);
+  BenchRequest tuning;
+  tuning.wants_baseline = false;
+  tuning.tunes = true;
+  const auto add = [&](Text command, Text help, const auto& start) {
+    add_command(app, command, help, start, invocation);
+  };
+  add("devices", "List the devices, and why a driver is unavailable", DevicesRequest());
+  add("ops", "List the operators with their signatures", OpsRequest());
+  for_each_operator("verify", "Run an operator, and compare it with its reference", VerifyRequest());
+  for_each_operator("compile", "Compile an operator, and report the resources it takes", CompileRequest());
+  for_each_operator("bench", "Verify an operator, and time it", BenchRequest());
+  for_each_operator("tune", "Time an operator's configurations, and store the winners", tuning);
+  add("gemm", "Multiply two matrices from .npy files: C = A B", ComputeRequest());
+  add("attention", "Run attention on .npy files: O = softmax(scale Q K') V", ComputeRequest());
+  add("run", "Launch a kernel of any AMD code object", RunRequest());
+  add("layout", "Draw a shared tile or an operand, with its lanes and banks", LayoutRequest());
 
   try {
     app.parse(count, words);
@@ -329,22 +309,15 @@ std::optional<Invocation> parse_arguments(int count, const char* const* words) {
     app.exit(answer);
     return std::nullopt;
   } catch (const CLI::ParseError& error) {
-    refuse("{}\n  Add --help to see the usage.", error.what());
+    if (invocation || app.get_subcommands().empty())
+      refuse("{}\n  Add --help to see the usage.", error.what());
   }
-  if (devices->parsed()) return Invocation{DevicesRequest(), json};
-  if (gemm->parsed()) return Invocation{gemm_request, json};
-  if (compile_gemm->parsed()) return Invocation{compile_request, json};
-  if (run->parsed()) return Invocation{run_request, json};
-  if (bench_gemm->parsed()) return Invocation{bench_request, json};
-  if (tune_gemm->parsed()) return Invocation{tune_request, json};
-  if (attention->parsed()) return Invocation{attention_request, json};
-  if (compile_attention->parsed()) return Invocation{compile_attention_request, json};
-  if (bench_attention->parsed()) return Invocation{bench_attention_request, json};
-  if (layout->parsed()) return Invocation{layout_request, json};
-  refuse(
-      "a command is needed: devices, gemm, attention, run, layout, tune gemm, or compile or bench with gemm "
-      "or attention.\n  Add --help to see the "
-      "usage.");
+  if (app.get_subcommands().empty()) refuse("a command is needed.\n  Add --help to see the usage.");
+  if (!invocation)
+    refuse("{} must be followed by an operator: {}.", app.get_subcommands().front()->get_name(),
+           fmt::join(operator_names(), ", "));
+  invocation->json = invocation->json || json;
+  return invocation;
 }
 
 }  // namespace wavesmith::cli

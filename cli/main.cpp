@@ -1,9 +1,8 @@
 #include <cstdio>
 #include <new>
 
-#include "arguments.hpp"
+#include "commands.hpp"
 #include "messages.hpp"
-#include "report.hpp"
 
 namespace wavesmith::cli {
 namespace {
@@ -15,16 +14,10 @@ constexpr int status_bad_input = 2;
 int run_command(int count, const char* const* words) {
   const std::optional<Invocation> invocation = parse_arguments(count, words);
   if (!invocation) return status_done;
-  const Result result =
-      std::visit([](const auto& request) { return Result(run(request)); }, invocation->request);
-
-  fmt::print("{}", invocation->json ? json_report(result) : printable(text_report(result)));
+  const Report report = std::visit([](const auto& request) { return run(request); }, invocation->request);
+  fmt::print("{}", report.printed(invocation->json));
   if (std::fflush(stdout) != 0) refuse("cannot write the result to standard output.");
-  const auto failed = [](const auto& held) {
-    if constexpr (requires { held.failed(); }) return held.failed();
-    return false;
-  };
-  return std::visit(failed, result) ? status_failed_check : status_done;
+  return report.failed ? status_failed_check : status_done;
 }
 
 int complain(const char* message, int status) {

@@ -3,29 +3,17 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstring>
 
 #include "messages.hpp"
 #include "shape.hpp"
+#include "wavesmith/operator/verify.hpp"
+#include "wavesmith/support/conversion.hpp"
 
 namespace wavesmith::cli {
 namespace {
 
 constexpr double whole_numbers_of_f64 = 0x1p53;
-
-// The rows of one matrix of a batch, or its columns.
-std::vector<std::vector<double>> lines_of(const NpyArray& array, std::int64_t batch, bool takes_columns) {
-  const std::vector<std::int64_t>& extents = array.header.extents;
-  const std::vector<std::int64_t> strides = array.header.strides();
-  const std::size_t across = extents.size() - (takes_columns ? 1 : 2);
-  const std::size_t along = extents.size() - (takes_columns ? 2 : 1);
-  const std::int64_t start = extents.size() == 3 && extents[0] > 1 ? batch * strides[0] : 0;
-  std::vector lines(extents[across], std::vector<double>(extents[along]));
-  for (std::int64_t line = 0; line < extents[across]; ++line) {
-    for (std::int64_t i = 0; i < extents[along]; ++i)
-      lines[line][i] = static_cast<double>(array.value(start + line * strides[across] + i * strides[along]));
-  }
-  return lines;
-}
 
 // Of a whole number other than 0: how many times 2 divides it.
 int trailing_zeros(double number) {
@@ -51,11 +39,19 @@ bool is_exact_in_any_order(const std::vector<double>& row, const std::vector<dou
   return std::max(positive, negative) <= std::ldexp(whole_numbers_of_f64, shared_zeros);
 }
 
-long double largest_magnitude(const NpyArray& array) {
-  long double largest = 0;
-  for (std::int64_t position = 0, count = element_count(array.header.extents); position < count; ++position)
-    largest = std::max(largest, std::abs(array.value(position)));
+double largest_magnitude(const Tensor& tensor) {
+  double largest = 0;
+  for (const double value : tensor.buffer.values()) largest = std::max(largest, std::abs(value));
   return largest;
+}
+
+// Only integers beyond 2^53 change. On their way to a narrower format they are rounded to odd, so that
+// rounding the result gives what rounding the integer would.
+std::uint64_t bits_of_double(long double value, Scalar destination) {
+  const auto nearest = static_cast<double>(value);
+  const auto bits = std::bit_cast<std::uint64_t>(nearest);
+  if (destination == f64 || nearest == value || std::isnan(nearest) || bits % 2 == 1) return bits;
+  return std::abs(nearest) < std::abs(value) ? bits + 1 : bits - 1;
 }
 
 }  // namespace
@@ -103,18 +99,18 @@ void require_exact_in_f64(const NpyArray& array, const std::string& path) {
   }
 }
 
-void require_exact_product(const NpyArray& a, const NpyArray& b) {
-  const long double largest_term = largest_magnitude(a) * largest_magnitude(b);
-  if (largest_term * static_cast<long double>(a.header.extents.back()) <= whole_numbers_of_f64) return;
-  const auto batches_of = [](const NpyArray& array) {
-    return array.header.extents.size() == 3 ? array.header.extents[0] : 1;
-  };
-  for (std::int64_t batch = 0; batch < std::max(batches_of(a), batches_of(b)); ++batch) {
-    const std::vector<std::vector<double>> rows = lines_of(a, batch, false);
-    const std::vector<std::vector<double>> columns = lines_of(b, batch, true);
-    for (std::size_t i = 0; i < rows.size(); ++i) {
+void require_exact_product(const Tensor& a, const Tensor& b) {
+  const long double largest_term = static_cast<long double>(largest_magnitude(a)) * largest_magnitude(b);
+  if (largest_term * static_cast<long double>(a.extents[2]) <= whole_numbers_of_f64) return;
+  const HostTensor left = HostTensor::download(a);
+  const HostTensor right = HostTensor::download(b.transposed());
+  for (std::int64_t batch = 0; batch < a.extents[0]; ++batch) {
+    std::vector<std::vector<double>> columns(b.extents[2]);
+    for (std::int64_t j = 0; j < b.extents[2]; ++j) columns[j] = right.row({batch, j});
+    for (std::int64_t i = 0; i < a.extents[1]; ++i) {
+      const std::vector<double> row = left.row({batch, i});
       for (std::size_t j = 0; j < columns.size(); ++j) {
-        if (is_exact_in_any_order(rows[i], columns[j])) continue;
+        if (is_exact_in_any_order(row, columns[j])) continue;
         refuse(
             "the sum for batch {}, row {}, column {} can pass 2^53, so it would be inexact in f64, the type "
             "that integers are multiplied in.\n  To accept the rounding, pass --dtype f64.",
@@ -122,6 +118,29 @@ void require_exact_product(const NpyArray& a, const NpyArray& b) {
       }
     }
   }
+}
+
+std::vector<std::byte> round_elements(const NpyArray& array, Scalar format, const std::string& path) {
+  if (format == array.header.element && !array.header.big_endian) {
+    const auto stored = std::as_bytes(std::span(array.data));
+    return {stored.begin(), stored.end()};
+  }
+  const std::int64_t count = element_count(array.header.extents);
+  const int size = byte_size(format);
+  std::vector<std::byte> bytes(count * size);
+  for (std::int64_t position = 0; position < count; ++position) {
+    const long double value = array.value(position);
+    const std::optional<std::uint64_t> bits = convert_element(f64, bits_of_double(value, format), format);
+    if (!bits) {
+      refuse(
+          "\"{}\" holds {} at index {}, which overflows {}, whose largest value is {:g}.\n  Scale the input "
+          "down, or use --dtype {}.",
+          path, static_cast<double>(value), tuple_text(array.header.index_of(position)), name_of(format),
+          largest_value(format), format == bf16 || format == f32 ? "f64 in gemm" : "bf16");
+    }
+    std::memcpy(&bytes[position * size], &*bits, size);
+  }
+  return bytes;
 }
 
 }  // namespace wavesmith::cli

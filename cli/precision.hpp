@@ -1,10 +1,10 @@
-// Which type the commands compute in, given their input files.
+// Which type the commands compute in, given their input files, and how the files are rounded to it.
 #pragma once
 
 #include <optional>
-#include <span>
 
 #include "io/npy.hpp"
+#include "wavesmith/runtime/buffer.hpp"
 
 namespace wavesmith::cli {
 
@@ -17,8 +17,11 @@ Scalar common_type(Scalar a, Scalar b);
 // Refuses an array of integers that f64 does not hold exactly.
 void require_exact_in_f64(const NpyArray& array, const std::string& path);
 
-// Refuses matrices of integers whose product could be rounded in f64, in any order of its terms. Each is a
-// matrix or a batch, and they are known to fit each other and f64.
-void require_exact_product(const NpyArray& a, const NpyArray& b);
+// Refuses two batches of whole numbers whose product could be rounded in f64, in any order of its terms.
+void require_exact_product(const Tensor& a, const Tensor& b);
+
+// The array's elements as `format`, in the order that they are stored, each rounded once to nearest even. It
+// refuses a value that the format cannot hold, since an infinity or a clamp would spoil the result silently.
+std::vector<std::byte> round_elements(const NpyArray& array, Scalar format, const std::string& path);
 
 }  // namespace wavesmith::cli

@@ -1,10 +1,14 @@
 // Launches a kernel of anybody's code object.
 #include <algorithm>
 #include <charconv>
+#include <filesystem>
+
+#include <fmt/format.h>
 
 #include "commands.hpp"
 #include "io/npy.hpp"
 #include "messages.hpp"
+#include "shape.hpp"
 
 namespace wavesmith::cli {
 namespace {
@@ -131,7 +135,7 @@ BinaryProgram load(const Device& device, const std::string& code_object, const R
 
 }  // namespace
 
-RunResult run(const RunRequest& request) {
+Report run(const RunRequest& request) {
   const BinaryLaunchOptions launch{.blocks = parse_grid("--grid", request.grid),
                                    .threads = parse_grid("--block", request.block),
                                    .shared_bytes = request.shared_bytes};
@@ -140,16 +144,22 @@ RunResult run(const RunRequest& request) {
   const BinaryProgram program = load(device, code_object, request);
   Arguments arguments(device, request.arguments);
 
-  RunResult result{device.name(), program.name(), launch};
-  const auto work = [&] { program.launch(launch, arguments.values); };
-  if (request.device.check) {
-    result.check = run_checked(device, program.name(), work, request.device.profile);
-  } else {
-    work();
-    device.synchronize();
-  }
-  if (!result.failed()) result.output_paths = arguments.write_back();
-  return result;
+  const auto sizes = [](const Grid& grid) { return std::array{grid.x, grid.y, grid.z}; };
+  Report report;
+  report.add({{"device", device.name()},
+              {"kernel", program.name()},
+              {"grid", sizes(launch.blocks)},
+              {"block", sizes(launch.threads)},
+              {"shared_bytes", launch.shared_bytes},
+              {"outputs", Json::array()}},
+             fmt::format("{} on {}: {} blocks of {} threads\n", program.name(), device.name(),
+                         fmt::join(sizes(launch.blocks), "x"), fmt::join(sizes(launch.threads), "x")));
+  run_checked(
+      device, request.device, {program.name()}, [&] { program.launch(launch, arguments.values); }, report);
+  if (report.failed) return report;
+  for (const std::string& path : arguments.write_back())
+    report.append("outputs", {path, "saved " + path + '\n'});
+  return report;
 }
 
 }  // namespace wavesmith::cli

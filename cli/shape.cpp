@@ -10,8 +10,6 @@
 
 namespace wavesmith::cli {
 
-std::string Shape::to_string() const { return fmt::format("{}x{}x{}", m, n, k); }
-
 std::optional<std::int64_t> parse_count(std::string_view text) {
   std::int64_t count = 0;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), count);

@@ -9,28 +9,6 @@
 
 namespace wavesmith::cli {
 
-// The sizes of a product: A is m×k, and B is k×n.
-struct Shape {
-  std::int64_t m = 0;
-  std::int64_t n = 0;
-  std::int64_t k = 0;
-  std::int64_t batches = 1;
-
-  // These are doubles, so that no shape can overflow them.
-  [[nodiscard]] double a_elements() const { return product(m, k); }
-  [[nodiscard]] double b_elements() const { return product(k, n); }
-  [[nodiscard]] double c_elements() const { return product(m, n); }
-  [[nodiscard]] double flops() const { return 2 * c_elements() * static_cast<double>(k); }
-
-  // "MxNxK".
-  [[nodiscard]] std::string to_string() const;
-
- private:
-  [[nodiscard]] double product(std::int64_t rows, std::int64_t columns) const {
-    return static_cast<double>(batches) * static_cast<double>(rows) * static_cast<double>(columns);
-  }
-};
-
 // Decimal digits and nothing else, below 2^63.
 std::optional<std::int64_t> parse_count(std::string_view text);
 

@@ -1,284 +1,241 @@
-// For each shape: tune it if that is asked, check every contender, find the baseline's fastest, and time the
-// winners afresh.
+// For each shape: tune it if that is asked, verify every contender, and time the winners afresh.
 #include <algorithm>
 #include <cmath>
 
-#include "bench/device_check.hpp"
 #include "bench/shapes_file.hpp"
-#include "bench/swiglu.hpp"
-#include "bench/workload.hpp"
-#include "configuration.hpp"
+#include "commands.hpp"
+#include "front_door.hpp"
 #include "messages.hpp"
 
 namespace wavesmith::cli {
 namespace {
 
-GemmSpec spec_for(const BenchRequest& request, const GemmArguments& arguments) {
-  GemmSpec spec = GemmSpec::of(arguments, request.swiglu ? Epilogue::swiglu() : Epilogue());
-  spec.fast_fp8_sums = request.fast_fp8_sums;
-  return spec;
-}
-
-bool has_options(const BenchRequest& request) { return request.candidates != std::vector{GemmOptions()}; }
-
-std::optional<BlasLt> open_baseline(const Device& device, const Stream& stream) {
-  if (device.is_simulated()) {
-    note("{} is simulated: there is no baseline, and large shapes take hours.", device.name());
-    return std::nullopt;
-  }
-  try {
-    return BlasLt(device, stream);
-  } catch (const Error& error) {
-    note("warning: there is no baseline: {}", error.what());
-    return std::nullopt;
-  }
-}
-
-class Bench {
- public:
-  Bench(const BenchRequest& request, Device device)
-      : request_(request),
-        device_(std::move(device)),
-        method_(TimingMethod::on(device_)),
-        stream_(device_.create_stream()),
-        random_(device_, request.formats.input),
-        check_(device_, request.formats.input, request.formats.output, request.swiglu, request.fast_fp8_sums),
-        baseline_(request.wants_baseline ? open_baseline(device_, stream_) : std::nullopt) {}
-
-  [[nodiscard]] std::optional<std::string> baseline_name() const {
-    return baseline_ ? std::optional(baseline_->name()) : std::nullopt;
-  }
-
-  [[nodiscard]] BenchRow measure(const ShapeRow& wanted) const {
-    const Workload work(device_, stream_, random_, wanted.shape, request_.formats, request_.swiglu);
-    const GemmSpec spec = spec_for(request_, work.first());
-    BenchRow row = {wanted.group, wanted.shape};
-    const GemmPlan model = checked(
-        work, {device_, spec,
-               rank_gemm(device_.target(), spec, {}, device_.compute_units()).candidates.front().options});
-    const std::optional<GemmOptions> chosen = has_options(request_)
-                                                  ? fastest_listed(work, spec, row.candidates)
-                                                  : tuned(work, spec, row.candidates);
-    row.is_tuned = chosen && !has_options(request_);
-    const GemmPlan plan = chosen ? checked(work, {device_, spec, *chosen}) : model;
-
-    // Where the two are one, they get one time, so that noise does not pass for a difference.
-    std::vector<Multiply> winners = {running(plan)};
-    if (plan.options() != model.options()) winners.push_back(running(model));
-    const std::size_t model_index = winners.size() - 1;
-    const std::optional<Multiply> theirs = fastest_baseline(work);
-    if (theirs) winners.push_back(*theirs);
-
-    const std::vector<double> seconds = work.time(winners, method_);
-    row.ours = {plan.options(), seconds.front()};
-    row.model = {model.options(), seconds[model_index]};
-    if (theirs) row.baseline_seconds = seconds.back();
-    return row;
-  }
-
- private:
-  [[nodiscard]] Multiply running(const GemmPlan& plan) const {
-    return [plan, this](const GemmArguments& arguments) { plan.run(arguments, stream_); };
-  }
-
-  [[nodiscard]] std::optional<std::string> find_error(const Workload& work, const Multiply& multiply) const {
-    stream_.fill(work.first().c.buffer, 0xFF);  // NaN, so that nobody passes with an earlier result.
-    multiply(work.first());
-    return check_.find_error(work.first());
-  }
-
-  // A search passes over the combinations that the chip cannot run.
-  [[nodiscard]] std::vector<GemmPlan> make_plans(const GemmSpec& spec) const {
-    std::vector<GemmPlan> plans;
-    for (const GemmOptions& options : request_.candidates) {
-      try {
-        plans.emplace_back(device_, spec, options);
-      } catch (const Error& error) {
-        if (request_.candidates.size() == 1 || error.kind() == Error::Kind::fault) throw;
-        note("  skipping {}: {}", options.to_string(), error.what());
-      }
-    }
-    if (plans.empty()) refuse("{} can run none of the combinations.", device_.name());
-    return plans;
-  }
-
-  [[nodiscard]] GemmPlan checked(const Workload& work, GemmPlan plan) const {
-    if (const auto error = find_error(work, running(plan))) {
-      throw Error(fmt::format("our product is wrong with {}: {}.", plan.options().to_string(), *error),
-                  Error::Kind::fault);
-    }
-    return plan;
-  }
-
-  GemmOptions fastest_listed(const Workload& work, const GemmSpec& spec,
-                             std::vector<GemmCandidate>& search) const {
-    const std::vector<GemmPlan> plans = make_plans(spec);
-    if (plans.size() == 1) return plans.front().options();
-    std::vector<Multiply> contenders;
-    for (const GemmPlan& plan : plans) contenders.push_back(running(checked(work, plan)));
-    const std::vector<double> seconds = work.time(contenders, method_.for_search());
-    for (std::size_t i = 0; i < plans.size(); ++i) {
-      search.push_back({plans[i].options(), seconds[i]});
-      note("  {:9.1f} us  {}", seconds[i] * 1e6, plans[i].options().to_string());
-    }
-    return std::ranges::min(search, {}, &GemmCandidate::seconds).options;
-  }
-
-  // A new winner is stored only once its product has been checked.
-  std::optional<GemmOptions> tuned(const Workload& work, const GemmSpec& spec,
-                                   std::vector<GemmCandidate>& search) const {
-    const TuningFile file;
-    const std::optional<GemmOptions> stored = file.find(device_, spec);
-    if (!request_.tunes) return stored;
-    const GemmTuneResult result =
-        tune_gemm(device_, spec, work.first(), {request_.tuned_candidates, std::nullopt});
-    search = result.search;
-    if (device_.is_simulated()) return stored;
-    file.store(device_, spec, checked(work, {device_, spec, result.winner}).options());
-    return result.winner;
-  }
-
-  [[nodiscard]] std::vector<Multiply> baseline_candidates(const GemmArguments& first) const {
-    const std::string& layout = request_.formats.layout;
-    if (!request_.swiglu) return baseline_->candidates(first, layout, request_.fast_fp8_sums);
-    const Scalar output = request_.formats.output;
-    const Tensor product = Tensor::dense(device_.allocate(output, 2 * first.c.buffer.size()),
-                                         {first.a.extents[0], first.b.extents[1]});
-    const SwigluKernel swiglu(device_, output, first.c.extents[1]);
-    std::vector<Multiply> pairs;
-    for (const Multiply& multiply :
-         baseline_->candidates({first.a, first.b, product}, layout, request_.fast_fp8_sums)) {
-      pairs.emplace_back([=, this](const GemmArguments& arguments) {
-        multiply({arguments.a, arguments.b, product});
-        swiglu.run(product, arguments.c, stream_);
-      });
-    }
-    return pairs;
-  }
-
-  [[nodiscard]] std::optional<Multiply> fastest_baseline(const Workload& work) const {
-    if (!baseline_) return std::nullopt;
-    std::vector<Multiply> contenders = baseline_candidates(work.first());
-    std::erase_if(contenders, [&](const Multiply& multiply) {
-      const auto error = find_error(work, multiply);
-      if (error) note("  warning: passing over a kernel of {}: {}.", baseline_->name(), *error);
-      return error.has_value();
-    });
-    if (!contenders.empty()) return work.fastest(contenders, method_);
-    note("  warning: {} has no kernel for this product, so it has no baseline.", baseline_->name());
-    return std::nullopt;
-  }
-
-  const BenchRequest& request_;
-  Device device_;
-  TimingMethod method_;
-  Stream stream_;
-  RandomFill random_;
-  DeviceCheck check_;
-  std::optional<BlasLt> baseline_;
+struct BenchRow {
+  std::string group;
+  Problem problem;
+  Json check;  // Of its last configuration.
 };
 
-// Before any time is spent on the rows above it.
-void check_row(const BenchRequest& request, const Device& device, const ShapeRow& row) try {
-  const auto& [input, output, layout] = request.formats;
-  const Shape& shape = row.shape;
-  const double bytes =
-      (shape.a_elements() + shape.b_elements()) * byte_size(input) + shape.c_elements() * byte_size(output);
-  if (request.swiglu && shape.n % 2 != 0)
-    refuse("n counts both halves of a SwiGLU, so it must be even, not {}.", shape.n);
-  if (device.is_simulated()) require_host_memory(bytes, shape.to_string());
-  std::ignore = device.allocate(u8, static_cast<std::int64_t>(std::min(bytes, 0x1p62)));
-  // With a search, only the number formats must suit the chip.
-  std::ignore = rank_gemm(device.target(), GemmSpec::dense(shape.m, shape.n, shape.k, input, output, layout),
-                          request.candidates.size() == 1 ? request.candidates.front() : GemmOptions());
+bool pins_configuration(const BenchRequest& request) {
+  return request.configurations != std::vector{Settings()};
+}
+
+std::vector<SizeRow> wanted_rows(const BenchRequest& request) {
+  if (!request.shapes_path) return {{.group = "all"}};
+  if (gives_shape(*request.op, request.settings)) refuse("give --shape or --shapes, not both.");
+  const FrontDoor& door = front_door_of(*request.op);
+  SizeColumns columns = {.required = shape_axes(*request.op), .synonyms = door.column_synonyms};
+  // A list of GEMMs often has a column "batch" that is the model's, and is already part of m.
+  for (const std::string& axis : request.op->signature.free_axes()) {
+    if (!door.is_matmul && std::ranges::count(columns.required, axis) == 0) columns.optional.push_back(axis);
+  }
+  for (const Declaration& argument : request.op->signature.declarations) {
+    if (argument.kind == Declaration::Kind::flag) columns.flags.push_back(argument.name);
+  }
+  return read_sizes(*request.shapes_path, request.groups, columns);
+}
+
+// A bad row is refused before any time is spent on those above it.
+BenchRow prepare_row(const BenchRequest& request, const Device& device, const SizeRow& row) try {
+  Settings settings = front_door_of(*request.op).with_usual_types(request.settings, true);
+  for (const auto& [name, size] : row.sizes) settings.set(name, size);
+  const Problem problem = Problem::of(*request.op, device.target(), settings);
+  problem.require_memory(device, problem.bytes() * (device.is_simulated() ? 2 : 1));
+  std::ignore = device.allocate(u8, static_cast<std::int64_t>(std::min(2 * problem.bytes(), 0x1p62)));
+  // With a search, only the problem itself must suit the chip.
+  const Settings pinned = request.configurations.size() == 1 ? request.configurations.front() : Settings();
+  std::ignore = rank_configurations({device.target(), specialize(problem.call), pinned, 0, false});
+  return {row.group, problem};
 } catch (const Error& error) {
-  refuse("{}:{}: {}", request.shapes_path, row.line, error.what());
+  if (!request.shapes_path) throw;
+  refuse("{}:{}: {}", *request.shapes_path, row.line, error.what());
 }
 
-// Each launch gets a fresh device, so that its profile is its own.
-std::vector<BenchCheck> check_candidates(const BenchRequest& request, const DeviceChoice& choice,
-                                         const std::vector<ShapeRow>& rows) {
-  std::vector<BenchCheck> checks;
-  for (const ShapeRow& row : rows) {
-    for (const GemmOptions& options : request.candidates) {
+// A search passes over the combinations that the chip cannot run.
+std::optional<Plan> listed_plan(const BenchRequest& request, const Device& device, const Call& call,
+                                const Settings& pinned) try {
+  return Plan(device, call, pinned);
+} catch (const Error& error) {
+  if (request.configurations.size() == 1 || error.kind() == Error::Kind::fault) throw;
+  note("  skipping {}: {}", pinned.to_string(), error.what());
+  return std::nullopt;
+}
+
+// Stops at the first launch that fails. Each gets a fresh device, so that its profile is its own.
+void check_rows(const BenchRequest& request, const DeviceChoice& choice, std::vector<BenchRow>& rows,
+                Report& report) {
+  for (BenchRow& row : rows) {
+    for (const Settings& pinned : request.configurations) {
       const Device device = open_device(choice);
-      const Workload work(device, device.wrap_stream(), RandomFill(device, request.formats.input), row.shape,
-                          request.formats, request.swiglu);
-      std::optional<GemmPlan> plan;
-      try {
-        plan.emplace(device, spec_for(request, work.first()), options);
-      } catch (const Error&) {
-        continue;  // The search says why the chip cannot run it.
-      }
-      note("checking {} {}: {}", row.group, row.shape.to_string(), plan->options().to_string());
-      checks.push_back(
-          {row.shape, plan->options(), run_checked(device, *plan, work.first(), choice.profile)});
-      if (!checks.back().result.passed()) return checks;
+      const std::optional<Plan> plan = listed_plan(request, device, row.problem.call, pinned);
+      if (!plan) continue;
+      Report launch =
+          run_once(*plan, {with_sample_data(device, row.problem.call), row.problem.settings}, choice, {});
+      row.check = launch.json["check"];
+      launch.json = {{"shape", launch.json["shape"]}, {"configuration", launch.json["configuration"]}};
+      launch.add(row.check);
+      report.append("checks", launch);
+      if (report.failed) return;
     }
   }
-  return checks;
 }
 
-BenchGroup geometric_mean(const std::string& name, const std::vector<BenchRow>& rows) {
-  const auto mean =
-      [&](const std::function<std::optional<double>(const BenchRow&)>& of) -> std::optional<double> {
-    double logarithms = 0;
-    for (const BenchRow& row : rows) {
-      if (!of(row)) return std::nullopt;
-      logarithms += std::log(*of(row));
+std::optional<Baseline> open_baseline(const BenchRequest& request, const Device& device) try {
+  const auto open = front_door_of(*request.op).open_baseline;
+  if (open == nullptr || !request.wants_baseline || device.is_simulated()) return std::nullopt;
+  return open(device);
+} catch (const Error& error) {
+  note("warning: there is no baseline: {}", error.what());
+  return std::nullopt;
+}
+
+Contender verified(const Trials& trials, const Plan& plan) {
+  const Call& call = trials.sets().front();
+  const auto error = find_error(plan.device(), call, [&] { plan.run(call); });
+  if (!error) return trials.contender(plan);
+  throw Error(fmt::format("\"{}\" gives a wrong result with \"{}\": {}.", call.op().name,
+                          plan.configuration().to_string(), *error),
+              Error::Kind::fault);
+}
+
+std::vector<Candidate> search_listed(const BenchRequest& request, const Device& device,
+                                     const Trials& trials) {
+  std::vector<Candidate> search;
+  std::vector<Contender> contenders;
+  for (const Settings& pinned : request.configurations) {
+    if (const std::optional<Plan> plan = listed_plan(request, device, trials.sets().front(), pinned)) {
+      search.push_back({plan->configuration()});
+      contenders.push_back(verified(trials, *plan));
     }
-    return std::exp(logarithms / static_cast<double>(rows.size()));
+  }
+  if (search.empty()) refuse("{} can run none of the combinations.", device.name());
+  const std::vector<double> seconds = trials.time(contenders, TimingMethod::on(device).for_search());
+  for (std::size_t i = 0; i < search.size(); ++i) {
+    search[i].seconds = seconds[i];
+    note("  {:9.1f} us  {}", seconds[i] * 1e6, search[i].configuration.to_string());
+  }
+  return search;
+}
+
+Json measure(const BenchRequest& request, const Device& device, const std::optional<Baseline>& baseline,
+             const BenchRow& row) {
+  const Call call = with_sample_data(device, row.problem.call);
+  const Specialization spec = specialize(call);
+  std::vector<Candidate> search;
+  if (request.tunes) search = tune(device, call, {.candidates = request.tuned_candidates}).search;
+  const TimingMethod method = TimingMethod::on(device);
+  const Trials trials(device, call, method);
+  std::optional<Settings> chosen =
+      pins_configuration(request) ? request.configurations.front() : TuningFile().find(device, spec);
+  if (request.configurations.size() > 1) {
+    search = search_listed(request, device, trials);
+    chosen = std::ranges::min(search, {}, &Candidate::seconds).configuration;
+  }
+  const RankRequest untuned = {device.target(), spec, {}, device.compute_units(), false};
+  const Plan model(device, spec, rank_configurations(untuned).front().configuration);
+  const Plan ours = chosen ? Plan(device, spec, *chosen) : model;
+  // Where the two are one, they get one time, so that noise does not pass for a difference.
+  std::vector<Contender> winners = {verified(trials, ours)};
+  if (ours.configuration() != model.configuration()) winners.push_back(verified(trials, model));
+  const std::size_t model_index = winners.size() - 1;
+  const std::optional<Contender> theirs = baseline ? baseline->fastest(trials) : std::nullopt;
+  if (theirs) winners.push_back(*theirs);
+  if (baseline && !theirs) note("  warning: {} has no kernel for this problem.", baseline->name);
+  const std::vector<double> seconds = trials.time(winners, method);
+
+  const auto timing = [&](double time, const Settings* configuration) {
+    Json json = {{"microseconds", time * 1e6},
+                 {"teraflops", flops_of(call) / time / 1e12},
+                 {"gigabytes_per_second", bytes_of(call) / time / 1e9}};
+    if (configuration != nullptr) json["configuration"] = row.problem.configuration_json(*configuration);
+    return json;
   };
-  return {name, static_cast<int>(rows.size()),
-          *mean([](const BenchRow& row) { return row.shape.flops() / row.ours.seconds / 1e12; }),
-          mean(&BenchRow::ratio), mean(&BenchRow::model_ratio)};
+  Json json = row.problem.json();
+  json.update({{"group", row.group},
+               {"ours", timing(seconds[0], &ours.configuration())},
+               {"tuned", chosen && !pins_configuration(request)},
+               {"model", timing(seconds[model_index], &model.configuration())},
+               {"baseline", theirs ? timing(seconds.back(), nullptr) : Json()},
+               {"ratio", theirs ? Json(seconds.back() / seconds[0]) : Json()},
+               {"model_ratio", theirs ? Json(seconds.back() / seconds[model_index]) : Json()},
+               {"candidates", Json::array()},
+               {"check", row.check}});
+  json.update(timing(seconds[0], &ours.configuration()));
+  for (const Candidate& one : search) json["candidates"].push_back(timing(one.seconds, &one.configuration));
+  return json;
 }
 
-std::vector<BenchGroup> geometric_means(const std::vector<BenchRow>& rows) {
-  std::vector<BenchGroup> groups;
-  for (const BenchRow& row : rows) {
-    if (std::ranges::count(groups, row.group, &BenchGroup::name) > 0) continue;
-    std::vector<BenchRow> members;
-    std::ranges::copy_if(rows, std::back_inserter(members),
-                         [&](const BenchRow& other) { return other.group == row.group; });
-    groups.push_back(geometric_mean(row.group, members));
+// A mean is null unless every row of the group has that figure.
+void add_geometric_means(Report& report) {
+  Json members = Json::object();
+  for (const Json& row : report.json["rows"]) members[row["group"].get<std::string>()].push_back(row);
+  Table table = {{"geometric mean", "rows", "TFLOP/s", "GB/s", "ratio", "model's"}};
+  for (const auto& [name, rows] : members.items()) {
+    Json group = {{"name", name}, {"rows", rows.size()}};
+    for (const char* figure : {"teraflops", "gigabytes_per_second", "ratio", "model_ratio"}) {
+      double logarithms = 0;
+      for (const Json& row : rows)
+        logarithms += row[figure].is_null() ? NAN : std::log(row[figure].get<double>());
+      group[figure] =
+          std::isnan(logarithms) ? Json() : Json(std::exp(logarithms / static_cast<double>(rows.size())));
+    }
+    table.emplace_back(group.begin(), group.end());
+    report.json["groups"].push_back(group);
   }
-  return groups;
+  report.text += table_text(table, "<>>>>>");
 }
 
 }  // namespace
 
-BenchResult run(const BenchRequest& request) {
-  if (request.tunes && has_options(request))
+Report run(const BenchRequest& request) {
+  if (request.tunes && pins_configuration(request))
     refuse("--tune chooses the configuration, so it takes none of its options.");
-  if (request.fast_fp8_sums && !is_fp8(request.formats.input))
-    refuse("--fast-fp8-sums needs an fp8 --dtype, such as e4m3.");
-  const std::vector<ShapeRow> wanted = read_shapes(request.shapes_path, request.groups);
+  const std::vector<SizeRow> wanted = wanted_rows(request);
   DeviceChoice checked = request.device;
   if (checked.check) checked.name = open_device(checked).name();  // `auto` then means a simulator.
   // The many launches that are timed need no checker.
   const Device device = open_device({checked.name, checked.seed, checked.resident});
-  for (const ShapeRow& row : wanted) check_row(request, device, row);
+  std::vector<BenchRow> rows;
+  for (const SizeRow& row : wanted) rows.push_back(prepare_row(request, device, row));
+  if (device.is_simulated())
+    note("{} is simulated: large shapes take hours, and no winner is stored.", device.name());
+  const std::optional<Baseline> baseline = open_baseline(request, device);
+  const bool stores = request.tunes && !device.is_simulated();
 
-  const Bench bench(request, device);
-  BenchResult result = {device.info(), device.is_simulated(), bench.baseline_name(), request.formats};
-  result.swiglu = request.swiglu;
-  result.fast_fp8_sums = request.fast_fp8_sums;
-  if (request.tunes && device.is_simulated())
-    note("{} is simulated: its times say nothing about a GPU's, so no winner is stored.", device.name());
-  if (request.tunes && !device.is_simulated()) result.stored_in = TuningFile().path();
-  if (checked.check) result.checks = check_candidates(request, checked, wanted);
-  if (result.failed()) {
+  Report report = {rows.front().problem.json()};
+  for (const char* of_one_row : {"shape", "settings"}) report.json.erase(of_one_row);
+  report.add({{"device", device.name()},
+              {"description", device.info().description},
+              {"simulated", device.is_simulated()},
+              {"baseline", baseline ? Json(baseline->name) : Json()},
+              {"stored_in", stores ? Json(TuningFile().path()) : Json()}});
+  for (const char* list : {"rows", "groups", "checks"}) report.json[list] = Json::array();
+  if (checked.check) check_rows(request, checked, rows, report);
+  if (report.failed) {
     note("wavesmith: the check failed, so nothing was timed.");
-    return result;
+    return report;
   }
-  for (const ShapeRow& row : wanted) {
-    note("[{}/{}] {} {}", result.rows.size() + 1, wanted.size(), row.group, row.shape.to_string());
-    const BenchRow& done = result.rows.emplace_back(bench.measure(row));
-    if (const auto ratio = done.ratio()) note("  {:.1f} us, ratio {:.3f}", done.ours.seconds * 1e6, *ratio);
+
+  Table table = {{"group", "problem", "us", "TFLOP/s", "GB/s", "baseline us", "ratio", "model us", "ratio",
+                  "configuration"}};
+  for (const BenchRow& row : rows) {
+    note("[{}/{}] {} {}", table.size(), rows.size(), row.group, row.problem.text());
+    const Json& done = report.json["rows"].emplace_back(measure(request, device, baseline, row));
+    table.push_back(
+        {row.group, row.problem.text(), done["microseconds"], done["teraflops"], done["gigabytes_per_second"],
+         done["baseline"].is_null() ? Json() : done["baseline"]["microseconds"], done["ratio"],
+         done["model"]["microseconds"], done["model_ratio"],
+         (done["tuned"] == true ? "tuned: " : "") + done["configuration"]["text"].get<std::string>()});
   }
-  result.groups = geometric_means(result.rows);
-  return result;
+  report.text += fmt::format("{} on {} ({})\n", request.op->name, device.name(), device.info().description);
+  if (device.is_simulated())
+    report.text += "These are the simulator's times on this CPU, and say nothing about a GPU's.\n";
+  if (baseline)
+    report.text += fmt::format("The baseline is {}. Above a ratio of 1, we are faster.\n", baseline->name);
+  if (stores) report.text += fmt::format("The winners are stored in {}.\n", TuningFile().path());
+  report.text += '\n' + table_text(table, "<<>>>>>>><") + '\n';
+  add_geometric_means(report);
+  return report;
 }
 
 }  // namespace wavesmith::cli

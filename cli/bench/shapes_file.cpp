@@ -25,15 +25,18 @@ std::string lower_case(std::string text) {
   return text;
 }
 
-std::vector<std::string> names_in(const CsvRow& row) {
-  std::vector<std::string> names(row.cells.size());
-  std::ranges::transform(row.cells, names.begin(), lower_case);
+std::vector<std::string> names_in(const CsvRow& row, const SizeColumns& wanted) {
+  std::vector<std::string> names;
+  for (const std::string& cell : row.cells) {
+    const std::string name = lower_case(cell);
+    names.push_back(wanted.synonyms.contains(name) ? wanted.synonyms.at(name) : name);
+  }
   return names;
 }
 
-bool is_header(const CsvRow& row, const std::vector<std::string>& size_columns) {
-  const std::vector<std::string> names = names_in(row);
-  return std::ranges::all_of(size_columns,
+bool is_header(const CsvRow& row, const SizeColumns& wanted) {
+  const std::vector<std::string> names = names_in(row, wanted);
+  return std::ranges::all_of(wanted.required,
                              [&](std::string_view name) { return std::ranges::count(names, name) > 0; });
 }
 
@@ -77,12 +80,11 @@ std::string read_text(const std::string& path) {
 }
 
 // The header and the rows below it. The delimiter is the one that makes a header of some row.
-std::vector<CsvRow> read_table(const std::string& path, const std::vector<std::string>& size_columns) {
+std::vector<CsvRow> read_table(const std::string& path, const SizeColumns& wanted) {
   const std::string text = read_text(path);
   for (const char delimiter : {',', ';', '\t'}) {
     const std::vector<CsvRow> rows = split_csv(text, delimiter);
-    const auto header =
-        std::ranges::find_if(rows, [&](const CsvRow& row) { return is_header(row, size_columns); });
+    const auto header = std::ranges::find_if(rows, [&](const CsvRow& row) { return is_header(row, wanted); });
     if (header == rows.end()) continue;
     for (auto title = rows.begin(); title != header; ++title) {
       if (std::ranges::count_if(title->cells,
@@ -93,16 +95,15 @@ std::vector<CsvRow> read_table(const std::string& path, const std::vector<std::s
     return {header, rows.end()};
   }
   refuse(
-      "\"{}\" has no header that names the columns {} and {}.\n  Start it with a line such as group,{}; "
+      "\"{}\" has no header that names the columns {}.\n  Start it with a line such as group,{}; "
       "semicolons or tabs will do too.",
-      path, fmt::join(std::span(size_columns).first(size_columns.size() - 1), ", "), size_columns.back(),
-      fmt::join(size_columns, ","));
+      path, fmt::join(wanted.required, ", "), fmt::join(wanted.required, ","));
 }
 
 class Columns {
  public:
   Columns(const CsvRow& header, std::string_view path, const SizeColumns& wanted)
-      : path_(path), names_(names_in(header)), wanted_(wanted), size_columns_(wanted.required) {
+      : path_(path), names_(names_in(header, wanted)), wanted_(wanted), size_columns_(wanted.required) {
     for (const auto* more : {&wanted.optional, &wanted.flags})
       size_columns_.insert(size_columns_.end(), more->begin(), more->end());
     for (const std::string& name : names_) {
@@ -194,7 +195,7 @@ class Columns {
 
 std::vector<SizeRow> read_sizes(const std::string& path, const std::vector<std::string>& groups,
                                 const SizeColumns& wanted) {
-  const std::vector<CsvRow> table = read_table(path, wanted.required);
+  const std::vector<CsvRow> table = read_table(path, wanted);
   if (table.back().quote_left_open)
     refuse("{}:{}: a quote is opened and never closed.", path, table.back().line);
   if (table.size() == 1) refuse("{}:{}: there are no shapes below the header.", path, table.front().line);
@@ -215,13 +216,6 @@ std::vector<SizeRow> read_sizes(const std::string& path, const std::vector<std::
   std::erase_if(rows, [&](const SizeRow& row) {
     return !groups.empty() && std::ranges::count(groups, row.group) == 0;
   });
-  return rows;
-}
-
-std::vector<ShapeRow> read_shapes(const std::string& path, const std::vector<std::string>& groups) {
-  std::vector<ShapeRow> rows;
-  for (const SizeRow& row : read_sizes(path, groups, {{"m", "n", "k"}}))
-    rows.push_back({row.line, row.group, {row.sizes.at("m"), row.sizes.at("n"), row.sizes.at("k")}});
   return rows;
 }
 

@@ -11,7 +11,8 @@ namespace wavesmith::cli {
 struct SizeColumns {
   std::vector<std::string> required;
   std::vector<std::string> optional = {};
-  std::vector<std::string> flags = {};  // These are optional too, and may be 0.
+  std::vector<std::string> flags = {};               // These are optional too, and may be 0.
+  std::map<std::string, std::string> synonyms = {};  // Other headings, each with the column that it means.
 };
 
 struct SizeRow {
@@ -23,14 +24,5 @@ struct SizeRow {
 // The rows of a CSV file with these columns and perhaps group. Unless `groups` is empty, only theirs.
 std::vector<SizeRow> read_sizes(const std::string& path, const std::vector<std::string>& groups,
                                 const SizeColumns& wanted);
-
-struct ShapeRow {
-  int line = 0;
-  std::string group;
-  Shape shape;
-};
-
-// The same, for the columns m, n and k.
-std::vector<ShapeRow> read_shapes(const std::string& path, const std::vector<std::string>& groups);
 
 }  // namespace wavesmith::cli

@@ -44,9 +44,7 @@ class DictionaryParser {
   [[noreturn]] void unsupported(std::string_view dtype) const {
     refuse(
         "\"{}\" has an unsupported dtype: {}.\n  The dtypes are float16, float32, float64, bfloat16, fp8, "
-        "the integers and "
-        "bool. "
-        "Convert the array with astype.",
+        "the integers and bool. Convert the array with astype.",
         path_, dtype);
   }
 
@@ -141,23 +139,11 @@ class DictionaryParser {
   }
 
   void read_dtype(std::string_view descr) {
-    static constexpr auto dtypes = std::to_array<std::pair<std::string_view, Scalar>>({{"b1", i1},
-                                                                                       {"i1", i8},
-                                                                                       {"i2", i16},
-                                                                                       {"i4", i32},
-                                                                                       {"i8", i64},
-                                                                                       {"u1", u8},
-                                                                                       {"u2", u16},
-                                                                                       {"u4", u32},
-                                                                                       {"u8", u64},
-                                                                                       {"f1", e5m2},
-                                                                                       {"f2", f16},
-                                                                                       {"f4", f32},
-                                                                                       {"f8", f64}});
     const std::string_view code = descr.substr(descr.find_first_of("<>|=") == 0 ? 1 : 0);
     header_.big_endian = descr.starts_with('>');
-    for (const auto& [name, scalar] : dtypes) {
-      if (name != code) continue;
+    for (const Scalar scalar : {i1, i8, i16, i32, i64, u8, u16, u32, u64, e5m2, f16, f32, f64}) {
+      const char letter = is_float(scalar) ? 'f' : name_of(scalar).front();
+      if (code != fmt::format("{}{}", scalar == i1 ? 'b' : letter, byte_size(scalar))) continue;
       header_.element = scalar;
       return;
     }

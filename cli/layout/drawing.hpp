@@ -1,9 +1,10 @@
 // A layout as grids of numbers, and their pictures.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
+
+#include "report.hpp"
 
 namespace wavesmith::cli {
 
@@ -14,20 +15,10 @@ struct Panel {
   std::vector<std::vector<int>> rows;
 };
 
-// What reading one operand costs, counted as the checker's profile does.
-struct ReadCost {
-  std::string instruction;
-  int bytes = 0;  // For each lane.
-  int reads = 0;
-  int phases = 0;
-  int bank_conflicts = 0;
-  bool phases_assumed = false;
-};
-
 struct Drawing {
   std::vector<std::string> heading;
   std::vector<Panel> panels;
-  std::optional<ReadCost> cost;
+  Json cost;  // Of reading an operand, counted as the checker's profile does. Null for other drawings.
 };
 
 std::string draw_text(const Drawing& drawing);

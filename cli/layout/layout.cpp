@@ -5,7 +5,7 @@
 #include <fmt/format.h>
 
 #include "commands.hpp"
-#include "io/files.hpp"
+#include "layout/drawing.hpp"
 #include "messages.hpp"
 #include "wavesmith/target/banks.hpp"
 #include "wavesmith/tile/mma.hpp"
@@ -14,11 +14,9 @@
 namespace wavesmith::cli {
 namespace {
 
-using TileShape = wavesmith::Shape;
-
 constexpr int bank_bytes = 4;
 
-Panel panel_of(std::string name, std::string caption, TileShape shape,
+Panel panel_of(std::string name, std::string caption, Shape shape,
                const std::function<int(int row, int column)>& number_at = nullptr) {
   std::vector rows(shape.rows, std::vector<int>(shape.columns));
   for (int row = 0; number_at && row < shape.rows; ++row) {
@@ -45,7 +43,7 @@ struct Tile {
     return layout.place_of(row, column).slot * byte_size(format.element);
   }
 
-  [[nodiscard]] Panel banks(TileShape part, int count) const {
+  [[nodiscard]] Panel banks(Shape part, int count) const {
     return panel_of("bank", fmt::format("the bank of each element, of {}", count), part,
                     [&](int row, int column) { return offset(row, column) / bank_bytes % count; });
   }
@@ -66,29 +64,28 @@ MatrixInstruction find_instruction(const Target& target, const LayoutRequest& re
   for (const auto& instruction : target.matrix_instructions) {
     const auto [m, n, k, input] = instruction;
     if (input != request.element) continue;
-    if (Shape wanted = *request.instruction; wanted.m == m && wanted.n == n && wanted.k == k)
-      return instruction;
-    known.push_back(Shape{m, n, k}.to_string());
+    if (*request.instruction == std::vector<std::int64_t>{m, n, k}) return instruction;
+    known.push_back(fmt::format("{}x{}x{}", m, n, k));
   }
-  refuse("{} has no {} instruction for {}.\n  {}", target.name, request.instruction->to_string(),
+  refuse("{} has no {} instruction for {}.\n  {}", target.name, fmt::join(*request.instruction, "x"),
          name_of(request.element),
          known.empty() ? "It has none for that --dtype." : fmt::format("It has {}.", fmt::join(known, ", ")));
 }
 
 std::string operand_description(const MatrixInstruction& instruction, std::string_view operand) {
   return fmt::format("{} of the {}x{}x{} {} instruction",
-                     operand == "c" ? "the sums (MxN)" : (operand == "a" ? "A (MxK)" : "B (as NxK)"),
+                     operand == "c" ? "the accumulator (MxN)" : (operand == "a" ? "A (MxK)" : "B (as NxK)"),
                      instruction.m, instruction.n, instruction.k, name_of(instruction.input));
 }
 
 MatrixSide side_named(std::string_view operand) { return operand == "a" ? MatrixSide::a : MatrixSide::b; }
 
-Layout sums_layout(const Target& target, const MatrixInstruction& instruction) {
+Layout accumulator_layout(const Target& target, const MatrixInstruction& instruction) {
   const Builder b("layout", target, {.threads = target.wave_size});
   const Mma mma(b, instruction.input, {instruction.m, instruction.n, instruction.k},
                 {.instruction = instruction});
-  // On AMD, `Mma` swaps the operands, so its sums are the transpose of the instruction's.
-  return target.is_amd() ? mma.layout().transposed() : mma.layout();
+  // With MFMA, `Mma` swaps the operands, so its accumulator is the transpose of the instruction's.
+  return target.has(Feature::mfma) ? mma.layout().transposed() : mma.layout();
 }
 
 Drawing draw_tile(const Target& target, const Tile& tile) {
@@ -100,7 +97,7 @@ Drawing draw_tile(const Target& target, const Tile& tile) {
 }
 
 Drawing draw_registers(const Target& target, const MatrixInstruction& instruction, std::string_view operand) {
-  const Layout layout = operand == "c" ? sums_layout(target, instruction)
+  const Layout layout = operand == "c" ? accumulator_layout(target, instruction)
                                        : operand_layout(target, instruction, side_named(operand));
   return {{fmt::format("{}: {}", target.name, operand_description(instruction, operand))},
           {panel_of("lane", "the lane that holds each element", layout.shape(),
@@ -111,9 +108,10 @@ Drawing draw_registers(const Target& target, const MatrixInstruction& instructio
 
 Drawing draw_read(const Target& target, const MatrixInstruction& instruction, std::string_view operand,
                   const Tile& tile) {
-  if (operand == "c") refuse("sums are not read from a shared tile.\n  Leave out --shape, or pick a or b.");
+  if (operand == "c")
+    refuse("the accumulator is not read from a shared tile.\n  Leave out --shape, or pick a or b.");
   const Layout registers = operand_layout(target, instruction, side_named(operand));
-  const TileShape shape = registers.shape();
+  const Shape shape = registers.shape();
   if (shape.rows > tile.format.shape.rows || shape.columns > tile.format.shape.columns) {
     refuse("a tile of {}x{} cannot hold this operand, which is {}x{}.", tile.format.shape.rows,
            tile.format.shape.columns, shape.rows, shape.columns);
@@ -132,10 +130,9 @@ Drawing draw_read(const Target& target, const MatrixInstruction& instruction, st
 
   constexpr std::array kind_names = {"vector", "elements", "read_transposed", "load_matrices",
                                      "load_matrices_transposed"};
-  ReadCost cost{.instruction = kind_names.at(static_cast<int>(kind)),
-                .bytes = length * size,
-                .reads = reader.reads(),
-                .phases_assumed = chip.assumed};
+  const char* kind_name = kind_names.at(static_cast<int>(kind));
+  int phases = 0;
+  int conflicts = 0;
   Panel lane_panel = panel_of("lane", "the lane whose address covers each element", shape);
   Panel phase_panel =
       panel_of("phase", "the turn in which the banks serve it, counted over all reads", shape);
@@ -147,24 +144,28 @@ Drawing draw_read(const Target& target, const MatrixInstruction& instruction, st
         auto [row, column] = reader.address(lane, 0, read);
         for (int i = 0; i < length; ++i, ++(tile.format.transposed ? row : column)) {
           lane_panel.rows.at(row).at(column) = lane;
-          phase_panel.rows[row][column] = cost.phases;
+          phase_panel.rows[row][column] = phases;
           const int word = tile.offset(row, column) / bank_bytes;
           words_in_bank[word % chip.banks].insert(word);
         }
       }
       const auto turns = std::ranges::max(words_in_bank, {}, &std::set<int>::size).size();
       if (turns == 0) continue;
-      ++cost.phases;
-      cost.bank_conflicts += static_cast<int>(turns) - 1;
+      ++phases;
+      conflicts += static_cast<int>(turns) - 1;
     }
   }
   return {{fmt::format("{}: {}", target.name, operand_description(instruction, operand)),
            "read from the corner of " + tile.description(),
-           fmt::format("reads {} ({}, {} bytes a lane), phases {}{}, bank conflicts {}", cost.reads,
-                       cost.instruction, cost.bytes, cost.phases, chip.assumed ? " (assumed)" : "",
-                       cost.bank_conflicts)},
+           fmt::format("reads {} ({}, {} bytes a lane), phases {}{}, bank conflicts {}", reader.reads(),
+                       kind_name, length * size, phases, chip.assumed ? " (assumed)" : "", conflicts)},
           {lane_panel, tile.banks(shape, chip.banks), phase_panel},
-          cost};
+          {{"instruction", kind_name},
+           {"bytes", length * size},
+           {"reads", reader.reads()},
+           {"phases", phases},
+           {"bank_conflicts", conflicts},
+           {"phases_assumed", chip.assumed}}};
 }
 
 Drawing draw(const LayoutRequest& request) {
@@ -195,15 +196,20 @@ void keep_panels(Drawing& drawing, const std::vector<std::string>& wanted) {
 
 }  // namespace
 
-LayoutResult run(const LayoutRequest& request) {
+Report run(const LayoutRequest& request) {
   const std::optional<OutputFile> output(request.output_path);
   Drawing drawing = draw(request);
   keep_panels(drawing, request.shown);
   const bool names_svg = request.output_path && request.output_path->ends_with(".svg");
-  std::string picture =
+  const std::string picture =
       request.format.value_or(names_svg ? "svg" : "text") == "svg" ? draw_svg(drawing) : draw_text(drawing);
   if (output) output->replace({std::as_bytes(std::span(picture))});
-  return {std::move(drawing), std::move(picture), request.output_path};
+
+  Report report;
+  report.add({{"heading", drawing.heading}, {"cost", drawing.cost}, {"output", or_null(request.output_path)}},
+             request.output_path ? fmt::format("saved {}\n", *request.output_path) : picture);
+  for (const Panel& panel : drawing.panels) report.json["panels"][panel.name] = panel.rows;
+  return report;
 }
 
 }  // namespace wavesmith::cli

@@ -23,6 +23,7 @@
 #include "wavesmith/runtime/compile_cache.hpp"
 #include "wavesmith/runtime/device.hpp"
 #include "wavesmith/runtime/overlap.hpp"
+#include "wavesmith/runtime/vendor_blas.hpp"
 #include "wavesmith/support/conversion.hpp"
 #include "wavesmith/support/interrupt.hpp"
 #include "wavesmith/support/output_file.hpp"

@@ -55,6 +55,12 @@ def test_no_keys_give_zeros_and_no_queries_nothing(cli, queries, keys):
     np.testing.assert_array_equal(np.load(cli.folder / "o.npy"), np.zeros((1, 1, queries, 8)), strict=False)
 
 
+def test_files_take_every_attribute_and_may_leave_out_leading_axes(cli):
+    _, _, v = save(cli, (5, 8), (5, 8))
+    cli.run(*FILES, "--causal", "--window", 1, "--device", "sim:gfx950")
+    np.testing.assert_array_equal(np.load(cli.folder / "o.npy"), v.astype(np.float16), strict=True)
+
+
 def test_random_inputs_are_checked(cli):
     text = cli.run(
         "attention", "--shape", "1x1x70x64", "--check", "--verify", "--device", "sim:gfx950"
@@ -82,11 +88,11 @@ def test_a_wrong_result_is_not_saved(faulty_cli):
 @pytest.mark.parametrize(
     ("shapes", "cause"),
     [
-        ([(2, 4, 8), (1, 2, 4, 8)], '"q.npy" has shape (2, 4, 8)'),
-        ([(1, 2, 4, 8), (1, 2, 4, 16)], "the shapes do not match"),
-        ([(1, 2, 4, 8), (1, 2, 4, 8), (1, 2, 5, 8)], '"v.npy" is (1, 2, 5, 8)'),
-        ([(1, 3, 4, 8), (1, 2, 4, 8)], "2 key heads cannot be shared evenly among 3"),
-        ([(1, 1, 4, 12), (1, 1, 4, 12)], "a multiple of 8, from 8 to 256, not 12"),
+        ([(8,), (1, 2, 4, 8)], '"q" must have 2 to 4 axes, [batch, heads, queries, head_dim]; it has 1.'),
+        ([(1, 2, 4, 8), (1, 2, 4, 16)], 'axis "head_dim" of "k" must be 8, and it is 16.'),
+        ([(1, 2, 4, 8), (1, 2, 4, 8), (1, 2, 5, 8)], 'axis "kv_length" of "v" must be 4, and it is 5.'),
+        ([(1, 3, 4, 8), (1, 2, 4, 8)], 'axis "heads" of "q" must be a multiple of "kv_heads"'),
+        ([(1, 1, 4, 12), (1, 1, 4, 12)], 'axis "head_dim" of "q" must be a multiple of 8'),
     ],
 )
 def test_bad_files_are_refused(cli, shapes, cause):
@@ -98,11 +104,11 @@ def test_bad_files_are_refused(cli, shapes, cause):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ("attention q.npy -o o.npy", "three input files"),
+        ("attention q.npy -o o.npy", "3 input files"),
         ("attention q.npy k.npy v.npy", "needs -o"),
-        ("attention --shape 4x4x64", "batch, heads, length and head size"),
+        ("attention --shape 4x4x64", "BATCHxHEADSxQUERIESxHEAD_DIM"),
         ("attention --shape 1x1x8x8 --dtype e4m3", "e4m3"),
-        ("attention --shape 1x1x8x8 --scale nan --device sim:gfx950", "a scale lies within"),
+        ("attention --shape 1x1x8x8 --scale nan --device sim:gfx950", '"scale" must lie from'),
         ("attention --shape 1000x1000x1000000x128 --device sim:gfx950", "memory"),
         ("attention --shape 1x1x8x8 --tile-keys 20 --device sim:gfx950", "`tile_keys` a multiple of 16"),
         ("compile attention --target gfx942 --shape 1x1x9000000000x64", "at most"),
@@ -137,8 +143,8 @@ def test_bench_times_each_row(cli):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("m,n,k\n1,1,1\n", "columns batch, heads, length and head_size"),
-        ("batch,heads,length,head_size\n1,1,8,8\n1,1,8,12\n", "s.csv:3: the head size"),
+        ("m,n,k\n1,1,1\n", "columns batch, heads, queries, head_dim"),
+        ("batch,heads,length,head_size\n1,1,8,8\n1,1,8,12\n", 's.csv:3: axis "head_dim"'),
         ("batch,heads,length,head_size,causal\n1,1,8,8,yes\n", 's.csv:2: causal is "yes"'),
     ],
 )

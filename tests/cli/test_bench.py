@@ -133,6 +133,11 @@ def test_escape_codes_do_not_reach_the_terminal(cli):
     assert r"\x1b[2J\xc2\x9b31mü" in cli.run(*SIMULATED).stdout
 
 
+def test_a_column_named_batch_is_not_a_gemms_own(cli):
+    write_shapes(cli, "batch,m,n,k\n8,2,3,4\n")
+    assert cli.json(*SIMULATED)["rows"][0]["shape"] == {"batches": 1, "m": 2, "n": 3, "k": 4}
+
+
 def test_a_missing_file_or_group(cli):
     assert "No such file" in cli.refusal(*SIMULATED)
     write_shapes(cli, SHAPES)

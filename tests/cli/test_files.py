@@ -80,7 +80,7 @@ def test_an_over_long_file(cli, saved):
         (npy_with_header("{'descr': '<f4"), "damaged"),
         (npy_with_header("{'descr': '<f4', 'fortran_order': False, 'shape': (-2, 3)}"), "whole numbers"),
         (npy_with_header(f"{{'descr': '<f4', 'fortran_order': False, 'shape': ({2**62}, 3)}}"), "too large"),
-        (npy_with_header(f"{{'descr': '<f4', 'fortran_order': False, 'shape': ({2**45}, 3)}}"), "too large"),
+        (npy_with_header(f"{{'descr': '<f4', 'fortran_order': False, 'shape': ({2**45}, 3)}}"), "at most"),
     ],
 )
 def test_what_is_no_npy_file(cli, saved, content, cause):
@@ -109,21 +109,37 @@ def test_escape_codes_in_a_header_do_not_reach_the_terminal(cli, saved):
 @pytest.mark.parametrize(
     ("a", "b", "cause"),
     [
-        ((2, 3), (4, 5), "A has 3 columns and B has 4 rows"),
-        ((2, 3), (5, 3), "save B.T"),
-        ((2, 2, 3), (3, 3, 4), "batch sizes"),
-        ((3,), (3, 4), "shape (3,)"),
-        ((), (3, 4), "shape ()"),
-        ((2, 3), (1, 1, 3, 4), "shape (1, 1, 3, 4)"),
+        ((2, 3), (4, 5), 'axis "k" of "b" must be 3, and it is 4.'),
+        ((2, 2, 3), (3, 3, 4), 'axis "batch" of "b" must be 2, and it is 3.'),
+        ((2, 3), (3,), '"b" must have 2 or 3 axes, [batch, k, n]; it has 1.'),
+        ((), (3, 4), '"a" must have 1 to 3 axes, [batch, m, k]; it has 0.'),
+        ((2, 3), (1, 1, 3, 4), '"b" must have 2 or 3 axes, [batch, k, n]; it has 4.'),
     ],
 )
 def test_mismatched_shapes(cli, a, b, cause):
     cli.save(np.ones(a), np.ones(b))
-    assert cause in cli.refusal_of_saved()
+    message = cli.refusal_of_saved()
+    assert cause in message
+    assert f'"b" is the file "b.npy", of shape {b}.' in message
+
+
+@pytest.mark.usefixtures("saved")
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--dtype i32", '"a" must hold bf16, '),
+        ("--dtype u8", "u8"),
+        ("--out-dtype e4m3", '"c" must hold bf16, f16, f32 or f64, not e4m3.'),
+        ("--bias", '"bias" must be a tensor'),
+        ("--beta 1", 'the old content of "c"'),
+    ],
+)
+def test_options_that_the_files_cannot_serve(cli, options, cause):
+    assert cause in cli.refusal_of_saved(*options.split())
 
 
 def test_small_files_whose_product_is_too_large(cli):
-    cli.save(np.ones((2**31, 0), bool), np.ones((0, 2**31), bool))
+    cli.save(np.ones((2**29, 0), bool), np.ones((0, 2**29), bool))
     assert "too large for memory" in cli.refusal_of_saved()
 
 

@@ -21,7 +21,7 @@ def test_fortran_order(cli, device, integers, orders):
 
 @pytest.mark.parametrize(
     ("a_batch", "b_batch", "order"),
-    [((3,), (3,), "C"), ((3,), (3,), "F"), ((), (2,), "C"), ((2,), (1,), "C")],
+    [((3,), (3,), "C"), ((3,), (3,), "F"), ((), (2,), "C"), ((2,), (1,), "C"), ((), (1,), "C")],
 )
 def test_batches_follow_numpy(cli, device, integers, a_batch, b_batch, order):
     a = np.asarray(integers(*a_batch, 9, 17), order=order)
@@ -52,6 +52,11 @@ def test_empty_matrices(cli, device, integers, a_shape, b_shape):
 def test_every_schedule_is_exact(cli, device, integers, options, dtype):
     a, b = integers(136, 400), integers(400, 144)
     assert_array_equal(cli.multiply(a, b, "--dtype", dtype, *options.split(), device=device), a @ b)
+
+
+def test_a_vector_and_an_attribute(cli, integers):
+    a, b = integers(17).astype(int), integers(17, 5).astype(int)
+    assert_array_equal(cli.multiply(a, b, "--alpha", -0.5, "--verify"), -0.5 * a @ b, strict=True)
 
 
 def test_the_simulators_schedule_changes_no_bit(cli):

@@ -143,7 +143,7 @@ def test_the_largest_tile(cli):
         ("--instruction 16x16x16 --dtype f32", "none for that --dtype"),
         ("--instruction 16x16x16 --transposed", "need --shape"),
         ("--instruction 16x16x16 --shape 8x64", "cannot hold"),
-        ("--instruction 16x16x16 --shape 16x16 --operand c", "sums are not read"),
+        ("--instruction 16x16x16 --shape 16x16 --operand c", "accumulator is not read"),
     ],
 )
 def test_bad_usage_leaves_the_output_alone(cli, words, cause):

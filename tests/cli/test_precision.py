@@ -125,7 +125,9 @@ def save_heads(cli, *dtypes):
 @pytest.mark.parametrize("wide", [np.float32, np.float64, np.int16])
 def test_attention_rounds_wide_files_only_on_request(cli, wide):
     save_heads(cli, np.float16, np.float16, wide)
-    assert "pass --dtype bf16 or --dtype f16" in cli.refusal(*ATTENTION)
+    message = cli.refusal(*ATTENTION)
+    assert '"v" must hold f16, not ' in message
+    assert "pass --dtype bf16 or --dtype f16" in message
     assert cli.json(*ATTENTION, "--dtype", "bf16")["verification"]["largest_error"] == 1
 
 
@@ -144,4 +146,4 @@ def test_attention_takes_fp8_files_whose_type_is_named(cli, dtype, name):
     assert "ambiguous dtype" in cli.refusal(*ATTENTION)
     assert cli.json(*ATTENTION, "--dtype", name)["verification"]["largest_error"] == 0
     assert_array_equal(np.load(cli.folder / "o.npy"), np.full((1, 1, 1, 8), 256, np.float16), strict=True)
-    assert "only for input files" in cli.refusal("attention", "--shape", "1x1x1x8", "--dtype", name)
+    assert '"q" must hold bf16 or f16' in cli.refusal("attention", "--shape", "1x1x1x8", "--dtype", name)

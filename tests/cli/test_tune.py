@@ -71,7 +71,7 @@ def test_a_wrong_swiglu_is_caught(faulty_cli):
     """Its GEMM ignores the epilogue."""
     (faulty_cli.folder / "shapes.csv").write_text("m,n,k\n8,16,32\n")
     done = faulty_cli.run("bench", *SIMULATED, "--epilogue", "swiglu", status=1)
-    assert "our product is wrong" in done.stderr
+    assert '"gemm" gives a wrong result' in done.stderr
 
 
 @pytest.mark.usefixtures("tuning_file")
@@ -80,4 +80,5 @@ def test_options_that_make_no_sense(cli):
     assert "needs an fp8 --dtype" in cli.refusal("tune", *SIMULATED, "--fast-fp8-sums")
     assert "1 to 256 candidates" in cli.refusal("tune", *SIMULATED, "--candidates", 0)
     (cli.folder / "shapes.csv").write_text("m,n,k\n8,15,32\n")
-    assert "shapes.csv:2: n counts both halves" in cli.refusal("tune", *SIMULATED, "--epilogue", "swiglu")
+    message = cli.refusal("tune", *SIMULATED, "--epilogue", "swiglu")
+    assert 'shapes.csv:2: with a gated epilogue, axis "n" of "b" must be even' in message

@@ -10,6 +10,8 @@ import pytest
         ("devices", "--json"),
         ("gemm", "--verify"),
         ("compile gemm", "--emit"),
+        ("verify rope", "--rotary-dim"),
+        ("tune", "paged_attention"),
         ("run", "--kernel"),
         ("bench gemm", "--shapes"),
         ("layout", "--instruction"),
@@ -23,11 +25,14 @@ def test_help(cli, command, word):
     ("words", "cause"),
     [
         ("", "a command is needed"),
-        ("compile", "a command is needed"),
+        ("compile", "must be followed by an operator: attention, "),
+        ("verify multiply", "must be followed by an operator"),
+        ("ops multiply", "multiply"),
+        ("devices ops", "ops"),
         ("multiply", "multiply"),
         ("devices --fast", "--fast"),
-        ("gemm", "two input files"),
-        ("gemm a.npy -o c.npy", "two input files"),
+        ("gemm", "2 input files"),
+        ("gemm a.npy -o c.npy", "2 input files"),
         ("gemm a.npy b.npy", "needs -o"),
         ("gemm a.npy b.npy --shape 1x1x1", "one or the other"),
         ("gemm --shape 1x1x1 --fast", "--fast"),
@@ -41,10 +46,17 @@ def test_help(cli, command, word):
         ("gemm --shape 1x1x1 --device tpu", '"tpu" is not a device'),
         ("gemm --shape 1x1x1 --device sim:gfx90a", "gfx90a"),
         ("compile gemm --shape 1x1x1", "--target"),
-        ("compile gemm --target gfx950", "--shape"),
         ("compile gemm --target sm_80 --shape 1x1x1", "sm_80"),
         ("compile gemm --target gfx950 --shape 1x1x1 --layout xy", "xy"),
-        ("bench gemm", "--shapes"),
+        ("compile gemm --target gfx950 --kernel other", "It has gemm"),
+        ("bench gemm --group large", "--shapes"),
+        ("bench gemm --shapes a.csv --shape 1x1x1", "not both"),
+        ("verify rope --shape 4x4", "--shape takes TOKENSxHEADSxHEAD_DIM"),
+        ("verify rope --set speed=1", "is not a setting"),
+        ("verify rope --config speed=1", "speed=1"),
+        ("verify rope --scaling cubic", '"scaling" must be one of'),
+        ("verify rms_norm --dtype f64", '"x" must hold'),
+        ("verify rms_norm --rows -1", '"rows"'),
     ],
 )
 def test_bad_usage(cli, words, cause):
@@ -58,11 +70,16 @@ def test_a_malformed_shape(cli, shape):
     assert "--shape takes MxNxK" in cli.refusal("gemm", "--shape", shape)
 
 
-@pytest.mark.parametrize("shape", ["10000000x10000000x1", f"{2**32}x{2**32}x{2**32}", f"1x1x{2**63 - 1}"])
-def test_a_shape_too_large_for_memory(cli, device, shape):
-    message = cli.refusal("gemm", "--shape", shape, "-o", "c.npy", "--device", device)
-    # A GPU needs no host memory for the inputs, so there the limit on K comes first.
-    assert ("each 0 to" if device in ("cuda", "hip") and shape.startswith("1x1x") else "memory") in message
+@pytest.mark.parametrize(
+    ("shape", "cause"),
+    [
+        ("10000000x10000000x1", "memory"),
+        (f"{2**32}x{2**32}x{2**32}", "2^63 elements"),
+        (f"1x1x{2**40}", "at most"),
+    ],
+)
+def test_a_shape_that_is_too_large(cli, device, shape, cause):
+    assert cause in cli.refusal("gemm", "--shape", shape, "-o", "c.npy", "--device", device)
 
 
 def test_a_kernel_that_the_chip_cannot_run(cli, device):

@@ -42,14 +42,14 @@ def test_a_missed_element_is_named(faulty_cli):
     faulty_cli.environment["FAULT"] = "misses-the-last-element"
     text = faulty_cli.run("gemm", "--shape", "5x7x3", "--verify", *SIMULATED, status=1).stdout
     assert "1 wrong among all 35 elements" in text
-    assert "row 4, column 6 is" in text
+    assert 'element (0, 4, 6) of "c" is' in text
 
 
 def test_a_sample_says_so_and_takes_the_last_element(faulty_cli):
     faulty_cli.environment["FAULT"] = "misses-the-last-element"
     text = faulty_cli.run("gemm", "--shape", "5000x5001x1", "--verify", *SIMULATED, status=1).stdout
     assert "of 25005000 elements" in text
-    assert "row 4999, column 5000 is" in text
+    assert 'element (0, 4999, 5000) of "c" is' in text
 
 
 def test_a_kernels_fault_is_status_1(faulty_cli):
@@ -61,14 +61,17 @@ def test_a_kernels_fault_is_status_1(faulty_cli):
 @pytest.mark.parametrize(
     ("fault", "shape", "message"),
     [
-        ("drops-a-k-step", "8,8,28672", "disagrees with f64"),
-        ("misses-the-last-element", "500,600,1", "row 499, column 599"),
+        ("drops-a-k-step", "8,8,28672", "and should be"),
+        ("misses-the-last-element", "500,600,1", "element (0, 499, 599)"),
+        # The reference compares a sample of this one, which leaves the element out.
+        ("misses-an-inner-element", "3000,3000,1", 'element 3001 of "c" is NaN'),
     ],
 )
 def test_bench_times_no_wrong_product(faulty_cli, fault, shape, message):
     (faulty_cli.folder / "shapes.csv").write_text(f"m,n,k\n{shape}\n")
     words = ["bench", "gemm", "--shapes", "shapes.csv", *SIMULATED]
-    faulty_cli.run(*words)
+    if fault != "misses-an-inner-element":  # The simulator would take long to time it.
+        faulty_cli.run(*words)
     faulty_cli.environment["FAULT"] = fault
     done = faulty_cli.run(*words, status=1)
     assert message in done.stderr

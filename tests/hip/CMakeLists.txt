@@ -17,10 +17,9 @@ if(WAVESMITH_HIP_HEADERS)
   set_target_properties(hip_stand_in PROPERTIES OUTPUT_NAME amdhip64 SOVERSION 7)
   file(CREATE_LINK libamdhip64.so.7 ${CMAKE_CURRENT_BINARY_DIR}/libhipblaslt.so.1 SYMBOLIC)
 
-  add_executable(wavesmith_hip_tests hip_test.cpp ../runtime/graph_test.cpp ../common/devices.cpp ../common/private_cache.cpp
-    ${PROJECT_SOURCE_DIR}/cli/bench/blaslt.cpp)
+  add_executable(wavesmith_hip_tests hip_test.cpp ../runtime/graph_test.cpp ../common/devices.cpp ../common/private_cache.cpp)
   wavesmith_compile_options(wavesmith_hip_tests)
-  target_include_directories(wavesmith_hip_tests PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/cli)
+  target_include_directories(wavesmith_hip_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(wavesmith_hip_tests PRIVATE WAVESMITH_FIXTURES="${PROJECT_SOURCE_DIR}/tests/fixtures")
   target_compile_options(wavesmith_hip_tests PRIVATE -O0)
   target_link_libraries(wavesmith_hip_tests

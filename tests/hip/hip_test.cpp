@@ -6,10 +6,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "bench/blaslt.hpp"
 #include "builder/refusal.hpp"
 #include "runtime/hip/driver.hpp"
 #include "runtime/relay.hpp"
+#include "wavesmith/kernels/gemm.hpp"
+#include "wavesmith/runtime/vendor_blas.hpp"
 
 namespace wavesmith {
 
@@ -301,7 +302,7 @@ TEST_F(Hip, HipBlasLtGetsEachLayoutAndType) {
   constexpr std::int64_t m = 3;
   constexpr std::int64_t n = 5;
   constexpr std::int64_t k = 7;
-  const cli::BlasLt library(device, device.create_stream());
+  const VendorBlas library(device, device.create_stream());
   EXPECT_EQ(library.name(), "hipBLASLt 1.12.3");
   const auto matrix = [&](Scalar element, std::int64_t rows, std::int64_t columns, char stored) {
     std::vector<double> values(rows * columns);
@@ -320,14 +321,16 @@ TEST_F(Hip, HipBlasLtGetsEachLayoutAndType) {
       std::vector<double> wanted(m * n);
       for (std::int64_t i = 0; i < m * n * k; ++i)
         wanted[i / k] += at(product.a, i / k / n, i % k) * at(product.b, i % k, i / k % n);
-      const std::vector<cli::Multiply> candidates = library.candidates(product, layout);
+      const std::vector<VendorBlas::Gemm> candidates =
+          library.gemm_candidates(product.a, product.b, product.c);
       ASSERT_EQ(candidates.size(), 2);
-      candidates.back()(product);
+      candidates.back()(product.a.buffer, product.b.buffer, product.c.buffer);
       EXPECT_EQ(product.c.buffer.values(), wanted) << layout << ", " << name_of(element);
     }
   }
   const GemmArguments unsupported{matrix(e5m2, m, k, 'n'), matrix(e5m2, k, n, 'n'), matrix(f32, m, n, 'n')};
-  EXPECT_TRUE(library.candidates(unsupported, "nn").empty());
+  EXPECT_TRUE(library.gemm_candidates(unsupported.a, unsupported.b, unsupported.c).empty());
+  EXPECT_THROW(std::ignore = library.gemm_candidates(unsupported.a, unsupported.a, unsupported.c), Error);
 }
 
 }  // namespace

@@ -50,6 +50,14 @@ def test_a_gemm(chip):
     assert (report["device"], report["verification"]["passed"]) == ("hip:0", True)
 
 
+def test_hipblaslt_is_the_benchmarks_baseline():
+    done = run(BUILD / "wavesmith", "bench", "gemm", "--shape", "2x4x8", "--layout", "tn", "--json")
+    report = json.loads(done.stdout)
+    assert report["baseline"] == "hipBLASLt 1.12.3"
+    assert report["rows"][0]["ratio"] > 0
+    assert "warning" not in done.stderr
+
+
 def copy_of_hip(folder, name="libamdhip64.so"):
     (folder / "lib").mkdir(parents=True)
     return shutil.copy(BUILD / "tests/hip/libamdhip64.so.7", folder / "lib" / name)

@@ -26,7 +26,7 @@ if(WAVESMITH_FUZZ)
   # Only the parsers, and what first uses their results, are instrumented. That keeps the fuzzer's mind on them.
   set(sanitizers -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
   set(patterns
-    cli/io/*.cpp cli/bench/shapes_file.cpp cli/layout/*.cpp cli/configuration.cpp cli/run.cpp cli/shape.cpp
+    cli/io/*.cpp cli/bench/shapes_file.cpp cli/layout/*.cpp cli/arguments.cpp cli/run.cpp cli/shape.cpp
     src/builder/assembly.cpp src/builder/printf.cpp src/codegen/assembly_marks.cpp src/codegen/nvptx/log.cpp
     src/codegen/amdgpu/code_object.cpp src/codegen/amdgpu/wait_states.cpp src/sim/emulator/*.cpp
     src/runtime/binary_program.cpp src/runtime/compile_cache.cpp src/runtime/print_log.cpp src/runtime/bundle/*.cpp

@@ -4,11 +4,10 @@
 
 #include <fmt/format.h>
 
-#include "arguments.hpp"
 #include "bench/shapes_file.hpp"
+#include "commands.hpp"
 #include "io/npy.hpp"
 #include "parsers.hpp"
-#include "report.hpp"
 
 namespace wavesmith::test {
 namespace {
@@ -77,12 +76,12 @@ void feed_npy(std::string_view content) {
 Texts shapes_files() {
   return {"group,m,n,k\nlarge,4096,4096,4096\n,1,2,3\n",
           "\uFEFFA title\r\n\r\nK;\"N\";M;causal\r\n4096,0;\" 8 \";1.00;1\r\n",
-          "m\tn\tk\tgroup\tkeys\n1\t2\t3\t\"a \"\"b\"\"\nc\"\t7"};
+          "m\tn\tDepth\tgroup\tkeys\n1\t2\t3\t\"a \"\"b\"\"\nc\"\t7"};
 }
 
 void feed_shapes_file(std::string_view content) {
-  const auto rows =
-      cli::read_sizes(scratch_file("fed.csv", content), {}, {{"m", "n", "k"}, {"keys"}, {"causal"}});
+  const auto rows = cli::read_sizes(scratch_file("fed.csv", content), {},
+                                    {{"m", "n", "k"}, {"keys"}, {"causal"}, {{"depth", "k"}}});
   insist(!rows.empty(), "a file with no shapes is accepted");
   for (const cli::SizeRow& row : rows) {
     insist(row.line > 1 && !row.group.empty(), "a row has no line, or no group");
@@ -98,15 +97,16 @@ std::optional<cli::Invocation> parse_words(std::string_view line) {
   return cli::parse_arguments(static_cast<int>(pointers.size()), pointers.data());
 }
 
-void report(const cli::Result& result) {
-  insist(!cli::text_report(result).empty() && cli::json_report(result).starts_with('{'),
-         "there is no report");
+void report(const cli::Report& result) {
+  insist(!result.printed(false).empty() && result.printed(true).starts_with('{'), "there is no report");
 }
 
 Texts command_lines() {
   return {"gemm --shape 64x48X32 --tile 64x128 --splits 2 --config swapped=1 --seed 9 --schedule stream-k",
           "bench gemm --shapes a.csv --stages 2,3 --tile 64x64,128x256 --candidates 4",
-          "attention --shape 1x2x30x64 --scale 1e-3 --tile-keys 32 --causal"};
+          "attention --shape 1x2x30x64 --scale 1e-3 --tile-keys 32 --causal",
+          "verify rope --shape 3x2x64 --interleaved=0 --scaling yarn --factor 4 --set dtype=f32 --check",
+          "compile rms_norm --target gfx942 --columns 77 --weight=f32 --config threads_per_row=64"};
 }
 
 Texts layout_lines() {

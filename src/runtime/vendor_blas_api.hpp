@@ -9,9 +9,9 @@
 
 #include <dlfcn.h>
 
-#include "messages.hpp"
+#include "support/fail.hpp"
 
-namespace wavesmith::cli::blaslt {
+namespace wavesmith::blaslt {
 
 using Handle = void*;
 using Status = int;
@@ -29,7 +29,7 @@ constexpr int preference_workspace_bytes = 1;    // A uint64_t.
 constexpr int preference_reduction_mask = 3;     // A uint32_t. Only cuBLASLt has it.
 constexpr std::uint32_t reduce_in_compute_type = 2;
 
-struct Vendor {
+struct Library {
   const char* name;
   const char* prefix;
   std::array<const char*, 3> files;
@@ -43,11 +43,11 @@ struct Vendor {
 };
 
 // clang-format off
-inline constexpr Vendor nvidia = {
+inline constexpr Library cublas = {
     .name = "cuBLASLt", .prefix = "cublasLt", .files = {"libcublasLt.so.13", "libcublasLt.so.12", "libcublasLt.so"},
     .status_not_supported = 15, .compute_f32 = 68, .attribute_transpose_a = 3, .attribute_transpose_b = 4,
     .operations = {0, 1}, .algorithm_bytes = 64};
-inline constexpr Vendor amd = {
+inline constexpr Library hipblas = {
     .name = "hipBLASLt", .prefix = "hipblasLt",
     .files = {"libhipblaslt.so.1", "libhipblaslt.so.0", "/opt/rocm/lib/libhipblaslt.so"},
     .status_not_supported = 7, .compute_f32 = 2, .attribute_transpose_a = 0, .attribute_transpose_b = 1,
@@ -57,7 +57,7 @@ inline constexpr Vendor amd = {
 template <typename Signature>
 Signature* find_function(void* library, const std::string& name) {
   void* symbol = dlsym(library, name.c_str());
-  if (symbol == nullptr) refuse("the vendor's libraries lack {}.", name);
+  if (symbol == nullptr) fail("the vendor's libraries lack {}.", name);
   return reinterpret_cast<Signature*>(symbol);
 }
 
@@ -69,7 +69,7 @@ struct Function {
 
   void operator()(Parameters... arguments) const { check(unchecked(arguments...)); }
   void check(Status status) const {
-    if (status != 0) refuse("{} gave status {}.", name, status);
+    if (status != 0) fail("{} gave status {}.", name, status);
   }
 
   std::string name;
@@ -77,7 +77,7 @@ struct Function {
 };
 
 struct Api {
-  const Vendor& vendor;
+  const Library& vendor;
   void* library;
   std::string prefix = vendor.prefix;
 
@@ -105,4 +105,4 @@ struct Api {
       multiply{library, prefix + "Matmul"};
 };
 
-}  // namespace wavesmith::cli::blaslt
+}  // namespace wavesmith::blaslt
