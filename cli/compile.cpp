@@ -108,13 +108,17 @@ Report run(const CompileRequest& request) {
   const bool wants_bundle = request.emit == "bundle";
   const std::optional<OutputFile> output(wants_bundle ? std::nullopt : request.output_path);
   const Problem problem = Problem::of(*request.op, target, door.with_usual_types(request.settings, false));
-  const Specialization spec = specialize(problem.call);
+  Json json = problem.json();
+  Settings sizes = problem.settings;
+  // A transposed A of one row looks like a plain one, but the code must take that layout at any M.
+  if (door.is_matmul && json["layout"].get<std::string>()[0] == 't' && json["shape"]["m"] == 1)
+    sizes.set("m", 2);
+  const Specialization spec = specialize(sample_call(*request.op, target, sizes));
   const TuningFile tuning;
   const std::optional<Settings> pinned =
       tuned_on ? tuning.find(*tuned_on, spec) : request.configurations.front();
   if (!pinned) note("warning: {} has not been tuned on {}.", problem.text(), *request.tuned_on);
 
-  Json json = problem.json();
   const auto start = std::chrono::steady_clock::now();
   const int units = tuned_on ? tuned_on->compute_units() : 0;
   const Candidate choice = rank_configurations({target, spec, pinned.value_or(Settings()), units, false})[0];

@@ -44,9 +44,13 @@ Json Problem::json() const {
     if (argument.kind == Declaration::Kind::flag) json[key(argument.name)] = call.flag(argument.name);
     if (argument.kind == Declaration::Kind::choice) json[key(argument.name)] = call.choice(argument.name);
   }
-  if (door.is_matmul)
-    json["layout"] = std::string{call.tensor("a").strides[2] == 1 ? 'n' : 't',
-                                 call.tensor("b").strides[1] == 1 ? 't' : 'n'};
+  if (!door.is_matmul) return json;
+  // Where the other axis has one element, both strides are 1 only if it is the contiguous one.
+  const auto runs_along_k = [](const Tensor& rows) {
+    return rows.strides[1] != 1 || (rows.extents[2] == 1 && rows.strides[2] == 1);
+  };
+  json["layout"] = std::string{runs_along_k(call.tensor("a")) ? 'n' : 't',
+                               runs_along_k(call.tensor("b").transposed()) ? 't' : 'n'};
   return json;
 }
 

@@ -57,6 +57,29 @@ def test_the_code_depends_on_the_layout_and_on_nothing_else(cli):
     assert code("nt") == code("nt") != code("tn")
 
 
+def test_one_row_keeps_its_layout(cli):
+    def code(layout):
+        words = [
+            "compile",
+            "gemm",
+            "--shape",
+            "1x64x64",
+            "--target",
+            "gfx942",
+            "--emit",
+            "bundle",
+            "-o",
+            layout,
+        ]
+        assert cli.json(*words, "--layout", layout, "--tile", "64x64")["layout"] == layout
+        return json.loads((cli.folder / layout / "launch.json").read_text())["kernels"]
+
+    contiguous = [
+        {kernel["parameters"][0]["contiguous_axis"] for kernel in code(layout)} for layout in ("nt", "tt")
+    ]
+    assert [1 in axes for axes in contiguous] == [False, True]
+
+
 def test_a_cubin_from_ptxas(cli):
     if shutil.which("ptxas") is None:
         pytest.skip("no ptxas on the PATH")
