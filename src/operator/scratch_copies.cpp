@@ -7,7 +7,7 @@
 namespace wavesmith::detail {
 
 Reach::Reach(const Tensor& tensor, std::string_view name) {
-  if (tensor.is_empty()) throw Error(fmt::format("{} has no elements, so there is nothing to tune.", name));
+  if (tensor.is_empty()) throw Error(fmt::format("{} has no elements, so there is nothing to time.", name));
   const auto refuse = [&] {
     throw Error(fmt::format("{} does not fit its buffer of {} elements.", name, tensor.buffer.size()));
   };

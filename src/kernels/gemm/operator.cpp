@@ -64,7 +64,7 @@ void declare_gemm_arguments(Signature& s) {
   s.input("a", {"batch", "m", "k"}, "dtype",
           "The left operand, with any strides. For the packed MX formats it holds u8, and k counts bytes.")
       .at_least(1);
-  s.input("b", {{"batch", "batches"}, {"k", "depth * b_bits / 8"}, "n"}, "b_dtype",
+  s.input("b", {{"batch", "batches"}, {"k", "b_is_mx ? depth * b_bits / 8 : depth"}, "n"}, "b_dtype",
           "The right operand, of a's type unless both have MX formats. A batch stride of 0 broadcasts it. In "
           "a grouped GEMM, its first axis is the group.")
       .at_least(2);
@@ -130,7 +130,7 @@ Signature gemm_signature() {
   s.define("is_gated", "gated || epilogue_is_swiglu");
   define_scaling(s, "a", "m");
   define_scaling(s, "b", "n");
-  s.define("depth", "k * 8 / a_bits");  // K in elements.
+  s.define("depth", "a_is_mx ? k * 8 / a_bits : k");  // K in elements.
   s.require(
       fmt::format("max(batches, m, n, k) <= {0} && depth <= {0}", max_gemm_extent),
       fmt::format(
