@@ -5,7 +5,7 @@
 namespace {
 
 ws::Kernel keep_positives(const ws::Target& target) {
-  // A wave is 64 lanes on AMD and 32 on NVIDIA. That is a C++ number, known while the kernel is built.
+  // A wave (warp) has 64 lanes on AMD and 32 on NVIDIA. That is a C++ number, known at build time.
   const int lanes = target.wave_size;
   ws::Builder b("keep_positives", target, {.threads = lanes});
   auto x = b.param("x", ws::pointer_to(ws::f32));

@@ -16,8 +16,8 @@ ws::Kernel embed(const ws::Target& target) {
   auto tokens = b.param("tokens", ws::pointer_to(ws::i32));
   auto out = b.tensor_param("out", rows);
 
-  // A tensor is a view as it stands. Any other is a function from a cell to its offset, and whether it
-  // exists. The function is also asked about cells beyond the edge, so its own load is guarded.
+  // A tensor can be used as a view directly. A gathered view is a function from an element to its offset and
+  // whether it exists. It is also called for elements beyond the edge, so its own load is guarded.
   const auto address = [=](ws::Value row, ws::Value column) {
     auto inside = row < out.extents[0] && column < out.extents[1];
     auto token = ws::cast(b.load_if(inside, tokens + row), ws::i64);

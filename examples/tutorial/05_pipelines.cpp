@@ -8,15 +8,15 @@ constexpr ws::MmaShape tile = {.m = 128, .n = 64, .k = 32};
 
 ws::Kernel relu_gemm(const ws::Target& target) {
   ws::Builder b("relu_gemm", target, {.threads = 256});
-  // A limit on the pitch keeps offsets within a tile to 32 bits, which AMD's buffer instructions need.
+  // A limit on the row stride keeps offsets within a tile to 32 bits, as AMD's buffer instructions need.
   const ws::TensorFormat rows{
       .element = ws::bf16, .alignment = 16, .extent_multiple = 8, .max_pitch = 1 << 20};
   auto a = b.tensor_param("a", rows);
   auto w = b.tensor_param("w", rows);
   auto c = b.tensor_param("c", rows);
 
-  // A ring of three stages for each loader: while one step is multiplied, the next two are on their way. The
-  // pipeline derives every wait, barrier and fence, whether the copies are TMA's or go through registers.
+  // A three-stage pipeline: while one step is multiplied, the next two are loading. The pipeline derives
+  // every wait, barrier and fence, whether the copies use TMA or go through registers.
   const ws::TileLoader a_tiles(b, a, {tile.m, tile.k});
   const ws::TileLoader w_tiles(b, w, {tile.n, tile.k});
   const ws::Pipeline pipeline(b, {a_tiles, w_tiles}, 3);
@@ -25,14 +25,14 @@ ws::Kernel relu_gemm(const ws::Target& target) {
   const ws::Mma mma(b, ws::bf16, tile);
   auto sums = mma.zeros();
 
-  // Step s gets tile s of a row of A's tiles, and of a row of W's. The last is filled up with zeros.
+  // Step s gets tile s along K from both A and W. The last tile is padded with zeros.
   auto row = b.block_id(0), column = b.block_id(1);
   pipeline.run({0, ws::ceil_div(ws::cast(a.extents[1], ws::i32), tile.k)},
                {a_tiles.row(row), w_tiles.row(column)},
                [&](const auto& tiles) { mma.accumulate(sums, tiles[0], tiles[1]); });
 
-  // The sums are a register tile: a vector for each thread, and the layout that says which cells those are.
-  // Work on each element needs only the vector, and the store reads the layout.
+  // The accumulator is a register tile: a vector in each thread, and a layout that locates its elements. An
+  // elementwise epilogue needs only the vector, and the store uses the layout.
   const ws::RegisterTile total = mma.finish(sums);
   ws::store_tile(b, c, {row, column}, ws::cast(total.with(ws::max(total.values, 0.0F)), ws::bf16));
   return b.finish();

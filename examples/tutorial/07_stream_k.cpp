@@ -4,11 +4,11 @@
 
 namespace {
 
-// Whole tiles while they fill the chip, and cuts only in the last rounds. Tiles are taken in bands of 16
-// rows, so that those in flight share their operands in L2.
+// Blocks take whole tiles while those fill the chip, and use Stream-K only in the last rounds. Tiles are
+// visited in bands of 16 rows, so that concurrent tiles share their operands in L2.
 constexpr ws::SchedulePolicy policy{.partition = ws::Partition::stream_k_tail, .band = 16};
 
-// As much of K in a step as leaves room for two stages, up to 64.
+// The largest K step, up to 64, that leaves room for two stages in shared memory.
 ws::MmaShape tile_for(const ws::Target& target) {
   return {.m = 128, .n = 256, .k = std::min(64, target.shared_bytes / 2048)};
 }
@@ -21,7 +21,7 @@ ws::Kernel stream_k_gemm(const ws::Target& target) {
   auto a = b.tensor_param("a", rows);
   auto w = b.tensor_param("w", rows);
   auto c = b.tensor_param("c", rows);
-  // Where the blocks that share a tile meet. The counters start at 0, and the kernel leaves them so.
+  // The workspace for reducing split tiles. The counters start at 0, and the kernel leaves them at 0.
   auto counters = b.param("counters", ws::pointer_to(ws::i32));
   auto partial_sums = b.param("partial_sums", ws::pointer_to(ws::f32));
 
@@ -40,8 +40,8 @@ ws::Kernel stream_k_gemm(const ws::Target& target) {
     auto sums = mma.zeros();
     pipeline.run(work.steps, {a_tiles.row(work.row), w_tiles.row(work.column)},
                  [&](const auto& tiles) { mma.accumulate(sums, tiles[0], tiles[1]); });
-    // No block waits. Each leaves its sums, and the last to arrive adds them all in the order of K and runs
-    // this body. So the result is the same in every run, however few blocks are resident.
+    // No block waits. Each writes its partial accumulator, and the last to arrive adds them in the order of K
+    // and runs this body. So the result is deterministic, however few blocks are resident.
     schedule.when_complete(work, mma.finish(sums), [&](const ws::RegisterTile& total) {
       ws::store_tile(b, c, {work.row, work.column}, ws::cast(total, ws::bf16));
     });

@@ -1,5 +1,5 @@
-// Lesson 8: causal attention for one head, O = softmax(Q·Kᵀ / √d)·V, with the scores never leaving registers.
-// A block takes a tile of queries, and goes through the keys with a running maximum and sum for each query.
+// Lesson 8: causal attention for one head, O = softmax(Q·Kᵀ / √d)·V. The scores never leave registers. A
+// block takes a tile of queries, and runs an online softmax over the keys, with a running maximum and sum.
 #include <cmath>
 #include <numbers>
 
@@ -7,7 +7,7 @@
 
 namespace {
 
-constexpr int head = 64, queries = 64, keys = 32;  // The last two are a tile's.
+constexpr int head = 64, queries = 64, keys = 32;  // The last two are the tile's sizes.
 
 ws::Kernel attention(const ws::Target& target) {
   ws::Builder b("attention", target, {.threads = 128});
@@ -18,8 +18,8 @@ ws::Kernel attention(const ws::Target& target) {
   auto v = b.tensor_param("v", format);
   auto o = b.tensor_param("o", format);
 
-  // Two products. In both, a wave has whole rows (with wgmma, the one warpgroup does), so a row's maximum
-  // stays within a wave, and the first one's sums already lie as the second one's operand must.
+  // In both products a wave has whole rows (with wgmma, the one warpgroup does). So a row's maximum stays
+  // within a wave, and the first accumulator already has the layout of the second product's A operand.
   const ws::MmaOptions whole_rows{.waves = ws::Shape{target.has(ws::Feature::wgmma) ? 1 : 2, 1}};
   const ws::Mma scoring(b, ws::bf16, {queries, keys, head}, whole_rows);
   const ws::Mma mixing(b, ws::bf16, {queries, head, keys}, whole_rows);
@@ -45,7 +45,7 @@ ws::Kernel attention(const ws::Target& target) {
     scores = scores.with(scores.values * (std::numbers::log2e / std::sqrt(head)));
     scores = score_rows.mask(scores, std::nullopt, query + 1 - first_key, -INFINITY);
 
-    // When a row's maximum grows, all that it has summed so far shrinks to match.
+    // When a row's maximum grows, its sum and its output accumulator are rescaled to match.
     const auto larger = [](ws::Value x, ws::Value y) { return ws::max(x, y); };
     auto grown = larger(largest, score_rows.reduce(scores, larger));
     auto shrink = ws::exp2(largest - grown);

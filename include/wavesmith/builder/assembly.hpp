@@ -11,7 +11,7 @@ namespace WAVESMITH_API wavesmith {
 
 enum class Register {
   vector,       ///< A VGPR on AMD; on Hopper, the PTX register of the value's size.
-  scalar,       ///< An SGPR, for a value that is the same throughout the wave. AMD only.
+  scalar,       ///< An SGPR, for a value that is uniform across the wave. AMD only.
   accumulator,  ///< An AGPR. AMD only.
 };
 
@@ -27,19 +27,20 @@ struct AssemblyInput {
   Register place = Register::vector;
 };
 
-/// Inline assembly. In the text, `$0`, `$1`, ... are the results and then the inputs, and `$$` is a dollar
-/// sign. The compiler does not look inside: waits and wait states that the text needs belong in the text.
+/// Inline assembly. In the text, `$0`, `$1`, ... name the results and then the inputs, and `$$` is a dollar
+/// sign. The compiler does not analyse the text, so it must contain any waits and wait states that it needs.
 /// On AMD, the only directives allowed are `.byte`, `.short`, `.long` and `.quad`.
 struct Assembly {
   std::string text;
   std::vector<AssemblyResult> results = {};
   std::vector<AssemblyInput> inputs = {};
-  /// Without this, the compiler may move, merge or drop the block, and assumes that it touches no memory.
+  /// If this is false, the compiler may move, merge or drop the block, and assumes that it accesses no
+  /// memory.
   bool side_effects = true;
   /// Whether it matters which lanes run it together.
   bool convergent = true;
-  /// What the text does, written with the builder: it gives the results. The simulator runs this in its
-  /// place, and refuses a block that has none.
+  /// An equivalent of the text, written with the builder, that returns the results. The simulator runs it
+  /// instead of the text, and refuses a block that has none.
   std::function<std::vector<Value>()> meaning = nullptr;
 };
 

@@ -12,7 +12,8 @@
 
 namespace WAVESMITH_API wavesmith {
 
-/// A tensor parameter inside a kernel. Extents and strides are i64 elements, outermost axis first.
+/// A tensor parameter as a kernel sees it. Extents and strides are i64 counts of elements, with the outermost
+/// axis first.
 struct TensorParam {
   Value data;
   std::vector<Value> extents;
@@ -25,8 +26,9 @@ struct AtomicOptions {
   Scope scope = Scope::device;
 };
 
-/// Records one kernel. C++ control flow runs now, so a C++ loop unrolls; `when`, `for_range` and `while_loop`
-/// run on the device. A mistake throws at once, naming its line. A copy is another handle to the same kernel.
+/// Records one kernel. C++ control flow runs during the recording, so a C++ loop is unrolled. `when`,
+/// `for_range` and `while_loop` run on the device. A mistake throws at once, and names its source line. A
+/// copy of a Builder is another handle to the same kernel.
 class Builder {
  public:
   using Body = std::function<void()>;
@@ -41,42 +43,44 @@ class Builder {
   Value param(std::string_view name, Type type, SourceLocation where = here()) const;
   /// Declares the next parameter, for which a launch passes a `Tensor`.
   TensorParam tensor_param(std::string_view name, TensorFormat format, SourceLocation where = here()) const;
-  /// An array in the block's shared memory. It starts with no defined content.
+  /// Declares an uninitialised array in the block's shared memory (LDS on AMD).
   Value shared(std::string_view name, Scalar element, std::int64_t count, int alignment = 16,
                SourceLocation where = here()) const;
 
-  /// A number as `type`, or a value that has that type already. A scalar fills a vector.
+  /// Makes a constant of `type` from a number, or passes on a value that already has that type. A scalar is
+  /// broadcast to a vector.
   Value constant(Type type, const Operand& value) const;
   Var var(const Operand& initial) const;
 
-  // These are i32, but for `global_thread_id`, which is i64 and runs along x.
+  // These are i32, except for `global_thread_id`, which is i64 and counts along x.
   Value thread_id(SourceLocation where = here()) const;
   Value lane_id(SourceLocation where = here()) const;
-  /// Known to the compiler to be the same throughout a wave.
+  /// The index of this thread's wave (warp) in the block. The compiler knows that it is uniform.
   Value wave_id(SourceLocation where = here()) const;
   Value block_id(int axis = 0, SourceLocation where = here()) const;
   Value grid_size(int axis = 0, SourceLocation where = here()) const;
   Value global_thread_id(SourceLocation where = here()) const;
 
   void when(const Operand& condition, const Body& then, const Body& otherwise = nullptr) const;
-  /// Counts from `begin` while below `end`, and never wraps. A constant step must be positive. One that turns
-  /// out negative on the device counts down while above `end`, and the simulator reports one of 0.
+  /// Loops from `begin` while the index is below `end`. The index never wraps around. A constant step must be
+  /// positive. A step that is negative on the device counts down while the index is above `end`, and the
+  /// simulator reports a step of 0.
   void for_range(const Operand& begin, const Operand& end, const Operand& step,
                  const std::function<void(Value index)>& body) const;
   void for_range(const Operand& begin, const Operand& end,
                  const std::function<void(Value index)>& body) const;
-  /// `condition` runs before each pass. The body may use the values that it made.
+  /// `condition` runs before each iteration, and the body may use the values that it creates.
   void while_loop(const std::function<Value()>& condition, const Body& body,
                   SourceLocation where = here()) const;
 
-  /// A vector's address must be aligned to the largest power of two in its size, up to 16 bytes.
+  /// A vector's address must be aligned to the largest power of two that divides its size, up to 16 bytes.
   Value load(const Operand& pointer, int length = 1) const;
-  /// Gives zero, and touches no memory, where `condition` is false.
+  /// A masked load. Where `condition` is false, it returns zero and accesses no memory.
   Value load_if(const Operand& condition, const Operand& pointer, int length = 1) const;
   void store(const Operand& pointer, const Operand& value) const;
   void store_if(const Operand& condition, const Operand& pointer, const Operand& value) const;
 
-  // On 32 or 64 bits. Updates give the old value. A float add may treat subnormals as zero.
+  // Atomics work on 32 or 64 bits. An update returns the old value. A float add may flush subnormals to zero.
   Value atomic_load(const Operand& pointer, AtomicOptions options = {}) const;
   void atomic_store(const Operand& pointer, const Operand& value, AtomicOptions options = {}) const;
   Value atomic(AtomicOp op, const Operand& pointer, const Operand& value, AtomicOptions options = {}) const;
@@ -84,23 +88,25 @@ class Builder {
                          AtomicOptions options = {}) const;
   void fence(Order order, Scope scope, SourceLocation where = here()) const;
 
-  /// Waits for every wave of the block, and orders their memory accesses. Each wave first waits for its own
-  /// asynchronous copies, except those of TMA, which finish on mbarriers. Barriers pair up by count, not by
-  /// line.
+  /// Waits for every wave of the block and orders their memory accesses, like `__syncthreads`. Each wave
+  /// first waits for its own asynchronous copies, except for TMA copies, which complete on mbarriers.
+  /// Barriers are matched by count, not by source line.
   void barrier(SourceLocation where = here()) const;
-  /// The same, but asynchronous copies stay in flight. On AMD it orders shared memory alone.
+  /// Like `barrier`, but asynchronous copies stay in flight. On AMD it orders only shared memory.
   void barrier_keeping_copies(SourceLocation where = here()) const;
-  /// Orders memory among the lanes of one wave, all of which must be active. Without it, even they may race.
+  /// Orders memory accesses among the lanes of one wave, like `__syncwarp`. All lanes must be active. Without
+  /// it, even the lanes of one wave can race.
   void wave_barrier(SourceLocation where = here()) const;
 
-  /// As in C, with %d, %i, %u, %x, %e, %f and %g and no length modifiers. The text appears at the next
-  /// `Device::synchronize`. It is plain stores to a log, so it disturbs no wgmma as a call would.
+  /// Like C's printf, with %d, %i, %u, %x, %e, %f and %g, and without length modifiers. The text appears at
+  /// the next `Device::synchronize`. It compiles to plain stores into a log, because a call would make ptxas
+  /// serialise wgmma.
   void printf(std::string_view format, const std::vector<Operand>& values = {},
               SourceLocation where = here()) const;
 
-  /// States a rule about data that only the device sees. Where it is broken, a `sim` device stops with the
-  /// message, in which each `{}` stands for one of the integers. So does an `emu` device whose checker is on.
-  /// Compiled code leaves it out.
+  /// An assertion about data on the device. If it fails, a `sim` device stops with the message, in which each
+  /// `{}` stands for one of the integers. So does an `emu` device with the checker on. Compiled code omits
+  /// it.
   void expect(const Operand& condition, std::string_view message,
               const std::vector<Operand>& integers = {}) const;
 
@@ -114,8 +120,9 @@ class Builder {
   std::shared_ptr<detail::Recorder> recorder_;
 };
 
-/// For authors of helpers. While one of these lives, operations and errors carry the line of the helper's
-/// caller; the outermost one wins. Pass `std::nullopt` around a call back into the caller's code.
+/// For authors of helper functions. While a SourceScope exists, operations and errors are attributed to the
+/// line of the helper's caller, and the outermost scope wins. Pass `std::nullopt` around a callback into the
+/// caller's code.
 class SourceScope {
  public:
   SourceScope(const Builder& builder, std::optional<SourceLocation> caller);
@@ -123,7 +130,7 @@ class SourceScope {
   SourceScope& operator=(const SourceScope&) = delete;
   ~SourceScope();
 
-  /// Throws an Error at the line that the scope stands for.
+  /// Throws an Error that names the caller's line.
   [[noreturn]] void fail(const std::string& message) const;
 
  private:

@@ -4,9 +4,9 @@
 
 namespace WAVESMITH_API wavesmith {
 
-// All of these work on each element of a vector.
+// All of these work elementwise on vectors.
 
-/// Of floats, NaN loses to a number, and -0 is below +0.
+/// For floats, these return the other operand if one is NaN, and treat -0 as less than +0.
 Value min(const Operand& a, const Operand& b);
 Value max(const Operand& a, const Operand& b);
 Value abs(const Operand& x);
@@ -20,8 +20,8 @@ Value round_even(const Operand& x);
 Value sqrt(const Operand& x);
 Value fma(const Operand& a, const Operand& b, const Operand& c);
 
-// Our own expansions, for floats up to f32. The bounds are in units in the last place of f32. They hold for
-// every input, subnormals included; infinities and NaN give what C gives.
+// Our own approximations, for floats up to f32. The error bounds are in units in the last place (ulp) of f32,
+// and hold for every input, including subnormals. Infinities and NaN give the same results as in C.
 Value exp2(const Operand& x);   ///< 3 ulp
 Value exp(const Operand& x);    ///< 3 ulp
 Value log(const Operand& x);    ///< 2 ulp
@@ -31,9 +31,10 @@ Value erf(const Operand& x);    ///< 3 ulp
 Value sin(const Operand& x);    ///< 2 ulp
 Value cos(const Operand& x);    ///< 2 ulp
 
-/// The chip's own single instruction: `exp2`, but results below 2^-126 are zero.
+/// The hardware's exp2 instruction. It differs from `exp2` in that results below 2^-126 are flushed to zero.
 Value fast_exp2(const Operand& x);
-/// 1 / (1 + e^-x), in four instructions. It errs by up to 4 + 2|x| ulp, and results below 2^-126 are zero.
+/// 1 / (1 + e^-x) in four instructions. The error is at most 4 + 2|x| ulp, and results below 2^-126 are
+/// flushed to zero.
 Value fast_sigmoid(const Operand& x);
 
 }  // namespace wavesmith

@@ -19,11 +19,12 @@ namespace WAVESMITH_API wavesmith {
 
 class Operand;
 
-/// Something that each thread of a kernel computes. It is immutable, and copying it emits no code. It can be
-/// used in the branch or loop body that made it, and in those nested inside.
+/// A value that each thread of a kernel computes. It is immutable, and copying it emits no code. It can be
+/// used in the branch or loop body that created it, and in the bodies nested inside that.
 ///
-/// A body runs once, to be recorded, so assigning to a Value in it follows no branch or loop on the device.
-/// It is an error if the loop's next pass or later code reads such a Value. Use a `Var` for that.
+/// The host runs a body only once, to record it, so an assignment to a Value does not follow the control flow
+/// on the device. It is an error if the loop's next iteration or later code reads such a Value. Use a `Var`
+/// for that.
 class Value {
  public:
   Value() noexcept;
@@ -59,7 +60,8 @@ class Value {
   mutable History history_;
 };
 
-/// A variable of a kernel, made by `Builder::var`. Assign to it in branches and loops; it becomes SSA inside.
+/// A mutable variable of a kernel, created by `Builder::var`. You may assign to it in branches and loops, and
+/// the builder converts it to SSA form.
 class Var {
  public:
   Var(const Var&) = delete;
@@ -72,7 +74,7 @@ class Var {
   Var& operator-=(const Operand& value);
   Var& operator*=(const Operand& value);
 
-  /// What it holds at this point of the kernel.
+  /// Its value at this point of the kernel.
   [[nodiscard]] Value value() const;
   operator Value() const { return value(); }
 
@@ -84,8 +86,9 @@ class Var {
   Value initial_;  // Its history is the Var's own, and tells if a body has put one Var in another's place.
 };
 
-/// A Value, a Var or a C++ number, with the line that named it. Operators cannot take default arguments, so
-/// this is how they learn their caller's line. A number takes the type of the other operand, and must fit it.
+/// A Value, a Var or a C++ number, together with the source line that uses it. Overloaded operators cannot
+/// have default arguments, so this is how they learn their caller's line. A number takes the type of the
+/// other operand, and must fit in it.
 class Operand {
  public:
   Operand(Value value, SourceLocation where = here()) : content_(std::move(value)), where_(where) {}
@@ -103,9 +106,9 @@ class Operand {
   SourceLocation where_;
 };
 
-// Both operands have one element type; a scalar beside a vector is repeated. Integers wrap, and shift counts
-// are taken modulo the width. Each float operation rounds once, to nearest even, and none is ever fused with
-// another. A pointer plus or minus any integer moves by elements.
+// Both operands must have the same element type, and a scalar is broadcast to match a vector. Integers wrap,
+// and shift counts are taken modulo the width. Each float operation rounds once, to nearest even, and is
+// never fused with another. Adding any integer to a pointer moves it by that many elements.
 Value operator+(const Operand& a, const Operand& b);
 Value operator-(const Operand& a, const Operand& b);
 Value operator*(const Operand& a, const Operand& b);
@@ -136,7 +139,7 @@ Value select(const Operand& condition, const Operand& if_true, const Operand& if
 /// fp8 and any other format, and between integers and 16-bit floats, go by way of f32.
 Value cast(const Operand& value, Scalar to);
 
-/// The same bytes as another type of the same size, or a pointer as one to another element type.
+/// Reinterprets the bits as another type of the same size, or a pointer as pointing to another element type.
 Value bitcast(const Operand& value, Type to);
 
 /// Joins scalars and vectors of one element type into a vector.
@@ -147,7 +150,7 @@ Value slice(const Operand& vector, int first, int length);
 /// A global pointer as u64, or a shared one as u32.
 Value address_of(const Operand& pointer);
 
-/// The value of an integer that is known while the kernel is built.
+/// The integer's value if it is known while the kernel is built, and otherwise nothing.
 std::optional<std::int64_t> known_integer(const Operand& value);
 
 }  // namespace wavesmith

@@ -8,7 +8,8 @@
 // Operations across the lanes of a wave (a warp, on NVIDIA). Every lane of the wave must take part.
 namespace WAVESMITH_API wavesmith {
 
-/// The `value` of lane `lane`, taken modulo the wave size. Any number or vector.
+/// Returns the `value` of lane `lane`, which is taken modulo the wave size. The value may be any number or
+/// vector.
 Value shuffle(const Operand& value, const Operand& lane);
 Value shuffle_xor(const Operand& value, int mask);
 
@@ -22,7 +23,8 @@ Value uniform(const Operand& value);
 /// Combines the values of all lanes, in a fixed order, and gives each lane the result.
 Value wave_reduce(const Operand& value, const std::function<Value(Value, Value)>& combine);
 
-/// One of `Target::matrix_instructions`, on fragments laid out as docs/hardware.md gives them.
+/// Adds A·B to the accumulator `sums` with one of `Target::matrix_instructions`. docs/hardware.md gives the
+/// fragment layouts.
 Value mma(const MatrixInstruction& instruction, const Operand& a, const Operand& b, const Operand& sums);
 
 }  // namespace wavesmith

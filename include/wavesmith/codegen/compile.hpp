@@ -11,16 +11,16 @@ namespace WAVESMITH_API wavesmith {
 
 struct CompileOptions {
   bool keep_llvm_ir = false;
-  /// ptxas serialises wgmma, or drops `setmaxnreg`, with a mere note. That is an error unless this is set,
-  /// which makes it a warning.
+  /// ptxas may serialise wgmma or ignore `setmaxnreg`, and print only a note. That is an error by default,
+  /// and a warning if this is set.
   bool allow_degraded = false;
 };
 
-/// What a kernel takes of the chip.
+/// A kernel's resource usage and occupancy.
 struct Resources {
-  int registers = 0;         ///< Of a thread. On AMD, VGPRs and AGPRs together.
-  int scalar_registers = 0;  ///< Of a wave, on AMD.
-  int spilled_bytes = 0;     ///< Of a thread.
+  int registers = 0;         ///< For each thread. On AMD, it counts VGPRs and AGPRs together.
+  int scalar_registers = 0;  ///< For each wave, on AMD.
+  int spilled_bytes = 0;     ///< For each thread.
   int shared_bytes = 0;
   int blocks_per_unit = 0;  ///< How many blocks an SM or a CU holds at once.
   int waves_per_unit = 0;
@@ -33,18 +33,20 @@ struct StageTime {
 
 struct CompiledKernel {
   Kernel kernel;
-  std::string llvm_ir;   ///< After optimisation, if it was asked for.
+  std::string llvm_ir;   ///< The optimised IR, if `keep_llvm_ir` was set.
   std::string assembly;  ///< PTX, or the AMD assembly that `binary` was made from.
-  /// A cubin or a `.hsaco`. For sm_90a it takes `ptxas` on the PATH. Without that it is empty, and only a
-  /// CUDA device's `compile` gives `resources`.
+  /// A cubin or a `.hsaco`. For sm_90a it needs a `ptxas` on the PATH. If there is none, or it cannot
+  /// assemble for the chip (as before CUDA 12.0), this is empty, and only a CUDA device's `compile` fills in
+  /// `resources`. A ptxas that was passed over leaves a warning.
   std::vector<std::byte> binary;
   std::optional<Resources> resources;
-  std::string log;  ///< All that the assembler said.
+  std::string log;  ///< The assembler's output.
   std::vector<std::string> warnings;
   std::vector<StageTime> times;
 };
 
-/// Needs no GPU. The same kernel gives the same bytes. Any number of threads may compile at once.
+/// Compiles a kernel, which needs no GPU. The same kernel always gives the same bytes. Any number of threads
+/// may compile at once.
 CompiledKernel compile(const Kernel& kernel, const CompileOptions& options = {});
 
 }  // namespace wavesmith

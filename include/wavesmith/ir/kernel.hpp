@@ -17,7 +17,7 @@ struct Function;
 namespace WAVESMITH_API wavesmith {
 
 struct KernelOptions {
-  int threads = 256;  ///< In a block.
+  int threads = 256;  ///< The block size.
   int cluster = 1;    ///< Blocks in a Hopper cluster, along the grid's x.
 };
 
@@ -27,11 +27,13 @@ struct TensorFormat {
   int rank = 2;
   /// The axis whose stride is 1, if there is one. Negative axes count from the last.
   std::optional<int> contiguous_axis = -1;
-  /// The first element's address and every other stride are multiples of this many bytes; 0 promises nothing.
+  /// The base address and all strides but the contiguous one are multiples of this many bytes. 0 promises
+  /// nothing.
   int alignment = 0;
   /// The contiguous axis's extent is a multiple of this, so that vectors never straddle its end.
   int extent_multiple = 1;
-  /// The strides of the last two axes lie in [0, max_pitch], which allows 32-bit offsets within a tile.
+  /// The largest row stride. The strides of the last two axes lie in [0, max_pitch], which allows 32-bit
+  /// offsets within a tile.
   std::optional<std::int64_t> max_pitch = {};
 };
 
@@ -40,7 +42,7 @@ struct Parameter {
   std::variant<Type, TensorFormat> type;
 };
 
-/// A verified kernel for one target, as `Builder::finish` gives it. Immutable, and cheap to copy.
+/// A verified kernel for one target, as `Builder::finish` returns it. It is immutable, and cheap to copy.
 class Kernel {
  public:
   explicit Kernel(std::shared_ptr<const ir::Function> function) : function_(std::move(function)) {}

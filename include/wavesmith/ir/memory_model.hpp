@@ -4,7 +4,7 @@
 
 namespace WAVESMITH_API wavesmith {
 
-/// As in C++.
+/// The memory orders, with the same meanings as in C++.
 enum class Order { relaxed, acquire, release, acq_rel };
 
 /// The threads among which an atomic operation or a fence orders memory.

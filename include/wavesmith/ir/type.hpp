@@ -12,7 +12,7 @@ enum class AddressSpace {
   cluster,  ///< The shared memory of any block in a Hopper cluster.
 };
 
-/// What one thread holds in a value: a scalar, a vector of scalars, or a pointer to scalars.
+/// The type of a value in one thread: a scalar, a vector of scalars, or a pointer to scalars.
 struct Type {
   enum class Kind { number, pointer, tensor_map };
 

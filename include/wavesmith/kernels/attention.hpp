@@ -16,84 +16,88 @@ struct QueryPlace {
   Value rule_data;  ///< A global f32*, from the arguments.
   Value batch;      ///< In a packed batch, the sequence.
   Value query;
-  Value position;  ///< The key that the query is aligned with; see `Causal`. It may be negative.
+  Value position;  ///< The index of the key that the query is aligned with; see `Causal`. It may be negative.
 };
 
 struct ScorePlace : QueryPlace {
-  Value head;  ///< Of the query.
+  Value head;  ///< The query head.
   Value key;
-  /// False where a tile overhangs the queries, the heads or the keys. Guard loads with it.
+  /// False where a tile extends past the query length, the heads or the KV length. Guard your loads with it.
   Value exists;
 };
 
-/// From `begin` up to `end`, as i32. A bound that is unset is the sequence's own.
+/// The half-open range [begin, end), as i32. A bound that is unset is that of the whole sequence.
 struct KeyRange {
   std::optional<Value> begin = {};
   std::optional<Value> end = {};
 };
 
-/// C++ that is built into the kernel, to change or mask its scores. Either function may be empty.
+/// Code that is compiled into the kernel to change or mask the attention scores. Either function may be
+/// empty.
 struct ScoreRule {
-  /// Takes one f32 score, scale · q·k, and gives another. Minus infinity masks it, whatever later rules do.
+  /// Maps one f32 score, scale · q·k, to a new one. Returning minus infinity masks the key, whatever later
+  /// rules do.
   std::function<Value(Value score, const ScorePlace&)> change = nullptr;
-  /// The keys that a query may see. Blocks of keys that none of a tile's queries sees are never loaded.
-  /// A bound that falls from one query to the next is very slow, so a `sim` device and the checker report it.
+  /// The range of keys that a query may see. KV blocks that no query of a tile sees are never loaded. A bound
+  /// that decreases from one query to the next is very slow, so a `sim` device and the checker report it.
   std::function<KeyRange(const QueryPlace&)> keys = nullptr;
 };
 
-/// A query sees the key at its position, `before` keys before that, and `after` after it.
+/// Sliding-window attention. A query sees the key at its own position, `before` earlier keys and `after`
+/// later keys.
 ScoreRule sliding_window(int before, int after = 0);
-/// cap · tanh(score / cap).
+/// Logit soft-capping: cap · tanh(score / cap).
 ScoreRule soft_cap(float cap);
-/// Subtracts slope · |position - key|, with the slopes that ALiBi's paper gives to this many heads.
+/// ALiBi. It subtracts slope · |position - key|, with the paper's slopes for this many query heads.
 ScoreRule alibi(int heads);
 
 enum class Causal {
-  none,       ///< Every key is seen. Positions are as for `last_key`.
+  none,       ///< No causal mask. Positions are defined as for `last_key`.
   last_key,   ///< The last query is aligned with the last key, as in FlashAttention.
   first_key,  ///< The first query is aligned with the first key, as in PyTorch.
 };
 
-/// O = softmax(scale · Q·Kᵀ)·V. A query that sees no key gives zeros, and a key that it does not see may hold
-/// anything. The tensors are [batch, heads, length, head size], of bf16 or f16, with any strides but the
-/// last, which is 1.
+/// O = softmax(scale · Q·Kᵀ)·V. The tensors are [batch, heads, sequence length, head_dim], of bf16 or f16.
+/// Their last stride is 1, and the others are free. A query that sees no key gives zeros, and a masked key
+/// may hold anything.
 struct AttentionArguments {
   Tensor q;
-  Tensor k;                         ///< Its heads divide Q's, and each serves that many in a row.
-  Tensor v;                         ///< Shaped as K.
-  Tensor o;                         ///< Shaped as Q. Overlap with any other argument is refused.
-  std::optional<float> scale = {};  ///< Unset, 1 / √(head size).
-  /// Null, or f32 [batch, heads, queries] without gaps: the log of each query's sum of exponentials.
+  Tensor k;                         ///< For GQA it has fewer heads, each shared by consecutive query heads.
+  Tensor v;                         ///< It has the shape of K.
+  Tensor o;                         ///< It has the shape of Q, and must not overlap any other argument.
+  std::optional<float> scale = {};  ///< The default is 1 / √head_dim.
+  /// An optional output: the log-sum-exp (LSE) of each query, as contiguous f32 [batch, heads, queries].
   Buffer log_sum_exp = {};
-  /// For a packed batch, whose tensors have a batch of 1: the i32 row at which each sequence starts, and then
-  /// the one at which the last ends. Rows of O outside every sequence are left as they are. Starts that fall
-  /// or lie outside their tensor make all of O NaN, and are reported as `Builder::expect` describes.
+  /// For a variable-length (packed) batch, whose tensors have a batch size of 1. Like `cu_seqlens`, they hold
+  /// the i32 row at which each sequence starts, followed by the end of the last. Rows of O outside every
+  /// sequence are left unchanged. Starts that decrease or lie outside their tensor make all of O NaN, and are
+  /// reported like a failed `Builder::expect`.
   Buffer query_starts = {};
   Buffer key_starts = {};
-  Buffer rule_data = {};  ///< f32s for the rules to read, or null.
-  /// At least `AttentionPlan::workspace_bytes` of any content, for this launch alone. If it is null, the plan
-  /// keeps its own for each stream.
+  Buffer rule_data = {};  ///< Optional f32 values for the score rules to read.
+  /// Scratch memory of at least `AttentionPlan::workspace_bytes`, which no concurrent launch uses. It needs
+  /// no initialisation. If it is null, the plan keeps its own for each stream.
   Buffer workspace = {};
 };
 
-/// What a kernel is specialised to.
+/// What the kernel is specialized to.
 struct AttentionSpec {
   Scalar element = bf16;
-  int head_size = 128;  ///< A multiple of 8, up to 256.
-  /// The length of a sequence's queries. It only guides the choice of tile: a plan runs any other too. With
-  /// 1, it also gets kernels for a decode step, which split the KV length or pack a GQA group into one tile.
+  int head_size = 128;  ///< The head dimension: a multiple of 8, up to 256.
+  /// The query length. It only guides the choice of tile, so a plan runs other lengths too. With 1, the plan
+  /// also gets kernels for a decode step, which use split-KV or pack a GQA group into one tile.
   std::int64_t queries = 4096;
   bool packed = false;
-  /// Every row starts at a multiple of this many bytes. Hopper needs 16 for its fast kernel.
+  /// Every row starts at a multiple of this many bytes. Hopper's warp-specialized kernel needs 16.
   int alignment = 16;
-  bool near_rows = true;  ///< Whether the strides along the length lie in [0, 2^21].
+  bool near_rows = true;  ///< Whether the row strides lie in [0, 2^21].
   bool positive_scale = true;
 
-  /// The most that these arguments allow a kernel to assume.
+  /// The strongest assumptions that these arguments allow.
   static AttentionSpec of(const AttentionArguments& arguments);
 };
 
-/// Whatever is left at 0 is chosen from the spec and the chip.
+/// Any option that is left at 0 is chosen from the spec and the chip.
 struct AttentionOptions {
   Causal causal = Causal::none;
   std::vector<ScoreRule> rules = {};  ///< They apply in this order.
@@ -113,8 +117,8 @@ struct AttentionOptions {
 Kernel attention_kernel(const Target& target, const AttentionSpec& spec,
                         const AttentionOptions& options = {});
 
-/// For `save_bundle`. Its arguments are q, k, v, o, scale and log_sum_exp; then, if the batch is packed,
-/// query_starts and key_starts; and then, if there are rules, rule_data.
+/// A bundle for `save_bundle`. Its arguments are q, k, v, o, scale and log_sum_exp. A variable-length batch
+/// adds query_starts and key_starts, and score rules then add rule_data.
 BundleSpec attention_bundle(const Target& target, const AttentionSpec& spec,
                             const AttentionOptions& options = {});
 
@@ -123,10 +127,10 @@ class AttentionPlan {
  public:
   AttentionPlan(const Device& device, const AttentionSpec& spec, const AttentionOptions& options = {});
 
-  /// Queues the work. It never compiles: arguments that break the spec's promises are an error.
+  /// Queues the work. It never compiles, so arguments that do not match the spec are an error.
   void run(const AttentionArguments& arguments, const std::optional<Stream>& stream = {}) const;
 
-  /// The options, with every choice made.
+  /// The options, with every default resolved.
   [[nodiscard]] const AttentionOptions& options() const { return options_; }
   [[nodiscard]] const Kernel& kernel() const;
   [[nodiscard]] std::int64_t workspace_bytes(const AttentionArguments& arguments) const;

@@ -11,20 +11,21 @@ namespace WAVESMITH_API wavesmith {
 
 enum class GemmSchedule {
   automatic,
-  tiles,       ///< A block for each tile of C.
-  persistent,  ///< Each block takes whole tiles in turn.
-  stream_k,    ///< Blocks share tiles: each takes some of the K steps.
+  tiles,       ///< Data-parallel: each tile of C has its own block.
+  persistent,  ///< Resident blocks loop over whole tiles.
+  stream_k,    ///< Stream-K or split-K: several blocks share a tile's K steps.
 };
 
-/// Who adds up the parts of a tile whose K was cut by `splits`. Each adds them in the order of K.
+/// Where the split-K reduction happens. Each choice adds the splits in the order of K.
 enum class GemmFixUp {
   automatic,
-  last_block,     ///< The last of the tile's blocks to finish. Only the last round of tiles is cut.
-  cluster,        ///< On Hopper, for 2 to 8 parts: the tile's blocks are a cluster, and each adds a slice.
-  second_kernel,  ///< The whole chip, in a launch of its own.
+  last_block,     ///< In the tile's last block to finish. Only the last round of tiles is split.
+  cluster,        ///< On Hopper, in a cluster of the tile's 2 to 8 blocks. Each block reduces a slice.
+  second_kernel,  ///< In a second launch, which uses the whole chip.
 };
 
-/// Their names in a configuration's text. Tuning files hold those, so a name keeps its meaning for good.
+/// The enumerators' names in a configuration's text. Tuning files store them, so a name must never change its
+/// meaning.
 std::vector<std::string_view> choices_of(GemmSchedule);
 std::vector<std::string_view> choices_of(GemmFixUp);
 std::vector<std::string_view> choices_of(Reduction);
@@ -33,26 +34,27 @@ std::vector<std::string_view> choices_of(Reduction);
 struct GemmOptions {
   GemmSchedule schedule = GemmSchedule::automatic;
   Reduction reduction = Reduction::ordered;
-  int blocks = 0;  ///< The grid of a persistent or Stream-K launch. By default each launch picks its own.
-  /// Cuts K into this many equal parts. It implies `stream_k`, which without it cuts anywhere.
+  int blocks = 0;  ///< The grid size of a persistent or Stream-K launch. By default each launch picks it.
+  /// Split-K with this many equal splits. It implies the schedule `stream_k`, which otherwise splits K at any
+  /// step.
   int splits = 0;
   GemmFixUp fix_up = GemmFixUp::automatic;
   int tile_m = 0;
   int tile_n = 0;
   int tile_k = 0;
   int stages = 0;
-  int band = 0;  ///< Tiles are taken a column at a time, in bands of this many rows of them.
+  int band = 0;  ///< Tiles are visited column by column in bands of this many rows, for reuse in L2.
 
-  // Hopper alone.
-  int cluster_m = 0;  ///< 1 to 4 blocks that lie one above another, and load their tile of B once.
-  int cluster_n = 0;  ///< 1 to 4 that lie side by side, and load their tile of A once. A cluster has up to 8.
-  /// wgmma has 64 rows, and any multiple of 8 columns. Swapped, B takes the rows, so `tile_m` is the free
-  /// side.
+  // These apply only to Hopper. A cluster has up to 8 blocks.
+  int cluster_m = 0;  ///< 1 to 4 blocks along M, which share their tile of B by TMA multicast.
+  int cluster_n = 0;  ///< 1 to 4 blocks along N, which share their tile of A.
+  /// Computes Cᵀ = Bᵀ·Aᵀ. wgmma has 64 rows and any multiple of 8 columns, so `tile_m` may then be any
+  /// multiple of 8.
   std::optional<bool> swapped = {};
-  /// Two warpgroups take whole tiles in turn, so that one multiplies while the other stores. AMD's
-  /// `Pipeline::run_ping_pong` is another technique, which follows from the tile.
+  /// Two warpgroups alternate tiles, so that one runs its main loop while the other runs its epilogue. AMD's
+  /// `Pipeline::run_ping_pong` is a different technique, which the tile size selects.
   std::optional<bool> ping_pong = {};
-  /// B is the first to leave L2, so that a small A stays there while B streams past.
+  /// B is evicted from L2 first, so that a small A stays there while B is streamed.
   std::optional<bool> evict_b_first = {};
 
   bool operator==(const GemmOptions&) const = default;

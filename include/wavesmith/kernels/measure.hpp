@@ -6,13 +6,13 @@
 
 namespace WAVESMITH_API wavesmith {
 
-/// Fills buffers with normal random numbers on the device. A chip that multiplies zeros draws less power, and
-/// runs faster than it would on real data.
+/// Fills buffers with normal random numbers on the device. Benchmarks need them, because a chip that
+/// multiplies zeros draws less power and runs faster than it would on real data.
 class RandomFill {
  public:
   RandomFill(const Device& device, Scalar element);
 
-  /// Waits for the work. A sequence, from 0 to 255, always gives the same numbers.
+  /// Returns a new buffer once it is filled. Each `sequence`, from 0 to 255, always gives the same numbers.
   [[nodiscard]] Buffer make(std::int64_t count, int sequence) const;
 
  private:

@@ -7,40 +7,41 @@
 
 namespace WAVESMITH_API wavesmith {
 
-/// The operators "rms_norm", "layer_norm" and "softmax". Each works on rows: in f32, or in f64 where that
-/// would overflow or underflow.
+/// The operators "rms_norm", "layer_norm" and "softmax". Each works on rows, and computes in f32, or in f64
+/// where f32 would overflow or underflow.
 enum class Norm {
   rms,      ///< x / √(mean(x²) + epsilon) · weight + bias
   layer,    ///< (x − mean(x)) / √(variance(x) + epsilon) · weight + bias
   softmax,  ///< eˣ / Σ eˣ. A row that is all −∞ gives zeros.
 };
 
-/// The tensors are rows × columns, of one type: bf16, f16 or f32. Each row is contiguous, and any pitch will
-/// do. An output may be the very same view as an input, and any other overlap is refused.
+/// The tensors are [rows, columns], and all have the same type: bf16, f16 or f32. Each row is contiguous, and
+/// any row stride is allowed. An output may be exactly the same view as an input, but any other overlap is
+/// refused.
 struct NormArguments {
   Tensor x;
   Tensor y;
-  Buffer weight = {};  ///< One for each column, of bf16, f16 or f32, or null. Softmax takes none.
-  Buffer bias = {};    ///< Likewise.
-  std::optional<Tensor> residual = {};  ///< Is added to x first, and the sum is rounded to their type.
-  std::optional<Tensor> sum = {};       ///< Receives that sum.
+  Buffer weight = {};  ///< Optional, with a bf16, f16 or f32 for each column. Softmax takes none.
+  Buffer bias = {};    ///< The same applies to the bias.
+  std::optional<Tensor> residual = {};  ///< It is added to x first, and the sum is rounded to their type.
+  std::optional<Tensor> sum = {};       ///< An output that receives x + residual.
   float epsilon = 1e-5F;
 };
 
-/// What a kernel is specialised to.
+/// What the kernel is specialized to.
 struct NormSpec {
   Norm kind = Norm::rms;
-  std::int64_t columns = 0;  ///< Of the longest row. A plan runs shorter ones too.
+  std::int64_t columns = 0;  ///< The maximum row length. A plan runs shorter rows too.
   Scalar element = bf16;
-  /// Elements to an access: a power of two, of 16 bytes at most. Lengths, pitches and addresses are multiples
-  /// of it.
+  /// The elements in one vector access: a power of two, spanning at most 16 bytes. Row lengths, row strides
+  /// and addresses must be multiples of it.
   int vector = 1;
   std::optional<Scalar> weight = {};
   std::optional<Scalar> bias = {};
   bool adds_residual = false;
   bool stores_sum = false;
 
-  /// The most that these arguments allow a kernel to assume.
+  /// The strongest assumptions that these arguments allow.
   static NormSpec of(Norm kind, const NormArguments& arguments);
 };
 
@@ -59,10 +60,10 @@ class NormPlan {
  public:
   NormPlan(const Device& device, const NormSpec& spec, const NormOptions& options = {});
 
-  /// Queues the norm. It never compiles: arguments that break the spec's promises are an error.
+  /// Queues the norm. It never compiles, so arguments that do not match the spec are an error.
   void run(const NormArguments& arguments, const std::optional<Stream>& stream = {}) const;
 
-  /// The options, with every choice made.
+  /// The options, with every default resolved.
   [[nodiscard]] const NormOptions& options() const { return options_; }
   [[nodiscard]] const Kernel& kernel() const;
 

@@ -4,49 +4,50 @@
 
 namespace WAVESMITH_API wavesmith {
 
-/// Attention for one new query in each sequence, over keys and values that lie in pages. The query is aligned
-/// with the last key. The tensors have any strides but the last, which is 1.
+/// One decode step over a paged KV cache. Each sequence has one new query, which is aligned with its last
+/// key. The tensors' last stride is 1, and the others are free.
 struct PagedDecodeArguments {
-  Tensor q;  ///< [batch, heads, head size], of bf16 or f16.
-  /// [pages, key heads, page size, head size], of Q's type or of the chip's own fp8, with rows aligned to 8
+  Tensor q;  ///< [batch, heads, head_dim], of bf16 or f16.
+  /// [pages, KV heads, page size, head_dim], of Q's type or of the chip's own fp8. Rows must be aligned to 8
   /// bytes.
   Tensor k;
-  Tensor v;           ///< As K.
-  Tensor o;           ///< As Q.
-  Tensor page_table;  ///< i32 [batch, most pages]. Entries that hold no visible key are not read.
-  /// i32 [batch]. A length that the table cannot hold, or a page that the cache lacks, makes that sequence's
-  /// output NaN, and is reported as `Builder::expect` describes.
+  Tensor v;           ///< It has the shape and type of K.
+  Tensor o;           ///< It has the shape and type of Q.
+  Tensor page_table;  ///< i32 [batch, max pages]. Entries that hold no visible key are not read.
+  /// The KV length of each sequence, as i32 [batch]. A length that exceeds the page table, or a page index
+  /// outside the cache, makes that sequence's output NaN, and is reported like a failed `Builder::expect`.
   Buffer lengths;
-  std::optional<float> scale = {};  ///< Unset, 1 / √(head size).
-  float k_scale = 1;                ///< A key is what the cache holds, times this.
+  std::optional<float> scale = {};  ///< The default is 1 / √head_dim.
+  float k_scale = 1;                ///< Multiplies the cached keys, to dequantise an fp8 cache.
   float v_scale = 1;
-  Buffer log_sum_exp = {};  ///< Null, or f32 [batch, heads].
-  Buffer rule_data = {};    ///< f32s for the rules to read, or null.
-  /// At least `PagedDecodePlan::workspace_bytes` of any content, for this launch alone. If it is null, the
-  /// plan keeps its own for each stream.
+  Buffer log_sum_exp = {};  ///< An optional output, f32 [batch, heads].
+  Buffer rule_data = {};    ///< Optional f32 values for the score rules to read.
+  /// Scratch memory of at least `PagedDecodePlan::workspace_bytes`, which no concurrent launch uses. It needs
+  /// no initialisation. If it is null, the plan keeps its own for each stream.
   Buffer workspace = {};
 };
 
-/// What a kernel is specialised to.
+/// What the kernel is specialized to.
 struct PagedDecodeSpec {
   Scalar element = bf16;
   Scalar cache_element = bf16;
-  int head_size = 128;  ///< A multiple of 8, up to 256.
+  int head_size = 128;  ///< The head dimension: a multiple of 8, up to 256.
   int page_size = 16;
-  /// Query heads for each key head. It only guides the choice of tile: a plan runs any other too.
+  /// The GQA group size: query heads for each KV head. It only guides the choice of tile, so a plan runs
+  /// other sizes too.
   std::int64_t group = 1;
   int query_alignment = 16;  ///< Every row starts at a multiple of this many bytes.
   int cache_alignment = 16;
 
-  /// The most that these arguments allow a kernel to assume.
+  /// The strongest assumptions that these arguments allow.
   static PagedDecodeSpec of(const PagedDecodeArguments& arguments);
 };
 
-/// Whatever is left at 0 is chosen from the spec and the chip.
+/// Any option that is left at 0 is chosen from the spec and the chip.
 struct PagedDecodeOptions {
   std::vector<ScoreRule> rules = {};
-  /// The parts into which each sequence's keys are cut. At 0 each launch picks enough to fill the chip; a
-  /// fixed number makes a sequence's bits independent of the rest of the batch.
+  /// The number of splits of each sequence's KV length (split-KV). With 0, each launch picks enough to fill
+  /// the chip. A fixed number makes a sequence's bits independent of the rest of the batch.
   int splits = 0;
   int tile_keys = 0;
   int stages = 0;
@@ -59,16 +60,16 @@ struct PagedDecodeOptions {
   }
 };
 
-/// A compiled decode: one kernel for the parts, and one that merges them in order. Copies share it, and any
-/// number of threads and streams may run it at once.
+/// A compiled decode step. One kernel computes the splits, and a second merges them in order. Copies share
+/// the plan, and any number of threads and streams may run it at once.
 class PagedDecodePlan {
  public:
   PagedDecodePlan(const Device& device, const PagedDecodeSpec& spec, const PagedDecodeOptions& options = {});
 
-  /// Queues the work. It never compiles: arguments that break the spec's promises are an error.
+  /// Queues the work. It never compiles, so arguments that do not match the spec are an error.
   void run(const PagedDecodeArguments& arguments, const std::optional<Stream>& stream = {}) const;
 
-  /// The options, with every choice made but that of `splits`.
+  /// The options, with every default resolved except that of `splits`.
   [[nodiscard]] const PagedDecodeOptions& options() const { return options_; }
   [[nodiscard]] std::vector<Kernel> kernels() const;
   [[nodiscard]] std::int64_t workspace_bytes(const PagedDecodeArguments& arguments) const;

@@ -1,4 +1,4 @@
-// The GEMM's typed front door to the tuner.
+// The typed interface for tuning a GEMM.
 #pragma once
 
 #include <vector>
@@ -9,18 +9,19 @@
 
 namespace WAVESMITH_API wavesmith {
 
-/// As the other `gemm_bundle`, but with the file's winner on this kind of device for each M that has one.
+/// Like the other `gemm_bundle`, but it uses the file's winner for each M that was tuned on this model of
+/// GPU.
 BundleSpec gemm_bundle(const Device& device, const GemmSpec& spec, const TuningFile& file = TuningFile());
 
 struct GemmTuneResult {
-  GemmOptions winner;                 ///< On a simulator, whose times mean nothing, it is the model's choice.
-  bool is_stored = false;             ///< Never on a simulator.
-  std::vector<GemmCandidate> search;  ///< The model's choice comes first, here and below.
-  std::vector<GemmCandidate> finalists;  ///< The best of the search and their variants, timed afresh.
+  GemmOptions winner;                    ///< On a simulator, it is the cost model's choice.
+  bool is_stored = false;                ///< Always false on a simulator.
+  std::vector<GemmCandidate> search;     ///< The cost model's choice is first, here and below.
+  std::vector<GemmCandidate> finalists;  ///< The best of the search and their variations, timed again.
 };
 
-/// Times the cost model's best candidates for `spec`, on scratch copies of A, B and C that have the same
-/// strides. It writes nothing that `like` points at, and reads only the bias, scales, inputs and group sizes.
+/// Times the cost model's best candidates for `spec`, on scratch copies of A, B and C with the same strides.
+/// It writes to none of the buffers in `like`, and reads only the bias, scales, inputs and group sizes.
 GemmTuneResult tune_gemm(const Device& device, const GemmSpec& spec, const GemmArguments& like,
                          const TuneOptions& options = {});
 

@@ -12,7 +12,7 @@ namespace WAVESMITH_API wavesmith {
 
 struct Operator;
 
-/// What is known of a call when its kernels are built: which arguments it has, their types, and the
+/// The part of a call that is known when its kernels are built: which arguments it has, their types, and the
 /// attributes that are not `at_run_time`.
 class Bindings {
  public:
@@ -22,16 +22,16 @@ class Bindings {
   /// Whether the argument is given, or has a default.
   [[nodiscard]] bool has(std::string_view name) const { return has(signature().index_of(name)); }
   [[nodiscard]] bool has(int index) const;
-  /// Of a tensor, given or not, or of a dtype variable.
+  /// The type of a tensor, whether or not it is given, or the value of a dtype variable.
   [[nodiscard]] Scalar dtype(std::string_view name) const;
   [[nodiscard]] Scalar dtype(int index) const;
 
-  // An attribute that is unset, of another kind or `at_run_time` is an Error.
+  // Reading an attribute that is unset, has another kind or is `at_run_time` is an Error.
   [[nodiscard]] bool flag(std::string_view name) const;
   [[nodiscard]] std::int64_t integer(std::string_view name) const;
   [[nodiscard]] double real(std::string_view name) const;
   [[nodiscard]] const std::string& choice(std::string_view name) const;
-  /// The place of the choice among its declaration's.
+  /// The index of the chosen name among the declaration's choices.
   [[nodiscard]] int choice_index(std::string_view name) const;
   /// Null if it is not given. Code of another type is an Error.
   template <typename Function>
@@ -44,7 +44,7 @@ class Bindings {
 
   /// The signature's shardings whose `when` holds.
   [[nodiscard]] std::vector<Sharding> shardings() const;
-  /// Whether some of an output's old content is read, or is left as it is.
+  /// Whether some of an output's old content is read or left unchanged.
   [[nodiscard]] bool keeps_content_of(int output) const;
 
  protected:
@@ -70,7 +70,8 @@ class Bindings {
   [[nodiscard]] const std::any* code_of(std::string_view name, const std::type_info& type) const;
 };
 
-/// A tensor or a number that is borrowed for one function call, or nothing. A null `Buffer` is nothing too.
+/// A tensor or a number that is borrowed for one function call. It may be absent, and a null `Buffer` counts
+/// as absent.
 struct ArgumentRef {
   ArgumentRef() = default;
   ArgumentRef(const Tensor& given) : tensor(&given) {}
@@ -91,12 +92,12 @@ struct SizeExpression {
   /// "constant", "extent", "size" (of a dense tensor), "choose", "both", "either", or a formula's operator or
   /// function by its name, such as "add", "less_or_equal" or "ceil_div".
   std::string operation;
-  std::int64_t value = 0;  ///< A constant's own, or an extent's axis, counted from the last as -1.
+  std::int64_t value = 0;  ///< A constant's value, or an extent's axis, where -1 is the last axis.
   std::string tensor = {};
   std::vector<SizeExpression> operands = {};
 };
 
-/// The arguments of one call, by name or by their place in the signature.
+/// The arguments of one call, set by name or by their index in the signature.
 ///
 ///     auto call = ws::Call(ws::operator_named("rope")).set("x", x).set("positions", positions).set("y", y);
 class Call : public Bindings {
@@ -108,10 +109,10 @@ class Call : public Bindings {
     return set(signature().index_of(name), std::move(tensor));
   }
   Call& set(int index, Tensor tensor);
-  /// As a tensor of one axis. A null buffer takes the argument away.
+  /// Passes the buffer as a tensor with one axis. A null buffer removes the argument.
   Call& set(std::string_view name, const Buffer& buffer) { return set(signature().index_of(name), buffer); }
   Call& set(int index, const Buffer& buffer);
-  /// An integer serves for a real number, and 0 and 1 for a flag. No value brings back the default.
+  /// An integer is accepted for a real number, and 0 or 1 for a flag. An empty value restores the default.
   Call& set(std::string_view name, AttributeValue value) {
     return set(signature().index_of(name), std::move(value));
   }
@@ -119,33 +120,33 @@ class Call : public Bindings {
   /// Attributes from text, as in "causal=1 window=128".
   Call& set(const Settings& attributes);
 
-  /// A tensor without memory, which is enough for checks, output shapes and plans. It counts as aligned.
-  /// Without strides, it is row-major with no gaps.
+  /// Declares a tensor without memory, which is enough for checks, output shapes and plans. It counts as
+  /// aligned. Without strides, it is contiguous and row-major.
   Call& declare(std::string_view name, Scalar element, std::vector<std::int64_t> extents = {},
                 std::vector<std::int64_t> strides = {});
-  /// Declares each required output that is missing, with its usual type and no gaps.
+  /// Declares each required output that is missing, as a contiguous tensor of its default type.
   Call& declare_outputs();
 
-  /// Throws unless the arguments keep every rule of the signature. Outputs may be missing. Overlap and the
+  /// Throws unless the arguments satisfy every rule of the signature. Outputs may be missing. Overlap and the
   /// device are checked when a plan runs.
   void check() const;
 
   // These four check the arguments first.
   /// The size of an axis, or of one of the signature's definitions.
   [[nodiscard]] std::int64_t axis(std::string_view name) const;
-  /// What an output must be. It leaves out as many leading axes as the first input does.
+  /// The shape that an output must have. It leaves out as many leading axes as the first input does.
   [[nodiscard]] std::vector<std::int64_t> output_extents(int output) const;
   /// Allocates each required output that has no memory. One whose content is kept starts as zeros.
   Call& allocate_outputs(const Device& device);
-  /// The same as `output_extents` for any sizes, so it checks only the types.
+  /// The symbolic form of `output_extents`. It holds for any sizes, so it checks only the types.
   [[nodiscard]] std::vector<SizeExpression> output_expressions(int output) const;
 
-  /// With all its axes: those that were left out have one element, and a stride of 0.
+  /// The tensor with all its axes. An axis that was left out has a size of 1 and a stride of 0.
   [[nodiscard]] Tensor tensor(std::string_view name) const;
-  /// As it was given. Null if it was not.
+  /// The tensor exactly as it was given, or null if it was not.
   [[nodiscard]] const Tensor* given_tensor(int index) const;
-  /// The largest power of two up to 16 bytes at which every row starts. A negative stride makes it at most 8,
-  /// because copy engines cannot step backwards.
+  /// The largest power of two, up to 16 bytes, that divides the address of every row. A negative stride
+  /// limits it to 8, because copy engines such as TMA cannot step backwards.
   [[nodiscard]] int row_alignment(std::string_view name) const;
   /// A number that is `at_run_time`, or its default. It is an Error if it has neither.
   [[nodiscard]] double number(std::string_view name) const;
@@ -156,8 +157,8 @@ class Call : public Bindings {
   std::vector<Tensor> tensors_;
 };
 
-/// All that a plan is made for: a call's `Bindings`, and a struct of whatever else the operator's kernels
-/// assume. Calls with equal specialisations share a plan and a tuning entry.
+/// Everything that a plan is compiled for: a call's `Bindings`, and a struct with whatever else the
+/// operator's kernels assume. Calls with equal specializations share a plan and a tuning entry.
 class Specialization : public Bindings {
  public:
   /// Only the types of `like`'s tensors count, so they may be declared without extents.
@@ -185,7 +186,7 @@ class Specialization : public Bindings {
   std::any held_;
 };
 
-/// Checks the call, and gives the most that its arguments allow a kernel to assume.
+/// Checks the call, and returns the strongest assumptions that its arguments allow.
 Specialization specialize(const Call& call);
 
 }  // namespace wavesmith

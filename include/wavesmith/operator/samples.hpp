@@ -5,7 +5,7 @@
 
 namespace WAVESMITH_API wavesmith {
 
-/// A call whose tensors have no memory. The settings stand on the reference's `defaults`, and may name:
+/// Makes a call whose tensors have no memory. The settings override the reference's `defaults`, and may name:
 ///
 /// - each free axis, with its size;
 /// - a dtype variable, with a type, where "fp8" is the chip's own e4m3;
@@ -20,11 +20,11 @@ std::vector<Settings> samples_for(const Operator& op, const Target& target);
 /// The axes that a shape such as 4096x4096x128 stands for.
 std::vector<std::string> shape_axes(const Operator& op);
 
-/// Gives memory to the tensors that lack it. Inputs get the reference's data for this seed. Outputs are full
-/// of NaN, unless their content is kept.
+/// Allocates the tensors that have no memory. Inputs get the reference's data for this seed. Outputs are
+/// filled with NaN, unless the operator keeps their content.
 Call with_sample_data(const Device& device, Call call, int seed = 0);
 
-/// What the reference counts, for rates. An operator that counts no FLOPs has 0.
+/// The reference's counts, for reporting FLOP/s and bandwidth. An operator that counts no FLOPs has 0.
 double flops_of(const Call& call);
 double bytes_of(const Call& call);
 

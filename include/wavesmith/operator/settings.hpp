@@ -31,7 +31,7 @@ class Settings {
   static Settings parse(std::string_view text);
   [[nodiscard]] std::string to_string() const;
 
-  /// Every member, but for optional ones that are unset.
+  /// Every member, except for optional ones that are unset.
   template <Reflected T>
   static Settings of(T value) {
     Settings settings;
@@ -47,7 +47,7 @@ class Settings {
     });
     return settings;
   }
-  /// `value`, with the members that are named here replaced. A name that it lacks is an Error.
+  /// Returns `value` with the members that are named here replaced. A name that it does not have is an Error.
   template <Reflected T>
   [[nodiscard]] T as(T value = {}) const {
     std::vector<std::string_view> names;
@@ -80,7 +80,7 @@ class Settings {
       set_text(name, text_of(value));
     }
   }
-  /// These settings, with those of `others` added or in their place.
+  /// These settings, with those of `others` added or overriding them.
   [[nodiscard]] Settings with(const Settings& others) const;
   /// Throws if an entry has any other name.
   void require_names(const std::vector<std::string_view>& names) const;

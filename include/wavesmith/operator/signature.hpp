@@ -1,5 +1,5 @@
-// What an operator takes. Its argument checks, output shapes, bundle requirements, sharding rules and
-// reference page all derive from this.
+// An operator's signature. Its argument checks, output shapes, bundle requirements, sharding rules and
+// reference page all derive from it.
 #pragma once
 
 #include <any>
@@ -16,17 +16,19 @@ namespace WAVESMITH_API wavesmith {
 class Bindings;
 class Call;
 
-/// A function of the caller's that is built into the kernel, such as an epilogue. The operator says which
-/// type it holds.
+/// A caller's function that is compiled into the kernel, such as an epilogue. The operator defines its C++
+/// type.
 struct Code {
   std::any function;
 };
 
-/// A flag, an integer, a real number, the name of a choice, or code. The first alternative is no value.
+/// A flag, an integer, a real number, the name of a choice, or code. `std::monostate` means that there is no
+/// value.
 using AttributeValue = std::variant<std::monostate, bool, std::int64_t, double, std::string, Code>;
 
-/// One axis of a tensor. Without a formula, the first tensor that has this name gives its size, and the
-/// others must agree. With one, the size is the formula's, and the name serves messages and sharding.
+/// One axis of a tensor. Without a formula, the first tensor with an axis of this name determines its size,
+/// and the others must agree. With a formula, that gives the size, and the name is used only for messages and
+/// sharding.
 struct NamedAxis {
   NamedAxis(const char* axis_name) : name(axis_name) {}
   NamedAxis(std::string axis_name, Formula size = "", bool broadcasts = false)
@@ -34,24 +36,26 @@ struct NamedAxis {
 
   std::string name;
   Formula formula;
-  bool may_be_one = false;  ///< A size of 1 is taken too, and is repeated.
+  bool may_be_one = false;  ///< A size of 1 is also accepted, and is broadcast.
 };
 
 /// Tensors that name the same variable hold the same type.
 struct DTypeVariable {
   std::string name;
   std::vector<Scalar> choices;
-  /// Where no tensor gives the type, it is this variable's if that is among the choices, and else the first.
+  /// If no tensor determines the type, it is that of the variable named here, provided that it is among the
+  /// choices. Otherwise it is the first choice.
   std::string follows = {};
 };
 
-/// One argument: a tensor or an attribute. `Signature`'s functions make it, and the ones here refine it.
+/// One argument, which is a tensor or an attribute. `Signature`'s functions create it, and the functions here
+/// refine it.
 struct Declaration {
   enum class Kind { input, output, flag, integer, real, choice, code };
   enum class Presence {
     required,
-    optional,  ///< A plan is made with it or without it.
-    nullable,  ///< A dense tensor that any one plan runs with or without. Its kernels then get null.
+    optional,  ///< A plan is compiled either with it or without it.
+    nullable,  ///< An optional dense tensor that needs no separate plan. If it is absent, kernels get null.
   };
   enum class Strides {
     any,
@@ -70,17 +74,17 @@ struct Declaration {
   Declaration& only_with(std::string other);
   Declaration& contiguous_rows();
   Declaration& dense();
-  /// Leading axes may be left out, down to this many. They then have one element.
+  /// The caller may leave out leading axes, down to this rank. A missing axis has a size of 1.
   Declaration& at_least(int rank);
-  /// In Python, any number of leading axes stand for the first.
+  /// In Python, any number of leading axes are flattened into the first axis.
   Declaration& merging_leading_axes();
-  /// This output may be the very same view as one of those inputs.
+  /// This output may be exactly the same view as one of those inputs.
   Declaration& in_place_with(std::vector<std::string> inputs);
-  /// With any of those arguments, some of this output's old content is read, or is left as it is.
+  /// If any of those arguments is given, some of this output's old content is read or left unchanged.
   Declaration& kept_with(std::vector<std::string> arguments);
-  /// The number is an argument of each launch, so one plan serves all its values.
+  /// The number is passed with each launch instead of being compiled in, so one plan serves all its values.
   Declaration& at_run_time();
-  /// The same, for one whose default depends on the other arguments.
+  /// The same, for a number whose default depends on the other arguments.
   Declaration& at_run_time(std::function<double(const Call&)> usual);
   Declaration& within(double lowest, double highest);
 
@@ -105,7 +109,8 @@ struct Declaration {
   std::function<double(const Call&)> computed_default = nullptr;
   std::optional<std::pair<double, double>> range = {};
   std::vector<std::string> choices = {};
-  /// For code: the IR that it records in some small kernel. Plans are shared only where that is the same.
+  /// For code: returns the IR that the code records in a small kernel. Two calls share a plan only if that IR
+  /// is the same.
   std::function<std::string(const Bindings&, const Target&)> trace = nullptr;
 };
 
@@ -114,25 +119,26 @@ struct Declaration {
 struct Sharding {
   std::vector<std::string> axes;
   Formula when = "1";  ///< It may use the attributes, but no size.
-  /// The outputs lack the axis, and each device's is a term of their sum. So are these inputs, which the
-  /// operator only adds to its result.
+  /// The axis is reduced over, so each device's output is a partial sum that needs an all-reduce. `addends`
+  /// are inputs that the operator only adds to its result, such as a bias, and they are partial sums too.
   bool gives_partial_sums = false;
   std::vector<std::string> addends = {};
 };
 
-/// Its formulas are [a bundle's](docs/bundles.md), with these names too: each axis; each flag and integer
-/// that is not `at_run_time`; `has_NAME` for each argument; and `NAME_is_CHOICE` for each choice. An axis
-/// that no given tensor has is 0. The order of the declarations is that of a bundle's arguments.
+/// An operator's arguments and shape rules. Its formulas use [a bundle's language](docs/bundles.md), with
+/// these extra names: each axis, each flag and integer that is not `at_run_time`, `has_NAME` for each
+/// argument, and `NAME_is_CHOICE` for each choice. An axis that no given tensor has is 0. A bundle takes its
+/// arguments in the order of the declarations.
 struct Signature {
   void dtype(std::string name, std::vector<Scalar> choices, std::string follows = "");
 
-  // The reference lasts until the next declaration.
+  // Each returns a reference that is valid until the next declaration. `usual` is an attribute's default.
   Declaration& input(std::string name, std::vector<NamedAxis> axes, std::string dtype,
                      std::string description);
   Declaration& output(std::string name, std::vector<NamedAxis> axes, std::string dtype,
                       std::string description);
   Declaration& flag(std::string name, bool usual, std::string description);
-  /// Without a usual value, a number is optional.
+  /// A number without a default is optional.
   Declaration& integer(std::string name, std::optional<std::int64_t> usual, std::string description);
   Declaration& real(std::string name, std::optional<double> usual, std::string description);
   /// The first choice is the default.
@@ -143,7 +149,7 @@ struct Signature {
   void define(std::string name, Formula value);
   void require(Formula holds, std::string message);
 
-  /// The place of a declaration. An unknown name is an Error that lists the known ones.
+  /// The index of a declaration. An unknown name is an Error that lists the known ones.
   [[nodiscard]] int index_of(std::string_view name) const;
   [[nodiscard]] std::optional<int> find(std::string_view name) const;
   [[nodiscard]] const DTypeVariable* find_dtype(std::string_view name) const;

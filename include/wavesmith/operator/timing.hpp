@@ -1,4 +1,4 @@
-// What the tuner and the benchmarks measure with. It suits your own kernels too.
+// The timing harness of the tuner and the benchmarks. You can use it for your own kernels too.
 #pragma once
 
 #include <functional>
@@ -16,17 +16,18 @@ using Contender = std::function<void(int set)>;
 /// graph.
 using Recorder = std::function<std::function<void()>(const std::function<void()>& enqueue)>;
 
-/// How times are taken. Launches are replayed from a graph, and contenders take turns.
+/// How times are measured. Launches are replayed from a graph, and the contenders are interleaved.
 struct TimingMethod {
-  double rotated_bytes = 200 << 20;  ///< Input sets take turns, so that L2 holds none of them.
-  double graph_seconds = 0.005;      ///< Enough to drown the cost of starting a graph.
-  double pause_seconds = 0.02;       ///< So that no contender inherits the heat of the one before.
+  double rotated_bytes = 200 << 20;  ///< Input sets rotate, so that L2 holds none of them.
+  double graph_seconds = 0.005;      ///< Long enough to hide the cost of launching a graph.
+  double pause_seconds = 0.02;       ///< Lets the GPU cool between contenders.
   int rounds = 7;
 
-  /// The defaults; but a simulator has neither a cache nor a temperature, and is slow.
+  /// The defaults for a GPU. A simulator gets a shorter method, because it is slow and has no cache to flush
+  /// or heat to lose.
   static TimingMethod on(const Device& device);
-  /// About a sixth of the time, for finding the best of many. Time those afresh, as the least of many noisy
-  /// figures is too low.
+  /// A method that takes about a sixth of the time, for finding the best of many. Time the finalists again,
+  /// because the minimum of many noisy measurements is biased low.
   [[nodiscard]] TimingMethod for_search() const;
 
   /// How many input sets of this size to make: 1 to 1,024.
@@ -36,16 +37,16 @@ struct TimingMethod {
                                          int sets, const Recorder& recorder = nullptr) const;
 };
 
-/// Copies of a call to time plans on, so that nothing of the caller's is written. They have its strides, its
-/// alignment and its content, so lengths and indices keep their meaning. The inputs are copied as often as
-/// the method rotates them, and the outputs once.
+/// Copies of a call on which to time plans, so that none of the caller's tensors is written. They have the
+/// same strides, alignment and content, so lengths and indices stay valid. The inputs are copied once for
+/// each set that the method rotates through, and the outputs are copied once.
 class Trials {
  public:
   Trials(const Device& device, const Call& like, const TimingMethod& method);
 
   [[nodiscard]] const Stream& stream() const { return stream_; }
   [[nodiscard]] const std::vector<Call>& sets() const { return sets_; }
-  /// It must not outlive these trials.
+  /// The contender must not outlive this object.
   [[nodiscard]] Contender contender(const Plan& plan) const;
   [[nodiscard]] std::vector<double> time(const std::vector<Contender>& contenders,
                                          const TimingMethod& method) const;

@@ -4,9 +4,9 @@
 
 namespace WAVESMITH_API wavesmith {
 
-/// The best configurations that are known for each chip, as JSON. A plan that is given no options looks in
-/// the default one. Any number of threads and processes may read and write it at once. A file that is
-/// damaged, or of a later format, is an Error that names it, and is never written over.
+/// A JSON file with the best known configurations for each model of GPU. A plan that is given no options
+/// looks in the default file. Any number of threads and processes may read and write it at once. A file that
+/// is damaged or has a later format is an Error that names it, and is never overwritten.
 class TuningFile {
  public:
   /// `tuning.json` in `cache_folder()`.
@@ -15,10 +15,10 @@ class TuningFile {
 
   [[nodiscard]] const std::string& path() const { return path_; }
 
-  /// The entry for this very specialisation on this kind of device, with every choice made. An entry that
-  /// cannot be used is an Error.
+  /// The configuration for exactly this specialization on this model of GPU, with every option resolved. An
+  /// entry that cannot be used is an Error.
   [[nodiscard]] std::optional<Settings> find(const Device& device, const Specialization& spec) const;
-  /// Adds or replaces one entry. A simulator's are kept apart from any GPU's.
+  /// Adds or replaces one entry. A simulator's entries are kept separate from any GPU's.
   void store(const Device& device, const Specialization& spec, const Settings& configuration) const;
 
   /// The same for a typed spec, such as a `GemmSpec` with its `GemmOptions`.
@@ -32,14 +32,14 @@ class TuningFile {
     store(device, specialization_of(spec), Settings::chosen_in(options));
   }
 
-  /// The same for a bundle of your own. An entry is for its name and its variants' names, and for the types,
-  /// shapes and alignments of the arguments and the values of the integers among them.
+  /// The same for a bundle of your own. The key holds its name, its variants' names, the types, shapes and
+  /// alignments of the arguments, and the values of the integer arguments.
   [[nodiscard]] std::optional<BundleVariant> find(const Device& device, const BundleSpec& spec,
                                                   std::span<const Argument> arguments) const;
   void store(const Device& device, const BundleSpec& spec, std::span<const Argument> arguments,
              const std::string& variant) const;
 
-  /// Of all the entries for this kind of device.
+  /// The keys of all entries for this model of GPU.
   [[nodiscard]] std::vector<std::string> keys(const Device& device) const;
 
  private:

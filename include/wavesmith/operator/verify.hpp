@@ -1,4 +1,4 @@
-// Holds a device's results to an operator's reference.
+// Compares a device's results with an operator's reference.
 #pragma once
 
 #include <map>
@@ -10,7 +10,7 @@ namespace WAVESMITH_API wavesmith {
 
 /// A strided array on the host, whose elements are read as doubles. Copies share its bytes.
 struct HostTensor {
-  /// It waits for the device.
+  /// Waits for the device, and copies the tensor to the host.
   static HostTensor download(const Tensor& tensor);
 
   /// An index outside the extents is an Error.
@@ -31,12 +31,12 @@ struct HostTensor {
   std::int64_t offset = 0;
 };
 
-/// An element is right if it is the rounding, to its own type, of some number within `error` of `value`. NaN
-/// and infinities must be met exactly.
+/// An element is correct if it equals some number within `error` of `value`, rounded to the element's type.
+/// NaN and infinities must match exactly.
 struct Expected {
   long double value = 0;
   long double error = 0;
-  bool may_be_non_finite = false;  ///< As where a sum may overflow on the way.
+  bool may_be_non_finite = false;  ///< Set it if an intermediate sum may overflow.
 };
 
 struct Mismatch {
@@ -44,31 +44,32 @@ struct Mismatch {
   [[nodiscard]] std::string to_string() const;
 
   std::string output;
-  std::vector<std::int64_t> index;  ///< With all the output's axes.
+  std::vector<std::int64_t> index;  ///< It has all the output's axes.
   double found = 0;
   double exact = 0;
   double bound = 0;
 };
 
 struct Verification {
-  std::int64_t elements = 0;  ///< Of all the outputs.
+  std::int64_t elements = 0;  ///< The total over all outputs.
   std::int64_t compared = 0;
   std::int64_t wrong = 0;
-  /// Where the exact result is finite. It is infinite if such an element is not.
+  /// Over the elements whose exact result is finite. It is infinite if the device's result for one of them is
+  /// not finite.
   double largest_error = 0;
   std::optional<Mismatch> first_wrong = {};
 };
 
 struct VerifyOptions {
-  /// About how many multiplications the reference may spend. Of a larger problem, it compares evenly spread
-  /// elements.
+  /// Roughly how many multiplications the reference may spend. For a larger problem, it compares an evenly
+  /// spread sample of the elements.
   double budget = 1 << 30;
-  /// Inputs as they were before they were rounded for the device. The kernel is judged by what it was given,
-  /// but the largest error is measured from these.
+  /// The inputs before they were rounded for the device. Correctness is judged on the rounded inputs, but the
+  /// largest error is measured from these.
   std::map<std::string, HostTensor> originals = {};
 };
 
-/// What a `Reference` works with.
+/// Gives a `Reference` its inputs, and collects what it expects.
 class Comparison {
  public:
   /// Any tensor of the call as it was before the run, with all its axes.
@@ -81,8 +82,8 @@ class Comparison {
 
   [[nodiscard]] const Device& device() const { return device_; }
   [[nodiscard]] double budget() const { return budget_; }
-  /// For each extent, the indices to compare. They are all of them, unless that many elements at this cost
-  /// each would pass the budget. Then they are evenly spread, and include the first and the last.
+  /// For each extent, the indices to compare. All indices are returned unless that would exceed the budget at
+  /// `cost_of_each` for an element. In that case they are evenly spread, and include the first and the last.
   [[nodiscard]] std::vector<std::vector<std::int64_t>> choose(const std::vector<std::int64_t>& extents,
                                                               double cost_of_each) const;
 
@@ -97,8 +98,8 @@ class Comparison {
   Verification result_;
 };
 
-/// Reads the call's tensors, has `run` compute its outputs in any way, waits, and compares them with the
-/// operator's reference. A reference that compares nothing is an Error.
+/// Reads the call's tensors, calls `run` to compute the outputs in any way, waits, and compares the outputs
+/// with the operator's reference. A reference that compares nothing is an Error.
 Verification verify(const Device& device, const Call& call, const std::function<void()>& run,
                     const VerifyOptions& options = {});
 

@@ -12,7 +12,8 @@ struct LoadedBinary;
 
 namespace WAVESMITH_API wavesmith {
 
-/// A parameter, as a code object's metadata gives it. The hidden ones are not listed: a launch fills them.
+/// A parameter, as a code object's metadata describes it. Hidden parameters are not listed, because a launch
+/// fills them in.
 struct BinaryParameter {
   std::string name;  ///< Empty if the compiler kept none.
   int bytes = 0;
@@ -35,12 +36,12 @@ struct BinaryArgument {
 
 struct BinaryLaunchOptions {
   Grid blocks;
-  Grid threads;                       ///< Of a block.
-  std::int64_t shared_bytes = 0;      ///< Beyond those that the kernel declares.
-  std::optional<Stream> stream = {};  ///< Else the default stream.
+  Grid threads;                       ///< The block size.
+  std::int64_t shared_bytes = 0;      ///< Dynamic shared memory, in addition to the kernel's own.
+  std::optional<Stream> stream = {};  ///< If it is unset, the default stream is used.
 };
 
-/// A kernel of anybody's AMD code object, from `Device::load_binary`. Copies share it.
+/// A kernel in an AMD code object from any compiler, loaded by `Device::load_binary`. Copies share it.
 class BinaryProgram {
  public:
   [[nodiscard]] const std::string& name() const;

@@ -23,7 +23,7 @@ class Buffer {
 
   [[nodiscard]] bool is_null() const { return allocation_ == nullptr; }
   [[nodiscard]] Scalar element() const { return element_; }
-  /// In elements.
+  /// The number of elements.
   [[nodiscard]] std::int64_t size() const { return size_; }
   [[nodiscard]] std::int64_t bytes() const { return size_ * byte_size(element_); }
   /// The device's pointer to the first element.
@@ -33,7 +33,7 @@ class Buffer {
   /// The same bytes as elements of another type.
   [[nodiscard]] Buffer as(Scalar element) const;
 
-  // These wait for all the device's work first. The sizes must match.
+  // These first wait for all the device's work. The sizes must match.
   void write(std::span<const std::byte> bytes) const;
   void read(std::span<std::byte> bytes) const;
 
@@ -64,9 +64,9 @@ struct Tensor {
   Buffer buffer;
   std::vector<std::int64_t> extents;
   std::vector<std::int64_t> strides;
-  std::int64_t offset = 0;  ///< Of the element whose indices are all 0.
+  std::int64_t offset = 0;  ///< The position in the buffer of the element whose indices are all 0.
 
-  /// With the last axis contiguous, and no gaps.
+  /// A contiguous, row-major view.
   static Tensor dense(Buffer buffer, std::vector<std::int64_t> extents);
   /// With the last two axes swapped.
   [[nodiscard]] Tensor transposed() const;
@@ -76,7 +76,7 @@ struct Tensor {
   [[nodiscard]] std::uint64_t address() const {
     return buffer.address() + static_cast<std::uint64_t>(offset) * byte_size(buffer.element());
   }
-  /// Whether two indices name one element. See runtime/overlap.hpp.
+  /// Whether two different indices refer to the same element. See runtime/overlap.hpp.
   [[nodiscard]] bool may_overlap_itself() const;
 };
 

@@ -15,7 +15,7 @@ namespace WAVESMITH_API wavesmith {
 /// language.
 using Formula = std::string;
 
-/// Names for formulas. Each may use those before it, and is worked out only if it is needed.
+/// Named formulas. Each may use the earlier ones, and is evaluated only if it is needed.
 using Definitions = std::vector<std::pair<std::string, Formula>>;
 
 /// Arguments for which `holds` gives 0 are refused. In the message, a formula in braces stands for its value.
@@ -26,7 +26,7 @@ struct Requirement {
 
 /// Memory that a kernel gets as a pointer or, with extents and strides, as a tensor.
 struct BundleView {
-  std::string of = "workspace";  ///< Or a parameter of the bundle.
+  std::string of = "workspace";  ///< "workspace", or the name of one of the bundle's parameters.
   Formula offset_bytes = "0";
   std::vector<Formula> extents = {};
   std::vector<Formula> strides = {};
@@ -34,10 +34,10 @@ struct BundleView {
 
 struct BundleLaunch {
   Kernel kernel;
-  std::vector<Formula> blocks;  ///< Along x, and perhaps y and z.
-  /// For the kernel's parameters, by name. Each that is missing gets the bundle's parameter, or definition,
-  /// of its own name. Text is the name of another; or a formula for an integer, a number for a float, or
-  /// "null" for a pointer.
+  std::vector<Formula> blocks;  ///< The grid size along x, and optionally along y and z.
+  /// Values for the kernel's parameters, by name. A parameter that is not listed receives the bundle's
+  /// parameter or definition of the same name. A string is the name of another parameter, a formula for an
+  /// integer, a number for a float, or "null" for a pointer.
   std::map<std::string, std::variant<std::string, BundleView>> arguments = {};
 };
 
@@ -48,7 +48,8 @@ struct BundleVariant {
   Formula when = "1";
   Definitions definitions = {};
   std::vector<Requirement> requirements = {};
-  /// Scratch memory. Its first `zeroed_bytes` are 0 before the first launch, and the last must leave them so.
+  /// The size of the workspace. Its first `zeroed_bytes` are 0 before the first launch, and the last launch
+  /// must leave them at 0.
   Formula workspace_bytes = "0";
   Formula zeroed_bytes = "0";  ///< It cannot depend on the arguments.
 };
@@ -57,32 +58,33 @@ struct BundleVariant {
 /// own elements overlap.
 struct BundleOutput {
   std::string name;
-  std::vector<std::string> in_place_with = {};  ///< Parameters that may be the very same view as this one.
+  std::vector<std::string> in_place_with = {};  ///< Parameters that may be exactly the same view as this one.
 };
 
 struct BundleSpec {
   std::string name;
   std::vector<BundleVariant> variants;  ///< A run takes the first whose `when` is not 0.
-  /// Of a tensor's format only the element and the rank count here; the kernels check the rest. If this is
-  /// empty, the bundle has those of its kernels' parameters that get nothing else, in order.
+  /// Only the element type and the rank of a tensor's format count here, and the kernels check the rest. If
+  /// this is empty, the bundle takes, in order, those of its kernels' parameters that receive no other value.
   std::vector<Parameter> parameters = {};
   Definitions definitions = {};
   std::vector<Requirement> requirements = {};
-  /// By default, the parameters that the kernels store to. Each of those may be the very same view as a
-  /// parameter that is only read.
+  /// By default, these are the parameters that the kernels store to. Each of them may then be exactly the
+  /// same view as a parameter that is only read.
   std::optional<std::vector<BundleOutput>> outputs = {};
 };
 
-/// Compiles the kernels, and writes them and `launch.json` into a folder, which is made if need be. It needs
-/// no GPU, but for sm_90a it needs `ptxas` on the PATH. A bundle that was there stays whole until this one
-/// is. Gives the bytes written.
+/// Compiles the kernels, writes them and `launch.json` into a folder, and returns the number of bytes
+/// written. It creates the folder if necessary, and replaces an earlier bundle there atomically. It needs no
+/// GPU, but for sm_90a it needs a `ptxas` of CUDA 12.0 or later on the PATH.
 std::int64_t save_bundle(const BundleSpec& spec, const std::string& folder,
                          const CompileCache& cache = CompileCache::shared());
 
 struct BundleRunOptions {
-  std::optional<Stream> stream = {};  ///< Else the default stream.
-  /// At least `Bundle::workspace_bytes` of any content, for this run alone. It may overlap no argument. If it
-  /// is null, the bundle keeps its own for each stream and for each captured graph.
+  std::optional<Stream> stream = {};  ///< If it is unset, the default stream is used.
+  /// Scratch memory of at least `Bundle::workspace_bytes`, which no concurrent run uses. It needs no
+  /// initialisation, and must not overlap any argument. If it is null, the bundle keeps its own for each
+  /// stream and for each captured graph.
   Buffer workspace = {};
 };
 
@@ -92,8 +94,9 @@ class Bundle {
  public:
   /// Compiles the kernels, and saves nothing. It works on every device.
   Bundle(const Device& device, const BundleSpec& spec);
-  /// What `save_bundle` wrote, on a GPU or an emulator. One that is damaged, for another chip, or of a later
-  /// format is refused. Its machine code runs unchecked, so open only bundles that you trust.
+  /// Loads a bundle that `save_bundle` wrote, on a GPU or an emulator. A bundle that is damaged, is for
+  /// another chip or has a later format is refused. Its machine code runs unchecked, so open only bundles
+  /// that you trust.
   static Bundle open(const Device& device, const std::string& folder);
 
   [[nodiscard]] const std::string& name() const;

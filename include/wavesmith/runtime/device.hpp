@@ -15,7 +15,7 @@ namespace WAVESMITH_API wavesmith {
 
 struct DeviceOptions {
   SimOptions sim = {};
-  /// Takes the text of kernels' `printf`. By default it goes to stdout.
+  /// Receives the output of kernels' `printf`. By default that goes to stdout.
   std::function<void(std::string_view text)> print = nullptr;
 };
 
@@ -42,10 +42,10 @@ class Device {
   [[nodiscard]] bool is_simulated() const { return name().starts_with("sim:") || name().starts_with("emu:"); }
   [[nodiscard]] int compute_units() const;
 
-  /// The content is not defined. The simulator fills it with 0xFF.
+  /// The memory is uninitialised. The simulator fills it with 0xFF.
   [[nodiscard]] Buffer allocate(Scalar element, std::int64_t count) const;
-  /// The caller's own memory, which stays the caller's to free: a device pointer, or on the simulator a host
-  /// pointer.
+  /// Wraps memory that the caller still owns and must free. It takes a device pointer, or a host pointer on
+  /// the simulator.
   [[nodiscard]] Buffer wrap(void* pointer, Scalar element, std::int64_t count) const;
 
   template <typename T>
@@ -58,15 +58,17 @@ class Device {
   [[nodiscard]] Buffer upload(Scalar element, const std::vector<double>& values) const;
 
   [[nodiscard]] Stream create_stream() const;
-  /// The caller's own `CUstream` or `hipStream_t`. Null is the default stream.
+  /// Wraps the caller's `CUstream` or `hipStream_t`. Null is the default stream.
   [[nodiscard]] Stream wrap_stream(void* native_handle = nullptr) const;
 
-  /// As `wavesmith::compile`, but where there is no ptxas, the resources and the log come from the CUDA
-  /// driver's own compiler, which `load` then uses too.
+  /// Like `wavesmith::compile`. But if there is no ptxas, or it cannot assemble for the chip, the resources
+  /// and the log come from the CUDA driver's own compiler.
   [[nodiscard]] CompiledKernel compile(const Kernel& kernel, const CompileOptions& options = {}) const;
-  /// Compiles the kernel, unless the device is a "sim".
+  /// Compiles and loads the kernel; a "sim" device needs no compilation. The CUDA driver compiles the PTX if
+  /// ptxas gave no cubin, or gave one that is too new for the driver to load.
   [[nodiscard]] Program load(const Kernel& kernel, const CompileOptions& options = {}) const;
-  /// A kernel of anybody's AMD code object (a `.hsaco`), on a device that runs that chip's machine code.
+  /// Loads a kernel from any compiler's AMD code object (a `.hsaco`), on a device that runs that chip's
+  /// machine code.
   [[nodiscard]] BinaryProgram load_binary(std::span<const std::byte> code_object,
                                           std::string_view kernel) const;
 
@@ -83,8 +85,8 @@ class Device {
   std::shared_ptr<detail::Backend> backend_;
 };
 
-/// Names a libamdhip64 to open rather than the system's, such as that of a framework which may be loaded
-/// later: two copies of HIP cannot share a process. It has no effect once HIP is loaded.
+/// Names a libamdhip64 to open instead of the system's, such as that of a framework which may be loaded
+/// later. Two copies of HIP cannot share a process. It has no effect once HIP is loaded.
 void prefer_hip_library(std::string path);
 
 /// Runs `work` on a fresh simulated device with the checker on, until it ends or a launch has a finding. For

@@ -15,7 +15,7 @@ struct LoadedProgram;
 
 namespace WAVESMITH_API wavesmith {
 
-/// Counts blocks. A grid with none runs nothing.
+/// The number of blocks along each axis. An empty grid runs nothing.
 struct Grid {
   Grid(std::int64_t along_x = 1, std::int64_t along_y = 1, std::int64_t along_z = 1)
       : x(along_x), y(along_y), z(along_z) {}
@@ -27,7 +27,7 @@ struct Grid {
 
 struct LaunchOptions {
   Grid blocks;
-  std::optional<Stream> stream = {};  ///< Else the default stream.
+  std::optional<Stream> stream = {};  ///< If it is unset, the default stream is used.
 };
 
 /// A number must fit its parameter's type. A buffer or a tensor must have its element type, and be on the

@@ -11,8 +11,8 @@ class Backend;
 
 namespace WAVESMITH_API wavesmith {
 
-/// Work recorded by `Stream::capture`. The programs and buffers that it uses must outlive it. It has its own
-/// workspaces, so different graphs may run at once.
+/// A CUDA or HIP graph, recorded by `Stream::capture`. The programs and buffers that it uses must outlive it.
+/// It has its own workspaces, so different graphs may run concurrently.
 class Graph {
  private:
   friend class Stream;

@@ -13,10 +13,10 @@ namespace WAVESMITH_API wavesmith {
 struct Finding {
   enum class Kind {
     race,         ///< Two accesses, one of them a write, that nothing orders. Asynchronous ones count too.
-    proxy_fence,  ///< TMA or wgmma uses what an ordinary write left, with no fence between.
-    mbarrier,     ///< Its bytes do not add up, or a waiter could miss its phase.
-    early_exit,   ///< A block may end while another of its cluster can still reach it.
-    unwritten,    ///< A read of memory that nothing has written.
+    proxy_fence,  ///< TMA or wgmma reads the data of an ordinary write, with no proxy fence between them.
+    mbarrier,     ///< An mbarrier's byte count is wrong, or a waiter could miss its phase.
+    early_exit,   ///< A block may exit while another block of its cluster can still access it.
+    unwritten,    ///< A read of uninitialised memory.
     stopped,     ///< The launch could not go on: a bad address, a divergent barrier, a deadlock and the like.
     wait_count,  ///< Machine code uses a register before the `s_waitcnt` that covers its load.
     wait_states,  ///< Two machine instructions are closer than the chip allows.
@@ -45,10 +45,9 @@ struct LineProfile {
   std::string kernel;
   SourceLocation where;
   std::int64_t shared_instructions = 0;
-  std::int64_t shared_phases = 0;   ///< The turns that the banks would take with no conflict.
-  std::int64_t bank_conflicts = 0;  ///< The further turns that they take.
-  bool phases_assumed =
-      false;  ///< No measurement says how the chip groups lanes for one of these instructions.
+  std::int64_t shared_phases = 0;   ///< The cycles that the banks would need without conflicts.
+  std::int64_t bank_conflicts = 0;  ///< The extra cycles that conflicts cost.
+  bool phases_assumed = false;  ///< The chip's grouping of lanes is unmeasured for one of these instructions.
   std::int64_t global_bytes_used = 0;
   std::int64_t global_bytes_moved = 0;  ///< In whole sectors, for each instruction on its own.
   std::int64_t matrix_instructions = 0;
@@ -61,7 +60,7 @@ struct CheckReport {
   [[nodiscard]] bool is_clean() const { return findings.empty(); }
 };
 
-// These let a test framework show them.
+// These let a test framework print findings and reports.
 std::ostream& operator<<(std::ostream& stream, const Finding& finding);
 std::ostream& operator<<(std::ostream& stream, const CheckReport& report);
 

@@ -17,12 +17,13 @@ struct SourceLocation {
   [[nodiscard]] std::string to_string() const;
 };
 
-/// As a default argument, the caller's line.
+/// When it is used as a default argument, it returns the caller's source line.
 constexpr SourceLocation here(std::source_location location = std::source_location::current()) {
   return {location.file_name(), static_cast<int>(location.line())};
 }
 
-/// The one exception that Wavesmith throws. Its message names the values, the rule and the way out.
+/// The only exception type that Wavesmith throws. Its message names the values, the rule that they break, and
+/// the remedy.
 class Error : public std::runtime_error {
  public:
   enum class Kind {

@@ -6,8 +6,8 @@
 
 namespace WAVESMITH_API wavesmith {
 
-/// While one lives, `check` is called several times a second whenever this thread compiles, times contenders,
-/// or waits for a lock. What it throws ends that work, and reaches the caller.
+/// While an InterruptScope exists, `check` is called several times a second whenever this thread compiles,
+/// times kernels or waits for a lock. An exception from it cancels that work, and reaches the caller.
 class InterruptScope {
  public:
   using Check = void (*)();

@@ -11,9 +11,10 @@
 
 namespace WAVESMITH_API wavesmith {
 
-/// A file that is replaced whole or not at all: new content is written beside it, and renamed into place. A
-/// symbolic link stays one, and the file keeps its mode and, where that is allowed, its owner. What a rename
-/// would destroy is written where it stands: a device, a pipe, or an open descriptor such as /dev/stdout.
+/// A file that is replaced atomically: the new content is written to a temporary file beside it, which is
+/// then renamed. A symbolic link is preserved, and the file keeps its mode and, where that is allowed, its
+/// owner. A device, a pipe or an open descriptor such as /dev/stdout is written in place, because a rename
+/// would destroy it.
 class OutputFile {
  public:
   using Parts = std::initializer_list<std::span<const std::byte>>;
@@ -24,7 +25,7 @@ class OutputFile {
     disposable,
   };
 
-  /// New content that is written aside. It is dropped unless it is committed.
+  /// New content in a temporary file. It is discarded unless it is committed.
   class Draft {
    public:
     /// Their names start with this. One stays behind if its writer is killed.
@@ -43,7 +44,8 @@ class OutputFile {
     std::string path_;
   };
 
-  /// Refuses a path that cannot be written, so make one before the work. It touches nothing.
+  /// Refuses a path that cannot be written, so construct it before you start the work. It changes nothing on
+  /// disk.
   explicit OutputFile(std::string path, Kind kind = Kind::lasting);
 
   /// The path with its links followed.
@@ -65,8 +67,8 @@ class OutputFile {
 /// not UTF-8 are written out, as in `\x1b`.
 std::string printable(std::string_view text);
 
-/// Makes the writers of something take turns, among threads and processes, by a lock on a file that exists
-/// only meanwhile. A holder that dies frees it, and one that keeps it for 30 s makes the others throw.
+/// Serialises writers among threads and processes, by locking a file that exists only while the lock is held.
+/// The lock is released if its holder dies. If one holder keeps it for 30 s, the waiters throw.
 class WriterLock {
  public:
   explicit WriterLock(std::string path);

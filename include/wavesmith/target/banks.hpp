@@ -9,11 +9,11 @@ namespace WAVESMITH_API wavesmith {
 
 enum class SharedAccess { read, write, read_transposed };
 
-/// How shared memory serves one instruction: a group of lanes at a time. Byte b is in bank (b / 4) % `banks`,
-/// and two different words of one bank within a phase conflict.
+/// Shared memory serves an instruction in phases, each for one group of lanes. Byte b is in bank (b / 4) %
+/// `banks`. Two different words of one bank within a phase are a bank conflict.
 struct BankPhases {
   int banks = 32;
-  std::vector<std::uint64_t> phases;  ///< Each has a bit for its lanes.
+  std::vector<std::uint64_t> phases;  ///< Each is a bit mask of the phase's lanes.
   bool assumed = false;               ///< True where we know of no measurement.
 };
 

@@ -29,7 +29,7 @@ enum class Feature : std::uint8_t {
   // Global memory.
   tma,                  ///< The Tensor Memory Accelerator copies whole tiles to and from shared memory.
   cp_async,             ///< Each lane copies to its own address in shared memory, and waits for groups.
-  direct_to_lds,        ///< A wave copies to one run of shared memory, and waits on a count of instructions.
+  direct_to_lds,        ///< A wave copies to a contiguous range of LDS, and waits on an instruction count.
   buffer_instructions,  ///< Loads and stores take a 32-bit offset, which the hardware checks against a size.
 
   // Shared memory.
@@ -38,10 +38,10 @@ enum class Feature : std::uint8_t {
   transposed_lds_reads,  ///< A wave transposes 8-bit or 16-bit elements as it reads them.
 
   // Synchronisation.
-  named_barriers,      ///< Some of a block's threads can meet without the others.
+  named_barriers,      ///< A subset of a block's threads can synchronise without the others.
   cumulative_release,  ///< A release covers other waves' stores after any barrier, not only a full one.
   mbarriers,           ///< Barriers in shared memory count arrivals and bytes.
-  clusters,            ///< Blocks can start together and reach each other's shared memory.
+  clusters,            ///< Blocks can start together and access each other's shared memory.
   programmatic_dependent_launch,  ///< A kernel can start before the previous one in its stream has ended.
 
   // Registers and scheduling.
@@ -72,27 +72,29 @@ struct ChipRates {
   double terabytes_per_second = 0;  ///< What global memory sustains, taken to be four fifths of its peak.
 };
 
-/// One chip, as data.
+/// The description of one chip.
 struct Target {
   Chip chip;
   std::string_view name;
   int wave_size;
-  int max_threads;    ///< In a block.
+  int max_threads;    ///< The maximum block size.
   int max_cluster;    ///< Blocks in a cluster; 1 where there are no clusters.
-  int shared_bytes;   ///< The most that one block can have.
-  int compute_units;  ///< Of the usual card. A `Device` knows its own.
-  int chiplets;       ///< Blocks go to them in turn, and each has its own L2.
-  int sector_bytes;   ///< The least that moves between global memory's cache and a compute unit.
+  int shared_bytes;   ///< The maximum shared memory of one block.
+  int compute_units;  ///< The SMs or CUs of the usual card. A `Device` knows its own count.
+  int chiplets;       ///< AMD's XCDs. Blocks are assigned to them round-robin, and each has its own L2.
+  int sector_bytes;   ///< The smallest transfer between the global memory cache and a compute unit.
   Scalar native_e4m3;
   Scalar native_e5m2;
-  std::vector<int> async_copy_bytes;  ///< What a lane can copy straight from global to shared memory.
+  /// The widths of a lane's asynchronous copy from global to shared memory.
+  std::vector<int> async_copy_bytes;
   std::vector<MatrixInstruction> matrix_instructions;
   Vendor vendor;
   std::vector<Feature> features;
   int registers_per_unit;        ///< The 32-bit vector registers that a compute unit's threads share.
   int max_registers_per_thread;  ///< The most of them that one thread can have.
-  /// What the fp8 matrix instruction may lose on silicon, as a share of Σ|a·b|. It aligns its products with
-  /// the largest and truncates them. 0 means that it is as exact as f32, which the simulator always is.
+  /// The error that we allow the hardware's fp8 matrix instruction, as a fraction of Σ|a·b|. The instruction
+  /// aligns its products with the largest one and truncates them. 0 means that it is as exact as f32, which
+  /// the simulator always is.
   double fp8_accumulation_error;
   ChipRates rates;
 

@@ -7,18 +7,19 @@
 namespace WAVESMITH_API wavesmith {
 namespace hopper {
 
-/// Adds up the tiles of a cluster's blocks, once in a kernel. Each block takes a slice of the slots, is sent
-/// the others' through distributed shared memory, and adds them in the order of the ranks.
+/// A split-K reduction among the blocks of a cluster, which a kernel may use once. Each block owns a slice of
+/// the slots, receives the other blocks' values for it through distributed shared memory, and adds them in
+/// the order of the ranks.
 class ClusterSum {
  public:
-  /// Every thread makes it, outside any loop or branch. A tile has `slots` f32s in each thread, a multiple
-  /// of 4.
+  /// Every thread must construct it, outside any loop or branch. Each thread holds `slots` f32 values of the
+  /// tile, which must be a multiple of 4.
   ClusterSum(const Builder& b, Team team, int slots, SourceLocation where = here());
 
-  /// For the team. `body` gets this block's slice of the sum, if it has one.
+  /// The team calls this. `body` receives this block's slice of the sum, if the block has one.
   void add_up(const RegisterTile& tile, const std::function<void(const RegisterTile&)>& body,
               SourceLocation where = here()) const;
-  /// For every other thread, since the cluster's barrier counts them too.
+  /// All other threads call this, because the cluster barrier counts them too.
   void stand_by(SourceLocation where = here()) const;
 
  private:

@@ -18,15 +18,15 @@ struct Shape {
   bool operator==(const Shape&) const = default;
 };
 
-/// An element of a tile. T is `int` on the host, and an i32 `Value` in a kernel.
+/// The coordinates of an element in a tile. T is `int` on the host, and an i32 `Value` in a kernel.
 template <typename T>
 struct Cell {
   T row{};
   T column{};
 };
 
-/// Where an element is kept: which of a thread's values it is, or, with thread 0, its offset in shared
-/// memory.
+/// Where an element is stored: a thread, and an index (slot) among that thread's values. In shared memory the
+/// thread is 0, and the slot is the offset.
 template <typename T>
 struct Place {
   T thread{};
@@ -35,14 +35,16 @@ struct Place {
 
 enum class Axis { row, column };
 
-/// Which place holds each element of a tile. It starts from an atom, in which each bit of the thread and of
-/// the slot stands for a cell, and those of the bits that are set are XORed. The atom is then repeated any
-/// number of times along either axis, so a tile need not be a power of two. docs/tiles.md works through one.
+/// A map between a tile's elements and the places that hold them. It starts from an XOR-linear atom: each bit
+/// of the thread and of the slot stands for a cell, and the cells of the set bits are XORed. The atom is then
+/// repeated any number of times along either axis, so a tile's size need not be a power of two. docs/tiles.md
+/// has a worked example.
 class Layout {
  public:
   /// A single element.
   Layout() = default;
-  /// The bits come lowest first, and must reach each cell of a rectangle exactly once.
+  /// The bits are listed lowest first, and their combinations must cover each cell of a rectangle exactly
+  /// once.
   Layout(const std::vector<Cell<int>>& thread_bits, const std::vector<Cell<int>>& slot_bits,
          SourceLocation where = here());
 
@@ -58,12 +60,13 @@ class Layout {
   [[nodiscard]] int slots() const { return places_[1]; }
   /// Moving by a multiple of this moves every element's place by the same amount.
   [[nodiscard]] Shape period() const;
-  /// How many adjacent columns lie in adjacent slots, in every aligned group of that many. A power of two.
+  /// The vector width: the largest power of two such that each aligned group of that many columns is in
+  /// consecutive slots.
   [[nodiscard]] int run() const;
   /// Whether an element's cell is always the sum of its thread's and its slot's.
   [[nodiscard]] bool is_separable() const;
 
-  // A place or a cell that the layout lacks is refused if it is constant, and else stops the simulator.
+  // A place or a cell that is out of range is refused if it is constant, and otherwise stops the simulator.
   [[nodiscard]] Cell<int> element_at(int thread, int slot) const;
   [[nodiscard]] Cell<Value> element_at(const Value& thread, const Value& slot) const;
   [[nodiscard]] Place<int> place_of(int row, int column) const;

@@ -12,24 +12,25 @@ struct LoaderPlan;
 namespace WAVESMITH_API wavesmith {
 
 enum class CopyMethod {
-  automatic,  ///< Asynchronous where that is at least as wide.
+  automatic,  ///< Asynchronous if that is at least as wide as going through registers.
   registers,  ///< Global memory to registers to shared memory, coalesced.
-  async,      ///< Straight into shared memory. It is an error if the chip or the view does not allow it.
+  async,      ///< Directly into shared memory. It is an error if the chip or the view does not allow that.
 };
 
 enum class CopyInstruction { load, buffer_load, buffer_load_to_lds, global_load_to_lds, copy_async, tma };
 
-/// Groups of a Hopper cluster's blocks that want the same tiles. Each block loads an equal share of the
-/// stored rows for its whole group, in the order of the ranks. In a cluster of 8, {2} pairs ranks 0 and 1,
-/// and {4, 2} groups ranks 0, 2, 4 and 6.
+/// TMA multicast among groups of a cluster's blocks that need the same tiles. Each block loads an equal share
+/// of the stored rows for its whole group, in the order of the ranks. In a cluster of 8, {2} pairs ranks 0
+/// and 1, and {4, 2} groups ranks 0, 2, 4 and 6.
 struct Multicast {
   int blocks = 1;
-  int stride = 1;  ///< From one of a group's ranks to the next.
+  int stride = 1;  ///< The distance between a group's consecutive ranks.
 };
 
 struct LoaderOptions {
   CopyMethod method = CopyMethod::automatic;
-  /// The bytes that a thread moves at once. Unset, it is the most that is possible, up to `access.max_bytes`.
+  /// The bytes that a thread moves in one instruction. By default it is the widest possible, up to
+  /// `access.max_bytes`.
   std::optional<int> width = {};
   AccessOptions access = {};
   Team team = {};
@@ -39,8 +40,8 @@ struct LoaderOptions {
 
 struct TileStrip;
 
-/// Brings tiles of one shape from a view into shared memory. Elements outside the view, or invalid, arrive as
-/// zero.
+/// Copies tiles of one shape from a view into shared memory. Elements that are outside the view or invalid
+/// arrive as zero.
 class TileLoader {
  public:
   TileLoader(const Builder& b, const MatrixView& view, Shape shape, const LoaderOptions& options = {},
@@ -48,17 +49,18 @@ class TileLoader {
 
   [[nodiscard]] CopyInstruction instruction() const;
   [[nodiscard]] bool is_async() const { return instruction() >= CopyInstruction::buffer_load_to_lds; }
-  /// In bytes. For TMA, that of a row of its box.
+  /// The width of one access in bytes. For TMA, it is the width of a row of the box.
   [[nodiscard]] int width() const;
-  /// What its tiles must be allocated with. `format().bytes()` is the shared memory that one needs.
+  /// The format that its tiles must be allocated with. `format().bytes()` is the shared memory that one tile
+  /// needs.
   [[nodiscard]] const SharedFormat& format() const;
 
-  // Through registers, in two steps, so that other work can hide the wait.
+  // A copy through registers has two steps, so that other work can hide the latency between them.
   [[nodiscard]] std::vector<Value> fetch(const TileIndex& index, SourceLocation where = here()) const;
   void commit(const std::vector<Value>& fetched, const SharedTile& to, SourceLocation where = here()) const;
 
-  /// Starts the asynchronous copies. Those of TMA finish on `mbarrier`, which must expect `copied_bytes`;
-  /// `barrier` waits for the others. A `Pipeline` derives all this.
+  /// Starts the asynchronous copies. TMA copies complete on `mbarrier`, which must expect `copied_bytes`, and
+  /// `Builder::barrier` waits for the other kinds. A `Pipeline` does all this for you.
   void start(const TileIndex& index, const SharedTile& to, const Value& mbarrier = {},
              SourceLocation where = here()) const;
   [[nodiscard]] int copied_bytes() const;
@@ -76,7 +78,7 @@ class TileLoader {
   std::shared_ptr<const detail::LoaderPlan> plan_;
 };
 
-/// The tiles that a pipeline takes from one loader, a step at a time.
+/// The sequence of tiles that a pipeline takes from one loader, one for each step.
 struct TileStrip {
   TileLoader loader;
   Axis along;  ///< The index that the steps count.

@@ -18,7 +18,7 @@ struct ElementAddress {
   Operand valid = true;
 };
 
-/// What the author knows of a view that is not a tensor parameter. The simulator checks each promise.
+/// What a kernel may assume about a view that is not a tensor parameter. The simulator checks each promise.
 struct ViewPromises {
   /// Each aligned group of this many columns is contiguous, and is valid or invalid as a whole.
   int run = 1;
@@ -32,15 +32,15 @@ struct ViewPromises {
 /// A matrix in global memory. Elements outside it read as zero, and are never written.
 class MatrixView {
  public:
-  /// Takes the i64 row and column of an element, which may lie outside the matrix. It may be called more
-  /// than once for an element.
+  /// Maps the i64 row and column of an element to its address. The element may lie outside the matrix, and
+  /// the function may be called more than once for it.
   using AddressFunction = std::function<ElementAddress(Value row, Value column)>;
 
-  /// A tensor of two axes, or of three, where the first counts batches.
+  /// A view of a tensor with two axes, or with three if the first is the batch.
   MatrixView(const TensorParam& tensor, SourceLocation where = here());
   static MatrixView strided(const Value& data, const Operand& rows, const Operand& columns,
                             const Operand& row_stride, ViewPromises promises = {});
-  /// For gathers, im2col and paged caches.
+  /// A view with any address function, for gathers, im2col and paged KV caches.
   static MatrixView gathered(const Value& data, AddressFunction address, ViewPromises promises = {},
                              SourceLocation where = here());
 
@@ -59,7 +59,7 @@ struct TileIndex {
   Operand column;
   /// The simulator checks that it exists. A view without a batch axis is the same in every batch.
   Operand batch = 0;
-  /// A promise that along this axis the tile lies wholly inside a strided view, which saves the check.
+  /// A promise that the tile lies wholly inside a strided view along this axis, which saves the bounds check.
   std::optional<Axis> inside = {};
   /// Moves the tile by this many elements. Along a contiguous axis, it must keep the view's alignment.
   /// Only a constant may move a tile part of the way over the top or the left edge of a strided view.
@@ -76,18 +76,19 @@ struct AccessOptions {
   std::uint32_t out_of_range = amd::out_of_range;
 };
 
-/// Between global memory and registers, with the widest vectors that the layout and the view allow.
-/// `load_tile` gives the places of `like`.
+/// These move a tile between global memory and registers, with the widest vectors that the layout and the
+/// view allow. `load_tile` returns a tile with the layout of `like`.
 RegisterTile load_tile(const Builder& b, const MatrixView& from, const TileIndex& index,
                        const RegisterTile& like, AccessOptions options = {}, SourceLocation where = here());
 void store_tile(const Builder& b, const MatrixView& to, const TileIndex& index, const RegisterTile& tile,
                 AccessOptions options = {}, SourceLocation where = here());
-/// One row of the view, repeated down the tile, as for a bias. Here `index.row` counts elements, and the
-/// simulator checks that it is inside.
+/// Loads one row of the view and broadcasts it down the tile, as for a bias. Here `index.row` counts
+/// elements, and the simulator checks that it is in range.
 RegisterTile load_row(const Builder& b, const MatrixView& from, const TileIndex& index,
                       const RegisterTile& like, SourceLocation where = here());
 
-/// From shared to global memory, coalesced. A barrier must come between the tile's writers and this.
+/// A coalesced store from shared to global memory. There must be a barrier between the writes to the tile and
+/// this call.
 void store_tile(const Builder& b, const MatrixView& to, const TileIndex& index, const SharedTile& tile,
                 Team team = {}, AccessOptions options = {}, SourceLocation where = here());
 

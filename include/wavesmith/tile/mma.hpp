@@ -15,13 +15,15 @@ struct MmaShape {
 
 struct MmaOptions {
   Team team = {};
-  /// How the team's waves divide the tile; for wgmma, its warpgroups. Unset, the division that reads least.
+  /// How the team's waves, or for wgmma its warpgroups, divide the tile. By default it is the division that
+  /// reads the least data.
   std::optional<Shape> waves = {};
-  /// One of `Target::matrix_instructions`. Unset, it is wgmma on Hopper, and on AMD the first that fits.
+  /// One of `Target::matrix_instructions`. The default is wgmma on Hopper, and on AMD the first MFMA that
+  /// fits.
   std::optional<MatrixInstruction> instruction = {};
 };
 
-/// The f32 sums of an `Mma`. Like a `Var`, it may be updated in loops and branches.
+/// The f32 accumulator of an `Mma`. Like a `Var`, it may be updated in loops and branches.
 class Accumulator {
  private:
   friend class Mma;
@@ -30,8 +32,8 @@ class Accumulator {
   Value identity_;  // Tells if a body has swapped two accumulators, which touches none of their Vars.
 };
 
-/// A team's product of two tiles, on the chip's matrix instructions: sums[m, n] += a[m, k] · w[n, k]ᵀ. So
-/// `w` is the B operand as N×K, like a layer's weights. A shared tile may be stored either way round.
+/// A team's product of two tiles on the tensor cores: accumulator[m, n] += a[m, k] · w[n, k]ᵀ. So `w` is the
+/// B operand with the shape N×K, like a layer's weights. A shared tile may be stored transposed or not.
 class Mma {
  public:
   /// Operands that are in registers already.
@@ -50,7 +52,7 @@ class Mma {
   Mma(const Builder& b, Scalar input, MmaShape shape, const MmaOptions& options = {},
       SourceLocation where = here());
 
-  /// Of the sums.
+  /// The layout of the accumulator.
   [[nodiscard]] const Layout& layout() const { return layout_; }
 
   [[nodiscard]] Accumulator zeros(SourceLocation where = here()) const;
@@ -58,27 +60,29 @@ class Mma {
   /// for it.
   void accumulate(Accumulator& sums, const SharedTile& a, const SharedTile& w,
                   SourceLocation where = here()) const;
-  /// With wgmma, the `later` products that were started last stay in flight.
+  /// Waits for the accumulator, and returns it as a tile. With wgmma, the `later` most recent products stay
+  /// in flight.
   [[nodiscard]] RegisterTile finish(Accumulator& sums, int later = 0, SourceLocation where = here()) const;
 
-  /// Sums that go on from these f32 values, which have the `layout`.
+  /// An accumulator that starts from these f32 values, which must have this product's `layout`.
   [[nodiscard]] Accumulator starting_from(const RegisterTile& values, SourceLocation where = here()) const;
-  /// `zeros` and `accumulate` in one, which on wgmma sets no register to zero.
+  /// Combines `zeros` and `accumulate`. With wgmma, it avoids zeroing the registers.
   [[nodiscard]] Accumulator multiply(const SharedTile& a, const SharedTile& w,
                                      SourceLocation where = here()) const;
 
-  // With A in registers, where each wave has whole rows: `waves` is {n, 1}. A is laid out as `operand`, or is
-  // the sums of another `Mma` with the same waves and instruction, cast to the input type. 16-bit types only.
-  // wgmma goes on reading A, so in a loop the product is waited for at once, unless the same pass does that.
+  // These take A in registers, which needs a 16-bit type and `waves` of {n, 1}, so that each wave has whole
+  // rows. A has the layout of `operand`, or is the accumulator of another `Mma` with the same waves and
+  // instruction, cast to the input type. wgmma keeps reading A while it runs, so in a loop the product is
+  // waited for at once, unless the same iteration waits for it later.
   [[nodiscard]] Accumulator multiply(const RegisterTile& a, const SharedTile& w,
                                      SourceLocation where = here()) const;
   void accumulate(Accumulator& sums, const RegisterTile& a, const SharedTile& w,
                   SourceLocation where = here()) const;
-  /// An A of zeros, as a model for `load_tile`.
+  /// An A operand of zeros, whose layout `load_tile` can use.
   [[nodiscard]] RegisterTile operand(SourceLocation where = here()) const;
 
-  // `accumulate` in two halves, for authors who schedule them apart. Not for wgmma, which reads shared memory
-  // itself.
+  // The two halves of `accumulate`, for scheduling the reads and the products separately. They do not apply
+  // to wgmma, which reads shared memory itself.
   [[nodiscard]] Fragments read(const SharedTile& a, const SharedTile& w, SourceLocation where = here()) const;
   void accumulate(Accumulator& sums, const Fragments& fragments, SourceLocation where = here()) const;
 
@@ -87,7 +91,7 @@ class Mma {
   void check_tiles(const SourceScope& scope, const SharedTile& a, const SharedTile& w) const;
   void claim(Accumulator& sums) const;
   void check_sums(const SourceScope& scope, const Accumulator& sums) const;
-  // Sums that have no fragments yet are overwritten. A is `a_tile`, or else `a_fragments`.
+  // An accumulator that has no fragments yet is overwritten. A is `a_tile`, or else `a_fragments`.
   void start_wgmma(const SourceScope& scope, Accumulator& sums, const SharedTile* a_tile,
                    const std::vector<Value>& a_fragments, const SharedTile& w) const;
   // One wave's operand, as it is best read. It may serve two instructions.

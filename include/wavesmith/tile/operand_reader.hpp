@@ -18,8 +18,8 @@ enum class ReadInstruction {
   load_matrices_transposed,  ///< `ldmatrix.trans`.
 };
 
-/// Reads a matrix instruction's operand from a shared tile whose columns count K, whichever way round it is
-/// stored.
+/// Reads a matrix instruction's operand fragment from a shared tile whose columns are the K axis. The tile
+/// may be stored transposed or not.
 class OperandReader {
  public:
   OperandReader(const Target& target, const MatrixInstruction& instruction, MatrixSide side,

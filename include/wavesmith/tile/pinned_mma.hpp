@@ -8,20 +8,20 @@
 namespace WAVESMITH_API wavesmith {
 namespace amd {
 
-/// One f8f6f4 instruction of a cluster. The scales are as for `scaled_mma`; give both or neither.
+/// One f8f6f4 instruction of a sequence. The scales are as for `scaled_mma`; give both or neither.
 struct PinnedStep {
   Value a;
   Value b;
-  int sums = 0;  ///< Which of the cluster's accumulators it adds to.
+  int sums = 0;  ///< The index of the accumulator that it adds to.
   Value a_scale = {};
   Value b_scale = {};
 };
 
 struct PinnedOptions {
   ScaledMmaForm form = {};
-  int gap = 0;  ///< Wait states between neighbours in a cluster, where another wave may issue.
-  /// The wait states before and after the block. Unset, they are what the chip needs. Fewer are an error,
-  /// unless `unchecked` says that the author has provided them some other way.
+  int gap = 0;  ///< Wait states between consecutive instructions, during which another wave may issue.
+  /// The wait states before and after the block. By default they are what the chip needs. Fewer are an error,
+  /// unless you set `unchecked` because other code provides them.
   std::optional<int> wait_before = {};
   std::optional<int> wait_after = {};
   bool unchecked = false;

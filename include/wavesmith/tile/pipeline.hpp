@@ -11,18 +11,19 @@ class Ring;
 
 namespace WAVESMITH_API wavesmith {
 
-/// From `begin` up to `end`, as i32. It may be empty.
+/// The half-open range of steps [begin, end), as i32. It may be empty.
 struct Steps {
   Operand begin;
   Operand end;
 };
 
-/// Gets a step's tiles, one from each loader, in their order.
+/// Receives one step's tiles, one from each loader, in the order of the loaders.
 using StepBody = std::function<void(const std::vector<SharedTile>& tiles)>;
 
-/// A ring of `stages` tiles for each loader, which the whole block both fills and reads, so that later steps
-/// load while one is computed. It derives every wait, barrier and fence. Make it once, outside any loop or
-/// branch; it may then run any number of times. A body may leave wgmma in flight, once it has committed it.
+/// A multi-stage software pipeline, with a ring of `stages` tiles for each loader. The whole block both loads
+/// and computes, and later steps load while the current one is computed. It derives every wait, barrier and
+/// fence. Create it once, outside any loop or branch, and run it any number of times. A body may leave
+/// committed wgmmas in flight.
 class Pipeline {
  public:
   Pipeline(const Builder& b, const std::vector<TileLoader>& loaders, int stages,
@@ -31,8 +32,9 @@ class Pipeline {
   void run(const Steps& steps, const std::vector<TileStrip>& strips, const StepBody& body,
            SourceLocation where = here()) const;
 
-  /// For AMD, with three or more stages. The block's two halves run a barrier apart, so that of the two waves
-  /// on a SIMD one is in `read` while the other is in `compute`. Only `read` may touch the tiles.
+  /// AMD's ping-pong schedule, which needs three or more stages. The two halves of the block run one barrier
+  /// apart, so that one wave on each SIMD is in `read` while the other is in `compute`. Only `read` may
+  /// access the tiles.
   void run_ping_pong(const Steps& steps, const std::vector<TileStrip>& strips, const StepBody& read,
                      const Builder::Body& compute, SourceLocation where = here()) const;
 
@@ -42,28 +44,30 @@ class Pipeline {
 
 namespace hopper {
 
-/// What a consumer's body leaves of its step's wgmmas.
+/// The state of a step's wgmmas when the consumer's body returns.
 enum class StepEnd {
-  in_flight,  ///< They run on into the next step, so that the tensor cores never run dry.
-  finished,   ///< It has waited for them, so the stage can be freed at once.
+  in_flight,  ///< They continue into the next step, which keeps the tensor cores busy.
+  finished,   ///< The body has waited for them, so the stage can be released at once.
 };
 
-/// The same ring for specialised warps: one thread produces through TMA, and a team consumes. They meet only
-/// on mbarriers, and must run the same steps. Make it outside any loop or branch.
+/// A pipeline with warp specialization: one producer thread issues TMA loads, and a team of warpgroups
+/// consumes them. They synchronise only through mbarriers, and must run the same steps. Create it outside any
+/// loop or branch.
 class SplitPipeline {
  public:
   SplitPipeline(const Builder& b, const std::vector<TileLoader>& loaders, int stages, Team consumers,
                 SourceLocation where = here());
 
-  /// For one thread alone, which is not a consumer.
+  /// Exactly one thread calls this, and it must not be a consumer.
   void produce(const Steps& steps, const std::vector<TileStrip>& strips, SourceLocation where = here()) const;
   /// With multicast the producer must end with this, so that its block outlives its peers' last arrivals.
   void drain(SourceLocation where = here()) const;
 
   void consume(const Steps& steps, const StepBody& body, StepEnd end = StepEnd::in_flight,
                SourceLocation where = here()) const;
-  /// For ping-pong, where the team has `copies`. All of them call this for every run of steps, and take the
-  /// runs in turn. `body` must `consume` the steps; whatever it does after that overlaps the next copy's run.
+  /// A ping-pong schedule for a team with `copies`. Every copy calls this for every range of steps, and the
+  /// copies take the ranges in turn. `body` must `consume` the steps. Whatever it does after that, such as an
+  /// epilogue, overlaps the next copy's main loop.
   void in_turn(const Steps& steps, const Builder::Body& body, SourceLocation where = here()) const;
 
  private:

@@ -8,10 +8,10 @@
 
 namespace WAVESMITH_API wavesmith {
 
-/// The rows of register tiles of one layout, for softmax and its kin. A "per-row" value is a vector with an
-/// element for each row of which this thread holds a part. It suits every tile whose rows lie the same way,
-/// such as the sums of two `Mma`s that differ only in N and K. The threads that share a row must be in one
-/// wave.
+/// Row reductions, broadcasts and masks for register tiles, as online softmax needs. A "per-row" value is a
+/// vector with one element for each row that this thread holds a part of. One TileRows serves every tile
+/// whose rows are distributed in the same way, such as the accumulators of two `Mma`s that differ only in N
+/// and K. The threads that share a row must be in one wave.
 class TileRows {
  public:
   using Combine = std::function<Value(Value, Value)>;
@@ -20,22 +20,24 @@ class TileRows {
 
   /// The per-row value that is `number` in every row.
   [[nodiscard]] Value filled(float number) const;
-  /// Per row, its i32 index in the tile.
+  /// The per-row value that holds each row's i32 index in the tile.
   [[nodiscard]] Value indices() const;
 
-  /// Per row, all its elements combined in a fixed order. `combine` works on each element of its vectors.
+  /// Reduces each row in a fixed order, and returns a per-row value. `combine` must work elementwise on
+  /// vectors.
   [[nodiscard]] Value reduce(const RegisterTile& tile, const Combine& combine,
                              SourceLocation where = here()) const;
-  // The two halves of `reduce`. A running sum needs the second, which crosses lanes, only at its end.
+  // The two halves of `reduce`: within a thread, and then across lanes. A running sum needs the second only
+  // once, at the end.
   [[nodiscard]] Value reduce_own(const RegisterTile& tile, const Combine& combine,
                                  SourceLocation where = here()) const;
   [[nodiscard]] Value reduce_across(const Operand& per_row, const Combine& combine) const;
 
-  /// For each slot, the value of its row: `tile.with(tile.values - rows.spread(largest))`.
+  /// Broadcasts a per-row value to the tile's slots, as in `tile.with(tile.values - rows.spread(largest))`.
   [[nodiscard]] Value spread(const Operand& per_row) const;
 
-  /// Columns from `begin` up to `end` stay, and the others become `fill`. The bounds are i32, per row or for
-  /// all rows.
+  /// Keeps the columns in [begin, end), and replaces the others with `fill`. Each bound is i32, and is either
+  /// a per-row value or a scalar.
   [[nodiscard]] RegisterTile mask(const RegisterTile& tile, const std::optional<Operand>& begin,
                                   const Operand& end, const Operand& fill) const;
 
@@ -60,16 +62,16 @@ RegisterTile map_cells(const RegisterTile& tile, const Cell<Value>& origin,
                        const std::function<Value(Value element, const Cell<Value>& cell)>& function,
                        SourceLocation where = here());
 
-/// The same tile with neighbouring lanes' columns exchanged, so that `store_tile` can move 16 bytes at once.
-/// It does that for the sums of a Hopper `Mma` that are cast to 16 bits, and returns any other tile as it is.
+/// Exchanges columns between neighbouring lanes, so that `store_tile` can write 16 bytes at once. It applies
+/// to the accumulator of a Hopper `Mma` that was cast to 16 bits, and returns any other tile unchanged.
 RegisterTile with_long_runs(const RegisterTile& tile, SourceLocation where = here());
 
-/// The same f32 values, computed here. Left free, a compiler puts arithmetic off until its result is needed,
-/// which may be after the wait that it was meant to hide.
+/// Returns the same f32 values, and forces them to be computed at this point. Otherwise the compiler may sink
+/// the arithmetic to its first use, which can be after the wait that it was meant to overlap.
 Value compute_here(const Builder& b, const Operand& values);
 
-/// Copies a shared tile to another of the same shape and orientation, with each element `cast`. Barriers must
-/// part it from the writers of `from` and the readers of `to`.
+/// Copies a shared tile to another of the same shape and orientation, and casts each element. Barriers must
+/// separate it from the writes to `from` and from the reads of `to`.
 void convert_tile(const Builder& b, const SharedTile& from, const SharedTile& to, Team team = {},
                   SourceLocation where = here());
 /// Sets a shared tile's rows to zero, from `first_row` on.

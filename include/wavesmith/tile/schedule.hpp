@@ -7,48 +7,53 @@
 
 namespace WAVESMITH_API wavesmith {
 
-/// How the K steps of a grid of tiles are dealt out among the workers: the blocks along x, or their clusters.
+/// How the K steps of a grid of tiles are divided among the workers, which are the blocks along x, or their
+/// clusters. A round is one tile for each worker.
 enum class Partition {
   whole_tiles,
-  aligned,        ///< Whole tiles, but those of the last, partial round are each cut into equal parts.
-  stream_k,       ///< All steps are laid end to end, and each worker takes an equal run of them.
+  aligned,        ///< Whole tiles, with split-K for those of the last, partial round.
+  stream_k,       ///< Stream-K: all steps are laid end to end, and each worker takes an equal share.
   stream_k_tail,  ///< Whole tiles, then Stream-K over the last two rounds, if the last is under half full.
 };
 
-/// How the partial sums of a shared tile meet. No block ever waits for another: the last to arrive finishes
-/// the tile.
+/// How the partial accumulators of a split tile are reduced. No block ever waits for another, because the
+/// last to arrive finishes the tile.
 enum class Reduction {
-  ordered,  ///< It adds them in the order of K, so the result is the same in every run, bit for bit.
-  atomic,   ///< They are added with atomics as they come, which takes less memory and is not repeatable.
+  ordered,  ///< They are added in the order of K, so the result is deterministic.
+  atomic,   ///< They are added with atomics, which needs less memory but is not deterministic.
 };
 
 struct SchedulePolicy {
   Partition partition = Partition::whole_tiles;
-  int splits = 2;  ///< For `aligned`: at most this many parts, and no more than there are steps or workers.
+  /// For `aligned`: the maximum number of splits. A tile never has more than there are steps or workers.
+  int splits = 2;
   Reduction reduction = Reduction::ordered;
   int band = 8;  ///< As in `banded_order`.
 
-  /// How many workers to launch, where the device runs `resident` at once: no more than will have work.
+  /// How many workers to launch on a device that runs `resident` of them at once. It leaves out workers that
+  /// would have no work.
   [[nodiscard]] std::int64_t workers(std::int64_t tiles, std::int64_t steps, std::int64_t resident) const;
-  /// The elements of `ScheduleWorkspace::partial_sums`.
+  /// The number of elements that `ScheduleWorkspace::partial_sums` needs.
   [[nodiscard]] std::int64_t partial_sums(std::int64_t blocks, Shape tile) const;
 };
 
-/// Global memory for tiles that are shared. Launches that may overlap each need their own.
+/// Global memory for reducing split tiles. Launches that may run concurrently each need their own.
 struct ScheduleWorkspace {
   Value counters = {};  ///< i32*, one for each block. They must start at 0, and are left at 0.
-  Value partial_sums =
-      {};  ///< f32* or f64*, aligned to 16 bytes. For `Reduction::atomic` the same holds of these.
+  /// f32* or f64*, aligned to 16 bytes. For `Reduction::atomic`, these too start and end at 0.
+  Value partial_sums = {};
 };
 
-/// Counts, in any integer type. Each is 0 to 2^31 - 1; their product is not limited to that. Any other count
-/// is refused if it is constant, and else stops the simulator.
+/// The size of a grid of tiles. Each count has any integer type, and lies from 0 to 2^31 - 1, although their
+/// product may be larger. A count outside that range is refused if it is constant, and otherwise stops the
+/// simulator.
 struct TileGrid {
   Operand rows;
   Operand columns;
   Operand steps;
   Operand batches = 1;
-  /// The type that counts tiles. `i32` promises fewer than 2^31 in all, and finds each of them much faster.
+  /// The type of a tile's linear index. `i32` promises fewer than 2^31 tiles, and locates each one much
+  /// faster.
   Scalar index = i64;
 };
 
@@ -60,11 +65,11 @@ struct TileWork {
   Steps steps;
   Value is_first;  ///< Whether the steps include the tile's first.
   Value is_last;
-  Value tile;  ///< Its place in the order of tiles, in the grid's index type.
+  Value tile;  ///< The tile's linear index, in the grid's index type.
 };
 
-/// One of `parts` runs into which `steps` are cut. The first few are a step longer than the rest. All are
-/// i32.
+/// The steps of split `part`, when `steps` are divided into `parts` splits. The first few splits are one step
+/// longer than the rest. All values are i32.
 Steps equal_part(const Value& steps, const Operand& parts, const Value& part, SourceLocation where = here());
 
 /// A persistent loop over a grid of tiles, with Stream-K's partition and fix-up. It suits any number of
@@ -74,11 +79,12 @@ class TileSchedule {
   TileSchedule(const Builder& b, const TileGrid& grid, const SchedulePolicy& policy = {},
                ScheduleWorkspace workspace = {}, SourceLocation where = here());
 
-  /// Runs `body` for each piece of this worker's share. Specialised warps each call it, and see the same
-  /// pieces.
+  /// Runs `body` for each piece of this worker's share. With warp specialization, the producer and the
+  /// consumers each call it, and see the same pieces.
   void for_each(const std::function<void(const TileWork&)>& body, SourceLocation where = here()) const;
 
-  /// Runs `body` in just one of the workers that share the tile, with the sums of all of them.
+  /// Reduces the partial accumulators `sums` of the workers that share the tile, and runs `body` with the
+  /// total in just one of them.
   void when_complete(const TileWork& work, const RegisterTile& sums,
                      const std::function<void(const RegisterTile&)>& body,
                      SourceLocation where = here()) const;

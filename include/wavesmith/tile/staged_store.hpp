@@ -10,20 +10,22 @@
 namespace WAVESMITH_API wavesmith {
 namespace hopper {
 
-/// Stores the sums of a wgmma `Mma` through shared memory, a chunk at a time, so that whole rows leave
-/// together. A tensor parameter whose rows are whole, aligned 16-byte units goes through TMA, and the
-/// warpgroups go on while the bytes leave; to any other view the threads copy. Each warpgroup takes its
-/// buffers, and a named barrier after the team's own. Make it outside any loop or branch.
+/// An epilogue that stores the accumulator of a wgmma `Mma` through shared memory, one chunk at a time, so
+/// that the global writes are coalesced. A tensor parameter whose rows are whole, aligned 16-byte units is
+/// written by asynchronous TMA stores. For any other view, the threads copy the data. Each warpgroup uses its
+/// own buffers, and a named barrier that is numbered after the team's own. Create it outside any loop or
+/// branch.
 class StagedStore {
  public:
   static constexpr int buffer_bytes = 8192;
-  /// Gets the tile a part at a time, and gives it in the element type.
+  /// Receives the tile one part at a time, and returns that part in the element type.
   using Convert = std::function<RegisterTile(const RegisterTile&)>;
 
   /// `element` has 16 or 32 bits. With 16, wgmma's rows may also be the view's contiguous axis.
   StagedStore(const Builder& b, Scalar element, Team team, int buffers = 2, SourceLocation where = here());
 
-  /// Fetches the tensor maps for tiles of this layout, which the first `store` would otherwise wait for.
+  /// Prefetches the TMA descriptors for tiles of this layout, so that the first `store` does not wait for
+  /// them.
   void prefetch(const MatrixView& to, const Layout& layout, SourceLocation where = here()) const;
   void store(const MatrixView& to, const TileIndex& index, const RegisterTile& tile, const Convert& convert,
              SourceLocation where = here()) const;

@@ -16,21 +16,22 @@ struct QueueOptions {
   int note_length = 0;
 };
 
-/// A ring of tiles of one tensor, for kernels whose steps a `SplitPipeline` does not fit: one thread pushes
-/// tiles through TMA, and the consumers take and free each by hand. Make it outside any loop or branch.
+/// A TMA pipeline over one tensor, for kernels that do not fit a `SplitPipeline`. One producer thread pushes
+/// tiles, and the consumers read and pop them explicitly. Create it outside any loop or branch.
 class TileQueue {
  public:
   /// The tiles span the tensor's last two axes, of which the last is contiguous.
   TileQueue(const Builder& b, const TensorParam& tensor, Shape shape, const QueueOptions& options = {},
             SourceLocation where = here());
 
-  /// Waits for a free stage, and starts to fill it. `corner` counts elements, along each of the tensor's
-  /// axes. What lies outside the tensor arrives as zero. For one thread alone, which is not a consumer.
+  /// Waits for a free stage, and starts loading it. `corner` is in elements, along each of the tensor's axes.
+  /// Elements outside the tensor arrive as zero. Exactly one thread calls this, and it must not be a
+  /// consumer.
   void push(const std::vector<Operand>& corner, const Value& note = {}, SourceLocation where = here());
-  /// A note that comes with no tile, such as one that says that the work is over.
+  /// Pushes a note without a tile, for example to signal that the work is finished.
   void push_note(const Operand& note);
 
-  /// Each waits for the oldest entry that this thread has not popped.
+  /// Both of these wait for the oldest entry that this thread has not popped.
   [[nodiscard]] SharedTile front(SourceLocation where = here()) const;
   [[nodiscard]] Value note(SourceLocation where = here()) const;
   /// Frees that entry. Any wgmma that reads it must have been waited for.
@@ -50,16 +51,16 @@ class TileQueue {
   Var parity_;
 };
 
-/// Makes a team's warpgroups take turns, so that one has the tensor cores while the others do arithmetic.
-/// Each makes the same calls, with a `pass` after every `take`. It uses a named barrier for each, after the
-/// team's own.
+/// A ping-pong schedule. The team's warpgroups take turns, so that one uses the tensor cores while the others
+/// do other arithmetic, such as a softmax. All must make the same calls, with a `pass` after every `take`. It
+/// uses one named barrier for each warpgroup, numbered after the team's own.
 class Turns {
  public:
   Turns(const Builder& b, Team team, SourceLocation where = here());
 
   void take(SourceLocation where = here()) const;
   void pass(SourceLocation where = here()) const;
-  /// Comes last, and leaves the barriers as they were found.
+  /// Call this last. It restores the barriers to their initial state.
   void finish(SourceLocation where = here()) const;
 
  private:

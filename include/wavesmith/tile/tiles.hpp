@@ -8,46 +8,48 @@
 
 namespace WAVESMITH_API wavesmith {
 
-/// The threads that do a job together. The default is the whole block. All of them make the calls, and no
-/// others: put those of a smaller team in a branch.
+/// The threads that work on a tile together, which by default are the whole block. All of them, and no other
+/// threads, must make each call. So put the calls of a smaller team in a branch.
 struct Team {
   int first_thread = 0;
-  int threads = 0;  ///< 0 is all the rest.
-  int barrier = 1;  ///< The named barrier on which a part of a block meets, which only Hopper allows.
-  /// This many such teams lie side by side and run the same code, each alone and with a barrier of its own.
+  int threads = 0;  ///< 0 means all the remaining threads.
+  int barrier = 1;  ///< The named barrier for a team smaller than the block, which only Hopper allows.
+  /// This many teams of this size follow each other in the block. They run the same code independently, each
+  /// with its own barrier.
   int copies = 1;
 
   [[nodiscard]] int size(const Builder& b, SourceLocation where = here()) const;
-  /// Counted from the team's first.
+  /// This thread's index within the team.
   [[nodiscard]] Value thread(const Builder& b, SourceLocation where = here()) const;
   /// `Builder::barrier` for the team alone.
   void sync(const Builder& b, SourceLocation where = here()) const;
 };
 
-/// How a tile lies in shared memory.
+/// How a tile is stored in shared memory.
 struct SharedFormat {
   Scalar element = f32;
   Shape shape;
   /// Whether each column is contiguous, rather than each row.
   bool transposed = false;
-  /// 32, 64 or 128 cuts the tile into slabs that wide, and permutes the 16-byte units of each row so that
-  /// columns spread over the banks, as TMA and wgmma do. 0 is plain. Unset, it is the widest that the shape
-  /// allows.
+  /// The swizzle, which avoids bank conflicts. 32, 64 or 128 divides the tile into slabs of that many bytes,
+  /// and permutes the 16-byte units of each row as TMA and wgmma do. 0 means no swizzle. By default it is the
+  /// widest that the shape allows.
   std::optional<int> swizzle_bytes = {};
   /// A gap of 4 bytes after every 12, as gfx950's 12-byte copies leave.
   bool padded = false;
-  /// Another permutation than TMA's: for each bit of the stored row's index, lowest first, what it XORs into
-  /// the index of the 16-byte unit. Loaders set it on AMD, whose reads group lanes in other ways.
+  /// A swizzle other than TMA's. For each bit of the stored row's index, lowest first, it gives the value
+  /// that is XORed into the index of the 16-byte unit. Loaders set it on AMD, whose LDS reads group lanes
+  /// differently.
   std::vector<int> row_bit_flips = {};
 
   [[nodiscard]] Layout layout(SourceLocation where = here()) const;
-  /// Of one tile, up to where the next may start.
+  /// The size of one tile, including the padding before the next one.
   [[nodiscard]] int bytes(SourceLocation where = here()) const;
 };
 
 class SharedTile {
  public:
-  /// Allocates `count` tiles, one after another, and is the first.
+  /// Allocates `count` consecutive tiles, and refers to the first.
   SharedTile(const Builder& b, std::string_view name, const SharedFormat& format, int count = 1,
              SourceLocation where = here());
 
@@ -56,8 +58,8 @@ class SharedTile {
   [[nodiscard]] const Layout& layout() const { return layout_; }
   [[nodiscard]] Value base() const;
 
-  // `stage` and `at` refuse a constant that is out of range. Otherwise the simulator stops where a pointer
-  // that is out of range is used, so a mask may still leave it unused.
+  // `stage` and `at` refuse a constant that is out of range. For a run-time value, the simulator stops only
+  // where the pointer is used, so an out-of-range pointer is legal if a mask leaves it unused.
 
   /// The tile `index` places further on in the allocation.
   [[nodiscard]] SharedTile stage(const Operand& index) const;
@@ -80,7 +82,7 @@ class SharedTile {
   int count_;
 };
 
-/// A tile, or some of its slots, spread over the registers of a team.
+/// A tile, or some of its slots, distributed over the registers of a team.
 struct RegisterTile {
   Layout layout;
   Team team;
@@ -88,7 +90,7 @@ struct RegisterTile {
   int first_slot = 0;
 
   [[nodiscard]] int slots() const { return values.type().length; }
-  /// The same places with other values, such as `tile.with(tile.values * 2.0f)`.
+  /// A tile with the same layout and other values, as in `tile.with(tile.values * 2.0f)`.
   [[nodiscard]] RegisterTile with(const Operand& others) const;
   /// `count` of its slots. Working on a part at a time saves registers.
   [[nodiscard]] RegisterTile part(int first, int count, SourceLocation where = here()) const;
