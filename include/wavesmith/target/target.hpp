@@ -17,7 +17,7 @@ enum class Chip { gfx942, gfx950, sm_90a };
 enum class Vendor { amd, nvidia };
 
 /// A capability that only some chips have. docs/hardware.md says which.
-enum class Feature : std::uint8_t {
+enum class Feature {
   // Matrix products and number formats.
   mfma,                    ///< One wave of 64 lanes multiplies operands that are in registers.
   mma_sync,                ///< One warp of 32 lanes multiplies operands that are in registers.
