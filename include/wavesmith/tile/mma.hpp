@@ -19,7 +19,8 @@ struct MmaShape {
 
 struct MmaOptions {
   Team team = {};
-  /// How the team's waves divide the tile; for wgmma, its warpgroups. Unset, the division that reads least.
+  /// How the team's waves, or for wgmma its warpgroups, divide the tile. By default it is the division that
+  /// reads the least data.
   std::optional<Shape> waves = {};
   /// One of `Target::matrix_instructions`. Unset, it is wgmma where that takes the type, and otherwise the
   /// first that fits. Hopper has none for f32, and uses fused multiply-adds.
@@ -35,8 +36,8 @@ struct MmaOptions {
 /// needs a proxy fence as well as the barrier.
 void matrix_barrier(const Builder& b, Team team = {}, SourceLocation where = here());
 
-/// The sums of an `Mma`, in `accumulator_for` its input. Like a `Var`, it may be updated in loops and
-/// branches.
+/// The accumulator of an `Mma`, whose type is `accumulator_for` its input. Like a `Var`, it may be updated in
+/// loops and branches.
 class Accumulator {
  private:
   friend class Mma;
@@ -46,8 +47,8 @@ class Accumulator {
   Value identity_;  // Tells if a body has swapped two accumulators, which touches none of their Vars.
 };
 
-/// A team's product of two tiles, on the chip's matrix instructions: sums[m, n] += a[m, k] · w[n, k]ᵀ. So
-/// `w` is the B operand as N×K, like a layer's weights. A shared tile may be stored either way round.
+/// A team's product of two tiles on the tensor cores: accumulator[m, n] += a[m, k] · w[n, k]ᵀ. So `w` is the
+/// B operand with the shape N×K, like a layer's weights. A shared tile may be stored transposed or not.
 class Mma {
  public:
   /// Operands that are in registers already.
@@ -66,7 +67,7 @@ class Mma {
   Mma(const Builder& b, Scalar input, MmaShape shape, const MmaOptions& options = {},
       SourceLocation where = here());
 
-  /// Of the sums.
+  /// The layout of the accumulator.
   [[nodiscard]] const Layout& layout() const { return layout_; }
 
   [[nodiscard]] Accumulator zeros(SourceLocation where = here()) const;
@@ -74,27 +75,28 @@ class Mma {
   /// for it.
   void accumulate(Accumulator& sums, const SharedTile& a, const SharedTile& w,
                   SourceLocation where = here()) const;
-  /// With wgmma, the `later` products that were started last stay in flight.
+  /// Waits for the accumulator, and returns it as a tile. With wgmma, the `later` most recent products stay
+  /// in flight.
   [[nodiscard]] RegisterTile finish(Accumulator& sums, int later = 0, SourceLocation where = here()) const;
 
-  /// Sums that go on from these values, which have the `layout`.
+  /// An accumulator that starts from these values, which must have this product's `layout`.
   [[nodiscard]] Accumulator starting_from(const RegisterTile& values, SourceLocation where = here()) const;
-  /// `zeros` and `accumulate` in one, which on wgmma sets no register to zero.
+  /// Combines `zeros` and `accumulate`. With wgmma, it avoids zeroing the registers.
   [[nodiscard]] Accumulator multiply(const SharedTile& a, const SharedTile& w,
                                      SourceLocation where = here()) const;
 
-  // With A in registers, which needs `whole_rows`. A is laid out as `operand`, or is
-  // the sums of another `Mma` with the same waves and instruction, cast to the input type.
-  // wgmma goes on reading A, so in a loop the product is waited for at once, unless the same pass does that.
+  // These take A in registers, which needs `whole_rows`. A has the layout of `operand`, or is the accumulator
+  // of another `Mma` with the same waves and instruction, cast to the input type. wgmma keeps reading A while
+  // it runs, so in a loop the product is waited for at once, unless the same iteration waits for it later.
   [[nodiscard]] Accumulator multiply(const RegisterTile& a, const SharedTile& w,
                                      SourceLocation where = here()) const;
   void accumulate(Accumulator& sums, const RegisterTile& a, const SharedTile& w,
                   SourceLocation where = here()) const;
-  /// An A of zeros, as a model for `load_tile`.
+  /// An A operand of zeros, whose layout `load_tile` can use.
   [[nodiscard]] RegisterTile operand(SourceLocation where = here()) const;
 
-  // `accumulate` in two halves, for authors who schedule them apart. Not for wgmma, which reads shared memory
-  // itself.
+  // The two halves of `accumulate`, for scheduling the reads and the products separately. They do not apply
+  // to wgmma, which reads shared memory itself.
   [[nodiscard]] Fragments read(const SharedTile& a, const SharedTile& w, SourceLocation where = here()) const;
   void accumulate(Accumulator& sums, const Fragments& fragments, SourceLocation where = here()) const;
 
@@ -108,7 +110,7 @@ class Mma {
   void check_tiles(const SourceScope& scope, const SharedTile& a, const SharedTile& w) const;
   void claim(Accumulator& sums) const;
   void check_sums(const SourceScope& scope, const Accumulator& sums) const;
-  // Sums that have no fragments yet are overwritten. A is `a_tile`, or else `a_fragments`.
+  // An accumulator that has no fragments yet is overwritten. A is `a_tile`, or else `a_fragments`.
   void start_wgmma(const SourceScope& scope, Accumulator& sums, const SharedTile* a_tile,
                    const std::vector<Value>& a_fragments, const SharedTile& w) const;
   // One wave's operand, as it is best read. It may serve two instructions.
