@@ -63,8 +63,8 @@ class Description {
 
   void add_function(const ir::Function& function) {
     // The formats of `printf` are the host's business.
-    const auto& [name, target, options, parameters, slots, shared_arrays, print_formats, types, body] =
-        function;
+    const auto& [name, target, options, parameters, slots, shared_arrays, print_formats, conversions, types,
+                 body] = function;
     const auto& [threads, cluster] = options;
     types_ = types;
     numbers_.assign(types.size(), 0);
