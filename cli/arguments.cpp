@@ -184,6 +184,7 @@ void describe(CLI::App& app, CompileRequest& request) {
   add_text(app, "--tuned-on", "DEVICE", "Give a bundle what `tune` has stored for this device",
            into(request.tuned_on));
   app.add_flag("--no-cache", request.no_cache, "Neither read nor write the compile cache");
+  app.add_flag("--line-table", request.line_table, "Record source lines in the code, for profilers");
   add_configuration(app, request, false);
 }
 

@@ -42,6 +42,7 @@ struct CompileRequest : OperatorRequest {
   std::optional<std::string> output_path;
   std::optional<std::string> tuned_on;  // The device whose tuning results a bundle takes.
   bool no_cache = false;
+  bool line_table = false;
 };
 
 // For `tune` too, which is a benchmark that tunes, with no baseline.

@@ -35,7 +35,9 @@ Kernel pick_kernel(const std::vector<Kernel>& kernels, const CompileRequest& req
 CompiledKernel compile_anywhere(const Kernel& kernel, const CompileRequest& request) {
   const bool wants_binary = request.output_path && request.emit == "binary";
   // Whoever asks for text may be looking for the reason why ptxas degrades the kernel.
-  const CompileOptions options = {.keep_llvm_ir = request.emit == "llvm", .allow_degraded = !wants_binary};
+  const CompileOptions options = {.keep_llvm_ir = request.emit == "llvm",
+                                  .allow_degraded = !wants_binary,
+                                  .line_table = request.line_table};
   CompiledKernel compiled =
       request.no_cache ? compile(kernel, options) : CompileCache::shared().compile(kernel, options);
   if (compiled.binary.empty()) {
@@ -106,6 +108,8 @@ Report run(const CompileRequest& request) {
   const FrontDoor& door = front_door_of(*request.op);
   const std::optional<Device> tuned_on = tuned_device(target, request);
   const bool wants_bundle = request.emit == "bundle";
+  if (wants_bundle && request.line_table)
+    refuse("--line-table does not go with --emit bundle.\n  Set WAVESMITH_LINE_TABLE=1 instead.");
   const std::optional<OutputFile> output(wants_bundle ? std::nullopt : request.output_path);
   const Problem problem = Problem::of(*request.op, target, door.with_usual_types(request.settings, false));
   Json json = problem.json();

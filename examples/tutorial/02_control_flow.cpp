@@ -37,7 +37,7 @@ ws::Kernel keep_positives(const ws::Target& target) {
 
   // A C++ loop runs while the kernel is built, so it unrolls: five or six shuffles, after which every lane
   // has the total. `ws::wave_reduce(sum, std::plus<>())` is this very loop.
-  for (int distance = lanes / 2; distance > 0; distance /= 2) sum += ws::shuffle_xor(sum, distance);
+  for (int distance = 1; distance < lanes; distance *= 2) sum += ws::shuffle_xor(sum, distance);
   b.store_if(b.lane_id() == 0, sums + b.block_id(), sum);
   return b.finish();
 }

@@ -68,11 +68,13 @@ void bind_compiler(nb::module_& m) {
       .def_ro("times", &CompiledKernel::times);
   m.def(
       "compile",
-      [](const Kernel& kernel, bool keep_llvm_ir, bool allow_degraded) {
-        return compile(kernel, {.keep_llvm_ir = keep_llvm_ir, .allow_degraded = allow_degraded});
+      [](const Kernel& kernel, bool keep_llvm_ir, bool allow_degraded, bool line_table) {
+        return compile(
+            kernel,
+            {.keep_llvm_ir = keep_llvm_ir, .allow_degraded = allow_degraded, .line_table = line_table});
       },
-      "kernel"_a, nb::kw_only(), "keep_llvm_ir"_a = false, "allow_degraded"_a = false, WithoutGil(),
-      "Needs no GPU. The same kernel gives the same bytes.");
+      "kernel"_a, nb::kw_only(), "keep_llvm_ir"_a = false, "allow_degraded"_a = false, "line_table"_a = false,
+      WithoutGil(), "Needs no GPU. The same kernel gives the same bytes.");
 }
 
 void bind_report(nb::module_& m) {

@@ -16,18 +16,29 @@ void bind_math(nb::module_& m) {
   };
   unary("abs", abs);
   unary("popcount", popcount);
+  unary("clz", clz);
+  unary("isnan", isnan);
+  unary("isinf", isinf);
   unary("floor", floor);
+  unary("ceil", ceil);
   unary("round_even", round_even);
   unary("sqrt", sqrt);
   unary("exp2", exp2);
   unary("exp", exp);
   unary("log", log);
+  unary("log2", log2);
   unary("rsqrt", rsqrt);
   unary("tanh", tanh);
   unary("erf", erf);
   unary("sin", sin);
   unary("cos", cos);
   unary("fast_exp2", fast_exp2);
+  unary("fast_exp", fast_exp);
+  unary("fast_log2", fast_log2);
+  unary("fast_log", fast_log);
+  unary("fast_sqrt", fast_sqrt);
+  unary("fast_rsqrt", fast_rsqrt);
+  unary("fast_reciprocal", fast_reciprocal);
   unary("fast_sigmoid", fast_sigmoid);
 
   using Binary = Value (*)(const Operand&, const Operand&);
@@ -36,6 +47,13 @@ void bind_math(nb::module_& m) {
   };
   binary("min", min, "Of floats, NaN loses to a number.");
   binary("max", max, "Of floats, NaN loses to a number.");
+  binary("mul_hi", mul_hi, "The upper half of two integers' full product.");
+  binary("fast_divide", fast_divide, "a * fast_reciprocal(b).");
+  m.def("pow", static_cast<Binary>(pow), "base"_a, "exponent"_a, "As C's `pow`, within 4 ulp.");
+  m.def("permute_bytes",
+        static_cast<Value (*)(const Operand&, const Operand&, const Operand&)>(permute_bytes), "low"_a,
+        "high"_a, "selector"_a,
+        "Each hex digit of the selector names a byte: 0 to 3 of `low`, or 4 to 7 of `high`.");
   binary("truncated_div", operator/, "C++'s `/` of integers, which rounds toward zero.");
   binary("truncated_mod", operator%, "C++'s `%`, which has the sign of `a`.");
   m.def("fma", static_cast<Value (*)(const Operand&, const Operand&, const Operand&)>(fma), "a"_a, "b"_a,
@@ -58,6 +76,15 @@ void bind_conversions(nb::module_& m) {
   m.def(
       "concat", [](const std::vector<Operand>& parts) { return concat(values_of(parts), python_line()); },
       "parts"_a, "Joins scalars and vectors of one element type into a vector.");
+  nb::enum_<Format4>(m, "Format4",
+                     "The formats of four bits. Two lie in a byte, the earlier in its low half.")
+      .value("int4", Format4::int4)
+      .value("uint4", Format4::uint4)
+      .value("e2m1", Format4::e2m1);
+  m.def("unpack4", static_cast<Value (*)(const Operand&, Format4, Scalar)>(unpack4), "packed"_a, "format"_a,
+        "to"_a, "The 4-bit numbers in integers, lowest first, as f16, bf16 or f32.");
+  m.def("pack4", static_cast<Value (*)(const Operand&, Format4)>(pack4), "values"_a, "format"_a,
+        "An even number of floats as half as many u8. It rounds to nearest even and saturates.");
   m.def("address_of", &address_of, "pointer"_a, "A global pointer as u64, or a shared one as u32.");
   m.def("known_integer", &known_integer, "value"_a,
         "The value of an integer that is known while the kernel is built.");
@@ -66,6 +93,10 @@ void bind_conversions(nb::module_& m) {
 void bind_wave(nb::module_& m) {
   m.def("shuffle", &shuffle, "value"_a, "lane"_a);
   m.def("shuffle_xor", &shuffle_xor, "value"_a, "mask"_a);
+  m.def("shuffle_up", &shuffle_up, "value"_a, "distance"_a, "width"_a = 0,
+        "The value of the lane `distance` below, within groups of `width` lanes; else the lane's own.");
+  m.def("shuffle_down", &shuffle_down, "value"_a, "distance"_a, "width"_a = 0,
+        "The value of the lane `distance` above, within groups of `width` lanes; else the lane's own.");
   m.def("ballot", &ballot, "condition"_a, "A u64 with a bit set for each lane where the condition holds.");
   m.def("uniform", &uniform, "value"_a, "Tells the compiler that a number is the same in every lane.");
   m.def(

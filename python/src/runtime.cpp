@@ -245,16 +245,20 @@ void bind_device(nb::module_& m) {
           "native_handle"_a = 0, "The caller's own CUstream or hipStream_t. 0 is the default stream.")
       .def(
           "compile",
-          [](const Device& device, const Kernel& kernel, bool keep_llvm_ir, bool allow_degraded) {
-            return device.compile(kernel, {.keep_llvm_ir = keep_llvm_ir, .allow_degraded = allow_degraded});
+          [](const Device& device, const Kernel& kernel, bool keep_llvm_ir, bool allow_degraded,
+             bool line_table) {
+            return device.compile(
+                kernel,
+                {.keep_llvm_ir = keep_llvm_ir, .allow_degraded = allow_degraded, .line_table = line_table});
           },
-          "kernel"_a, nb::kw_only(), "keep_llvm_ir"_a = false, "allow_degraded"_a = false, WithoutGil())
+          "kernel"_a, nb::kw_only(), "keep_llvm_ir"_a = false, "allow_degraded"_a = false,
+          "line_table"_a = false, WithoutGil())
       .def(
           "load",
-          [](const Device& device, const Kernel& kernel, bool allow_degraded) {
-            return device.load(kernel, {.allow_degraded = allow_degraded});
+          [](const Device& device, const Kernel& kernel, bool allow_degraded, bool line_table) {
+            return device.load(kernel, {.allow_degraded = allow_degraded, .line_table = line_table});
           },
-          "kernel"_a, nb::kw_only(), "allow_degraded"_a = false, WithoutGil())
+          "kernel"_a, nb::kw_only(), "allow_degraded"_a = false, "line_table"_a = false, WithoutGil())
       .def("synchronize", &Device::synchronize, WithoutGil(),
            "Waits for all work, raises any kernel's fault, and prints what kernels have printed.")
       .def("report", &Device::report, WithoutGil(), "What the checker has found and counted so far.")

@@ -18,7 +18,12 @@ Operand python_operand(const Value& value) { return {value, python_line()}; }
 
 // One side of an operator is always a Value.
 Type common_type(const Operand& a, const Operand& b) {
-  return (a.value() != nullptr ? a : b).value()->type();
+  if (a.value() == nullptr || b.value() == nullptr) return (a.value() != nullptr ? a : b).value()->type();
+  const Type first = a.value()->type();
+  const Type second = b.value()->type();
+  const bool widens = is_integer(first.element) && is_integer(second.element) &&
+                      bit_width(first.element) < bit_width(second.element);
+  return widens && first.is_number() ? second : first;
 }
 
 Value true_divide(const Operand& a, const Operand& b) {
@@ -58,7 +63,8 @@ Value floor_divide(const Operand& a, const Operand& b) {
   require_integers("//", a, b);
   const Type type = common_type(a, b);
   if (!is_signed_integer(type.element)) return a / b;
-  if (const auto bits = exact_log2(b, type); bits && a.value() != nullptr) return a >> *bits;
+  if (const auto bits = exact_log2(b, type); bits && a.value() != nullptr && a.value()->type() == type)
+    return a >> *bits;
   return python_operand(a / b) - cast(rounded_up(python_operand(a % b), b), type.element);
 }
 
@@ -66,7 +72,8 @@ Value floor_modulo(const Operand& a, const Operand& b) {
   require_integers("%", a, b);
   const Type type = common_type(a, b);
   if (!is_signed_integer(type.element)) return a % b;
-  if (const auto bits = exact_log2(b, type); bits && a.value() != nullptr) return a & ((1LL << *bits) - 1);
+  if (const auto bits = exact_log2(b, type); bits && a.value() != nullptr && a.value()->type() == type)
+    return a & ((1LL << *bits) - 1);
   const Operand remainder = python_operand(a % b);
   return select(rounded_up(remainder, b), remainder + b, remainder);
 }
@@ -75,8 +82,9 @@ struct NamedOperator {
   const char* name;
   Operator apply;
 };
-constexpr std::array<NamedOperator, 11> arithmetic = {
-    {{"add", operator+ },
+constexpr std::array<NamedOperator, 12> arithmetic = {
+    {{"pow", pow},
+     {"add", operator+ },
       {"sub", operator- },
        {"mul", operator* }, {"truediv", true_divide}, {"floordiv", floor_divide}, {"mod", floor_modulo},
         {"and", operator& },

@@ -232,8 +232,8 @@ Value Builder::atomic(AtomicOp op, const Operand& pointer, const Operand& value,
                       AtomicOptions options) const {
   const Call call(*this, pointer.where());
   const Value address = call.get(pointer);
-  const Scalar element = address.type().element;
-  return call.value(Opcode::atomic_update, {address, call.get(value, element)}, element,
+  const Value change = call.get(value, address.type().element);
+  return call.value(Opcode::atomic_update, {address, change}, change.type(),
                     {code(options.order), code(options.scope), code(op)});
 }
 

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "builder/recorder.hpp"
+#include "builder/widening.hpp"
 
 namespace wavesmith::detail {
 
@@ -50,7 +51,12 @@ std::vector<Value> Call::unify(std::initializer_list<std::reference_wrapper<cons
   std::optional<Type> common;
   for (const Operand& operand : operands) {
     const Value* value = operand.value();
-    if (value != nullptr && (!common || value->type().length > common->length)) common = value->type();
+    if (value == nullptr) continue;
+    const Type type = value->type();
+    if (!common) common = type;
+    if (widens(*common, type)) common->element = type.element;
+    if (type.length > common->length)
+      common = vector_of(widens(type, *common) ? common->element : type.element, type.length);
   }
   if (!common) {
     const bool any_float = std::ranges::any_of(
@@ -58,7 +64,8 @@ std::vector<Value> Call::unify(std::initializer_list<std::reference_wrapper<cons
     common = any_float ? f32 : operands.begin()->get().literal()->natural_type();
   }
   std::vector<Value> values;
-  for (const Operand& operand : operands) values.push_back(spread(get(operand, *common), common->length));
+  for (const Operand& operand : operands)
+    values.push_back(spread(widened(*this, get(operand, *common), *common), common->length));
   return values;
 }
 

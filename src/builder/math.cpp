@@ -4,6 +4,7 @@
 #include "wavesmith/builder/math.hpp"
 
 #include <limits>
+#include <numbers>
 
 #include "builder/recorder.hpp"
 
@@ -16,6 +17,8 @@ using ir::Opcode;
 constexpr float infinity = std::numeric_limits<float>::infinity();
 constexpr float not_a_number = std::numeric_limits<float>::quiet_NaN();
 constexpr float smallest_normal = 0x1p-126F;
+constexpr float log2e_high = 0x1.715476p+0F;
+constexpr float log2e_low = 0x1.4ae0cp-26F;
 
 Value elementwise(Opcode opcode, std::initializer_list<std::reference_wrapper<const Operand>> operands) {
   const Call call(operands);
@@ -25,17 +28,21 @@ Value elementwise(Opcode opcode, std::initializer_list<std::reference_wrapper<co
 
 Value primitive(Opcode opcode, const Operand& x) { return elementwise(opcode, {x}); }
 
+void require_one_type(const Call& call, std::string_view name, const std::vector<Value>& values) {
+  for (const Value& value : values) {
+    if (value.type() == values[0].type()) continue;
+    call.fail("`{}` has operands of two types, {} and {}.\n  Convert one with `cast`.", name,
+              values[0].type().to_string(), value.type().to_string());
+  }
+}
+
 Value correctly_rounded(Opcode opcode,
                         std::initializer_list<std::reference_wrapper<const Operand>> operands) {
   const Call call(operands);
   const SourceScope scope = call.scope();
   std::vector<Value> values = call.unify(operands);
   const Scalar element = values[0].type().element;
-  for (const Value& value : values) {
-    if (value.type() == values[0].type()) continue;
-    call.fail("`{}` has operands of two types, {} and {}.\n  Convert one with `cast`.", ir::info(opcode).name,
-              values[0].type().to_string(), value.type().to_string());
-  }
+  require_one_type(call, ir::info(opcode).name, values);
   if (element == f16 || element == bf16) {
     for (Value& value : values) value = cast(value, f32);
   }
@@ -53,12 +60,36 @@ Value expand(std::string_view name, const Operand& x, const std::function<Value(
   return cast(in_f32(cast(value, f32)), type.element);
 }
 
+Value expand(std::string_view name, const Operand& a, const Operand& b,
+             Value (*in_f32)(const Value&, const Value&)) {
+  const Call call{a, b};
+  const SourceScope scope = call.scope();
+  const std::vector<Value> values = call.unify({a, b});
+  require_one_type(call, name, values);
+  return expand(name, values[0], [&](const Value& first) { return in_f32(first, cast(values[1], f32)); });
+}
+
+Value approximation(std::string_view name, Opcode opcode, const Operand& x) {
+  return expand(name, x, [&](const Value& value) { return primitive(opcode, value); });
+}
+
+Value classify(std::string_view name, const Operand& x, Value (*test)(const Value&)) {
+  const Call call{x};
+  const SourceScope scope = call.scope();
+  const Value value = call.get(x);
+  const Type type = value.type();
+  if (!type.is_number() || !is_float(type.element))
+    call.fail("`{}` takes a float, not {}.", name, type.to_string());
+  return test(is_fp8(type.element) ? cast(value, f32) : value);
+}
+
 Value as(Scalar element, const Value& value) {
   return bitcast(value, vector_of(element, value.type().length));
 }
 
 // The coefficients come lowest power first.
-Value polynomial(const Value& x, std::initializer_list<float> coefficients) {
+template <typename Number>
+Value polynomial(const Value& x, std::initializer_list<Number> coefficients) {
   auto next = std::rbegin(coefficients);
   Value sum = fma(x, next[0], next[1]);
   for (next += 2; next != std::rend(coefficients); ++next) sum = fma(sum, x, *next);
@@ -75,35 +106,88 @@ Value exp2_f32(const Value& x) {
   return primitive(Opcode::approx_exp2, select(tiny, x + 32.0F, x)) * select(tiny, 0x1p-32F, 1.0F);
 }
 
+// A power of two may overflow or be subnormal where its root cannot, so large ones are applied as a square.
+// Adding this to a number of at most 126 rounds it to a whole one, and leaves a biased exponent in the low
+// bits.
+constexpr float exponent_shifter = 0x1.8p23F + 127;
+
+// 2^fraction · 4^n, where `shifted` is n + exponent_shifter.
+Value scaled_exp2(const Value& fraction, const Value& shifted) {
+  const Value root = as(f32, as(u32, shifted) << 23);
+  return primitive(Opcode::approx_exp2, fraction) * root * root;
+}
+
 Value exp_f32(const Value& x) {
-  // One rounding of x·log2(e) would cost up to 88 ulp, so its fraction is taken in two exact steps.
-  constexpr float log2e_high = 0x1.715476p+0F;
-  constexpr float log2e_low = 0x1.4ae0cp-26F;
-  const Value clamped = select(x < -105.0F, -105.0F, select(x > 89.0F, 89.0F, x));
-  const Value whole = round_even(clamped * log2e_high);
-  const Value fraction = fma(clamped, log2e_low, fma(clamped, log2e_high, -whole));
-  // 2^whole may itself overflow or be subnormal, but its two halves cannot.
-  const Value exponent = cast(whole, i32);
-  const auto power_of_two = [](const Value& n) { return as(f32, (n + 127) << 23); };
-  return primitive(Opcode::approx_exp2, fraction) * power_of_two(exponent >> 1) *
-         power_of_two(exponent - (exponent >> 1));
+  // One rounding of x·log2(e) would cost up to 88 ulp, so its fraction is taken in two exact steps. That is
+  // left unclamped, and so carries NaN and the infinities.
+  const Value shifted = fma(min(max(x, -105.0F), 89.0F), log2e_high / 2, exponent_shifter);
+  const Value minus_whole = fma(shifted, -2.0F, 2 * exponent_shifter);
+  return scaled_exp2(fma(x, log2e_low, fma(x, log2e_high, minus_whole)), shifted);
+}
+
+// A positive x as 2^n · (1 + f), with 1 + f within [√½, √2). With s = f / (2 + f), log(1 + f) = 2 atanh(s).
+// The chips' log2 has only an absolute bound near 1, so it is not used.
+struct LogArgument {
+  explicit LogArgument(const Value& x) {
+    constexpr int sqrt_half_bits = 0x3f3504f3;
+    const Value tiny = x < smallest_normal;
+    const Value bits = as(i32, select(tiny, x * 0x1p24F, x));
+    const Value exponent = (bits - sqrt_half_bits) >> 23;
+    n = cast(exponent - select(tiny, 24, 0), f32);
+    f = as(f32, bits - (exponent << 23)) - 1.0F;
+    reciprocal = primitive(Opcode::approx_reciprocal, f + 2.0F);
+    s = f * reciprocal;
+  }
+
+  // log(1 + f) = f - s · shortfall()
+  [[nodiscard]] Value shortfall() const {
+    return f - s * s * polynomial(s * s, {0.666666865F, 0.399887323F, 0.295821577F});  // 2 atanh(s)/s - 2
+  }
+
+  Value n;
+  Value f;
+  Value reciprocal;
+  Value s;
+};
+
+Value with_special_logarithms(const Value& x, const Value& ordinary) {
+  const Value special = select(x == 0.0F, -infinity, select(x < 0.0F, not_a_number, x));
+  return select(x > 0.0F && x < infinity, ordinary, cast(special, ordinary.type().element));
 }
 
 Value log_f32(const Value& x) {
-  // The chips' log2 has only an absolute bound near 1, so it is not used. With x = 2^n · (1 + f), 1 + f
-  // within [√½, √2), and s = f / (2 + f): log(1 + f) = 2 atanh(s) = f - s · (f - rest).
-  constexpr int sqrt_half_bits = 0x3f3504f3;
-  const Value tiny = x < smallest_normal;
-  const Value bits = as(i32, select(tiny, x * 0x1p24F, x));
-  const Value exponent = (bits - sqrt_half_bits) >> 23;
-  const Value f = as(f32, bits - (exponent << 23)) - 1.0F;
-  const Value s = f * primitive(Opcode::approx_reciprocal, f + 2.0F);
-  const Value rest =
-      s * s * polynomial(s * s, {0.666666865F, 0.399887323F, 0.295821577F});  // 2 atanh(s)/s - 2
-  const Value n = cast(exponent - select(tiny, 24, 0), f32);
-  const Value result = fma(n, 0x1.62e43p-1F, fma(n, -0x1.05c61p-29F, fma(-s, f - rest, f)));
-  return select(x > 0.0F && x < infinity, result,
-                select(x == 0.0F, -infinity, select(x < 0.0F, not_a_number, x)));
+  const LogArgument a(x);
+  return with_special_logarithms(
+      x, fma(a.n, 0x1.62e43p-1F, fma(a.n, -0x1.05c61p-29F, fma(-a.s, a.shortfall(), a.f))));
+}
+
+Value log2_f32(const Value& x) {
+  const LogArgument a(x);
+  const Value small_terms = fma(a.s * a.shortfall(), -log2e_high, a.f * log2e_low);
+  return with_special_logarithms(x, a.n + fma(a.f, log2e_high, small_terms));
+}
+
+// Good to 2^-39 of itself, since `pow` multiplies its error by up to 150.
+Value log2_in_f64(const Value& x) {
+  const LogArgument a(x);
+  const Value f = cast(a.f, f64);
+  const Value rough = cast(a.s, f64);
+  const Value s = fma(fma(-rough, f + 2.0, f), cast(a.reciprocal, f64), rough);
+  const Value series =
+      polynomial(s * s, {1.0, 1.0 / 3, 1.0 / 5, 1.0 / 7, 1.0 / 9, 1.0 / 11, 1.0 / 13});  // Taylor's
+  return with_special_logarithms(x, fma(s * series, 2 * std::numbers::log2e, cast(a.n, f64)));
+}
+
+Value pow_f32(const Value& x, const Value& y) {
+  if (detail::Recorder::of(y)->constant_bits(y) == encode(f32, 2)) return x * x;
+  const Value power = cast(y, f64) * log2_in_f64(abs(x));
+  const Value shifted = fma(min(max(cast(power, f32), -152.0F), 130.0F), 0.5F, exponent_shifter);
+  const Value fraction = cast(fma(cast(shifted - exponent_shifter, f64), -2.0, power), f32);
+  const Value magnitude = select(y == 0.0F || abs(x) == 1.0F, 1.0F, scaled_exp2(fraction, shifted));
+  const Value is_whole = floor(y) == y;
+  const Value is_odd = is_whole && floor(y * 0.5F) != y * 0.5F;
+  return select(x < 0.0F && x > -infinity && !is_whole, not_a_number,
+                select(is_odd, with_sign_of(x, magnitude), magnitude));
 }
 
 Value rsqrt_f32(const Value& x) {
@@ -195,6 +279,19 @@ Value min(const Operand& a, const Operand& b) { return elementwise(Opcode::min, 
 Value max(const Operand& a, const Operand& b) { return elementwise(Opcode::max, {a, b}); }
 Value abs(const Operand& x) { return primitive(Opcode::abs, x); }
 Value popcount(const Operand& x) { return primitive(Opcode::popcount, x); }
+Value clz(const Operand& x) { return primitive(Opcode::clz, x); }
+Value mul_hi(const Operand& a, const Operand& b) { return elementwise(Opcode::mul_hi, {a, b}); }
+Value permute_bytes(const Operand& low, const Operand& high, const Operand& selector) {
+  return elementwise(Opcode::permute_bytes, {low, high, selector});
+}
+
+Value isnan(const Operand& x) {
+  // NOLINTNEXTLINE(misc-redundant-expression)
+  return classify("isnan", x, [](const Value& value) { return value != value; });
+}
+Value isinf(const Operand& x) {
+  return classify("isinf", x, [](const Value& value) { return abs(value) == infinity; });
+}
 
 Value ceil_div(const Operand& count, const Operand& size) {
   const Call call{count, size};
@@ -209,6 +306,7 @@ Value ceil_div(const Operand& count, const Operand& size) {
 }
 
 Value floor(const Operand& x) { return correctly_rounded(Opcode::floor, {x}); }
+Value ceil(const Operand& x) { return correctly_rounded(Opcode::ceil, {x}); }
 Value round_even(const Operand& x) { return correctly_rounded(Opcode::round_even, {x}); }
 Value sqrt(const Operand& x) { return correctly_rounded(Opcode::sqrt, {x}); }
 Value fma(const Operand& a, const Operand& b, const Operand& c) {
@@ -216,19 +314,38 @@ Value fma(const Operand& a, const Operand& b, const Operand& c) {
 }
 
 Value exp2(const Operand& x) { return expand("exp2", x, exp2_f32); }
-Value fast_exp2(const Operand& x) {
-  return expand("fast_exp2", x, [](const Value& power) { return primitive(Opcode::approx_exp2, power); });
-}
 Value exp(const Operand& x) { return expand("exp", x, exp_f32); }
 Value log(const Operand& x) { return expand("log", x, log_f32); }
+Value log2(const Operand& x) { return expand("log2", x, log2_f32); }
+Value pow(const Operand& base, const Operand& exponent) { return expand("pow", base, exponent, pow_f32); }
 Value rsqrt(const Operand& x) { return expand("rsqrt", x, rsqrt_f32); }
 Value tanh(const Operand& x) { return expand("tanh", x, tanh_f32); }
 Value erf(const Operand& x) { return expand("erf", x, erf_f32); }
 
+Value fast_exp2(const Operand& x) { return approximation("fast_exp2", Opcode::approx_exp2, x); }
+Value fast_log2(const Operand& x) { return approximation("fast_log2", Opcode::approx_log2, x); }
+Value fast_sqrt(const Operand& x) { return approximation("fast_sqrt", Opcode::approx_sqrt, x); }
+Value fast_rsqrt(const Operand& x) { return approximation("fast_rsqrt", Opcode::approx_rsqrt, x); }
+Value fast_reciprocal(const Operand& x) {
+  return approximation("fast_reciprocal", Opcode::approx_reciprocal, x);
+}
+
+Value fast_exp(const Operand& x) {
+  return expand("fast_exp", x, [](const Value& value) { return fast_exp2(value * log2e_high); });
+}
+
+Value fast_log(const Operand& x) {
+  return expand("fast_log", x,
+                [](const Value& value) { return fast_log2(value) * std::numbers::ln2_v<float>; });
+}
+
+Value fast_divide(const Operand& a, const Operand& b) {
+  return expand("fast_divide", a, b, [](const Value& x, const Value& y) { return x * fast_reciprocal(y); });
+}
+
 Value fast_sigmoid(const Operand& x) {
   return expand("fast_sigmoid", x, [](const Value& value) {
-    return primitive(Opcode::approx_reciprocal,
-                     primitive(Opcode::approx_exp2, value * -0x1.715476p+0F) + 1.0F);
+    return primitive(Opcode::approx_reciprocal, primitive(Opcode::approx_exp2, value * -log2e_high) + 1.0F);
   });
 }
 

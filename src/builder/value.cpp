@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "builder/recorder.hpp"
+#include "builder/widening.hpp"
 #include "support/bits.hpp"
 
 namespace wavesmith {
@@ -70,7 +71,7 @@ Var& Var::operator=(const Operand& value) {
   const Operand old(this->value(), value.where());
   const Call call{old};
   const Type type = call.get(old).type();
-  const Value next = call.spread(call.get(value, type), type.length);
+  const Value next = call.spread(detail::widened(call, call.get(value, type), type), type.length);
   if (next.type() != type) {
     call.fail("a variable of {} cannot take {}.\n  Convert the value with `cast`.", type.to_string(),
               next.type().to_string());

@@ -1,6 +1,7 @@
 #include "wavesmith/builder/wave.hpp"
 
 #include "builder/recorder.hpp"
+#include "support/bits.hpp"
 
 namespace wavesmith {
 namespace {
@@ -21,6 +22,23 @@ Value by_words(const Call& call, const Value& value, const std::function<Value(c
   return bitcast(concat(moved), type);
 }
 
+Value shift_lanes(const Operand& value, int direction, int distance, int width) {
+  const Call call{value};
+  const SourceScope scope = call.scope();
+  const int lanes = call.builder().target().wave_size;
+  if (width == 0) width = lanes;
+  if (!is_power_of_two(width) || width > lanes)
+    call.fail("the width of a shuffle is a power of two up to {}, or 0 for the whole wave, not {}.", lanes,
+              width);
+  if (distance < 0)
+    call.fail("the distance of a shuffle cannot be {}.\n  `shuffle_up` and `shuffle_down` go opposite ways.",
+              distance);
+  return by_words(call, call.get(value), [&](const Value& word) {
+    if (distance == 0 || distance >= width) return word;
+    return call.value(Opcode::shuffle_shift, {word}, u32, {std::int64_t{direction} * distance, width});
+  });
+}
+
 }  // namespace
 
 Value shuffle(const Operand& value, const Operand& lane) {
@@ -34,7 +52,16 @@ Value shuffle(const Operand& value, const Operand& lane) {
 Value shuffle_xor(const Operand& value, int mask) {
   const Call call{value};
   const SourceScope scope = call.scope();
-  return shuffle(value, call.builder().lane_id() ^ mask);
+  const int in_wave = mask & (call.builder().target().wave_size - 1);
+  return by_words(call, call.get(value),
+                  [&](const Value& word) { return call.value(Opcode::shuffle_xor, {word}, u32, {in_wave}); });
+}
+
+Value shuffle_up(const Operand& value, int distance, int width) {
+  return shift_lanes(value, -1, distance, width);
+}
+Value shuffle_down(const Operand& value, int distance, int width) {
+  return shift_lanes(value, 1, distance, width);
 }
 
 Value ballot(const Operand& condition) {
@@ -52,7 +79,8 @@ Value uniform(const Operand& value) {
 Value wave_reduce(const Operand& value, const std::function<Value(Value, Value)>& combine) {
   const Call call{value};
   Value result = call.get(value);
-  for (int mask = call.builder().target().wave_size / 2; mask > 0; mask /= 2) {
+  // Nearest lanes first, which is the order that AMD can do wholly in DPP.
+  for (int mask = 1; mask < call.builder().target().wave_size; mask *= 2) {
     result = combine(result, shuffle_xor({result, call.where()}, mask));
   }
   return result;

@@ -1,4 +1,6 @@
 // The elementwise operations. No fast-math flag is ever set, so nothing is fused or reassociated.
+#include <bit>
+
 #include "codegen/lowering.hpp"
 
 namespace wavesmith::codegen {
@@ -9,11 +11,17 @@ namespace intrinsic = llvm::Intrinsic;
 llvm::Value* Lowering::lower_integer(Opcode opcode, bool has_sign, llvm::ArrayRef<llvm::Value*> inputs) {
   llvm::Value* a = inputs.front();
   llvm::Value* b = inputs.back();
-  const auto shift_count = [&] { return ir_.CreateAnd(b, a->getType()->getIntegerBitWidth() - 1); };
+  const unsigned width = a->getType()->getIntegerBitWidth();
+  const auto shift_count = [&] { return ir_.CreateAnd(b, width - 1); };
   switch (opcode) {
     case Opcode::add: return ir_.CreateAdd(a, b);
     case Opcode::sub: return ir_.CreateSub(a, b);
     case Opcode::mul: return ir_.CreateMul(a, b);
+    case Opcode::mul_hi: {
+      llvm::Value* wide_a = ir_.CreateIntCast(a, ir_.getIntNTy(2 * width), has_sign);
+      llvm::Value* wide_b = ir_.CreateIntCast(b, wide_a->getType(), has_sign);
+      return ir_.CreateTrunc(ir_.CreateLShr(ir_.CreateMul(wide_a, wide_b), width), a->getType());
+    }
     case Opcode::div: return has_sign ? ir_.CreateSDiv(a, b) : ir_.CreateUDiv(a, b);
     case Opcode::rem: return has_sign ? ir_.CreateSRem(a, b) : ir_.CreateURem(a, b);
     case Opcode::min: return ir_.CreateBinaryIntrinsic(has_sign ? intrinsic::smin : intrinsic::umin, a, b);
@@ -26,6 +34,8 @@ llvm::Value* Lowering::lower_integer(Opcode opcode, bool has_sign, llvm::ArrayRe
     case Opcode::neg: return ir_.CreateNeg(a);
     case Opcode::abs: return has_sign ? ir_.CreateBinaryIntrinsic(intrinsic::abs, a, ir_.getFalse()) : a;
     case Opcode::popcount: return ir_.CreateUnaryIntrinsic(intrinsic::ctpop, a);
+    case Opcode::clz: return ir_.CreateBinaryIntrinsic(intrinsic::ctlz, a, ir_.getFalse());
+    case Opcode::permute_bytes: return permute_bytes(a, inputs[1], inputs[2]);
     case Opcode::equal: return ir_.CreateICmpEQ(a, b);
     case Opcode::not_equal: return ir_.CreateICmpNE(a, b);
     case Opcode::less: return has_sign ? ir_.CreateICmpSLT(a, b) : ir_.CreateICmpULT(a, b);
@@ -48,6 +58,7 @@ llvm::Value* Lowering::lower_float(Opcode opcode, llvm::ArrayRef<llvm::Value*> i
     case Opcode::abs: return call(intrinsic::fabs);
     case Opcode::sqrt: return call(intrinsic::sqrt);
     case Opcode::floor: return call(intrinsic::floor);
+    case Opcode::ceil: return call(intrinsic::ceil);
     case Opcode::round_even: return call(intrinsic::roundeven);
     case Opcode::fma: return call(intrinsic::fma);
     case Opcode::equal: return ir_.CreateFCmpOEQ(a, b);
@@ -60,7 +71,6 @@ llvm::Value* Lowering::lower_float(Opcode opcode, llvm::ArrayRef<llvm::Value*> i
 
 llvm::Value* Lowering::convert(llvm::Value* value, Scalar from, Scalar to) {
   llvm::Type* type = element_type(to);
-  if (is_fp8(from)) return from_fp8(from, value);
   if (to == i1) {
     llvm::Value* zero = llvm::Constant::getNullValue(value->getType());
     return is_float(from) ? ir_.CreateFCmpUNE(value, zero) : ir_.CreateICmpNE(value, zero);
@@ -78,21 +88,23 @@ llvm::Value* Lowering::convert(llvm::Value* value, Scalar from, Scalar to) {
 void Lowering::lower_cast(const ir::Operation& operation) {
   const Scalar from = type_of(operation, 0).element;
   const Scalar to = result_type(operation).element;
-  const Elements& inputs = elements(operation, 0);
+  const llvm::ArrayRef<llvm::Value*> inputs = elements(operation, 0);
   // The chips narrow two floats in one instruction.
-  const bool in_pairs = is_fp8(to) || (from == f32 && (to == f16 || to == bf16) && inputs.size() % 2 == 0);
+  const bool in_pairs = from == f32 && (to == f16 || to == bf16) && inputs.size() % 2 == 0;
   Elements outputs;
-  for (std::size_t i = 0; i < inputs.size(); i += in_pairs ? 2 : 1) {
-    if (!in_pairs) {
-      outputs.push_back(convert(inputs[i], from, to));
-      continue;
+  while (outputs.size() < inputs.size()) {
+    const llvm::ArrayRef<llvm::Value*> rest = inputs.drop_front(outputs.size());
+    if (is_fp8(from) || is_fp8(to)) {
+      const llvm::ArrayRef<llvm::Value*> word =
+          rest.take_front(std::min<std::size_t>(std::bit_floor(rest.size()), 4));
+      llvm::append_range(outputs, is_fp8(to) ? to_fp8(to, word) : from_fp8(from, word));
+    } else if (in_pairs) {
+      llvm::append_range(outputs,
+                         split(ir_.CreateFPTrunc(join(rest.take_front(2)), whole_type(vector_of(to, 2)))));
+    } else {
+      outputs.push_back(convert(rest[0], from, to));
     }
-    llvm::Value* second = inputs[std::min(i + 1, inputs.size() - 1)];
-    llvm::Type* pair = whole_type(vector_of(to, 2));
-    llvm::append_range(outputs, split(is_fp8(to) ? ir_.CreateBitCast(to_fp8_pair(to, inputs[i], second), pair)
-                                                 : ir_.CreateFPTrunc(join({inputs[i], second}), pair)));
   }
-  outputs.resize(inputs.size());
   define(operation, std::move(outputs));
 }
 
@@ -100,15 +112,19 @@ void Lowering::lower_elementwise(const ir::Operation& operation) {
   const Opcode opcode = operation.opcode;
   if (opcode == Opcode::cast) return lower_cast(operation);
   const Scalar element = type_of(operation, 0).element;
-  Elements outputs(result_type(operation).length);
-  for (std::size_t i = 0; i < outputs.size(); ++i) {
+  const std::size_t length = result_type(operation).length;
+  const std::size_t step = length % 2 == 0 && computes_in_pairs(opcode, element) ? 2 : 1;
+  Elements outputs;
+  for (std::size_t i = 0; i < length; i += step) {
     llvm::SmallVector<llvm::Value*, 3> inputs;
-    for (const ir::ValueId operand : operation.operands) inputs.push_back(values_[operand][i]);
+    for (const ir::ValueId operand : operation.operands)
+      inputs.push_back(join(llvm::ArrayRef(values_[operand]).slice(i, step)));
     if (opcode == Opcode::select) {
-      outputs[i] = ir_.CreateSelect(inputs[2], inputs[0], inputs[1]);
+      outputs.push_back(ir_.CreateSelect(inputs[2], inputs[0], inputs[1]));
+    } else if (is_float(element)) {
+      llvm::append_range(outputs, split(lower_float(opcode, inputs)));
     } else {
-      outputs[i] = is_float(element) ? lower_float(opcode, inputs)
-                                     : lower_integer(opcode, is_signed_integer(element), inputs);
+      outputs.push_back(lower_integer(opcode, is_signed_integer(element), inputs));
     }
   }
   define(operation, std::move(outputs));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <string>
 
 #include "wavesmith/codegen/compile.hpp"
@@ -34,6 +35,16 @@ class Stopwatch {
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 
+// What an instruction's debug location says.
+enum class Lines : std::uint8_t {
+  none,
+  source,   // The line of the user's program.
+  origins,  // The number of its operation in `ir::walk`, from 1.
+};
+
+// By the option or by the environment.
+bool wants_line_table(const CompileOptions& options);
+
 void initialize_llvm();
 void optimize(llvm::Module& module, llvm::TargetMachine& machine);
 // A register allocator's time and memory grow with the square of their number.
@@ -41,7 +52,7 @@ void check_live_values(const llvm::Module& module, const Kernel& kernel);
 void record_resources(CompiledKernel& compiled, Resources resources);
 
 namespace amdgpu {
-void lower(const ir::Function& function, llvm::Module& module, bool marks_origins);
+void lower(const ir::Function& function, llvm::Module& module, Lines lines);
 // Before the back end's own passes are added.
 void limit_evictions(llvm::legacy::PassManager& passes, llvm::LLVMContext& context);
 // A new pass that must run before this one of the back end, or null.
@@ -57,7 +68,9 @@ Resources read_resources(const ir::Function& function, const std::string& assemb
 }  // namespace amdgpu
 
 namespace nvptx {
-void lower(const ir::Function& function, llvm::Module& module);
+void lower(const ir::Function& function, llvm::Module& module, Lines lines);
+// Raises the PTX version if an instruction needs that.
+void declare_needed_version(std::string& ptx);
 std::string keep_negations_wrapping(const std::string& ptx);
 
 struct AssemblerOutput {

@@ -1,5 +1,6 @@
 #include "wavesmith/codegen/compile.hpp"
 
+#include <cstdlib>
 #include <map>
 #include <mutex>
 
@@ -134,7 +135,7 @@ struct Workshop {
   BackEndPasses passes;
 };
 
-void run_steps(Workshop& shop, CompiledKernel& compiled, const CompileOptions& options, bool marks_origins,
+void run_steps(Workshop& shop, CompiledKernel& compiled, const CompileOptions& options, Lines lines,
                const std::atomic<bool>& is_abandoned) {
   const ir::Function& function = ir::Function::of(compiled.kernel);
   const bool amd = function.target->is_amd();
@@ -147,7 +148,7 @@ void run_steps(Workshop& shop, CompiledKernel& compiled, const CompileOptions& o
   };
   Stopwatch stopwatch(compiled);
 
-  amd ? amdgpu::lower(function, shop.module, marks_origins) : nvptx::lower(function, shop.module);
+  (amd ? amdgpu::lower : nvptx::lower)(function, shop.module, lines);
   llvm::raw_string_ostream errors(shop.errors);
   llvm::verifyModule(shop.module, &errors);
   check_errors();
@@ -167,14 +168,17 @@ void run_steps(Workshop& shop, CompiledKernel& compiled, const CompileOptions& o
   shop.passes.run(shop.module);
   check_errors();
   compiled.assembly = shop.assembly.str();
-  if (!amd) compiled.assembly = nvptx::keep_negations_wrapping(compiled.assembly);
+  if (!amd) {
+    compiled.assembly = nvptx::keep_negations_wrapping(compiled.assembly);
+    nvptx::declare_needed_version(compiled.assembly);
+  }
   stopwatch.lap("generate");
   if (is_abandoned) return;
 
   if (amd) {
     require_memory(compiled.kernel, 16 * compiled.assembly.size());
     compiled.assembly = amdgpu::insert_missing_wait_states(compiled.assembly, *function.target);
-    if (marks_origins) compiled.assembly = amdgpu::label_origins(compiled.assembly);
+    if (lines == Lines::origins) compiled.assembly = amdgpu::label_origins(compiled.assembly);
     const std::string object = amdgpu::assemble(function, compiled.assembly, *shop.machine);
     stopwatch.lap("assemble");
     compiled.binary = amdgpu::link(object);
@@ -185,7 +189,7 @@ void run_steps(Workshop& shop, CompiledKernel& compiled, const CompileOptions& o
 
 // LLVM is built without exceptions, so after one has passed through it, its objects are in no state to be
 // destroyed.
-void run_llvm(CompiledKernel& compiled, const CompileOptions& options, bool marks_origins,
+void run_llvm(CompiledKernel& compiled, const CompileOptions& options, Lines lines,
               const std::atomic<bool>& is_abandoned) {
   const Kernel& kernel = compiled.kernel;
   // LLVM and LLD have locks and first uses of their own, which a child must not find half done.
@@ -197,7 +201,7 @@ void run_llvm(CompiledKernel& compiled, const CompileOptions& options, bool mark
     require_memory(kernel, 256 * ir::Function::of(kernel).types.size());
     initialize_llvm();
     shop = std::make_unique<Workshop>(ir::Function::of(kernel));
-    run_steps(*shop, compiled, options, marks_origins, is_abandoned);
+    run_steps(*shop, compiled, options, lines, is_abandoned);
   } catch (const LlvmGaveUp& error) {
     std::ignore = shop.release();
     fail("LLVM cannot compile kernel \"{}\" for {}: {}", kernel.name(), kernel.target().name, error.what());
@@ -207,11 +211,10 @@ void run_llvm(CompiledKernel& compiled, const CompileOptions& options, bool mark
   }
 }
 
-CompiledKernel run_guarded(const Kernel& kernel, const CompileOptions& options, bool marks_origins) try {
+CompiledKernel run_guarded(const Kernel& kernel, const CompileOptions& options, Lines lines) try {
   const auto compiled = std::make_shared<CompiledKernel>(CompiledKernel{.kernel = kernel});
-  run_interruptibly([=](const std::atomic<bool>& is_abandoned) {
-    run_llvm(*compiled, options, marks_origins, is_abandoned);
-  });
+  run_interruptibly(
+      [=](const std::atomic<bool>& is_abandoned) { run_llvm(*compiled, options, lines, is_abandoned); });
   if (!kernel.target().is_amd()) nvptx::assemble(*compiled, options);
   return std::move(*compiled);
 } catch (const std::bad_alloc&) {
@@ -221,7 +224,14 @@ CompiledKernel run_guarded(const Kernel& kernel, const CompileOptions& options, 
 }  // namespace
 
 std::vector<std::byte> amdgpu::compile_with_origins(const Kernel& kernel) {
-  return run_guarded(kernel, {}, true).binary;
+  return run_guarded(kernel, {}, Lines::origins).binary;
+}
+
+bool wants_line_table(const CompileOptions& options) {
+  const char* variable = std::getenv("WAVESMITH_LINE_TABLE");
+  const std::string_view setting = variable != nullptr ? variable : "";
+  if (!setting.empty() && setting != "0" && setting != "1") fail("WAVESMITH_LINE_TABLE must be 0 or 1.");
+  return options.line_table || setting == "1";
 }
 
 void record_resources(CompiledKernel& compiled, Resources resources) {
@@ -239,7 +249,9 @@ void record_resources(CompiledKernel& compiled, Resources resources) {
 }  // namespace codegen
 
 CompiledKernel compile(const Kernel& kernel, const CompileOptions& options) {
-  return codegen::run_guarded(kernel, options, false);
+  using codegen::Lines;
+  return codegen::run_guarded(kernel, options,
+                              codegen::wants_line_table(options) ? Lines::source : Lines::none);
 }
 
 }  // namespace wavesmith

@@ -13,6 +13,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "codegen/backend.hpp"
 #include "ir/function.hpp"
 #include "support/fail.hpp"
 #include "support/fork_safe_mutex.hpp"
@@ -135,7 +136,8 @@ class Description {
     for (const ir::ValueId operand : operands) add(numbers_[operand]);
     define(results);
     add(attributes, regions, assembly != nullptr);
-    // No other operation's source line reaches the compiled kernel, so moving code about costs no hit.
+    // Without a line table no other operation's line reaches the compiled kernel, so moving code costs no
+    // hit.
     if (assembly) add(assembly->text, assembly->constraints, where.to_string());
   }
 
@@ -164,6 +166,11 @@ std::string fingerprint(const Kernel& kernel, const CompileOptions& options) {
   description.add(build, keep_llvm_ir);
   if (!kernel.target().is_amd()) description.add(ptxas_identity(), allow_degraded);
   description.add_function(ir::Function::of(kernel));
+  if (line_table || wants_line_table(options)) {
+    ir::walk(ir::Function::of(kernel).body, [&](const ir::Operation& operation) {
+      description.add(std::string_view(operation.where.file), operation.where.line);
+    });
+  }
   return description.digest();
 }
 

@@ -1,5 +1,7 @@
 #include "codegen/lowering.hpp"
 
+#include <algorithm>
+
 #include <llvm/IR/DIBuilder.h>
 #include <llvm/IR/InlineAsm.h>
 #include <llvm/IR/Module.h>
@@ -12,25 +14,53 @@ namespace wavesmith::codegen {
 using ir::Opcode;
 using ir::Operation;
 
+namespace {
+
+// LLVM escapes the name in the assembly, but ptxas reads no escapes, and nothing beyond ASCII.
+std::string name_in_line_table(SourceLocation where, const Target& target) {
+  std::string name = *where.file == '\0' ? "<unknown>" : where.file;
+  const auto is_unsafe = [&](unsigned char letter) {
+    return letter < ' ' || (!target.is_amd() && (letter == '"' || letter == '\\' || letter > '~'));
+  };
+  std::ranges::replace_if(name, is_unsafe, '?');
+  return name;
+}
+
+}  // namespace
+
 Lowering::Lowering(const ir::Function& function, llvm::Module& module)
     : function_(function), module_(module), ir_(module.getContext()), values_(function.types.size()) {}
 
-void Lowering::number_operations(llvm::Function& kernel) {
+void Lowering::locate_operations(llvm::Function& kernel, Lines lines) {
+  const bool are_origins = lines == Lines::origins;
   llvm::DIBuilder debug(module_);
-  llvm::DIFile* file = debug.createFile("operations", "");
-  debug.createCompileUnit(llvm::dwarf::DW_LANG_C, file, "", true, "", 0, "",
-                          llvm::DICompileUnit::DebugDirectivesOnly);
-  kernel.setSubprogram(debug.createFunction(file, "kernel", "", file, 0, debug.createSubroutineType({}), 0,
-                                            llvm::DINode::FlagZero, llvm::DISubprogram::SPFlagDefinition));
+  const auto file_of = [&](SourceLocation where) {
+    return debug.createFile(are_origins ? "operations" : name_in_line_table(where, *function_.target), "");
+  };
+  const SourceLocation start = function_.body.operations.front().where;
+  llvm::DIFile* file = file_of(start);
+  // ptxas makes its own tables of the directives. Readers of a code object look for a compilation unit.
+  const bool needs_unit = !are_origins && function_.target->is_amd();
+  debug.createCompileUnit(
+      llvm::dwarf::DW_LANG_C, file, "Wavesmith", true, "", 0, "",
+      needs_unit ? llvm::DICompileUnit::LineTablesOnly : llvm::DICompileUnit::DebugDirectivesOnly);
+  const int first_line = are_origins ? 0 : start.line;
+  llvm::DISubprogram* program =
+      debug.createFunction(file, function_.name, "", file, first_line, debug.createSubroutineType({}),
+                           first_line, llvm::DINode::FlagZero, llvm::DISubprogram::SPFlagDefinition);
+  kernel.setSubprogram(program);
+  ir::walk(function_.body, [&](const Operation& operation) {
+    const std::size_t line = are_origins ? origins_.size() + 1 : operation.where.line;
+    llvm::DIScope* scope = program;
+    if (llvm::DIFile* own = file_of(operation.where); own != file)
+      scope = debug.createLexicalBlockFile(program, own);
+    origins_.try_emplace(&operation, llvm::DILocation::get(ir_.getContext(), line, 0, scope));
+  });
   debug.finalize();
   module_.addModuleFlag(llvm::Module::Warning, "Debug Info Version", llvm::DEBUG_METADATA_VERSION);
-  ir::walk(function_.body, [&](const Operation& operation) {
-    origins_.try_emplace(
-        &operation, llvm::DILocation::get(ir_.getContext(), origins_.size() + 1, 0, kernel.getSubprogram()));
-  });
 }
 
-void Lowering::run(bool marks_origins) {
+void Lowering::run(Lines lines) {
   std::vector<llvm::Type*> parameters;
   for (const ir::ArgumentSlot& slot : function_.slots) parameters.push_back(element_type(slot.type));
   auto* kernel = llvm::Function::Create(llvm::FunctionType::get(ir_.getVoidTy(), parameters, false),
@@ -40,7 +70,7 @@ void Lowering::run(bool marks_origins) {
   // A kernel may be named `memset` or `exp`, and a loop that fills memory must stay a loop.
   kernel->addFnAttr("no-builtins");
   annotate(*kernel);
-  if (marks_origins) number_operations(*kernel);
+  if (lines != Lines::none) locate_operations(*kernel, lines);
   for (llvm::Argument& argument : kernel->args())
     values_[function_.body.arguments[argument.getArgNo()]] = {&argument};
   ir_.SetInsertPoint(llvm::BasicBlock::Create(ir_.getContext(), "", kernel));

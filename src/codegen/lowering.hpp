@@ -5,6 +5,7 @@
 #include <llvm/ADT/StringExtras.h>
 #include <llvm/IR/IRBuilder.h>
 
+#include "codegen/backend.hpp"
 #include "ir/function.hpp"
 
 namespace wavesmith::codegen {
@@ -20,8 +21,7 @@ class Lowering {
   Lowering& operator=(const Lowering&) = delete;
   virtual ~Lowering() = default;
 
-  // With `marks_origins`, each instruction's line number is that of its operation in `ir::walk`, from 1.
-  void run(bool marks_origins = false);
+  void run(Lines lines);
 
  protected:
   using Elements = std::vector<llvm::Value*>;
@@ -30,9 +30,12 @@ class Lowering {
   virtual llvm::Value* shared_memory() = 0;
   virtual void lower_for_chip(const ir::Operation& operation) = 0;
   virtual llvm::Value* approximate(ir::Opcode opcode, llvm::Value* x) = 0;
-  // Two f32 to two fp8 in an i16, saturating; and one fp8 to f32.
-  virtual llvm::Value* to_fp8_pair(Scalar format, llvm::Value* low, llvm::Value* high) = 0;
-  virtual llvm::Value* from_fp8(Scalar format, llvm::Value* byte) = 0;
+  virtual llvm::Value* permute_bytes(llvm::Value* low, llvm::Value* high, llvm::Value* selector) = 0;
+  // One, two or four f32 to as many fp8, saturating; and back.
+  virtual Elements to_fp8(Scalar format, llvm::ArrayRef<llvm::Value*> floats) = 0;
+  virtual Elements from_fp8(Scalar format, llvm::ArrayRef<llvm::Value*> bytes) = 0;
+  // Whether one instruction should do this operation on two floats.
+  [[nodiscard]] virtual bool computes_in_pairs(ir::Opcode opcode, Scalar element) const = 0;
   // Whether a vector that crosses a branch stays in one piece.
   [[nodiscard]] virtual bool carries_whole(Type type) const = 0;
   virtual void annotate_access(llvm::Instruction& /*access*/, Type /*pointer*/) {}
@@ -91,7 +94,7 @@ class Lowering {
   llvm::Value* convert(llvm::Value* value, Scalar from, Scalar to);
 
   // lowering.cpp
-  void number_operations(llvm::Function& kernel);
+  void locate_operations(llvm::Function& kernel, Lines lines);
   void lower(const ir::Operation& operation);
   void lower_constant(const ir::Operation& operation);
   void lower_load(const ir::Operation& operation);

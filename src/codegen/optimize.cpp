@@ -1,7 +1,9 @@
 // Alone in its file, because PassBuilder.h is slow to compile.
 #include <llvm/Passes/PassBuilder.h>
+#include <llvm/Target/TargetMachine.h>
 
 #include "codegen/backend.hpp"
+#include "codegen/butterfly.hpp"
 #include "codegen/workarounds.hpp"
 
 namespace wavesmith::codegen {
@@ -44,6 +46,13 @@ void optimize(llvm::Module& module, llvm::TargetMachine& machine) {
   } catch (...) {
     std::ignore = optimizer.release();  // LLVM does not clean up as an exception passes through it.
     throw;
+  }
+  for (llvm::Function& function : module) {
+    if (module.getTargetTriple().isAMDGCN()) {
+      amdgpu::select_lane_instructions(function, machine.getTargetCPU() == "gfx950");
+    } else {
+      nvptx::select_redux(function);
+    }
   }
   protect_from_back_end(module);
 }

@@ -44,6 +44,13 @@ void compare(Opcode opcode, const Arrays& arrays, Read read) {
   }
 }
 
+Bits permuted_bytes(Bits low, Bits high, Bits selector) {
+  const Bits bytes = high << 32 | low;
+  Bits result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> (8 * (selector >> (4 * i) & 7)) & 0xFF) << (8 * i);
+  return result;
+}
+
 // T is int64_t or uint64_t. Whatever can overflow is done on the bits, and wraps.
 template <typename T>
 void evaluate_integer(Opcode opcode, Scalar type, const Arrays& arrays) {
@@ -60,6 +67,8 @@ void evaluate_integer(Opcode opcode, Scalar type, const Arrays& arrays) {
     case Opcode::add: return on_bits([](Bits a, Bits b) { return a + b; });
     case Opcode::sub: return on_bits([](Bits a, Bits b) { return a - b; });
     case Opcode::mul: return on_bits([](Bits a, Bits b) { return a * b; });
+    case Opcode::mul_hi:
+      return on_values([&](T a, T b) { return static_cast<Bits>(static_cast<__uint128_t>(a) * b >> width); });
     case Opcode::div: return on_bits([&](Bits a, Bits b) { return defined(a, b) ? read(a) / read(b) : 0; });
     case Opcode::rem: return on_bits([&](Bits a, Bits b) { return defined(a, b) ? read(a) % read(b) : 0; });
     case Opcode::min: return on_values([](T a, T b) { return std::min(a, b); });
@@ -72,6 +81,8 @@ void evaluate_integer(Opcode opcode, Scalar type, const Arrays& arrays) {
     case Opcode::neg: return on_bits([](Bits a) { return -a; });
     case Opcode::abs: return on_bits([&](Bits a) { return read(a) > 0 ? a : std::is_signed_v<T> ? -a : a; });
     case Opcode::popcount: return on_bits([](Bits a) { return std::popcount(a); });
+    case Opcode::clz: return on_bits([&](Bits a) { return std::countl_zero(a) - (64 - width); });
+    case Opcode::permute_bytes: return on_bits(permuted_bytes);
     default: return compare<T>(opcode, arrays, read);
   }
 }
@@ -106,9 +117,12 @@ void evaluate_float(Opcode opcode, const Arrays& arrays, Read read, Write write)
     case Opcode::abs: return map([](T a) { return std::abs(a); });
     case Opcode::sqrt: return map([](T a) { return std::sqrt(a); });
     case Opcode::floor: return map([](T a) { return std::floor(a); });
+    case Opcode::ceil: return map([](T a) { return std::ceil(a); });
     case Opcode::round_even: return map([](T a) { return std::nearbyint(a); });
     case Opcode::fma: return map([](T a, T b, T c) { return std::fma(a, b, c); });
     case Opcode::approx_exp2: return approximate([](double a) { return std::exp2(a); });
+    case Opcode::approx_log2: return approximate([](double a) { return std::log2(a); });
+    case Opcode::approx_sqrt: return approximate([](double a) { return std::sqrt(a); });
     case Opcode::approx_reciprocal: return approximate([](double a) { return 1 / a; });
     case Opcode::approx_rsqrt: return approximate([](double a) { return 1 / std::sqrt(a); });
     default: return compare<T>(opcode, arrays, read);

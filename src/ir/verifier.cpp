@@ -125,6 +125,10 @@ class Verifier {
         return require(operand(2).length == operand(0).length, "`select` has {} flags for {} elements.",
                        operand(2).length, operand(0).length);
       case Opcode::cast: require_native(operand(0).element); return require_native(results_[0].element);
+      case Opcode::permute_bytes:
+        return require(bit_width(operand(0).element) == 32,
+                       "`permute_bytes` takes 32-bit integers, not {}.\n  Convert with `bitcast` or `cast`.",
+                       operand(0).to_string());
       case Opcode::bitcast: return check_bitcast();
       case Opcode::concat: return check_concat();
       case Opcode::slice:
@@ -141,6 +145,8 @@ class Verifier {
         return require(operation_.attribute<Order>(0) != Order::relaxed, "a relaxed fence orders nothing.");
       case Opcode::wave_barrier:
       case Opcode::shuffle:
+      case Opcode::shuffle_xor:
+      case Opcode::shuffle_shift:
       case Opcode::ballot:
       case Opcode::uniform: return require_whole(target_.wave_size, "wave");
       case Opcode::mma: return check_mma();
@@ -173,14 +179,18 @@ class Verifier {
   void check_atomic() const {
     const Opcode opcode = operation_.opcode;
     const Scalar element = operand(0).element;
-    require(bit_width(element) >= 32, "atomics work on 32 or 64 bits, not on {}.", name_of(element));
-    for (std::size_t i = 1; i < operation_.operands.size(); ++i) require_operand(i, element);
+    const auto update = operation_.attribute<AtomicOp>(2);
+    const bool updates = opcode == Opcode::atomic_update;
+    const bool adds_halves = updates && update == AtomicOp::add && (element == f16 || element == bf16);
+    require(bit_width(element) >= 32 || adds_halves,
+            "atomics work on 32 or 64 bits, not on {}. Only `add` takes f16 and bf16 too.", name_of(element));
+    for (std::size_t i = 1; i < operation_.operands.size(); ++i)
+      require_operand(i, vector_of(element, updates ? operand(i).length : 1));
     const auto order = operation_.attribute<Order>(0);
     require(opcode != Opcode::atomic_load || order == Order::relaxed || order == Order::acquire,
             "an atomic load is relaxed or acquires.");
     require(opcode != Opcode::atomic_store || order == Order::relaxed || order == Order::release,
             "an atomic store is relaxed or releases.");
-    const auto update = operation_.attribute<AtomicOp>(2);
     const bool floats_allowed =
         opcode != Opcode::compare_exchange && (update == AtomicOp::add || update == AtomicOp::exchange);
     require(!is_float(element) || floats_allowed,

@@ -66,7 +66,7 @@ std::string assemble(const ir::Function& function, const std::string& assembly,
 Resources read_resources(const ir::Function& function, const std::string& assembly) {
   const auto metadata = [&](std::string_view key) { return number_after(assembly, key).value_or(0); };
   // LLVM may keep the stack slot of scalar registers that it spilled to lanes or reloaded, and never use it.
-  const bool uses_stack = assembly.find("scratch_store") != std::string::npos;
+  const bool uses_stack = assembly.find("\tscratch_store") != std::string::npos;
   Resources resources{.registers = metadata(".vgpr_count:"),
                       .scalar_registers = metadata(".sgpr_count:"),
                       .spilled_bytes = uses_stack ? metadata(".private_segment_fixed_size:") : 0};

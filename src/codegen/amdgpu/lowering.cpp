@@ -7,6 +7,7 @@
 #include <llvm/IR/MDBuilder.h>
 #include <llvm/IR/Module.h>
 
+#include "codegen/amdgpu/lanes.hpp"
 #include "codegen/backend.hpp"
 #include "support/bits.hpp"
 #include "wavesmith/ir/memory_model.hpp"
@@ -74,26 +75,62 @@ class AmdLowering : public Lowering {
   }
 
   llvm::Value* approximate(Opcode opcode, llvm::Value* x) override {
-    if (opcode == Opcode::approx_exp2) return call(amdgcn_exp2, {x}, x->getType());
-    return call(opcode == Opcode::approx_reciprocal ? amdgcn_rcp : amdgcn_rsq, {x}, x->getType());
+    constexpr std::array ids = {amdgcn_exp2, amdgcn_log, amdgcn_sqrt, amdgcn_rcp, amdgcn_rsq};
+    return call(ids.at(static_cast<int>(opcode) - static_cast<int>(Opcode::approx_exp2)), {x}, x->getType());
   }
 
-  llvm::Value* to_fp8_pair(Scalar format, llvm::Value* low, llvm::Value* high) override {
-    // The instruction turns an overflow into NaN. Plain comparisons saturate it, and let a NaN through.
-    const auto saturated = [&](llvm::Value* x) {
-      llvm::Value* largest = llvm::ConstantFP::get(x->getType(), decode(format, encode(format, HUGE_VAL)));
-      llvm::Value* lowest = ir_.CreateFNeg(largest);
-      return ir_.CreateSelect(ir_.CreateFCmpOGT(x, largest), largest,
-                              ir_.CreateSelect(ir_.CreateFCmpOLT(x, lowest), lowest, x));
-    };
-    return ir_.CreateTrunc(call_i32(is_e4m3(format) ? amdgcn_cvt_pk_fp8_f32 : amdgcn_cvt_pk_bf8_f32,
-                                    {saturated(low), saturated(high), ir_.getInt32(0), ir_.getFalse()}),
-                           ir_.getInt16Ty());
+  // The instruction's selector has a byte for each of our digits.
+  llvm::Value* permute_bytes(llvm::Value* low, llvm::Value* high, llvm::Value* selector) override {
+    llvm::Value* first = ir_.CreateAnd(selector, 0xFF);
+    llvm::Value* halves = ir_.CreateOr(first, ir_.CreateShl(ir_.CreateAnd(selector, 0xFF00), 8));
+    return call_i32(amdgcn_perm,
+                    {high, low, ir_.CreateAnd(ir_.CreateOr(halves, ir_.CreateShl(halves, 4)), 0x07070707)});
   }
 
-  llvm::Value* from_fp8(Scalar format, llvm::Value* byte) override {
-    return call(is_e4m3(format) ? amdgcn_cvt_f32_fp8 : amdgcn_cvt_f32_bf8,
-                {ir_.CreateZExt(byte, ir_.getInt32Ty()), ir_.getInt32(0)}, ir_.getFloatTy());
+  // bf16 computes in f32. Packed f32 cannot issue while an MFMA runs, as plain instructions can.
+  [[nodiscard]] bool computes_in_pairs(Opcode opcode, Scalar element) const override {
+    if (llvm::is_contained({Opcode::min, Opcode::max, Opcode::abs}, opcode)) return element == f16;
+    return llvm::is_contained({Opcode::add, Opcode::sub, Opcode::mul, Opcode::fma, Opcode::neg}, opcode) &&
+           (element == f16 || ((element == f32 || element == bf16) && !multiplies_matrices_));
+  }
+
+  // The conversion turns an overflow into NaN. This saturates it, and lets a NaN through.
+  llvm::Value* saturated(Scalar format, llvm::Value* x) {
+    const double largest = decode(format, encode(format, HUGE_VAL));
+    llvm::Value* high = llvm::ConstantFP::get(x->getType(), largest);
+    llvm::Value* low = llvm::ConstantFP::get(x->getType(), -largest);
+    if (function_.target->chip == Chip::gfx950) return ir_.CreateMinimum(ir_.CreateMaximum(x, low), high);
+    llvm::Value* clamped = call(amdgcn_fmed3, {x, low, high}, x->getType());
+    return ir_.CreateSelect(ir_.CreateFCmpUNO(x, x), x, clamped);
+  }
+
+  // Each instruction fills one half of a word, and keeps the other.
+  Elements to_fp8(Scalar format, llvm::ArrayRef<llvm::Value*> floats) override {
+    llvm::Value* word = nullptr;
+    for (std::size_t i = 0; i < floats.size(); i += 2) {
+      llvm::Value* first = saturated(format, floats[i]);
+      llvm::Value* second = i + 1 < floats.size() ? saturated(format, floats[i + 1]) : first;
+      if (i == 0) word = ir_.CreateBitCast(first, ir_.getInt32Ty());  // Any register that is free afterwards.
+      word = call_i32(is_e4m3(format) ? amdgcn_cvt_pk_fp8_f32 : amdgcn_cvt_pk_bf8_f32,
+                      {first, second, word, ir_.getInt1(i != 0)});
+    }
+    Elements bytes = split(ir_.CreateBitCast(word, whole_type(vector_of(format, 4))));
+    bytes.resize(floats.size());
+    return bytes;
+  }
+
+  Elements from_fp8(Scalar format, llvm::ArrayRef<llvm::Value*> bytes) override {
+    llvm::Value* word =
+        ir_.CreateZExt(ir_.CreateBitCast(join(bytes), ir_.getIntNTy(8 * bytes.size())), ir_.getInt32Ty());
+    if (bytes.size() == 1)
+      return {call(is_e4m3(format) ? amdgcn_cvt_f32_fp8 : amdgcn_cvt_f32_bf8, {word, ir_.getInt32(0)},
+                   ir_.getFloatTy())};
+    Elements floats;
+    for (std::size_t i = 0; i < bytes.size(); i += 2) {
+      llvm::append_range(floats, split(call(is_e4m3(format) ? amdgcn_cvt_pk_f32_fp8 : amdgcn_cvt_pk_f32_bf8,
+                                            {word, ir_.getInt1(i != 0)}, whole_type(vector_of(f32, 2)))));
+    }
+    return floats;
   }
 
   llvm::SyncScope::ID scope_named(llvm::StringRef name) {
@@ -133,8 +170,17 @@ class AmdLowering : public Lowering {
                                   Update::Or,
                                   Update::Xor,
                                   Update::Xchg};
-      define(operation, ir_.CreateAtomicRMW(updates.at(operation.attribute(2)), pointer, whole(operation, 1),
-                                            alignment, order, scope));
+      // Two halves take one instruction. For one alone, LLVM loops over a compare-and-swap of its word.
+      const llvm::ArrayRef<llvm::Value*> changes = elements(operation, 1);
+      const int step = byte_size(element) == 2 && changes.size() % 2 == 0 ? 2 : 1;
+      Elements old;
+      for (std::size_t i = 0; i < changes.size(); i += step) {
+        llvm::Value* place = ir_.CreateConstGEP1_32(element_type(element), pointer, i);
+        llvm::append_range(old, split(ir_.CreateAtomicRMW(
+                                    updates.at(operation.attribute(2)), place, join(changes.slice(i, step)),
+                                    llvm::Align(alignment.value() * step), order, scope)));
+      }
+      define(operation, std::move(old));
     }
   }
 
@@ -281,9 +327,14 @@ class AmdLowering : public Lowering {
         ir_.CreateFence(AtomicOrdering::Acquire, scope_named("wavefront"));
         break;
       case Opcode::shuffle:
+        define(operation, read_lane(ir_, whole(operation, 0), whole(operation, 1)));
+        break;
+      case Opcode::shuffle_xor:
+        define(operation, shuffle_xor(ir_, whole(operation, 0), operation.attribute(0)));
+        break;
+      case Opcode::shuffle_shift:
         define(operation,
-               call_i32(amdgcn_ds_bpermute,
-                        {ir_.CreateShl(ir_.CreateAnd(whole(operation, 1), 63), 2), whole(operation, 0)}));
+               shift_lanes(ir_, whole(operation, 0), operation.attribute(0), operation.attribute(1)));
         break;
       case Opcode::ballot:
         define(operation, call(amdgcn_ballot, {whole(operation, 0)}, ir_.getInt64Ty()));
@@ -318,14 +369,15 @@ class AmdLowering : public Lowering {
   }
 
   bool copies_to_lds_;
+  bool multiplies_matrices_ = function_.uses(Opcode::mma) || function_.uses(Opcode::scaled_mma);
   llvm::MDNode* copy_scope_;
   llvm::MDNode* access_scope_;
 };
 
 }  // namespace
 
-void lower(const ir::Function& function, llvm::Module& module, bool marks_origins) {
-  AmdLowering(function, module).run(marks_origins);
+void lower(const ir::Function& function, llvm::Module& module, Lines lines) {
+  AmdLowering(function, module).run(lines);
 }
 
 }  // namespace wavesmith::codegen::amdgpu

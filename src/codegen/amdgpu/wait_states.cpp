@@ -133,7 +133,10 @@ int after_vector_alu(const Line& writer, const Line& reader) {
                          writer.mnemonic.starts_with("v_div_scale");
   if (has_carry && writer.operands.size() > 3)
     needed = std::max(needed, after_scalar_result(Registers(writer.operands[1]), reader));
-  if (result.file == 's' || !reader.mnemonic.starts_with("v_") || !reader.uses(result)) return needed;
+  const bool reads_result =
+      reader.uses(result) || (writer.mnemonic.contains("_swap_") && writer.operands.size() > 1 &&
+                              reader.uses(Registers(writer.operands[1])));
+  if (result.file == 's' || !reader.mnemonic.starts_with("v_") || !reads_result) return needed;
   if (writer.mnemonic.starts_with("v_dot")) return std::max(needed, 3);
   const bool reads_early =
       reader.is_mfma() || reader.mnemonic.ends_with("_dpp") || reader.mnemonic.starts_with("v_permlane");

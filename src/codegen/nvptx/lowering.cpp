@@ -7,6 +7,7 @@
 
 #include "codegen/backend.hpp"
 #include "codegen/nvptx/tma_destinations.hpp"
+#include "support/bits.hpp"
 #include "support/fail.hpp"
 #include "wavesmith/ir/memory_model.hpp"
 
@@ -114,22 +115,88 @@ class HopperLowering : public Lowering {
   }
 
   llvm::Value* approximate(Opcode opcode, llvm::Value* x) override {
-    if (opcode == Opcode::approx_exp2) return pure_ptx("ex2.approx.ftz.f32 $0, $1;", {x}, x->getType());
-    return pure_ptx(
-        fmt::format("{}.approx.ftz.f32 $0, $1;", opcode == Opcode::approx_rsqrt ? "rsqrt" : "rcp"), {x},
-        x->getType());
+    constexpr std::array names = {"ex2", "lg2", "sqrt", "rcp", "rsqrt"};
+    const char* name = names.at(static_cast<int>(opcode) - static_cast<int>(Opcode::approx_exp2));
+    return pure_ptx(fmt::format("{}.approx.ftz.f32 $0, $1;", name), {x}, x->getType());
   }
 
-  llvm::Value* to_fp8_pair(Scalar format, llvm::Value* low, llvm::Value* high) override {
-    return pure_ptx(fmt::format("cvt.rn.satfinite.{}x2.f32 $0, $1, $2;", name_of(format)), {high, low},
-                    ir_.getInt16Ty());
+  // The top bit of a digit would ask for the byte's sign.
+  llvm::Value* permute_bytes(llvm::Value* low, llvm::Value* high, llvm::Value* selector) override {
+    return pure_ptx("prmt.b32 $0, $1, $2, $3;", {low, high, ir_.CreateAnd(selector, 0x7777)}, low->getType());
   }
 
-  llvm::Value* from_fp8(Scalar format, llvm::Value* byte) override {
-    llvm::Value* halves = pure_ptx(fmt::format("cvt.rn.f16x2.{}x2 $0, $1;", name_of(format)),
-                                   {ir_.CreateZExt(byte, ir_.getInt16Ty())}, ir_.getInt32Ty());
-    return ir_.CreateFPExt(ir_.CreateBitCast(ir_.CreateTrunc(halves, ir_.getInt16Ty()), ir_.getHalfTy()),
-                           ir_.getFloatTy());
+  [[nodiscard]] bool computes_in_pairs(Opcode opcode, Scalar element) const override {
+    return (element == f16 || element == bf16) &&
+           llvm::is_contained(
+               {Opcode::add, Opcode::sub, Opcode::mul, Opcode::min, Opcode::max, Opcode::neg, Opcode::abs},
+               opcode);
+  }
+
+  Elements to_fp8(Scalar format, llvm::ArrayRef<llvm::Value*> floats) override {
+    Elements bytes;
+    for (std::size_t i = 0; i < floats.size(); i += 2) {
+      llvm::Value* pair = pure_ptx(fmt::format("cvt.rn.satfinite.{}x2.f32 $0, $1, $2;", name_of(format)),
+                                   {floats[std::min(i + 1, floats.size() - 1)], floats[i]}, ir_.getInt16Ty());
+      llvm::append_range(bytes, split(ir_.CreateBitCast(pair, whole_type(vector_of(format, 2)))));
+    }
+    bytes.resize(floats.size());
+    return bytes;
+  }
+
+  Elements from_fp8(Scalar format, llvm::ArrayRef<llvm::Value*> bytes) override {
+    llvm::Value* bits = ir_.CreateBitCast(join(bytes), ir_.getIntNTy(8 * bytes.size()));
+    Elements floats;
+    for (std::size_t i = 0; i < bytes.size(); i += 2) {
+      llvm::Value* halves =
+          pure_ptx(fmt::format("cvt.rn.f16x2.{}x2 $0, $1;", name_of(format)),
+                   {ir_.CreateZExtOrTrunc(ir_.CreateLShr(bits, 8 * i), ir_.getInt16Ty())}, ir_.getInt32Ty());
+      for (llvm::Value* half : split(ir_.CreateBitCast(halves, whole_type(vector_of(f16, 2)))))
+        floats.push_back(ir_.CreateFPExt(half, ir_.getFloatTy()));
+    }
+    floats.resize(bytes.size());
+    return floats;
+  }
+
+  // Global memory takes up to 16 bytes of floats in one instruction, and shared memory a pair of halves.
+  // Where the old value goes unused, ptxas makes a `red` of it.
+  void lower_atomic_update(const Operation& operation, const std::string& how) {
+    const Type type = result_type(operation);
+    const int size = byte_size(type.element);
+    const auto update = operation.attribute<AtomicOp>(2);
+    const bool takes_vectors = update == AtomicOp::add && is_float(type.element) && size <= 4 &&
+                               type_of(operation, 0).space == AddressSpace::global;
+    const int piece = std::min(access_alignment(type.bytes()), takes_vectors ? 16 : std::max(size, 4));
+    const bool in_pairs = size == 2 && piece > 2;
+    const std::size_t count = piece / (in_pairs ? 4 : size);
+
+    const bool has_sign = is_signed_integer(type.element);
+    const std::array updates = {is_float(type.element) ? "add.f" : "add.u",
+                                has_sign ? "min.s" : "min.u",
+                                has_sign ? "max.s" : "max.u",
+                                "and.b",
+                                "or.b",
+                                "xor.b",
+                                "exch.b"};
+    std::string name = fmt::format("{}{}", updates.at(static_cast<int>(update)), 8 * size);
+    if (size == 2) name = fmt::format("add.noftz.{}{}", name_of(type.element), in_pairs ? "x2" : "");
+    std::string text = fmt::format("atom.{}.{} $0, [$1], $2;", how, name);
+    if (count > 1) {
+      name.insert(name.rfind('.'), fmt::format(".v{}", count));
+      text = fmt::format("atom.{}.{} {}, [${}], {};", how, name, register_list(0, count), count,
+                         register_list(count + 1, count));
+    }
+
+    llvm::Type* held = size == 2 ? ir_.getIntNTy(in_pairs ? 32 : 16) : element_type(type);
+    llvm::Type* piece_type = whole_type(vector_of(type.element, piece / size));
+    Elements old;
+    for (int byte = 0; byte < type.bytes(); byte += piece) {
+      Elements inputs = {ir_.CreateConstGEP1_32(ir_.getInt8Ty(), whole(operation, 0), byte)};
+      llvm::Value* change = join(llvm::ArrayRef(elements(operation, 1)).slice(byte / size, piece / size));
+      llvm::append_range(inputs, split(ir_.CreateBitCast(change, vector_type(held, count))));
+      llvm::append_range(old,
+                         split(ir_.CreateBitCast(join(ptx(text, inputs, Types(count, held))), piece_type)));
+    }
+    define(operation, std::move(old));
   }
 
   void lower_atomic(const Operation& operation) {
@@ -143,26 +210,14 @@ class HopperLowering : public Lowering {
     const std::string how = fmt::format(
         "{}.{}.{}", std::array{"relaxed", "acquire", "release", "acq_rel"}.at(operation.attribute(0)), scope,
         space_of(type_of(operation, 0)));
-    std::string text;
+    if (operation.opcode == Opcode::atomic_update) return lower_atomic_update(operation, how);
     if (operation.opcode == Opcode::atomic_store) {
       ptx(fmt::format("st.{}.b{} [$0], $1;", how, bits), operands(operation));
       return;
     }
-    if (operation.opcode == Opcode::atomic_load) {
-      text = fmt::format("ld.{}.b{} $0, [$1];", how, bits);
-    } else if (operation.opcode == Opcode::compare_exchange) {
-      text = fmt::format("atom.{}.cas.b{} $0, [$1], $2, $3;", how, bits);
-    } else {
-      const bool has_sign = is_signed_integer(element);
-      const std::array updates = {is_float(element) ? "add.f" : "add.u",
-                                  has_sign ? "min.s" : "min.u",
-                                  has_sign ? "max.s" : "max.u",
-                                  "and.b",
-                                  "or.b",
-                                  "xor.b",
-                                  "exch.b"};
-      text = fmt::format("atom.{}.{}{} $0, [$1], $2;", how, updates.at(operation.attribute(2)), bits);
-    }
+    const std::string text = operation.opcode == Opcode::atomic_load
+                                 ? fmt::format("ld.{}.b{} $0, [$1];", how, bits)
+                                 : fmt::format("atom.{}.cas.b{} $0, [$1], $2, $3;", how, bits);
     define(operation, ptx(text, operands(operation), {element_type(element)}));
   }
 
@@ -318,6 +373,16 @@ class HopperLowering : public Lowering {
         return define(operation, call_i32(nvvm_shfl_sync_idx_i32,
                                           {all_lanes, whole(operation, 0), lane, ir_.getInt32(31)}));
       }
+      case Opcode::shuffle_xor:
+        return define(operation, call_i32(nvvm_shfl_sync_bfly_i32, {all_lanes, whole(operation, 0),
+                                                                    ir_.getInt32(number), ir_.getInt32(31)}));
+      case Opcode::shuffle_shift: {
+        // The last operand has the lane bits that name a group, above the furthest lane that may be read.
+        const int bounds = (32 - operation.attribute(1)) << 8 | (number < 0 ? 0 : 31);
+        return define(operation, call_i32(number < 0 ? nvvm_shfl_sync_up_i32 : nvvm_shfl_sync_down_i32,
+                                          {all_lanes, whole(operation, 0), ir_.getInt32(std::abs(number)),
+                                           ir_.getInt32(bounds)}));
+      }
       case Opcode::ballot:
         return define(operation,
                       ir_.CreateZExt(call_i32(nvvm_vote_ballot_sync, {all_lanes, whole(operation, 0)}),
@@ -358,6 +423,19 @@ class HopperLowering : public Lowering {
 
 }  // namespace
 
-void lower(const ir::Function& function, llvm::Module& module) { HopperLowering(function, module).run(); }
+void lower(const ir::Function& function, llvm::Module& module, Lines lines) {
+  HopperLowering(function, module).run(lines);
+}
+
+// Vector atomics came with PTX 8.1, and other kernels should still load with CUDA 12.0.
+void declare_needed_version(std::string& ptx) {
+  constexpr std::string_view oldest = "\n.version 8.0";
+  const auto is_vector_atomic = [](llvm::StringRef line) {
+    return line.starts_with("\tatom.") && line.contains('{');
+  };
+  const std::size_t at = ptx.find(oldest);
+  if (at != std::string::npos && llvm::any_of(llvm::split(ptx, '\n'), is_vector_atomic))
+    ptx.replace(at, oldest.size(), "\n.version 8.1");
+}
 
 }  // namespace wavesmith::codegen::nvptx

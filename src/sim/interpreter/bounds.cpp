@@ -42,12 +42,10 @@ void InterpretedWave::check_bounds(const Operation& operation) {
       return check_lanes(0, lanes_where(operand(operation, 1)), result(operation).type.bytes(), false);
     case Opcode::store:
       return check_lanes(0, lanes_where(operand(operation, 2)), operand(operation, 1).type.bytes(), true);
-    case Opcode::atomic_load:
+    case Opcode::atomic_load: return check_lanes(0, lanes_, result(operation).type.bytes(), false);
     case Opcode::atomic_store:
     case Opcode::atomic_update:
-    case Opcode::compare_exchange:
-      return check_lanes(0, lanes_, byte_size(operand(operation, 0).type.element),
-                         operation.opcode != Opcode::atomic_load);
+    case Opcode::compare_exchange: return check_lanes(0, lanes_, operand(operation, 1).type.bytes(), true);
     case Opcode::buffer_load: return check_buffer(result(operation).type.bytes(), false);
     case Opcode::buffer_store: return check_buffer(operand(operation, 3).type.bytes(), true);
     case Opcode::buffer_load_to_lds: return check_buffer(operation.attribute(1), false);

@@ -59,22 +59,25 @@ void InterpretedWave::execute_store(const Operation& operation) {
 void InterpretedWave::execute_atomic(const Operation& operation) {
   const Registers pointer = operand(operation, 0);
   const Scalar type = pointer.type.element;
-  const int bytes = byte_size(type);
+  const int size = byte_size(type);
+  const int length = operation.results.empty() ? 1 : result(operation).type.length;
   for_each_lane(lanes_, [&](int lane) {
-    std::byte* place = access(pointer.type, pointer(lane), bytes, bytes);
-    const std::uint64_t old = read_bits(place, bytes);
-    std::uint64_t next = old;
-    if (operation.opcode == Opcode::atomic_store) {
-      next = operand(operation, 1)(lane);
-    } else if (operation.opcode == Opcode::atomic_update) {
-      next = updated(operation.attribute<AtomicOp>(2), type, old, operand(operation, 1)(lane));
-    } else if (operation.opcode == Opcode::compare_exchange && old == operand(operation, 1)(lane)) {
-      next = operand(operation, 2)(lane);
+    std::byte* place = access(pointer.type, pointer(lane), size * length, access_alignment(size * length));
+    for (int element = 0; element < length; ++element, place += size) {
+      const std::uint64_t old = read_bits(place, size);
+      std::uint64_t next = old;
+      if (operation.opcode == Opcode::atomic_store) {
+        next = operand(operation, 1)(lane);
+      } else if (operation.opcode == Opcode::atomic_update) {
+        next = updated(operation.attribute<AtomicOp>(2), type, old, operand(operation, 1)(lane, element));
+      } else if (operation.opcode == Opcode::compare_exchange && old == operand(operation, 1)(lane)) {
+        next = operand(operation, 2)(lane);
+      }
+      write_bits(place, size, next);
+      if (next != old) ++launch_.changes;
+      launch_.polled = launch_.polled || next == old;
+      if (!operation.results.empty()) result(operation)(lane, element) = old;
     }
-    write_bits(place, bytes, next);
-    if (next != old) ++launch_.changes;
-    launch_.polled = launch_.polled || next == old;
-    if (!operation.results.empty()) result(operation)(lane) = old;
   });
 }
 

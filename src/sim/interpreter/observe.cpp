@@ -37,7 +37,8 @@ void InterpretedWave::observe_atomic(const Operation& operation) {
   const Registers pointer = operand(operation, 0);
   const auto order = operation.attribute<Order>(0);
   const bool reads = operation.opcode != Opcode::atomic_store;
-  const int bytes = byte_size(pointer.type.element);
+  const int size = byte_size(pointer.type.element);
+  const int bytes = reads ? result(operation).type.bytes() : size;
   checker_->begin(
       operation.where,
       operation.opcode == Opcode::atomic_load ? AccessKind::atomic_read : AccessKind::atomic_write,
@@ -45,10 +46,14 @@ void InterpretedWave::observe_atomic(const Operation& operation) {
   // An acquire also orders the access that makes it, and a release must cover its own. So the order is: take
   // what was published, touch the bytes, and publish.
   const auto synchronize = [&](int lane, bool keeps, bool writes) {
-    if (pointer.type.space == AddressSpace::global)
-      return checker_->synchronize_global(pointer(lane), order, keeps, writes);
-    checker_->synchronize_shared(owner_of(pointer, lane), SharedAddress{pointer(lane)}.offset(), order, keeps,
-                                 writes);
+    for (int byte = 0; byte < bytes; byte += size) {
+      if (pointer.type.space == AddressSpace::global) {
+        checker_->synchronize_global(pointer(lane) + byte, order, keeps, writes);
+      } else {
+        checker_->synchronize_shared(owner_of(pointer, lane), SharedAddress{pointer(lane)}.offset() + byte,
+                                     order, keeps, writes);
+      }
+    }
   };
   for_each_lane(lanes_, [&](int lane) {
     const bool failed = operation.opcode == Opcode::compare_exchange &&

@@ -225,6 +225,14 @@ void InterpretedWave::execute_cross_lane(const Operation& operation) {
   if (operation.opcode == Opcode::shuffle) {
     const Registers source = operand(operation, 1);
     for (int lane = 0; lane < width_; ++lane) out(lane) = value(static_cast<int>(source(lane) % width_));
+  } else if (operation.opcode == Opcode::shuffle_xor) {
+    for (int lane = 0; lane < width_; ++lane) out(lane) = value(lane ^ operation.attribute(0));
+  } else if (operation.opcode == Opcode::shuffle_shift) {
+    for (int lane = 0; lane < width_; ++lane) {
+      const int source = lane + operation.attribute(0);
+      const int group = operation.attribute(1);
+      out(lane) = value(source >= 0 && source / group == lane / group ? source : lane);
+    }
   } else {
     std::ranges::fill(out.all(), operation.opcode == Opcode::ballot
                                      ? lanes_where(value)
@@ -263,6 +271,8 @@ bool InterpretedWave::execute(const Operation& operation) {
       return wait_at(operation, block_.barriers[0], launch_.waves_per_block());
     case Opcode::wave_barrier: require_whole_wave(operation); break;
     case Opcode::shuffle:
+    case Opcode::shuffle_xor:
+    case Opcode::shuffle_shift:
     case Opcode::ballot:
     case Opcode::uniform: execute_cross_lane(operation); break;
     case Opcode::mma: execute_mma(operation); break;
