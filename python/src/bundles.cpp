@@ -64,7 +64,8 @@ void bind_bundle_spec(nb::module_& m) {
                                   formulas_of(strides)};
           },
           "of"_a = "workspace", nb::kw_only(), "offset_bytes"_a = 0, "extents"_a = nb::tuple(),
-          "strides"_a = nb::tuple());
+          "strides"_a = nb::tuple())
+      .def_ro("of", &BundleView::of);
 
   nb::class_<BundleLaunch>(m, "BundleLaunch",
                            "A kernel and its grid. `arguments` has those that are not passed on by name.")

@@ -17,10 +17,14 @@ void bind_amd_memory(nb::module_& m) {
           [](BufferResource* self, const Operand& base, const Operand& bytes) {
             new (self) BufferResource{value_of(base), bytes};
           },
-          "base"_a, "bytes"_a);
+          "base"_a, "bytes"_a)
+      .def_ro("base", &BufferResource::base);
   nb::class_<CachePolicy>(m, "CachePolicy")
       .def(nb::init<bool, bool, bool>(), nb::kw_only(), "sc0"_a = false, "sc1"_a = false,
-           "non_temporal"_a = false);
+           "non_temporal"_a = false)
+      .def_ro("sc0", &CachePolicy::sc0)
+      .def_ro("sc1", &CachePolicy::sc1)
+      .def_ro("non_temporal", &CachePolicy::non_temporal);
   m.attr("out_of_range") = out_of_range;
 
   const auto cache = "cache"_a = CachePolicy();
@@ -45,7 +49,12 @@ void bind_amd_products(nb::module_& m) {
   const ScaledMmaForm usual;
   nb::class_<ScaledMmaForm>(m, "ScaledMmaForm")
       .def(nb::init<int, MxFormat, MxFormat, int, int>(), "size"_a = usual.size, "a"_a = usual.a,
-           "b"_a = usual.b, "a_scale_byte"_a = usual.a_scale_byte, "b_scale_byte"_a = usual.b_scale_byte);
+           "b"_a = usual.b, "a_scale_byte"_a = usual.a_scale_byte, "b_scale_byte"_a = usual.b_scale_byte)
+      .def_ro("size", &ScaledMmaForm::size)
+      .def_ro("a", &ScaledMmaForm::a)
+      .def_ro("b", &ScaledMmaForm::b)
+      .def_ro("a_scale_byte", &ScaledMmaForm::a_scale_byte)
+      .def_ro("b_scale_byte", &ScaledMmaForm::b_scale_byte);
   constexpr int unit_scales = 0x7F7F7F7F;
   m.def("scaled_mma", &scaled_mma, "form"_a, "a"_a, "b"_a, "sums"_a, "a_scale"_a = unit_scales,
         "b_scale"_a = unit_scales);

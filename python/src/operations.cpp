@@ -139,14 +139,19 @@ void bind_assembly(nb::module_& m) {
       .def(nb::init<Type, Register, std::optional<int>>(), "type"_a, "place"_a = Register::vector,
            "tied_to"_a = nb::none(),
            nb::sig("def __init__(self, type: Type | Scalar, place: Register = ..., tied_to: int | None = "
-                   "None) -> None"));
+                   "None) -> None"))
+      .def_ro("type", &AssemblyResult::type)
+      .def_ro("place", &AssemblyResult::place)
+      .def_ro("tied_to", &AssemblyResult::tied_to);
   nb::class_<AssemblyInput>(m, "AssemblyInput")
       .def(
           "__init__",
           [](AssemblyInput* self, const Operand& value, Register place) {
             new (self) AssemblyInput{value_of(value), place};
           },
-          "value"_a, "place"_a = Register::vector);
+          "value"_a, "place"_a = Register::vector)
+      .def_ro("value", &AssemblyInput::value)
+      .def_ro("place", &AssemblyInput::place);
   m.def("inline_assembly", &record_assembly, "b"_a, "text"_a, "results"_a = nb::tuple(),
         "inputs"_a = nb::tuple(), nb::kw_only(), "side_effects"_a = true, "convergent"_a = true,
         "meaning"_a = nb::none(),

@@ -335,7 +335,8 @@ void bind_operator_definitions(nb::module_& m) {
                    "collections.abc.Sequence[Feature] = (), applies: "
                    "collections.abc.Callable[[Specialization], bool] "
                    "| None = None, configurations: collections.abc.Iterable[dict[str, typing.Any] | str] = "
-                   "()) -> None"));
+                   "()) -> None"))
+      .def_ro("name", &Implementation::name);
   m.def("_register_operator", &define_operator, "name"_a, "signature"_a, "implementations"_a, "description"_a,
         "specialize"_a.none(), "reference"_a.none(), "samples"_a, "generate"_a.none(), "flops"_a.none());
 }

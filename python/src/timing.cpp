@@ -66,6 +66,10 @@ void bind_timing(nb::module_& m) {
       .def(nb::init<double, double, double, int>(), nb::kw_only(), "rotated_bytes"_a = usual.rotated_bytes,
            "graph_seconds"_a = usual.graph_seconds, "pause_seconds"_a = usual.pause_seconds,
            "rounds"_a = usual.rounds)
+      .def_ro("rotated_bytes", &TimingMethod::rotated_bytes)
+      .def_ro("graph_seconds", &TimingMethod::graph_seconds)
+      .def_ro("pause_seconds", &TimingMethod::pause_seconds)
+      .def_ro("rounds", &TimingMethod::rounds)
       .def_static("on", &TimingMethod::on, "device"_a,
                   "The defaults on a GPU, and one launch on a simulator.")
       .def("for_search", &TimingMethod::for_search, "A shorter method, for finding the best of many.")

@@ -7,6 +7,7 @@ from wavesmith._code import ScoreRule as ScoreRule
 from wavesmith._core import *  # noqa: F403
 from wavesmith._operators import Operator as Operator
 from wavesmith._operators import register_operator as register_operator
+from wavesmith._reprs import install_reprs as _install_reprs
 from wavesmith._rocm import prefer_pytorchs_hip as _prefer_pytorchs_hip
 from wavesmith._tuples import Cell as Cell
 from wavesmith._tuples import MmaShape as MmaShape
@@ -19,4 +20,5 @@ from wavesmith._tuples import TileIndex as TileIndex
 gemm = ops.gemm
 attention = ops.attention
 
+_install_reprs()
 _prefer_pytorchs_hip()

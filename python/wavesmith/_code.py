@@ -40,6 +40,9 @@ class Epilogue(Held):
         super().__init__(None)
         self.function = function
 
+    def __repr__(self) -> str:
+        return f"Epilogue({self.function!r})"
+
 
 class ScoreRule(Held):
     """Changes or masks attention's scores.
@@ -58,3 +61,6 @@ class ScoreRule(Held):
         super().__init__(None)
         self.change = change
         self.keys = keys
+
+    def __repr__(self) -> str:
+        return f"ScoreRule({self.change!r}, keys={self.keys!r})"

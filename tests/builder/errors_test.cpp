@@ -38,6 +38,24 @@ TEST_F(BuilderErrors, MixedTypesAskForACast) {
   EXPECT_REFUSED(sum += half, "f32 and f16");
 }
 
+TEST_F(BuilderErrors, AnIntegerWidensOnlyWhereNothingIsLost) {
+  EXPECT_EQ((integer * cast(integer, i64)).type(), i64);
+  EXPECT_REFUSED(integer * cast(integer, u64), "i32 and u64", "cast");
+  EXPECT_REFUSED(b.var(integer) = cast(integer, i64), "i32 cannot take i64");
+}
+
+TEST_F(BuilderErrors, BitTricksAndShiftsCheckTheirArguments) {
+  const Value number = cast(integer, f32);
+  EXPECT_REFUSED(isnan(integer), "takes a float, not i32");
+  EXPECT_REFUSED(pow(number, cast(number, f16)), "`pow`", "f32 and f16");
+  EXPECT_REFUSED(permute_bytes(cast(integer, u64), 0, 0), "32-bit integers, not u64");
+  EXPECT_REFUSED(unpack4(number, Format4::int4, f16), "takes integers");
+  EXPECT_REFUSED(unpack4(integer, Format4::int4, f64), "not f64");
+  EXPECT_REFUSED(pack4(number, Format4::e2m1), "an even number");
+  EXPECT_REFUSED(shuffle_up(integer, -1), "cannot be -1");
+  EXPECT_REFUSED(shuffle_down(integer, 1, 12), "power of two", "not 12");
+}
+
 TEST_F(BuilderErrors, LiteralsMustFit) {
   EXPECT_REFUSED(integer * 0.5, "0.5 does not fit i32");
   EXPECT_REFUSED(cast(integer, u8) + 256, "256 does not fit u8");

@@ -29,6 +29,13 @@ def test_each_form(cli, target, form, mark):
     assert (report["target"], report["output_bytes"]) == (target, len(code))
 
 
+def test_a_line_table(cli):
+    words = [*COMPILE, "--target", "gfx950", "--config", "tile_m=64 tile_n=64", "--line-table"]
+    cli.json(*words)
+    assert b".debug_line" in cli.files()["out"]
+    assert "WAVESMITH_LINE_TABLE=1" in cli.refusal(*words, "--emit", "bundle")
+
+
 def test_standard_output_is_appended_to(cli):
     (cli.folder / "all.s").write_text("earlier\n")
     with (cli.folder / "all.s").open("a") as listing:

@@ -125,7 +125,79 @@ void integer_operations(Probe& p, Scalar type) {
   CHECK(abs(a) < 0, x == -Wide{top_bit(t)});
   CHECK(a + 1 > a, x != (is_signed_integer(t) ? top_bit(t) - 1 : all_ones(t)));
   CHECK(popcount(a), std::popcount(static_cast<Bits>(x) & all_ones(t)));
+  CHECK(clz(a), std::countl_zero(static_cast<Bits>(x) & all_ones(t)) + bit_width(t) - 64);
+  CHECK(mul_hi(a, b), static_cast<__uint128_t>(x) * y >> bit_width(t));
   CHECK_COMPARISONS();
+}
+
+void mixed_widths(Probe& p) {
+  for (const auto& [narrow, wide] : {std::pair(i32, i64), {u32, i64}, {u8, u32}, {i8, i16}}) {
+    const Column x = load_column(p, narrow, edges(narrow));
+    const Column y = load_column(p, wide, {});
+    const auto left = [&, type = narrow](int t) { return integer_of(type, x.bits[t]); };
+    const auto right = [&, type = wide](int t) { return integer_of(type, y.bits[t]); };
+    const std::string label = fmt::format(" of {} and {}", name_of(narrow), name_of(wide));
+    p.expect_bits("product" + label, x.value * y.value, [&](int t, int) { return left(t) * right(t); });
+    p.expect_bits("order" + label, y.value < concat({x.value, x.value}),
+                  [&](int t, int) { return right(t) < left(t); });
+    Var held = p.b.var(y.value);
+    held = x.value;
+    p.expect_bits("a variable" + label, held, [&](int t, int) { return left(t); });
+  }
+}
+
+void byte_permutations(Probe& p) {
+  const Column both = load_column(p, u64, p.random_bits(u64, p.threads()));
+  const Column any = load_column(p, u32, p.random_bits(u32, p.threads()));
+  const Value words = bitcast(both.value, vector_of(u32, 2));
+  const auto check = [&](const Operand& selector, const std::function<Bits(int)>& digits) {
+    p.expect_bits("permute_bytes", bitcast(permute_bytes(words[0], words[1], selector), vector_of(u8, 4)),
+                  [&](int t, int e) { return both.bits[t] >> 8 * ((digits(t) >> 4 * e) % 8); });
+  };
+  check(any.value, [&](int t) { return any.bits[t]; });
+  for (const Bits selector : {0x0123, 0x7531, 0xFC98}) check(selector, [&](int) { return selector; });
+}
+
+double nibble_value(Format4 format, Bits code) {
+  constexpr std::array magnitudes = {0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0};
+  if (format == Format4::e2m1) return code < 8 ? magnitudes.at(code) : -magnitudes.at(code - 8);
+  return static_cast<double>(code) - (format == Format4::int4 && code >= 8 ? 16 : 0);
+}
+
+Bits nearest_nibble(Format4 format, double x) {
+  if (std::isnan(x)) return 0;
+  const Bits first = format == Format4::e2m1 && std::signbit(x) ? 8 : 0;
+  const auto distance = [&](Bits code) {
+    return std::pair(std::abs(nibble_value(format, code) - std::clamp(x, -99.0, 99.0)), code % 2);
+  };
+  Bits best = first;
+  for (Bits code = first; code < first + (format == Format4::e2m1 ? 8 : 16); ++code)
+    best = distance(code) < distance(best) ? code : best;
+  return best;
+}
+
+void four_bit_formats(Probe& p) {
+  const std::vector<Bits> codes = p.random_bits(u64, p.threads());
+  for (const Scalar type : {f16, bf16, f32}) {
+    // Each tie, and its neighbours.
+    std::vector<Bits> floats = edges(type);
+    for (int i = 0; std::ssize(floats) < p.threads() * 10; ++i)
+      floats.push_back((encode(type, (i / 3 % 141 - 70) / 4.0) + i % 3 - 1) & all_ones(type));
+    const Value loaded = p.load_bits(vector_of(type, 10), [&](int t, int e) { return floats[10 * t + e]; });
+    for (const Format4 format : {Format4::int4, Format4::uint4, Format4::e2m1}) {
+      const std::string label =
+          fmt::format("4-bit format {} and {}", static_cast<int>(format), name_of(type));
+      const Value packed = p.load_bits(vector_of(u8, 5), [&](int t, int e) { return codes[t] >> 8 * e; });
+      p.expect("unpack4 of " + label, unpack4(packed, format, type),
+               [&](int t, int e) { return nibble_value(format, codes[t] >> 4 * e & 15); });
+      p.expect_bits("pack4 of " + label, pack4(loaded, format), [&](int t, int e) {
+        const auto code = [&](int half) {
+          return nearest_nibble(format, decode(type, floats[10 * t + 2 * e + half]));
+        };
+        return code(0) | code(1) << 4;
+      });
+    }
+  }
 }
 
 double lesser(double x, double y) {
@@ -165,6 +237,9 @@ void float_operations(Probe& p, Scalar type) {
   CHECK(abs(a), std::abs(x));
   CHECK(sqrt(a), std::sqrt(x));
   CHECK(floor(a), std::floor(x));
+  CHECK(ceil(a), std::ceil(x));
+  CHECK(isnan(a), std::isnan(x));
+  CHECK(isinf(a), std::isinf(x));
   CHECK(round_even(a), std::nearbyint(x));
   CHECK(select(a < 0, a, 0), x < 0 ? x : 0.0);  // Unlike a minimum, it never gives -0.
   CHECK(select(a > -0.0, a, -0.0), x > 0 ? x : -0.0);
@@ -174,6 +249,30 @@ void float_operations(Probe& p, Scalar type) {
              bitcast(b, type == f16 ? bf16 : f16) == 0,
              [&](int t, int) { return columns.second.bits[t] % 0x8000 == 0; });
   }
+}
+
+// The back ends do these two at a time.
+void paired_floats(Probe& p, Scalar type) {
+  using Number = double;
+  const std::pair<Column, Column> columns = load_pairs(p, type);
+  const auto paired = [&](const Column& column) {
+    return p.load_bits(vector_of(type, 2), [&](int t, int e) { return column.bits[t ^ 37 * e]; });
+  };
+  const Value a = paired(columns.first);
+  const Value b = paired(columns.second);
+  const auto check = [&](const char* text, const Value& value, Number (*rule)(Number, Number, Scalar)) {
+    p.expect(fmt::format("{} in pairs of {}", text, name_of(type)), value, [&](int t, int e) {
+      return rule(decode(type, columns.first.bits[t ^ 37 * e]), decode(type, columns.second.bits[t ^ 37 * e]),
+                  type);
+    });
+  };
+  CHECK(a + b, x + y);
+  CHECK(a * a - b, rounded(t, x * x) - y);
+  CHECK(fma(a, a, -b), fused(t, x, x, -y));
+  CHECK(-abs(a) * 3, -std::abs(x) * 3);
+  CHECK(a * -0.0, x * -0.0);
+  CHECK(min(a, b), lesser(x, y));
+  CHECK(max(a, b), -lesser(-x, -y));
 }
 
 // A signalling NaN loses too, wherever it stands among three, for which AMD has one instruction.
@@ -332,6 +431,13 @@ void vector_casts(Probe& p) {
                     narrowed);
       p.expect("cast from " + type.to_string(), cast(p.load_bits(type, narrowed), f32),
                [&](int t, int e) { return decode(narrow, narrowed(t, e)); });
+      if (length != 3) continue;
+      const Value any = p.load_bits(type, [](int t, int e) { return t + e; });
+      p.expect("isnan + 2 isinf of " + type.to_string(), cast(isnan(any), u8) + 2 * cast(isinf(any), u8),
+               [&](int t, int e) {
+                 const double x = decode(narrow, (t + e) & all_ones(narrow));
+                 return std::isnan(x) ? 1 : std::isinf(x) ? 2 : 0;
+               });
     }
   }
 }
@@ -377,6 +483,21 @@ void expansions(Probe& p) {
   check("erf", erf, std::erf, 3);
   check("sin", sin, std::sin, 2);
   check("cos", cos, std::cos, 2);
+  check("log2", log2, std::log2, 2);
+
+  const Value whole = p.load(f32, [](int t, int) { return std::ldexp(1, t % 277 - 149); });
+  p.expect("log2 of a power of two", log2(whole), [](int t, int) { return t % 277 - 149; });
+  const auto ordinary = [](int t, int) { return 2 + t / 8.0; };
+  const Value x = p.load(f32, ordinary);
+  p.expect("fast_log2", fast_log2(x), [&](int t, int) { return std::log2(ordinary(t, 0)); }, 3);
+  p.expect("fast_sqrt", fast_sqrt(x), [&](int t, int) { return std::sqrt(ordinary(t, 0)); }, 3);
+  const std::pair<Column, Column> pairs = load_pairs(p, f32);
+  p.expect(
+      "pow", pow(pairs.first.value, pairs.second.value),
+      [&](int t, int) {
+        return std::pow(decode(f32, pairs.first.bits[t]), decode(f32, pairs.second.bits[t]));
+      },
+      4);
 }
 
 }  // namespace
@@ -395,6 +516,12 @@ std::vector<Recipe> arithmetic_recipes() {
        [](Probe& p) {
          for (const Scalar type : floats) float_operations(p, type);
        }},
+      {"paired_floats",
+       [](Probe& p) {
+         for (const Scalar type : {f16, bf16, f32}) paired_floats(p, type);
+       }},
+      {"mixed_widths", mixed_widths},
+      {"byte_permutations", byte_permutations},
       {"flags", flag_operations},
       {"casts_from_integers", [](Probe& p) { casts_from(p, {i1, i8, i16, i32, i64, u8, u16, u32, u64}); }},
       {"casts_from_floats",
@@ -421,6 +548,7 @@ std::vector<Recipe> arithmetic_recipes() {
       {"expansions", expansions},
   };
   for (Recipe& recipe : recipes) recipe.blocks = 4;
+  recipes.push_back({"four_bit_formats", four_bit_formats, {.threads = 128}});
   return recipes;
 }
 

@@ -127,6 +127,44 @@ void atomics_in(Probe& p, AddressSpace space) {
   for (const Scalar type : {i32, u32, i64, u64, f32, f64}) atomic_updates(p, type, slots_in(p, space, type));
 }
 
+// Each thread updates a slot of its own, and then every thread one of the first three. The sums are exact.
+void vector_atomics(Probe& p, AddressSpace space, Type type, AtomicOp op) {
+  const Builder& b = p.b;
+  const int n = type.length;
+  const std::vector<double> numbers = p.small_integers(2 * p.threads() * n);
+  const auto start = [&](int t, int e) { return encode(type.element, numbers[t * n + e]); };
+  const auto change = [&](int t, int e) { return start(t + p.threads(), e); };
+  const std::string label = fmt::format("atomic_{}_{}", static_cast<int>(op), type.to_string());
+  const std::vector<Bits> zeros(static_cast<std::size_t>(p.threads()) * n);
+  const Value slots = space == AddressSpace::global ? p.array(label, type.element, zeros, zeros)
+                                                    : b.shared(label, type.element, std::ssize(zeros));
+  const Value own = slots + p.thread * n;
+  const Value second = p.load_bits(type, change);
+  b.store(own, p.load_bits(type, start));
+  b.barrier();
+  p.expect_bits(label + ", old value", b.atomic(op, own, second), start);
+  b.barrier();
+  b.atomic(op, slots + p.thread % 3 * n, second);
+  b.barrier();
+  p.expect_bits(label, b.load(own, n), [&](int t, int e) {
+    Bits slot = updated(op, type.element, start(t, e), change(t, e));
+    for (int other = t; t < 3 && other < p.threads(); other += 3)
+      slot = updated(op, type.element, slot, change(other, e));
+    return slot;
+  });
+  b.barrier();
+  b.store(own, b.constant(type, 0));
+}
+
+void vector_atomics_in(Probe& p, AddressSpace space) {
+  for (const Type type :
+       {Type(f16), Type(bf16), vector_of(f16, 2), vector_of(bf16, 2), vector_of(bf16, 3), vector_of(f16, 4),
+        vector_of(bf16, 16), vector_of(f32, 2), vector_of(f32, 3), vector_of(f32, 4), vector_of(f64, 2)}) {
+    vector_atomics(p, space, type, AtomicOp::add);
+  }
+  vector_atomics(p, space, vector_of(i32, 4), AtomicOp::max);
+}
+
 void orders_and_scopes(Probe& p) {
   const Builder& b = p.b;
   for (const AddressSpace space : {AddressSpace::global, AddressSpace::shared}) {
@@ -198,6 +236,12 @@ std::vector<Recipe> memory_recipes() {
           {"pointers", pointers},
           {"global_atomics", [](Probe& p) { atomics_in(p, AddressSpace::global); }},
           {"shared_atomics", [](Probe& p) { atomics_in(p, AddressSpace::shared); }},
+          {"global_vector_atomics",
+           [](Probe& p) { vector_atomics_in(p, AddressSpace::global); },
+           {.threads = 128}},
+          {"shared_vector_atomics",
+           [](Probe& p) { vector_atomics_in(p, AddressSpace::shared); },
+           {.threads = 128}},
           {"orders_and_scopes", orders_and_scopes},
           {"last_block_sums", last_block_sums, {}, 24},
           {"printing", printing}};

@@ -1,4 +1,6 @@
 // Operations across lanes, the matrix instructions of the target's table, and inline assembly.
+#include <cmath>
+
 #include "conformance/probe.hpp"
 
 namespace wavesmith::test {
@@ -34,6 +36,63 @@ void across_lanes(Probe& p) {
   Var passed = p.b.var(value);
   p.b.for_range(0, p.b.wave_id(), [&](const Value&) { passed = shuffle(passed, p.b.lane_id() + 1); });
   p.expect_bits("shuffle in a loop", passed, [&](int t, int) { return of_lane(t, t + t / width); });
+}
+
+// Each mask, distance and width may take other instructions.
+void constant_shuffles(Probe& p) {
+  const int lanes = p.b.target().wave_size;
+  const Value own = p.load(i32, [](int t, int) { return t; });
+  for (int mask = 0; mask <= lanes; ++mask)
+    p.expect(fmt::format("shuffle_xor {}", mask), shuffle_xor(own, mask),
+             [&](int t, int) { return t ^ mask % lanes; });
+  for (const int width : {0, 2, 8, 16, 32}) {
+    const int group = width == 0 ? lanes : width;
+    for (const int distance : {0, 1, 3, 15, 16, 40}) {
+      const std::string label = fmt::format(" by {} within {}", distance, width);
+      p.expect("shuffle_up" + label, own - shuffle_up(own, distance, width),
+               [&](int t, int) { return t % group >= distance ? distance : 0; });
+      p.expect("shuffle_down" + label, shuffle_down(own, distance, width) - own,
+               [&](int t, int) { return t % group + distance < group ? distance : 0; });
+    }
+  }
+}
+
+// The back ends recognise these, and must keep the order in which floats are added.
+void butterflies(Probe& p) {
+  const int lanes = p.b.target().wave_size;
+  const auto check = [&](const char* name, Scalar type, const std::vector<int>& masks, auto in_kernel,
+                         auto on_host) {
+    std::vector<double> held(p.threads());
+    for (double& number : held)
+      number = is_float(type) ? std::ldexp(static_cast<double>(p.random() % 999999) - 500000, p.random() % 20)
+                              : static_cast<double>(p.random() % 9999) - (is_signed_integer(type) ? 5000 : 0);
+    Value value = p.load(type, [&](int t, int) { return held[t]; });
+    for (const int mask : masks) {
+      value = in_kernel(value, shuffle_xor(value, mask));
+      const std::vector<double> before = held;
+      for (int t = 0; t < p.threads(); ++t)
+        held[t] = decode(type, encode(type, on_host(before[t], before[t ^ mask % lanes])));
+    }
+    p.expect(fmt::format("{} of {} from mask {} to {}", name, name_of(type), masks.front(), masks.back()),
+             value, [&](int t, int) { return held[t]; });
+  };
+  std::vector<int> upward;
+  for (int mask = 1; mask < lanes; mask *= 2) upward.push_back(mask);
+  for (const std::vector<int>& masks :
+       {upward, {upward.rbegin(), upward.rend()}, {2, 4, 16, 7, 4}, {1, 2, 4, 16, 32}}) {
+    for (const Scalar type : {f32, i32, u32}) {
+      check("sum", type, masks, std::plus<>(), std::plus<>());
+      check(
+          "max", type, masks, [](Value x, Value y) { return max(x, y); },
+          [](double x, double y) { return std::max(x, y); });
+    }
+    check(
+        "min", i32, masks, [](Value x, Value y) { return min(x, y); },
+        [](double x, double y) { return std::min(x, y); });
+    check("xor", i32, masks, std::bit_xor<>(),
+          [](double x, double y) { return static_cast<int>(x) ^ static_cast<int>(y); });
+    check("difference", f32, masks, std::minus<>(), std::minus<>());
+  }
 }
 
 void matrix_instruction(Probe& p, const MatrixInstruction& shape) {
@@ -121,6 +180,8 @@ void assembly(Probe& p) {
 
 std::vector<Recipe> wave_recipes() {
   return {{"across_lanes", across_lanes},
+          {"constant_shuffles", constant_shuffles, {.threads = 128}},
+          {"butterflies", butterflies, {.threads = 128}},
           {"matrix_instructions", matrix_instructions, {.threads = 128}},
           {"inline_assembly", assembly}};
 }

@@ -75,12 +75,13 @@ TEST(RandomKernelGenerator, UsesEveryTypeEveryExactOperationAndTheMatrixAndCopyI
   using enum ir::Opcode;
   for (int code = static_cast<int>(add); code <= static_cast<int>(cast); ++code) {
     const auto opcode = static_cast<ir::Opcode>(code);
-    const bool approximate = opcode == approx_exp2 || opcode == approx_reciprocal || opcode == approx_rsqrt;
+    const bool approximate = opcode >= approx_exp2 && opcode <= approx_rsqrt;
     EXPECT_EQ(opcodes.contains(opcode), !approximate) << code;
   }
-  EXPECT_THAT(opcodes, testing::IsSupersetOf({bitcast, concat, slice, if_else, for_range, while_loop,
-                                              atomic_load, atomic_store, atomic_update, compare_exchange,
-                                              barrier, shuffle, ballot, uniform}));
+  EXPECT_THAT(opcodes,
+              testing::IsSupersetOf({bitcast, concat, slice, if_else, for_range, while_loop, atomic_load,
+                                     atomic_store, atomic_update, compare_exchange, barrier, shuffle,
+                                     shuffle_xor, shuffle_shift, ballot, uniform}));
   EXPECT_THAT(opcodes, testing::IsSupersetOf({mma, scaled_mma, wgmma, read_transposed, load_matrices,
                                               buffer_load_to_lds, global_load_to_lds, copy_async, tma_load}));
 }

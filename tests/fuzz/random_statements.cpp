@@ -237,7 +237,12 @@ void Generator::across_lanes() {
   }
   if (kind < 6) {
     const Value x = operand(any_type());
-    return define(shuffle_xor(x, one_of({1, 2, 3, 4, 7, 8, 15, 16, 31, target_.wave_size / 2})));
+    if (chance(30)) {
+      const int distance = one_of({1, 1, 2, 7, 16});
+      const int width = one_of({0, 0, 4, 16, 32});
+      return define(chance(50) ? shuffle_up(x, distance, width) : shuffle_down(x, distance, width));
+    }
+    return define(shuffle_xor(x, one_of({1, 2, 3, 4, 7, 8, 13, 15, 16, 31, target_.wave_size / 2})));
   }
   Value result;
   if (kind < 8) {
@@ -257,6 +262,17 @@ void Generator::across_lanes() {
 
 // Only where no other thread comes is the old value defined.
 void Generator::private_atomic() {
+  if (chance(30)) {
+    const Scalar element = one_of({f16, bf16, f32});
+    const Type type = vector_of(element, one_of({2, 4, 8}));
+    const Value cells =
+        reserve_output(element, made_.blocks * threads_ * type.length, step_) + thread_in_grid_ * type.length;
+    // Small whole numbers, as a chip may flush subnormals.
+    b_.store(cells, cast(operand(vector_of(i8, type.length)), element));
+    const Value old = b_.atomic(AtomicOp::add, cells, cast(operand(vector_of(i8, type.length)), element));
+    drawn_ = Varies::by_lane;
+    return define(old);
+  }
   const Scalar element = any_scalar(is_wide_integer);
   const Value cell = reserve_output(element, made_.blocks * threads_, step_) + thread_in_grid_;
   const AtomicOptions options = {one_of({Order::relaxed, Order::relaxed, Order::acq_rel}),

@@ -133,12 +133,13 @@ Value Generator::comparison(int length) {
   const Value x = operand(type);
   const Value y = operand_or_constant(type);
   if (type.element == i1) return one_of({x == y, x != y, x && y, x || y, !x, x ^ y});
+  if (is_float(type.element) && chance(10)) return one_of({isnan(x), isinf(x)});
   return one_of({x == y, x != y, x<y, x <= y, x> y, x >= y, !(x < y)});
 }
 
 Value Generator::integer_arithmetic(Type type) {
   const Value x = operand(type);
-  if (chance(15)) return one_of({-x, ~x, abs(x), popcount(x)});
+  if (chance(15)) return one_of({-x, ~x, abs(x), popcount(x), clz(x)});
   const Value y = operand_or_constant(type);
   // Dividing 64 bits takes hundreds of instructions, and so most of a compilation's time.
   if (chance(bit_width(type.element) * type.length >= 64 ? 2 : 8)) {
@@ -146,6 +147,7 @@ Value Generator::integer_arithmetic(Type type) {
     const Value divisor = select(undefined, b_.constant(type, 3), y);
     return one_of({x / divisor, x % divisor});
   }
+  if (bit_width(type.element) == 32 && chance(10)) return permute_bytes(x, y, operand_or_constant(type));
   if (chance(25)) {  // Shapes that the chips have single instructions for.
     const Value z = operand_or_constant(type);
     const int count = below(bit_width(type.element));
@@ -153,13 +155,19 @@ Value Generator::integer_arithmetic(Type type) {
                    min(max(x, y), z), max(max(x, y), z), (x >> count) & 0x3F,
                    (x << count) | (y >> -b_.constant(type, count)), x ^ y ^ z, max(x, y) - min(x, y)});
   }
-  return one_of({x + y, x - y, x * y, x & y, x | y, x ^ y, x << y, x >> y, min(x, y), max(x, y)});
+  return one_of(
+      {x + y, x - y, x * y, x & y, x | y, x ^ y, x << y, x >> y, min(x, y), max(x, y), mul_hi(x, y)});
 }
 
 // The approximate functions are left out, as the chips' bits are not the simulator's.
 Value Generator::float_arithmetic(Type type) {
+  if (type.element != f64 && type.length % 2 == 0 && chance(10)) {
+    const Value packed = operand(vector_of(u8, type.length / 2));
+    return unpack4(packed, static_cast<Format4>(below(3)), type.element);
+  }
   const Value x = operand(type);
-  if (chance(25)) return one_of({-x, abs(x), -abs(x), floor(x), round_even(x), sqrt(x), min(max(x, 0), 1)});
+  if (chance(25))
+    return one_of({-x, abs(x), -abs(x), floor(x), ceil(x), round_even(x), sqrt(x), min(max(x, 0), 1)});
   const Value y = operand_or_constant(type);
   if (chance(25)) {
     const Value z = operand_or_constant(type);

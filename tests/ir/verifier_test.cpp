@@ -82,10 +82,11 @@ TEST(Verifier, ChecksParameters) {
 TEST(Verifier, ChecksAtomics) {
   const Scene s("gfx950");
   const Value floats = bitcast(s.global, pointer_to(f32));
-  EXPECT_REFUSED(s.b.atomic(AtomicOp::add, s.global, 1), "32 or 64 bits", "f16");
+  EXPECT_REFUSED(s.b.atomic(AtomicOp::exchange, s.global, 1), "32 or 64 bits", "f16");
   EXPECT_REFUSED(s.b.atomic(AtomicOp::max, floats, 1), "bitcast the pointer");
   EXPECT_REFUSED(s.b.compare_exchange(floats, 1, 2), "bitcast the pointer");
-  EXPECT_REFUSED(s.b.atomic(AtomicOp::add, floats, s.zeros(f32, 2)), "must be f32, not f32x2");
+  EXPECT_REFUSED(s.b.atomic(AtomicOp::add, floats, s.zeros(f16, 2)), "must be f32x2, not f16x2");
+  EXPECT_REFUSED(s.b.atomic_store(floats, s.zeros(f32, 2)), "must be f32, not f32x2");
   EXPECT_REFUSED(s.b.atomic_load(floats, {Order::release}), "relaxed or acquires");
   EXPECT_REFUSED(s.b.atomic_store(floats, 1, {Order::acq_rel}), "relaxed or releases");
   EXPECT_REFUSED(s.b.fence(Order::relaxed, Scope::device), "orders nothing");

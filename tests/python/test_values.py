@@ -59,13 +59,41 @@ def test_comparisons(evaluate, name):
     assert evaluate(lambda b, x: ws.select(~apply(2, x), 0, 1), [1, 2, 3]) == [apply(2, x) for x in (1, 2, 3)]
 
 
-@pytest.mark.parametrize("name", ["sqrt", "exp", "log", "tanh", "erf", "sin", "cos", "floor"])
+@pytest.mark.parametrize("name", ["sqrt", "exp", "log", "tanh", "erf", "sin", "cos", "floor", "ceil", "log2"])
 def test_maths(evaluate, name):
     xs = np.array([0.25, 1.5, 3], np.float32)
     wanted = [getattr(math, name)(x) / 2 for x in xs]
     assert evaluate(lambda b, x: abs(-getattr(ws, name)(x) / 2.0), xs) == pytest.approx(
         np.abs(wanted), rel=1e-6
     )
+
+
+@pytest.mark.parametrize("name", ["exp", "log", "log2", "sqrt"])
+def test_fast_maths(evaluate, name):
+    found = evaluate(lambda b, x: ws.fast_divide(getattr(ws, "fast_" + name)(x), 4), np.float32([0.25, 3]))
+    assert found == pytest.approx([getattr(math, name)(x) / 4 for x in (0.25, 3)], rel=1e-6)
+
+
+def test_powers(evaluate):
+    xs = np.float32([-3, 0.5])
+    assert evaluate(lambda b, x: x**2, xs) == [9, 0.25]
+    assert evaluate(lambda b, x: x**3 + ws.pow(2, x), xs) == pytest.approx(xs**3 + 2**xs, rel=1e-6)
+
+
+def test_bit_tricks(evaluate):
+    words = np.uint32([0x00F1A2B3])
+    assert evaluate(lambda b, x: ws.clz(x), words) == [8]
+    assert evaluate(lambda b, x: ws.mul_hi(x, 1 << 16), words) == [0xF1]
+    assert evaluate(lambda b, x: ws.permute_bytes(x, 0x77, 0x4012), words) == [0x77B3A2F1]
+    assert evaluate(lambda b, x: ws.unpack4(x, ws.Format4.int4, ws.f32)[1], words) == [-5]
+    assert evaluate(lambda b, x: ws.pack4(ws.concat([x, -x]), ws.Format4.e2m1), np.float32([2.9])) == [0xD5]
+
+
+def test_a_narrow_integer_widens_to_the_other_operand(evaluate):
+    wide = np.int64([-(2**40), -3])
+    assert evaluate(lambda b, x, y: x * y, np.int32([3, -7]), wide) == [-3 * 2**40, 21]
+    assert evaluate(lambda b, x, y: x // y, np.uint8([3, 200]), wide) == [-1, -67]
+    assert evaluate(lambda b, x: x % b.constant(ws.i64, 2**40), np.int32([-1])) == [2**40 - 1]
 
 
 def test_numbers_keep_all_their_bits(evaluate):
@@ -91,6 +119,8 @@ def test_vectors_are_sequences(evaluate):
 def test_lanes_work_together(evaluate):
     assert evaluate(lambda b, x: ws.shuffle(x, 63 - x), LANES) == LANES[::-1].tolist()
     assert evaluate(lambda b, x: ws.wave_reduce(x, ws.max), LANES) == [63] * 64
+    assert evaluate(lambda b, x: ws.shuffle_up(x, 1), LANES) == [0, *range(63)]
+    assert evaluate(lambda b, x: ws.shuffle_down(x, 1, width=2), LANES) == (LANES | 1).tolist()
     assert evaluate(lambda b, x: ws.ballot(x < 3), LANES) == [7] * 64
 
 

@@ -130,6 +130,18 @@ TEST_F(Cache, InlineAssemblyIsMarkedWithItsOwnLine) {
   }
 }
 
+TEST_F(Cache, ALineTableMakesEveryLinePartOfTheKey) {
+  const auto at = [](SourceLocation where) {
+    return changing([&](const Builder&, Value x) { return Operand(x, where) * 3; });
+  };
+  EXPECT_THAT(compile_afresh(at({"user.cpp", 10})).assembly, testing::Not(HasSubstr("user.cpp")));
+  for (const SourceLocation where :
+       {SourceLocation{"user.cpp", 10}, {"user.cpp", 20}, {"other/user.cpp", 20}}) {
+    EXPECT_EQ(source_of(compile_afresh(at(where), {.line_table = true})), "compiler");
+    EXPECT_EQ(source_of(compile_afresh(at(where), {.line_table = true})), "disk cache");
+  }
+}
+
 TEST_F(Cache, ADegradedKernelIsStillRefusedAfterItWasAllowed) {
   if (!has_ptxas()) GTEST_SKIP() << "no ptxas on the PATH";
   std::ignore = compile_afresh(serialised_wgmma(), {.allow_degraded = true});

@@ -256,17 +256,25 @@ bool came_from_atomic(EmulatedWave& wave) {
          origin->opcode <= ir::Opcode::compare_exchange;
 }
 
+// Where the chip lacks an atomic, a compare-and-swap loop starts from a plain load, which may be stale.
+bool is_first_guess(const MemoryInstruction& instruction, EmulatedWave& wave) {
+  if (!wave.checker || instruction.family != Family::global || instruction.action != Action::load)
+    return false;
+  const ir::Operation* origin = wave.dispatch.emulator.origin_of(wave.current->address);
+  return origin != nullptr && origin->opcode == ir::Opcode::atomic_update;
+}
+
 }  // namespace
 
 void execute_memory(const MemoryInstruction& instruction, EmulatedWave& wave) {
   if (instruction.action == Action::copy_to_lds) return copy_to_lds(instruction, wave);
   const bool is_lds = instruction.family == Family::lds;
   const bool loads = instruction.action == Action::load;
-  const bool is_atomic =
-      instruction.scope || instruction.action == Action::atomic || (is_lds && came_from_atomic(wave));
+  const std::optional<Scope> scope = is_first_guess(instruction, wave) ? Scope::device : instruction.scope;
+  const bool is_atomic = scope || instruction.action == Action::atomic || (is_lds && came_from_atomic(wave));
   const AccessKind kind = is_atomic ? (loads ? AccessKind::atomic_read : AccessKind::atomic_write)
                                     : (loads ? AccessKind::read : AccessKind::write);
-  Observer observer(wave, kind, instruction.scope.value_or(Scope::block));
+  Observer observer(wave, kind, scope.value_or(Scope::block));
   const U64 active = wave.active();
   // The first part's result may overwrite the address.
   std::array<std::array<Location, wave_size>, 2> locations;
