@@ -49,6 +49,7 @@ void bind_builder(nb::module_& m);
 void bind_operations(nb::module_& m);
 void bind_chips(nb::module_& m);
 void bind_tile_layouts(nb::module_& m);
+void bind_tile_values(nb::module_& m);
 void bind_tile_movement(nb::module_& m);
 void bind_tile_work(nb::module_& m);
 void bind_runtime(nb::module_& m);

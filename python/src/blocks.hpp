@@ -27,6 +27,9 @@ struct OpenBlocks {
   };
   std::optional<Branch> last_branch;
 
+  /// Until it is finished.
+  std::optional<Builder> builder;
+
   /// Throws unless every block has run to its end.
   void require_none() const;
 };

@@ -7,6 +7,15 @@ namespace {
 
 using BuilderClass = nb::class_<PythonBuilder>;
 
+// Those of this thread's builders, oldest first.
+std::vector<std::weak_ptr<OpenBlocks>>& recent_builders() {
+  thread_local std::vector<std::weak_ptr<OpenBlocks>> builders;
+  std::erase_if(builders, [](const std::weak_ptr<OpenBlocks>& blocks) {
+    return blocks.expired() || !blocks.lock()->builder;
+  });
+  return builders;
+}
+
 std::vector<Operand> operands_of(const nb::args& objects) {
   std::vector<Operand> operands;
   for (const nb::handle object : objects) operands.push_back(operand_for("what is printed", object));
@@ -140,6 +149,15 @@ void bind_accesses(BuilderClass& builder) {
 
 }  // namespace
 
+PythonBuilder current_builder() {
+  if (recent_builders().empty())
+    throw Error(
+        python_line(),
+        "no kernel is being recorded.\n  Call this inside a `@ws.kernel`, or make a `ws.Builder` first.");
+  const std::shared_ptr<OpenBlocks> blocks = recent_builders().back().lock();
+  return {blocks->builder.value(), blocks};
+}
+
 void bind_builder(nb::module_& m) {
   bind_memory_model(m);
   nb::class_<TensorParam>(m, "TensorParam", "A tensor inside a kernel. Extents and strides are i64 elements.")
@@ -155,6 +173,8 @@ void bind_builder(nb::module_& m) {
           [](PythonBuilder* self, std::string_view name, const Target& target, int threads, int cluster) {
             new (self) PythonBuilder{Builder(name, target, {threads, cluster}, python_line()),
                                      std::make_shared<OpenBlocks>()};
+            self->blocks->builder = static_cast<const Builder&>(*self);
+            recent_builders().push_back(self->blocks);
           },
           "name"_a, "target"_a, nb::kw_only(), "threads"_a = KernelOptions().threads,
           "cluster"_a = KernelOptions().cluster)
@@ -194,8 +214,13 @@ void bind_builder(nb::module_& m) {
           "Where the condition fails, the simulator stops with the message.")
       .def("finish", [](const PythonBuilder& b) {
         b.blocks->require_none();
+        b.blocks->builder.reset();
         return b.finish(python_line());
       });
+  m.def("current_builder", &current_builder,
+        "The latest Builder that this thread has made and not finished.");
+  m.def("block_id", [](int axis) { return current_builder().block_id(axis, python_line()); }, "axis"_a = 0);
+  m.def("grid_size", [](int axis) { return current_builder().grid_size(axis, python_line()); }, "axis"_a = 0);
   bind_control_flow(builder);
   bind_accesses(builder);
 }

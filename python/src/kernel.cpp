@@ -114,7 +114,8 @@ void bind_report(nb::module_& m) {
       .def_ro("phases_assumed", &LineProfile::phases_assumed)
       .def_ro("global_bytes_used", &LineProfile::global_bytes_used)
       .def_ro("global_bytes_moved", &LineProfile::global_bytes_moved)
-      .def_ro("matrix_instructions", &LineProfile::matrix_instructions);
+      .def_ro("matrix_instructions", &LineProfile::matrix_instructions)
+      .def_ro("conversion", &LineProfile::conversion);
   nb::class_<CheckReport>(m, "CheckReport")
       .def_ro("findings", &CheckReport::findings)
       .def_ro("profile", &CheckReport::profile)

@@ -106,6 +106,7 @@ NB_MODULE(_core, m) {
   bind_operations(m);
   bind_chips(m);
   bind_tile_layouts(m);
+  bind_tile_values(m);
   bind_tile_movement(m);
   bind_tile_work(m);
   bind_runtime(m);

@@ -70,7 +70,7 @@ void bind_conversions(nb::module_& m) {
         "condition"_a, "if_true"_a, "if_false"_a);
   m.def("cast", static_cast<Value (*)(const Operand&, Scalar)>(cast), "value"_a, "to"_a,
         "Converts each element.");
-  m.def("bitcast", &bitcast, "value"_a, "to"_a,
+  m.def("bitcast", static_cast<Value (*)(const Operand&, Type)>(bitcast), "value"_a, "to"_a,
         nb::sig("def bitcast(value: wavesmith._tuples.Operand, to: Type | Scalar) -> Value"),
         "The same bytes as another type of the same size.");
   m.def(

@@ -17,6 +17,17 @@ Operand operand_for(const char* role, nb::handle object);
 Value value_of(const std::optional<Operand>& operand);
 std::vector<Value> values_of(const std::vector<Operand>& operands);
 
+using BinaryOperator = Value (*)(const Operand&, const Operand&);
+struct NamedOperator {
+  const char* name;  ///< "add", for `__add__`
+  BinaryOperator apply;
+};
+/// With Python's meanings. They touch no Python object.
+std::span<const NamedOperator> arithmetic_operators();
+
+/// The latest that this thread has made and not finished.
+PythonBuilder current_builder();
+
 /// For parameters that are known on the host.
 int host_integer(const Operand& operand);
 

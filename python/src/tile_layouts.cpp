@@ -48,6 +48,13 @@ nb::object layout_place_of(const Layout& layout, const Operand& row, const Opera
 
 void bind_layout(nb::module_& m) {
   nb::enum_<Axis>(m, "Axis").value("row", Axis::row).value("column", Axis::column);
+  nb::class_<LayoutDigit>(m, "LayoutDigit",
+                          "One digit of the thread's or the slot's index. A weight of 0 replicates.")
+      .def(nb::init<bool, int, Axis, int>(), "is_thread"_a, "count"_a, "axis"_a, "weight"_a)
+      .def_ro("is_thread", &LayoutDigit::is_thread)
+      .def_ro("count", &LayoutDigit::count)
+      .def_ro("axis", &LayoutDigit::axis)
+      .def_ro("weight", &LayoutDigit::weight);
   using Bits = std::vector<Cell<int>>;
   nb::class_<Layout>(m, "Layout",
                      "Which thread and slot, or which offset in shared memory, holds each element.")
@@ -59,6 +66,12 @@ void bind_layout(nb::module_& m) {
           "thread_bits"_a = nb::tuple(), "slot_bits"_a = nb::tuple())
       .def("repeat_slots", &Layout::repeat_slots, "count"_a, "axis"_a)
       .def("repeat_threads", &Layout::repeat_threads, "count"_a, "axis"_a)
+      .def("replicate_threads", &Layout::replicate_threads, "count"_a)
+      .def_static("of_digits", located(&Layout::of_digits), "digits"_a)
+      .def_prop_ro("digits", &Layout::digits)
+      .def("__eq__", &Layout::operator==, nb::is_operator())
+      .def("__hash__", [](const Layout& layout) { return nb::hash(shape_tuple(layout.shape())); })
+      .def("__repr__", [](const Layout& layout) { return fmt::format("<Layout {}>", layout.to_string()); })
       .def("padded_to", &Layout::padded_to, "slots"_a)
       .def("transposed", &Layout::transposed)
       .def_prop_ro(

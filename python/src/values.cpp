@@ -6,12 +6,10 @@
 #include <fmt/core.h>
 
 #include "recording.hpp"
-#include "wavesmith/builder/math.hpp"
+#include "wavesmith/tile/tile.hpp"
 
 namespace wavesmith::python {
 namespace {
-
-using Operator = Value (*)(const Operand&, const Operand&);
 
 // C++'s operators would name a line of this file for the values between them.
 Operand python_operand(const Value& value) { return {value, python_line()}; }
@@ -54,9 +52,9 @@ std::optional<int> exact_log2(const Operand& divisor, Type type) {
 
 // Whether a division that rounded toward zero, and left this remainder, rounded up.
 Operand rounded_up(const Operand& remainder, const Operand& divisor) {
-  if (known_integer(divisor).value_or(0) > 0) return python_operand(remainder < 0);
-  const Operand signs_differ = python_operand(python_operand(remainder ^ divisor) < 0);
-  return python_operand(signs_differ && (remainder != 0));
+  if (known_integer(divisor).value_or(0) > 0) return {remainder < 0, divisor.where()};
+  const Operand signs_differ = {Operand(remainder ^ divisor, divisor.where()) < 0, divisor.where()};
+  return {signs_differ && (remainder != 0), divisor.where()};
 }
 
 Value floor_divide(const Operand& a, const Operand& b) {
@@ -65,7 +63,7 @@ Value floor_divide(const Operand& a, const Operand& b) {
   if (!is_signed_integer(type.element)) return a / b;
   if (const auto bits = exact_log2(b, type); bits && a.value() != nullptr && a.value()->type() == type)
     return a >> *bits;
-  return python_operand(a / b) - cast(rounded_up(python_operand(a % b), b), type.element);
+  return Operand(a / b, a.where()) - cast(rounded_up({a % b, a.where()}, b), type.element);
 }
 
 Value floor_modulo(const Operand& a, const Operand& b) {
@@ -74,14 +72,10 @@ Value floor_modulo(const Operand& a, const Operand& b) {
   if (!is_signed_integer(type.element)) return a % b;
   if (const auto bits = exact_log2(b, type); bits && a.value() != nullptr && a.value()->type() == type)
     return a & ((1LL << *bits) - 1);
-  const Operand remainder = python_operand(a % b);
+  const Operand remainder(a % b, a.where());
   return select(rounded_up(remainder, b), remainder + b, remainder);
 }
 
-struct NamedOperator {
-  const char* name;
-  Operator apply;
-};
 constexpr std::array<NamedOperator, 12> arithmetic = {
     {{"pow", pow},
      {"add", operator+ },
@@ -131,7 +125,7 @@ Operand self_operand(nb::handle self) {
   return python_operand(value_of(operand));
 }
 
-void def_operator(nb::handle type, const std::string& name, Operator apply, bool is_reflected) {
+void def_operator(nb::handle type, const std::string& name, BinaryOperator apply, bool is_reflected) {
   def_method(
       type, fmt::format("__{}__", name),
       [=](nb::handle self, const Operand& other) {
@@ -171,8 +165,10 @@ void def_operators(nb::handle type) {
   for (const auto& [name, apply] : orderings) def_operator(type, name, apply, false);
   for (const NamedOperator& equality : equalities) {
     // Left to itself, Python would find a Value unequal to anything that is no operand.
-    const auto compare = [apply = equality.apply](nb::handle self, nb::handle other) {
-      return apply(self_operand(self), operand_for("the other side", other));
+    const auto compare = [apply = equality.apply](nb::handle self,
+                                                  nb::handle other) -> nb::typed<nb::object, Value> {
+      if (nb::isinstance<Tile>(other) || nb::isinstance<TileVar>(other)) return nb::not_implemented();
+      return nb::cast(apply(self_operand(self), operand_for("the other side", other)));
     };
     def_method(type, fmt::format("__{}__", equality.name), compare, "other"_a.none());
   }
@@ -204,6 +200,8 @@ bool is_in_scope(const Operand& value) {
 }
 
 }  // namespace
+
+std::span<const NamedOperator> arithmetic_operators() { return arithmetic; }
 
 std::optional<Operand> to_operand(nb::handle object) {
   if (const Value* value = nullptr; !object.is_none() && nb::try_cast(object, value))

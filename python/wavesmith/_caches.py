@@ -5,7 +5,7 @@ from typing import Any
 from wavesmith import _objects
 from wavesmith._access import ONLY_WRITE, Scope, follow_from, resolve
 from wavesmith._bytecode import Use
-from wavesmith._core import Builder, Var
+from wavesmith._core import Builder, TileVar, Var
 from wavesmith._objects import is_a
 
 _MUTATORS = {*ONLY_WRITE, "pop", "popleft", "popitem", "remove", "discard", "reverse", "sort", "rotate"}
@@ -20,7 +20,7 @@ def records_effects(function: object) -> bool:
         passed = resolve(scope, use).passed
         if use.is_for_effect and any(is_a(thing, Builder) for thing in passed):
             return True
-        if use.verb != "load" and any(is_a(thing, Var) for thing in passed):
+        if use.verb != "load" and any(is_a(thing, (Var, TileVar)) for thing in passed):
             return True
     return False
 
@@ -38,7 +38,7 @@ def _changes_its_object(method: object) -> bool:
 
 def is_state(result: Any, uses: list[tuple[Scope, Use]]) -> bool:
     """Whether the next call would give something else than the first did, after these uses of it."""
-    if type(result) is Var or _objects.is_iterator(type(result)):
+    if type(result) in (Var, TileVar) or _objects.is_iterator(type(result)):
         return True
     if _objects.is_inert(type(result)):
         return False

@@ -9,7 +9,7 @@ from typing import Any
 from wavesmith import _caches, _objects, _opaque
 from wavesmith._access import ANY, LENGTH, Access, Place, Scope, cell_place, class_place
 from wavesmith._bytecode import Flow
-from wavesmith._core import Buffer, Value, Var
+from wavesmith._core import Buffer, Tile, TileVar, Value, Var
 from wavesmith._objects import MISSING, is_a, is_same
 from wavesmith._reach import Found, Reach
 
@@ -92,7 +92,9 @@ def _is_reordered(old: dict[Any, object], new: dict[Any, object]) -> bool:
 def _is_constant(thing: object) -> bool:
     if isinstance(thing, tuple | frozenset):
         return all(map(_is_constant, thing))
-    return type(thing) is Buffer or (_objects.is_inert(type(thing)) and not is_a(thing, (Value, Var)))
+    return type(thing) is Buffer or (
+        _objects.is_inert(type(thing)) and not is_a(thing, (Value, Var, Tile, TileVar))
+    )
 
 
 def _hidden(thing: object) -> object:

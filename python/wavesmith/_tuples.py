@@ -2,9 +2,12 @@
 
 from typing import Any, NamedTuple, TypeAlias
 
-from wavesmith._core import Axis, Value, Var
+from wavesmith._core import Axis, Tile, TileVar, Value, Var
 
 Operand: TypeAlias = Value | Var | int | float
+TileLike: TypeAlias = Tile | TileVar
+TileOperand: TypeAlias = TileLike | Operand
+TensorIndex: TypeAlias = TileOperand | tuple[TileOperand, ...]
 
 
 class Shape(NamedTuple):

@@ -15,7 +15,7 @@ from wavesmith import _core, _objects
 from wavesmith._access import Scope, resolve
 from wavesmith._bytecode import flow_of
 from wavesmith._changes import Change, Snapshot, changed_names
-from wavesmith._core import Accumulator, Error, RegisterTile, SharedTile, Value, Var
+from wavesmith._core import Accumulator, Error, RegisterTile, SharedTile, Tile, TileVar, Value, Var
 from wavesmith._objects import MISSING, is_a
 from wavesmith._reach import Names, Reach
 from wavesmith._readers import Readers, Stretch
@@ -48,6 +48,8 @@ def _is_out_of_scope(held: object) -> bool:
             held = held.base
         except Error:
             return True
+    if type(held) is Tile:
+        return not _core._is_in_scope(held)
     value = held.values if type(held) is RegisterTile else held
     return (type(value) is Value or type(value) is Var) and not _core._is_in_scope(value)
 
@@ -96,7 +98,7 @@ def _outlives_prompt(change: Change, rest: Stretch) -> bool:
 
 def _complaint(change: Change, reader: str) -> str:
     name = change.text
-    if is_a(change.old, Var):
+    if is_a(change.old, (Var, TileVar)):
         remedy = f"Write `{name}.value = ...` to assign to the Var."
     elif is_a(change.old, Accumulator):
         remedy = "Update the sums in place with `accumulate`, or give the new ones another name."
@@ -258,7 +260,7 @@ class Watch:
     @staticmethod
     def _concerns_later_code(change: Change) -> bool:
         """A body's Value cannot be used later. Only that it took the place of None, say, can be seen."""
-        if is_a(change.old, Var) or not change.is_out_of_scope:
+        if is_a(change.old, (Var, TileVar)) or not change.is_out_of_scope:
             return True
         if change.old is MISSING:
             return not change.is_name

@@ -122,11 +122,11 @@ void Timeline::grow_array(int array, int bytes, SourceLocation where) {
   function.shared_arrays = std::move(arrays);
 }
 
-void Timeline::begin_writes(int array, SourceLocation where) {
-  add_note({Note::Kind::begin_writes, array}, where);
+void Timeline::begin_writes(Memory memory, SourceLocation where) {
+  add_note({Note::Kind::begin_writes, memory}, where);
 }
 
-void Timeline::end_reads(int array) { add_note({Note::Kind::end_reads, array}, {}); }
+void Timeline::end_reads(Memory memory) { add_note({Note::Kind::end_reads, memory}, {}); }
 
 void Timeline::require_whole_block(SourceLocation where) {
   if (!recorder_.is_at_top_level()) add_note({Note::Kind::whole_block}, where);
@@ -152,29 +152,33 @@ void Timeline::retype(int region) {
   }
 }
 
-// `being_read` has the scratch arrays that some thread may have read since the last barrier.
-void Timeline::place_barriers(int region, std::vector<int>& being_read) {
+// `being_read` has the memory that some thread may have read since the last barrier.
+void Timeline::place_barriers(int region, std::vector<Memory>& being_read) {
   const Trace& trace = recorder_.trace_;
-  const auto add = [](std::vector<int>& to, const std::vector<int>& arrays) {
-    for (const int array : arrays) {
-      if (std::ranges::count(to, array) == 0) to.push_back(array);
+  const auto add = [](std::vector<Memory>& to, const std::vector<Memory>& more) {
+    for (const Memory& memory : more) {
+      if (std::ranges::count(to, memory) == 0) to.push_back(memory);
     }
   };
-  std::vector<int> at_exit;
+  std::vector<Memory> at_exit;
   for (const int index : trace.regions[region].statements) {
     const Trace::Node& node = trace.nodes[index];
     const Opcode opcode = node.operation.opcode;
     if (const auto found = notes_.find(index); found != notes_.end()) {
       Note& note = found->second;
-      if (note.kind == Note::Kind::end_reads) add(being_read, {note.array});
-      if (note.kind == Note::Kind::begin_writes && std::ranges::count(being_read, note.array) > 0)
+      if (note.kind == Note::Kind::end_reads) add(being_read, {note.memory});
+      const auto conflicts = [&](const Memory& read) {
+        return read.name == note.memory.name && (read.owners == 0 || read.owners != note.memory.owners);
+      };
+      if (note.kind == Note::Kind::begin_writes && std::ranges::any_of(being_read, conflicts))
         note.is_kept = true;
+      if (note.is_kept) being_read.clear();
     } else if (opcode == Opcode::barrier) {
       being_read.clear();
     } else if (opcode == Opcode::exit_unless) {
       at_exit = being_read;
     } else if (opcode == Opcode::if_else) {
-      std::vector<int> other = being_read;
+      std::vector<Memory> other = being_read;
       place_barriers(node.regions[0], being_read);
       place_barriers(node.regions[1], other);
       add(being_read, other);
@@ -182,7 +186,7 @@ void Timeline::place_barriers(int region, std::vector<int>& being_read) {
       // A pass may follow the code before the loop, or another pass.
       for (std::size_t known = SIZE_MAX; known != being_read.size();) {
         known = being_read.size();
-        std::vector<int> after = being_read;
+        std::vector<Memory> after = being_read;
         place_barriers(node.regions[0], after);
         add(being_read, after);
       }
@@ -194,7 +198,7 @@ void Timeline::place_barriers(int region, std::vector<int>& being_read) {
 // Finds the values that may differ between the threads of a block, and the bodies that only some of them run.
 class Timeline::Divergence {
  public:
-  explicit Divergence(const Timeline& timeline)
+  explicit Divergence(Timeline& timeline)
       : timeline_(timeline),
         trace_(timeline.recorder_.trace_),
         varies_(trace_.origins.size()),
@@ -220,6 +224,9 @@ class Timeline::Divergence {
              "a tile, reduce it and take its `scalar`.",
              trace_.regions[*divergent].where.to_string());
       }
+      // No barrier can stand here.
+      if (divergent && note != timeline_.notes_.end() && note->second.kind == Note::Kind::begin_writes)
+        note->second.kind = Note::Kind::mark;
       for (const int inner : node.regions) check(inner, divergent);
     }
   }
@@ -276,7 +283,7 @@ class Timeline::Divergence {
     }
   }
 
-  const Timeline& timeline_;
+  Timeline& timeline_;
   const Trace& trace_;
   std::vector<bool> varies_;
   std::vector<bool> is_declared_uniform_;
@@ -286,11 +293,9 @@ class Timeline::Divergence {
 
 void Timeline::finish() {
   Trace& trace = recorder_.trace_;
-  if (std::ranges::any_of(notes_,
-                          [](const auto& note) { return note.second.kind == Note::Kind::whole_block; }))
-    Divergence(*this).check(0, std::nullopt);
+  Divergence(*this).check(0, std::nullopt);
   retype(0);
-  std::vector<int> being_read;
+  std::vector<Memory> being_read;
   place_barriers(0, being_read);
   for (Trace::Region& region : trace.regions) {
     std::erase_if(region.statements, [&](int node) {
@@ -300,7 +305,9 @@ void Timeline::finish() {
   }
   for (const auto& [node, note] : notes_) {
     ir::Operation& operation = trace.nodes[node].operation;
-    if (note.is_kept) operation = {.opcode = Opcode::barrier, .attributes = {1}, .where = operation.where};
+    const bool keeps_copies = note.memory.name >= 0;
+    if (note.is_kept)
+      operation = {.opcode = Opcode::barrier, .attributes = {keeps_copies ? 1 : 0}, .where = operation.where};
   }
 }
 

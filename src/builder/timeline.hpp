@@ -50,9 +50,18 @@ class Timeline {
 
   // Scratch arrays are indices into the function's shared arrays.
   void grow_array(int array, int bytes, SourceLocation where);
-  // A barrier that stays only if a thread may still be reading the array.
-  void begin_writes(int array, SourceLocation where);
-  void end_reads(int array);
+
+  // Some memory, and how its elements are dealt out to the threads. Accesses with the same `owners` touch
+  // each element from the same thread. With 0, any thread may.
+  struct Memory {
+    std::int64_t name = 0;  // A scratch array's index, or for global memory any negative number.
+    std::size_t owners = 0;
+
+    bool operator==(const Memory&) const = default;
+  };
+  // A barrier that stays only if another thread may still be reading what is about to be written.
+  void begin_writes(Memory memory, SourceLocation where);
+  void end_reads(Memory memory);
 
   // `finish` refuses the kernel if only some of a block's threads may come here.
   void require_whole_block(SourceLocation where);
@@ -74,7 +83,7 @@ class Timeline {
     enum class Kind : std::uint8_t { mark, begin_writes, end_reads, whole_block };
 
     Kind kind = Kind::mark;
-    int array = 0;
+    Memory memory = {};
     bool is_kept = false;
   };
   class Divergence;
@@ -82,7 +91,7 @@ class Timeline {
   int add_note(Note note, SourceLocation where);
   [[nodiscard]] ir::ValueId resolve(ir::ValueId value) const;
   void retype(int region);
-  void place_barriers(int region, std::vector<int>& being_read);
+  void place_barriers(int region, std::vector<Memory>& being_read);
 
   Recorder& recorder_;
   std::optional<int> past_;

@@ -45,6 +45,7 @@ struct Launch {
   int shared_bytes;
   std::span<const std::byte> arguments;
   GlobalMemory& memory;
+  std::span<const ir::LayoutConversion> conversions = {};
   std::vector<ArgumentBounds> bounds = {};  // By parameter. Empty if no argument is a part of its allocation.
 
   // Counts writes to memory and arrivals. While it stands still, a loop that changes no value would spin for

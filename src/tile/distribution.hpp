@@ -65,11 +65,24 @@ class Distribution {
 
   // For a smaller shape: without the slots that lie past it, and replicated over the threads that do.
   [[nodiscard]] Distribution trimmed(Shape shape) const;
+  // As a reduction along the axis leaves it.
+  [[nodiscard]] Distribution collapsed(Axis axis) const { return trimmed(resized(shape_, axis, 1)); }
   [[nodiscard]] Distribution transposed() const;
+  // Each element becomes `count` neighbours along the axis, in adjacent slots.
+  [[nodiscard]] Distribution expanded(Axis axis, int count) const;
+  // The reverse, if each such group lies in one thread.
+  [[nodiscard]] std::optional<Distribution> contracted(Axis axis, int count) const;
+  // `count` copies side by side, in further slots.
+  [[nodiscard]] Distribution repeated(Axis axis, int count) const;
+  // The same cells in each thread, with the slots running along this axis first.
+  [[nodiscard]] Distribution with_slots_along(Axis axis) const;
+  // The same places for the same row-major order, if digits can say that.
+  [[nodiscard]] std::optional<Distribution> reshaped(Shape shape) const;
 
   // In a kernel, for the thread that runs it.
   [[nodiscard]] Cell<Value> thread_cell(const Builder& b) const;
   [[nodiscard]] Value thread_of(const Builder& b, const Cell<Value>& cell, const Value& like) const;
+  [[nodiscard]] Value slot_of(const Builder& b, const Cell<Value>& cell) const;
   // Whether this thread is the first of those that hold the same elements.
   [[nodiscard]] Value is_owner(const Builder& b) const;
   // Whether the element in a slot lies before `extent`. It is a constant if all threads agree.
@@ -89,6 +102,9 @@ class Distribution {
 
 // Σ digit × weight over some digits of this thread's index.
 Value weighted_digits(const Builder& b, std::span<const Distribution::Digit> digits);
+// The number that some digits of this thread's index spell, lowest first.
+Value packed_digits(const Builder& b, std::vector<Distribution::Digit> digits);
+int count_of(std::span<const Distribution::Digit> digits);
 // Whether shuffles can reach the threads that differ in this digit.
 bool is_lane_digit(const Builder& b, const Distribution::Digit& digit);
 

@@ -16,7 +16,7 @@ struct TileSource {
   TileAccessOptions options;
 };
 
-class TileData {
+class TileData : public std::enable_shared_from_this<TileData> {
  public:
   // Gives this thread's slots in a layout that covers the tile.
   using Recipe = std::function<Value(const Distribution&)>;
@@ -35,8 +35,12 @@ class TileData {
     Recipe recipe;
     // The layout to take if none is asked for. Unset, it is the default for the shape.
     std::function<Distribution()> preferred = nullptr;
+    // Whether another layout than that would cost more, so that the tile's users should follow it.
+    bool insists = false;
     // Whether the recipe reads memory, and so must be recorded at the point where the tile was made.
     bool reads_memory = false;
+    // Of the longest chain of recipes that ends in this one.
+    int depth = 1;
   };
 
   // The caller's SourceScope gives these their line.
@@ -55,6 +59,11 @@ class TileData {
   // Whether it is in registers already, in `layout()`.
   [[nodiscard]] bool is_placed() const { return plan_.cost != Cost::nothing && !versions_.empty(); }
   [[nodiscard]] Distribution layout() const;
+  // How strongly it asks for `layout()`. With 0, any will do.
+  [[nodiscard]] int insistence() const;
+  [[nodiscard]] int depth() const { return plan_.depth; }
+  // A plan for a tile that is made of this one, and asks for the same layout.
+  [[nodiscard]] Plan derived_plan();
 
   // This thread's slots, as a vector. Those past the shape hold anything. They are recorded outside the loops
   // that began after the tile was made.
@@ -74,6 +83,7 @@ class TileData {
     int time;  // From when it can be used.
   };
 
+  [[nodiscard]] const Version* usable_version(const Distribution* layout) const;
   [[nodiscard]] Value make(const Distribution& layout);
 
   Plan plan_;
@@ -85,6 +95,13 @@ using TilePointer = std::shared_ptr<TileData>;
 inline const TilePointer& data_of(const TileArgument& argument) {
   return TileData::of(argument.tile, argument.where);
 }
+
+// The shape to which all of these broadcast.
+Shape common_shape(const SourceScope& scope, const std::vector<TilePointer>& tiles);
+// Of those that have the whole shape, the one whose layout the others should take, if any asks for one.
+TilePointer leader_of(const std::vector<TilePointer>& tiles, Shape shape);
+// A scalar as a tile of this shape and type, or a tile broadcast to the shape.
+Tile as_tile(const Builder& b, const TileOperand& operand, Shape shape, Scalar literal_type);
 
 // Coalesced along the columns, and the same for all of a kernel's tiles of one shape.
 Distribution default_layout(const Builder& b, Shape shape);

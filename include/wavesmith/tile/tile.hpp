@@ -67,6 +67,8 @@ class TileVar {
   TileVar& operator-=(const TileOperand& value);
   TileVar& operator*=(const TileOperand& value);
 
+  [[nodiscard]] Shape shape() const;
+  [[nodiscard]] Scalar element() const;
   /// What it holds at this point of the kernel.
   [[nodiscard]] Tile value(SourceLocation where = here()) const;
   operator Tile() const { return value(); }
@@ -109,6 +111,9 @@ class TileOperand {
   std::variant<Tile, Operand> content_;
   SourceLocation where_;
 };
+
+/// The builder of the kernel that a tile or a Value belongs to. A number has none.
+std::optional<Builder> owner_of(const TileOperand& operand);
 
 // ---- Making tiles. These cost nothing in any layout.
 
@@ -239,8 +244,8 @@ struct TileAccessOptions {
 
 Tile load(const Builder& b, const TensorParam& tensor, const TensorIndex& index, Shape shape,
           const TileAccessOptions& options = {}, SourceLocation where = here());
-/// Casts to the tensor's element type. A tile's store is not ordered with other threads' accesses until a
-/// barrier.
+/// Casts to the tensor's element type. It is ordered after loads of the same shape, so it may work in place.
+/// Other accesses to the same memory need a barrier.
 void store(const Builder& b, const TensorParam& tensor, const TensorIndex& index, const TileArgument& tile,
            const TileAccessOptions& options = {});
 /// Updates each element once, and gives the old values.

@@ -127,11 +127,18 @@ void Checker::add_profile() const {
   const auto key = [](const LineProfile& line) {
     return std::pair(std::string_view(line.kernel), line_key(line.where));
   };
+  const auto total_of = [&](const LineProfile& line) {
+    const auto total = std::ranges::lower_bound(report_.profile, key(line), {}, key);
+    const bool exists = total != report_.profile.end() && key(*total) == key(line);
+    return exists ? total : report_.profile.insert(total, {line.kernel, line.where});
+  };
+  for (const auto& [where, method] : launch_.conversions) {
+    std::string& methods = total_of({launch_.kernel_name, where})->conversion;
+    if (methods.find(method) == std::string::npos) methods += (methods.empty() ? "" : ", ") + method;
+  }
   for (const LineProfile& line : lines_) {
     if (line.shared_instructions + line.global_bytes_used + line.matrix_instructions == 0) continue;
-    auto total = std::ranges::lower_bound(report_.profile, key(line), {}, key);
-    if (total == report_.profile.end() || key(*total) != key(line))
-      total = report_.profile.insert(total, {line.kernel, line.where});
+    const auto total = total_of(line);
     for (const auto count : {&LineProfile::shared_instructions, &LineProfile::shared_phases,
                              &LineProfile::bank_conflicts, &LineProfile::global_bytes_used,
                              &LineProfile::global_bytes_moved, &LineProfile::matrix_instructions}) {

@@ -196,6 +196,7 @@ void Emulator::launch(GlobalMemory& memory, const SimOptions& options, const Lau
                 .shared_bytes = shared_bytes,
                 .arguments = arguments,
                 .memory = memory};
+  if (source_) launch.conversions = ir::Function::of(*source_).conversions;
   if (options.check && signature_ && !may_take_addresses(*signature_))
     launch.bounds = bounds_to_check(ir::Function::of(*signature_), arguments, memory);
   const Packet packet(memory, *this, shape, arguments);

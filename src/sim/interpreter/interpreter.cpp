@@ -94,6 +94,7 @@ Launch Interpreter::prepare(GlobalMemory& memory, const SimOptions& options, std
           .shared_bytes = kernel_.shared_bytes(),
           .arguments = arguments,
           .memory = memory,
+          .conversions = function().conversions,
           .bounds = bounds_to_check(function(), arguments, memory)};
 }
 
