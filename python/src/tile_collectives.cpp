@@ -16,10 +16,13 @@ nb::tuple one_or_several(nb::handle object) {
   return is_tuple_or_list(object) ? nb::tuple(object) : nb::make_tuple(object);
 }
 
-using OptionalAxis = std::optional<AnyAxis>;
+// An optional's caster would lose the error for an axis that does not exist.
+using OptionalAxis = nb::typed<nb::object, std::optional<AnyAxis>>;
 
 std::optional<Axis> axis_or_both(const OptionalAxis& axis) {
-  return axis ? std::optional(axis->axis) : std::nullopt;
+  if (axis.is_none()) return std::nullopt;
+  if (const std::optional<AnyAxis> one = to_axis(axis)) return one->axis;
+  throw Error(python_line(), fmt::format("an axis is 0, 1 or None, not {}.", type_name_of(axis)));
 }
 
 std::vector<Tile> collected_tiles(nb::handle one_or_more) {

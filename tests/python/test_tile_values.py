@@ -60,14 +60,13 @@ def test_scans_neither_commute_nor_subtract_nor_stop_at_a_wave(device):
 @on_every_device
 def test_two_layouts_are_not_added_slot_by_slot(device):
     def add(b, x, y):
-        sums = [
-            ws.Mma(b, ws.bf16, (64, 64, 32), waves=waves) for waves in [(4, 1), (2, 2)][: 1 + b.target.is_amd]
-        ]
-        tiles = [ws.Tile(ws.load_tile(b, x, (0, 0), mma.zeros().tile())) for mma in sums]
-        ws.store(y, (0, 0), tiles[0] + tiles[-1].convert(ws.load(x, (0, 0), (64, 64)).layout))
+        waves = (4, 1) if b.target.is_amd else (1, 1)
+        like = ws.load(x, (0, 0), (64, 64)).registers(ws.Mma(b, ws.bf16, (64, 64, 32), waves=waves).layout)
+        for_products, usual = ws.Tile(ws.load_tile(b, x, (0, 0), like)), ws.load(x, (0, 0), (64, 64))
+        ws.store(y, (0, 0), for_products + usual.convert(usual.layout))
 
     x = np.arange(64 * 64, dtype=np.float32).reshape(64, 64)
-    equal(run(device, add, x, np.zeros_like(x), threads=128 if "gfx" not in device else 256)[1], 2 * x)
+    equal(run(device, add, x, np.zeros_like(x), threads=256 if "gfx" in device else 128)[1], 2 * x)
 
 
 @on_every_device
