@@ -150,10 +150,10 @@ void bind_wgmma(nb::module_& m) {
   m.def(
       "wgmma",
       [](const Operand& sums, const Operand& a, const Operand& b, Scalar input, bool a_transposed,
-         bool b_transposed,
-         bool overwrites) { return wgmma(sums, a, b, {input, a_transposed, b_transposed, overwrites}); },
+         bool b_transposed, bool overwrites,
+         bool tf32) { return wgmma(sums, a, b, {input, a_transposed, b_transposed, overwrites, tf32}); },
       "sums"_a, "a"_a, "b_descriptor"_a, nb::kw_only(), "input"_a = WgmmaForm().input,
-      "a_transposed"_a = false, "b_transposed"_a = false, "overwrites"_a = false);
+      "a_transposed"_a = false, "b_transposed"_a = false, "overwrites"_a = false, "tf32"_a = false);
   m.def("wgmma_commit", located(&wgmma_commit), "b"_a);
   m.def(
       "wgmma_wait",

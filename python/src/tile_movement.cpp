@@ -37,6 +37,12 @@ void bind_views(nb::module_& m) {
           "__init__",
           [](MatrixView* self, const TensorParam& tensor) { new (self) MatrixView(tensor, python_line()); },
           "tensor"_a)
+      .def(
+          "__init__",
+          [](MatrixView* self, const TensorParam& tensor, const std::vector<Operand>& leading) {
+            new (self) MatrixView(tensor, leading, python_line());
+          },
+          "tensor"_a, "leading"_a)
       .def_static(
           "strided",
           [](const Operand& data, const Operand& rows, const Operand& columns, const Operand& row_stride,
@@ -176,6 +182,9 @@ void bind_pipeline(nb::module_& m) {
           nb::sig("def run(self, steps: tuple[wavesmith._tuples.Operand, wavesmith._tuples.Operand], strips: "
                   "collections.abc.Sequence[TileStrip]) -> collections.abc.Iterator[list[SharedTile]]"),
           "`for tiles in ...` records a step's work, once for each of the loops that the pipeline needs.")
+      .def(
+          "step", [](const Held& pipeline) { return pipeline.step(python_line()); },
+          "Inside a body: the step whose tiles it has.")
       .def("run_ping_pong", &run_python_ping_pong, "steps"_a, "strips"_a, "read"_a, "compute"_a,
            "For AMD. `read` gets a step's tiles, and `compute` gets what `read` returned.");
 }
@@ -200,6 +209,9 @@ void bind_split_pipeline(nb::module_& m) {
             pipeline.produce(steps, strips, python_line());
           },
           "steps"_a, "strips"_a)
+      .def(
+          "step", [](const Held& pipeline) { return pipeline.step(python_line()); },
+          "Inside the body of `consume`: the step whose tiles it has.")
       .def("drain", [](const Held& pipeline) { pipeline.drain(python_line()); })
       .def(
           "consume",

@@ -18,7 +18,7 @@ using Multiply = Accumulator (Mma::*)(const A&, const SharedTile&, SourceLocatio
 
 void bind_mma(nb::module_& m) {
   const nb::class_<Accumulator> sums(m, "Accumulator",
-                                     "The f32 sums of an Mma. It may be updated in loops and branches.");
+                                     "The sums of an Mma. It may be updated in loops and branches.");
   nb::class_<Mma> mma(m, "Mma", "A team's product of two tiles: sums[m, n] += a[m, k] w[n, k].");
   nb::class_<Mma::Fragments>(mma, "Fragments")
       .def(
@@ -32,11 +32,11 @@ void bind_mma(nb::module_& m) {
   mma.def(
          "__init__",
          [](Mma* self, const Builder& b, Scalar input, MmaShape shape, Team team, std::optional<Shape> waves,
-            std::optional<MatrixInstruction> instruction) {
-           new (self) Mma(b, input, shape, {team, waves, instruction}, python_line());
+            std::optional<MatrixInstruction> instruction, bool whole_rows, bool tf32) {
+           new (self) Mma(b, input, shape, {team, waves, instruction, whole_rows, tf32}, python_line());
          },
          "b"_a, "input"_a, "shape"_a, nb::kw_only(), "team"_a = Team(), "waves"_a = nb::none(),
-         "instruction"_a = nb::none())
+         "instruction"_a = nb::none(), "whole_rows"_a = false, "tf32"_a = false)
       .def_prop_ro("layout", &Mma::layout)
       .def("zeros", located(&Mma::zeros))
       .def("starting_from", located(&Mma::starting_from), "values"_a)
@@ -51,6 +51,9 @@ void bind_mma(nb::module_& m) {
       .def("finish", located(&Mma::finish), "sums"_a, "later"_a = 0)
       .def("operand", located(&Mma::operand))
       .def("read", located(&Mma::read), "a"_a, "w"_a);
+  m.def("matrix_barrier", located(&matrix_barrier), "b"_a, "team"_a = Team(),
+        "A barrier after which an Mma may read what the team has stored to shared memory.");
+  m.def("accumulator_for", &accumulator_for, "input"_a, "What products of this type are summed in.");
 }
 
 nb::object reader_address(const OperandReader& reader, const Operand& lane, const Operand& k, int read) {

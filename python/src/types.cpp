@@ -62,11 +62,13 @@ void bind_target(nb::module_& m) {
       .def_ro("terabytes_per_second", &ChipRates::terabytes_per_second);
   nb::class_<MatrixInstruction>(m, "MatrixInstruction",
                                 "D[m, n] = A[m, k] B[k, n] + C[m, n], done by one wave.")
-      .def(nb::init<int, int, int, Scalar>(), "m"_a, "n"_a, "k"_a, "input"_a = bf16)
+      .def(nb::init<int, int, int, Scalar, bool>(), "m"_a, "n"_a, "k"_a, "input"_a = bf16, nb::kw_only(),
+           "tf32"_a = false)
       .def_ro("m", &MatrixInstruction::m)
       .def_ro("n", &MatrixInstruction::n)
       .def_ro("k", &MatrixInstruction::k)
       .def_ro("input", &MatrixInstruction::input)
+      .def_ro("tf32", &MatrixInstruction::tf32)
       .def(
           "__eq__",
           [](const MatrixInstruction& one, nb::handle other) {
@@ -75,7 +77,8 @@ void bind_target(nb::module_& m) {
           "other"_a.none())
       .def("__hash__", [](const MatrixInstruction& one) { return one.k; })
       .def("__repr__", [](const MatrixInstruction& one) {
-        return fmt::format("MatrixInstruction({}, {}, {}, {})", one.m, one.n, one.k, name_of(one.input));
+        return fmt::format("MatrixInstruction({}, {}, {}, {}{})", one.m, one.n, one.k, name_of(one.input),
+                           one.tf32 ? ", tf32=True" : "");
       });
 
   // The library has one Target for each chip, for ever, so Python refers to them and compares by identity.

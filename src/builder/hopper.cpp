@@ -198,6 +198,11 @@ std::vector<Value> wgmma_fence(const Builder& b, const std::vector<Value>& regis
 Value wgmma(const Operand& sums, const Operand& a, const Operand& b_descriptor, WgmmaForm form) {
   const Call call{sums};
   const Value accumulator = call.get(sums);
+  if (form.tf32 != (form.input == f32)) {
+    call.fail(
+        "wgmma reads f32 as tf32, so `tf32` is set for f32 and for no other type.\n  For exact f32 products, "
+        "use an `Mma`.");
+  }
   return call.value(
       Opcode::wgmma, {accumulator, call.get(a), call.get(b_descriptor)}, accumulator.type(),
       {code(form.input), code(form.a_transposed), code(form.b_transposed), code(form.overwrites)});

@@ -93,7 +93,8 @@ Value mma(const MatrixInstruction& instruction, const Operand& a, const Operand&
     call.fail("this instruction multiplies {}, not {}.", name_of(instruction.input),
               operands[0].type().to_string());
   }
-  return call.value(Opcode::mma, operands, operands[2].type(), {instruction.m, instruction.n, instruction.k});
+  return call.value(Opcode::mma, operands, operands[2].type(),
+                    {instruction.m, instruction.n, instruction.k, detail::code(instruction.tf32)});
 }
 
 }  // namespace wavesmith

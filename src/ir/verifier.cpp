@@ -201,19 +201,17 @@ class Verifier {
 
   void check_mma() const {
     const MatrixInstruction wanted{operation_.attribute(0), operation_.attribute(1), operation_.attribute(2),
-                                   operand(0).element};
-    const auto describe = [](const MatrixInstruction& entry) {
-      return fmt::format("{}x{}x{} {}", entry.m, entry.n, entry.k, name_of(entry.input));
-    };
+                                   operand(0).element, operation_.attribute<bool>(3)};
     require_native(wanted.input);
     if (std::ranges::count(target_.matrix_instructions, wanted) == 0) {
-      fail(operation_.where, "{} has no matrix instruction {}.\n  It has {}.", target_.name, describe(wanted),
-           joined(target_.matrix_instructions, describe));
+      fail(operation_.where, "{} has no matrix instruction {}.\n  It has {}.", target_.name,
+           wanted.to_string(),
+           joined(target_.matrix_instructions, std::mem_fn(&MatrixInstruction::to_string)));
     }
     require_whole(target_.wave_size, "wave");
     require_operand(0, vector_of(wanted.input, wanted.m * wanted.k / target_.wave_size));
     require_operand(1, vector_of(wanted.input, wanted.n * wanted.k / target_.wave_size));
-    require_operand(2, vector_of(f32, wanted.m * wanted.n / target_.wave_size));
+    require_operand(2, vector_of(accumulator_for(wanted.input), wanted.m * wanted.n / target_.wave_size));
   }
 
   void check_copy_width(int bytes) const {
@@ -315,13 +313,17 @@ class Verifier {
     const Type sums = operand(0);
     require_whole(128, "warpgroup");
     require_native(input);
-    require(input == f16 || input == bf16 || is_fp8(input), "wgmma multiplies f16, bf16 or fp8, not {}.",
-            name_of(input));
-    require(sums.element == f32 && sums.length % 4 == 0 && sums.length <= 128,
-            "a wgmma accumulator is N/2 f32, for N a multiple of 8 up to 256; this is {}.", sums.to_string());
+    require(input == i8 || (is_float(input) && input != f64),
+            "wgmma multiplies f16, bf16, fp8, i8 or tf32, not {}.", name_of(input));
+    require(sums.element == accumulator_for(input) && sums.length % 4 == 0 && sums.length <= 128,
+            "a wgmma accumulator is N/2 {}, for N a multiple of 8 up to 256; this is {}.",
+            name_of(accumulator_for(input)), sums.to_string());
+    require(input != i8 || sums.length <= 16 || sums.length % 8 == 0,
+            "above 32, the N of an i8 wgmma is a multiple of 16, and not {}.", 2 * sums.length);
     const bool a_transposed = operation_.attribute(1) != 0;
-    require(!is_fp8(input) || (!a_transposed && operation_.attribute(2) == 0),
-            "wgmma reads fp8 only with K contiguous.\n  Store the tile that way round.");
+    require(byte_size(input) == 2 || (!a_transposed && operation_.attribute(2) == 0),
+            "wgmma reads {} only with K contiguous.\n  Store the tile that way round.",
+            is_fp8(input) ? "fp8" : name_of(input));
     if (operand(1) == u64) return;
     require_operand(1, vector_of(input, 16 / byte_size(input)));
     require(!a_transposed, "wgmma cannot transpose an A that is in registers.");

@@ -11,6 +11,12 @@ constexpr int unit_bytes = 16;
 
 }  // namespace
 
+float factor_of(Scalar type, std::uint64_t bits) {
+  if (type == i8) return static_cast<float>(sign_extend(bits, 8));
+  if (type == f32) return as_float(bits & ~low_bits(13));
+  return decode_table(type)[bits];
+}
+
 void multiply_add(const Matrix& a, const Matrix& b, Matrix& sums) {
   constexpr int strip = 8;  // Every N is a multiple, and a fixed width lets the compiler use vectors.
   for (int row = 0; row < sums.rows; ++row) {
@@ -65,13 +71,13 @@ std::vector<std::byte> WgmmaOperand::gather(SharedMemory& shared) const {
 
 Matrix WgmmaOperand::decode(std::span<const std::byte> bytes, Scalar type, bool k_first) const {
   const int depth = k_bytes / element_bytes;
-  const float* table = decode_table(type);
+  const float* table = type == i8 || type == f32 ? nullptr : decode_table(type);
   Matrix matrix = k_first ? Matrix(depth, count) : Matrix(count, depth);
   for (int row = 0; row < count; ++row) {
     for (int k = 0; k < depth; ++k) {
       const std::size_t index = transposed ? k * count + row : row * depth + k;
-      matrix[k_first ? Cell{k, row} : Cell{row, k}] =
-          table[read_bits(&bytes[index * element_bytes], element_bytes)];
+      const std::uint64_t bits = read_bits(&bytes[index * element_bytes], element_bytes);
+      matrix[k_first ? Cell{k, row} : Cell{row, k}] = table != nullptr ? table[bits] : factor_of(type, bits);
     }
   }
   return matrix;

@@ -43,16 +43,21 @@ constexpr Cell mfma_sums(int size, int lane, int element) {
   return {8 * (element / 4) + 4 * (lane / size) + element % 4, lane % size};
 }
 
-// One warp's 16 rows of a wgmma or mma.sync: its sums, or its A. `run` elements in a row are adjacent: 2, or
-// 4 for an A of bytes.
+constexpr Cell mfma_f64_sums(int lane, int element) { return {4 * element + lane / 16, lane % 16}; }
+
+// One warp's 16 rows of a wgmma or mma.sync: its sums, or its A. `run` elements in a row are adjacent: 2 of
+// the sums, and of an operand as many as fill a register.
 constexpr Cell hopper_fragment(int run, int lane, int element) {
   return {lane / 4 + 8 * (element / run % 2),
           4 * run * (element / (2 * run)) + run * (lane % 4) + element % run};
 }
 
-constexpr Cell mma_sync_b(int lane, int element) {
-  return {8 * (element / 2) + 2 * (lane % 4) + element % 2, lane / 4};
+constexpr Cell mma_sync_b(int run, int lane, int element) {
+  return {4 * run * (element / run) + run * (lane % 4) + element % run, lane / 4};
 }
+
+// An element of a matrix instruction's operand. f32 is read as tf32, which drops 13 bits of the mantissa.
+float factor_of(Scalar type, std::uint64_t bits);
 
 // A wgmma operand in shared memory: `count` of its rows (M or N) from `first`, by 32 bytes of K.
 struct WgmmaOperand {

@@ -77,8 +77,11 @@ std::vector<Operand> tma_coordinates(const Builder& b, const ViewData& view, con
                                      const Operand& batch) {
   const TensorFormat& format = view.tensor.value().format;
   const Cell<Value> corner = flipped(cell, format.contiguous_axis == format.rank - 2);
-  if (format.rank == 2) return {corner.row, corner.column};
-  return {integer(b, batch, i32), corner.row, corner.column};
+  std::vector<Operand> coordinates;
+  for (const Value& index : view.leading) coordinates.emplace_back(integer(b, index, i32));
+  if (format.rank == 3 && view.leading.empty()) coordinates.emplace_back(integer(b, batch, i32));
+  coordinates.insert(coordinates.end(), {corner.row, corner.column});
+  return coordinates;
 }
 
 TileAccess::TileAccess(const Builder& b, const ViewData& view, Shape tile, const TileIndex& index,
@@ -119,7 +122,7 @@ TileAccess::TileAccess(const Builder& b, const ViewData& view, Shape tile, const
   const Cell<Operand> shift = flipped(index.shift, view.transposed);
   bound(Axis::row, &Cell<Value>::row, shift.row, view.rows, tile.rows);
   bound(Axis::column, &Cell<Value>::column, shift.column, view.columns, tile.columns);
-  if (!view.tensor || view.tensor->format.rank != 3) return;
+  if (!view.tensor || view.tensor->format.rank != 3 || !view.leading.empty()) return;
   const Value batch = integer(b, index.batch, i64);
   const Value& batches = view.tensor->extents[0];
   base_ =

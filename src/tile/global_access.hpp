@@ -16,6 +16,7 @@ struct ViewData {
   ViewPromises promises;
   bool transposed = false;  // Whether the author sees it the other way round.
   std::optional<TensorParam> tensor;
+  std::vector<Value> leading = {};  // i64 indices along the tensor's other axes, if the view has fixed them.
 
   [[nodiscard]] Scalar element() const { return pointer.type().element; }
   // Whether a thread may move this many bytes of a tile's row at once.

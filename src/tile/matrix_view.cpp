@@ -22,12 +22,9 @@ void check_view(const SourceScope& scope, const Value& data, const ViewPromises&
           promises.run, promises.alignment, promises.limit.value_or(0));
 }
 
-ViewData view_of(const TensorParam& tensor, SourceLocation where) {
-  const Builder b = builder_of({tensor.data, where});
-  const SourceScope scope(b, where);
+// Of the last two axes.
+ViewData matrices_of(const Builder& b, const TensorParam& tensor) {
   const TensorFormat& format = tensor.format;
-  require(scope, format.rank == 2 || format.rank == 3, "a matrix view needs a tensor of 2 or 3 axes, not {}.",
-          format.rank);
   const bool transposed = format.contiguous_axis == format.rank - 2;
   const int row_axis = format.rank - (transposed ? 1 : 2);
   const int column_axis = format.rank - (transposed ? 2 : 1);
@@ -41,6 +38,37 @@ ViewData view_of(const TensorParam& tensor, SourceLocation where) {
                        format.max_pitch},
           .transposed = transposed,
           .tensor = tensor};
+}
+
+ViewData view_of(const TensorParam& tensor, SourceLocation where) {
+  const Builder b = builder_of({tensor.data, where});
+  const SourceScope scope(b, where);
+  require(scope, tensor.format.rank == 2 || tensor.format.rank == 3,
+          "a matrix view needs a tensor of 2 or 3 axes, not {}.", tensor.format.rank);
+  return matrices_of(b, tensor);
+}
+
+ViewData view_at(const TensorParam& tensor, const std::vector<Operand>& leading, SourceLocation where) {
+  const Builder b = builder_of({tensor.data, where});
+  const SourceScope scope(b, where);
+  require(scope, std::ssize(leading) == tensor.format.rank - 2,
+          "a matrix has 2 axes, and a tensor of {} with {} leading indices leaves {}.", tensor.format.rank,
+          leading.size(), tensor.format.rank - std::ssize(leading));
+  ViewData view = matrices_of(b, tensor);
+  view.batch_stride = b.constant(i64, 0);
+  for (std::size_t axis = 0; axis < leading.size(); ++axis) {
+    const Value wanted = integer(b, leading[axis], i64);
+    const Value index =
+        checked(wanted, is_below(wanted, tensor.extents[axis]),
+                fmt::format("axis {} of this tensor has {{}} elements, and no index {{}}.", axis),
+                {tensor.extents[axis], wanted});
+    view.pointer = view.pointer + index * tensor.strides[axis];
+    view.leading.push_back(index);
+  }
+  // If a leading axis is the contiguous one, a matrix may start at any element.
+  if (tensor.format.contiguous_axis.value_or(tensor.format.rank) < std::ssize(leading))
+    view.promises.alignment = 0;
+  return view;
 }
 
 // Visits a register tile in groups of slots that are adjacent in memory.
@@ -100,6 +128,9 @@ MatrixView::MatrixView(ViewData data) : data_(std::make_shared<const ViewData>(s
 
 MatrixView::MatrixView(const TensorParam& tensor, SourceLocation where)
     : MatrixView(view_of(tensor, where)) {}
+
+MatrixView::MatrixView(const TensorParam& tensor, const std::vector<Operand>& leading, SourceLocation where)
+    : MatrixView(view_at(tensor, leading, where)) {}
 
 MatrixView MatrixView::strided(const Value& data, const Operand& rows, const Operand& columns,
                                const Operand& row_stride, ViewPromises promises) {

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <atomic>
+#include <numeric>
 
 #include "builder/wgmma_waits.hpp"
 #include "tile/arch/operand_layouts.hpp"
 #include "tile/helpers.hpp"
+#include "tile/mma_rules.hpp"
 #include "wavesmith/builder/hopper.hpp"
 #include "wavesmith/builder/wave.hpp"
 #include "wavesmith/tile/operand_reader.hpp"
@@ -16,9 +18,6 @@ namespace wavesmith {
 using namespace detail;
 
 namespace {
-
-constexpr int wgmma_rows = 64;
-constexpr int max_sums_per_thread = 256;
 
 std::vector<Value> values_of(const std::vector<Var>& variables) {
   return {variables.begin(), variables.end()};
@@ -38,14 +37,37 @@ Value descriptor(const SharedTile& tile, const Value& first_row, Cell<int> corne
   return bitcast(concat({words[0] + distance, words[1]}), u64);
 }
 
+// The single waves' instructions that the options allow, the best first.
+std::vector<MatrixInstruction> wave_instructions(const Target& target, Scalar input,
+                                                 const MmaOptions& options) {
+  std::vector<MatrixInstruction> found = target.matrix_instructions;
+  std::erase_if(found, [&](const MatrixInstruction& candidate) {
+    if (candidate.input != input) return true;
+    return options.instruction ? candidate != *options.instruction : candidate.tf32 && !options.tf32;
+  });
+  // With whole rows, products that differ only in N and K must lay those out alike.
+  std::ranges::sort(found, {}, [&](const MatrixInstruction& candidate) {
+    return std::tuple(!candidate.tf32, options.whole_rows ? candidate.m : 0,
+                      std::ranges::find(target.matrix_instructions, candidate));
+  });
+  return found;
+}
+
 }  // namespace
 
+void matrix_barrier(const Builder& b, Team team, SourceLocation where) {
+  const SourceScope scope(b, where);
+  if (b.target().has(Feature::wgmma)) {
+    // The fence covers only the copies that have landed.
+    hopper::copy_commit(b);
+    hopper::copy_wait(b, 0);
+    hopper::fence_async_proxy(b);
+  }
+  team.sync(b);
+}
+
 Mma::Mma(const Builder& b, Scalar input, MmaShape shape, const MmaOptions& options, SourceLocation where)
-    : b_(b),
-      shape_(shape),
-      team_(options.team),
-      method_(b.target().has(Feature::wgmma) && !options.instruction ? Method::wgmma : Method::wave),
-      instruction_{.input = input} {
+    : b_(b), shape_(shape), team_(options.team), instruction_{.input = input} {
   const SourceScope scope(b, where);
   require(scope, std::min({shape.m, shape.n, shape.k}) > 0 && std::max({shape.m, shape.n, shape.k}) <= 4096,
           "the sides of a tile are 1 to 4096, not {}×{}×{}.", shape.m, shape.n, shape.k);
@@ -54,9 +76,10 @@ Mma::Mma(const Builder& b, Scalar input, MmaShape shape, const MmaOptions& optio
   const Shape count = blocks();
   if (uses_wgmma()) {
     layout_ = hopper_fragment_layout(16, instruction_.n).repeat_threads(4, Axis::row);
+  } else if (method_ == Method::fma) {
+    layout_ = fma_sums_layout(b.target());
   } else {
-    layout_ = b.target().has(Feature::mfma) ? mfma_sums_layout(instruction_.m, instruction_.n)
-                                            : hopper_fragment_layout(instruction_.m, instruction_.n);
+    layout_ = wave_sums_layout(b.target(), instruction_.m, instruction_.n, input);
   }
   layout_ = layout_.repeat_slots(count.columns, Axis::column)
                 .repeat_slots(count.rows, Axis::row)
@@ -71,17 +94,22 @@ Mma::Mma(const Builder& b, Scalar input, MmaShape shape, const MmaOptions& optio
 void Mma::choose_division(const SourceScope& scope, const MmaOptions& options) {
   const Target& target = b_.target();
   const Scalar input = instruction_.input;
+  std::vector<MatrixInstruction> candidates = wave_instructions(target, input, options);
+  if (!options.instruction && wgmma_takes(target, input, options.tf32)) {
+    method_ = Method::wgmma;
+    candidates = {{wgmma_rows, 8, 32 / byte_size(input), input, input == f32}};
+  } else if (!options.instruction && input == f32 && candidates.empty()) {
+    method_ = Method::fma;
+    const Shape atom = fma_sums_layout(target).shape();
+    candidates = {{atom.rows, atom.columns, 1, f32}};
+  }
   const int unit = uses_wgmma() ? warpgroup_threads : target.wave_size;
   require(scope, team_.first_thread % unit == 0 && team_.size(b_) % unit == 0,
           "matrix instructions on {} need whole groups of {} threads, and the team has {} from thread {}.",
           target.name, unit, team_.size(b_), team_.first_thread);
   if (const auto mismatch = target.fp8_mismatch(input)) scope.fail(*mismatch);
-  std::vector<MatrixInstruction> candidates = target.matrix_instructions;
-  if (uses_wgmma() && (input == f16 || input == bf16 || is_fp8(input)))
-    candidates = {{wgmma_rows, 8, 32 / byte_size(input), input}};
-  std::erase_if(candidates, [&](const MatrixInstruction& candidate) {
-    return candidate.input != input || candidate != options.instruction.value_or(candidate);
-  });
+  require(scope, !options.whole_rows || options.waves.value_or(Shape{1, 1}).columns == 1,
+          "`whole_rows` and `waves` disagree.\n  Leave `waves` unset.");
   require(scope, !candidates.empty(),
           "{} has no {}matrix instruction for {}.\n  See `Target::matrix_instructions`.", target.name,
           options.instruction ? "such " : "", name_of(input));
@@ -96,13 +124,15 @@ void Mma::choose_division(const SourceScope& scope, const MmaOptions& options) {
         continue;
       }
       const Shape part{shape_.m / waves.rows, shape_.n / waves.columns};
-      if (uses_wgmma() && part.columns > 256) continue;
+      if (options.whole_rows && waves.columns > 1) continue;
+      if (uses_wgmma() && !wgmma_has_columns(input, part.columns)) continue;
       // wgmma reads all of B again for every 64 rows.
       const int read = part.rows + part.columns * (uses_wgmma() ? part.rows / wgmma_rows : 1);
       if (least_read && read >= *least_read) continue;
       least_read = read;
       waves_ = waves;
-      instruction_ = {candidate.m, uses_wgmma() ? part.columns : candidate.n, candidate.k, input};
+      instruction_ = {candidate.m, uses_wgmma() ? part.columns : candidate.n, candidate.k, input,
+                      candidate.tf32};
     }
     if (least_read) return;
   }
@@ -132,13 +162,15 @@ Cell<Value> Mma::wave_corner() const {
 Accumulator Mma::zeros(SourceLocation where) const {
   const SourceScope scope(b_, where);
   const int count = blocks().rows * blocks().columns;
-  const Value zeros = b_.constant(vector_of(f32, layout_.slots() / count), 0);
+  const Value zeros = b_.constant(vector_of(accumulator(), layout_.slots() / count), 0);
   Accumulator sums;
   claim(sums);
   // Left free, LLVM sets a wgmma's zeros on a path that ptxas takes to be in the middle of a group, and ptxas
   // then serialises every wgmma.
-  for (int i = 0; i < count; ++i)
-    sums.fragments_.push_back(b_.var(uses_wgmma() ? compute_here(b_, zeros) : zeros));
+  const auto pinned = [&] {
+    return bitcast(compute_here(b_, bitcast(zeros, vector_of(f32, zeros.type().length))), zeros.type());
+  };
+  for (int i = 0; i < count; ++i) sums.fragments_.push_back(b_.var(uses_wgmma() ? pinned() : zeros));
   return sums;
 }
 
@@ -163,6 +195,7 @@ void Mma::claim(Accumulator& sums) const {
 void Mma::check_sums(const SourceScope& scope, const Accumulator& sums) const {
   require(scope,
           std::ssize(sums.fragments_) == std::int64_t{blocks().rows} * blocks().columns &&
+              sums.fragments_[0].value().type().element == accumulator() &&
               same_places(sums.layout_, layout_),
           "the accumulator must come from this `Mma`'s `zeros`.");
   Recorder::of(b_).check_usable(sums.identity_, Call(b_, here()).where());
@@ -170,14 +203,23 @@ void Mma::check_sums(const SourceScope& scope, const Accumulator& sums) const {
 
 void Mma::start_wgmma(const SourceScope& scope, Accumulator& sums, const SharedTile* a_tile,
                       const std::vector<Value>& a_fragments, const SharedTile& w) const {
+  if (a_tile != nullptr && a_tile->format().transposed && byte_size(instruction_.input) != 2) {
+    // wgmma transposes only 16-bit elements, so the threads read this A.
+    const OperandReader reader(b_.target(), read_layout(true), a_tile->format(), blamed(b_, {}));
+    const Value first_row =
+        corner_.row + remainder(quotient(team_.thread(b_), b_.target().wave_size), 4) * 16;
+    std::vector<Value> fragments;
+    for (int k = 0; k < shape_.k; k += instruction_.k) {
+      for (int i = 0; i < blocks().rows; ++i)
+        fragments.push_back(reader.read(b_, *a_tile, first_row, {i * wgmma_rows, k}, 16));
+    }
+    return start_wgmma(scope, sums, nullptr, fragments, w);
+  }
   for (const auto& [tile, step, whole] :
        {std::tuple(a_tile, wgmma_rows, shape_.m), std::tuple(&w, instruction_.n, shape_.n)}) {
     if (tile == nullptr) continue;
     const SharedFormat& format = tile->format();
-    const int swizzle = format.swizzle_bytes.value_or(0);
-    require(scope,
-            swizzle > 0 && format.row_bit_flips.empty() &&
-                (!format.transposed || step == whole || step * byte_size(format.element) % swizzle == 0),
+    require(scope, wgmma_can_address(format, step, whole),
             "wgmma cannot read parts of {} rows from a tile of {}.\n  The tile needs TMA's swizzle, and if "
             "transposed, one that divides a part.",
             step, describe(format));
@@ -187,7 +229,7 @@ void Mma::start_wgmma(const SourceScope& scope, Accumulator& sums, const SharedT
   registers.insert(registers.end(), sums.fragments_.begin(), sums.fragments_.end());
   registers = hopper::wgmma_fence(b_, registers);
   std::vector<Value> fragments(registers.begin() + std::ssize(a_fragments), registers.end());
-  fragments.resize(blocks().rows, b_.constant(vector_of(f32, instruction_.n / 2), 0));
+  fragments.resize(blocks().rows, b_.constant(vector_of(accumulator(), instruction_.n / 2), 0));
 
   auto next_a = registers.begin();
   for (int k = 0; k < shape_.k; k += instruction_.k) {
@@ -195,7 +237,7 @@ void Mma::start_wgmma(const SourceScope& scope, Accumulator& sums, const SharedT
       const Value a = a_tile != nullptr ? descriptor(*a_tile, corner_.row, {i * wgmma_rows, k}) : *next_a++;
       fragments[i] = hopper::wgmma(fragments[i], a, descriptor(w, corner_.column, {0, k}),
                                    {instruction_.input, a_tile != nullptr && a_tile->format().transposed,
-                                    w.format().transposed, overwrites && k == 0});
+                                    w.format().transposed, overwrites && k == 0, instruction_.tf32});
     }
   }
   Call(b_, here()).effect(ir::Opcode::wgmma_commit, {}, {guarded_commit});
@@ -209,9 +251,10 @@ void Mma::start_wgmma(const SourceScope& scope, Accumulator& sums, const SharedT
 void Mma::accumulate(Accumulator& sums, const SharedTile& a, const SharedTile& w,
                      SourceLocation where) const {
   const SourceScope scope(b_, where);
-  if (!uses_wgmma()) return accumulate(sums, read(a, w));
+  if (method_ == Method::wave) return accumulate(sums, read(a, w));
   check_tiles(scope, a, w);
   check_sums(scope, sums);
+  if (method_ == Method::fma) return multiply_by_fma(sums, a, w);
   start_wgmma(scope, sums, &a, {}, w);
 }
 
@@ -219,18 +262,23 @@ Accumulator Mma::multiply(const SharedTile& a, const SharedTile& w, SourceLocati
   const SourceScope scope(b_, where);
   check_tiles(scope, a, w);
   Accumulator sums = uses_wgmma() ? Accumulator() : zeros();
-  uses_wgmma() ? start_wgmma(scope, sums, &a, {}, w) : accumulate(sums, read(a, w));
+  if (uses_wgmma()) {
+    start_wgmma(scope, sums, &a, {}, w);
+  } else {
+    accumulate(sums, a, w);
+  }
   return sums;
 }
 
 Layout Mma::read_layout(bool is_a) const {
   const Target& target = b_.target();
-  if (!target.has(Feature::mfma)) return hopper_fragment_layout(is_a ? 16 : instruction_.n, instruction_.k);
-  // Any order of K gives the same sum, if both operands have it. So where an MFMA takes only 8 bytes from a
-  // lane, one read of 16 serves two of them.
-  const int length = instruction_.m * instruction_.k / target.wave_size;
-  const bool paired = length * byte_size(instruction_.input) == 8 && shape_.k % (2 * instruction_.k) == 0;
-  return mfma_operand_layout(instruction_.m, (paired ? 2 : 1) * instruction_.k, instruction_.input);
+  if (!target.has(Feature::mfma))
+    return hopper_fragment_layout(is_a ? 16 : instruction_.n, instruction_.k, hopper_run(instruction_.input));
+  // Any order of K gives the same sum, if both operands have it. So where an MFMA takes only 4 or 8 bytes
+  // from a lane, one read of 16 serves several of them.
+  const int bytes = instruction_.m * instruction_.k / target.wave_size * byte_size(instruction_.input);
+  const int served = std::gcd(std::max(16 / bytes, 1), shape_.k / instruction_.k);
+  return mfma_operand_layout(instruction_.m, served * instruction_.k, instruction_.input);
 }
 
 std::vector<Value> Mma::read_side(const SharedTile& tile, const Layout& operand, bool is_a) const {
@@ -255,6 +303,9 @@ Mma::Fragments Mma::read(const SharedTile& a, const SharedTile& w, SourceLocatio
   const SourceScope scope(b_, where);
   require(scope, !uses_wgmma(),
           "wgmma reads shared memory itself.\n  Pass the tiles to `accumulate`, or choose an `instruction`.");
+  require(scope, method_ != Method::fma,
+          "fused multiply-adds take too many registers to read their operands ahead.\n  Pass the tiles to "
+          "`accumulate`.");
   check_tiles(scope, a, w);
   return {read_side(a, read_layout(true), true), read_side(w, read_layout(false), false)};
 }

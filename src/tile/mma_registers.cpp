@@ -21,9 +21,10 @@ bool is_whole(const RegisterTile& tile, Scalar element, const Team& team) {
 Accumulator Mma::starting_from(const RegisterTile& values, SourceLocation where) const {
   const SourceScope scope(b_, where);
   require(
-      scope, is_whole(values, f32, team_) && same_places(values.layout, layout_),
-      "an accumulator starts from a whole f32 tile in this `Mma`'s `layout`, and this is {} of a {}×{} tile.",
-      values.values.type().to_string(), values.layout.shape().rows, values.layout.shape().columns);
+      scope, is_whole(values, accumulator(), team_) && same_places(values.layout, layout_),
+      "an accumulator starts from a whole {} tile in this `Mma`'s `layout`, and this is {} of a {}×{} tile.",
+      name_of(accumulator()), values.values.type().to_string(), values.layout.shape().rows,
+      values.layout.shape().columns);
   const int length = values.slots() / (blocks().rows * blocks().columns);
   Accumulator sums;
   claim(sums);
@@ -33,14 +34,15 @@ Accumulator Mma::starting_from(const RegisterTile& values, SourceLocation where)
 }
 
 Layout Mma::whole_operand(const SourceScope& scope, const Layout& operand) const {
-  require(scope, byte_size(instruction_.input) == 2,
-          "an A in registers needs a 16-bit type, and this product has {}.\n  Pass A as a `SharedTile`, or "
-          "convert both operands to f16 or bf16.",
-          name_of(instruction_.input));
+  require(scope, method_ != Method::fma,
+          "{} multiplies f32 with fused multiply-adds, which take no A in registers.\n  Pass A as a "
+          "`SharedTile`, "
+          "set `tf32`, or use `dot`.",
+          b_.target().name);
   require(scope, waves_.columns == 1,
           "an A in registers needs waves that each have whole rows, and this product has {}×{} waves.\n  Set "
-          "`waves` to {{{}, 1}}.",
-          waves_.rows, waves_.columns, waves_.rows * waves_.columns);
+          "`whole_rows`.",
+          waves_.rows, waves_.columns);
   return operand.repeat_threads(uses_wgmma() ? 4 : 1, Axis::row)
       .repeat_slots(shape_.k / operand.shape().columns, Axis::column)
       .repeat_slots(blocks().rows, Axis::row)
@@ -55,16 +57,19 @@ RegisterTile Mma::operand(SourceLocation where) const {
 
 void Mma::multiply_registers(const SourceScope& scope, Accumulator& sums, const RegisterTile& a,
                              const SharedTile& w) const {
-  // The accumulator of mma.sync lies just as its operands do. An MFMA's has K in another order, in which W is
-  // then read too.
-  const bool in_sums_order =
-      b_.target().has(Feature::mfma) && !same_places(a.layout, whole_operand(scope, read_layout(true)));
-  const auto layout_of = [&](bool is_a) {
-    return in_sums_order ? mfma_sums_layout(instruction_.m, instruction_.k) : read_layout(is_a);
-  };
+  // Sums have K in another order than an operand, but for Hopper's 16-bit ones. An MFMA reads W in that order
+  // too. wgmma cannot, so there the lanes exchange their values.
+  const Target& target = b_.target();
+  const bool in_sums_order = !same_places(a.layout, whole_operand(scope, read_layout(true)));
+  const bool is_exchanged = in_sums_order && !target.has(Feature::mfma);
+  const Layout sums_order =
+      wave_sums_layout(target, uses_wgmma() ? 16 : instruction_.m, instruction_.k, instruction_.input);
+  const auto layout_of = [&](bool is_a) { return in_sums_order ? sums_order : read_layout(is_a); };
   require(
       scope,
-      same_places(a.layout, whole_operand(scope, layout_of(true))) && is_whole(a, instruction_.input, team_),
+      shape_.k % layout_of(true).shape().columns == 0 &&
+          same_places(a.layout, whole_operand(scope, layout_of(true))) &&
+          is_whole(a, instruction_.input, team_),
       "this product's A is a whole {}×{} tile of {}, laid out as its `operand`, or as the accumulator of an "
       "`Mma` with the same waves and instruction. This is {} of a {}×{} tile.",
       shape_.m, shape_.k, name_of(instruction_.input), a.values.type().to_string(), a.layout.shape().rows,
@@ -74,15 +79,16 @@ void Mma::multiply_registers(const SourceScope& scope, Accumulator& sums, const 
           "tile's axes.",
           shape_.n, shape_.k, name_of(instruction_.input), describe(w.format()));
 
+  const Value values = is_exchanged ? hopper_sums_to_operand(b_, a.values) : a.values;
   const int steps = shape_.k / instruction_.k;
   const int length = a.slots() / (steps * blocks().rows);
   std::vector<Value> fragments;
   for (int step = 0; step < steps; ++step) {
     for (int i = 0; i < blocks().rows; ++i)
-      fragments.push_back(slice(a.values, (i * steps + step) * length, length));
+      fragments.push_back(slice(values, (i * steps + step) * length, length));
   }
   if (uses_wgmma()) return start_wgmma(scope, sums, nullptr, fragments, w);
-  accumulate(sums, {fragments, read_side(w, layout_of(false), false)});
+  accumulate(sums, {fragments, read_side(w, is_exchanged ? read_layout(false) : layout_of(false), false)});
 }
 
 void Mma::accumulate(Accumulator& sums, const RegisterTile& a, const SharedTile& w,

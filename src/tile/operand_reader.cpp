@@ -12,14 +12,26 @@ namespace wavesmith {
 
 using namespace detail;
 
+namespace {
+
+Value load_operand_matrices(const Value& pointer, int length, bool transposed) {
+  const Type type = vector_of(pointer.type().element, length);
+  if (byte_size(type.element) == 2) return hopper::load_matrices(pointer, length / 2, transposed);
+  return bitcast(
+      hopper::load_matrices(bitcast(pointer, pointer_to(u16, AddressSpace::shared)), type.bytes() / 4), type);
+}
+
+}  // namespace
+
 Layout operand_layout(const Target& target, const MatrixInstruction& instruction, MatrixSide side,
                       SourceLocation where) {
   if (std::ranges::count(target.matrix_instructions, instruction) == 0) {
-    fail(where, "{} has no matrix instruction {}x{}x{} {}.\n  Take one from `Target::matrix_instructions`.",
-         target.name, instruction.m, instruction.n, instruction.k, name_of(instruction.input));
+    fail(where, "{} has no matrix instruction {}.\n  Take one from `Target::matrix_instructions`.",
+         target.name, instruction.to_string());
   }
   if (target.has(Feature::mfma)) return mfma_operand_layout(instruction.m, instruction.k, instruction.input);
-  return hopper_fragment_layout(side == MatrixSide::a ? instruction.m : instruction.n, instruction.k);
+  return hopper_fragment_layout(side == MatrixSide::a ? instruction.m : instruction.n, instruction.k,
+                                hopper_run(instruction.input));
 }
 
 OperandReader::OperandReader(const Target& target, const MatrixInstruction& instruction, MatrixSide side,
@@ -37,14 +49,16 @@ OperandReader::OperandReader(const Target& target, Layout layout, const SharedFo
   const int size = byte_size(format.element);
   const Layout tile = format_.layout();
   const int contiguous_bytes = size * (format.transposed ? tile.transposed() : tile).run();
-  if (target.has(Feature::ldmatrix) && contiguous_bytes >= 16) {
+  // ldmatrix gives each lane 4 bytes of a row, and transposes only 16-bit elements.
+  if (target.has(Feature::ldmatrix) && contiguous_bytes >= 16 &&
+      (format.transposed ? size == 2 : size <= 4)) {
     instruction_ =
         format.transposed ? ReadInstruction::load_matrices_transposed : ReadInstruction::load_matrices;
     length_ = layout_.slots();
   } else if (!format.transposed) {
     instruction_ = ReadInstruction::vector;
     length_ = std::min({layout_.run(), contiguous_bytes / size, 16 / size});
-  } else if (target.has(Feature::transposed_lds_reads) && contiguous_bytes >= 8) {
+  } else if (target.has(Feature::transposed_lds_reads) && contiguous_bytes >= 8 && size <= 2) {
     instruction_ = ReadInstruction::read_transposed;
     length_ = 8 / size;
   }
@@ -54,14 +68,15 @@ OperandReader::OperandReader(const Target& target, Layout layout, const SharedFo
 template <typename T>
 Cell<T> OperandReader::pointed_at(const T& lane, int read) const {
   const T first_slot = number_like(lane, read * length_);
-  const T matrix = quotient(lane, 8) & (length_ / 2 - 1);
+  const int run = hopper_run(format_.element);
+  const T matrix = quotient(lane, 8) & (length_ / run - 1);
   switch (instruction_) {
     case ReadInstruction::read_transposed: {
       const int lanes_per_k = 16 / length_;
       return Unchecked::element_at(layout_, (lane & 48) + length_ * remainder(lane, lanes_per_k),
                                    first_slot + quotient(lane & 15, lanes_per_k));
     }
-    case ReadInstruction::load_matrices: return Unchecked::element_at(layout_, 4 * (lane & 7), 2 * matrix);
+    case ReadInstruction::load_matrices: return Unchecked::element_at(layout_, 4 * (lane & 7), run * matrix);
     case ReadInstruction::load_matrices_transposed:
       return Unchecked::element_at(layout_, quotient(lane & 7, 2), 2 * matrix + (lane & 1));
     default: return Unchecked::element_at(layout_, lane, first_slot);
@@ -160,7 +175,7 @@ Value OperandReader::read(const Builder& b, const SharedTile& tile, const Operan
       case ReadInstruction::read_transposed: parts.push_back(amd::read_transposed(pointer)); break;
       case ReadInstruction::load_matrices:
       case ReadInstruction::load_matrices_transposed:
-        parts.push_back(hopper::load_matrices(pointer, length_ / 2, format_.transposed));
+        parts.push_back(load_operand_matrices(pointer, length_, format_.transposed));
         break;
       default: parts.push_back(b.load(pointer, length_));
     }

@@ -43,7 +43,7 @@ class Run {
       if (ring_.may_use_wgmma()) hopper::wgmma_wait(b_, lag_);
       if (ring_.may_use_wgmma() && !all_tma_) hopper::fence_async_proxy(b_);
       b_.barrier_keeping_copies();
-      load_around(step + lookahead_, lookahead_, steady, [&] { ring_.read(body); });
+      load_around(step + lookahead_, lookahead_, steady, [&] { ring_.read(step, body); });
     });
   }
 
@@ -63,11 +63,11 @@ class Run {
     b_.when(trails, [&] { b_.barrier_keeping_copies(); });
     for_each_step([&](const Value& step, bool steady) {
       swap_roles();
-      load_around(step + lookahead_, lookahead_, steady, [&] { ring_.read(read); });
+      load_around(step + lookahead_, lookahead_, steady, [&] { ring_.read(step, read); });
       wait_for_copies(steady, lookahead_ - 1);
       swap_roles();
       amd::set_priority(b_, 1);
-      call_back(b_, compute);
+      ring_.during_step(step, [&] { call_back(b_, compute); });
       amd::set_priority(b_, 0);
     });
     b_.when(!trails, [&] { b_.barrier_keeping_copies(); });
@@ -194,6 +194,8 @@ void Pipeline::run(const Steps& steps, const std::vector<TileStrip>& strips, con
   ring_->check_strips(scope, strips);
   Run(*ring_, steps, strips).run(body);
 }
+
+Value Pipeline::step(SourceLocation where) const { return ring_->current_step(where); }
 
 void Pipeline::run_ping_pong(const Steps& steps, const std::vector<TileStrip>& strips, const StepBody& read,
                              const Builder::Body& compute, SourceLocation where) const {

@@ -79,9 +79,26 @@ void Ring::start_tma(const std::vector<TileStrip>& strips, const Value& step, co
   }
 }
 
-void Ring::read(const StepBody& body) const {
+void Ring::during_step(const Value& step, const Builder::Body& code) {
+  step_ = &step;
+  try {
+    code();
+  } catch (...) {
+    step_ = nullptr;
+    throw;
+  }
+  step_ = nullptr;
+}
+
+Value Ring::current_step(SourceLocation where) const {
+  const SourceScope scope(b, where);
+  require(scope, step_ != nullptr, "a pipeline has a `step` only inside the body that gets its tiles.");
+  return *step_;
+}
+
+void Ring::read(const Value& step, const StepBody& body) {
   if (tma_bytes > 0) hopper::mbarrier_wait(full_barriers_ + stage_, parity_);
-  call_back(b, body, tiles(stage_));
+  during_step(step, [&] { call_back(b, body, tiles(stage_)); });
   // Pipelines free a stage once only the next step's wgmmas are in flight. If a step may commit none, that
   // proves nothing about the step before.
   if (may_use_wgmma() && !Recorder::of(b).always_runs(ir::Opcode::wgmma_commit)) hopper::wgmma_wait(b, 0);

@@ -30,7 +30,10 @@ class Ring {
   void start_tma(const std::vector<TileStrip>& strips, const Value& step, const Value& stage) const;
 
   // Waits for TMA to fill the current stage, and runs the author's body on it.
-  void read(const StepBody& body) const;
+  void read(const Value& step, const StepBody& body);
+  // Runs the author's code for a step.
+  void during_step(const Value& step, const Builder::Body& code);
+  [[nodiscard]] Value current_step(SourceLocation where) const;
 
   Builder b;
   std::vector<TileLoader> loaders;
@@ -42,6 +45,7 @@ class Ring {
   Value full_barriers_;
   Var stage_;
   Var parity_;
+  const Value* step_ = nullptr;
 };
 
 TileIndex tile_of(const TileStrip& strip, const Value& step, bool is_whole = false);

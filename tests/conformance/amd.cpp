@@ -148,7 +148,7 @@ void products_under_branches(Probe& p) {
   const Builder& b = p.b;
   for (const MatrixInstruction& shape : b.target().matrix_instructions) {
     const Value ones = b.constant(vector_of(shape.input, shape.m * shape.k / 64), 1);
-    Var sums = b.var(b.constant(vector_of(f32, shape.m * shape.n / 64), 0));
+    Var sums = b.var(b.constant(vector_of(accumulator_for(shape.input), shape.m * shape.n / 64), 0));
     const auto add = [&] { sums = mma(shape, ones, ones, sums); };
     add();
     b.when(p.thread < 64, add);
@@ -156,7 +156,7 @@ void products_under_branches(Probe& p) {
     b.when(p.thread < 128, [] {}, add);
     b.for_range(0, 3, [&](const Value& pass) { b.when(p.thread / 64 == pass, add); });
     add();
-    p.expect(fmt::format("mma {}x{}x{} {}", shape.m, shape.n, shape.k, name_of(shape.input)), sums,
+    p.expect("mma " + shape.to_string(), sums,
              [&](int t, int) { return shape.k * std::array{5, 4, 5, 4}.at(t / 64); });
   }
 }

@@ -109,24 +109,26 @@ void matrix_instruction(Probe& p, const MatrixInstruction& shape) {
   const auto amd_k = [&](int l, int e) {
     return length == 32 ? k / 2 * (e / 16) + 16 * (l / m) + e % 16 : length * (l / m) + e;
   };
+  const int run = std::max(4 / byte_size(shape.input), 1);  // What one of Hopper's registers holds.
   const auto a_at = [&](int l, int e) {
     return amd ? a[l % m * k + amd_k(l, e)]
-               : a[(l / 4 + 8 * (e / 2 % 2)) * k + 8 * (e / 4) + 2 * (l % 4) + e % 2];
+               : a[(l / 4 + 8 * (e / run % 2)) * k + 4 * run * (e / run / 2) + run * (l % 4) + e % run];
   };
   const auto b_at = [&](int l, int e) {
-    return amd ? b[amd_k(l, e) * n + l % n] : b[(8 * (e / 2) + 2 * (l % 4) + e % 2) * n + l / 4];
+    return amd ? b[amd_k(l, e) * n + l % n] : b[(4 * run * (e / run) + run * (l % 4) + e % run) * n + l / 4];
   };
   const auto sum_index = [&](int l, int e) {
+    if (amd && shape.input == f64) return (4 * e + l / m) * n + l % n;
     return amd ? (8 * (e / 4) + 4 * (l / m) + e % 4) * n + l % n
                : (l / 4 + 8 * (e / 2)) * n + 2 * (l % 4) + e % 2;
   };
   const Value left = p.load(vector_of(shape.input, length), [&](int t, int e) { return a_at(t % width, e); });
   const Value right =
       p.load(vector_of(shape.input, n * k / width), [&](int t, int e) { return b_at(t % width, e); });
-  const Value sums =
-      p.load(vector_of(f32, m * n / width), [&](int t, int e) { return c[sum_index(t % width, e)]; });
+  const Value sums = p.load(vector_of(accumulator_for(shape.input), m * n / width),
+                            [&](int t, int e) { return c[sum_index(t % width, e)]; });
   // The chips do not promise the sign of a sum that is zero.
-  p.expect(fmt::format("mma {}x{}x{} {}", m, n, k, name_of(shape.input)), mma(shape, left, right, sums) + 0.5,
+  p.expect("mma " + shape.to_string(), cast(mma(shape, left, right, sums), f32) + 0.5,
            [&](int t, int e) { return d[sum_index(t % width, e)] + 0.5; });
 }
 

@@ -60,7 +60,8 @@ void product(Probe& p, Scalar type, int n, std::optional<Layout> a_layout, Layou
   std::vector<double> total = start;
   for (int pass = 0; pass < passes; ++pass) total = multiply_add(left, right, total, n);
 
-  // `run` elements lie side by side in a row: 2 of the sums and of a 16-bit A, and 4 of an 8-bit A.
+  // `run` elements lie side by side in a row: 2 of the sums and of a 16-bit A, 4 of an 8-bit A, and 1 of
+  // tf32.
   const auto row = [](int t, int i, int run) { return t % 128 / 32 * 16 + t % 32 / 4 + 8 * (i / run % 2); };
   const auto column = [](int t, int i, int run) {
     return 4 * run * (i / (2 * run)) + run * (t % 4) + i % run;
@@ -77,7 +78,8 @@ void product(Probe& p, Scalar type, int n, std::optional<Layout> a_layout, Layou
       return left[row(t, i, run) * depth + step * depth / steps + column(t, i, run)];
     }));
   }
-  Var sums = b.var(p.load(vector_of(f32, n / 2), [&](int t, int i) { return start[sum_index(t, i)]; }));
+  Var sums = b.var(
+      p.load(vector_of(accumulator_for(type), n / 2), [&](int t, int i) { return start[sum_index(t, i)]; }));
   const auto multiply = [&] {
     std::vector<Value> registers = {sums};
     if (!a_layout) registers.insert(registers.end(), from_a.begin(), from_a.end());
@@ -85,7 +87,7 @@ void product(Probe& p, Scalar type, int n, std::optional<Layout> a_layout, Layou
     sums = registers[0];
     for (int step = 0; step < steps; ++step) {
       sums = wgmma(sums, a_layout ? from_a[step] : registers[1 + step], from_b[step],
-                   {type, a_layout && a_layout->transposed, b_layout.transposed});
+                   {type, a_layout && a_layout->transposed, b_layout.transposed, false, type == f32});
     }
     wgmma_commit(b);
   };
@@ -100,7 +102,8 @@ void product(Probe& p, Scalar type, int n, std::optional<Layout> a_layout, Layou
   // The chip does not promise the sign of a sum that is zero.
   p.expect(fmt::format("wgmma of {}, N = {}, A {}, B {}", name_of(type), n,
                        a_layout ? a_layout->name() : "in registers", b_layout.name()),
-           wgmma_wait(b, 0, {sums})[0] + 0.5, [&](int t, int i) { return total[sum_index(t, i)] + 0.5; });
+           cast(wgmma_wait(b, 0, {sums})[0], f32) + 0.5,
+           [&](int t, int i) { return total[sum_index(t, i)] + 0.5; });
 }
 
 void every_swizzle(Probe& p, bool transposed) {
@@ -126,6 +129,13 @@ void eight_bits(Probe& p) {
     product(p, width == 64 ? e5m2 : e4m3, 32, Layout{false, width}, {false, width});
 }
 
+void integers_and_tf32(Probe& p) {
+  for (const Scalar type : {i8, f32}) {
+    product(p, type, 48, Layout{}, {false, 64});
+    product(p, type, 24, std::nullopt, {});
+  }
+}
+
 }  // namespace
 
 std::vector<Recipe> wgmma_recipes() {
@@ -134,6 +144,7 @@ std::vector<Recipe> wgmma_recipes() {
           {"wgmma_shapes_and_mixed_layouts", shapes_and_mixed_layouts},
           {"wgmma_a_in_registers", a_in_registers, {.threads = 128}},
           {"wgmma_fp8", eight_bits, {.threads = 128}},
+          {"wgmma_i8_and_tf32", integers_and_tf32, {.threads = 128}},
           {"wgmma_in_a_loop", [](Probe& p) { product(p, bf16, 64, Layout{}, {}, 3); }}};
 }
 

@@ -53,7 +53,9 @@ Value Generator::factor(Scalar format, int length) {
 }
 
 Generator::Product Generator::wave_product() {
-  const std::vector<MatrixInstruction>& table = target_.matrix_instructions;
+  std::vector<MatrixInstruction> table = target_.matrix_instructions;
+  // The generator makes narrow floats, and sums them in f32.
+  std::erase_if(table, [](const auto& entry) { return entry.input == i8 || byte_size(entry.input) > 2; });
   const MatrixInstruction shape = table[below(static_cast<int>(table.size()))];
   const Value a = factor(shape.input, shape.m * shape.k / target_.wave_size);
   const Value b = factor(shape.input, shape.n * shape.k / target_.wave_size);

@@ -29,7 +29,10 @@ TileRecipe::Matrix random_matrix(Dice& dice, const TileRecipe& recipe, const Tar
 
 // Chooses the input type, the instruction, and a tile and a team that suit it.
 void choose_product(Dice& dice, const Target& target, TileRecipe& recipe) {
-  const std::vector<MatrixInstruction>& instructions = target.matrix_instructions;
+  std::vector<MatrixInstruction> instructions = target.matrix_instructions;
+  // A recipe's sums are f32.
+  std::erase_if(instructions,
+                [](const auto& entry) { return entry.input == i8 || byte_size(entry.input) > 2; });
   MatrixInstruction unit = instructions[dice.between(0, static_cast<int>(instructions.size()) - 1)];
   const bool uses_wgmma = !target.is_amd() && !dice.one_in(4);
   if (uses_wgmma) {

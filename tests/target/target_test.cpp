@@ -48,8 +48,7 @@ TEST(Targets, MultiplyOnlyTheirOwnFp8Family) {
   EXPECT_EQ(Target::named("sm_90a").native_e5m2, e5m2);
   for (const Target& target : Target::all()) {
     for (const MatrixInstruction& instruction : target.matrix_instructions) {
-      EXPECT_THAT(instruction.input, testing::AnyOf(f16, bf16, target.native_e4m3, target.native_e5m2))
-          << target.name;
+      EXPECT_EQ(target.fp8_mismatch(instruction.input), std::nullopt) << target.name;
     }
   }
 }

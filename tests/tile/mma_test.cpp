@@ -13,8 +13,7 @@ SharedTile filled_tile(const Builder& b, std::string_view name, const SharedForm
   const auto [rows, columns] = format.shape;
   b.for_range(b.thread_id(), rows * columns, b.options().threads,
               [&](const Value& i) { b.store(tile.at(i / columns, i % columns), b.load(from + i)); });
-  if (!b.target().is_amd()) hopper::fence_async_proxy(b);
-  b.barrier();
+  matrix_barrier(b);
   return tile;
 }
 
@@ -72,7 +71,7 @@ class TileMma : public TileTest {
       Accumulator sums = mma.zeros();
       mma.accumulate(sums, a, w);
       mma.accumulate(sums, a, w);
-      store_tile(b, c, {0, 0}, mma.finish(sums));
+      store_tile(b, c, {0, 0}, cast(mma.finish(sums), f32));
     });
     const Kernel kernel = b.finish();
     if (compiles) expect_compiles(kernel);
@@ -97,12 +96,14 @@ WAVESMITH_TEST_EVERYWHERE(TileMma);
 
 TEST_P(TileMma, AReaderGivesEachLaneItsOperandFromAnyFormat) {
   using enum ReadInstruction;
-  const ReadInstruction along_k = target().is_amd() ? vector : load_matrices;
-  const ReadInstruction across_k =
-      std::array{elements, read_transposed, load_matrices_transposed}.at(static_cast<int>(target().chip));
   for (const MatrixInstruction& instruction : target().matrix_instructions) {
+    const int size = byte_size(instruction.input);
+    const ReadInstruction along_k = target().has(Feature::ldmatrix) && size <= 4 ? load_matrices : vector;
+    ReadInstruction across_k = elements;
+    if (target().has(Feature::ldmatrix) && size == 2) across_k = load_matrices_transposed;
+    if (target().has(Feature::transposed_lds_reads) && size <= 2) across_k = read_transposed;
     for (const MatrixSide side : {MatrixSide::a, MatrixSide::b}) {
-      const Shape shape{128, std::max(2 * instruction.k, 96)};
+      const Shape shape{128, std::max(2 * instruction.k, size > 2 ? 32 : 96)};
       for (const bool transposed : {false, true}) {
         EXPECT_EQ(check_reader(instruction, side, {instruction.input, shape, transposed}),
                   transposed ? across_k : along_k);
@@ -111,6 +112,7 @@ TEST_P(TileMma, AReaderGivesEachLaneItsOperandFromAnyFormat) {
         const Shape small{96, 3 * instruction.k};
         EXPECT_EQ(check_reader(instruction, side, {instruction.input, small, transposed, 0}),
                   transposed ? across_k : along_k);
+        if (size == 8) continue;  // It cannot be padded.
         EXPECT_EQ(check_reader(instruction, side, {instruction.input, small, transposed, 0, true}),
                   transposed ? elements : vector);
       }
@@ -150,6 +152,72 @@ TEST_P(TileMma, TilesNeedNotBePowersOfTwo) {
 TEST_P(TileMma, TheChipsOwnFp8Multiplies) {
   check_product({target().native_e4m3, {64, 48, 128}, 128}, true);
   check_product({target().native_e5m2, {128, 32, 96}, 128}, false);
+}
+
+TEST_P(TileMma, IntegersAndWideFloatsMultiply) {
+  check_product({i8, {64, 48, 128}, 128}, true);
+  check_product({i8, {64, 32, 64}, 128, {}, true}, false);
+  check_product({f32, {64, 48, 32}, 128, {.tf32 = true}}, true);
+  check_product({f32, {64, 32, 24}, 128, {.tf32 = true}, true}, false);
+  check_product({f64, {32, 32, 16}, 128, {}, false, true}, true);
+  for (int majors = 0; majors < 4; ++majors)
+    check_product({f32, {64, 64, 36 + 4 * majors}, 128, {}, majors / 2 == 1, majors % 2 == 1}, majors == 1);
+}
+
+TEST_P(TileMma, OnlyTf32DropsBitsOfF32) {
+  const double fine = 1 + 0x1p-11 + 0x1p-20;
+  const bool has_tf32 = std::ranges::any_of(target().matrix_instructions, &MatrixInstruction::tf32);
+  for (const bool tf32 : {false, true}) {
+    const Builder b("precision", target(), {.threads = 128});
+    const SharedTile a = filled_tile(b, "a", {f32, {64, 8}});
+    const SharedTile w = filled_tile(b, "w", {f32, {16, 8}});
+    const Mma mma(b, f32, {64, 16, 8}, {.tf32 = tf32});
+    Accumulator sums = mma.multiply(a, w);
+    store_tile(b, b.tensor_param("c", aligned_rows(f32)), {0, 0}, mma.finish(sums));
+    const Buffer result = device().allocate(f32, 1024);
+    device()
+        .load(b.finish())
+        .launch({}, device().upload(f32, std::vector(512, fine)), device().upload(f32, std::vector(128, 1.0)),
+                Tensor::dense(result, {64, 16}));
+    EXPECT_THAT(result.values(), testing::Each(tf32 && has_tf32 ? 8 : 8 * fine));
+  }
+}
+
+TEST_P(TileMma, SumsOfEveryTypeServeAsTheNextA) {
+  constexpr int side = 64;
+  constexpr int narrow = 32;
+  for (const Scalar input : {target().native_e4m3, i8, f32, f64}) {
+    SCOPED_TRACE(name_of(input));
+    const Builder b("chain", target(), {.threads = 128});
+    const SharedTile a = filled_tile(b, "a", {input, {side, narrow}});
+    const SharedTile w = filled_tile(b, "w", {input, {side, narrow}});
+    const SharedTile v = filled_tile(b, "v", {input, {narrow, side}});
+    const MmaOptions options{.whole_rows = true, .tf32 = true};
+    const Mma first(b, input, {side, side, narrow}, options);
+    const Mma second(b, input, {side, narrow, side}, options);
+    Accumulator inner = first.multiply(a, w);
+    Accumulator outer = second.multiply(cast(first.finish(inner), input), v);
+    store_tile(b, b.tensor_param("c", aligned_rows(f32)), {0, 0}, cast(second.finish(outer), f32));
+
+    Dice dice(3);
+    std::vector<std::vector<double>> inputs;
+    for (int i = 0; i < 3; ++i) inputs.push_back(dice.integers(std::int64_t{side} * narrow, -1, 1));
+    std::vector<double> expected(inputs[0].size());
+    for (int cell = 0; cell < side * side; ++cell) {
+      double sum = 0;
+      for (int k = 0; k < narrow; ++k)
+        sum += inputs[0][cell / side * narrow + k] * inputs[1][cell % side * narrow + k];
+      for (int n = 0; n < narrow; ++n)
+        expected[cell / side * narrow + n] +=
+            decode(input, encode(input, sum)) * inputs[2][n * side + cell % side];
+    }
+    const Device on = scheduled(0);
+    const Buffer result = on.allocate(f32, std::ssize(expected));
+    on.load(b.finish())
+        .launch({}, on.upload(input, inputs[0]), on.upload(input, inputs[1]), on.upload(input, inputs[2]),
+                Tensor::dense(result, {side, narrow}));
+    EXPECT_TRUE(same_elements(result.values(), expected));
+  }
 }
 
 TEST_P(TileMma, TransposedOperandsAreRightWhereverAWavesPartStarts) {
@@ -245,7 +313,9 @@ TEST(TileMmaErrors, TheWrongFp8FamilyIsRefusedByName) {
 
 TEST(TileMmaErrors, ImpossibleProductsAreRefused) {
   const Builder b("refused", Target::named("sm_90a"), {.threads = 128});
-  EXPECT_THAT(error_of([&] { Mma(b, f32, {64, 64, 64}); }), HasSubstr("no matrix instruction for f32"));
+  EXPECT_THAT(error_of([&] { Mma(b, i32, {64, 64, 64}); }), HasSubstr("no matrix instruction for i32"));
+  EXPECT_THAT(error_of([&] { (void)Mma(b, f32, {64, 64, 64}).operand(); }), HasSubstr("set `tf32`"));
+  EXPECT_THAT(error_of([&] { Mma(b, i8, {64, 40, 64}); }), HasSubstr("cannot divide"));
   EXPECT_THAT(error_of([&] { Mma(b, f16, {0, 64, 64}); }), HasSubstr("1 to 4096"));
   EXPECT_THAT(error_of([&] { Mma(b, f16, {48, 64, 64}); }), HasSubstr("cannot divide"));
   EXPECT_THAT(error_of([&] { Mma(b, f16, {64, 64, 64}, {.waves = Shape{0, 0}}); }),

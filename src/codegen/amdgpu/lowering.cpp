@@ -215,16 +215,22 @@ class AmdLowering : public Lowering {
     if (is_fp8(fragment.element)) {
       suffix = is_e4m3(fragment.element) ? ".fp8.fp8" : ".bf8.bf8";
       operand = ir_.getInt64Ty();
+    } else if (fragment.element == i8) {
+      suffix = ".i8";
+      operand = fragment.length == 8 ? ir_.getInt64Ty() : whole_type(vector_of(i32, 4));
+    } else if (operation.attribute<bool>(3)) {
+      suffix = ".xf32";
     } else if (fragment.length == 8) {
       suffix = fmt::format(".{}", name_of(fragment.element));
     } else if (fragment.element == bf16) {
       suffix = "bf16.1k";
       operand = whole_type(vector_of(i16, 4));
     } else {
-      suffix = "f16";
+      suffix = name_of(fragment.element);
     }
-    const ID id = lookupIntrinsicID(
-        fmt::format("llvm.amdgcn.mfma.f32.{0}x{0}x{1}{2}", size, operation.attribute(2), suffix));
+    const ID id =
+        lookupIntrinsicID(fmt::format("llvm.amdgcn.mfma.{3}.{0}x{0}x{1}{2}", size, operation.attribute(2),
+                                      suffix, name_of(accumulator_for(fragment.element))));
     llvm::Value* a = ir_.CreateBitCast(whole(operation, 0), operand);
     llvm::Value* b = ir_.CreateBitCast(whole(operation, 1), operand);
     llvm::Value* sums = whole(operation, 2);

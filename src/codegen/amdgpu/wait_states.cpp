@@ -84,8 +84,10 @@ struct Line {
   [[nodiscard]] auto kind() const { return std::tuple(mnemonic, modifier("cbsz:"), modifier("blgp:")); }
 
   [[nodiscard]] int passes() const {
+    // gfx942's f64 instruction takes half as long, but a store of its result must wait as on gfx950.
+    if (mnemonic.ends_with("_f64")) return 16;
     const bool has_fp8 = mnemonic.contains("f8f6f4") && std::min(modifier("cbsz:"), modifier("blgp:")) < 2;
-    return (mnemonic.contains("32x32") ? 8 : 4) * (has_fp8 ? 2 : 1);
+    return (mnemonic.contains("32x32") ? 8 : 4) * (has_fp8 || mnemonic.ends_with("_f32") ? 2 : 1);
   }
 
   [[nodiscard]] int wait_states() const {

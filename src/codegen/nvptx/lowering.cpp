@@ -28,6 +28,16 @@ std::string_view space_of(Type pointer) {
   return std::array{"global", "shared::cta", "shared::cluster"}.at(static_cast<int>(pointer.space));
 }
 
+std::string_view sums_type(Scalar input) { return input == i8 ? "s32" : name_of(accumulator_for(input)); }
+
+// Those of a matrix instruction's result and its two factors, as in "f32.bf16.bf16".
+std::string product_types(Scalar input) {
+  std::string_view factor = name_of(input);
+  if (input == i8) factor = "s8";
+  if (input == f32) factor = "tf32";
+  return fmt::format("{0}.{1}.{1}", sums_type(input), factor);
+}
+
 char constraint_for(const llvm::Type* type) {
   if (type->isFloatTy()) return 'f';
   if (type->isDoubleTy()) return 'd';
@@ -221,15 +231,24 @@ class HopperLowering : public Lowering {
     define(operation, ptx(text, operands(operation), {element_type(element)}));
   }
 
+  // PTX takes f64 whole, and any other operand of a matrix instruction in untyped 32-bit registers.
+  Elements matrix_operand(const Operation& operation, std::size_t index) {
+    if (type_of(operation, index).element == f64) return elements(operation, index);
+    Elements words = to_words(elements(operation, index));
+    for (llvm::Value*& word : words) word = ir_.CreateBitCast(word, ir_.getInt32Ty());
+    return words;
+  }
+
   void lower_mma(const Operation& operation) {
-    Elements inputs = to_words(elements(operation, 0));
-    llvm::append_range(inputs, to_words(elements(operation, 1)));
+    const Scalar input = type_of(operation, 0).element;
+    Elements inputs = matrix_operand(operation, 0);
+    llvm::append_range(inputs, matrix_operand(operation, 1));
     llvm::append_range(inputs, elements(operation, 2));
     const std::string text =
-        fmt::format("mma.sync.aligned.m16n8k{0}.row.col.f32.{1}.{1}.f32 {2}, {3}, {4}, {5};",
-                    operation.attribute(2), name_of(type_of(operation, 0).element), register_list(0, 4),
-                    register_list(4, 4), register_list(8, 2), register_list(10, 4));
-    define(operation, ptx(text, inputs, Types(4, ir_.getFloatTy()), 0, {.side_effects = false}));
+        fmt::format("mma.sync.aligned.m16n8k{0}.row.col.{1}.{2} {3}, {4}, {5}, {6};", operation.attribute(2),
+                    product_types(input), sums_type(input), register_list(0, 4), register_list(4, 4),
+                    register_list(8, 2), register_list(10, 4));
+    define(operation, ptx(text, inputs, Types(4, inputs.back()->getType()), 0, {.side_effects = false}));
   }
 
   void lower_matrix_access(const Operation& operation) {
@@ -281,19 +300,20 @@ class HopperLowering : public Lowering {
     const Elements& sums = elements(operation, 0);
     const auto input = operation.attribute<Scalar>(0);
     const bool a_in_registers = type_of(operation, 1) != u64;
-    Elements inputs = a_in_registers ? to_words(elements(operation, 1)) : elements(operation, 1);
+    Elements inputs = a_in_registers ? matrix_operand(operation, 1) : elements(operation, 1);
     // Constants that are only overwritten need not be put in registers first.
     const bool is_fresh = operation.attribute<bool>(3) && llvm::all_of(sums, llvm::IsaPred<llvm::Constant>);
     const std::size_t first = (is_fresh ? 1 : 2) * sums.size();
     std::string text =
-        fmt::format("wgmma.mma_async.sync.aligned.m64n{0}k{1}.f32.{2}.{2} {3}, {4}, ${5}, {6}, 1, 1",
-                    2 * sums.size(), 32 / byte_size(input), name_of(input), register_list(0, sums.size()),
+        fmt::format("wgmma.mma_async.sync.aligned.m64n{0}k{1}.{2} {3}, {4}, ${5}, {6}", 2 * sums.size(),
+                    32 / byte_size(input), product_types(input), register_list(0, sums.size()),
                     a_in_registers ? register_list(first, 4) : fmt::format("${}", first),
                     first + inputs.size(), operation.attribute<bool>(3) ? 0 : 1);
     inputs.push_back(whole(operation, 2));
-    if (!is_fp8(input) && !a_in_registers) text += fmt::format(", {}", operation.attribute(1));
-    if (!is_fp8(input)) text += fmt::format(", {}", operation.attribute(2));
-    define(operation, is_fresh ? ptx(text + ";", inputs, Types(sums.size(), ir_.getFloatTy()))
+    if (is_float(input)) text += ", 1, 1";  // Neither factor is negated.
+    if (byte_size(input) == 2 && !a_in_registers) text += fmt::format(", {}", operation.attribute(1));
+    if (byte_size(input) == 2) text += fmt::format(", {}", operation.attribute(2));
+    define(operation, is_fresh ? ptx(text + ";", inputs, Types(sums.size(), sums[0]->getType()))
                                : ptx_on(sums, text + ";", inputs));
   }
 

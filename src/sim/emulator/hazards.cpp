@@ -141,6 +141,10 @@ void Hazards::check_read(const Instruction& instruction, const Operand& operand,
                          &operand == &instruction.reads[2];
     needed = as_sums ? until_sums(writer, instruction, chip)
                      : until_result(writer.timing, chip, !is_alu(instruction));
+    // gfx950's f64 instruction takes twice as long as gfx942's.
+    if (writer.timing.pipe == Pipe::f64_inputs && writer.timing.passes == 16 && is_alu(instruction) &&
+        needed > 0)
+      needed += 8;
   }
   require(needed, write, "writes it", instruction, "reads it", number);
 }

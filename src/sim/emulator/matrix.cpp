@@ -87,7 +87,7 @@ void for_each_factor(const Mfma& mfma, int side, EmulatedWave& wave, Visit visit
 std::pair<int, Cell> sums_cell(const Mfma& mfma, int lane, int element) {
   if (mfma.sums_format == f64) {
     if (mfma.size == 4) return {lane / 4 % 4, {lane / 16, lane % 4}};
-    return {0, {4 * element + lane / 16, lane % 16}};
+    return {0, mfma_f64_sums(lane, element)};
   }
   if (mfma.size == 4) return {lane / 4, {element, lane % 4}};
   const int per_block = mfma.size * mfma.size / wave_size;

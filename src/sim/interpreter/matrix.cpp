@@ -1,6 +1,8 @@
 // The matrix instructions: fragments are gathered into whole matrices, multiplied, and dealt out again.
 #include <algorithm>
+#include <bit>
 #include <cmath>
+#include <functional>
 
 #include "sim/interpreter/wave.hpp"
 #include "support/bits.hpp"
@@ -21,10 +23,11 @@ void for_each_element(const Registers& fragment, Visit visit) {
 template <typename Layout>
 Matrix gather(const Registers& fragment, int rows, int columns, Layout layout) {
   Matrix matrix(rows, columns);
-  const float* table = fragment.type.element == f32 ? nullptr : decode_table(fragment.type.element);
+  const Scalar type = fragment.type.element;
+  const float* table = type == i8 || type == f32 ? nullptr : decode_table(type);
   for_each_element(fragment, [&](int lane, int element) {
     const std::uint64_t bits = fragment(lane, element);
-    matrix[layout(lane, element)] = table != nullptr ? table[bits] : as_float(bits);
+    matrix[layout(lane, element)] = table != nullptr ? table[bits] : factor_of(type, bits);
   });
   return matrix;
 }
@@ -33,10 +36,45 @@ Matrix gather(const Registers& fragment, int rows, int columns, Layout layout) {
 template <typename Layout>
 void accumulate(const Matrix& a, const Matrix& b, const Registers& sums, const Registers& out, Layout layout,
                 bool overwrites = false) {
-  Matrix total = overwrites ? Matrix(a.rows, b.columns) : gather(sums, a.rows, b.columns, layout);
+  Matrix total(a.rows, b.columns);
+  if (sums.type.element == i32) {
+    multiply_add(a, b, total);  // One instruction's products of i8 add up exactly in f32.
+    return for_each_element(out, [&](int lane, int element) {
+      const auto product = static_cast<std::int64_t>(total[layout(lane, element)]);
+      out(lane, element) = ((overwrites ? 0 : sums(lane, element)) + product) & low_bits(32);
+    });
+  }
+  if (!overwrites) {
+    for_each_element(
+        sums, [&](int lane, int element) { total[layout(lane, element)] = as_float(sums(lane, element)); });
+  }
   multiply_add(a, b, total);
   for_each_element(
       out, [&](int lane, int element) { out(lane, element) = bits_of(total[layout(lane, element)]); });
+}
+
+using FragmentLayout = std::function<Cell(int lane, int element)>;
+
+// For f32 and f64: a chain of fused multiply-adds, in the order of K. Both layouts have K as their column.
+template <typename Float, typename Bits>
+void accumulate_by_fma(const std::array<Registers, 3>& operands, const std::array<FragmentLayout, 3>& layouts,
+                       int depth, const Registers& out) {
+  const auto number = [](std::uint64_t bits) { return std::bit_cast<Float>(static_cast<Bits>(bits)); };
+  std::array<std::vector<Float>, 2> factors;
+  for (const int side : {0, 1}) {
+    factors[side].resize(std::size_t{1} * operands[side].width * operands[side].type.length);
+    for_each_element(operands[side], [&](int lane, int element) {
+      const Cell cell = layouts[side](lane, element);
+      factors[side][cell.row * depth + cell.column] = number(operands[side](lane, element));
+    });
+  }
+  for_each_element(out, [&](int lane, int element) {
+    const Cell cell = layouts[2](lane, element);
+    Float sum = number(operands[2](lane, element));
+    for (int k = 0; k < depth; ++k)
+      sum = std::fma(factors[0][cell.row * depth + k], factors[1][cell.column * depth + k], sum);
+    out(lane, element) = bits_of(sum);
+  });
 }
 
 constexpr auto hopper_sums = [](int lane, int element) { return hopper_fragment(2, lane, element); };
@@ -75,17 +113,27 @@ void InterpretedWave::execute_mma(const Operation& operation) {
   const int k = operation.attribute(2);
   const Registers a = operand(operation, 0);
   const Registers b = operand(operation, 1);
-  if (!launch_.target.is_amd()) {
-    return accumulate(gather(a, m, k, hopper_sums), gather(b, k, n, mma_sync_b), operand(operation, 2),
-                      result(operation), hopper_sums);
+  const Scalar input = a.type.element;
+  const int run = std::max(4 / byte_size(input), 1);
+  std::array<FragmentLayout, 3> layouts = {
+      [&](int lane, int element) { return hopper_fragment(run, lane, element); },
+      [&](int lane, int element) { return transposed(mma_sync_b(run, lane, element)); }, hopper_sums};
+  if (launch_.target.is_amd()) {
+    layouts[0] = layouts[1] = [&](int lane, int element) {
+      return mfma_operand(m, a.type.length, bit_width(input), lane, element);
+    };
+    layouts[2] = [&](int lane, int element) {
+      return input == f64 ? mfma_f64_sums(lane, element) : mfma_sums(m, lane, element);
+    };
   }
-  const auto a_layout = [&, bits = bit_width(a.type.element)](int lane, int element) {
-    return mfma_operand(m, a.type.length, bits, lane, element);
-  };
-  accumulate(gather(a, m, k, a_layout),
-             gather(b, k, n, [&](int lane, int element) { return transposed(a_layout(lane, element)); }),
-             operand(operation, 2), result(operation),
-             [&](int lane, int element) { return mfma_sums(m, lane, element); });
+  const Registers sums = operand(operation, 2);
+  if (input == f64)
+    return accumulate_by_fma<double, std::uint64_t>({a, b, sums}, layouts, k, result(operation));
+  if (input == f32 && !operation.attribute<bool>(3))
+    return accumulate_by_fma<float, std::uint32_t>({a, b, sums}, layouts, k, result(operation));
+  accumulate(gather(a, m, k, layouts[0]),
+             gather(b, k, n, [&](int lane, int element) { return transposed(layouts[1](lane, element)); }),
+             sums, result(operation), layouts[2]);
 }
 
 void InterpretedWave::execute_scaled_mma(const Operation& operation) {

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <algorithm>
+
+#include "wavesmith/builder/builder.hpp"
 #include "wavesmith/tile/layout.hpp"
 
 namespace wavesmith::detail {
@@ -11,8 +14,16 @@ Layout mfma_operand_layout(int size, int depth, Scalar input);
 // can store them as one vector. These are the first `columns` of such sums, or of several side by side.
 Layout mfma_sums_layout(int size, int columns);
 
-// One warp's part of any 16-bit operand, or of the sums, of mma.sync and wgmma: matrices of 8×8, down and
-// then across.
-Layout hopper_fragment_layout(int rows, int columns);
+// One warp's part of an operand, or of the sums, of mma.sync and wgmma: matrices of 8 rows, down and then
+// across, in which a lane has `run` adjacent columns. The sums have 2.
+Layout hopper_fragment_layout(int rows, int columns, int run = 2);
+// An operand's run fills a register.
+inline int hopper_run(Scalar input) { return std::max(4 / byte_size(input), 1); }
+
+// One wave's part of an instruction's sums, or of several side by side that make at least `columns`.
+Layout wave_sums_layout(const Target& target, int rows, int columns, Scalar input);
+
+// Moves values that are not 16 bits wide from the places of Hopper's sums to those of its A.
+Value hopper_sums_to_operand(const Builder& b, const Value& sums);
 
 }  // namespace wavesmith::detail

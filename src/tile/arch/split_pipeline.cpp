@@ -125,7 +125,7 @@ void SplitPipeline::consume(const Steps& steps, const StepBody& body, StepEnd st
   };
   const bool lags = step_end == StepEnd::in_flight;
   b.for_range(begin, end, [&](const Value& step) {
-    ring.read(body);
+    ring.read(step, body);
     if (lags) wgmma_wait(b, 1);
     lags ? free_stage(ring.stage_ahead(ring.stages - 1), step > begin) : free_stage(ring.stage(), true);
     ring.advance();
@@ -136,6 +136,8 @@ void SplitPipeline::consume(const Steps& steps, const StepBody& body, StepEnd st
   wgmma_wait(b, 0);
   free_stage(ring.stage_ahead(ring.stages - 1), end > begin);
 }
+
+Value SplitPipeline::step(SourceLocation where) const { return state_->ring.current_step(where); }
 
 void SplitPipeline::in_turn(const Steps& steps, const Builder::Body& body, SourceLocation where) const {
   State& state = *state_;
