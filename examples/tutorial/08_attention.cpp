@@ -18,11 +18,10 @@ ws::Kernel attention(const ws::Target& target) {
   auto v = b.tensor_param("v", format);
   auto o = b.tensor_param("o", format);
 
-  // In both products a wave has whole rows (with wgmma, the one warpgroup does). So a row's maximum stays
-  // within a wave, and the first accumulator already has the layout of the second product's A operand.
-  const ws::MmaOptions whole_rows{.waves = ws::Shape{target.has(ws::Feature::wgmma) ? 1 : 2, 1}};
-  const ws::Mma scoring(b, ws::bf16, {queries, keys, head}, whole_rows);
-  const ws::Mma mixing(b, ws::bf16, {queries, head, keys}, whole_rows);
+  // In both products a wave has whole rows. So a row's maximum stays within a wave, and the first accumulator
+  // already has the layout of the second product's A operand.
+  const ws::Mma scoring(b, ws::bf16, {queries, keys, head}, {.whole_rows = true});
+  const ws::Mma mixing(b, ws::bf16, {queries, head, keys}, {.whole_rows = true});
   const ws::TileRows score_rows(b, scoring.layout()), output_rows(b, mixing.layout());
   const ws::TileLoader k_tiles(b, k, {keys, head}), v_tiles(b, v, {keys, head});
   const ws::Pipeline pipeline(b, {k_tiles, v_tiles}, 2);
@@ -34,7 +33,6 @@ ws::Kernel attention(const ws::Target& target) {
   auto empty = mixing.zeros();
   const ws::RegisterTile output = mixing.finish(empty);
   auto mixed = b.var(output.values);
-  auto first_key = b.var(0);
 
   // Keys after the tile's last query are never loaded.
   const ws::Steps steps{0, (b.block_id() + 1) * (queries / keys)};
@@ -43,6 +41,7 @@ ws::Kernel attention(const ws::Target& target) {
     ws::RegisterTile scores = scoring.finish(products);
     // The chips have 2^x, so log2(e) goes into the scale. A query sees the keys up to its own.
     scores = scores.with(scores.values * (std::numbers::log2e / std::sqrt(head)));
+    auto first_key = pipeline.step() * keys;
     scores = score_rows.mask(scores, std::nullopt, query + 1 - first_key, -INFINITY);
 
     // When a row's maximum grows, its sum and its output accumulator are rescaled to match.
@@ -57,7 +56,6 @@ ws::Kernel attention(const ws::Target& target) {
     auto sums = mixing.starting_from(output.with(mixed * output_rows.spread(shrink)));
     mixing.accumulate(sums, ws::cast(weights, ws::bf16), tiles[1].transposed());
     mixed = mixing.finish(sums).values;
-    first_key += keys;
   });
   ws::store_tile(b, o, {b.block_id(), 0}, ws::cast(output.with(mixed / output_rows.spread(total)), ws::bf16));
   return b.finish();

@@ -132,6 +132,14 @@ void bind_shared_tile(nb::module_& m) {
       .def_prop_ro("base", &SharedTile::base)
       .def("stage", &SharedTile::stage, "index"_a)
       .def("transposed", &SharedTile::transposed)
+      .def_prop_ro("T", &SharedTile::transposed)
+      .def_prop_ro(
+          "shape",
+          [](const SharedTile& tile) {
+            return named_tuple("Shape", tile.format().shape.rows, tile.format().shape.columns);
+          },
+          nb::sig("def shape(self, /) -> wavesmith._tuples.Shape"))
+      .def_prop_ro("dtype", [](const SharedTile& tile) { return tile.format().element; })
       .def("at", &SharedTile::at, "row"_a, "column"_a, "shift"_a = nb::make_tuple(0, 0),
            "A pointer to an element.");
 }

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "tile_casters.hpp"
+#include "tile_dot.hpp"
 #include "wavesmith/tile/cluster_sum.hpp"
 #include "wavesmith/tile/operand_reader.hpp"
 #include "wavesmith/tile/persistent.hpp"
@@ -256,6 +257,7 @@ void bind_cluster_sum(nb::module_& m) {
 
 void bind_tile_work(nb::module_& m) {
   bind_mma(m);
+  bind_dot(m);
   bind_operand_reader(m);
   bind_persistent(m);
   bind_policy(m);

@@ -159,10 +159,11 @@ void guard_loops(const ir::Function& function, ir::Region& region) {
   }
 }
 
-void unmark_commits(ir::Region& region) {
+void remove_marks(ir::Region& region) {
   for (ir::Operation& operation : region.operations) {
     if (operation.opcode == ir::Opcode::wgmma_commit) operation.attributes = {};
-    for (ir::Region& inner : operation.regions) unmark_commits(inner);
+    if (operation.opcode == ir::Opcode::wgmma_wait) operation.attributes[1] = 0;
+    for (ir::Region& inner : operation.regions) remove_marks(inner);
   }
 }
 
@@ -170,8 +171,9 @@ void unmark_commits(ir::Region& region) {
 
 void add_wgmma_waits(ir::Function& function) {
   if (!function.uses(ir::Opcode::wgmma)) return;
+  defer_wgmma_waits(function);
   guard_loops(function, function.body);
-  unmark_commits(function.body);
+  remove_marks(function.body);
 }
 
 }  // namespace wavesmith::detail

@@ -34,6 +34,11 @@ struct Unchecked {
   static Value at(const SharedTile& tile, const Value& row, const Value& column, Cell<int> shift = {});
   // A tile in memory that is allocated already. The format must be `resolved`.
   static SharedTile placed(const SharedFormat& format, const Value& allocation);
+  static SharedTile as_pipelined(SharedTile tile) {
+    tile.is_pipelined_ = true;
+    return tile;
+  }
+  static bool is_pipelined(const SharedTile& tile) { return tile.is_pipelined_; }
   static SharedTile stage(const SharedTile& tile, const Value& index);
 };
 

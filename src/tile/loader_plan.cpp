@@ -10,13 +10,14 @@ namespace wavesmith::detail {
 namespace {
 
 constexpr int max_box_side = 256;
+constexpr int max_tma_axes = 5;
 
 // The rows of a TMA box, or 0 if TMA cannot load this tile.
 int tma_box_rows(const LoaderPlan& plan) {
   const ViewData& view = ViewData::of(plan.view);
   const LoaderOptions& options = plan.options;
-  const bool tensor_suits =
-      view.tensor && view.tensor->format.alignment >= 16 && known_integer(view.column_stride) == 1;
+  const bool tensor_suits = view.tensor && view.tensor->format.rank <= max_tma_axes &&
+                            view.tensor->format.alignment >= 16 && known_integer(view.column_stride) == 1;
   if (!plan.b.target().has(Feature::tma) || !tensor_suits || options.width || options.access.max_bytes < 16)
     return 0;
   const int swizzle = plan.format.swizzle_bytes.value_or(0);

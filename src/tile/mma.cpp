@@ -272,6 +272,11 @@ Accumulator Mma::multiply(const SharedTile& a, const SharedTile& w, SourceLocati
 
 Layout Mma::read_layout(bool is_a) const {
   const Target& target = b_.target();
+  require(
+      SourceScope(b_, here()), method_ != Method::fma,
+      "{} multiplies f32 with fused multiply-adds, whose operands would not fit the registers.\n  Pass two "
+      "`SharedTile`s to `accumulate`, set `tf32`, or use `dot`.",
+      target.name);
   if (!target.has(Feature::mfma))
     return hopper_fragment_layout(is_a ? 16 : instruction_.n, instruction_.k, hopper_run(instruction_.input));
   // Any order of K gives the same sum, if both operands have it. So where an MFMA takes only 4 or 8 bytes
@@ -303,9 +308,6 @@ Mma::Fragments Mma::read(const SharedTile& a, const SharedTile& w, SourceLocatio
   const SourceScope scope(b_, where);
   require(scope, !uses_wgmma(),
           "wgmma reads shared memory itself.\n  Pass the tiles to `accumulate`, or choose an `instruction`.");
-  require(scope, method_ != Method::fma,
-          "fused multiply-adds take too many registers to read their operands ahead.\n  Pass the tiles to "
-          "`accumulate`.");
   check_tiles(scope, a, w);
   return {read_side(a, read_layout(true), true), read_side(w, read_layout(false), false)};
 }

@@ -34,11 +34,6 @@ Accumulator Mma::starting_from(const RegisterTile& values, SourceLocation where)
 }
 
 Layout Mma::whole_operand(const SourceScope& scope, const Layout& operand) const {
-  require(scope, method_ != Method::fma,
-          "{} multiplies f32 with fused multiply-adds, which take no A in registers.\n  Pass A as a "
-          "`SharedTile`, "
-          "set `tf32`, or use `dot`.",
-          b_.target().name);
   require(scope, waves_.columns == 1,
           "an A in registers needs waves that each have whole rows, and this product has {}×{} waves.\n  Set "
           "`whole_rows`.",

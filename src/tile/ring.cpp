@@ -6,7 +6,7 @@ namespace wavesmith::detail {
 
 Ring::Ring(const Builder& builder, const SourceScope& scope, const std::vector<TileLoader>& tile_loaders,
            int stage_count)
-    : b(builder), loaders(tile_loaders), stages(stage_count), stage_(b.var(0)), parity_(b.var(0)) {
+    : Ring(builder, tile_loaders, stage_count, {}) {
   require(scope, Recorder::of(b).is_at_top_level(),
           "a pipeline sets up its barriers once, so make it outside any loop or branch.");
   require(scope, stages >= 2 && stages <= 32, "a pipeline has 2 to 32 stages, not {}.", stages);
@@ -19,18 +19,42 @@ Ring::Ring(const Builder& builder, const SourceScope& scope, const std::vector<T
     const std::string source =
         tensor ? Recorder::of(b).parameter_name(tensor->data) : fmt::format("view{}", first_tiles_.size());
     first_tiles_.emplace_back(b, source + "_tiles", loader.format(), stages);
-    if (loader.instruction() == CopyInstruction::tma) tma_bytes += loader.copied_bytes();
   }
-  if (tma_bytes > 0) full_barriers_ = b.shared("full_barriers", u64, stages, 8);
+  if (tma_bytes > 0) allocate_barriers("full_barriers");
 }
 
-void Ring::initialize_barriers(const std::function<void(int)>& others, bool across_cluster) const {
+Ring::Ring(const Builder& builder, const std::vector<TileLoader>& tile_loaders, int stage_count,
+           std::vector<SharedTile> first_tiles)
+    : b(builder),
+      loaders(tile_loaders),
+      stages(stage_count),
+      first_tiles_(std::move(first_tiles)),
+      stage_(b.var(0)),
+      parity_(b.var(0)) {
+  for (const TileLoader& loader : loaders) {
+    if (loader.instruction() == CopyInstruction::tma) tma_bytes += loader.copied_bytes();
+  }
+}
+
+void Ring::rewind_barriers() const {
+  if (tma_bytes == 0) return;
+  b.barrier_keeping_copies();
+  b.when(b.thread_id() == 0, [&] {
+    // An arrival that announces no bytes ends a phase.
+    for (int stage = 0; stage < stages; ++stage)
+      b.when((stage < stage_) != (parity_ == 1), [&] { hopper::mbarrier_arrive(full_barrier(stage)); });
+  });
+}
+
+void Ring::initialize_barriers(const std::function<void(int)>& others, bool across_cluster,
+                               bool prefetches_maps) const {
   b.when(b.thread_id() == 0, [&] {
     for (const TileLoader& loader : loaders) {
-      if (loader.instruction() == CopyInstruction::tma) hopper::tma_prefetch_map(LoaderPlan::of(loader).map);
+      if (prefetches_maps && loader.instruction() == CopyInstruction::tma)
+        hopper::tma_prefetch_map(LoaderPlan::of(loader).map);
     }
     for (int stage = 0; stage < stages; ++stage) {
-      hopper::mbarrier_init(full_barriers_ + stage, 1);
+      hopper::mbarrier_init(full_barrier(stage), 1);
       if (others) others(stage);
     }
     hopper::fence_mbarrier_init(b);
@@ -66,16 +90,17 @@ void Ring::advance_by(const Value& steps) {
 std::vector<SharedTile> Ring::tiles(const Value& stage) const {
   std::vector<SharedTile> result;
   result.reserve(first_tiles_.size());
-  for (const SharedTile& first : first_tiles_) result.push_back(Unchecked::stage(first, stage));
+  for (const SharedTile& first : first_tiles_)
+    result.push_back(Unchecked::as_pipelined(Unchecked::stage(first, stage)));
   return result;
 }
 
 void Ring::start_tma(const std::vector<TileStrip>& strips, const Value& step, const Value& stage) const {
-  hopper::mbarrier_arrive(full_barriers_ + stage, tma_bytes);
+  hopper::mbarrier_arrive(full_barrier(stage), tma_bytes);
   for (std::size_t i = 0; i < strips.size(); ++i) {
     if (loaders[i].instruction() != CopyInstruction::tma) continue;
     issue_tma(LoaderPlan::of(loaders[i]), tile_of(strips[i], step), Unchecked::stage(first_tiles_[i], stage),
-              full_barriers_ + stage);
+              full_barrier(stage));
   }
 }
 
@@ -97,7 +122,7 @@ Value Ring::current_step(SourceLocation where) const {
 }
 
 void Ring::read(const Value& step, const StepBody& body) {
-  if (tma_bytes > 0) hopper::mbarrier_wait(full_barriers_ + stage_, parity_);
+  if (tma_bytes > 0) hopper::mbarrier_wait(full_barrier(stage_), parity_);
   during_step(step, [&] { call_back(b, body, tiles(stage_)); });
   // Pipelines free a stage once only the next step's wgmmas are in flight. If a step may commit none, that
   // proves nothing about the step before.

@@ -11,9 +11,17 @@ class Ring {
  public:
   Ring(const Builder& builder, const SourceScope& scope, const std::vector<TileLoader>& loaders,
        int stage_count);
+  // In memory that the caller has found. Its barriers are yet to be allocated.
+  Ring(const Builder& builder, const std::vector<TileLoader>& loaders, int stage_count,
+       std::vector<SharedTile> first_tiles);
+  static Pipeline pipeline_of(std::shared_ptr<Ring> ring) { return Pipeline(std::move(ring)); }
 
+  void allocate_barriers(std::string_view name) { full_barriers_.emplace(b.shared(name, u64, stages, 8)); }
+  // After a run, brings the barriers back to the phase in which they started. A block barrier must follow.
+  void rewind_barriers() const;
   // Initialises the full barriers, and any others, and waits until the block or the cluster can see them.
-  void initialize_barriers(const std::function<void(int stage)>& others, bool across_cluster) const;
+  void initialize_barriers(const std::function<void(int stage)>& others, bool across_cluster,
+                           bool prefetches_maps = true) const;
   void check_strips(const SourceScope& scope, const std::vector<TileStrip>& strips) const;
 
   [[nodiscard]] bool may_use_wgmma() const {
@@ -41,8 +49,10 @@ class Ring {
   int tma_bytes = 0;
 
  private:
+  [[nodiscard]] Value full_barrier(const Operand& stage) const { return full_barriers_.value() + stage; }
+
   std::vector<SharedTile> first_tiles_;
-  Value full_barriers_;
+  std::optional<Value> full_barriers_;
   Var stage_;
   Var parity_;
   const Value* step_ = nullptr;

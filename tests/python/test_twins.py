@@ -79,9 +79,8 @@ def attention(target, head=64, queries=64, keys=32):
     b = ws.Builder("attention", target, threads=128)
     rows = ws.TensorFormat(ws.bf16, alignment=16, extent_multiple=8, max_pitch=1 << 20)
     q, k, v, o = (b.tensor_param(name, rows) for name in "qkvo")
-    whole_rows = (2 if target.is_amd else 1, 1)
-    scoring = ws.Mma(b, ws.bf16, (queries, keys, head), waves=whole_rows)
-    mixing = ws.Mma(b, ws.bf16, (queries, head, keys), waves=whole_rows)
+    scoring = ws.Mma(b, ws.bf16, (queries, keys, head), whole_rows=True)
+    mixing = ws.Mma(b, ws.bf16, (queries, head, keys), whole_rows=True)
     score_rows, output_rows = ws.TileRows(b, scoring.layout), ws.TileRows(b, mixing.layout)
     k_tiles, v_tiles = ws.TileLoader(b, k, (keys, head)), ws.TileLoader(b, v, (keys, head))
     pipeline = ws.Pipeline(b, [k_tiles, v_tiles], 2)
@@ -92,12 +91,12 @@ def attention(target, head=64, queries=64, keys=32):
     total = b.var(score_rows.filled(0))
     output = mixing.finish(mixing.zeros())
     mixed = b.var(output.values)
-    first_key = b.var(0)
 
     steps = (0, (b.block_id() + 1) * (queries // keys))
     for k_tile, v_tile in pipeline.run(steps, [k_tiles.column(0), v_tiles.column(0)]):
         scores = scoring.finish(scoring.multiply(q_tile, k_tile))
         scores = scores.with_(scores.values * (math.log2(math.e) / math.sqrt(head)))
+        first_key = pipeline.step() * keys
         scores = score_rows.mask(scores, None, query + 1 - first_key, -math.inf)
         grown = ws.max(largest, score_rows.reduce(scores, ws.max))
         shrink = ws.exp2(largest - grown)
@@ -107,7 +106,6 @@ def attention(target, head=64, queries=64, keys=32):
         sums = mixing.starting_from(output.with_(mixed * output_rows.spread(shrink)))
         mixing.accumulate(sums, ws.cast(weights, ws.bf16), v_tile.transposed())
         mixed.value = mixing.finish(sums).values
-        first_key += keys
     ws.store_tile(b, o, (b.block_id(), 0), ws.cast(output.with_(mixed / output_rows.spread(total)), ws.bf16))
     return b.finish()
 
