@@ -240,6 +240,8 @@ Tensor wrap_array(const Device& device, const Array& array) {
 
 }  // namespace
 
+const Device& device_for_host(nb::handle wanted) { return choose_device({Memory::cpu, 0}, wanted); }
+
 bool is_array(nb::handle object) { return nb::hasattr(object, "__dlpack__"); }
 
 const dlpack::ExchangeTable* exchange_table_of(nb::handle type) {
@@ -382,9 +384,14 @@ Array ArrayCall::read_fresh(nb::handle object, std::string_view name) {
 
 Array ArrayCall::read_output(nb::handle object, std::string_view name) {
   Array array = read(object, name);
-  if (array.is_read_only) throw Error(fmt::format("\"{}\" is read-only.", name));
-  framework_of(object, name).note_write(object);
+  note_write(array);
   return array;
+}
+
+void ArrayCall::note_write(const Array& array) const {
+  if (array.is_read_only) throw Error(fmt::format("\"{}\" is read-only.", array.name));
+  if (is_plain_pytorch_) return note_plain_write(array.object);
+  framework_of(array.object, array.name).note_write(array.object);
 }
 
 Array ArrayCall::create(const Sizes& extents, Scalar element, const Sizes& strides) {

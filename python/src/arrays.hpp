@@ -49,6 +49,9 @@ std::optional<Scalar> to_element(nb::handle dtype);
 /// For a copy to a device: anything that NumPy makes an array of, or a PyTorch tensor on the host.
 Array read_host_values(nb::handle values);
 
+/// Where arrays on the host are computed. `wanted` is None, a name or a Device.
+const Device& device_for_host(nb::handle wanted);
+
 /// The arrays of one call. The first decides where they all lie, which stream orders the work, and what kind
 /// of array is returned.
 class ArrayCall {
@@ -68,6 +71,8 @@ class ArrayCall {
   Array read(nb::handle object, std::string_view name);
   /// Refuses an array that cannot be written.
   Array read_output(nb::handle object, std::string_view name);
+  /// What `read_output` adds to `read`.
+  void note_write(const Array& array) const;
   /// For one that was made just now, and needs no checks.
   Array read_fresh(nb::handle object, std::string_view name);
   /// Without strides, it is row-major. Only PyTorch takes others.
@@ -129,6 +134,7 @@ class LaunchArguments {
 
 /// If this thread is in `Stream.capture`, the graph holds on to `used`. It is in runtime.cpp.
 void keep_for_graph(nb::handle used);
+bool is_capturing_our_graph();
 
 // host_arrays.cpp
 

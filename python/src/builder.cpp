@@ -163,6 +163,11 @@ void bind_builder(nb::module_& m) {
   nb::class_<TensorParam>(m, "TensorParam", "A tensor inside a kernel. Extents and strides are i64 elements.")
       .def_ro("data", &TensorParam::data)
       .def_ro("extents", &TensorParam::extents)
+      .def_prop_ro(
+          "shape",
+          [](const TensorParam& tensor) { return nb::tuple(nb::cast(tensor.extents, nb::rv_policy::copy)); },
+          nb::sig("def shape(self, /) -> tuple[Value, ...]"), "`extents`")
+      .def_prop_ro("dtype", [](const TensorParam& tensor) { return tensor.format.element; })
       .def_ro("strides", &TensorParam::strides)
       .def_ro("format", &TensorParam::format);
 

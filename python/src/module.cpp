@@ -5,6 +5,7 @@
 #include <fmt/core.h>
 
 #include "binding.hpp"
+#include "jit.hpp"
 
 namespace wavesmith::python {
 namespace {
@@ -116,5 +117,6 @@ NB_MODULE(_core, m) {
   bind_operator_definitions(m);
   bind_operators(m);
   bind_torch_twins(m);
+  bind_jit(m);
   prepare_for_exit();
 }

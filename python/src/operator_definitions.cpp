@@ -86,6 +86,8 @@ void bind_signature(nb::module_& m) {
       .def_ro("choices", &Declaration::choices)
       .def_ro("at_run_time", &Declaration::is_run_time)
       .def_ro("merging_leading_axes", &Declaration::merges_leading_axes)
+      .def_prop_ro("dense", [](const Declaration& one) { return one.strides == Strides::dense; })
+      .def_prop_ro("contiguous_rows", [](const Declaration& one) { return one.strides != Strides::any; })
       .def_prop_ro("kind",
                    [](const Declaration& one) {
                      constexpr std::array kinds = {"input", "output", "flag", "integer",
@@ -158,6 +160,9 @@ void bind_calls(nb::module_& m) {
            "One that is not `at_run_time`. It is None if it is unset.");
   nb::class_<Call, Bindings>(m, "Call", "The arguments of one call of an operator.")
       .def("axis", &Call::axis, "name"_a)
+      .def(
+          "extents", [](const Call& call, std::string_view name) { return call.tensor(name).extents; },
+          "name"_a)
       .def("number", &Call::number, "name"_a, "An attribute that is `at_run_time`.")
       .def("row_alignment", &Call::row_alignment, "name"_a, "In bytes, up to 16.");
   nb::class_<Specialization, Bindings>(m, "Specialization", "All that a kernel may assume of its arguments.")

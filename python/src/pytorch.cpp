@@ -25,12 +25,13 @@ struct Internals {
         empty_on_host(found.attr("empty_on_host")),
         forward_ad(found.attr("forward_ad")),
         profiler(found.attr("profiler")),
+        increment_versions(found.attr("increment_versions")),
         observers(nb::cast<std::vector<nb::object>>(found.attr("observers"))),
         table(exchange_table_of(tensor_type)) {}
 
   nb::object torch, tensor_type, parameter_type, is_grad_enabled;
   nb::object is_function_mode_on, has_only_default_device, without_function_modes;
-  nb::object current_gpu, empty_on_gpu, empty_on_host, forward_ad, profiler;
+  nb::object current_gpu, empty_on_gpu, empty_on_host, forward_ad, profiler, increment_versions;
   std::vector<nb::object> observers;
   const dlpack::ExchangeTable* table;
   nb::object requires_grad = interned("requires_grad");
@@ -113,6 +114,8 @@ bool are_plain_pytorch(std::span<const nb::handle> tensors) {
   guard.attr("__exit__")(nb::none(), nb::none(), nb::none());
   return are_plain;
 }
+
+void note_plain_write(nb::handle tensor) { internals()->increment_versions(nb::make_tuple(tensor)); }
 
 nb::object quick_empty_tensor(dlpack::Place place, const Sizes& extents, const Sizes& strides,
                               Scalar element) {

@@ -271,6 +271,8 @@ void keep_for_graph(nb::handle used) {
   if (used_by_capture != nullptr) used_by_capture->append(used);
 }
 
+bool is_capturing_our_graph() { return used_by_capture != nullptr; }
+
 void bind_runtime(nb::module_& m) {
   bind_memory(m);
   bind_stream(m);

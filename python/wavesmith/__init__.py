@@ -5,6 +5,11 @@ from wavesmith._check import check as check
 from wavesmith._code import Epilogue as Epilogue
 from wavesmith._code import ScoreRule as ScoreRule
 from wavesmith._core import *  # noqa: F403
+from wavesmith._jit import JitKernel as JitKernel
+from wavesmith._jit import kernel as kernel
+from wavesmith._jit_parameters import Const as Const
+from wavesmith._jit_tuning import TunedKernel as TunedKernel
+from wavesmith._jit_tuning import autotune as autotune
 from wavesmith._operators import Operator as Operator
 from wavesmith._operators import register_operator as register_operator
 from wavesmith._reprs import install_reprs as _install_reprs

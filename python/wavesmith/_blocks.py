@@ -28,6 +28,12 @@ def _unknown_python() -> str | None:
     )
 
 
+def unpacked(given: tuple[Any, ...]) -> Any:
+    """What a block's head gives to its body."""
+    Watch.note_given(given)
+    return given[0] if len(given) == 1 else given or None
+
+
 class CallbackLoop:
     """A loop whose body is some functions. Each method gives the reason to refuse it, if there is one."""
 
@@ -83,11 +89,6 @@ class _Block:
         if misuse := watch.misuse(frame):
             self._refuse(misuse)
 
-    @staticmethod
-    def _unpacked(given: tuple[Any, ...]) -> Any:
-        Watch.note_given(given)
-        return given[0] if len(given) == 1 else given or None
-
     def __bool__(self) -> NoReturn:
         self._refuse_statement()
 
@@ -107,7 +108,7 @@ class WithBlock(_Block, contextlib.AbstractContextManager[Any]):
         given = self._block.advance()
         if given is None:
             self._refuse(f"`{self._name}` has no body to record.")
-        return self._unpacked(given)
+        return unpacked(given)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         watch, self._watch = self._watch, None
@@ -166,4 +167,4 @@ class ForBlock(_Block):
             self._check_state(watch, sys._getframe(1))
         if given is None:
             raise StopIteration
-        return self._unpacked(given)
+        return unpacked(given)

@@ -250,6 +250,7 @@ def pytorch_internals() -> SimpleNamespace | None:
             ],
             forward_ad=torch.autograd.forward_ad,
             profiler=torch.autograd.profiler,
+            increment_versions=core._increment_version,
             is_function_mode_on=core._is_torch_function_mode_enabled,
             has_only_default_device=has_only_default_device,
             without_function_modes=core.DisableTorchFunction,

@@ -87,7 +87,11 @@ def _is_standard(module: Mapping[str, Any]) -> bool:
 def note_recording_code(frame: types.FrameType) -> None:
     while _is_standard(frame.f_globals) and frame.f_back is not None:
         frame = frame.f_back
-    _recording_packages.add(package(frame.f_globals.get("__name__")))
+    note_recording_module(frame.f_globals)
+
+
+def note_recording_module(module: Mapping[str, Any]) -> None:
+    _recording_packages.add(package(module.get("__name__")))
 
 
 def is_library(module: Mapping[str, Any]) -> bool:

@@ -25,7 +25,7 @@ from wavesmith._bytecode import Flow, Use
 from wavesmith._core import Buffer
 
 # With these, code can use an attribute or a global that it does not name.
-_REFLECTION = {
+REFLECTION = {
     "getattr",
     "setattr",
     "delattr",
@@ -72,7 +72,7 @@ def _summary(flow: Flow, indices: frozenset[int]) -> tuple[dict[Use, int], Names
         kind, argument, _ = flow.operations[index]
         if kind in ("load", "store"):
             uses[flow.uses[index]] = index
-            names.loaded |= {argument} & _REFLECTION
+            names.loaded |= {argument} & REFLECTION
         elif kind == "store attribute":
             names.used.add(argument)
         elif kind in ("attribute", "constant") and isinstance(argument, str):
@@ -244,7 +244,7 @@ class Reach:
             is_users = not _objects.is_library(owner)
         else:
             is_users = kind in (object, type) or not _objects.is_library_class(kind)
-        is_open = _objects.shows_all_attributes(kind) or (is_users and bool(self.names.used & _REFLECTION))
+        is_open = _objects.shows_all_attributes(kind) or (is_users and bool(self.names.used & REFLECTION))
         self._open_namespaces[id(owner)] = is_open
         # A library's method may advance a Value under a name that the user never writes.
         held = {name for name, value in rest.items() if _objects.is_ours(value)}
