@@ -37,6 +37,8 @@ def _install(kind: type) -> None:
             fields = ", no longer usable"
         return f"<{kind.__qualname__}{fields}>"
 
+    # The stubs are made from these, and would otherwise import the function from here.
+    describe.__name__, describe.__module__ = "__repr__", kind.__module__
     kind.__repr__ = describe  # type: ignore[method-assign, assignment]
 
 
@@ -47,7 +49,7 @@ def install_reprs() -> None:
         for name, member in vars(pending.pop()).items():
             if isinstance(member, type) and not name.startswith("_"):
                 pending.append(member)
-                if member.__repr__ is object.__repr__:
+                if not any("__repr__" in vars(base) for base in member.__mro__[:-1]):
                     bare.append(member)
     for kind in bare:
         _install(kind)

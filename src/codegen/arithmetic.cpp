@@ -85,6 +85,10 @@ llvm::Value* Lowering::convert(llvm::Value* value, Scalar from, Scalar to) {
   return ir_.CreateIntCast(value, type, is_signed_integer(from));
 }
 
+llvm::Value* Lowering::to_halves(Scalar format, llvm::Value* low, llvm::Value* high) {
+  return ir_.CreateFPTrunc(join({low, high}), whole_type(vector_of(format, 2)));
+}
+
 void Lowering::lower_cast(const ir::Operation& operation) {
   const Scalar from = type_of(operation, 0).element;
   const Scalar to = result_type(operation).element;
@@ -99,8 +103,7 @@ void Lowering::lower_cast(const ir::Operation& operation) {
           rest.take_front(std::min<std::size_t>(std::bit_floor(rest.size()), 4));
       llvm::append_range(outputs, is_fp8(to) ? to_fp8(to, word) : from_fp8(from, word));
     } else if (in_pairs) {
-      llvm::append_range(outputs,
-                         split(ir_.CreateFPTrunc(join(rest.take_front(2)), whole_type(vector_of(to, 2)))));
+      llvm::append_range(outputs, split(to_halves(to, rest[0], rest[1])));
     } else {
       outputs.push_back(convert(rest[0], from, to));
     }

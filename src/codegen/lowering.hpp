@@ -31,6 +31,8 @@ class Lowering {
   virtual void lower_for_chip(const ir::Operation& operation) = 0;
   virtual llvm::Value* approximate(ir::Opcode opcode, llvm::Value* x) = 0;
   virtual llvm::Value* permute_bytes(llvm::Value* low, llvm::Value* high, llvm::Value* selector) = 0;
+  // Two f32 to a vector of two f16 or bf16.
+  virtual llvm::Value* to_halves(Scalar format, llvm::Value* low, llvm::Value* high);
   // One, two or four f32 to as many fp8, saturating; and back.
   virtual Elements to_fp8(Scalar format, llvm::ArrayRef<llvm::Value*> floats) = 0;
   virtual Elements from_fp8(Scalar format, llvm::ArrayRef<llvm::Value*> bytes) = 0;

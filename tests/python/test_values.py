@@ -136,6 +136,23 @@ def test_atomics_on_shared_memory(evaluate):
     assert evaluate(count, LANES) == [LANES.sum()] * 64
 
 
+@pytest.mark.parametrize("device", ["sim:sm_90a", "emu:gfx942"])
+@pytest.mark.parametrize("stored", [3, 4])
+def test_the_checker_sees_every_element_of_a_vector_atomic(device, stored):
+    device = ws.Device.open(device, check=True)
+    b = ws.Builder("kernel", device.target, threads=128)
+    sums = b.param("sums", ws.pointer_to(ws.bf16))
+    b.atomic(ws.AtomicOp.add, sums, b.constant(ws.vector_of(ws.bf16, 4), 1))
+    b.store_if(b.thread_id() == 0, sums + stored, 7)
+    buffer = device.upload(np.zeros(8), ws.bf16)
+    if stored == 3:
+        with pytest.raises(ws.Error, match="race"):
+            device.load(b.finish()).launch(1, buffer)
+    else:
+        device.load(b.finish()).launch(1, buffer)
+        assert buffer.values().tolist()[:5] == [128, 128, 128, 128, 7]
+
+
 @pytest.mark.parametrize("device", ["sim:gfx950", "emu:gfx950"])
 def test_inline_assembly_and_its_meaning_agree(evaluate, device):
     def doubled(b, x):

@@ -94,6 +94,21 @@ class AmdLowering : public Lowering {
            (element == f16 || ((element == f32 || element == bf16) && !multiplies_matrices_));
   }
 
+  // gfx942 rounds to bf16 with integers. LLVM's expansion spends one more instruction on a NaN's payload.
+  llvm::Value* to_halves(Scalar format, llvm::Value* low, llvm::Value* high) override {
+    if (format != bf16 || function_.target->chip != Chip::gfx942)
+      return Lowering::to_halves(format, low, high);
+    const auto rounded = [&](llvm::Value* x) {
+      llvm::Value* bits = ir_.CreateBitCast(x, ir_.getInt32Ty());
+      llvm::Value* is_odd = ir_.CreateAnd(ir_.CreateLShr(bits, 16), 1);
+      return ir_.CreateSelect(ir_.CreateFCmpUNO(x, x), ir_.getInt32(0x7FC00000),
+                              ir_.CreateAdd(ir_.CreateAdd(bits, is_odd), ir_.getInt32(0x7FFF)));
+    };
+    llvm::Value* first = rounded(low);
+    return ir_.CreateBitCast(permute_bytes(first, rounded(high), ir_.getInt32(0x7632)),
+                             whole_type(vector_of(bf16, 2)));
+  }
+
   // The conversion turns an overflow into NaN. This saturates it, and lets a NaN through.
   llvm::Value* saturated(Scalar format, llvm::Value* x) {
     const double largest = decode(format, encode(format, HUGE_VAL));
