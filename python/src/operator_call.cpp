@@ -71,6 +71,10 @@ int first_of(const Signature& signature, Kind kind) {
                           signature.declarations.begin());
 }
 
+bool takes_scalar(const Declaration& tensor) {
+  return !tensor.is_output() && tensor.presence != Declaration::Presence::required && tensor.least_rank == 1;
+}
+
 void erase_axis(Tensor& tensor, std::size_t axis) {
   tensor.extents.erase(tensor.extents.begin() + static_cast<std::ptrdiff_t>(axis));
   tensor.strides.erase(tensor.strides.begin() + static_cast<std::ptrdiff_t>(axis));
@@ -103,11 +107,13 @@ std::optional<Precision> precision_of(const Request& request,
   int first = -1;
   Scalar common = f32;
   bool are_alike = true;
+  int unlike = -1;  // An input of integers where the first has floats, or the reverse.
   for (int index = 0; index < std::ssize(elements); ++index) {
     if (!elements[index] || !has_first_dtype(signature, signature.declarations[index])) continue;
     common = common_result_type(first < 0 ? *elements[index] : common, *elements[index]);
     if (first < 0) first = index;
     are_alike = are_alike && elements[index] == elements[first];
+    if (is_float(*elements[index]) != is_float(*elements[first])) unlike = index;
   }
   if (first < 0) {
     if (request.dtype)
@@ -118,6 +124,8 @@ std::optional<Precision> precision_of(const Request& request,
   const auto is_choice = [&](Scalar type) { return std::ranges::count(choices, type) > 0; };
   if (request.dtype) {
     require_dtype("dtype", *request.dtype, choices);
+    // A boolean mask beside floats would be taken for zeros and ones.
+    if (unlike >= 0) require_dtype(signature.declarations[unlike].name, *elements[unlike], *elements[first]);
     const Scalar dtype = *request.dtype;
     return Precision{dtype, dtype, is_float(dtype) ? asked_result_type(dtype, common) : dtype};
   }
@@ -231,6 +239,7 @@ Tensor OperatorCall::with_leading_axes_merged(int index, Tensor tensor) {
 
 void OperatorCall::set_input(int index, const std::optional<Precision>& precision) {
   Array& array = *given_[index];
+  if (takes_scalar(declarations_[index]) && array.rank() == 0) array.extents = array.strides = {1};
   const Strides needed = strides_for(index, array);
   if (needed != declarations_[index].strides && !arrays_.is_on_host())
     array = arrays_.contiguous_on_gpu(array);

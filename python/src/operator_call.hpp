@@ -32,6 +32,9 @@ struct Request {
 /// The place of the first declaration of that kind.
 int first_of(const Signature& signature, Declaration::Kind kind);
 
+/// Whether an array of no axes, such as a tensor's one scale, stands for a vector of one element.
+bool takes_scalar(const Declaration& tensor);
+
 /// The types in which a call computes. None is narrower than the arrays' own, unless `dtype` asks for it.
 struct Precision {
   Scalar operands;  ///< As the kernel gets them.

@@ -13,6 +13,7 @@
 #include "wavesmith/operator/samples.hpp"
 #include "wavesmith/operator/tuner.hpp"
 #include "wavesmith/operator/verify.hpp"
+#include "wavesmith/runtime/argument_errors.hpp"
 
 namespace wavesmith::python {
 namespace {
@@ -85,7 +86,8 @@ class BoundOperator {
     for (const auto& [name, shape] : shapes) {
       const Declaration& tensor = op_.signature.declarations[op_.signature.index_of(name)];
       const bool is_converted = precision && is_operand(tensor);
-      call.declare(name, is_converted ? precision->operands : shape.first, shape.second);
+      call.declare(name, is_converted ? precision->operands : shape.first,
+                   shape.second.empty() && takes_scalar(tensor) ? Sizes{1} : shape.second);
     }
     return call;
   }
@@ -356,6 +358,10 @@ void bind_operators(nb::module_& m) {
       .def("shardings", [](Self bound, const Shapes& shapes, const nb::dict& keywords) {
         return bound.declared(shapes, keywords).shardings();
       });
+  m.def("_require_dtype", [](std::string_view argument, Scalar found, const std::vector<Scalar>& choices) {
+    require_dtype(argument, found, choices);
+  });
+  m.def("_refuse_device", &refuse_device);
   m.def("_element_of", [](nb::handle dtype) { return to_element(dtype).value(); });
 }
 

@@ -8,7 +8,7 @@ from torch import Tensor
 _CAST_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 # Under the weight's id, the type and the mode of autograd: the weight, its version, and its cast.
-_casts: dict[tuple[int, torch.dtype, bool, bool], tuple[Tensor, int, Tensor]] = {}
+_casts: dict[tuple[int, torch.dtype, bool], tuple[Tensor, int, Tensor]] = {}
 
 
 def autocast_type(tensor: Tensor) -> torch.dtype | None:
@@ -21,7 +21,7 @@ def autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor
     if torch.compiler.is_compiling() or not _is_weight(tensor):
         return tensor.to(dtype)
-    key = (id(tensor), dtype, torch.is_grad_enabled(), torch.is_inference_mode_enabled())
+    key = (id(tensor), dtype, torch.is_grad_enabled())
     kept = _casts.get(key)
     if kept is not None and kept[1] == tensor._version:
         return kept[2]
@@ -38,6 +38,7 @@ def _is_weight(tensor: Tensor) -> bool:
         and tensor.is_leaf
         and not tensor._is_view()
         and not tensor.is_inference()
+        and not torch.is_inference_mode_enabled()
         and torch.is_autocast_cache_enabled()
         and not torch._C._is_tracing()
         and not torch._C._are_functorch_transforms_active()
@@ -52,7 +53,6 @@ def _clear_at_end_of_region(device: torch.device) -> bool:
     So an empty weight is put into that cache, which alone keeps it alive. False if the cache did not take it.
     """
     with (
-        torch.inference_mode(False),
         torch.enable_grad(),
         torch.utils._python_dispatch._disable_current_modes(),
     ):

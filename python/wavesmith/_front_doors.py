@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from wavesmith._core import Declaration
+from wavesmith._core import Declaration, Error
 
 Keywords = dict[str, Any]
 Shape = Sequence[Any]  # The sizes may be symbolic.
@@ -43,6 +43,10 @@ class FrontDoor:
     def result(self, shapes: Mapping[str, Shape], keywords: Keywords) -> tuple[Shape, Any] | None:
         """The result's shape and the FLOPs, where the signature cannot describe these arrays."""
         return None
+
+    def checkable(self, shapes: Mapping[str, Shape], keywords: Keywords) -> Mapping[str, Shape]:
+        """Checks the rules that are the front door's own, and gives shapes for the signature's."""
+        return shapes
 
 
 def _replace(keywords: Keywords, convenience: str, meaning: Keywords) -> Keywords:
@@ -86,6 +90,27 @@ class Gemm(FrontDoor):
         columns = [b[-1] // halves] if len(b) > 1 else []
         shape = [*torch.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *columns]
         return shape, 2 * halves * math.prod(shape) * a[-1]
+
+    def checkable(self, shapes: Mapping[str, Shape], keywords: Keywords) -> Mapping[str, Shape]:
+        result = self.result(shapes, keywords)
+        if result is None:
+            return shapes
+        product, b = tuple(result[0]), shapes["b"]
+        matrices = {"a": shapes["a"][-2:], "b": b[-2:] if len(b) > 1 else (b[0], 1)}
+        of_one_product = (*matrices["a"][:-1], product[-1] if len(b) > 1 else 1)
+        for name, shape in shapes.items():
+            if name == "bias" and len(shape) == 1 < len(b) and shape[0] != 1:
+                matrices[name] = shape
+            elif name not in matrices:
+                fits = all(
+                    size in (1, whole) for size, whole in zip(shape[::-1], product[::-1], strict=False)
+                )
+                if not fits or len(shape) > len(product):
+                    raise Error(
+                        f'"{name}" must broadcast to the product, {product}, and it is {tuple(shape)}.'
+                    )
+                matrices[name] = matrices["b"][-1:] if name == "bias" else of_one_product
+        return matrices
 
 
 class PagedAttention(FrontDoor):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils import flop_counter
 
-from wavesmith._core import Error
+from wavesmith._core import Error, _refuse_device
 
 if not hasattr(Tensor, "__dlpack_c_exchange_api__"):
     raise ImportError(
@@ -26,8 +26,20 @@ def define(
     """`torch.library.custom_op` is shorter, but its checks cost more than a launch."""
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     library.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"{library.ns}::{name}", fake, lib=library)
     packet = getattr(getattr(torch.ops, library.ns), name)
+    names = [argument.name.removeprefix("_") for argument in packet.default._schema.arguments]
+
+    def on_one_device(*arguments: Any) -> Any:
+        # One meta tensor sends a call here, and the result would be real memory that nothing has written.
+        tensors = [
+            (name, one) for name, one in zip(names, arguments, strict=False) if isinstance(one, Tensor)
+        ]
+        for argument, tensor in tensors:
+            if tensor.device != tensors[0][1].device:
+                _refuse_device(argument, str(tensors[0][1].device))
+        return fake(*arguments)
+
+    torch.library.register_fake(f"{library.ns}::{name}", on_one_device, lib=library)
     if flops is not None:
         flop_counter.register_flop_formula(packet, get_raw=True)(lambda *args, out_val: flops(*args))
     return packet.default

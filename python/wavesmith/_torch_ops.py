@@ -4,7 +4,6 @@
 tensor for each output, which is an empty placeholder unless the call has made that output.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -12,17 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wavesmith import _core, _torch_library
+from wavesmith import _torch_library
+from wavesmith._call_without_data import CallWithoutData
 from wavesmith._code import Held
 from wavesmith._core import Error
 from wavesmith._frameworks import type_name
 from wavesmith._front_doors import Keywords, Shape
 from wavesmith._operators import COMMON_KEYWORDS, OPERATORS, Operator
-from wavesmith._symbolic_sizes import evaluate
 
 _SCHEMA_TYPES = {"flag": "bool", "integer": "int", "real": "float", "choice": "str", "code": "str"}
-# It stands for a symbolic size where only ranks and types count.
-_ANY_SIZE = 8
 
 
 def _handle_of(value: Any, temporaries: list[Held]) -> str:
@@ -157,7 +154,7 @@ class CustomOperators:
         return self._returned({name: tensor for name, tensor in named if name not in keywords}, keywords)
 
     def _fake(self, *arguments: Any) -> Any:
-        call = _CallWithoutData(self, self._keywords(arguments))
+        call = CallWithoutData(self.operator, self._keywords(arguments))
         like = next(iter(call.tensors.values()))
         made = {
             name: like.new_empty(shape, dtype=call.result_type(name))
@@ -166,19 +163,19 @@ class CustomOperators:
         return self._returned(made, call.keywords)
 
     def _flops(self, *arguments: Any) -> Any:
-        return _CallWithoutData(self, self._keywords(arguments)).flops()
+        return CallWithoutData(self.operator, self._keywords(arguments)).flops()
 
     def _strategies(self, *arguments: Any) -> Iterator[Any]:
         from wavesmith._sharding import Described, strategies
 
-        call = _CallWithoutData(self, self._keywords(arguments))
+        call = CallWithoutData(self.operator, self._keywords(arguments))
 
         def described(name: str, shape: Shape) -> Described:
             return Described(name, shape, self.operator.front_door.axes(name, len(shape), call.shapes))
 
         made = call.made_shapes()
         return strategies(
-            self.operator.core.shardings(call.declared(), call.attributes),
+            call.shardings(),
             [
                 described(name, made[name]) if name in made else Described(name, (), ())
                 for name in self.outputs
@@ -186,72 +183,6 @@ class CustomOperators:
             [described(name, call.shapes[name]) if name in call.shapes else None for name in self.arguments],
             next(iter(call.tensors.values())).mesh.size(),
         )
-
-
-class _CallWithoutData:
-    """A call whose tensors are fake ones, or DTensor's descriptions."""
-
-    def __init__(self, custom: CustomOperators, keywords: Keywords) -> None:
-        self.custom, self.keywords = custom, keywords
-        self.core, self.door = custom.operator.core, custom.operator.front_door
-        self.tensors = {name: keywords[name] for name in custom.inputs + custom.outputs if name in keywords}
-        self.shapes: dict[str, Shape] = {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
-        self.numbers = {name: one.default for name, one in self.door.declarations.items()} | keywords
-        self.attributes = {
-            name: value.node.hint if isinstance(value, torch.SymInt) else value
-            for name, value in keywords.items()
-            if name not in self.tensors
-        }
-        self.is_concrete = all(isinstance(size, int) for shape in self.shapes.values() for size in shape)
-        for name in custom.inputs:
-            if name in custom.required and name not in keywords:
-                self.core.check(self.declared(), self.attributes)  # It has the message.
-        self.leading: Shape = ()
-        self.merged = {name: self._with_leading_axes_merged(name) for name in self.shapes}
-
-    def _with_leading_axes_merged(self, name: str) -> Shape:
-        declaration, shape = self.door.declarations[name], self.shapes[name]
-        count = len(shape) - len(declaration.axes) + 1
-        if not declaration.merging_leading_axes or count < 2:
-            return shape
-        self.leading = self.leading or shape[:count]
-        return (math.prod(shape[:count]), *shape[count:])
-
-    def declared(self) -> dict[str, tuple[_core.Scalar, list[int]]]:
-        shapes = getattr(self, "merged", self.shapes)
-        return {
-            name: (
-                _core._element_of(getattr(tensor, "tensor_meta", tensor).dtype),
-                [size if isinstance(size, int) else size.node.hint or _ANY_SIZE for size in shapes[name]],
-            )
-            for name, tensor in self.tensors.items()
-        }
-
-    def result_type(self, output: str) -> Any:
-        return getattr(torch, self.core.result_type(output, self.declared(), self.attributes))
-
-    def made_shapes(self) -> dict[str, Shape]:
-        """Of the outputs that the call makes. With symbolic sizes, the rules wait for the real call."""
-        names = [name for name in self.custom.outputs if self.custom._is_result(name, self.keywords)]
-        names = [name for name in names if name not in self.tensors]
-        if own := self.door.result(self.shapes, self.attributes):
-            return dict.fromkeys(names, own[0])
-        if self.is_concrete:
-            self.core.check(self.declared(), self.attributes)
-        return {name: self._shape_of(name) for name in names}
-
-    def _shape_of(self, output: str) -> Shape:
-        expressions = self.core.output_expressions(output, self.declared(), self.attributes)
-        shape = [evaluate(expression, self.merged, self.numbers) for expression in expressions]
-        return (
-            [*self.leading, *shape[1:]]
-            if self.leading and self.door.declarations[output].merging_leading_axes
-            else shape
-        )
-
-    def flops(self) -> Any:
-        own = self.door.result(self.shapes, self.attributes)
-        return own[1] if own else round(self.core.flops(self.declared(), self.attributes))
 
 
 _DEFINED: dict[str, CustomOperators] = {}

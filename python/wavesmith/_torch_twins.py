@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from wavesmith import _core, _torch_library, ops
+from wavesmith._call_without_data import CallWithoutData
 from wavesmith._core import Error, _quick_attention, _quick_layer_norm, _quick_linear, _quick_rms_norm
 from wavesmith._front_doors import Axis, Shape, axes_for
+from wavesmith._operators import Operator
 
 SIMULATOR = "sim:sm_90a"  # The quickest on products with few rows.
 RMS_NORM_EPSILON = torch.finfo(torch.float32).eps  # PyTorch's is that of the type in which it accumulates.
@@ -21,6 +25,20 @@ def _device_for(tensor: Tensor) -> str | None:
 
 def _with_contiguous_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def _require_dtype(name: str, tensor: Tensor | None, *choices: _core.Scalar) -> None:
+    if tensor is not None:
+        _core._require_dtype(name, _core._element_of(tensor.dtype), choices)
+
+
+def _shaped(tensor: Tensor | None, shape: Shape) -> Any:
+    return None if tensor is None else SimpleNamespace(dtype=tensor.dtype, shape=shape)
+
+
+def _check(operator: Operator, **tensors: Any) -> None:
+    """DTensor needs this too, since the shards of wrong shapes may be right ones."""
+    CallWithoutData(operator, {name: one for name, one in tensors.items() if one is not None}).check()
 
 
 def _strategies(
@@ -46,14 +64,12 @@ def _linear_shape(input: Shape, weight: Shape) -> Shape:
 
 
 def _linear_result(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if input.dtype not in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
-        raise Error(f"linear takes bfloat16, float16, float32 or float64, not {input.dtype}.")
-    for other in (weight, bias):
-        if other is not None and other.dtype != input.dtype:
-            raise Error(
-                f"the tensors of linear must be of one type, and they hold {input.dtype} and {other.dtype}."
-            )
-    return input.new_empty(_linear_shape(input.shape, weight.shape))
+    shape = _linear_shape(input.shape, weight.shape)
+    _require_dtype("a", input, _core.bf16, _core.f16, _core.f32, _core.f64)
+    for name, other in (("b", weight), ("bias", bias)):
+        _require_dtype(name, other, _core._element_of(input.dtype))
+    _check(ops.gemm, a=input, b=_shaped(weight, weight.shape[::-1]), bias=bias)
+    return input.new_empty(shape)
 
 
 def _linear_kernel(input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
@@ -124,20 +140,28 @@ def _attention_result(
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
-    *_: bool,
+    aligns_last_key: bool = False,
+    heads_inside: bool = False,
 ) -> Tensor:
-    if query.dtype not in (torch.bfloat16, torch.float16):
-        raise Error(
-            f"attention takes bfloat16 or float16, not {query.dtype}.\n"
-            "  Convert the tensors to one such `dtype`; `torch.autocast` does that for float32."
-        )
-    q, k = query.shape, key.shape
-    shape = _attention_shape(q, k, value.shape, enable_gqa)
-    is_usual = len(q) == len(k) == 4 and k == value.shape and q[0] == k[0] and (enable_gqa or q[1] == k[1])
-    if is_usual and query.stride(1) < query.stride(2):
+    try:
+        _require_dtype("q", query, _core.bf16, _core.f16)
+    except Error as error:
+        hint = "Convert the tensors to one such `dtype`; `torch.autocast` does that for float32."
+        raise Error(f"{error}\n  {hint}") from None
+    shape = _attention_shape(query.shape, key.shape, value.shape, enable_gqa)
+    tensors = {"q": query, "k": key, "v": value}
+    _check(ops.attention, **{name: _shaped(one, one.shape[-2:]) for name, one in tensors.items()})
+    if heads_inside and len(shape) == 4:
         # As PyTorch's, so that the usual `transpose(1, 2).reshape(...)` copies nothing.
-        return query.new_empty_strided(q, (q[2] * q[1] * q[3], q[3], q[1] * q[3], 1))
+        return query.new_empty_strided(
+            shape, (shape[2] * shape[1] * shape[3], shape[3], shape[1] * shape[3], 1)
+        )
     return query.new_empty(shape)
+
+
+def has_heads_inside(query: Tensor) -> bool:
+    """Whether the heads of one token lie together. It is an argument, as DTensor may change the strides."""
+    return bool(query.ndim == 4 and query.stride(1) < query.stride(2))
 
 
 def _attention_kernel(
@@ -148,13 +172,14 @@ def _attention_kernel(
     scale: float | None,
     enable_gqa: bool,
     aligns_last_key: bool = False,
+    heads_inside: bool = False,
 ) -> Any:
     alignment = "first_key" if is_causal and not aligns_last_key else None
-    if (
-        result := _quick_attention(query, key, value, is_causal, alignment, scale, enable_gqa, SIMULATOR)
-    ) is not None:
-        return result
-    result = _attention_result(query, key, value, is_causal, scale, enable_gqa)
+    if heads_inside == has_heads_inside(query):
+        result = _quick_attention(query, key, value, is_causal, alignment, scale, enable_gqa, SIMULATOR)
+        if result is not None:
+            return result
+    result = _attention_result(query, key, value, is_causal, scale, enable_gqa, aligns_last_key, heads_inside)
     batch, heads = result.shape[:-3], math.prod(result.shape[-3:-2])
 
     def with_four_axes(tensor: Tensor, heads: int) -> Tensor:
@@ -187,15 +212,17 @@ def _attention_strategies(query: Any, key: Any, value: Any, *attributes: Any) ->
     return _strategies("attention", result, [*tensors, *[None] * len(attributes)], query.mesh)
 
 
-def _norm_result(input: Tensor, normalized_shape: Sequence[int], *others: Any) -> Tensor:
+def _norm_result(name: str, input: Tensor, normalized_shape: Sequence[int], *others: Any) -> Tensor:
     shape = tuple(normalized_shape)
     if not shape or input.shape[-len(shape) :] != shape:
         raise Error(f"input is {tuple(input.shape)}, which does not end in the `normalized_shape`, {shape}.")
-    for name, tensor in zip(("weight", "bias"), others[:-1], strict=False):
-        if tensor is not None and tensor.shape != shape:
-            raise Error(f"{name} is {tuple(tensor.shape)}, and must have the `normalized_shape`, {shape}.")
-    if input.dtype not in (torch.bfloat16, torch.float16, torch.float32):
-        raise Error(f"the norms take bfloat16, float16 or float32, not {input.dtype}.")
+    _require_dtype("x", input, _core.bf16, _core.f16, _core.f32)
+    vectors = {key: one for key, one in zip(("weight", "bias"), others[:-1], strict=False) if one is not None}
+    flat = {key: _shaped(one, (one.numel(),)) for key, one in vectors.items()}
+    _check(getattr(ops, name), x=_shaped(input, (math.prod(shape),)), **flat)
+    for key, tensor in vectors.items():
+        if tensor.shape != shape:
+            raise Error(f"{key} is {tuple(tensor.shape)}, and must have the `normalized_shape`, {shape}.")
     return input.new_empty(input.shape)
 
 
@@ -205,7 +232,7 @@ def _define_norm(name: str, arguments: str, quick: Any) -> Any:
         epsilon = RMS_NORM_EPSILON if others[-1] is None else others[-1]
         if (result := quick(input, normalized_shape, weight, bias, epsilon, SIMULATOR)) is not None:
             return result
-        result = _norm_result(input, normalized_shape, *others)
+        result = _norm_result(name, input, normalized_shape, *others)
         matrix = (math.prod(input.shape[: -len(normalized_shape)]), math.prod(normalized_shape))
         vectors = [None if tensor is None else tensor.contiguous().view(-1) for tensor in (weight, bias)]
         keywords = {"out": result.view(matrix), "epsilon": epsilon, "device": _device_for(input)}
@@ -223,7 +250,7 @@ def _define_norm(name: str, arguments: str, quick: Any) -> Any:
         )
 
     schema = f"{name}(Tensor input, SymInt[] normalized_shape, {arguments}) -> Tensor"
-    operator = _torch_library.define(_library, schema, kernel, _norm_result)
+    operator = _torch_library.define(_library, schema, kernel, partial(_norm_result, name))
     _torch_library.define_sharding(operator, strategies)
     _torch_library.refuse_gradients(_library, operator, f"wavesmith.torch.{name}")
     return operator
@@ -244,7 +271,7 @@ torch.library.register_autograd(linear, _linear_gradients, setup_context=_save_l
 attention = _torch_library.define(
     _library,
     "attention(Tensor query, Tensor key, Tensor value, bool is_causal, float? scale, bool enable_gqa, "
-    "bool aligns_last_key=False) -> Tensor",
+    "bool aligns_last_key=False, bool heads_inside=False) -> Tensor",
     _attention_kernel,
     _attention_result,
     _attention_flops,

@@ -75,7 +75,8 @@ def attention(
         if result is not None:
             return result
     refuse_forward_mode("wavesmith.torch.attention", query, key, value)
-    return call(_torch_twins.attention, query, key, value, is_causal, scale, enable_gqa, aligns_last_key)
+    attributes = is_causal, scale, enable_gqa, aligns_last_key, _torch_twins.has_heads_inside(query)
+    return call(_torch_twins.attention, query, key, value, *attributes)
 
 
 def rms_norm(

@@ -9,6 +9,8 @@ struct OperatorAccess {
   static bool is_given(const Bindings& bindings, int index) { return bindings.bindings_[index].is_given; }
   // A run-time number, or its default.
   static Literal number(const Call& call, int index);
+  // Its `traced_code`, as it was just after the kernels were built.
+  static const std::string& code_of(const Plan& plan);
   // For a call that has been checked, and whose specialisation the plan was made for.
   static void run_unchecked(const Plan& plan, const Call& call, const BundleRunOptions& options);
 };

@@ -196,6 +196,8 @@ void Plan::run(const Call& call, const BundleRunOptions& options) const {
   OperatorAccess::run_unchecked(*this, call, options);
 }
 
+const std::string& OperatorAccess::code_of(const Plan& plan) { return plan.state_->code; }
+
 void OperatorAccess::run_unchecked(const Plan& plan, const Call& call, const BundleRunOptions& options) {
   plan.state_->with_list(call,
                          [&](std::span<const Argument> list) { plan.state_->bundle.run(options, list); });

@@ -53,7 +53,17 @@ std::string call_key(const Device& device, const Call& call) {
       key.append(detail::attribute_text(value)).push_back(' ');
     }
   }
-  return key += detail::traced_code(call, device.target());
+  return key;
+}
+
+// Code is recorded for a key and again for the kernels, and must not leave one's plan under another's key.
+void require_same_code(const Plan& plan, const std::string& code) {
+  if (detail::OperatorAccess::code_of(plan) == code) return;
+  fail(
+      "the code that was given to \"{}\" recorded something else on a later call, before its kernels were "
+      "all "
+      "built.\n  Keep the values that it reads unchanged meanwhile, and the same on every thread.",
+      plan.specialization().op().name);
 }
 
 bool is_capturing(const Device& device, const std::optional<Stream>& stream) {
@@ -84,9 +94,9 @@ struct Wanted {
   Wanted(Device on, Specialization made_for, const Settings& pinned = {})
       : device(std::move(on)), spec(std::move(made_for)), is_pinned(!pinned.empty()) {
     configuration = is_pinned ? pinned : detail::stored_winner(device, spec).value_or(Settings());
-    key =
-        fmt::format("{} {} {} with {}{}", identity_of(device), static_cast<const void*>(&spec.op()),
-                    spec.to_string(), configuration.to_string(), detail::traced_code(spec, device.target()));
+    code = detail::traced_code(spec, device.target());
+    key = fmt::format("{} {} {} with {}{}", identity_of(device), static_cast<const void*>(&spec.op()),
+                      spec.to_string(), configuration.to_string(), code);
   }
 
   // Those for the same problem at each size up to `largest`, in rising order.
@@ -113,6 +123,7 @@ struct Wanted {
   Specialization spec;
   bool is_pinned;
   Settings configuration;
+  std::string code;
   std::string key;
 };
 
@@ -137,7 +148,9 @@ class PlanCache::State {
   }
 
   Found find(const Device& device, const Call& call, const Settings& pinned, bool is_captured) {
+    const std::string code = detail::traced_code(call, device.target());
     std::string key = call_key(device, call);
+    key += code;
     if (!pinned.empty()) key += "\nwith " + pinned.to_string();
     Found found = locked([&] {
       const auto known = calls_.find(key);
@@ -146,6 +159,7 @@ class PlanCache::State {
     if (found.kept) return found;
 
     found.kept = find_or_make(Wanted::serving(device, specialize(call), pinned), is_captured);
+    require_same_code(found.kept->plan, code);
     found.workspace_bytes = found.kept->plan.workspace_bytes(call);
     // Freeing a plan waits for the device, which a capture forbids and which must not hold up other threads.
     std::vector<std::shared_ptr<Kept>> dropped;
@@ -190,6 +204,7 @@ class PlanCache::State {
     std::set<std::string> seen;
     for (const Plan& plan : used) {
       for (Wanted& member : Wanted(plan.device(), plan.specialization()).family(largest_size)) {
+        require_same_code(plan, member.code);
         if (const std::shared_ptr<Kept> kept = kept_for(member)) {
           locked([&] { kept->stays = true; });
         } else if (seen.insert(member.key).second) {
@@ -239,6 +254,7 @@ class PlanCache::State {
   // If another thread has made the same meanwhile, that one is kept.
   std::shared_ptr<Kept> make(const Wanted& wanted, bool stays = false) {
     const auto made = std::make_shared<Kept>(Kept{Plan(wanted.device, wanted.spec, wanted.configuration)});
+    require_same_code(made->plan, wanted.code);
     return locked([&] {
       ++counts_.plans_made;
       const std::shared_ptr<Kept>& kept = plans_.try_emplace(wanted.key, made).first->second;

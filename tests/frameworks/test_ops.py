@@ -1,6 +1,7 @@
 """`wavesmith.ops`: every feature of every operator, from Python."""
 
 import inspect
+import itertools
 import pickle
 
 import numpy as np
@@ -217,6 +218,25 @@ def test_score_rules_in_python(place):
     scores = scores_of(q, k) + slopes[:, None, None] * torch.arange(9)
     scores = scores.masked_fill((distances(5, 9) < 0) & (torch.arange(9) >= 6), -torch.inf)
     assert_close(ops.attention(q, k, v, rules=[tilted, after_a_prefix], rule_data=slopes), attend(scores, v))
+
+
+def test_an_epilogue_that_changes_as_it_is_compiled_leaves_no_wrong_plan():
+    a, device = torch.ones(8, 8).half(), ws.Device.open(SIM)
+    for steady_calls in (1, 2):
+        gains = itertools.chain([3.0] * steady_calls, itertools.repeat(5.0))
+        with pytest.raises(ws.Error, match="recorded something else on a later call"):
+            ops.gemm(a, a, device=device, epilogue=lambda values, gains=gains: values.x * next(gains))
+    assert (ops.gemm(a, a, device=device, epilogue=lambda values: values.x * 3.0) == 24).all()
+
+
+def test_dtype_does_not_turn_a_mask_into_numbers():
+    with pytest.raises(ws.Error, match='"residual" must hold f16, not u8'):
+        ops.softmax(normal(2, 8), torch.ones(2, 8, dtype=torch.bool), dtype="f32")
+
+
+def test_a_tensors_one_scale_may_have_no_axes():
+    a = torch.ones(8, 32).to(torch.float8_e4m3fn)
+    assert (ops.gemm(a, a.T, a_scales=torch.tensor(0.5), a_scaling="tensor", device=SIM) == 16).all()
 
 
 def test_mistakes_in_code_come_back_as_errors():

@@ -4,6 +4,7 @@ import copy
 import subprocess
 import sys
 
+import pytest
 import torch
 from torch import distributed, nn
 from torch.nn import functional
@@ -108,6 +109,17 @@ def check_every_placement(mesh):
     assert ops.gemm(a, b).placements[0].is_partial()
     q = distribute_tensor(whole(1, 4, 3, 8), mesh, [Shard(1)])
     assert ops.attention(q, q, q).placements == (Shard(1),)
+
+    by_token = distribute_tensor(whole(2, 4, 2, 8), mesh, [Shard(1)]).transpose(1, 2)
+    result = wavesmith.torch.attention(by_token, by_token, by_token).transpose(1, 2).reshape(2, 4, 16)
+    assert result.full_tensor().shape == (2, 4, 16)
+    # Each shard of this bias has one element, which would be broadcast.
+    weight, bias = (distribute_tensor(whole(*shape), mesh, [Shard(0)]) for shape in [(4, 8), (2,)])
+    for call in [lambda: wavesmith.torch.linear(a, weight, bias), lambda: ops.gemm(a, weight.T, bias)]:
+        with pytest.raises(RuntimeError, match='"bias" must have 4 elements'):
+            call()
+    odd = distribute_tensor(torch.full((4,), 2**24 + 1), mesh, [Replicate()])
+    assert (ops.gemm(a.long() * 0, b.long(), odd).full_tensor() == 2**24 + 1).all()
 
 
 def test_two_processes_match_one(tmp_path):

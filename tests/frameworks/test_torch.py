@@ -160,8 +160,12 @@ Q = torch.zeros(1, 4, 3, 8, dtype=torch.float16)
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: linear(Q.int(), Q[0, 0].int()), "float32 or float64, not torch.int32"),
-        (lambda: linear(Q, Q[0, 0].bfloat16()), "must be of one type"),
+        (lambda: linear(Q.int(), Q[0, 0].int()), '"a" must hold bf16, f16, f32 or f64, not i32'),
+        (lambda: linear(Q, Q[0, 0].bfloat16()), '"b" must hold f16, not bf16'),
+        (lambda: linear(Q.to("meta"), Q[0, 0].T.to("meta")), 'axis "k" of "b" must be 8, and it is 3'),
+        (lambda: linear(Q, Q[0, 0].to("meta")), '"weight" is on another device'),
+        (lambda: rms_norm(Q, [8], Q[0, 0, 0].to("meta")), '"weight" is on another device'),
+        (lambda: rms_norm(Q, [8], Q[0, 0, 0, :4]), '"weight" must have 8 elements'),
         (lambda: linear(Q, Q[0]), r"weight is \(4, 3, 8\)"),
         (lambda: attention(Q, Q, Q, attn_mask=torch.ones(3, 3, dtype=torch.bool)), "no `attn_mask`"),
         (lambda: attention(Q, Q, Q, dropout_p=0.1), "no dropout"),
@@ -172,8 +176,8 @@ Q = torch.zeros(1, 4, 3, 8, dtype=torch.float16)
         (lambda: attention(Q, Q, Q, causal_lower_right(3, 3), is_causal=True), "not both"),
         (lambda: attention(Q, Q, Q.repeat(1, 1, 1, 2)), 'axis "head_dim" of "v" must be 8'),
         (lambda: attention(*[Q[..., :4]] * 3), "multiple of 8"),
-        (lambda: attention(*[Q.float()] * 3), "not torch.float32.\n.*`dtype`"),
-        (lambda: rms_norm(Q.double(), [8]), "not torch.float64"),
+        (lambda: attention(*[Q.float()] * 3), "not f32.\n.*`dtype`"),
+        (lambda: rms_norm(Q.double(), [8]), '"x" must hold .* not f64'),
         (lambda: rms_norm(Q, [3]), "does not end in"),
         (lambda: rms_norm(Q, [3, 8], Q[0, 0].T), r"weight is \(8, 3\)"),
     ],
@@ -217,11 +221,11 @@ class CastCounter(TorchDispatchMode):
     casts = 0
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.casts += operator.__name__ in ("_to_copy.default", "to.dtype") and args[0].shape == (3, 8)
+        self.casts += operator is torch.ops.aten._to_copy.default and args[0].shape == (3, 8)
         return operator(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
 def test_autocast_casts_a_weight_once_in_a_region(mode, place):
     x, weight = torch.ones(2, 8), torch.nn.Parameter(torch.ones(3, 8))
     for value in (1, 2):
