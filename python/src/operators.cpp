@@ -85,9 +85,9 @@ class BoundOperator {
     Call call = call_with_attributes(request);
     for (const auto& [name, shape] : shapes) {
       const Declaration& tensor = op_.signature.declarations[op_.signature.index_of(name)];
-      const bool is_converted = precision && is_operand(tensor);
-      call.declare(name, is_converted ? precision->operands : shape.first,
-                   shape.second.empty() && takes_scalar(tensor) ? Sizes{1} : shape.second);
+      Scalar element = precision && is_operand(tensor) ? precision->operands : shape.first;
+      if (precision && is_gemm_ && name == "bias") element = common_result_type(element, element);
+      call.declare(name, element, shape.second.empty() && takes_scalar(tensor) ? Sizes{1} : shape.second);
     }
     return call;
   }
