@@ -118,12 +118,10 @@ TEST(ConformanceCoverage, EveryOperationIsProbedOnEveryTargetThatHasIt) {
     std::set<std::string> used = {"constant"};  // These print inline, and every kernel has some.
     for (const Case& entry : cases_for(target))
       used.merge(operations_in(Probe(entry.recipe, target).kernel()));
-    const bool every_chip = true;
-    const bool amd = target.is_amd();
-    const bool gfx950 = target.chip == Chip::gfx950;
-    const bool hopper = target.chip == Chip::sm_90a;
+    std::set<std::string_view> features = {"every_chip"};
+    for (const Feature feature : target.features) features.insert(name_of(feature));
     const std::vector<std::pair<std::string, bool>> operations = {
-#define OPERATION(name, effect, chips, rules, attributes) {#name, chips},
+#define OPERATION(name, effect, feature, rules, attributes) {#name, features.contains(#feature)},
 #include "ir/operations.def"
 #undef OPERATION
     };
