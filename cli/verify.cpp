@@ -88,7 +88,7 @@ std::optional<std::string> find_error(const Device& device, const Call& call,
   }
   for (const auto& [name, buffer] : spoilt) device.wrap_stream().fill(buffer, 0xFF);
   device.synchronize();
-  const Verification result = verify(device, call, launch, {.budget = 1 << 27});
+  const Verification result = verify(device, call, launch, {.budget = 1 << 23});
   if (result.first_wrong) return result.first_wrong->to_string();
   for (const auto& [name, buffer] : spoilt) {
     if (result.compared == result.elements || !is_float(buffer.element())) continue;

@@ -439,6 +439,7 @@ Tensor ArrayCall::input(const Array& array, Scalar element, Strides needed) {
   if (!is_on_host() && element != array.element)
     return wrap_array(device(), converted_inputs_.emplace_back(converted_on_gpu(array, element)));
   if (is_within_reach(array, element, needed)) return wrap_array(device(), array);
+  has_uploaded_ = true;
   const GilReleased released;
   return upload_converted(device(), array, element, needed);
 }

@@ -62,6 +62,10 @@ class ArrayCall {
   [[nodiscard]] const Device& device() const { return *device_; }
   [[nodiscard]] const Stream& stream() const { return *stream_; }
   [[nodiscard]] bool is_on_host() const { return place_.memory == dlpack::Memory::cpu; }
+  /// Whether some array has reached the device as a copy.
+  [[nodiscard]] bool has_copied() const {
+    return has_uploaded_ || !staged_outputs_.empty() || !converted_inputs_.empty();
+  }
   /// Whether the stream is recording a graph.
   [[nodiscard]] bool is_capturing() const;
 
@@ -102,6 +106,7 @@ class ArrayCall {
   std::optional<Stream> stream_;
   bool orders_own_work_ = false;
   bool is_plain_pytorch_ = false;
+  bool has_uploaded_ = false;
   bool must_wait_ = false;  ///< Some array's framework does not know of our stream.
   std::vector<std::pair<Array, Tensor>> staged_outputs_;
   std::vector<Array> converted_inputs_;

@@ -313,21 +313,26 @@ nb::object OperatorCall::run(const Sizes& strides) {
   return nb::tuple(list);
 }
 
-void OperatorCall::launch(const Call& call) {
+void run_cached(ArrayCall& arrays, const Call& call, const Settings& pinned) {
+  const auto allocate_workspace = [&](std::int64_t bytes) {
+    const GilHeld held;
+    return arrays.borrow_workspace(bytes);
+  };
   const GilReleased released;
-  if (request_.action) return request_.action(arrays_.device(), call);
+  PlanCache::shared().run(arrays.device(), call, {arrays.stream(), allocate_workspace, pinned});
+}
+
+void OperatorCall::launch(const Call& call) {
+  if (request_.action) {
+    const GilReleased released;
+    return request_.action(arrays_.device(), call);
+  }
   bool has_work = false;
   for (int index = 0; index < std::ssize(declarations_) && !has_work; ++index)
     has_work = declarations_[index].is_output() && call.has(index) && !call.given_tensor(index)->is_empty();
   if (!has_work) return call.check();  // There is no need to compile.
-  PlanCache::shared().run(arrays_.device(), call,
-                          {.stream = arrays_.stream(),
-                           .allocate_workspace =
-                               [this](std::int64_t bytes) {
-                                 const GilHeld held;
-                                 return arrays_.borrow_workspace(bytes);
-                               },
-                           .pinned = request_.configuration});
+  ++launches_;
+  run_cached(arrays_, call, request_.configuration);
 }
 
 void OperatorCall::finish() {

@@ -82,6 +82,7 @@ class OperatorCall {
   Array new_output(int index, const Sizes& extents, const Precision& precision, const Sizes& strides = {});
   /// Queues `call`, or hands it to the request's action.
   void launch(const Call& call);
+  [[nodiscard]] int launches() const { return launches_; }
   /// Waits if the arrays need that. It comes after the last launch.
   void finish();
   nb::object finished(const Array& output, Scalar element);
@@ -99,7 +100,11 @@ class OperatorCall {
   std::vector<std::optional<Array>> given_;
   /// Of the first tensor that has `merging_leading_axes`. The others must have the same.
   std::optional<Sizes> leading_axes_;
+  int launches_ = 0;
 };
+
+/// Queues a call through the shared plan cache, without the GIL.
+void run_cached(ArrayCall& arrays, const Call& call, const Settings& pinned);
 
 /// Whether axis `outer` and the next can be one axis.
 bool can_merge(const Tensor& tensor, std::size_t outer);

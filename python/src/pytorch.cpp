@@ -85,10 +85,15 @@ bool is_pytorch_tensor(nb::handle object) {
   return torch != nullptr && object.is_valid() && nb::isinstance(object, torch->tensor_type);
 }
 
-bool is_on_host(nb::handle tensor) {
+dlpack::View view_of_plain(nb::handle tensor) {
   dlpack::View view{};
   if (internals()->table->view_of(tensor.ptr(), &view) != 0) throw nb::python_error();
-  return view.place.memory != dlpack::Memory::cuda && view.place.memory != dlpack::Memory::rocm;
+  return view;
+}
+
+bool is_on_host(nb::handle tensor) {
+  const dlpack::Memory memory = view_of_plain(tensor).place.memory;
+  return memory != dlpack::Memory::cuda && memory != dlpack::Memory::rocm;
 }
 
 bool are_plain_pytorch(std::span<const nb::handle> tensors) {

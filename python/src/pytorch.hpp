@@ -9,7 +9,8 @@ namespace wavesmith::python {
 
 bool is_pytorch_tensor(nb::handle object);
 
-/// For one that is plain.
+// These two are for a tensor that is plain.
+dlpack::View view_of_plain(nb::handle tensor);
 bool is_on_host(nb::handle tensor);
 
 /// Whether these are tensors or parameters with memory of their own, which need no gradient, while PyTorch is

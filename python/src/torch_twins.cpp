@@ -6,6 +6,7 @@
 
 #include "operator_call.hpp"
 #include "pytorch.hpp"
+#include "repeated_calls.hpp"
 
 namespace wavesmith::python {
 namespace {
@@ -20,31 +21,42 @@ class Twin {
 
   // `run` gets the call and the tensors' arrays. They lie on one GPU, or on the host, where `simulator` runs
   // them.
+  // `choice` is whatever else `run` depends on.
   template <typename Run>
-  nb::object operator()(const std::array<nb::handle, count>& given, nb::handle simulator,
+  nb::object operator()(const std::array<nb::handle, count>& given, std::int64_t choice, nb::handle simulator,
                         const Run& run) const {
-    if (given[0].is_none() || !are_plain_pytorch(std::span(given).template first<tensors>()))
-      return nb::none();
+    const auto given_tensors = std::span(given).first(tensors);
+    if (given[0].is_none() || !are_plain_pytorch(given_tensors)) return nb::none();
+    const nb::handle device = is_on_host(given[0]) ? simulator : nb::none();
+    std::string key = RepeatedCalls::key_of(given_tensors, std::span(given).subspan(tensors));
+    if (!key.empty()) key += std::to_string(choice);
+    const auto tensor_places = std::span(places_).first(tensors);
+    if (nb::object result = repeated_->run(key, given_tensors, tensor_places, device); result.is_valid())
+      return result;
+
     Request request(op_);
     request.is_plain_pytorch = true;
-    if (is_on_host(given[0])) request.device = simulator;
+    request.device = device;
     for (std::size_t i = 0; i < count; ++i) {
       if (!given[i].is_none()) request.given[places_[i]] = given[i];
     }
     OperatorCall call(request);
     std::array<Array*, tensors> arrays{};
     for (std::size_t i = 0; i < tensors; ++i) arrays[i] = call.array(places_[i]);
-    return std::apply([&](auto*... each) { return run(call, each...); }, arrays);
+    nb::object result = std::apply([&](auto*... each) { return run(call, each...); }, arrays);
+    repeated_->remember(key, call, tensor_places, result);
+    return result;
   }
 
  private:
   const Operator& op_;
   std::array<int, count> places_{};
+  std::shared_ptr<RepeatedCalls> repeated_ = std::make_shared<RepeatedCalls>();
 };
 
 nb::object quick_linear(nb::handle input, nb::handle weight, nb::handle bias, nb::handle simulator) {
   static const Twin<3, 3> twin("gemm", {"a", "b", "bias"});
-  return twin({input, weight, bias}, simulator,
+  return twin({input, weight, bias}, 0, simulator,
               [](OperatorCall& call, Array* a, Array* b, Array* added) -> nb::object {
                 const bool has_one_type = b != nullptr && b->element == a->element &&
                                           (added == nullptr || added->element == a->element);
@@ -59,7 +71,7 @@ nb::object quick_linear(nb::handle input, nb::handle weight, nb::handle bias, nb
 nb::object quick_attention(nb::handle query, nb::handle key, nb::handle value, nb::handle causal,
                            nb::handle alignment, nb::handle scale, bool enable_gqa, nb::handle simulator) {
   static const Twin<3, 6> twin("attention", {"q", "k", "v", "causal", "causal_alignment", "scale"});
-  return twin({query, key, value, causal, alignment, scale}, simulator,
+  return twin({query, key, value, causal, alignment, scale}, static_cast<int>(enable_gqa), simulator,
               [&](OperatorCall& call, Array* q, Array* k, Array* v) -> nb::object {
                 const auto is_usual = [](const Array* one) {
                   return one != nullptr && one->rank() == 4 && one->strides[3] == 1 &&
@@ -84,7 +96,7 @@ void bind_quick_norm(nb::module_& m, const char* op) {
     const auto is_usual = [&](const Array* vector) {
       return vector == nullptr || (vector->extents == shape && vector->strides[0] == 1);
     };
-    return twin({input, weight, bias, epsilon}, simulator,
+    return twin({input, weight, bias, epsilon}, shape[0], simulator,
                 [&](OperatorCall& call, Array* x, Array* gain, Array* shift) -> nb::object {
                   if (x->rank() == 0 || x->extents.back() != shape[0] || x->strides.back() != 1 ||
                       !is_float(x->element) || is_fp8(x->element) || x->element == f64 || !is_usual(gain) ||

@@ -154,6 +154,24 @@ def test_rms_norm_takes_views(place):
     torch.testing.assert_close(rms_norm(x, [8], weight), functional.rms_norm(x, [8], weight))
 
 
+def test_a_repeated_call_follows_its_tensors_and_attributes(place):
+    for offset, eps, scale in [(0, 1.0, 1.0), (8, 1.0, 1.0), (1, 1.0, 1.0), (8, 9.0, 0.5), (0, 1.0, 1.0)]:
+        x, weight = normal(200)[offset : offset + 192].view(2, 4, 3, 8).transpose(1, 2), normal(8, 8)
+        for ours, theirs, arguments, keywords in [
+            (linear, functional.linear, (x, weight, weight[0]), {}),
+            (linear, functional.linear, (x[0], weight, weight[:4]), {}),
+            (linear, functional.linear, (x[0, 0], weight), {}),
+            (rms_norm, functional.rms_norm, (x, [8], weight[1], eps), {}),
+            (rms_norm, functional.rms_norm, (x[0, 0], [8], weight[1], eps), {}),
+            (attention, functional.scaled_dot_product_attention, (x, x, x), {"scale": scale}),
+        ]:
+            exact = [one.double() if isinstance(one, torch.Tensor) else one for one in arguments]
+            expected = theirs(*exact, **keywords).half()
+            torch.testing.assert_close(ours(*arguments, **keywords), expected, atol=4e-3, rtol=2e-3)
+    with pytest.raises(ws.Error, match="does not end in"):
+        rms_norm(x[0, 0], [4], weight[1], eps)
+
+
 Q = torch.zeros(1, 4, 3, 8, dtype=torch.float16)
 
 

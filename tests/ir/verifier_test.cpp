@@ -114,7 +114,7 @@ TEST(Verifier, ChecksHopperInstructions) {
   EXPECT_REFUSED(named_barrier(s.b, 0, 128), "1 to 15");
   EXPECT_REFUSED(named_barrier(s.b, 1, 48), "whole warps");
   EXPECT_REFUSED(named_barrier(s.b, 1, 512), "32 to 256");
-  EXPECT_REFUSED(set_registers(s.b, 100), "eights");
+  EXPECT_REFUSED(set_registers(s.b, 100), "a multiple of 8");
   EXPECT_REFUSED(mbarrier_init(s.shared, 1), "an mbarrier");
   EXPECT_REFUSED(mbarrier_init(s.b.shared("barrier", u64, 1), 0), "arrival count");
   EXPECT_REFUSED(load_matrices(s.shared, 3), "1, 2 or 4 matrices");
