@@ -32,6 +32,9 @@ struct Request {
 /// The place of the first declaration of that kind.
 int first_of(const Signature& signature, Declaration::Kind kind);
 
+/// Whether an array of no axes, such as a tensor's one scale, stands for a vector of one element.
+bool takes_scalar(const Declaration& tensor);
+
 /// The types in which a call computes. None is narrower than the arrays' own, unless `dtype` asks for it.
 struct Precision {
   Scalar operands;  ///< As the kernel gets them.
@@ -79,6 +82,7 @@ class OperatorCall {
   Array new_output(int index, const Sizes& extents, const Precision& precision, const Sizes& strides = {});
   /// Queues `call`, or hands it to the request's action.
   void launch(const Call& call);
+  [[nodiscard]] int launches() const { return launches_; }
   /// Waits if the arrays need that. It comes after the last launch.
   void finish();
   nb::object finished(const Array& output, Scalar element);
@@ -96,7 +100,11 @@ class OperatorCall {
   std::vector<std::optional<Array>> given_;
   /// Of the first tensor that has `merging_leading_axes`. The others must have the same.
   std::optional<Sizes> leading_axes_;
+  int launches_ = 0;
 };
+
+/// Queues a call through the shared plan cache, without the GIL.
+void run_cached(ArrayCall& arrays, const Call& call, const Settings& pinned);
 
 /// Whether axis `outer` and the next can be one axis.
 bool can_merge(const Tensor& tensor, std::size_t outer);

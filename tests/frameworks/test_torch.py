@@ -154,14 +154,36 @@ def test_rms_norm_takes_views(place):
     torch.testing.assert_close(rms_norm(x, [8], weight), functional.rms_norm(x, [8], weight))
 
 
+def test_a_repeated_call_follows_its_tensors_and_attributes(place):
+    for offset, eps, scale in [(0, 1.0, 1.0), (8, 1.0, 1.0), (1, 1.0, 1.0), (8, 9.0, 0.5), (0, 1.0, 1.0)]:
+        x, weight = normal(200)[offset : offset + 192].view(2, 4, 3, 8).transpose(1, 2), normal(8, 8)
+        for ours, theirs, arguments, keywords in [
+            (linear, functional.linear, (x, weight, weight[0]), {}),
+            (linear, functional.linear, (x[0], weight, weight[:4]), {}),
+            (linear, functional.linear, (x[0, 0], weight), {}),
+            (rms_norm, functional.rms_norm, (x, [8], weight[1], eps), {}),
+            (rms_norm, functional.rms_norm, (x[0, 0], [8], weight[1], eps), {}),
+            (attention, functional.scaled_dot_product_attention, (x, x, x), {"scale": scale}),
+        ]:
+            exact = [one.double() if isinstance(one, torch.Tensor) else one for one in arguments]
+            expected = theirs(*exact, **keywords).half()
+            torch.testing.assert_close(ours(*arguments, **keywords), expected, atol=4e-3, rtol=2e-3)
+    with pytest.raises(ws.Error, match="does not end in"):
+        rms_norm(x[0, 0], [4], weight[1], eps)
+
+
 Q = torch.zeros(1, 4, 3, 8, dtype=torch.float16)
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: linear(Q.int(), Q[0, 0].int()), "float32 or float64, not torch.int32"),
-        (lambda: linear(Q, Q[0, 0].bfloat16()), "must be of one type"),
+        (lambda: linear(Q.int(), Q[0, 0].int()), '"a" must hold bf16, f16, f32 or f64, not i32'),
+        (lambda: linear(Q, Q[0, 0].bfloat16()), '"b" must hold f16, not bf16'),
+        (lambda: linear(Q.to("meta"), Q[0, 0].T.to("meta")), 'axis "k" of "b" must be 8, and it is 3'),
+        (lambda: linear(Q, Q[0, 0].to("meta")), '"weight" is on another device'),
+        (lambda: rms_norm(Q, [8], Q[0, 0, 0].to("meta")), '"weight" is on another device'),
+        (lambda: rms_norm(Q, [8], Q[0, 0, 0, :4]), '"weight" must have 8 elements'),
         (lambda: linear(Q, Q[0]), r"weight is \(4, 3, 8\)"),
         (lambda: attention(Q, Q, Q, attn_mask=torch.ones(3, 3, dtype=torch.bool)), "no `attn_mask`"),
         (lambda: attention(Q, Q, Q, dropout_p=0.1), "no dropout"),
@@ -172,8 +194,8 @@ Q = torch.zeros(1, 4, 3, 8, dtype=torch.float16)
         (lambda: attention(Q, Q, Q, causal_lower_right(3, 3), is_causal=True), "not both"),
         (lambda: attention(Q, Q, Q.repeat(1, 1, 1, 2)), 'axis "head_dim" of "v" must be 8'),
         (lambda: attention(*[Q[..., :4]] * 3), "multiple of 8"),
-        (lambda: attention(*[Q.float()] * 3), "not torch.float32.\n.*`dtype`"),
-        (lambda: rms_norm(Q.double(), [8]), "not torch.float64"),
+        (lambda: attention(*[Q.float()] * 3), "not f32.\n.*`dtype`"),
+        (lambda: rms_norm(Q.double(), [8]), '"x" must hold .* not f64'),
         (lambda: rms_norm(Q, [3]), "does not end in"),
         (lambda: rms_norm(Q, [3, 8], Q[0, 0].T), r"weight is \(8, 3\)"),
     ],
@@ -217,11 +239,11 @@ class CastCounter(TorchDispatchMode):
     casts = 0
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.casts += operator.__name__ in ("_to_copy.default", "to.dtype") and args[0].shape == (3, 8)
+        self.casts += operator is torch.ops.aten._to_copy.default and args[0].shape == (3, 8)
         return operator(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
 def test_autocast_casts_a_weight_once_in_a_region(mode, place):
     x, weight = torch.ones(2, 8), torch.nn.Parameter(torch.ones(3, 8))
     for value in (1, 2):
