@@ -40,6 +40,8 @@ MEASUREMENTS = {
     "one-query": Measurement("attention", "measure_one_query", 40),
     "paged-attention": Measurement("attention", "measure_paged", 40),
     "norms": Measurement("norms", "measure", 45),
+    "tiles": Measurement("tiles", "measure", 120),
+    "tiles-code": Measurement("tiles", "measure_code", 90),
     "llama": Measurement("llama", "measure", 90),
     "host-time": Measurement("host_time", "measure", 40),
     "compile": Measurement("compile_time", "measure_one_kernel", 90),

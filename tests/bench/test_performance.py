@@ -39,6 +39,10 @@ def test_every_measurement_runs_and_replaces_its_own_section(tmp_path):
         section = sections.pop(name)
         assert section.setup.startswith("a simulator; PyTorch")
         assert all(table.rows for table in section.tables)
+        assert not any("FAILED" in row for table in section.tables for row in table.rows)
+        if name == "tiles-code":
+            ratios = [float(cell.rpartition("=")[2]) for cell in section.tables[0].column("Lines")]
+            assert (len(ratios), max(ratios) <= 1.2) == (9, True)
         if name == "cold-start":
             on_demand, ahead = section.tables[0].column("Waits")
             assert (int(on_demand) > 0, int(ahead)) == (True, 0)

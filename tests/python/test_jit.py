@@ -387,7 +387,7 @@ def test_a_kernel_becomes_an_operator():
     assert np.array_equal(y, -x[:, 1:] * x[0, 1:])
 
 
-@pytest.mark.parametrize("page", ["jit.md"])
+@pytest.mark.parametrize("page", ["jit.md", "tutorial.md"])
 def test_the_manuals_samples_run(page, tmp_path, monkeypatch):
     samples = re.findall(
         r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs" / page).read_text(), re.DOTALL
