@@ -39,7 +39,8 @@ Tuple moved_by(const Tuple& tuple, const std::function<Value(const Value&)>& mov
 // The tiles of a collective, as a tuple in each slot, and how two tuples combine.
 class Tuples {
  public:
-  // An operation with an `identity` is one of ours, and gives the same bits either way round.
+  // An operation with an `identity` is one of ours. It has one tile, takes vectors too, and gives the same
+  // bits either way round.
   Tuples(const std::vector<Tile>& tiles, TupleCombine combine, Tuple identity, SourceLocation where)
       : b(first_of(tiles, where)->b),
         combine_(std::move(combine)),
@@ -99,12 +100,23 @@ class Tuples {
     return result;
   }
 
-  // Pairwise, which rounds less than a running sum.
-  [[nodiscard]] Tuple combine_all(std::vector<Tuple> tuples) const {
+  // Pairwise, which rounds less than a running sum. Neighbours in registers go as vectors, which AMD packs.
+  [[nodiscard]] Tuple combine_all(std::vector<Tuple> tuples, bool are_neighbours = false) const {
     while (tuples.size() > 1) {
       const std::size_t half = (tuples.size() + 1) / 2;
-      for (std::size_t i = half; i < tuples.size(); ++i)
-        tuples[i - half] = combine(tuples[i - half], tuples[i]);
+      const bool packs = are_neighbours && !identity_.empty() && tuples.size() % 4 == 0;
+      for (std::size_t i = 0; half + i < tuples.size(); i += packs ? 2 : 1) {
+        if (packs) {
+          const auto pair = [&](std::size_t first) {
+            return Tuple{concat({tuples[first][0], tuples[first + 1][0]})};
+          };
+          const Value both = combine(pair(i), pair(half + i))[0];
+          tuples[i] = {both[0]};
+          tuples[i + 1] = {both[1]};
+        } else {
+          tuples[i] = combine(tuples[i], tuples[half + i]);
+        }
+      }
       tuples.resize(half);
     }
     return tuples[0];
@@ -239,7 +251,8 @@ std::vector<Tile> reduce_tuples(Tuples tuples, std::optional<Axis> axis) {
       groups[layout.slot_of(cell)].push_back(tuples.items[slot]);
   }
   std::vector<Tuple> items;
-  for (const std::vector<Tuple>& group : groups) items.push_back(tuples.combine_all(group));
+  const bool are_neighbours = tuples.layout.run(axis.value_or(Axis::column)) > 1;
+  for (const std::vector<Tuple>& group : groups) items.push_back(tuples.combine_all(group, are_neighbours));
   combine_over_lanes(tuples, lanes, items);
   if (!far.empty()) {
     // A few partial results are quickest to read whole. Many are shared out among the lanes.

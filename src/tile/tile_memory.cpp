@@ -41,13 +41,21 @@ class TileAddresses {
         continue;
       }
       const int size = is_tiled ? along(shape, own) : 1;
-      const Value start = integer(b, *index[axis].scalar(), i64) * size + shift;
-      base_ = base_ + start * stride;
+      const Value place = integer(b, *index[axis].scalar(), i64);
+      const Value start = place * size + shift;
+      const bool is_contiguous = axis == format.contiguous_axis;
+      // Tiles at small constant places along a row share their base, and the 64-bit step of their bounds.
+      const std::int64_t known = known_integer(start).value_or(-1);
+      const bool is_near = size > 1 && known >= 0 && known < 1 << 24;
+      if (is_near && is_contiguous) {
+        skipped_ = static_cast<int>(known);
+      } else {
+        base_ = base_ + start * stride;
+      }
       if (size == 1) {
         exists_ = exists_ && is_below(start, extent);
         continue;
       }
-      const bool is_contiguous = axis == format.contiguous_axis;
       // The largest power of two that is known to divide the start.
       const int step = static_cast<int>(std::gcd<std::int64_t>(size, known_integer(shift).value_or(1)));
       Side& side = along(sides_, own);
@@ -60,9 +68,15 @@ class TileAddresses {
       }
       if (step == size && is_contiguous && format.extent_multiple % size == 0) {
         exists_ = exists_ && is_below(start, extent);
-      } else if (const auto known = known_integer(start); known >= 0 && known < INT32_MAX - size) {
-        // Tiles at constant places share the 64-bit step.
-        side.count = cast(min(extent, INT32_MAX), i32) - cast(start, i32);
+      } else if (is_near) {
+        side.count = cast(min(extent, INT32_MAX), i32) - known;
+      } else if (const Value* given = index[axis].scalar()->value();
+                 given != nullptr && given->type() == i32 && known_integer(shift) == 0 &&
+                 is_power_of_two(size)) {
+        // Counting in tiles leaves only 32-bit steps in a loop.
+        const Value whole = cast(min(cast(extent, u64) / size, INT32_MAX), u32);
+        const Value at = cast(*given, u32);
+        side.count = select(at < whole, size, select(at == whole, cast(extent, i32) & (size - 1), 0));
       } else if (step == size || Recorder::of(b).is_never_negative(start)) {
         side.count = select(is_below(start, extent), cast(min(extent - start, size), i32), 0);
       } else {
@@ -145,7 +159,8 @@ class TileAddresses {
         }
         const int size = byte_size(element());
         const Value first = select(takes_part, offset_of(own, u32) * size, amd::out_of_range);
-        piece.buffer_offset = select(is_kept, first + offset_of(further, u32) * size, amd::out_of_range);
+        piece.buffer_offset =
+            select(is_kept, first + (offset_of(further, u32) + skipped_) * size, amd::out_of_range);
         continue;
       }
       piece.pointer = base_ + offset_of(own, i64);
@@ -155,7 +170,7 @@ class TileAddresses {
         if (gathers_[i].extent)
           piece.is_wanted = piece.is_wanted && is_below(coordinate, *gathers_[i].extent);
       }
-      piece.pointer = piece.pointer + offset_of(further, i64);
+      piece.pointer = piece.pointer + (offset_of(further, i64) + skipped_);
     }
     return pieces;
   }
@@ -177,8 +192,10 @@ class TileAddresses {
   [[nodiscard]] amd::BufferResource buffer() const {
     Value bytes = b_.constant(u32, amd::out_of_range);
     if (const Axis axis = contiguous_.value_or(Axis::column); is_one_run()) {
+      // A clamp on both sides would take a vector instruction, and the size must be in a scalar register.
       const Value size = b_.constant(i32, along(shape_, axis));
-      bytes = cast(min(max(along(sides_, axis).count.value_or(size), 0), size), u32) * byte_size(element());
+      const Value end = along(sides_, axis).count.value_or(size) + skipped_;
+      bytes = min(cast(end, u32), cast(size + skipped_, u32)) * byte_size(element());
     }
     return {base_, select(exists_, bytes, 0)};
   }
@@ -278,7 +295,7 @@ class TileAddresses {
 
   [[nodiscard]] bool uses_buffer() const {
     if (!b_.target().has(Feature::buffer_instructions) || !gathers_.empty()) return false;
-    std::int64_t farthest = 16;
+    std::int64_t farthest = 16 + std::int64_t{skipped_} * byte_size(element());
     for (const Axis axis : {Axis::row, Axis::column}) {
       const std::int64_t reach = along(sides_, axis).reach.value_or(amd::out_of_range);
       farthest +=
@@ -290,7 +307,8 @@ class TileAddresses {
   Builder b_;
   Shape shape_;
   Value base_;
-  Value exists_;  // What is the same for all the elements.
+  int skipped_ = 0;  // Elements from the base to the tile.
+  Value exists_;     // What is the same for all the elements.
   Cell<Side> sides_;
   std::vector<Gather> gathers_;
   TilePointer mask_;
