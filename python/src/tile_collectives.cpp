@@ -216,6 +216,8 @@ void bind_tile_collectives(nb::module_& m) {
       "x"_a, "k"_a, "axis"_a,
       nb::sig("def top_k(x: wavesmith._tuples.TileLike, k: int, axis: int | Axis) -> tuple[Tile, Tile]"),
       "The k largest values, largest first, and their indices. Ties go to the lowest index.");
+  m.def("gather_cluster", &gather_cluster, "x"_a,
+        "The tile of each block of the cluster, in the order of their ranks.");
   m.def(
       "histogram",
       [](const TileArgument& x, int bins, const OptionalAxis& axis) {

@@ -14,9 +14,9 @@ std::atomic<std::uint64_t> loops_entered = 0;
 std::uint64_t loop_clock() { return loops_entered.load(std::memory_order_relaxed); }
 
 constexpr const char* crossing_remedy =
-    "  Keep it in a `b.var(...)` that is made before the body, and assign to that. For a tile, keep its "
-    "values "
-    "or its stage's index there. If it is a new thing, declare it inside the body.";
+    "  Keep it in a `b.var(...)` that is made before the body, and assign to that. For a RegisterTile or a "
+    "SharedTile, keep its values or its stage's index there. If it is a new thing, declare it inside the "
+    "body.";
 
 }  // namespace
 

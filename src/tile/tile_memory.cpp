@@ -14,6 +14,11 @@ using namespace detail;
 
 namespace {
 
+// A tile whose accesses would cover fewer adjacent bytes than this is converted. The first cache makes up for
+// more in a load than in a store.
+constexpr int least_loaded_run = 16;
+constexpr int least_stored_run = 32;
+
 // The addresses of a tile's elements, and which of them exist.
 class TileAddresses {
  public:
@@ -354,7 +359,8 @@ Tile load_from(const Builder& b, const TileAddresses& from, const Operand& given
     return leader && leader->insistence() > 2 ? leader->layout() : from.coalesced_layout();
   };
   plan.recipe = [=](const Distribution& layout) {
-    if (std::min(from.shape().rows, from.shape().columns) == 1 || !from.is_scattered(layout, 16))
+    if (std::min(from.shape().rows, from.shape().columns) == 1 ||
+        !from.is_scattered(layout, least_loaded_run))
       return read(layout);
     const Distribution coalesced = from.coalesced_layout();
     return rearranged(b, {coalesced, from.shape(), read(coalesced)}, layout, from.shape());
@@ -371,11 +377,11 @@ PlacedTile outgoing(const Builder& b, const TileAddresses& to, const TileOperand
   to.request_vectors();
   const TilePointer leader = leader_of(tiles, to.shape());
   Distribution layout = leader && leader->insistence() > 1 ? leader->layout() : to.coalesced_layout();
-  if (to.is_scattered(layout, b.target().sector_bytes / (b.target().is_amd() ? 2 : 1))) {
+  if (to.is_scattered(layout, least_stored_run)) {
     if (tile->is_placed()) {
       const RegisterTile longer = with_long_runs({layout.layout(), {}, tile->slots(layout)});
       if (const auto runs = Distribution::of(longer.layout);
-          runs && runs != layout && !to.is_scattered(*runs, 32)) {
+          runs && runs != layout && !to.is_scattered(*runs, least_stored_run)) {
         Timeline::of(b).require_whole_block(blamed(b, here()));
         Recorder::of(b).function().conversions.push_back({blamed(b, here()), "shuffles"});
         return {*runs, to.shape(), longer.values};

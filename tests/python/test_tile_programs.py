@@ -85,7 +85,8 @@ class Program:
         rows, columns = (np.indices(shape)[axis] + index[axis] * shape[axis] + shift[axis] for axis in (0, 1))
         inside = (rows >= 0) & (rows < array.shape[0]) & (columns >= 0) & (columns < array.shape[1])
         fill = rng.randrange(3)
-        tile = ws.load(tensor, tuple(at + ws.block_id() for at in index), shape, shift=shift, fill=fill)
+        zero = rng.choice([0, ws.block_id(), ws.cast(ws.block_id(), ws.i64)])
+        tile = ws.load(tensor, tuple(at + zero for at in index), shape, shift=shift, fill=fill)
         pair = (
             tile.to(self.element),
             np.where(inside, array[rows * inside, columns * inside], fill).astype(np.int64),

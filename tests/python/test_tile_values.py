@@ -155,6 +155,18 @@ def test_a_store_may_replace_what_other_threads_loaded(device):
     equal(square, numbers(8, 8).T)
 
 
+def test_pythons_spellings():
+    def spell(b, x, y):
+        tile = ws.load(x, (0, 0), (4, 8))
+        odd = ws.map(lambda values, factor: ws.fma(values, factor, 1.0), tile[:, 1::2], 2)
+        is_last = ws.block_id() + 3 == ws.iota((4, 1), -2)
+        ws.store(y, (0, 0), ws.where(is_last, tile[-1, 2:6] ** 2, np.float32(10) - odd))
+
+    x = numbers(4, 8)
+    y = run("sim:gfx942", spell, x, numbers(4, 4))[1]
+    np.testing.assert_allclose(y, [*(9 - 2 * x[:3, 1::2]), x[-1, 2:6] ** 2], rtol=1e-6)
+
+
 def test_padding_is_never_a_divisor():
     def divide(b, x):
         ws.store(x, 0, 100 // ws.load(x, 0, (1, 3)))

@@ -313,6 +313,10 @@ TopK top_k(const TileArgument& x, int k, Axis axis);
 /// axis, it is one row for the whole tile.
 Tile histogram(const TileArgument& x, int bins, std::optional<Axis> axis = {});
 
+/// The tile that each block of the cluster passes, in the order of their ranks. All of them make the call. It
+/// is meant for partial results, as each block's shared memory gets a copy of every tile.
+std::vector<Tile> gather_cluster(const TileArgument& x);
+
 // ---- Random numbers.
 
 /// Philox4x32-10, of u32 scalars or vectors.
