@@ -39,5 +39,6 @@
 #include "wavesmith/tile/register_math.hpp"
 #include "wavesmith/tile/schedule.hpp"
 #include "wavesmith/tile/staged_store.hpp"
+#include "wavesmith/tile/tile.hpp"
 #include "wavesmith/tile/tile_queue.hpp"
 // IWYU pragma: end_exports
