@@ -8,158 +8,168 @@
 #include <fmt/core.h>
 
 #include "kernels/norm/config.hpp"
-#include "wavesmith/builder/builder.hpp"
-#include "wavesmith/builder/math.hpp"
-#include "wavesmith/builder/wave.hpp"
 #include "wavesmith/runtime/argument_errors.hpp"
+#include "wavesmith/tile/tile.hpp"
 
 namespace wavesmith {
 namespace {
 
 using kernels::NormConfig;
-using Combine = std::function<Value(Value, Value)>;
 
 constexpr float infinity = std::numeric_limits<float>::infinity();
 
-// A vector of a row, in the type of the arithmetic. Past the row's end it is zero.
+// The columns of which each thread holds one vector, in the type of the arithmetic. Past a row's end they are
+// zero.
 struct Piece {
-  Value column;
-  Value is_inside;
-  Value x;
+  Value index;
+  Tile x;
 };
 
-// What a row's statistics make of its elements.
+// What the rows' statistics make of their elements.
 struct Normalisation {
-  std::function<Value(Value)> apply;
-  std::optional<Value> is_accurate;  // In f32. Unset, it always is.
+  std::function<Tile(const Tile&)> apply;
+  std::optional<Tile> is_accurate;  // In f32, for each row. Unset, it always is.
 };
 
-// Pairwise, which rounds less than a running sum.
-Value fold(const Value& vector, const Combine& combine) {
-  const int half = vector.type().length / 2;
-  return half == 0 ? vector : fold(combine(slice(vector, 0, half), slice(vector, half, half)), combine);
-}
+// What a reduction makes of each element.
+struct Term {
+  std::function<Tile(const Tile&)> of = std::identity();
+  bool is_squared = false;
+};
 
-// A vector with the same sum as the squares of this one, for an instruction less in each pair.
-Value paired_squares(const Value& vector) {
-  const int half = vector.type().length / 2;
-  if (half == 0) return vector * vector;
-  const Value low = slice(vector, 0, half);
-  const Value high = slice(vector, half, half);
+enum class Total : std::uint8_t { sum, maximum };
+
+// Rows with the same sums as the squares of these, for an instruction less in each pair.
+Tile paired_squares(const Tile& x) {
+  const Shape half{x.shape().rows, x.shape().columns / 2};
+  if (half.columns == 0) return x * x;
+  const Tile low = slice(x, {0, 0}, half);
+  const Tile high = slice(x, {0, half.columns}, half);
   return fma(low, low, high * high);
 }
 
-// One thread's share of one row, and the kernel's parameters.
-class Row {
+// A block's rows, and the kernel's parameters.
+class Rows {
  public:
-  Row(const Builder& b, const NormSpec& spec, const NormConfig& config)
-      : b_(b), spec_(spec), config_(config) {
-    const Value block = cast(b.block_id(1), i64) * cast(b.grid_size(0), i64) + cast(b.block_id(0), i64);
-    const Value row =
-        block * (config.threads / config.threads_per_row) + cast(b.thread_id() / config.threads_per_row, i64);
-    const auto start_of_row = [&](const TensorParam& matrix) {
-      return matrix.data + row * matrix.strides[0];
-    };
-
-    const TensorParam x = parameter("x", spec.element, 2);
-    x_ = start_of_row(x);
-    y_ = start_of_row(parameter("y", spec.element, 2));
-    if (spec.adds_residual) residual_ = start_of_row(parameter("residual", spec.element, 2));
-    if (spec.stores_sum) sum_ = start_of_row(parameter("sum", spec.element, 2));
-    if (spec.weight) weight_ = parameter("weight", *spec.weight, 1).data;
-    if (spec.bias) bias_ = parameter("bias", *spec.bias, 1).data;
-
-    // Threads beyond the last row still take part in shuffles and barriers, with a row of no length.
-    length_ = select(row < x.extents[0], cast(x.extents[1], i32), 0);
-    first_column_ = b.thread_id() % config.threads_per_row * spec.vector;
-    held_ = read(first_column_, config.held_vectors);
+  Rows(const Builder& b, const NormSpec& spec, const NormConfig& config)
+      : b_(b),
+        spec_(spec),
+        config_(config),
+        block_(cast(b.block_id(1), i64) * b.grid_size(0) + b.block_id(0)) {
+    x_ = parameter("x", spec.element, 2);
+    y_ = parameter("y", spec.element, 2);
+    if (spec.adds_residual) residual_ = parameter("residual", spec.element, 2);
+    if (spec.stores_sum) sum_ = parameter("sum", spec.element, 2);
+    if (spec.weight) weight_ = parameter("weight", *spec.weight, 1);
+    if (spec.bias) bias_ = parameter("bias", *spec.bias, 1);
+    // The shapes agree, so one set of masks serves them all.
+    y_.extents = residual_.extents = sum_.extents = x_.extents;
+    weight_.extents = bias_.extents = {x_.extents[1]};
+    held_ = read(b.constant(i32, 0), config.held_vectors);
   }
 
   [[nodiscard]] Scalar arithmetic() const { return arithmetic_; }
+  [[nodiscard]] Value length() const { return cast(columns(), arithmetic_); }
 
-  // Stores the row as `normalise` says. The threads of a row agree on whether f32 served, and a row of
-  // several waves has its block to itself, so the second attempt's barriers are safe.
-  void compute(const std::function<Normalisation(const Row&)>& normalise) const {
+  // Stores the rows as `normalise` says.
+  void compute(const std::function<Normalisation(const Rows&)>& normalise) const {
     const Normalisation first = normalise(*this);
-    if (!first.is_accurate) return write(first.apply);
-    b_.when(*first.is_accurate, [&] { write(first.apply); });
-    const Value is_left = !*first.is_accurate && length_ > 0;
-    b_.when(ballot(is_left) != 0, [&] {
-      b_.wave_barrier();
-      const Row again = in_f64(is_left);
-      again.write(normalise(again).apply);
+    if (!first.is_accurate) return write(first.apply, true);
+    if (rows() == 1) {
+      b_.when(first.is_accurate->scalar(), [&] { write(first.apply, true); });
+    } else {
+      write(first.apply, *first.is_accurate);
+    }
+    const Tile exists = iota(b_, {rows(), 1}, Axis::row) < x_.extents[0] - block_ * rows();
+    const Tile is_left = !*first.is_accurate && exists;
+    b_.when(max(is_left).scalar(), [&] {
+      b_.barrier();
+      const Rows again = in_f64(is_left);
+      again.write(normalise(again).apply, is_left);
     });
   }
 
-  // Combines `term` of every element of the row, for all its threads. `term` gives a vector for each total.
-  [[nodiscard]] std::vector<Value> reduce(std::string_view name, float identity, const Combine& combine,
-                                          const std::vector<std::function<Value(Value)>>& terms) const {
-    Var totals = b_.var(b_.constant(vector_of(arithmetic_, static_cast<int>(terms.size())), identity));
-    const auto take = [&](const Piece& piece) {
-      std::vector<Value> parts;
-      for (const auto& term : terms)
-        parts.push_back(select(piece.is_inside, fold(term(piece.x), combine), identity));
-      totals = combine(totals, concat(parts));
+  // For each term, its total over each row.
+  [[nodiscard]] std::vector<Tile> reduce(Total kind, const std::vector<Term>& terms) const {
+    const float identity = kind == Total::sum ? 0 : -infinity;
+    const auto combine = [&](const Tile& a, const Tile& b) { return kind == Total::sum ? a + b : max(a, b); };
+    const auto over_rows = [&](const Tile& x) {
+      return kind == Total::sum ? sum(x, Axis::column) : max(x, Axis::column);
     };
-    std::ranges::for_each(held_, take);
+    // Each vector is reduced first, so that it takes one mask.
+    const auto of_vectors = [&](const Term& term, const Piece& piece) {
+      const Tile vectors = reshape(term.of(piece.x), {config_.threads, spec_.vector});
+      return reshape(over_rows(term.is_squared ? paired_squares(vectors) : vectors),
+                     {rows(), config_.threads_per_row});
+    };
+    // The terms lie one under another, so that one reduction does them all.
+    const Shape shape{rows() * static_cast<int>(terms.size()), config_.threads_per_row};
+    const Tile column = iota(b_, {1, shape.columns}, Axis::column) * spec_.vector;
+    const auto of_piece = [&](const Piece& piece) {
+      std::vector<Tile> parts;
+      for (const Term& term : terms) parts.push_back(of_vectors(term, piece));
+      return where(column + piece.index * piece_columns() < columns(), interleave(parts, Axis::row),
+                   identity);
+    };
+    TileVar partial = b_.var(held_.empty() ? full(b_, shape, identity, arithmetic_) : of_piece(held_[0]));
+    const auto take = [&](const Piece& piece) { partial = combine(partial, of_piece(piece)); };
+    for (std::size_t i = 1; i < held_.size(); ++i) take(held_[i]);
     reread(take);
-    const Value all = across_threads(name, totals, combine);
-    std::vector<Value> results;
-    for (int i = 0; i < std::ssize(terms); ++i) results.push_back(all[i]);
-    return results;
+    return split(over_rows(partial), static_cast<int>(terms.size()), Axis::row);
   }
 
-  [[nodiscard]] Value length() const { return cast(length_, arithmetic_); }
-
-  void store_held_sums(const Operand& is_wanted = true) const {
+  void store_held_sums(const TileOperand& is_wanted) const {
     if (!spec_.stores_sum) return;
-    for (const Piece& piece : held_)
-      b_.store_if(piece.is_inside && is_wanted, sum_ + piece.column, cast(piece.x, spec_.element));
+    for (const Piece& piece : held_) store(b_, sum_, {block_, piece.index}, piece.x, {.mask = is_wanted});
   }
 
  private:
-  // The same row, or an empty one. It is read an element at a time, so that this rare path adds no registers.
-  [[nodiscard]] Row in_f64(const Value& is_wanted) const {
-    Row row = *this;
-    row.arithmetic_ = f64;
-    row.spec_.vector = 1;
-    row.config_.held_vectors = 0;
-    row.config_.rereads = true;
-    row.vectors_in_flight_ = 1;
-    row.length_ = select(is_wanted, length_, 0);
-    row.first_column_ = b_.thread_id() % config_.threads_per_row;
-    row.held_.clear();
-    return row;
+  [[nodiscard]] int rows() const { return config_.threads / config_.threads_per_row; }
+  [[nodiscard]] Value columns() const { return cast(x_.extents[1], i32); }
+  [[nodiscard]] int piece_columns() const { return config_.threads_per_row * spec_.vector; }
+
+  // Some of the same rows. They are read an element at a time, so that this rare path adds no registers.
+  [[nodiscard]] Rows in_f64(const Tile& is_wanted) const {
+    Rows again = *this;
+    again.arithmetic_ = f64;
+    again.spec_.vector = 1;
+    again.config_.held_vectors = 0;
+    again.config_.rereads = true;
+    again.vectors_in_flight_ = 1;
+    again.is_read_ = is_wanted;
+    again.held_.clear();
+    return again;
   }
 
   // Stores y = normalise(x) · weight + bias. Outputs may be inputs, so each piece is stored after its last
   // read.
-  void write(const std::function<Value(Value)>& normalise) const {
-    const auto store = [&](const Value& row, const Piece& piece, const Value& value) {
-      b_.store_if(piece.is_inside, row + piece.column, cast(value, spec_.element));
+  void write(const std::function<Tile(const Tile&)>& normalise, const TileOperand& is_wanted) const {
+    const auto put = [&](const TensorParam& matrix, const Piece& piece, const Tile& values) {
+      store(b_, matrix, {block_, piece.index}, values, {.mask = is_wanted});
     };
     const auto y_of = [&](const Piece& piece) {
       // These come from the first cache. Loading them all ahead would take registers, and so resident blocks.
-      const auto per_column = [&](const Value& start) { return cast(load(start, piece), arithmetic_); };
-      Value y = normalise(piece.x);
-      if (spec_.weight && spec_.bias) return fma(y, per_column(weight_), per_column(bias_));
-      if (spec_.weight) return y * per_column(weight_);
-      if (spec_.bias) return y + per_column(bias_);
-      return y;
+      const auto per_column = [&](const TensorParam& vector) {
+        return cast(load(b_, vector, {piece.index}, {1, piece_columns()}), arithmetic_);
+      };
+      Tile y = normalise(piece.x);
+      if (!spec_.weight) return spec_.bias ? y + per_column(bias_) : y;
+      const Tile weight = per_column(weight_);
+      return spec_.bias ? fma(y, weight, per_column(bias_)) : y * weight;
     };
     // The sum has waited until now, since in place it destroys what a second attempt would read. To make up
     // for that, weights are loaded two at a time, unless a bias takes the registers.
-    if (spec_.kind != Norm::softmax) store_held_sums();
+    if (spec_.kind != Norm::softmax) store_held_sums(is_wanted);
     const std::size_t batch = spec_.stores_sum && !spec_.bias ? 2 : 1;
     for (std::size_t first = 0; first < held_.size(); first += batch) {
-      std::vector<Value> ys;
+      std::vector<Tile> ys;
       for (std::size_t i = first; i < std::min(first + batch, held_.size()); ++i)
         ys.push_back(y_of(held_[i]));
-      for (std::size_t i = 0; i < ys.size(); ++i) store(y_, held_[first + i], ys[i]);
+      for (std::size_t i = 0; i < ys.size(); ++i) put(y_, held_[first + i], ys[i]);
     }
     reread([&](const Piece& piece) {
-      store(y_, piece, y_of(piece));
-      if (spec_.stores_sum) store(sum_, piece, piece.x);
+      put(y_, piece, y_of(piece));
+      if (spec_.stores_sum) put(sum_, piece, piece.x);
     });
   }
 
@@ -170,125 +180,96 @@ class Row {
                                   .extent_multiple = spec_.vector});
   }
 
-  [[nodiscard]] int columns_per_step() const { return config_.threads_per_row * spec_.vector; }
-
-  [[nodiscard]] Value load(const Value& start, const Piece& piece) const {
-    return b_.load_if(piece.is_inside, start + piece.column, spec_.vector);
-  }
-
   // The sum is rounded to the elements' type. Where that overflows, f64 goes on with the true sum.
-  [[nodiscard]] Value with_residual(const Value& x, const Value& residual) const {
-    Value rounded = cast(cast(cast(x, f32) + cast(residual, f32), spec_.element), arithmetic_);
+  [[nodiscard]] Tile with_residual(const Tile& x, const Tile& residual) const {
+    Tile rounded = cast(cast(cast(x, f32) + cast(residual, f32), spec_.element), arithmetic_);
     if (arithmetic_ == f32) return rounded;
-    return select(abs(rounded) < infinity, rounded, cast(x, f64) + cast(residual, f64));
+    return where(abs(rounded) < infinity, rounded, cast(x, f64) + cast(residual, f64));
   }
 
   // All the loads come before any use, so that they are in flight together.
-  [[nodiscard]] std::vector<Piece> read(const Value& from, int count) const {
+  [[nodiscard]] std::vector<Piece> read(const Value& first, int count) const {
+    const Layout layout = Layout()
+                              .repeat_slots(spec_.vector, Axis::column)
+                              .repeat_threads(config_.threads_per_row, Axis::column)
+                              .repeat_threads(rows(), Axis::row);
     std::vector<Piece> pieces;
-    std::vector<Value> residuals;
     for (int i = 0; i < count; ++i) {
-      const Value column = from + i * columns_per_step();
-      Piece& piece = pieces.emplace_back(Piece{column, column < length_});
-      piece.x = load(x_, piece);
-      if (spec_.adds_residual) residuals.push_back(load(residual_, piece));
-    }
-    for (int i = 0; i < count; ++i) {
-      Value& x = pieces[i].x;
-      x = spec_.adds_residual ? with_residual(x, residuals[i]) : cast(x, arithmetic_);
+      const auto piece_of = [&](const TensorParam& matrix) {
+        return load(b_, matrix, {block_, first + i}, layout.shape(), {.mask = is_read_}).convert(layout);
+      };
+      const Tile x = piece_of(x_);
+      pieces.push_back(
+          {first + i, spec_.adds_residual ? with_residual(x, piece_of(residual_)) : cast(x, arithmetic_)});
     }
     return pieces;
   }
 
-  // Goes along the part of the thread's share that did not fit in registers.
+  // Goes along the part of the rows that did not fit in registers.
   void reread(const std::function<void(const Piece&)>& body) const {
     if (!config_.rereads) return;
-    b_.for_range(first_column_ + config_.held_vectors * columns_per_step(), length_,
-                 vectors_in_flight_ * columns_per_step(),
-                 [&](Value column) { std::ranges::for_each(read(column, vectors_in_flight_), body); });
-  }
-
-  [[nodiscard]] Value across_threads(std::string_view name, Value value, const Combine& combine) const {
-    const auto across_lanes = [&](int lanes) {
-      for (int mask = lanes / 2; mask > 0; mask /= 2) value = combine(value, shuffle_xor(value, mask));
-    };
-    const int wave_size = b_.target().wave_size;
-    across_lanes(std::min(config_.threads_per_row, wave_size));
-    const int waves = config_.threads_per_row / wave_size;
-    if (waves <= 1) return value;
-
-    // Each reduction has an array of its own, so one barrier is enough.
-    const int length = value.type().length;
-    const Value partials = b_.shared(fmt::format("{}_{}", name, name_of(arithmetic_)), arithmetic_,
-                                     config_.threads / wave_size * length);
-    const Value wave = b_.wave_id();
-    b_.store_if(b_.lane_id() == 0, partials + wave * length, value);
-    b_.barrier();
-    value = b_.load(partials + (wave / waves * waves + b_.lane_id() % waves) * length, length);
-    across_lanes(waves);
-    return value;
+    b_.for_range(config_.held_vectors, ceil_div(columns(), piece_columns()), vectors_in_flight_,
+                 [&](const Value& first) { std::ranges::for_each(read(first, vectors_in_flight_), body); });
   }
 
   Builder b_;
   NormSpec spec_;
   NormConfig config_;
+  Value block_;
   Scalar arithmetic_ = f32;
   // For the part of a row that is not held, so many loads are issued before the first is used.
   int vectors_in_flight_ = 4;
-  Value x_, y_, residual_, sum_, weight_, bias_;
-  Value length_;
-  Value first_column_;
+  TensorParam x_, y_, residual_, sum_, weight_, bias_;
+  TileOperand is_read_ = true;
   std::vector<Piece> held_;
 };
 
-Value inverse_root(const Value& x) { return x.type() == f64 ? 1.0 / sqrt(x) : rsqrt(x); }
+Tile inverse_root(const Tile& x) { return x.element() == f64 ? 1.0 / sqrt(x) : rsqrt(x); }
 
 // Below this, what f32 lost to underflow may matter.
 constexpr float least_accurate = 0x1p-100F;
 
-Normalisation rms_norm(const Row& row, const Value& epsilon) {
-  const Value squares = row.reduce("squares", 0, std::plus<>(), {paired_squares})[0];
-  const Value mean_square = squares / row.length() + cast(epsilon, row.arithmetic());
-  const Value scale = inverse_root(mean_square);
-  return {[=](Value x) { return x * scale; }, mean_square >= least_accurate && mean_square < infinity};
+Normalisation rms_norm(const Rows& rows, const Value& epsilon) {
+  const Tile squares = rows.reduce(Total::sum, {{.is_squared = true}})[0];
+  const Tile mean_square = squares / rows.length() + cast(epsilon, rows.arithmetic());
+  const Tile scale = inverse_root(mean_square);
+  return {[=](const Tile& x) { return x * scale; }, mean_square >= least_accurate && mean_square < infinity};
 }
 
 // The variance is taken about the mean, as mean(x²) − mean(x)² cancels when the mean is large. What rounding
 // left wrong in the mean shows as the mean of the deviations, and is taken off too.
-Normalisation layer_norm(const Row& row, const Value& epsilon) {
-  const Value share = 1.0F / row.length();
-  const Value sum = row.reduce("sums", 0, std::plus<>(), {std::identity()})[0];
+Normalisation layer_norm(const Rows& rows, const Value& epsilon) {
+  const Value share = 1.0F / rows.length();
+  const Tile total = rows.reduce(Total::sum, {Term()})[0];
   // A true division gives a constant row its exact mean.
-  const Value mean = row.arithmetic() == f64 ? sum / row.length() : sum * share;
-  const auto deviation = [=](Value x) { return x - mean; };
-  const auto square = [&](Value x) { return paired_squares(deviation(x)); };
-  const std::vector<Value> moments = row.reduce("moments", 0, std::plus<>(), {deviation, square});
-  const Value drift = moments[0] * share;
-  const Value variance = max(moments[1] * share - drift * drift, 0.0F) + cast(epsilon, row.arithmetic());
-  const Value scale = inverse_root(variance);
+  const Tile mean = rows.arithmetic() == f64 ? total / rows.length() : total * share;
+  const auto deviation = [=](const Tile& x) { return x - mean; };
+  const std::vector<Tile> moments = rows.reduce(Total::sum, {{deviation}, {deviation, true}});
+  const Tile drift = moments[0] * share;
+  const Tile variance = max(moments[1] * share - drift * drift, 0.0F) + cast(epsilon, rows.arithmetic());
+  const Tile scale = inverse_root(variance);
   // A drift beyond the deviation cancels in turn, as in a large constant row.
-  const Value is_accurate = moments[1] + variance < infinity && variance >= least_accurate &&
-                            drift * drift <= variance && (sum == 0 || abs(mean) >= least_accurate);
-  return {[=](Value x) { return fma(deviation(x), scale, -drift * scale); }, is_accurate};
+  const Tile is_accurate = moments[1] + variance < infinity && variance >= least_accurate &&
+                           drift * drift <= variance && (total == 0 || abs(mean) >= least_accurate);
+  return {[=](const Tile& x) { return fma(deviation(x), scale, -drift * scale); }, is_accurate};
 }
 
-Normalisation softmax(const Row& row, const NormSpec& spec) {
-  const auto larger = [](Value a, Value b) { return max(a, b); };
-  const Value largest = row.reduce("maxima", -infinity, larger, {std::identity()})[0];
+Normalisation softmax(const Rows& rows, const NormSpec& spec) {
+  const Tile largest = rows.reduce(Total::maximum, {Term()})[0];
   // Only the addition of a residual can overflow. The sums go now, so that the powers can take their
   // registers.
-  const Value is_accurate = abs(largest) < infinity;
-  row.store_held_sums(is_accurate);
-  const Value shift = select(largest == -infinity, 0.0F, largest);
-  const auto power = [shift, element = spec.element, arithmetic = row.arithmetic()](Value x) {
-    const Value exponent = cast(x - shift, f32);
+  const Tile is_accurate = abs(largest) < infinity;
+  rows.store_held_sums(is_accurate);
+  const Tile shift = where(largest == -infinity, 0.0F, largest);
+  const auto power = [shift, element = spec.element, arithmetic = rows.arithmetic()](const Tile& x) {
+    const Tile exponent = cast(x - shift, f32);
     // Rounding the product costs up to 88 ulp of f32, which 16 bits never see, and saves most of `exp`.
     return cast(element == f32 ? exp(exponent) : fast_exp2(exponent * std::numbers::log2e_v<float>),
                 arithmetic);
   };
-  const Value total = row.reduce("sums", 0, std::plus<>(), {power})[0];
-  const Value scale = select(total == 0.0F, 0.0F, 1.0F / total);
-  return {[=](Value x) { return power(x) * scale; },
+  const Tile total = rows.reduce(Total::sum, {{power}})[0];
+  const Tile scale = where(total == 0.0F, 0.0F, 1.0F / total);
+  return {[=](const Tile& x) { return power(x) * scale; },
           spec.adds_residual ? std::optional(is_accurate) : std::nullopt};
 }
 
@@ -334,7 +315,7 @@ NormConfig kernels::choose_norm_config(const NormSpec& spec, const NormOptions& 
   }
   const auto share = static_cast<int>(ceil_div(vectors, per_row));
   const bool rereads = share > most_vectors;
-  // A row that may span waves has its block to itself, so that it can meet at barriers of its own.
+  // A row that may span waves has its block to itself, so that its barriers hold up no other row.
   return {.threads = per_row > 32 ? per_row : 128,
           .threads_per_row = per_row,
           .held_vectors = rereads ? most_vectors / 3 : share,  // The loop needs registers too.
@@ -345,10 +326,10 @@ Kernel norm_kernel(const Target& target, const NormSpec& spec, const NormOptions
   const NormConfig config = kernels::choose_norm_config(spec, options);
   const Builder b(kernels::norm_name(spec.kind), target, {.threads = config.threads});
   const Value epsilon = b.param("epsilon", f32);
-  Row(b, spec, config).compute([&](const Row& row) {
-    if (spec.kind == Norm::rms) return rms_norm(row, epsilon);
-    if (spec.kind == Norm::layer) return layer_norm(row, epsilon);
-    return softmax(row, spec);
+  Rows(b, spec, config).compute([&](const Rows& rows) {
+    if (spec.kind == Norm::rms) return rms_norm(rows, epsilon);
+    if (spec.kind == Norm::layer) return layer_norm(rows, epsilon);
+    return softmax(rows, spec);
   });
   return b.finish();
 }
