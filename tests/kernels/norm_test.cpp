@@ -49,6 +49,7 @@ struct NormProblem {
   bool in_place = false;
   double mean = 0;
   int threads_per_row = 0;
+  int blocks_per_row = 0;
 
   [[nodiscard]] std::int64_t at(std::int64_t row, std::int64_t column) const {
     return offset + row * (columns + padding) + column;
@@ -82,7 +83,7 @@ struct NormProblem {
         return decode(element, encode(element, static_cast<float>(a + b)));
       });
     }
-    NormPlan(device, NormSpec::of(kind, arguments), {threads_per_row}).run(arguments);
+    NormPlan(device, NormSpec::of(kind, arguments), {threads_per_row, blocks_per_row}).run(arguments);
     if (residual) {
       EXPECT_THAT(arguments.sum->buffer.values(), testing::Pointwise(testing::NanSensitiveDoubleEq(), x));
     }
@@ -150,6 +151,7 @@ TEST_P(Norms, RandomProblemsMatchF64AndAreClean) {
     problem.residual = pick({false, true});
     problem.in_place = pick({false, true});
     problem.threads_per_row = pick({0, 0, 0, 1, 4, 64, 512});
+    problem.blocks_per_row = std::min(target().max_cluster, std::array{0, 0, 2, 0, 4}.at(i % 5));
     problem.expect_right_on(checked());
   }
 }
@@ -157,6 +159,8 @@ TEST_P(Norms, RandomProblemsMatchF64AndAreClean) {
 TEST_P(Norms, RowsLongerThanTheRegistersHold) {
   for (const Norm kind : kinds) {
     NormProblem{.kind = kind, .rows = 2, .columns = 50257}.expect_right_on(device());
+    if (target().max_cluster > 1)
+      NormProblem{.kind = kind, .rows = 1, .columns = 17001, .blocks_per_row = 2}.expect_right_on(device());
     NormProblem{.kind = kind, .element = f32, .rows = 1, .columns = 40000, .residual = true, .in_place = true}
         .expect_right_on(device());
   }
@@ -228,7 +232,7 @@ TEST_P(Norms, MatchF64AtEveryMagnitude) {
         .x = x, .y = x, .epsilon = std::array{0.0F, 1e-5F, 1e-40F, 3e38F}.at(i / 9 % 4)};
     SCOPED_TRACE(fmt::format("round {}, epsilon {}", i, arguments.epsilon));
     const Numbers rounded = x.buffer.values();
-    norm(on, problem.kind, arguments, {problem.threads_per_row});
+    norm(on, problem.kind, arguments, {problem.threads_per_row, std::min(target().max_cluster, 1 + i % 2)});
     problem.compare(rounded, arguments);
   }
 }
@@ -298,7 +302,8 @@ TEST(NormKernel, TheLargestSpillNothing) {
   specs.push_back({.kind = Norm::softmax, .columns = 32768, .vector = 8});
   for (const Target& target : Target::all()) {
     for (const NormSpec& spec : specs) {
-      const std::optional<Resources> resources = compile(norm_kernel(target, spec)).resources;
+      const std::optional<Resources> resources =
+          compile(norm_kernel(target, spec, {.blocks_per_row = 1})).resources;
       if (!resources) continue;  // There is no ptxas.
       EXPECT_EQ(resources->spilled_bytes, 0)
           << target.name << ": kind " << static_cast<int>(spec.kind) << ", " << spec.vector << " of "
@@ -349,6 +354,7 @@ TEST(NormArguments, BadOnesAreRefusedByName) {
   const Tensor longer = Tensor::dense(memory, {4, 16});
   EXPECT_THAT(error_of([&] { plan.run({longer, longer}); }), HasSubstr("up to 8 columns, and these have 16"));
   EXPECT_THAT(error_of([&] { plan.run({odd, odd}); }), HasSubstr("must start at a multiple of 16 bytes"));
+  EXPECT_THAT(error_of([&] { NormPlan(device, spec, {0, 2}); }), HasSubstr("power of two up to 1, not 2"));
   EXPECT_THAT(error_of([&] { NormPlan(device, spec, {48}); }), HasSubstr("power of two up to 512, not 48"));
 }
 

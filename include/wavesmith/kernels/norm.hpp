@@ -47,8 +47,14 @@ struct NormSpec {
 
 struct NormOptions {
   int threads_per_row = 0;  ///< A power of two up to 512, or 0 to choose it from the row's length.
+  /// The blocks of a cluster that share a row, each with that many threads: a power of two, which is 1 on a
+  /// chip without clusters. With 0, a row is split only if it does not fit the registers of 512 threads.
+  int blocks_per_row = 0;
 
-  void fields(auto visit) { visit("threads_per_row", threads_per_row); }
+  void fields(auto visit) {
+    visit("threads_per_row", threads_per_row);
+    visit("blocks_per_row", blocks_per_row);
+  }
 };
 
 /// The kernel that a plan would load.

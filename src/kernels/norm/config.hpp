@@ -11,12 +11,15 @@ constexpr std::int64_t max_norm_columns = 1 << 30;
 struct NormConfig {
   int threads;
   int threads_per_row;
-  int held_vectors;  // What a thread keeps in registers.
-  bool rereads;      // Whether a row may be longer than that. Its rest is then read again for each pass.
+  int blocks_per_row;  // They form a cluster, and each takes one stretch of the row.
+  int block_columns;   // The length of that.
+  int held_vectors;    // What a thread keeps in registers.
+  bool rereads;        // Whether a row may be longer than that. Its rest is then read again for each pass.
 };
 
-// Throws if the spec or the options are not valid.
-NormConfig choose_norm_config(const NormSpec& spec, const NormOptions& options);
+// These throw if the spec or the options are not valid.
+void check_norm_spec(const NormSpec& spec);
+NormConfig choose_norm_config(const Target& target, const NormSpec& spec, const NormOptions& options);
 
 const char* norm_name(Norm kind);
 const Operator& norm_operator(Norm kind);

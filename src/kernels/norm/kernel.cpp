@@ -4,10 +4,12 @@
 #include <bit>
 #include <limits>
 #include <numbers>
+#include <numeric>
 
 #include <fmt/core.h>
 
 #include "kernels/norm/config.hpp"
+#include "wavesmith/builder/hopper.hpp"
 #include "wavesmith/runtime/argument_errors.hpp"
 #include "wavesmith/tile/tile.hpp"
 
@@ -55,13 +57,23 @@ class Rows {
       : b_(b),
         spec_(spec),
         config_(config),
-        block_(cast(b.block_id(1), i64) * b.grid_size(0) + b.block_id(0)) {
+        block_((cast(b.block_id(1), i64) * b.grid_size(0) + b.block_id(0)) >>
+               std::countr_zero<unsigned>(config.blocks_per_row)) {
     x_ = parameter("x", spec.element, 2);
     y_ = parameter("y", spec.element, 2);
     if (spec.adds_residual) residual_ = parameter("residual", spec.element, 2);
     if (spec.stores_sum) sum_ = parameter("sum", spec.element, 2);
     if (spec.weight) weight_ = parameter("weight", *spec.weight, 1);
     if (spec.bias) bias_ = parameter("bias", *spec.bias, 1);
+    length_ = cast(x_.extents[1], i32);
+    if (config.blocks_per_row > 1) {
+      // From here on, the tensors are this block's stretch of the rows.
+      const Value start = hopper::cluster_rank(b) * config.block_columns;
+      x_.extents[1] = cast(min(max(length_ - start, 0), config.block_columns), i64);
+      for (TensorParam* tensor : {&x_, &y_, &residual_, &sum_, &weight_, &bias_}) {
+        if (!tensor->data.empty()) tensor->data = tensor->data + start;
+      }
+    }
     // The shapes agree, so one set of masks serves them all.
     y_.extents = residual_.extents = sum_.extents = x_.extents;
     weight_.extents = bias_.extents = {x_.extents[1]};
@@ -69,7 +81,7 @@ class Rows {
   }
 
   [[nodiscard]] Scalar arithmetic() const { return arithmetic_; }
-  [[nodiscard]] Value length() const { return cast(columns(), arithmetic_); }
+  [[nodiscard]] Value length() const { return cast(length_, arithmetic_); }
 
   // Stores the rows as `normalise` says.
   void compute(const std::function<Normalisation(const Rows&)>& normalise) const {
@@ -115,7 +127,9 @@ class Rows {
     const auto take = [&](const Piece& piece) { partial = combine(partial, of_piece(piece)); };
     for (std::size_t i = 1; i < held_.size(); ++i) take(held_[i]);
     reread(take);
-    return split(over_rows(partial), static_cast<int>(terms.size()), Axis::row);
+    const std::vector<Tile> of_blocks = gather_cluster(over_rows(partial));
+    return split(std::accumulate(of_blocks.begin() + 1, of_blocks.end(), of_blocks[0], combine),
+                 static_cast<int>(terms.size()), Axis::row);
   }
 
   void store_held_sums(const TileOperand& is_wanted) const {
@@ -215,7 +229,8 @@ class Rows {
   Builder b_;
   NormSpec spec_;
   NormConfig config_;
-  Value block_;
+  Value block_;   // Which rows these are.
+  Value length_;  // Of a whole row.
   Scalar arithmetic_ = f32;
   // For the part of a row that is not held, so many loads are issued before the first is used.
   int vectors_in_flight_ = 4;
@@ -273,7 +288,9 @@ Normalisation softmax(const Rows& rows, const NormSpec& spec) {
           spec.adds_residual ? std::optional(is_accurate) : std::nullopt};
 }
 
-void check_spec(const NormSpec& spec) {
+}  // namespace
+
+void kernels::check_norm_spec(const NormSpec& spec) {
   for (const auto& [name, type] : {std::pair("x", spec.element),
                                    {"weight", spec.weight.value_or(f32)},
                                    {"bias", spec.bias.value_or(f32)}})
@@ -291,22 +308,34 @@ void check_spec(const NormSpec& spec) {
     throw Error("there is no sum to store without a residual.\n  Pass both, or leave `sum` out.");
 }
 
-}  // namespace
-
-NormConfig kernels::choose_norm_config(const NormSpec& spec, const NormOptions& options) {
-  check_spec(spec);
+NormConfig kernels::choose_norm_config(const Target& target, const NormSpec& spec,
+                                       const NormOptions& options) {
+  check_norm_spec(spec);
   // Hopper gives each of 512 threads 128 registers, which hold 48 elements in f32 and the work on them, or 64
   // where that work is least. A vector takes a mask too, so fewer of the narrow ones fit.
   constexpr int most_threads = 512;
   const int most_elements = spec.vector == 8 && !spec.adds_residual ? 64 : 48;
   const int most_vectors = std::min(most_elements / spec.vector, 16);
-  const auto vectors = static_cast<unsigned>(std::max<std::int64_t>(1, ceil_div(spec.columns, spec.vector)));
+  const std::int64_t row_vectors = std::max<std::int64_t>(1, ceil_div(spec.columns, spec.vector));
+  const int usual_vectors = std::min(most_vectors, 32 / spec.vector);
+
+  int blocks = options.blocks_per_row;
+  if (blocks == 0) {
+    const bool has_most_threads = options.threads_per_row == 0 || options.threads_per_row == most_threads;
+    const unsigned for_registers = ceil_div(row_vectors, std::int64_t{most_threads} * usual_vectors);
+    const bool is_split = has_most_threads && ceil_div(row_vectors, most_threads) > most_vectors;
+    blocks = is_split ? std::min<int>(target.max_cluster, std::bit_ceil(for_registers)) : 1;
+  } else if (blocks < 0 || blocks > target.max_cluster || !std::has_single_bit<unsigned>(blocks)) {
+    throw Error(fmt::format("on {}, `blocks_per_row` must be a power of two up to {}, not {}.", target.name,
+                            target.max_cluster, blocks));
+  }
+  const auto vectors = static_cast<unsigned>(ceil_div(row_vectors, blocks));
 
   int per_row = options.threads_per_row;
   if (per_row == 0) {
     // Holding 32 leaves room for several blocks, so that one loads while another reduces. Short rows still
     // get the threads to cover a cache line with each access.
-    const unsigned for_registers = ceil_div(vectors, std::min(most_vectors, 32 / spec.vector));
+    const unsigned for_registers = ceil_div(vectors, usual_vectors);
     const unsigned for_a_line = std::min<unsigned>(vectors, 128 / (spec.vector * byte_size(spec.element)));
     per_row = std::min<int>(most_threads, std::bit_ceil(std::max(for_registers, for_a_line)));
   } else if (per_row < 0 || per_row > most_threads || !std::has_single_bit<unsigned>(per_row)) {
@@ -318,13 +347,16 @@ NormConfig kernels::choose_norm_config(const NormSpec& spec, const NormOptions& 
   // A row that may span waves has its block to itself, so that its barriers hold up no other row.
   return {.threads = per_row > 32 ? per_row : 128,
           .threads_per_row = per_row,
+          .blocks_per_row = blocks,
+          .block_columns = static_cast<int>(vectors) * spec.vector,
           .held_vectors = rereads ? most_vectors / 3 : share,  // The loop needs registers too.
           .rereads = rereads};
 }
 
 Kernel norm_kernel(const Target& target, const NormSpec& spec, const NormOptions& options) {
-  const NormConfig config = kernels::choose_norm_config(spec, options);
-  const Builder b(kernels::norm_name(spec.kind), target, {.threads = config.threads});
+  const NormConfig config = kernels::choose_norm_config(target, spec, options);
+  const Builder b(kernels::norm_name(spec.kind), target,
+                  {.threads = config.threads, .cluster = config.blocks_per_row});
   const Value epsilon = b.param("epsilon", f32);
   Rows(b, spec, config).compute([&](const Rows& rows) {
     if (spec.kind == Norm::rms) return rms_norm(rows, epsilon);

@@ -76,13 +76,19 @@ Specialization specialize_norm(Norm kind, const Call& call) {
 }
 
 std::vector<Candidate> rank_norm(const RankRequest& request) {
-  const int usual =
-      choose_norm_config(request.spec.as<NormSpec>(), request.pinned.as<NormOptions>()).threads_per_row;
-  std::vector<Candidate> candidates;
-  for (const int threads : {usual, usual * 2, usual / 2, usual * 4, usual / 4}) {
-    if (threads >= 1 && threads <= 512 && (threads == usual || request.pinned.empty()))
-      candidates.push_back({Settings::of(NormOptions{threads})});
+  const auto pinned = request.pinned.as<NormOptions>();
+  const auto& spec = request.spec.as<NormSpec>();
+  const NormConfig usual = choose_norm_config(request.target, spec, pinned);
+  std::vector<Candidate> candidates = {
+      {Settings::of(NormOptions{usual.threads_per_row, usual.blocks_per_row})}};
+  if (!request.pinned.empty()) return candidates;
+  const int middle = usual.threads_per_row;
+  for (const int threads : {middle * 2, middle / 2, middle * 4, middle / 4}) {
+    if (threads >= 1 && threads <= 512)
+      candidates.push_back({Settings::of(NormOptions{threads, usual.blocks_per_row})});
   }
+  for (int blocks = usual.blocks_per_row / 2; blocks >= 1; blocks /= 2)
+    candidates.push_back({Settings::of(NormOptions{512, blocks})});
   return candidates;
 }
 
@@ -90,9 +96,10 @@ std::vector<BundleVariant> build_norm(const Target& target, const Specialization
                                       const Settings& configuration) {
   const auto& spec = specialization.as<NormSpec>();
   const auto options = configuration.as<NormOptions>();
-  const NormConfig config = choose_norm_config(spec, options);
+  const NormConfig config = choose_norm_config(target, spec, options);
   // A grid may have under 2³² threads along an axis, so many blocks are folded into two.
-  BundleLaunch launch{norm_kernel(target, spec, options), {"ceil_div(blocks, folds)", "folds"}};
+  const std::string across = config.blocks_per_row == 1 ? "" : fmt::format(" * {}", config.blocks_per_row);
+  BundleLaunch launch{norm_kernel(target, spec, options), {"ceil_div(blocks, folds)" + across, "folds"}};
   if (spec.kind == Norm::softmax) launch.arguments["epsilon"] = "0";
   if (spec.weight) launch.arguments["weight"] = BundleView{"weight", "0", {"columns"}, {"1"}};
   if (spec.bias) launch.arguments["bias"] = BundleView{"bias", "0", {"columns"}, {"1"}};

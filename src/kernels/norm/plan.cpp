@@ -16,7 +16,7 @@ auto with_norm_references(Norm kind, const NormArguments& given, const Use& use)
 }
 
 Specialization specialization_of(const NormSpec& spec) {
-  std::ignore = kernels::choose_norm_config(spec, {});  // It refuses a spec that makes no sense.
+  kernels::check_norm_spec(spec);
   Call like(kernels::norm_operator(spec.kind));
   like.declare("x", spec.element);
   if (spec.weight) like.declare("weight", *spec.weight);
