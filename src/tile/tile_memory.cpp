@@ -436,7 +436,7 @@ Tile update(const Builder& b, AtomicOp op, const TileAddresses& to, const TileOp
   return TileData::deferred(
       b, {to.shape(), to.element(), TileData::Cost::conversion,
           [=](const Distribution& layout) { return rearranged(b, olds, layout, olds.shape); },
-          [order] { return order; }, true});
+          [own = order] { return own; }, true});
 }
 
 // The shape to which a store's values, coordinates and mask broadcast.
