@@ -52,7 +52,7 @@ std::vector<Call> plain_products(const Device& device, std::vector<Call> sets) {
   const GemmSpec spec = specialize(sets.front()).as<GemmSpec>();
   if (spec.batches != 1 || sets.front().number("alpha") != 1 || spec.bias || spec.reads_c || spec.grouped ||
       spec.a_scaling != Scaling::none || spec.b_scaling != Scaling::none || spec.accumulator() == f64 ||
-      (spec.epilogue.function && !spec.epilogue.gated))
+      spec.tf32 || spec.a.element == i8 || (spec.epilogue.function && !spec.epilogue.gated))
     return {};
   if (!spec.epilogue.gated) return sets;
   const Tensor product = Tensor::dense(device.allocate(spec.c.element, spec.m * spec.n), {1, spec.m, spec.n});

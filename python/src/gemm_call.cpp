@@ -76,7 +76,16 @@ void refuse_integers_on_gpu(const ArrayCall& arrays, const Array& array, Scalar 
       array.name, name_of(array.element)));
 }
 
+// Integers multiply in f64, unless they are i8 and the result is asked for in a type that the i8 kernel
+// writes.
+bool multiplies_in_i8(const Request& request, Scalar a, Scalar b) {
+  return a == i8 && b == i8 && !request.dtype && request.out_dtype.value_or(f64) != f64;
+}
+
 Precision product_precision(const Request& request, Scalar a, Scalar b, std::optional<Scalar> bias) {
+  // An integer bias is exact only in f64.
+  if (multiplies_in_i8(request, a, b) && (is_float(bias.value_or(f32)) || request.out_dtype == i32))
+    return {i8, *request.out_dtype, *request.out_dtype};
   const Scalar common = common_result_type(a, b);
   const bool has_f64_bias = bias && (*bias == f64 || (!is_float(*bias) && common == f64));
   const Scalar result = has_f64_bias ? f64 : common;
@@ -129,7 +138,8 @@ class Product {
     }
     if (bias != nullptr) set_bias(*bias, common_result_type(a.element, b.element) == f64, epilogue == "none");
     restore_axes();
-    if (!request_.dtype && !is_float(a.element) && !is_float(b.element)) require_exact_product(a, b, bias);
+    if (!request_.dtype && precision.operands != i8 && !is_float(a.element) && !is_float(b.element))
+      require_exact_product(a, b, bias);
     multiply(with_rows_, b_);
     call_.finish();
     return call_.finished(out, precision.result);

@@ -27,7 +27,9 @@ Kernel fill_kernel(const Target& target, Scalar element) {
   const Value count = b.param("count", i64);
   const Value sequence = b.param("sequence", u64);
   b.for_range(b.global_thread_id(), count, cast(b.grid_size(), i64) * threads, [&](const Value& i) {
-    b.store(out + i, cast(normal_number(random_bits((sequence << 56) + cast(i, u64))), element));
+    const Value bits = random_bits((sequence << 56) + cast(i, u64));
+    // Quantised numbers fill their range, and a chip draws more power for those than for small ones.
+    b.store(out + i, cast(element == i8 ? bits : normal_number(bits), element));
   });
   return b.finish();
 }

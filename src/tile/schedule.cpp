@@ -155,10 +155,10 @@ TileSchedule::TileSchedule(const Builder& b, const TileGrid& grid, const Schedul
   require(
       scope,
       workspace_.counters.type() == pointer_to(i32) && (workspace_.partial_sums.type() == pointer_to(f32) ||
-                                                        workspace_.partial_sums.type() == pointer_to(f64)),
-      "blocks that share tiles need a workspace: a global i32* of counters, and a global f32* or f64* of "
-      "partial "
-      "sums.");
+                                                        workspace_.partial_sums.type() == pointer_to(f64) ||
+                                                        workspace_.partial_sums.type() == pointer_to(i32)),
+      "blocks that share tiles need a workspace: a global i32* of counters, and a global f32*, f64* or i32* "
+      "of partial sums.");
   require(scope, policy.splits >= 1, "`splits` must be at least 1, not {}.", policy.splits);
   const Value last_round = tiles % workers;
   shared_tiles_ = policy.partition == Partition::aligned ? last_round : tiles;

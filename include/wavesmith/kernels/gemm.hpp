@@ -35,9 +35,9 @@ struct GemmScales {
 /// have two axes, or all have a leading batch axis. Any strides are allowed, and a batch stride of 0
 /// broadcasts A or B. C must not overlap itself or another argument.
 struct GemmArguments {
-  Tensor a;          ///< M×K, of f64, f32, bf16, f16, or the chip's own fp8.
+  Tensor a;          ///< M×K, of f64, f32, bf16, f16, i8, or the chip's own fp8.
   Tensor b;          ///< K×N, of the same type. For weights stored N×K, pass `weights.transposed()`.
-  Tensor c;          ///< M×N, of f64, f32, bf16 or f16. For a gated epilogue, M×N/2.
+  Tensor c;          ///< M×N, of f64, f32, bf16, f16, or i32 for i8. For a gated epilogue, M×N/2.
   Buffer bias = {};  ///< N elements of f64, f32, bf16 or f16, or null. With groups, N for each.
   double alpha = 1;  ///< If it is 0, then A, B and their scales do not affect C, as in BLAS.
   double beta = 0;   ///< If it is 0, C is not read.
@@ -78,9 +78,11 @@ struct GemmSpec {
   bool fast_fp8_sums = false;
   /// A row of C has the same bits whatever M and the batch count are. It rules out split-K and Stream-K.
   bool batch_invariant = false;
+  /// Lets the tensor cores cut f32 operands to 10 mantissa bits. It does not affect other types.
+  bool tf32 = false;
 
   /// The type of the accumulator, alpha, beta and the epilogue. It is f64 if any operand, C, the bias or an
-  /// input holds f64, and otherwise f32.
+  /// input holds f64, and otherwise f32. Products of i8 are summed in i32 first.
   [[nodiscard]] Scalar accumulator() const;
 
   /// The strongest assumptions that these arguments allow.

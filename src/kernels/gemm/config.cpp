@@ -35,7 +35,7 @@ int stage_bytes(const GemmSpec& spec, const GemmOptions& options) {
          bytes(options.tile_n, spec.b.element, spec.b_scaling);
 }
 
-int invariant_tile_k(const GemmSpec& spec) { return uses_fma(spec) ? 16 : 128 / byte_size(spec.a.element); }
+int invariant_tile_k(const GemmSpec& spec) { return is_wide(spec) ? 16 : 128 / byte_size(spec.a.element); }
 
 void check_schedule(Rules& rules, const GemmSpec& spec, const GemmConfig& config) {
   const GemmOptions& options = config.options;
@@ -54,6 +54,8 @@ void check_schedule(Rules& rules, const GemmSpec& spec, const GemmConfig& config
   rules.require(options.fix_up != GemmFixUp::cluster ||
                     (options.splits <= 8 && options.cluster_m * options.cluster_n == 1),
                 "the `cluster` fix-up takes 2 to 8 splits, and no `cluster_m` or `cluster_n`");
+  rules.require(options.fix_up <= GemmFixUp::last_block || partial_sum_type(spec) != i32,
+                "only the `last_block` fix-up adds integers, as an i32 result needs");
   rules.require(options.blocks % std::max(config.cluster(), 1) == 0,
                 "`blocks` must be a multiple of the cluster size");
 }
@@ -105,16 +107,42 @@ void configure_pipelined(Rules& rules, const Target& target, const GemmSpec& spe
                      options.stages >= 3;
 }
 
-void configure_fma(Rules& rules, const GemmSpec& spec, GemmConfig& config) {
-  GemmOptions& options = config.options;
-  config.halves = spec.epilogue.gated ? 2 : 1;
-  config.threads = fma_side * fma_side;
-  if (options.stages == 0) options.stages = 2;
+void check_wide_options(Rules& rules, const GemmSpec& spec, const GemmConfig& config) {
+  const GemmOptions& options = config.options;
   rules.require(!config.is_swapped() && !config.takes_turns() && config.cluster() == 1 &&
                     !options.evict_b_first.value_or(false),
                 "clusters, `swapped`, `ping_pong` and `evict_b_first` are not for f32 or f64");
   rules.require(options.fix_up != GemmFixUp::second_kernel || spec.accumulator() == f32,
                 "the `second_kernel` fix-up adds in f32, so it is not for f64");
+}
+
+// The pipelined kernel in f32 or f64. It takes every configuration that the general kernel does.
+void configure_wide(Rules& rules, const Target& target, const GemmSpec& spec, GemmConfig& config) {
+  GemmOptions& options = config.options;
+  config.threads = 256;
+  check_wide_options(rules, spec, config);
+  rules.require(
+      is_power_of_two(options.tile_m) && is_power_of_two(options.tile_n) && is_power_of_two(options.tile_k) &&
+          std::min(options.tile_m, options.tile_n) >= 32 && options.tile_k <= 128,
+      "in f32 and f64, `tile_m` and `tile_n` are each 32, 64, 128 or 256, and `tile_k` is 16, 32, 64 or 128");
+  constexpr int most_sum_bytes = 128 << 10;
+  rules.require(options.tile_m * options.tile_n * byte_size(spec.a.element) <= most_sum_bytes,
+                "the tile does not fit in the registers");
+  if (rules.is_broken()) return;
+  const int stage = stage_bytes(spec, options);
+  constexpr int spare_bytes = 1024;  // For the barriers and the fix-up.
+  const int spare = target.has(Feature::tma) || options.fix_up == GemmFixUp::last_block ? spare_bytes : 0;
+  if (options.stages == 0)
+    options.stages = target.can_copy_async(16) ? std::clamp((target.shared_bytes - spare) / stage, 2, 4) : 2;
+  config.shared_bytes = options.stages * stage + spare;
+}
+
+void configure_fma(Rules& rules, const GemmSpec& spec, GemmConfig& config) {
+  GemmOptions& options = config.options;
+  config.halves = spec.epilogue.gated ? 2 : 1;
+  config.threads = fma_side * fma_side;
+  if (options.stages == 0) options.stages = 2;
+  check_wide_options(rules, spec, config);
   const auto is_side = [](int side) { return side == 32 || side == 64 || side == 128; };
   rules.require(
       is_side(options.tile_m) && is_side(options.tile_n) && (options.tile_k == 16 || is_side(options.tile_k)),
@@ -212,7 +240,11 @@ void configure_warp_specialized(Rules& rules, const Target& target, const GemmSp
   config.consumers = config.takes_turns() ? 2 : team;
   config.threads = 128 * (config.consumers + 1);
   const int sums = options.tile_m * options.tile_n / (128 * team);
-  const int registers = sums + (config.promotes ? sums / config.halves : 0);
+  const bool a_across = spec.a.contiguous_axis == 1;
+  const bool b_across = spec.b.contiguous_axis == 2;
+  config.threads_read_operand = spec.a.element == f32 && (a_across || b_across);
+  const int operand = config.threads_read_operand ? rows * options.tile_k / (128 * team) : 0;
+  const int registers = sums + (config.promotes ? sums / config.halves : 0) + 2 * operand;
   // A thread's scales for its columns take registers too.
   const Scaling column_scaling = swapped ? spec.a_scaling : spec.b_scaling;
   const bool scales_each_column =
@@ -222,8 +254,11 @@ void configure_warp_specialized(Rules& rules, const Target& target, const GemmSp
   rules.require(sums <= most_sums && registers + scales <= most_registers,
                 "the tile's accumulator does not fit in the registers");
 
-  const bool a_across = spec.a.contiguous_axis == 1;
-  const bool b_across = spec.b.contiguous_axis == 2;
+  rules.require(spec.a.element != i8 || columns <= 32 || columns % 16 == 0,
+                "in i8, a side of the tile above 32 is a multiple of 16");
+  rules.require(
+      !config.threads_read_operand || swapped == b_across,
+      "in tf32, `swapped` is needed if N is contiguous in B, and impossible if M is contiguous in A");
   rules.require(!(swapped ? a_across : b_across) || columns % 32 == 0,
                 "where K is not contiguous, that operand's side of the tile is a multiple of 32");
   rules.require(config.cluster() <= target.max_cluster, "a cluster has at most 8 blocks");
@@ -253,8 +288,10 @@ std::variant<GemmConfig, Obstacle> configure(const Target& target, const GemmSpe
   if (options.band == 0) config.options.band = usual_band(target, spec, options);
   Rules rules;
   check_schedule(rules, spec, config);
-  if (uses_fma(spec)) {
+  if (uses_general_kernel(spec)) {
     configure_fma(rules, spec, config);
+  } else if (is_wide(spec)) {
+    configure_wide(rules, target, spec, config);
   } else if (is_warp_specialized(target, spec)) {
     configure_warp_specialized(rules, target, spec, config);
   } else {

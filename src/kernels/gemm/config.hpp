@@ -26,6 +26,8 @@ struct GemmConfig {
   int halves = 1;
   // Each step's product starts from zero, and is then scaled and added to the sums by ordinary instructions.
   bool promotes = false;
+  // wgmma cannot transpose tf32, so the threads read that operand into registers, and wait for each step.
+  bool threads_read_operand = false;
   int consumers = 0;        // The warpgroups that multiply, in the warp-specialised kernel.
   int staging_buffers = 0;  // Of each consumer's `StagedStore`. With none, threads store their own elements.
   bool staggered = false;   // The pipelined kernel's ping-pong: a SIMD's two waves take turns.

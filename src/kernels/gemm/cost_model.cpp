@@ -211,9 +211,11 @@ class WarpSpecializedModel {
   [[nodiscard]] double step() const {
     // A warpgroup that waits for each product leaves the tensor cores idle, unless another fills the gap.
     const bool is_alone = config_.consumers == 1 || config_.takes_turns();
-    const double cycles = lines_ * std::max(product_cycles_, shared_read_cycles_) *
-                              (config_.promotes && is_alone ? fitted_.promotion_when_alone : 1) +
-                          fitted_.cycles_between_steps;
+    const double cycles =
+        lines_ * std::max(product_cycles_, shared_read_cycles_) *
+            ((config_.promotes || config_.threads_read_operand) && is_alone ? fitted_.promotion_when_alone
+                                                                            : 1) +
+        fitted_.cycles_between_steps;
     // Rows outside the matrix are slower than those inside.
     const double asking = work_.loaded_rows * fitted_.asking_for_a_row +
                           work_.rows_outside * fitted_.row_outside +
@@ -228,7 +230,10 @@ class WarpSpecializedModel {
     const bool stores_directly = config_.staging_buffers == 0 && config_.parts() == 1;
     const double weight = 1 + (stores_directly ? fitted_.weight_without_staging : 0) +
                           (spec_.epilogue.function ? fitted_.weight_of_a_function : 0);
-    return fitted_.epilogue_start + fitted_.storing_an_element * work_.area * weight;
+    // The fit had 16-bit results, and the usual ones of i8 and tf32 are twice as wide.
+    const bool is_fitted = spec_.a.element != i8 && spec_.a.element != f32;
+    const double elements = work_.area * (is_fitted ? 1 : byte_size(spec_.c.element) / 2);
+    return fitted_.epilogue_start + fitted_.storing_an_element * elements * weight;
   }
 
   // Threads copy such rows out, an element at a time.
@@ -358,8 +363,8 @@ double pipelined_time(const Target& target, const GemmSpec& spec, const GemmConf
          soft_max(4, {work.path_steps * step + work.rounds * epilogue, traffic / rates.terabytes_per_second});
 }
 
-// A rough count of the FMA kernel's cycles, which is enough to rank its tiles.
-double fma_time(const GemmSpec& spec, const GemmConfig& config, const Division& work) {
+// A rough count of the cycles in f32 or f64, which is enough to rank the tiles.
+double wide_time(const GemmSpec& spec, const GemmConfig& config, const Division& work) {
   const GemmOptions& options = config.options;
   constexpr double cycles_per_microsecond = 1700;
   constexpr double products_per_cycle = 128;
@@ -367,7 +372,13 @@ double fma_time(const GemmSpec& spec, const GemmConfig& config, const Division& 
   constexpr double launch = 3;
   const double step = options.tile_k * byte_size(spec.accumulator()) / 4.0 *
                       (work.area / products_per_cycle + (options.tile_m + options.tile_n) * cycles_per_row);
-  return launch + (work.path_steps + work.rounds) * step / cycles_per_microsecond;
+  if (uses_general_kernel(spec))
+    return launch + (work.path_steps + work.rounds) * step / cycles_per_microsecond;
+  constexpr double cycles_between_steps = 150;
+  constexpr double cycles_per_stored_element = 0.25;
+  return launch + (work.path_steps * (step + cycles_between_steps) +
+                   work.rounds * work.area * cycles_per_stored_element) /
+                      cycles_per_microsecond;
 }
 
 }  // namespace
@@ -375,7 +386,7 @@ double fma_time(const GemmSpec& spec, const GemmConfig& config, const Division& 
 double estimate_seconds(const Target& target, int compute_units, const GemmSpec& spec,
                         const GemmConfig& config, const FittedCosts& fitted) {
   const Division work(spec, config, compute_units);
-  if (uses_fma(spec)) return (fma_time(spec, config, work) + fix_up_time(fitted, config, work)) * 1e-6;
+  if (is_wide(spec)) return (wide_time(spec, config, work) + fix_up_time(fitted, config, work)) * 1e-6;
   const double multiplying =
       is_warp_specialized(target, spec)
           ? WarpSpecializedModel(fitted, target.rates, spec, config, work, compute_units).time()

@@ -1,5 +1,5 @@
-// The main loop for f32 and f64. It uses fused multiply-adds, since matrix instructions would round the
-// operands, and moves single elements, so it takes any strides. It is the same on every chip.
+// The general main loop for f32 and f64. It moves single elements and widens them, so it takes any strides
+// and mixed types. It uses fused multiply-adds, and is the same on every chip.
 #include "kernels/gemm/problem.hpp"
 
 namespace wavesmith::kernels {

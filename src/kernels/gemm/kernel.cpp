@@ -13,7 +13,8 @@ void multiply_pipelined(const Problem& problem) {
   const std::vector<TileLoader> loaders =
       problem.loaders(problem.a, problem.w, options.tile_k, options.tile_k);
   const Pipeline pipeline(b, loaders, options.stages);
-  const Mma mma(b, problem.spec.a.element, {options.tile_m, options.tile_n / config.halves, options.tile_k});
+  const Mma mma(b, problem.spec.a.element, {options.tile_m, options.tile_n / config.halves, options.tile_k},
+                {.tf32 = uses_tf32(problem.spec)});
 
   problem.for_each_piece([&](const Piece& piece) {
     const std::vector<TileStrip> strips = problem.strips(loaders, piece);
@@ -46,8 +47,9 @@ void multiply_specialized(Problem& problem) {
   const int half = options.tile_n / config.halves;
   const MmaShape product = config.is_swapped() ? MmaShape{half, options.tile_m, options.tile_k}
                                                : MmaShape{options.tile_m, half, options.tile_k};
-  const Mma mma(b, problem.spec.a.element, product,
-                {.team = consumers, .waves = Shape{consumers.size(b) / 128, 1}});
+  const Mma mma(
+      b, problem.spec.a.element, product,
+      {.team = consumers, .waves = Shape{consumers.size(b) / 128, 1}, .tf32 = uses_tf32(problem.spec)});
   const std::vector<TileLoader> loaders =
       problem.loaders(problem.a, problem.w, options.tile_k, options.tile_k);
   std::optional<hopper::StagedStore> staged;
@@ -59,7 +61,8 @@ void multiply_specialized(Problem& problem) {
     cluster_sum.emplace(b, consumers, mma.layout().slots() * config.halves);
 
   // The producer gives its registers to the consumers, if they need more than an equal share.
-  const int sums_held = mma.layout().slots() * (config.halves + (config.promotes ? 1 : 0));
+  const int sums_held = mma.layout().slots() * (config.halves + (config.promotes ? 1 : 0)) +
+                        (config.threads_read_operand ? options.tile_k : 0);
   const bool moves_registers = config.consumers > 1 && sums_held > (config.consumers == 2 ? 64 : 32);
   const bool needs_all = sums_held > 192;
 
@@ -81,7 +84,8 @@ void multiply_specialized(Problem& problem) {
     Sums sums(problem, mma, piece);
     pipeline.consume(
         piece.steps, [&](const auto& tiles) { sums.add(tiles); },
-        config.promotes ? hopper::StepEnd::finished : hopper::StepEnd::in_flight);
+        config.promotes || config.threads_read_operand ? hopper::StepEnd::finished
+                                                       : hopper::StepEnd::in_flight);
     const std::vector<RegisterTile> halves = sums.finish();
     if (cluster_sum)
       return cluster_sum->add_up(side_by_side(halves),
@@ -118,7 +122,7 @@ Kernel build_gemm(const Target& target, const GemmSpec& spec, const GemmConfig& 
     return b.finish();
   }
   problem.check_group_sizes();
-  if (uses_fma(spec)) {
+  if (uses_general_kernel(spec)) {
     multiply_by_fma(problem);
   } else if (is_mx(spec.a_scaling)) {
     multiply_mx(problem);

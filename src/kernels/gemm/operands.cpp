@@ -32,14 +32,32 @@ void check_mx_types(const Target& target, const GemmSpec& spec) {
 
 void check_input_types(const Target& target, const GemmSpec& spec) {
   const Scalar input = spec.a.element;
-  require_dtype("a", input, std::array{bf16, f16, f32, f64, e4m3, e5m2, e4m3fnuz, e5m2fnuz});
+  require_dtype("a", input, std::array{bf16, f16, f32, f64, e4m3, e5m2, e4m3fnuz, e5m2fnuz, i8});
   require_dtype("b", spec.b.element, input);
   if (const std::optional<std::string> problem = target.fp8_mismatch(input)) throw Error(*problem);
 }
 
 int k_axis(Side side) { return side == Side::a ? 2 : 1; }
 
+// Whether a tile's loader can take the operand as it lies.
+bool has_aligned_rows(const TensorFormat& format) {
+  return format.alignment >= 16 && contiguous_axis_of(format) != 0 &&
+         format.extent_multiple * byte_size(format.element) % 16 == 0;
+}
+
 }  // namespace
+
+// M has no say, since one bundle serves every M with configurations of one kernel. A contiguous M does
+// decide the alignment, which is why a batch-invariant product cannot depend on that.
+bool uses_general_kernel(const GemmSpec& spec) {
+  constexpr int least_side = 128;
+  const bool is_plain = spec.a.element == spec.accumulator() && !spec.epilogue.gated &&
+                        !spec.batch_invariant && !varies_along_k(spec.a_scaling) &&
+                        !varies_along_k(spec.b_scaling);
+  const bool is_aligned = has_aligned_rows(spec.a) && has_aligned_rows(spec.b) &&
+                          !(spec.grouped && contiguous_axis_of(spec.a) != k_axis(Side::a));
+  return is_wide(spec) && !(is_plain && is_aligned && std::min(spec.n, spec.k) >= least_side);
+}
 
 void check_spec(const Target& target, const GemmSpec& spec) {
   const auto has_three_axes = [](const TensorFormat& format) {
@@ -57,6 +75,12 @@ void check_spec(const Target& target, const GemmSpec& spec) {
                             spec.epilogue.inputs, spec.inputs.size(), max_epilogue_inputs));
   }
   std::ignore = specialization_of(spec);  // It checks the types.
+  require(spec.c.element != i32 ||
+              (spec.a.element == i8 && !spec.bias && !spec.reads_c && !spec.epilogue.function &&
+               spec.a_scaling == Scaling::none && spec.b_scaling == Scaling::none && !spec.grouped),
+          "an i32 result is the exact product of i8 operands, with no beta, bias, scales, epilogue or "
+          "groups.\n  For those, "
+          "give the result a floating-point type.");
   require(!spec.epilogue.gated || !spec.reads_c,
           "a gated epilogue takes no beta.\n  Pass C as one of its inputs.");
   require(!spec.grouped || spec.a_scaling != Scaling::block,
@@ -69,7 +93,7 @@ void check_spec(const Target& target, const GemmSpec& spec) {
 }
 
 bool needs_packing(const Target& target, const GemmSpec& spec, Side side) {
-  if (uses_fma(spec)) return false;
+  if (is_wide(spec)) return false;
   const TensorFormat& format = side == Side::a ? spec.a : spec.b;
   const int size = byte_size(format.element);
   if (format.alignment < 16 || contiguous_axis_of(format) == 0) return true;
@@ -79,6 +103,11 @@ bool needs_packing(const Target& target, const GemmSpec& spec, Side side) {
   if (contiguous_axis_of(format) == k_axis(side)) return false;
   // wgmma and the MX reads cannot transpose bytes.
   if (size == 1 && (specialized || is_mx(spec.a_scaling))) return true;
+  // Nor can it transpose tf32, but the threads can read one of the two operands for it.
+  if (size == 4 && specialized && side == Side::b && contiguous_axis_of(spec.a) != k_axis(Side::a) &&
+      !needs_packing(target, spec, Side::a)) {
+    return true;
+  }
   // A group starts at any row, and the second half of a gated B at N/2. Those must be aligned too.
   return side == Side::a ? spec.grouped : spec.epilogue.gated && format.extent_multiple * size % 32 != 0;
 }
@@ -89,7 +118,7 @@ GemmSpec packed_spec(const Target& target, GemmSpec spec) {
   };
   for (TensorFormat* format : {&spec.a, &spec.b, &spec.c}) count_from_the_front(*format);
   std::ranges::for_each(spec.inputs, count_from_the_front);
-  if (uses_fma(spec)) {
+  if (uses_general_kernel(spec)) {
     const auto drop_promises = [](TensorFormat& format) {
       format = {format.element, 3, format.contiguous_axis};
     };
@@ -119,6 +148,6 @@ GemmSpec packed_spec(const Target& target, GemmSpec spec) {
 }  // namespace wavesmith::kernels
 
 wavesmith::Scalar wavesmith::GemmSpec::accumulator() const {
-  const auto is_wide = [](const TensorFormat& format) { return format.element == f64; };
-  return is_wide(a) || is_wide(c) || bias == f64 || std::ranges::any_of(inputs, is_wide) ? f64 : f32;
+  const auto is_f64 = [](const TensorFormat& format) { return format.element == f64; };
+  return is_f64(a) || is_f64(c) || bias == f64 || std::ranges::any_of(inputs, is_f64) ? f64 : f32;
 }

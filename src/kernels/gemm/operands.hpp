@@ -23,13 +23,33 @@ constexpr int element_bits(Scalar stored, Scaling scaling) {
   return scaling == Scaling::mx_e2m1 ? 4 : 6;
 }
 
-// Whether fused multiply-adds make the products, since no matrix instruction is exact enough.
-inline bool uses_fma(const GemmSpec& spec) { return spec.a.element == f32 || spec.accumulator() == f64; }
+// Of a format with three axes, counted from the front. 0 also stands for none, as neither is of use to a
+// loader.
+inline int contiguous_axis_of(const TensorFormat& format) {
+  return (format.contiguous_axis.value_or(0) + 3) % 3;
+}
+
+inline bool uses_tf32(const GemmSpec& spec) {
+  return spec.tf32 && spec.a.element == f32 && spec.accumulator() == f32;
+}
+
+// Whether the products need all the bits of f32 or f64.
+inline bool is_wide(const GemmSpec& spec) {
+  return (spec.a.element == f32 || spec.accumulator() == f64) && !uses_tf32(spec);
+}
+
+// Whether a wide product goes to the kernel of fma.cpp, which takes any strides and mixed types, but is slow.
+bool uses_general_kernel(const GemmSpec& spec);
 
 // Whether one warpgroup loads with TMA while the others multiply with wgmma. Otherwise the kernel is
 // pipelined: every wave both loads and multiplies.
 inline bool is_warp_specialized(const Target& target, const GemmSpec& spec) {
-  return target.has(Feature::tma) && target.has(Feature::wgmma) && !uses_fma(spec);
+  return target.has(Feature::tma) && target.has(Feature::wgmma) && !is_wide(spec);
+}
+
+// Of the sums that blocks pass to each other. Only an i32 result needs those of i8 to stay integers.
+inline Scalar partial_sum_type(const GemmSpec& spec) {
+  return spec.c.element == i32 ? i32 : spec.accumulator();
 }
 
 // Whether the second half of a gated B may start in the middle of a block of scales.
@@ -42,12 +62,6 @@ TensorFormat format_of(const Tensor& tensor, Scalar element, std::optional<int> 
 
 // Refuses a spec that no kernel can meet on this chip.
 void check_spec(const Target& target, const GemmSpec& spec);
-
-// Of a format with three axes, counted from the front. 0 also stands for none, as neither is of use to a
-// loader.
-inline int contiguous_axis_of(const TensorFormat& format) {
-  return (format.contiguous_axis.value_or(0) + 3) % 3;
-}
 
 enum class Side : std::uint8_t { a, b };
 

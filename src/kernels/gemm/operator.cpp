@@ -51,10 +51,10 @@ Formula scales_along_k(const char* operand) {
 }
 
 void declare_gemm_arguments(Signature& s) {
-  const std::vector<Scalar> operands = {bf16, f16, f32, f64, e4m3, e5m2, e4m3fnuz, e5m2fnuz, u8};
+  const std::vector<Scalar> operands = {bf16, f16, f32, f64, e4m3, e5m2, e4m3fnuz, e5m2fnuz, u8, i8};
   s.dtype("dtype", operands);
   s.dtype("b_dtype", operands, "dtype");
-  s.dtype("out_dtype", {bf16, f16, f32, f64}, "dtype");
+  s.dtype("out_dtype", {bf16, f16, f32, f64, i32}, "dtype");
   s.dtype("bias_dtype", {f32, f64, bf16, f16}, "dtype");
   s.dtype("scale_dtype", {f32, u8});
 
@@ -69,7 +69,9 @@ void declare_gemm_arguments(Signature& s) {
           "a grouped GEMM, its first axis is the group.")
       .at_least(2);
   // The thread that writes an element of C has read that of each input, so C may be one of them.
-  s.output("c", result, "out_dtype", "The result. With a gated epilogue it has half as many columns as b.")
+  s.output("c", result, "out_dtype",
+           "The result. With a gated epilogue it has half as many columns as b. In i32 it is the exact "
+           "product of i8 operands.")
       .at_least(1)
       .in_place_with(inputs)
       .kept_with({"beta", "group_sizes"});
@@ -121,6 +123,8 @@ void declare_gemm_arguments(Signature& s) {
          "Skips the promotion of the fp8 accumulator to f32, on chips where it is narrower. That is faster, "
          "but the error grows with k.");
   s.flag("batch_invariant", false, "A row of c has the same bits whatever m and the batch are.");
+  s.flag("tf32", false,
+         "Lets the tensor cores cut f32 operands to 10 mantissa bits, which is several times faster.");
 }
 
 Signature gemm_signature() {
@@ -188,7 +192,7 @@ Operator define_gemm() {
   return {.name = "gemm",
           .description =
               "c = epilogue(alpha · a·b + bias + beta · c). It accumulates in f64 if any tensor holds f64, "
-              "and otherwise in f32.",
+              "and otherwise in f32. Products of i8 are summed exactly, in i32.",
           .signature = gemm_signature(),
           .specialize = specialize_gemm,
           .implementations = {{.name = "tiled", .rank = rank_gemm_settings, .build = build_gemm_variants}},

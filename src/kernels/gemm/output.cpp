@@ -144,7 +144,7 @@ Value Output::bias_of(const Piece& piece, const RegisterTile& sums, const Value&
 }
 
 RegisterTile Output::finish(const Piece& piece, const RegisterTile& sums, const Value& up) const {
-  if (!applies_epilogue_) return sums;
+  if (!applies_epilogue_ || spec_.c.element == i32) return sums;
   const auto read = [&](const TensorParam& tensor) {
     return cast(load_tile(b_, view_of(tensor, piece), {piece.row, piece.column, piece.c_batch}, sums).values,
                 spec_.accumulator());

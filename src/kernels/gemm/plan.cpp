@@ -134,7 +134,9 @@ GemmTuneResult tune_gemm(const Device& device, const GemmSpec& spec, const GemmA
   for (int sequence = 0; Tensor* tensor : {&random.a, &random.b, &random.c})
     *tensor = random_copy(device, *tensor, sequence++);
   Call call = gemm_call(random, spec.epilogue, spec.reads_c);
-  call.set("fast_fp8_accumulation", spec.fast_fp8_sums).set("batch_invariant", spec.batch_invariant);
+  call.set("fast_fp8_accumulation", spec.fast_fp8_sums)
+      .set("batch_invariant", spec.batch_invariant)
+      .set("tf32", spec.tf32);
   const TuneResult result = tune(device, specialization_of(spec), call, options);
   return {result.winner.as<GemmOptions>(), result.is_stored, typed_candidates(result.search),
           typed_candidates(result.finalists)};

@@ -40,7 +40,7 @@ Problem::Problem(const Builder& builder, const GemmSpec& problem_spec, const Gem
   ScheduleWorkspace workspace;
   if (options.fix_up == GemmFixUp::last_block)
     workspace = {b.param("counters", pointer_to(i32)),
-                 b.param("partial_sums", pointer_to(spec.accumulator()))};
+                 b.param("partial_sums", pointer_to(partial_sum_type(spec)))};
   const int batch_parts = options.fix_up == GemmFixUp::second_kernel ? options.splits : 1;
   schedule_.emplace(b,
                     TileGrid{count(a.extents[1], options.tile_m * options.cluster_m), columns_, steps_,
@@ -150,13 +150,22 @@ void Problem::for_each_groups_piece(const std::function<void(const Piece&)>& bod
 std::vector<TileLoader> Problem::loaders(const MatrixView& a_view, const MatrixView& w_view, int a_depth,
                                          int w_depth) const {
   const GemmOptions& options = config.options;
+  // Fused multiply-adds read a tile whose K is not contiguous a row at a time, so a swizzle would only cost
+  // them address registers.
+  const auto swizzle = [&](bool is_across) {
+    return is_across && is_wide(spec) && spec.a.element == f32 && b.target().has(Feature::tma)
+               ? std::optional(0)
+               : std::nullopt;
+  };
   std::vector<TileLoader> list;
   list.push_back(TileLoader(b, a_view, Shape{options.tile_m, a_depth},
-                            LoaderOptions{.multicast = {options.cluster_n, options.cluster_m}}));
+                            LoaderOptions{.swizzle_bytes = swizzle(spec.a.contiguous_axis == 1),
+                                          .multicast = {options.cluster_n, options.cluster_m}}));
   for (int half = 0; half < config.halves; ++half) {
     list.push_back(
         TileLoader(b, w_view.transposed(), Shape{options.tile_n / config.halves, w_depth},
                    LoaderOptions{.access = {.cache = {.non_temporal = options.evict_b_first.value_or(false)}},
+                                 .swizzle_bytes = swizzle(spec.b.contiguous_axis == 2),
                                  .multicast = {options.cluster_m}}));
   }
   return list;
@@ -250,6 +259,7 @@ void Sums::add(const std::vector<SharedTile>& tiles) {
     const SharedTile& right = tiles[config.is_swapped() ? 0 : 1 + half];
     if (!config.promotes) {
       mma_.accumulate(accumulators_[half], left, right);
+      if (config.threads_read_operand) std::ignore = mma_.finish(accumulators_[half]);
       continue;
     }
     // The scales are loaded first, so that they arrive while the product is computed.
@@ -257,7 +267,7 @@ void Sums::add(const std::vector<SharedTile>& tiles) {
         piece_, upright({mma_.layout(), problem_.config.team(), promoted_[half]}),
         problem_.w_shift(piece_, half), divided(step_, scale_block / config.options.tile_k));
     Accumulator product = mma_.multiply(left, right);
-    const Value values = mma_.finish(product).values;
+    const Value values = cast(mma_.finish(product).values, f32);
     promoted_[half] = scales.empty() ? promoted_[half] + values : fma(values, scales, promoted_[half]);
   }
   if (config.promotes) step_ += 1;
@@ -265,7 +275,8 @@ void Sums::add(const std::vector<SharedTile>& tiles) {
 
 std::vector<RegisterTile> Sums::finish() {
   std::vector<RegisterTile> halves;
-  for (Accumulator& accumulator : accumulators_) halves.push_back(upright(mma_.finish(accumulator)));
+  for (Accumulator& accumulator : accumulators_)
+    halves.push_back(upright(cast(mma_.finish(accumulator), partial_sum_type(problem_.spec))));
   for (const Var& sums : promoted_) halves.push_back(upright({mma_.layout(), problem_.config.team(), sums}));
   return halves;
 }

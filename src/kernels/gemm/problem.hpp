@@ -99,7 +99,7 @@ class Problem {
   std::optional<TileSchedule> schedule_;
 };
 
-// The f32 sums of one piece, for each half of W's tile, with rows along M.
+// The sums of one piece, for each half of W's tile, with rows along M.
 class Sums {
  public:
   Sums(const Problem& problem, const Mma& mma, const Piece& piece);

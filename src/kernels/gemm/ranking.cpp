@@ -97,8 +97,25 @@ class Search {
     }
   }
 
+  void try_wide_tiles(GemmOptions options) {
+    options.cluster_m = std::max(options.cluster_m, 1);
+    options.cluster_n = std::max(options.cluster_n, 1);
+    const std::vector<int> depths = spec_.a.element == f32 ? std::vector{32, 16} : std::vector{16};
+    for (const int m : choices(asked_.tile_m, {256, 128, 64, 32})) {
+      for (const int n : choices(asked_.tile_n, {32, 64, 128, 256})) {
+        for (const int k : choices(asked_.tile_k, depths)) {
+          options.tile_m = m;
+          options.tile_n = n;
+          options.tile_k = k;
+          try_schedules(options);
+        }
+      }
+    }
+  }
+
   void try_tiles(GemmOptions options) {
-    if (uses_fma(spec_)) return try_fma_tiles(options);
+    if (uses_general_kernel(spec_)) return try_fma_tiles(options);
+    if (is_wide(spec_)) return try_wide_tiles(options);
     const bool swapped = options.swapped.value_or(false);
     const int per_line = 128 / byte_size(spec_.a.element);
     std::vector<int> depths = {per_line, 2 * per_line};
@@ -158,7 +175,7 @@ class Search {
       if (asked_.schedule == GemmSchedule::automatic)
         options.schedule = persistent ? GemmSchedule::persistent : GemmSchedule::tiles;
       consider(options);
-      if (asked_.schedule != GemmSchedule::automatic || asked_.blocks > 0 || spec_.grouped || uses_fma(spec_))
+      if (asked_.schedule != GemmSchedule::automatic || asked_.blocks > 0 || spec_.grouped || is_wide(spec_))
         return;
     }
     options.schedule = GemmSchedule::stream_k;
@@ -225,7 +242,7 @@ GemmRanking rank_gemm(const Target& target, const GemmSpec& spec, const GemmOpti
   if (compute_units < 0) throw Error(fmt::format("a chip cannot have {} compute units.", compute_units));
   return {
       kernels::Search(target, compute_units > 0 ? compute_units : target.compute_units, spec, options).run(),
-      kernels::is_warp_specialized(target, spec)};
+      kernels::is_warp_specialized(target, spec) && spec.a.element != i8 && spec.a.element != f32};
 }
 
 }  // namespace wavesmith

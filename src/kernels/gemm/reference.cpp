@@ -128,6 +128,7 @@ class GemmReference {
     const Device& device = comparison.device();
     if ((is_fp8(spec_.a.element) || is_mx(spec_.a_scaling)) && accumulator_ == f32 && !device.is_simulated())
       extra_error_ = device.target().fp8_accumulation_error;
+    if (uses_tf32(spec_)) extra_error_ = 0x1p-9;  // Each factor loses up to 2^-10 of itself.
     if (spec_.a_scaling != Scaling::none || spec_.b_scaling != Scaling::none) extra_error_ += 4 * ulp_;
   }
 
@@ -204,6 +205,8 @@ class GemmReference {
   }
 
   [[nodiscard]] Expected linear_part(const DotProduct& dot, Wide bias, Wide old) const {
+    if (spec_.c.element == i32)
+      return {static_cast<Wide>(static_cast<std::int32_t>(static_cast<std::int64_t>(dot.sum)))};
     Expected x;
     if (alpha_ != 0 && spec_.k > 0) {
       const Wide error = dot.error(ulp_, smallest_) + extra_error_ * dot.magnitude;
@@ -252,13 +255,14 @@ std::optional<std::vector<double>> generate_gemm_input(const Call& call, std::st
     for (std::int64_t row = 0; row < rows && !sizes.empty(); ++row) ++sizes[random() % sizes.size()];
     return sizes;
   }
-  if (call.dtype(name) != u8) return std::nullopt;
+  const Scalar element = call.dtype(name);
+  if (element != u8 && element != i8) return std::nullopt;
   std::int64_t count = 1;
   for (const std::int64_t extent : call.tensor(name).extents) count *= extent;
   std::vector<double> bytes(count);
   // Every code of the packed formats is finite, and an MX scale of 127 is 1.
   for (double& byte : bytes)
-    byte = static_cast<double>(name.ends_with("_scales") ? 124 + random() % 7 : random() % 256);
+    byte = decode(element, name.ends_with("_scales") ? 124 + random() % 7 : random() % 256);
   return bytes;
 }
 
@@ -271,6 +275,11 @@ Reference gemm_reference() {
                   "batch=2 m=33 n=70 k=50 dtype=f16 out_dtype=f32 transposed=a alpha=0.5 beta=-2",
                   "m=20 n=24 k=40 dtype=f32 bias=1 epilogue=gelu",
                   "m=9 n=20 k=33 dtype=f64 epilogue=residual input0=bf16",
+                  "m=33 n=128 k=128 dtype=f32",
+                  "m=40 n=32 k=72 dtype=f32 tf32=1",
+                  "m=24 n=40 k=200 dtype=i8 out_dtype=i32",
+                  "m=16 n=64 k=128 dtype=i8 out_dtype=bf16 a_scales=1 a_scaling=row b_scales=1 b_scaling=row "
+                  "bias=f32",
                   "m=17 n=128 k=64 bias=1 epilogue=swiglu batch_invariant=1",
                   "m=40 n=128 k=256 dtype=fp8 a_scales=1 a_scaling=row_block b_scales=1 b_scaling=block "
                   "epilogue=silu",

@@ -94,7 +94,8 @@ Specialization kernels::specialize_gemm(const Call& call) {
                 .b_scaling = static_cast<Scaling>(call.choice_index("b_scaling")),
                 .grouped = call.has("group_sizes"),
                 .fast_fp8_sums = call.flag("fast_fp8_accumulation"),
-                .batch_invariant = call.flag("batch_invariant")};
+                .batch_invariant = call.flag("batch_invariant"),
+                .tf32 = call.flag("tf32")};
   for (int i = 0; i < max_epilogue_inputs && call.has(epilogue_input_name(i)); ++i)
     spec.inputs.push_back(format(epilogue_input_name(i)));
   spec.epilogue = epilogue_of(call, static_cast<int>(spec.inputs.size()));
@@ -133,7 +134,9 @@ Specialization specialization_of(const GemmSpec& spec) {
     like.declare(epilogue_input_name(i), spec.inputs[i].element);
   if (spec.grouped) like.declare("group_sizes", i32);
   set_gemm_attributes(like, spec.a_scaling, spec.b_scaling, spec.epilogue);
-  like.set("fast_fp8_accumulation", spec.fast_fp8_sums).set("batch_invariant", spec.batch_invariant);
+  like.set("fast_fp8_accumulation", spec.fast_fp8_sums)
+      .set("batch_invariant", spec.batch_invariant)
+      .set("tf32", spec.tf32);
   return Specialization(like, fields_of(spec), spec);
 }
 

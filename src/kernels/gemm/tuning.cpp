@@ -22,11 +22,11 @@ std::string operand_key(const TensorFormat& tensor, Scaling scaling) {
 }
 
 std::string product_key(const GemmSpec& spec) {
-  return fmt::format("gemm {}x{}x{} {}={} a={} b={} c={}{}{}{}", spec.m, spec.n, spec.k,
+  return fmt::format("gemm {}x{}x{} {}={} a={} b={} c={}{}{}{}{}", spec.m, spec.n, spec.k,
                      spec.grouped ? "groups" : "batches", spec.batches, operand_key(spec.a, spec.a_scaling),
                      operand_key(spec.b, spec.b_scaling), operand_key(spec.c, Scaling::none),
                      spec.epilogue.gated ? " gated" : "", spec.fast_fp8_sums ? " fast_fp8_sums" : "",
-                     spec.batch_invariant ? " batch_invariant" : "");
+                     spec.batch_invariant ? " batch_invariant" : "", uses_tf32(spec) ? " tf32" : "");
 }
 
 // Functions cannot be compared, so all that read as many inputs share an entry.

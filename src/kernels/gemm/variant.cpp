@@ -30,6 +30,11 @@ class VariantWriter {
                        "and N is {{n}}.\n  Make another for that N.",
                        scale_block)});
     }
+    if (spec_.c.element == i32) {
+      variant_.requirements.push_back({fmt::format("alpha.bits == {}", encode(f32, 1)),
+                                       "an i32 result is the exact product, so \"alpha\" must be 1.\n  For "
+                                       "another, give the result a floating-point type."});
+    }
     if (config_.options.fix_up == GemmFixUp::last_block) add_schedule_workspace();
     for (const Side side : {Side::a, Side::b}) {
       if (needs_packing(target_, given_, side)) add_packing(side);
