@@ -1,6 +1,8 @@
 #include "codegen/workarounds.hpp"
 
+#include <llvm/ADT/MapVector.h>
 #include <llvm/ADT/SetVector.h>
+#include <llvm/ADT/StringExtras.h>
 #include <llvm/Analysis/LoopInfo.h>
 #include <llvm/Analysis/PostDominators.h>
 #include <llvm/Analysis/ValueTracking.h>
@@ -11,6 +13,7 @@
 #include <llvm/IR/Module.h>
 #include <llvm/IR/OptBisect.h>
 #include <llvm/IR/PatternMatch.h>
+#include <llvm/Transforms/Utils/LoopUtils.h>
 
 namespace wavesmith::codegen {
 namespace {
@@ -296,6 +299,58 @@ void keep_scaled_mfmas_in_place(llvm::Function& function) {
 // may still use the instruction.
 void forbid_bitop3(llvm::Function& function) { function.addFnAttr("target-features", "-bitop3-insts"); }
 
+// The four registers of a wgmma's A. There are none for any other instruction, or for an A in shared memory.
+std::vector<llvm::Value*> wgmma_operand_registers(llvm::Instruction& instruction) {
+  auto* call = llvm::dyn_cast<llvm::CallInst>(&instruction);
+  if (call == nullptr || !call->isInlineAsm() ||
+      !llvm::cast<llvm::InlineAsm>(call->getCalledOperand())->getAsmString().starts_with("wgmma.mma_async") ||
+      call->arg_size() < 5 || !call->getArgOperand(call->arg_size() - 2)->getType()->isIntegerTy(32)) {
+    return {};
+  }
+  std::vector<llvm::Value*> registers(call->arg_end() - 5, call->arg_end() - 1);
+  // They come through the fence's empty block, whose results are tied to its operands.
+  for (llvm::Value*& value : registers) {
+    auto* part = llvm::dyn_cast<llvm::ExtractValueInst>(value);
+    auto* pin = part != nullptr ? llvm::dyn_cast<llvm::CallInst>(part->getAggregateOperand()) : nullptr;
+    if (pin != nullptr && pin->isInlineAsm() &&
+        llvm::cast<llvm::InlineAsm>(pin->getCalledOperand())->getAsmString().empty())
+      value = pin->getArgOperand(part->getIndices()[0]);
+  }
+  return registers;
+}
+
+// If only wgmmas read a register that was set before their loop, ptxas may give it to another value later in
+// the same pass. An ordinary use after the loop keeps it alive. That store never runs, as a chip has SMs.
+void keep_wgmma_operands_through_loops(llvm::Function& function) {
+  llvm::DominatorTree dominators(function);
+  llvm::LoopInfo loops(dominators);
+  llvm::MapVector<llvm::Loop*, llvm::SmallSetVector<llvm::Value*, 32>> kept;
+  for (llvm::Instruction& instruction : llvm::instructions(function)) {
+    for (llvm::Value* value : wgmma_operand_registers(instruction)) {
+      llvm::Loop* outermost = nullptr;
+      for (llvm::Loop* loop = loops.getLoopFor(instruction.getParent());
+           loop != nullptr && loop->isLoopInvariant(value); loop = loop->getParentLoop())
+        outermost = loop;
+      if (outermost != nullptr && !llvm::isa<llvm::Constant>(value)) kept[outermost].insert(value);
+    }
+  }
+  for (const auto& [loop, values] : kept) {
+    llvm::formDedicatedExitBlocks(loop, &dominators, &loops, nullptr, false);
+    llvm::SmallVector<llvm::BasicBlock*> exits;
+    loop->getUniqueExitBlocks(exits);
+    std::string text =
+        "{ .reg .pred never; .reg .b32 count; mov.u32 count, %nsmid; setp.eq.u32 never, count, 0;";
+    for (std::size_t i = 0; i < values.size(); ++i)
+      text += " @never st.shared.b32 [count+" + std::to_string(4 * i) + "], $" + std::to_string(i) + ";";
+    const std::vector<llvm::Type*> types(values.size(), llvm::Type::getInt32Ty(function.getContext()));
+    auto* type = llvm::FunctionType::get(llvm::Type::getVoidTy(function.getContext()), types, false);
+    auto* use = llvm::InlineAsm::get(type, text + " }",
+                                     llvm::join(std::vector<std::string>(values.size(), "r"), ","), true);
+    for (llvm::BasicBlock* exit : exits)
+      llvm::IRBuilder<>(exit, exit->getFirstInsertionPt()).CreateCall(use, values.getArrayRef());
+  }
+}
+
 }  // namespace
 
 void protect_from_optimizer(llvm::Module& module) {
@@ -308,7 +363,10 @@ void protect_from_back_end(llvm::Module& module) {
     remove_fences(function);
     keep_selects_of_zeros(function);
     cut_long_sums(function);
-    if (!module.getTargetTriple().isAMDGCN()) continue;
+    if (!module.getTargetTriple().isAMDGCN()) {
+      keep_wgmma_operands_through_loops(function);
+      continue;
+    }
     quiet_operands_of_min_and_max(function);
     hide_negative_zeros(function);
     hide_sign_bytes(function);
