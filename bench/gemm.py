@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -156,6 +156,69 @@ def measure_fp8(machine: Machine) -> Section:
         f"The inputs are e4m3, and cuBLASLt accumulates in the same way as we do. Both are {BY_THE_METHOD}."
     )
     return Section(method, [variants_table(variants)])
+
+
+class Mode(NamedTuple):
+    operands: torch.dtype
+    result: torch.dtype
+    keywords: dict[str, Any]
+    tolerance: float  # As a share of the largest element of the result.
+
+
+MODES = {
+    "f32": Mode(torch.float32, torch.float32, {}, 1e-5),
+    "TF32": Mode(torch.float32, torch.float32, {"tf32": True}, 3e-3),
+    "f64": Mode(torch.float64, torch.float64, {}, 1e-13),
+    "int8": Mode(torch.int8, torch.int32, {"out_dtype": "i32"}, 0),
+}
+
+
+def time_mode(machine: Machine, name: str, layout: str, side: int) -> list[str]:
+    """The cells of one row. It prints each candidate's time too."""
+    mode = MODES[name]
+    torch.backends.cuda.matmul.allow_tf32 = name == "TF32"
+
+    def matrix() -> torch.Tensor:
+        if mode.operands == torch.int8:
+            return torch.randint(-128, 128, (side, side), dtype=torch.int8, device=machine.place)
+        return machine.normal(side, side, dtype=mode.operands)
+
+    count = machine.sets_for(2 * side * side * mode.operands.itemsize)
+    inputs = [(matrix(), matrix().T if layout == "nt" else matrix()) for _ in range(count)]
+    c = torch.empty((side, side), dtype=mode.result, device=machine.place)
+    wanted = inputs[0][0].double() @ inputs[0][1].double()
+    in_pytorch = torch._int_mm if mode.operands == torch.int8 else torch.mm
+
+    def ours(i: int) -> None:
+        ops.gemm(*inputs[i], out=c, **mode.keywords)
+
+    def check_and_time() -> list[float]:
+        c.zero_()
+        ours(0)
+        if not (c - wanted).abs().max() <= mode.tolerance * wanted.abs().max():
+            raise RuntimeError(f"our {name} product in the layout {layout} is wrong")
+        return machine.device_seconds([ours, lambda i: in_pytorch(*inputs[i], out=c)], count)
+
+    by_model = check_and_time()
+    tuning = ops.gemm.tune(*inputs[0], out=c, candidates=machine.pick(8, 1), **mode.keywords)
+    for timing in tuning.timings:
+        print(f"{name} {layout}: {timing.seconds * 1e6:.1f} µs for {timing.name}", flush=True)
+    tuned = check_and_time()
+    times = (f"{taken * 1e6:.1f}" for taken in reversed(tuned))
+    ratios = (ratio_text(theirs / own) for own, theirs in (tuned, by_model))
+    return [name, layout, *times, f"{2 * side**3 / tuned[0] / 1e12:.0f}", *ratios]
+
+
+def measure_types(machine: Machine) -> Section:
+    side = machine.pick(4096, 32)
+    table = Table(["Type", "Layout", "PyTorch, µs", "Tuned, µs", "TOP/s", "Tuned", "Cost model"])
+    for name in MODES:
+        for layout in machine.pick(("nn", "nt"), ("nn",)):
+            table.add(*time_mode(machine, name, layout, side))
+    method = f"""M, N and K are {side}. B has N contiguous in the layout nn, and K in nt. The baseline is
+        cuBLAS in the same mode, through `torch.mm` and `torch._int_mm`, and int8 gives i32. Both are
+        {BY_THE_METHOD}. "Tuned" is the best of 8 candidates."""
+    return Section(method, [table])
 
 
 def measure_swiglu(machine: Machine) -> Section:

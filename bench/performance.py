@@ -33,6 +33,7 @@ class Measurement(NamedTuple):
 MEASUREMENTS = {
     "gemm": Measurement("gemm", "measure_dense", 600),
     "gemm-fp8": Measurement("gemm", "measure_fp8", 300),
+    "gemm-types": Measurement("gemm", "measure_types", 240),
     "gemm-swiglu": Measurement("gemm", "measure_swiglu", 90),
     "gemm-grouped": Measurement("gemm", "measure_grouped", 120),
     "attention": Measurement("attention", "measure_bf16", 60),

@@ -5,6 +5,12 @@
 #include <fmt/format.h>
 
 namespace wavesmith::test {
+namespace {
+
+// What an element holds that must be neither read nor kept.
+double poison_for(Scalar element) { return is_float(element) ? NAN : 111; }
+
+}  // namespace
 
 HostMatrix::HostMatrix(const Device& device, Scalar element, std::array<std::int64_t, 3> extents,
                        Storage storage, const std::function<double()>& next) {
@@ -20,7 +26,7 @@ HostMatrix::HostMatrix(const Device& device, Scalar element, std::array<std::int
   if (batches * rows * columns > 0) {
     values.resize(
         storage.offset + (batches - 1) * batch_stride + (outer - 1) * pitch + (inner - 1) * storage.step + 1,
-        NAN);
+        poison_for(element));
   }
   for (std::int64_t i = 0; i < batches * rows * columns; ++i)
     values[index(i / columns / rows, i / columns % rows, i % columns)] = next();
@@ -110,7 +116,8 @@ testing::AssertionResult GemmProblem::is_exact_on(const Device& device) const {
   const std::int64_t outer = grouped ? 1 : batches, width = gated ? n / 2 : n;
   const HostMatrix left(device, input, {outer, m, k}, a, small);
   const HostMatrix right(device, input, {batches, k, n}, b, small);
-  HostMatrix result(device, output, {outer, m, width}, c, [&] { return beta != 0 ? small() : NAN; });
+  HostMatrix result(device, output, {outer, m, width}, c,
+                    [&] { return beta != 0 ? small() : poison_for(output); });
   const HostMatrix shift(device, bias.value_or(f32), {grouped ? batches : 1, 1, n}, {},
                          [&] { return bias ? small() : 0; });
   const HostMatrix extra(device, bf16, {outer, has_epilogue ? m : 0, width}, {.padding = c.padding}, small);
@@ -134,6 +141,7 @@ testing::AssertionResult GemmProblem::is_exact_on(const Device& device) const {
   try {
     GemmSpec spec = GemmSpec::of(arguments, has_epilogue ? telling_epilogue(gated) : Epilogue());
     spec.fast_fp8_sums = fast_fp8_sums;
+    spec.tf32 = tf32;
     if (run) {
       run(spec, options, arguments);
     } else {

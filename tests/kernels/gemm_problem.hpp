@@ -42,6 +42,7 @@ struct GemmProblem {
   Scaling a_scaling = Scaling::none;  // Not MX.
   Scaling b_scaling = Scaling::none;
   bool fast_fp8_sums = false;
+  bool tf32 = false;
   // An epilogue that tells its values apart: x - 2 · up + inputs[0] + row % 3 + 4 · (column % 5).
   bool has_epilogue = false;
   bool gated = false;
