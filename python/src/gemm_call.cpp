@@ -116,6 +116,9 @@ class Product {
     const Array* bias = call_.array(at_.bias);
     Precision precision = product_precision(request_, a.element, b.element,
                                             bias != nullptr ? std::optional(bias->element) : std::nullopt);
+    const Array* given = call_.array(at_.c);
+    if (given != nullptr && given->element == i32 && a.element == i8 && b.element == i8 && !request_.dtype)
+      precision.operands = i8;
     set_operands(a, b, precision);
     const std::string& epilogue = std::get<std::string>(call_.call().attribute(at_.epilogue));
     const std::optional<Sizes> product =
@@ -127,7 +130,6 @@ class Product {
     }
     product_ = *product;
 
-    const Array* given = call_.array(at_.c);
     if (given != nullptr) precision.written = precision.result = given->element;
     if (request_.out_dtype) require_dtype("c", precision.result, *request_.out_dtype);
     const Array out = given != nullptr ? *given : call_.new_output(at_.c, product_, precision);

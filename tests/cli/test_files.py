@@ -129,7 +129,7 @@ def test_mismatched_shapes(cli, a, b, cause):
     [
         ("--dtype i32", '"a" must hold bf16, '),
         ("--dtype u8", "u8"),
-        ("--out-dtype e4m3", '"c" must hold bf16, f16, f32 or f64, not e4m3.'),
+        ("--out-dtype e4m3", '"c" must hold bf16, f16, f32, f64 or i32, not e4m3.'),
         ("--bias", '"bias" must be a tensor'),
         ("--beta 1", 'the old content of "c"'),
     ],

@@ -4,6 +4,7 @@
 
 #include "tile/arch/operand_layouts.hpp"
 #include "tile/global_access.hpp"
+#include "tile/mma_rules.hpp"
 #include "wavesmith/builder/wave.hpp"
 
 namespace wavesmith::hopper {
@@ -12,7 +13,6 @@ using namespace detail;
 
 namespace {
 
-constexpr int wgmma_rows = 64;
 constexpr int group_columns = 8;  // Four of a thread's slots.
 constexpr int last_named_barrier = 15;
 
