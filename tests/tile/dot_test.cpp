@@ -1,6 +1,4 @@
 // `dot`, and the pipelined loop.
-#include "wavesmith/tile/dot.hpp"
-
 #include "tile/tile_testing.hpp"
 
 namespace wavesmith::test {
@@ -37,12 +35,6 @@ struct IntegerMatrix {
   int columns;
   std::vector<double> values;
 };
-
-int occurrences(const std::string& text, std::string_view word) {
-  int count = 0;
-  for (std::size_t at = text.find(word); at != std::string::npos; at = text.find(word, at + 1)) ++count;
-  return count;
-}
 
 enum class Held : std::uint8_t { loaded, computed, placed, shared, shared_transposed };
 
@@ -210,8 +202,14 @@ TEST(TileDotCode, ACarriedAccumulatorStaysInFlightOnHopper) {
     EXPECT_THAT(ptx, HasSubstr("cp.async.bulk.tensor"));
     const std::size_t commit = ptx.rfind("wgmma.commit_group");
     EXPECT_THAT(ptx.substr(commit, ptx.find("bra", commit) - commit), Not(HasSubstr("wgmma.wait_group")));
-    EXPECT_GT(occurrences(ptx, "wgmma.wait_group.sync.aligned 1"), 0);
+    EXPECT_THAT(ptx, HasSubstr("wgmma.wait_group.sync.aligned 1"));
   }
+}
+
+// Without that use, ptxas may hand the queries' registers to other values.
+TEST(TileDotCode, AnAThatWasSetBeforeItsLoopIsUsedAfterIt) {
+  const std::string ptx = compile(two_products(Target::named("sm_90a"), bf16)).assembly;
+  EXPECT_THAT(ptx, HasSubstr("@never st.shared.b32 [count+28]"));
 }
 
 TEST(TileDotErrors, NameTheLineAndTheWayOut) {
