@@ -135,7 +135,8 @@ class SpecializationKey {
                                              "frozen dataclass, or pass an array without `ws.Const`.",
                                              name, cause));
     }
-    const Py_ssize_t next = PyDict_Size(numbers.ptr());
+    static Py_ssize_t count = 0;  // Not the dict's size: hashing may run Python, and so another thread.
+    const Py_ssize_t next = ++count;
     numbers[value] = next;
     add('#', next);
   }

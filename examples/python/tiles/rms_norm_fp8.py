@@ -34,8 +34,8 @@ def check(device: ws.Device) -> None:
     random = np.random.default_rng(0)
     x, residual = random.standard_normal((2, 3, 1200)).astype(ml_dtypes.bfloat16)
     weight = random.standard_normal(1200).astype(ml_dtypes.bfloat16)
-    fp8 = ml_dtypes.float8_e4m3fn if device.target.native_e4m3 == ws.e4m3 else ml_dtypes.float8_e4m3fnuz
-    largest = float(ml_dtypes.finfo(fp8).max)
+    formats = {ws.e4m3: (ml_dtypes.float8_e4m3fn, 448), ws.e4m3fnuz: (ml_dtypes.float8_e4m3fnuz, 240)}
+    fp8, largest = formats[device.target.native_e4m3]
     total, y, scales = np.empty_like(x), np.empty(x.shape, fp8), np.empty(3, np.float32)
     rms_norm_fp8[len(x)](x, residual, weight, total, y, scales, 1e-5, 1200, largest, device=device)
 

@@ -50,8 +50,9 @@ class GpuBackend : public detail::Backend {
   }
 
   void release(std::uint64_t address, bool adopted) noexcept override {
+    if (adopted || address == 0) return;
     const Scope scope(context_);
-    if (!adopted && address != 0) driver().free.unchecked(address);
+    driver().free.unchecked(address);
   }
 
   void write(std::uint64_t address, std::span<const std::byte> bytes) override {
