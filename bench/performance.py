@@ -56,7 +56,7 @@ def measure_and_save(name: str, options: argparse.Namespace) -> None:
     machine = importlib.import_module("harness").Machine(options.smoke, options.build)
     module, function, _ = MEASUREMENTS[name]
     section = getattr(importlib.import_module(module), function)(machine)
-    section.setup = machine.setup()
+    section.setup = section.setup or machine.setup()
     results.save(results.load(options.out / DATA) | {name: section}, options.out / DATA)
 
 

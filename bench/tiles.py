@@ -380,4 +380,4 @@ def measure_code(machine: Machine) -> Section:
     method = """Each cell is ours over Triton's. Lines are those of the kernel's body, without comments.
         Instructions are counted in the assembly, for the sizes above and with 256 threads on both sides. No
         AMD GPU runs them."""
-    return Section(method, [table])
+    return Section(method, [table], machine.pick(f"the compilers alone; {machine.versions[-1]}", ""))

@@ -12,9 +12,9 @@ from wavesmith import Const, TensorParam
 def cumulative_sum(x: TensorParam, y: TensorParam, block: Const[int] = 1024) -> None:
     before: ws.Tile | float = 0.0
     for step in range(ws.ceil_div(x.shape[1], block)):
-        part = ws.load(x, (ws.block_id(), step), (1, block))
-        ws.store(y, (ws.block_id(), step), before + part.cumsum(axis=1))
-        before += part.sum()
+        sums = before + ws.load(x, (ws.block_id(), step), (1, block)).cumsum(axis=1)
+        ws.store(y, (ws.block_id(), step), sums)
+        before = sums[:, -1]
 
 
 def check(device: ws.Device) -> None:
