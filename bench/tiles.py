@@ -79,7 +79,7 @@ def text_of(configuration: "Configuration") -> str:
 
 
 class Worker:
-    """A process that runs a generator up to its first `yield` at once, and the rest when it has its turn."""
+    """A process that runs a generator from one `yield` to the next each time that it is told to go on."""
 
     def __init__(self, name: str, steps: Callable[[], Steps]) -> None:
         self.name = name
@@ -112,10 +112,13 @@ class Worker:
     def wait_until_ready(self, deadline: float) -> None:
         self._answer(deadline - time.monotonic())
 
-    def take_turn(self, seconds: float) -> Any:
-        """None if it failed."""
+    def go_on(self) -> None:
         with contextlib.suppress(OSError):
             self._pipe.send(True)
+
+    def take_turn(self, seconds: float) -> Any:
+        """Its last step, which gives None if it fails."""
+        self.go_on()
         result = self._answer(seconds)
         os.kill(self._process, signal.SIGKILL)
         os.waitpid(self._process, 0)
@@ -154,6 +157,8 @@ class Race:
         try:
             built = kernel.build(self.machine.device, *arguments, **keywords)
             used = None if self.machine.is_smoke else self.machine.device.compile(built).resources
+            if used:
+                self.run("ours", configuration)  # The first launch compiles it for itself.
         except RuntimeError as error:
             return f"cannot be built: {error}"
         return (
@@ -218,6 +223,12 @@ def race(machine: Machine, kind: type["Case"]) -> Steps:
     one = Race(machine, kind)
     with ThreadPoolExecutor(2) as pool:
         notes = list(pool.map(one.compile_ours, one.configurations))
+    machine.synchronize()
+    yield True
+    # By now Triton's kernels are on disk. Its start takes seconds, which all processes spend at once.
+    for configuration in machine.pick(one.configurations, []):
+        with contextlib.suppress(Exception):  # The race tells why.
+            one.run("theirs", configuration)
     machine.synchronize()
     yield True
     yield one.finish(notes)
@@ -302,6 +313,11 @@ def measure(machine: Machine) -> Section:
             compile_twins(kinds, deadline)
         for worker in [*racers, launcher, *starters]:
             worker.wait_until_ready(max(deadline, time.monotonic() + 1))
+        for worker in racers:
+            worker.go_on()
+        deadline = max(deadline, time.monotonic() + turn)
+        for worker in racers:
+            worker.wait_until_ready(deadline)
         log(f"compiled after {time.monotonic() - start:.0f} s")
 
         for kind, worker in zip(kinds, racers, strict=True):
@@ -347,36 +363,37 @@ def instructions_in(assembly: str) -> int:
     return 1 + len(re.findall(r"^\s+(?:s|v|ds|buffer|global|flat|scratch)_\w+", code, re.MULTILINE))
 
 
+def ratio_cell(ours: int, theirs: int) -> str:
+    return f"{ours} / {theirs} = {ours / theirs:.2f}"
+
+
+def instruction_cell(kind: type["Case"], chip: str) -> str:
+    case = kind("cpu", has_content=False, chip=chip)
+    tensors = case.inputs() + case.outputs()
+    kernel, _, arguments, keywords = case.ours(kind.configurations[0], tensors)
+    ours = kernel.compile(chip, *arguments, **keywords).assembly
+    theirs = case.theirs(kind.configurations[0], tensors).compile_in_triton(chip).asm["amdgcn"]
+    return ratio_cell(instructions_in(ours), instructions_in(theirs))
+
+
 def measure_code(machine: Machine) -> Section:
     """It needs no GPU."""
     kinds = cases_for(machine, is_interpreted=False)
     import tile_cases
     import tile_twins
 
-    chips = machine.pick(["gfx942", "gfx950"], ["gfx950"])
-    table = Table(["Example", "Lines", *(f"Instructions on {chip}" for chip in chips)])
-
-    def cell(ours: int, theirs: int) -> str:
-        return f"{ours} / {theirs} = {ours / theirs:.2f}"
-
-    def instructions(kind: type["Case"], chip: str) -> str:
-        if kind not in machine.pick(tile_cases.WITHOUT_MATMUL, tile_cases.WITHOUT_MATMUL[:1]):
-            return "-"
-        case = kind("cpu", has_content=False, chip=chip)
-        tensors = case.inputs() + case.outputs()
-        kernel, _, arguments, keywords = case.ours(kind.configurations[0], tensors)
-        twin = case.theirs(kind.configurations[0], tensors).compile_in_triton(chip)
-        return cell(
-            *map(instructions_in, [kernel.compile(chip, *arguments, **keywords).assembly, twin.asm["amdgcn"]])
-        )
-
+    counted = machine.pick(tile_cases.WITHOUT_MATMUL, tile_cases.WITHOUT_MATMUL[:1])
+    columns = {}
+    for chip in machine.pick(["gfx942", "gfx950"], ["gfx950"]):
+        # Triton keeps the first chip's fp8 conversions for the life of a process.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+            cells = process.map(partial(instruction_cell, chip=chip), counted)
+            columns[f"Instructions on {chip}"] = dict(zip(counted, cells, strict=True))
+    table = Table(["Example", "Lines", *columns])
     for kind in kinds:
         functions = [tile_cases.example(kind.name).__wrapped__, getattr(tile_twins, kind.name).fn]
-        table.add(
-            kind.name,
-            cell(*map(tile_cases.lines_of, functions)),
-            *(instructions(kind, chip) for chip in chips),
-        )
+        lines = ratio_cell(*map(tile_cases.lines_of, functions))
+        table.add(kind.name, lines, *(column.get(kind, "-") for column in columns.values()))
     method = """Each cell is ours over Triton's. Lines are those of the kernel's body, without comments.
         Instructions are counted in the assembly, for the sizes above and with 256 threads on both sides. No
         AMD GPU runs them."""

@@ -168,6 +168,7 @@ void bind_loaded_bundle(nb::module_& m) {
 }
 
 LaunchArguments arguments_for(const Device& device, const BundleSpec& spec, const nb::args& given) {
+  if (!spec.parameters.empty()) return {spec.name, spec.parameters, given};
   const Bundle bundle = [&] {
     const GilReleased released;
     return Bundle(device, spec);

@@ -165,7 +165,7 @@ class TunedKernel(Launchable):
         like = [value for name, value in values.items() if name not in constants and value is not None]
         self.last_tuning = _core.tune_variants(
             device,
-            BundleSpec(first.kernel.name, variants, outputs=[]),
+            BundleSpec(first.kernel.name, variants, parameters=first.kernel.parameters, outputs=[]),
             *(+value if isinstance(value, bool) else value for value in like),
             store=False,
             tolerance=self._tolerance,

@@ -42,22 +42,22 @@ VariantTuneResult tune_variants(const Device& device, const BundleSpec& spec, st
   if (options.tolerance && (std::isnan(*options.tolerance) || *options.tolerance < 0))
     throw Error(fmt::format("`tolerance` must be 0 or more, not {}.", *options.tolerance));
   // A bad spec and a damaged file are refused before the work.
-  const Bundle whole(device, spec);
+  const std::vector<bool> is_read = parameters_read_by(spec);
+  // Without ptxas, each load of a kernel runs the driver's compiler.
+  const std::vector<Parameter> parameters =
+      spec.parameters.empty() ? Bundle(device, spec).parameters() : spec.parameters;
   if (options.file) std::ignore = options.file->find(device, spec, like);
   const TimingMethod method = options.method.value_or(TimingMethod::on(device));
   const std::vector<std::vector<Argument>> sets = copy_sets(device, like, method);
   const Stream stream = device.create_stream();
-
-  const std::vector<bool> is_read = parameters_read_by(spec);
 
   VariantTuneResult result;
   std::vector<Contender> contenders;
   std::optional<detail::VariantResult> first;
   const auto fresh_arguments = [&] { return copy_sets(device, like).front(); };
   for (const BundleVariant& variant : spec.variants) {
-    const Bundle alone(
-        device,
-        {spec.name, {variant}, whole.parameters(), spec.definitions, spec.requirements, spec.outputs});
+    const Bundle alone(device,
+                       {spec.name, {variant}, parameters, spec.definitions, spec.requirements, spec.outputs});
     const auto run = [alone, stream](std::span<const Argument> arguments) {
       alone.run({stream}, arguments);
       stream.synchronize();
