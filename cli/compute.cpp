@@ -56,6 +56,7 @@ std::vector<Operand> open_operands(const ComputeRequest& request, std::optional<
 // As in NumPy's matmul, a lone matrix meets every matrix of a batch.
 void broadcast_batch(Tensor& lone, const Tensor& other) {
   if (other.extents.size() != 3) return;
+  if (lone.extents.size() == 1) refuse("a vector cannot be multiplied with a batch.\n  Save it as a matrix.");
   if (lone.extents.size() == 2)
     lone = {{}, {1, lone.extents[0], lone.extents[1]}, {0, lone.strides[0], lone.strides[1]}};
   if (lone.extents.size() != 3 || lone.extents[0] != 1) return;

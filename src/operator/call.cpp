@@ -61,6 +61,17 @@ std::size_t axes_left_out(const Call& call, const Declaration& output) {
   return 0;
 }
 
+// An axis that no given tensor has counts as 0, which must not pass for an output's size.
+void require_known_axes(const Call& call, const Declaration& output) {
+  for (const NamedAxis& axis : output.axes) {
+    const auto gives_it = [&](const Declaration& tensor) {
+      return std::ranges::count(tensor.axes, axis.name, &NamedAxis::name) > 0 && call.has(tensor.name);
+    };
+    if (axis.formula.empty() && std::ranges::none_of(call.signature().declarations, gives_it))
+      fail("no input has the axis \"{}\", so \"{}\" must be given.", axis.name, output.name);
+  }
+}
+
 }  // namespace
 
 Call::Call(const Operator& op, std::span<const ArgumentRef> leading)
@@ -165,6 +176,7 @@ std::vector<std::int64_t> Call::output_extents(int output) const {
   const auto rules = ShapeRules::of(*this);
   const std::size_t left_out = axes_left_out(*this, signature().declarations.at(output));
   std::vector<std::int64_t> extents = rules->evaluate(*this, rules->extents_of(output));
+  if (std::ranges::count(extents, 0) > 0) require_known_axes(*this, signature().declarations[output]);
   const auto kept = std::find_if(extents.begin(), extents.begin() + static_cast<std::ptrdiff_t>(left_out),
                                  [](std::int64_t extent) { return extent != 1; });
   extents.erase(extents.begin(), kept);

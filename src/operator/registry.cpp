@@ -22,7 +22,7 @@ class DefinitionCheck {
       fail("it has {} arguments, and the limit is {}.", signature_.declarations.size(), max_declarations);
     for (const DTypeVariable& variable : signature_.dtypes) check(variable);
     for (const Declaration& declaration : signature_.declarations) check(declaration);
-    for (const std::string& axis : signature_.free_axes()) claim("axis", axis);
+    for (const std::string& axis : signature_.free_axes()) check_axis(axis);
     for (const auto& [name, formula] : signature_.definitions) claim("definition", name);
     const auto is_required_output = [](const Declaration& declaration) {
       return declaration.is_output() && declaration.presence == Declaration::Presence::required;
@@ -44,6 +44,20 @@ class DefinitionCheck {
     if (!names_.insert(name).second) fail("it gives the name \"{}\" two meanings.", name);
   }
 
+  void check_axis(const std::string& name) {
+    claim("axis", name);
+    const auto shows_it = [&](const Declaration& tensor) {
+      return std::ranges::count(tensor.axes, name, &NamedAxis::name) > 0 &&
+             (tensor.strides != Declaration::Strides::dense || tensor.axes.size() == 1);
+    };
+    if (std::ranges::none_of(signature_.declarations, shows_it)) {
+      fail(
+          "only dense tensors of several axes have the axis \"{}\", and a bundle sees only their sizes.\n"
+          "  Declare one of them with `contiguous_rows` instead.",
+          name);
+    }
+  }
+
   void check(const DTypeVariable& variable) {
     if (!variable.follows.empty() && !names_.contains(variable.follows))
       fail("\"{}\" follows \"{}\", which is not an earlier dtype variable.", variable.name, variable.follows);
@@ -61,6 +75,8 @@ class DefinitionCheck {
     const bool is_number = declaration.kind == integer || declaration.kind == real;
     if ((declaration.is_run_time || declaration.range) && !is_number)
       fail("\"{}\" is not a number, so it can have no range, and cannot be `at_run_time`.", declaration.name);
+    if (declaration.range)
+      Call(op_).set(declaration.name, declaration.default_value);  // It checks the range.
     if (declaration.computed_default && declaration.kind != real)
       fail("\"{}\" is not a real number, so its default cannot be computed.", declaration.name);
     if (declaration.kind == code && !declaration.trace)

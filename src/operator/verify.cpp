@@ -5,6 +5,7 @@
 
 #include "operator/scratch_copies.hpp"
 #include "support/fail.hpp"
+#include "wavesmith/runtime/overlap.hpp"
 #include "wavesmith/support/interrupt.hpp"
 
 namespace wavesmith {
@@ -21,6 +22,42 @@ bool agrees(double found, const Expected& expected, Scalar element) {
   };
   return rounded(expected.value - expected.error) <= found &&
          found <= rounded(expected.value + expected.error);
+}
+
+std::int64_t count_of(const Tensor& tensor) {
+  std::int64_t count = tensor.is_empty() ? 0 : 1;
+  for (const std::int64_t extent : tensor.extents) count *= extent;
+  return count;
+}
+
+// From the tensor's lowest element to its highest.
+Buffer reached_memory(const Tensor& tensor) {
+  const detail::Reach reach(tensor, "the tensor");
+  return tensor.buffer.slice(reach.first, reach.count);
+}
+
+bool lies_among_others(const Call& call, int index) {
+  const Buffer own = reached_memory(*call.given_tensor(index));
+  for (int other = 0; other < std::ssize(call.signature().declarations); ++other) {
+    const Tensor* tensor = other != index ? call.given_tensor(other) : nullptr;
+    if (tensor != nullptr && !tensor->is_empty() &&
+        may_overlap(StridedMemory::of(own), StridedMemory::of(reached_memory(*tensor))))
+      return true;
+  }
+  return false;
+}
+
+// The reference compares only a sample of a large output. No kernel makes a NaN with every bit set.
+void require_all_written(const std::string& name, const HostTensor& output) {
+  const std::size_t size = byte_size(output.element);
+  if (!is_float(output.element) || size == 1) return;
+  const std::vector<std::byte>& bytes = *output.bytes;
+  const auto is_set = [](std::byte one) { return one == std::byte{0xFF}; };
+  for (std::size_t start = 0; start < bytes.size(); start += size) {
+    if (std::ranges::all_of(std::span(bytes).subspan(start, size), is_set))
+      throw Error(fmt::format("element {} of \"{}\" was never written.", start / size, name),
+                  Error::Kind::fault);
+  }
 }
 
 }  // namespace
@@ -84,6 +121,7 @@ void Comparison::expect(std::string_view output, std::span<const std::int64_t> i
   if (tensor == after_.end())
     fail("the reference expects \"{}\", which is not an output of this call.", output);
   if (++result_.compared % 4096 == 0) heed_interrupt();
+  compared_outputs_.insert(&tensor->second);
   const double found = tensor->second.at(index);
   if (std::isfinite(expected.value)) {
     const auto error = static_cast<double>(std::abs(found - expected.value));
@@ -131,16 +169,32 @@ Verification verify(const Device& device, const Call& call, const std::function<
     if (call.given_tensor(index) != nullptr && (!declaration.is_output() || call.keeps_content_of(index)))
       comparison.before_[declaration.name] = HostTensor::download(call.tensor(declaration.name));
   }
+  // An earlier run's results must not pass for this one's.
+  std::vector<std::string> spoilt;
+  std::vector<std::string> constant;
+  for (int index = 0; index < std::ssize(declarations); ++index) {
+    const Tensor* tensor = call.given_tensor(index);
+    if (tensor == nullptr || tensor->is_empty() || lies_among_others(call, index)) continue;
+    if (!declarations[index].is_output()) {
+      constant.push_back(declarations[index].name);
+    } else if (!call.keeps_content_of(index) && reached_memory(*tensor).size() == count_of(*tensor)) {
+      device.wrap_stream().fill(reached_memory(*tensor), 0xFF);
+      spoilt.push_back(declarations[index].name);
+    }
+  }
+  device.synchronize();
   run();
   device.synchronize();
+  for (const std::string& name : constant) {
+    if (*HostTensor::download(call.tensor(name)).bytes != *comparison.input(name).bytes)
+      throw Error(fmt::format("the run has changed \"{}\", which is an input.", name), Error::Kind::fault);
+  }
   std::int64_t elements = 0;
   for (const Declaration& declaration : declarations) {
     if (!declaration.is_output() || !call.has(declaration.name)) continue;
     const Tensor output = call.tensor(declaration.name);
     comparison.after_[declaration.name] = HostTensor::download(output);
-    std::int64_t count = output.is_empty() ? 0 : 1;
-    for (const std::int64_t extent : output.extents) count *= extent;
-    elements += count;
+    elements += count_of(output);
   }
   if (elements == 0) return {};
   op.reference.compute(call, comparison);
@@ -148,6 +202,13 @@ Verification verify(const Device& device, const Call& call, const std::function<
   result.elements = elements;
   if (result.compared == 0)
     fail("the reference of \"{}\" compared none of the {} elements.", op.name, elements);
+  for (const auto& [name, output] : comparison.after_) {
+    if (output.bytes && !comparison.before_.contains(name) && !comparison.compared_outputs_.contains(&output))
+      fail("the reference of \"{}\" compared nothing of \"{}\".", op.name, name);
+  }
+  for (const std::string& name : spoilt) {
+    if (result.wrong == 0 && result.compared < elements) require_all_written(name, comparison.after_[name]);
+  }
   if (options.originals.empty()) return result;
 
   for (const auto& [name, original] : options.originals) {

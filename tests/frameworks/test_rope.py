@@ -46,3 +46,8 @@ def test_scaling_is_that_of_transformers(scaling):
     expected, _ = llama.apply_rotary_pos_emb(x, x, cosines[0], sines[0])
     # Their angles are products in f32.
     torch.testing.assert_close(ops.rope(x, positions, base=5e4, **keywords), expected, atol=1e-3, rtol=0)
+
+
+def test_a_position_that_is_too_large_for_its_angle_gives_nan():
+    result = ops.rope(np.ones((3, 1, 4), np.float32), np.array([2**31, 2**40, -(2**62)]), rotary_dim=2)
+    assert np.isnan(result[:, 0]).tolist() == [[False] * 4, *[[True, True, False, False]] * 2]

@@ -100,6 +100,42 @@ TEST_P(OwnOperator, RunsByNameAndMatchesItsReference) {
   }
 }
 
+TEST_P(OwnOperator, VerifyingSeesSkippedWorkAndAChangedInput) {
+  const Call call = sample("rows=40 columns=8");
+  const Plan plan(device(), call);
+  plan.run(call);
+  EXPECT_EQ(verify(device(), call, [] {}).wrong, 160);
+  const auto spoil_input = [&] {
+    plan.run(call);
+    device().wrap_stream().fill(call.tensor("x").buffer, 0);
+  };
+  EXPECT_THAT(error_of([&] { verify(device(), call, spoil_input); }, Error::Kind::fault),
+              HasSubstr("changed \"x\""));
+
+  Operator sampled = define_fold();
+  sampled.reference.compute = [](const Call&, Comparison& comparison) {
+    comparison.expect("y", {0, 0}, {0});
+  };
+  const Call other = Call(register_operator(sampled)).set("x", call.tensor("x")).set("y", call.tensor("y"));
+  const auto first_row_alone = [&] { device().wrap_stream().fill(call.tensor("y").buffer.slice(0, 4), 0); };
+  EXPECT_THAT(error_of([&] { verify(device(), other, first_row_alone); }, Error::Kind::fault),
+              HasSubstr("element 4 of \"y\" was never written"));
+}
+
+TEST(OwnOperatorDefinition, EachAxisNeedsASourceAndEachDefaultItsRange) {
+  const auto changed = [](const std::function<void(Signature&)>& change) {
+    Operator op = define_fold();
+    change(op.signature);
+    return error_of([&] { Call(register_operator(op)).declare("x", f32, {2, 4}).declare_outputs(); });
+  };
+  EXPECT_THAT(changed([](Signature& s) { s.input("w", {"rows", "depth"}, "f32", "").dense().optional(); }),
+              HasSubstr("only dense tensors of several axes have the axis \"depth\""));
+  EXPECT_THAT(changed([](Signature& s) { s.output("z", {"bins"}, "f32", ""); }),
+              HasSubstr("\"z\" must be given"));
+  EXPECT_THAT(changed([](Signature& s) { s.real("g", 5, "").within(0, 1); }),
+              HasSubstr("must lie from 0 to 1"));
+}
+
 TEST_P(OwnOperator, APlanRefusesWhatItWasNotMadeFor) {
   Call call = call_with({1, 2, 30, 40});
   const Plan plan(device(), call);

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 
 #include "wavesmith/operator/operator.hpp"
 
@@ -95,11 +96,13 @@ class Comparison {
   double budget_;
   std::map<std::string, HostTensor, std::less<>> before_;
   std::map<std::string, HostTensor, std::less<>> after_;
+  std::set<const HostTensor*> compared_outputs_;
   Verification result_;
 };
 
-/// Reads the call's tensors, calls `run` to compute the outputs in any way, waits, and compares the outputs
-/// with the operator's reference. A reference that compares nothing is an Error.
+/// Reads the call's tensors, lets `run` compute the outputs in any way, waits, and compares them with the
+/// operator's reference. It first fills each contiguous output that is not read with NaN. It is an Error if
+/// the run changes an input or leaves such a NaN, or if the reference compares nothing of some output.
 Verification verify(const Device& device, const Call& call, const std::function<void()>& run,
                     const VerifyOptions& options = {});
 

@@ -42,7 +42,9 @@ double usual_scale(std::int64_t head_size) {
 }
 
 void declare_scale(Signature& s) {
-  s.real("scale", {}, "The softmax scale, which multiplies each score. The default is 1 / √head_dim.")
+  s.real("scale", {},
+         "The softmax scale, which multiplies each score. The default is 1 / √head_dim. A plan for a "
+         "positive one may refuse others.")
       .at_run_time([](const Call& call) { return usual_scale(call.axis("head_dim")); })
       .within(-1e30, 1e30);
 }

@@ -28,7 +28,7 @@ Signature rope_signature() {
   s.dtype("dtype", {bf16, f16, f32});
   s.dtype("position_dtype", {i32, i64});
   s.input("x", {"tokens", "heads", "head_dim"}, "dtype", "Queries or keys.").contiguous_rows();
-  s.input("positions", {"tokens"}, "position_dtype", "Each token's position in its sequence.");
+  s.input("positions", {"tokens"}, "position_dtype", "Each token's position. Beyond ±2³¹ it gives NaN.");
   s.output("y", {"tokens", "heads", "head_dim"}, "dtype", "The result.")
       .contiguous_rows()
       .in_place_with({"x"});
@@ -120,7 +120,7 @@ Value angle_of(const Builder& b, const Frequencies& frequencies, const Value& pa
     turns = select((pair & bit) != 0, turns * std::pow(frequencies.base, -bit / frequencies.pairs), turns);
   const auto clamp = [](const Value& share) { return min(max(share, 0.0), 1.0); };
   const Value total = cast(position, f64) * frequencies.scaled(cast(pair, f64), turns, clamp);
-  return cast((total - round_even(total)) * full_turn, f32);
+  return select(abs(cast(position, f64)) > 0x1p31, NAN, cast((total - round_even(total)) * full_turn, f32));
 }
 
 std::vector<BundleVariant> build_rope(const Target& target, const Specialization& given,
@@ -192,8 +192,9 @@ void compare_rope(const Call& call, Comparison& comparison) {
       const std::vector<double> x = comparison.input("x").row({token, head});
       for (std::int64_t i = 0; i < pairs; ++i) {
         const long double pair = i, turns = std::pow(frequencies.base, -pair / frequencies.pairs) / full_turn;
+        const double position = comparison.input("positions")(token);
         const long double angle =
-            comparison.input("positions")(token) * full_turn *
+            (std::abs(position) > 0x1p31 ? NAN : position) * full_turn *
             frequencies.scaled(pair, turns, [](long double share) { return std::clamp(share, 0.0L, 1.0L); });
         const std::int64_t first = is_interleaved ? 2 * i : i, second = first + (is_interleaved ? 1 : pairs);
         const long double u = x[first] * frequencies.gain, v = x[second] * frequencies.gain;
