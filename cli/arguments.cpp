@@ -236,7 +236,7 @@ Shape drawable_shape(Text text) {
 
 void describe(CLI::App& app, LayoutRequest& request) {
   add_target(app, request.target);
-  add_choice(app, "--dtype", {"bf16", "f16", "f32", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"},
+  add_choice(app, "--dtype", {"bf16", "f16", "f32", "f64", "i8", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"},
              "The type of the tile, or of the instruction's inputs (default bf16)",
              [&](Text name) { request.element = scalar_named(name); });
   add_text(app, "--shape", "RxC", "Draw a shared tile; for an operand, its columns count K",

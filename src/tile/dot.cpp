@@ -113,7 +113,7 @@ std::vector<Division> divisions(const Builder& b, Scalar input, bool tf32, MmaSh
 
 // The slots of a tile in a layout that may overhang it, with zeros outside the tile.
 Value zero_padded_slots(const TilePointer& tile, const Distribution& layout) {
-  const Value slots = tile->slots(layout);
+  Value slots = tile->slots(layout);
   if (layout.shape() == tile->shape()) return slots;
   std::vector<Value> is_inside(layout.slots());
   for (int slot = 0; slot < layout.slots(); ++slot)
@@ -208,7 +208,7 @@ class Dot {
   [[nodiscard]] std::optional<Distribution> register_layout(const Mma& mma, const Factor& a,
                                                             bool is_swapped) const {
     if (mma.method_ == Mma::Method::fma || mma.waves_.columns > 1) return std::nullopt;
-    const Distribution operand = digits_of(mma.whole_operand(scope_, mma.read_layout(true)));
+    Distribution operand = digits_of(mma.whole_operand(scope_, mma.read_layout(true)));
     constexpr int most_registers = 128;
     if (operand.slots() > std::min(Type::max_length, most_registers * 4 / byte_size(a.element())))
       return std::nullopt;
@@ -221,7 +221,7 @@ class Dot {
     const Layout sums = wave_sums_layout(b_.target(), mma.uses_wgmma() ? 16 : mma.instruction_.m,
                                          mma.instruction_.k, a.element());
     if (mma.shape_.k % sums.shape().columns == 0) {
-      const Distribution as_sums = digits_of(mma.whole_operand(scope_, sums));
+      Distribution as_sums = digits_of(mma.whole_operand(scope_, sums));
       if (is_free(a.data, as_sums)) return as_sums;
     }
     return is_hoisted ? std::optional(operand) : std::nullopt;

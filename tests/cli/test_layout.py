@@ -140,7 +140,7 @@ def test_the_largest_tile(cli):
         ("--shape 8x8 --format png", "png"),
         ("--instruction 16x16", "--instruction takes MxNxK"),
         ("--instruction 16x16x32", "It has 16x16x16, 32x32x8"),
-        ("--instruction 16x16x16 --dtype i32", "none for that --dtype"),
+        ("--instruction 16x16x16 --dtype e4m3", "none for that --dtype"),
         ("--instruction 16x16x16 --transposed", "need --shape"),
         ("--instruction 16x16x16 --shape 8x64", "cannot hold"),
         ("--instruction 16x16x16 --shape 16x16 --operand c", "accumulator is not read"),
