@@ -8,17 +8,19 @@
 namespace wavesmith::python {
 namespace {
 
-// Only the array's own elements: the memory between them may be another thread's.
-void copy_elements(const Array& array, std::byte* to, const std::byte* from, int axis) {
+// Only the elements that the kernel has changed: another thread may have written the rest in the meantime.
+void copy_changes(const Array& array, std::byte* to, const std::byte* now, const std::byte* before,
+                  int axis) {
   const int size = byte_size(array.element);
-  if (axis == array.rank()) {
-    std::memcpy(to, from, size);
-  } else if (axis == array.rank() - 1 && array.strides[axis] == 1) {
-    std::memcpy(to, from, array.extents[axis] * size);
-  } else {
-    const std::int64_t step = array.strides[axis] * size;
-    for (std::int64_t index = 0; index < array.extents[axis]; ++index)
-      copy_elements(array, to + index * step, from + index * step, axis + 1);
+  const std::int64_t step = array.strides[axis] * size;
+  const bool is_last = axis == array.rank() - 1;
+  if (is_last && step == size && std::memcmp(now, before, array.extents[axis] * size) == 0) return;
+  for (std::int64_t index = 0, at = 0; index < array.extents[axis]; ++index, at += step) {
+    if (!is_last) {
+      copy_changes(array, to + at, now + at, before + at, axis + 1);
+    } else if (std::memcmp(now + at, before + at, size) != 0) {
+      std::memcpy(to + at, now + at, size);
+    }
   }
 }
 
@@ -54,7 +56,8 @@ void HostMirror::upload(const Device& device, Span& span) {
   auto lead = static_cast<std::int64_t>(std::bit_cast<std::uintptr_t>(span.begin) % widest_access);
   lead -= lead % byte_size(arrays_[span.members.front()].element);  // NumPy allows any address.
   span.copy = device.allocate(u8, lead + (span.end - span.begin)).slice(lead, span.end - span.begin);
-  span.copy.write(std::span(span.begin, span.end));
+  span.uploaded.assign(span.begin, span.end);
+  span.copy.write(std::span(span.uploaded));
   for (const std::size_t index : span.members) {
     const Array& array = arrays_[index];
     const auto [lowest, highest] = reach_of(array);
@@ -73,10 +76,11 @@ void HostMirror::copy_back() const {
   for (const Span& span : spans_) {
     std::vector<std::byte> bytes(span.copy.bytes());
     span.copy.read(bytes);
-    if (std::memcmp(bytes.data(), span.begin, bytes.size()) == 0) continue;
+    if (std::memcmp(bytes.data(), span.uploaded.data(), bytes.size()) == 0) continue;
     for (const std::size_t index : span.members) {
       const Array& array = arrays_[index];
-      if (!array.is_read_only) copy_elements(array, array.data, &bytes[array.data - span.begin], 0);
+      const std::ptrdiff_t first = array.data - span.begin;
+      if (!array.is_read_only) copy_changes(array, array.data, &bytes[first], &span.uploaded[first], 0);
     }
   }
 }

@@ -5,7 +5,7 @@
 namespace wavesmith::python {
 
 /// Copies of host arrays on a device, with the same strides and alignment. Arrays that share memory on the
-/// host share it there too. It touches no Python object, and the arrays must outlive it.
+/// host share it there too. It touches no Python object, and the arrays, each with an axis, must outlive it.
 class HostMirror {
  public:
   HostMirror(const Device& device, std::span<const Array> arrays);
@@ -21,6 +21,7 @@ class HostMirror {
     std::byte* end;
     std::vector<std::size_t> members;
     Buffer copy = {};
+    std::vector<std::byte> uploaded = {};
   };
 
   void upload(const Device& device, Span& span);

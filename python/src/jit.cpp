@@ -107,8 +107,9 @@ class SpecializationKey {
     for (const std::int64_t extent : tensor.extents) add_size_class(extent);
   }
 
-  // Python finds 1, 1.0 and True equal, and a kernel does not. `numbers` has a number for each other object.
-  void add_constant(nb::handle value, nb::handle numbers, std::string_view name) {
+  // Python finds 1, 1.0 and True equal, and a kernel does not. The table numbers the other objects.
+  void add_constant(nb::handle value, nb::handle table, std::string_view name) {
+    const nb::handle numbers = field_of(table, TableField::constants);
     PyObject* object = value.ptr();
     if (std::int64_t integer = 0; PyLong_CheckExact(object) && nb::try_cast(value, integer))
       return add('i', integer);
@@ -117,10 +118,12 @@ class SpecializationKey {
     if (PyTuple_Check(object)) {
       add('(', PyTuple_Size(object));
       add_by_number(value.type(), numbers, name);
-      for (const nb::handle item : value) add_constant(item, numbers, name);
+      for (const nb::handle item : value) add_constant(item, table, name);
       return;
     }
-    add_by_number(nb::make_tuple(value.type(), value), numbers, name);
+    if (PyUnicode_CheckExact(object) || nb::isinstance<Scalar>(value))
+      return add_by_number(nb::make_tuple(value.type(), value), numbers, name);
+    add_by_number(field_of(table, TableField::launcher).attr("constant_key")(value), numbers, name);
   }
 
   [[nodiscard]] nb::bytes finished() const { return nb::bytes(bytes_.data(), bytes_.size()); }
@@ -271,6 +274,12 @@ class JitLaunch {
     for (const std::size_t index : array_slots_)
       arrays_.push_back(with_an_axis(call_->read(slots_[index].value, name_at(index))));
     if (call_->is_on_host()) {
+      if (is_capturing_our_graph()) {
+        throw Error(python_line(),
+                    fmt::format("\"{}\" is on the host, and a graph cannot capture its copies to "
+                                "and from the device.\n  Pass a Buffer, as from `Device.upload`.",
+                                name_at(array_slots_.front())));
+      }
       const GilReleased released;
       mirror_.emplace(*device_, arrays_);
     }
@@ -288,7 +297,7 @@ class JitLaunch {
     for (std::size_t index = 0; index < slots_.size(); ++index) {
       const Slot& slot = slots_[index];
       if (slot.argument < 0) {
-        key.add_constant(slot.value, field_of(table_, TableField::constants), name_at(index));
+        key.add_constant(slot.value, table_, name_at(index));
       } else if (const auto* tensor = std::get_if<Tensor>(&arguments_[slot.argument])) {
         key.add_tensor(*tensor, (slot.role & role_sized_array) != 0);
       } else {

@@ -18,7 +18,7 @@ from wavesmith._core import (
     Target,
 )
 from wavesmith._jit_launcher import Built, Launcher
-from wavesmith._jit_parameters import Arguments, Parameter, device_name, parameters_of
+from wavesmith._jit_parameters import Arguments, Parameter, defaults_of, device_name, parameters_of
 from wavesmith._operators import Operator
 
 Grid = int | Sequence[int]
@@ -90,6 +90,7 @@ class JitKernel(Launchable):
             raise TypeError(f"`ws.kernel` takes a function, not a {type(function).__name__}.")
         functools.update_wrapper(self, function)
         self._cluster = cluster
+        self._defaults = defaults_of(function)
         self.parameters = parameters_of(function)
         self.launcher = Launcher(
             self.__name__,
@@ -101,6 +102,7 @@ class JitKernel(Launchable):
     def built_for(self, target: Target | Device | str, values: dict[str, Any]) -> Built:
         from wavesmith import _jit_record  # It takes longer to import than all the rest of the package.
 
+        _jit_record.require_same_defaults(self.__wrapped__, self._defaults)
         threads = values["threads"]
         if not hasattr(threads, "__index__") or not 0 < threads < 2**31:
             raise Error(f"`threads` is the number of threads in a block, not {threads!r}.")

@@ -48,6 +48,11 @@ class _MismatchError(Exception):
             return "To assign to a Var, write `.value = ...`."
         if any(isinstance(thing, list) for thing in things):
             return "Use a tuple in place of the list."
+        if all(map(is_number, things)):
+            return (
+                f"An integer must fit i64 or u64, and a float {_jit_trace.current().float_type.name}. "
+                "For another type, write `b.constant(ws.f64, ...)`."
+            )
         if all(is_number(thing) or kind_of(thing) for thing in things):
             return "Give both one type and shape, as with `ws.cast`, or give the new one another name."
         return "The device can choose only among numbers, Values, Tiles, and tuples of those of one length."
@@ -72,6 +77,13 @@ class Surroundings:
         roots = [(cell_value(cell), name) for name, cell in cells.items() if not name.startswith("@")]
         return Surroundings(cells, roots + [(module.get(name), name) for name in code.co_names])
 
+    def snapshot(self, site: Site) -> Snapshot:
+        reach = Reach(Names(set(site.attributes), set(site.attributes)))
+        for thing, name in self.roots:
+            if thing is not math and thing is not sys.modules["wavesmith"]:
+                reach.add_object(thing, name)
+        return Snapshot(reach.complete())
+
 
 class _Block:
     """What branches and loops share: the cells, and the check that the body changes no other state."""
@@ -89,11 +101,7 @@ class _Block:
         self._live = [name for name in self._cells if name in site.live]
         for name in site.assigned_globals:
             raise user_error(_state_complaint(f"the global `{name}`"))
-        reach = Reach(Names(set(site.attributes), set(site.attributes)))
-        for thing, name in around.roots:
-            if thing is not math and thing is not sys.modules["wavesmith"]:
-                reach.add_object(thing, name)
-        self._snapshot = Snapshot(reach.complete())
+        self._snapshot = around.snapshot(site)
         self._place = self._trace.open(self)
 
     def abandon(self) -> None:

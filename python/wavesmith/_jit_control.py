@@ -1,11 +1,13 @@
 """What rewritten functions call. On Python's own values, each of these does what Python would."""
 
 import builtins
+import collections
 import functools
 import inspect
+import operator
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 from wavesmith import _blocks, _core, _jit_rewrite, _jit_source, _jit_trace, _objects
@@ -14,11 +16,13 @@ from wavesmith._jit_blocks import EXPRESSION, Branch, Loop, Surroundings
 from wavesmith._jit_rewrite import RUNTIME, SITES, Site
 from wavesmith._jit_trace import user_error
 from wavesmith._jit_values import ABSENT as ABSENT
-from wavesmith._jit_values import Kind, describe
+from wavesmith._jit_values import Kind, describe, is_number
 
 Deferred = Callable[[], Any]
 
 _ON_DEVICE = (Value, Var, Tile, TileVar)
+# Of a Python `for`, once only the device knows whether it has ended.
+_MOST_UNROLLED_PASSES = 256
 
 
 def _current_value(thing: Any) -> Any:
@@ -47,7 +51,51 @@ def truth(thing: Any = False) -> Any:
 
 
 def negated(condition: Any) -> Any:
-    return ~condition if type(condition) is Value else not condition
+    return ~condition if type(condition) in (Value, Tile) else not condition
+
+
+def is_in(item: Any, container: Any) -> Any:
+    is_sequence = isinstance(container, list | tuple | collections.deque)
+    if type(item) in _ON_DEVICE:
+        is_compared = is_sequence or isinstance(container, collections.abc.Set | Mapping)
+    else:
+        is_compared = is_sequence and is_number(item) and any(type(one) in _ON_DEVICE for one in container)
+    if not is_compared:
+        return item in container
+    tests = [item == one for one in container if is_number(one) or type(one) in _ON_DEVICE]
+    on_device = [test for test in tests if type(test) in _ON_DEVICE]
+    if any(test for test in tests if type(test) not in _ON_DEVICE):
+        return True
+    return functools.reduce(operator.or_, on_device) if on_device else False
+
+
+def is_identical(one: object, other: object) -> bool:
+    for value, number in ((one, other), (other, one)):
+        if type(value) in _ON_DEVICE and is_number(number):
+            raise user_error(
+                f"only the device knows this value, so it never `is {number}`.\n"
+                "  Test the value itself, compare it with `==`, or declare the parameter as `ws.Const`."
+            )
+    return one is other
+
+
+def _holds_device_value(thing: Any, seen: set[int]) -> bool:
+    if type(thing) in _ON_DEVICE:
+        return True
+    if id(thing) in seen or callable(thing) or isinstance(thing, types.ModuleType):
+        return False
+    seen.add(id(thing))
+    parts = [*(_objects.own_dict(thing) or {}).values(), *_objects.attributes(thing).values()]
+    if isinstance(thing, _objects.CONTAINERS):
+        parts += thing
+    return any(_holds_device_value(part, seen) for part in parts)
+
+
+def matched(subject: Any, has_bool_pattern: bool) -> Any:
+    """`case True` compares with `is`, also inside another pattern."""
+    if type(subject) in _ON_DEVICE or (has_bool_pattern and _holds_device_value(subject, set())):
+        raise user_error("`match` cannot test a value that only the device knows.\n  Write `if` and `elif`.")
+    return subject
 
 
 def _choose_on_device(condition: Value, first: Deferred, second: Deferred, like: object = None) -> Any:
@@ -176,6 +224,16 @@ class DeviceRange:
         self._bounds = [0, *numbers, 1] if len(numbers) == 1 else [*numbers, 1][:3]
         if type(self._bounds[2]) is not Value and self._bounds[2] == 0:
             raise ValueError("range() arg 3 must not be zero")
+        self._is_reversed = False
+        if any(type(number) is Value and number.type == Scalar.u64 for number in numbers):
+            self._type = Scalar.u64
+            if any(
+                type(one) is Value and _core.is_signed_integer(one.type.element) for one in numbers
+            ) or any(type(one) is not Value and one < 0 for one in self._bounds[:2]):
+                raise user_error(
+                    "no type holds both the u64 and the signed bounds of this `range`.\n"
+                    "  Give them one type with `ws.cast`."
+                )
 
     def __iter__(self) -> NoReturn:
         raise user_error(
@@ -187,6 +245,10 @@ class DeviceRange:
         start, stop, step = self._bounds
         if type(step) is Value or step != 1:
             raise user_error("`reversed` takes such a `range` only with a step of 1.\n  Use a negative step.")
+        if self._type == Scalar.u64:  # It has no -1 to stop at.
+            backward = DeviceRange(start, stop)
+            backward._is_reversed = not self._is_reversed
+            return backward
         return DeviceRange(self._typed(stop) - 1, self._typed(start) - 1, -1)
 
     def _typed(self, number: Any) -> Value:
@@ -205,6 +267,8 @@ class DeviceRange:
         else:
             loop = Loop(site, around, lambda: _core_block(b.for_range(start, stop, self._typed(step))))
             indices = _passes_of(loop)
+        if self._is_reversed:
+            return (stop - 1 - (index - start) for index in indices)
         return (~index if counts_down else index for index in indices)
 
     def _until_stopped(
@@ -227,21 +291,37 @@ def _passes_of(loop: Loop) -> Iterator[Any]:
         yield _blocks.unpacked(given)
 
 
-def _until_set(items: Iterator[Any], flag: types.CellType) -> Iterator[Any]:
+def _until_set(items: Any, flag: types.CellType, source: Site, shown: Deferred) -> Iterator[Any]:
+    """After a `break` on the device, Python must take the other items, which come from `source`."""
+    snapshot, unrolled = None, 0
     for item in items:
+        if snapshot is not None:
+            for change in snapshot.changes([]):
+                if not change.filler:
+                    raise user_error(
+                        f"the device decides where this loop ends, but Python uses up `{change.text}`.\n"
+                        "  Go through a list or a tuple, or make the iterator in the `for` statement."
+                    )
+            if (unrolled := unrolled + 1) > _MOST_UNROLLED_PASSES:
+                raise user_error(
+                    f"the device decides where the loop ends, so it unrolls to over {_MOST_UNROLLED_PASSES} "
+                    "passes.\n  Write it with `while`."
+                )
         yield item
         if flag.cell_contents is True:
             return
+        if snapshot is None and type(flag.cell_contents) is Value:
+            snapshot = Surroundings.shown_by(shown).snapshot(source)
 
 
-def passes(items: Any, site: Site, shown: Deferred) -> Any:
+def passes(items: Any, site: Site, shown: Deferred, *source: Any) -> Any:
     if isinstance(items, DeviceRange):
         return items.passes(site, Surroundings.shown_by(shown))
     if isinstance(items, _blocks.ForBlock | _blocks.WithBlock) and items._is_loop:
         return _passes_of(Loop(site, _around_block(items, shown), lambda: _core_block(items)))
     if site.stop is None:
         return items
-    return _until_set(iter(items), Surroundings.shown_by(shown).cells[site.stop])
+    return _until_set(items, Surroundings.shown_by(shown).cells[site.stop], *source)
 
 
 class _CarryingWith:

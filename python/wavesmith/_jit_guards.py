@@ -4,10 +4,13 @@ It is found from the names in the code, and in all code that those lead to. That
 reads, which at worst records the same kernel again.
 """
 
+import array
 import collections
 import dis
 import enum
 import functools
+import gc
+import operator
 import os
 import sys
 import types
@@ -70,8 +73,12 @@ def _has_state(thing: object, state: object) -> bool:
     return _objects.is_same(_objects.hidden_state(thing), state)
 
 
-def _has_variable(name: str, value: str | None) -> bool:
-    return os.environ.get(name) == value
+def _has_class(thing: object, kind: type) -> bool:
+    return type(thing) is kind
+
+
+def _has_order(entries: dict[Any, Any], keys: list[Any]) -> bool:
+    return list(entries) == keys
 
 
 def _is_empty(cell: types.CellType, _: None) -> bool:
@@ -84,7 +91,6 @@ class Guards:
         # Whether recording might change any of it.
         self.has_mutable_state = False
         self._words: set[str] = set()
-        self._reads_environment = False
         self._seen: dict[int, object] = {}
         self._pending = list(roots)
         # Dicts of attributes and classes. More code names more of their entries, so they are read in rounds.
@@ -94,17 +100,15 @@ class Guards:
                 self._visit(self._pending.pop())
             for namespace in self._namespaces:
                 self._follow(namespace)
-        for word in filter(str.isupper, self._words if self._reads_environment else ()):
-            self._add(Kind.function, _has_variable, word, os.environ.get(word))
 
     def as_tuple(self) -> tuple[Guard, ...]:
         return tuple(self._found.values())
 
-    def _add(self, kind: Kind, owner: object, key: object, value: object) -> None:
+    def _add(self, kind: Kind, owner: object, key: object, value: object, is_followed: bool = True) -> None:
         identity = (kind, id(owner), key if type(key) in (str, int) else id(key))
         if identity not in self._found:
             self._found[identity] = Guard(kind, owner, key, value)
-            if kind in (Kind.entry, Kind.attribute, Kind.item):
+            if is_followed and kind in (Kind.entry, Kind.attribute, Kind.item):
                 self._pending.append(value)
 
     def _add_entry(self, names: dict[Any, Any], key: object) -> None:
@@ -118,7 +122,10 @@ class Guards:
             return
         self._seen[id(thing)] = thing
         if thing is os.environ or thing is os.getenv:
-            self._reads_environment = True
+            variables = vars(os.environ)["_data"]  # Decoding them all would take longer than a launch.
+            self._add(Kind.function, operator.eq, variables, dict(variables))
+        elif kind is types.MappingProxyType:
+            self._pending += gc.get_referents(thing)
         elif kind is types.FunctionType:
             self._visit_function(thing)
         elif _objects.is_ours(thing) or _objects.is_cached_function(thing):
@@ -128,6 +135,7 @@ class Guards:
                 self._namespaces.append(thing)
         elif is_a(thing, type):
             self._namespaces += [base for base in thing.__mro__ if not _objects.is_library_class(base)]
+            self._pending.append(kind)
         elif kind is types.MethodType:
             self._pending += [thing.__func__, thing.__self__]
         elif kind is functools.partial:
@@ -143,13 +151,20 @@ class Guards:
 
     def _visit_function(self, function: Any) -> None:
         self._pending.append(vars(function).get("__wrapped__"))
+        if function.__globals__ is vars(functools):
+            self._pending.append(vars(function).get("registry"))  # The overloads of `singledispatch`.
         if _objects.is_library(function.__globals__):
             return
         mentions = _mentions(function.__code__)
         self._words |= mentions.words
         self.has_mutable_state |= mentions.assigns_outer_names
         self._add(Kind.attribute, function, "__code__", function.__code__)  # A notebook's autoreload sets it.
-        self._pending += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        if defaults := function.__defaults__:
+            self._add(Kind.attribute, function, "__defaults__", defaults)
+        if named := function.__kwdefaults__:
+            self._add(Kind.attribute, function, "__kwdefaults__", named, is_followed=False)
+            for name in named:
+                self._add_entry(named, name)
         self._pending += [sys.modules.get(name) for name in mentions.imports]
         if vars(function):
             self._namespaces.append(vars(function))
@@ -168,6 +183,10 @@ class Guards:
         kind = type(thing)
         self._pending.append(kind)
         self.has_mutable_state |= not is_a(thing, (tuple, frozenset, enum.Enum))
+        if not _objects.is_library_class(kind):
+            self._add(Kind.function, _has_class, thing, kind)
+        if is_a(thing, dict) and len(thing) > 1:
+            self._add(Kind.function, _has_order, thing, list(thing))
         if is_a(thing, (dict, list)):
             self._add(Kind.length, thing, None, len(thing))
         if is_a(thing, dict):
@@ -179,7 +198,9 @@ class Guards:
         elif is_a(thing, _objects.CONTAINERS):
             self._pending += thing
         # An iterator or a random generator changes as it is read, and a stream as it is printed to.
-        is_data = is_a(thing, (set, collections.deque, bytearray)) or hasattr(kind, "__dlpack__")
+        is_data = is_a(thing, (set, collections.deque, bytearray, array.array, memoryview)) or hasattr(
+            kind, "__dlpack__"
+        )
         if is_data or kind.__name__ == "ContextVar":
             self._add(Kind.function, _has_state, thing, _objects.hidden_state(thing))
         if (own := _objects.own_dict(thing)) is not None:
@@ -193,7 +214,9 @@ class Guards:
     def _follow(self, owner: Any) -> None:
         is_module = is_a(owner, types.ModuleType)
         names = vars(owner) if is_module or is_a(owner, type) else owner
-        is_open = not self._words.isdisjoint(REFLECTION - {"globals"}) and not is_module
+        is_open = not self._words.isdisjoint(REFLECTION - {"globals"})
+        if is_module and is_open:
+            is_open = not _objects.is_library(names)
         for name in list(names):
             value = names[name]
             is_special = str(name).startswith("__")
@@ -205,7 +228,9 @@ class Guards:
             elif name in ("_modules", "_parameters", "_buffers") and type(value) is dict:  # As in PyTorch.
                 for key in self._words & value.keys():
                     self._add_entry(value, key)
-        if not is_module and "__builtins__" not in names:
+        if is_module and is_open:
+            self._add(Kind.length, names, None, len(names))
+        elif not is_module and "__builtins__" not in names:
             # A new attribute may hide that of a class or a base.
             self._add(Kind.length, self._view_of(owner) if is_a(owner, type) else owner, None, len(names))
 

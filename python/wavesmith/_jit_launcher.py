@@ -1,7 +1,10 @@
 """The programs that have been built for a kernel. A launch looks them up in jit.cpp."""
 
+import dataclasses
 import enum
-from collections.abc import Callable, Collection
+import struct
+import sys
+from collections.abc import Callable, Collection, Hashable
 from typing import Any, NamedTuple, NoReturn
 
 from wavesmith import _core
@@ -54,8 +57,42 @@ class FirstLaunch(NamedTuple):
         return _core._grid_of(self.grid(self.arguments | chosen) if callable(self.grid) else self.grid)
 
 
+class _Identity:
+    """Stands for an unhashable field of a constant, and keeps its address from being reused."""
+
+    def __init__(self, thing: object) -> None:
+        self._thing = thing
+
+    def __hash__(self) -> int:
+        return id(self._thing)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other._thing is self._thing
+
+
+def _constant_key(value: Any) -> object:
+    kind: Any = type(value)
+    if kind is float or kind is complex:
+        return kind, struct.pack("dd", value.real, value.imag)
+    if issubclass(kind, getattr(sys.modules.get("numpy"), "generic", ())):
+        return kind, value.dtype, value.tobytes()
+    if isinstance(value, tuple | frozenset):
+        return kind, *map(_constant_key, value)
+    if dataclasses.is_dataclass(kind) and kind.__hash__ not in (None, object.__hash__):
+        fields = (getattr(value, field.name, None) for field in dataclasses.fields(kind))
+        return (
+            kind,
+            value,
+            *(_constant_key(one) if isinstance(one, Hashable) else _Identity(one) for one in fields),
+        )
+    return kind, value
+
+
 class Launcher:
     """`build(device, arguments, launch)` is called for arguments of a new kind."""
+
+    # For jit.cpp. Unlike `==`, it tells 1 from 1.0 and 0.0 from -0.0, at any depth.
+    constant_key = staticmethod(_constant_key)
 
     def __init__(
         self,
@@ -70,7 +107,7 @@ class Launcher:
         self._name = name
         self.parameters = parameters
         self._build = build
-        self._allow_degraded = allow_degraded
+        self.allow_degraded = allow_degraded
         # A GPU's programs are never dropped, since a graph may have captured them.
         self._programs: dict[bytes, dict[tuple[int, str], Program]] = {}
         self._simulated: dict[bytes, None] = {}
@@ -112,7 +149,7 @@ class Launcher:
         kernel, guards, chosen = self._build(device, values, FirstLaunch(*launch))
         identity = (kernel.threads, kernel.to_string())
         program = self._programs.get(key, {}).get(identity) or device.load(
-            kernel, allow_degraded=self._allow_degraded
+            kernel, allow_degraded=self.allow_degraded
         )
         self._programs.setdefault(key, {})[identity] = program
         entry = Entry(guards, program, tuple(_core._written_parameters(kernel)), chosen)

@@ -1,9 +1,11 @@
 """A `@ws.kernel` as the implementation of an operator."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from wavesmith import _core
 from wavesmith._core import (
     BundleLaunch,
     BundleVariant,
@@ -17,10 +19,18 @@ from wavesmith._core import (
     TensorFormat,
 )
 from wavesmith._jit import Formulas, JitKernel
-from wavesmith._jit_parameters import device_name
+from wavesmith._jit_launcher import Built
+from wavesmith._jit_parameters import definition_error, device_name
 from wavesmith._operators import Operator, register_operator
 
 _WIDEST_ACCESS = 16
+
+
+@dataclasses.dataclass
+class _Recording:
+    target: Target
+    values: dict[str, Any]
+    built: Built
 
 
 class _Adapter:
@@ -29,6 +39,8 @@ class _Adapter:
     ) -> None:
         self._kernel = kernel
         self._blocks = blocks
+        # Grouped by their guards, which a call then checks only once.
+        self._recordings: list[list[_Recording]] = []
         self._declarations = {one.name: one for one in signature.declarations}
         self._configurations = configurations
         given = {*self._declarations, *(name for one in configurations for name in one)}
@@ -39,6 +51,30 @@ class _Adapter:
             for one in kernel.parameters
             if one.name not in given and (one.name in axes or one.is_required)
         ]
+
+    def require_fresh(self) -> None:
+        """The operator's plans outlive the globals that they were recorded with."""
+        for group in self._recordings:
+            if _core._guards_hold(group[0].built.guards):
+                continue
+            again = [self._kernel.built_for(one.target, one.values) for one in group]
+            if any(_code_of(one.built) != _code_of(new) for one, new in zip(group, again, strict=False)):
+                raise definition_error(
+                    self._kernel.__wrapped__,
+                    "a global or a closure value that this kernel reads has changed since its operator first "
+                    "ran.\n  Call `register_operator` again, or pass the value as an argument.",
+                )
+            for one, new in zip(group, again, strict=False):
+                one.built = new
+
+    def _record(self, target: Target, values: dict[str, Any]) -> Built:
+        built = self._kernel.built_for(target, values)
+        for group in self._recordings:
+            if _watched(group[0].built) == _watched(built):
+                group.append(_Recording(target, values, built))
+                return built
+        self._recordings.append([_Recording(target, values, built)])
+        return built
 
     def specialize(self, call: Call) -> dict[str, int]:
         fields = {one.name: call.axis(one.name) for one in self._sizes if one.is_constant}
@@ -81,7 +117,7 @@ class _Adapter:
                 declaration.at_run_time or isinstance(values[name], TensorFormat)
             ):
                 arguments[device_name(name)] = +values[name]  # A flag becomes an integer.
-        launch = BundleLaunch(self._kernel.built_for(target, values).kernel, self._blocks, arguments)
+        launch = BundleLaunch(self._record(target, values).kernel, self._blocks, arguments)
         definitions: dict[str, int | str] = {
             name: value
             for name, value in chosen.items()
@@ -96,6 +132,14 @@ class _Adapter:
         }
         known |= {(name, value.name): value for (name, _), value in known.items() if hasattr(value, "name")}
         return {name: known.get((name, str(value).lower()), value) for name, value in configuration.items()}
+
+
+def _code_of(built: Built) -> str:
+    return built.kernel.to_string(with_source_lines=False)
+
+
+def _watched(built: Built) -> list[object]:
+    return [(kind, id(owner), id(key), id(value)) for kind, owner, key, value in built.guards]
 
 
 def _view_of_dense(tensor: Declaration) -> BundleView:
@@ -117,5 +161,18 @@ def register(
     complete = [{"threads": threads, **configuration} for configuration in configurations]
     adapter = _Adapter(kernel, signature, blocks, complete)
     implementation = Implementation("kernel", adapter.build, configurations=complete)
-    options = {"description": kernel.__doc__ or "", "specialize": adapter.specialize, **options}
-    return register_operator(name, signature, [implementation], **options)
+    fields_of = options.get("specialize") or adapter.specialize
+
+    def specialize(call: Call) -> Any:
+        adapter.require_fresh()
+        return fields_of(call)
+
+    options = {"description": kernel.__doc__ or "", **options, "specialize": specialize}
+    operator = register_operator(name, signature, [implementation], **options)
+
+    def run(*arguments: Any) -> Any:
+        adapter.require_fresh()  # A call that finds its plan is not specialised again.
+        return operator.core.call(*arguments)
+
+    operator.run_core = run
+    return operator

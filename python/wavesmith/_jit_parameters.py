@@ -74,6 +74,10 @@ def parameters_of(function: Callable[..., Any]) -> list[Parameter]:
     return parameters
 
 
+def defaults_of(function: Any) -> tuple[Any, ...]:
+    return function.__defaults__, *(function.__kwdefaults__ or {}).items()
+
+
 def device_name(name: str) -> str:
     """As the builder takes it."""
     plain = re.sub(r"[^A-Za-z0-9_]", lambda found: f"u{ord(found[0]):x}", name.strip("<>"))
@@ -109,10 +113,11 @@ class Arguments:
                 wanted = "an array or a number" if array is None else "a number"
                 raise Error(f'"{name}" must be {wanted}, not a {type(value).__name__}.')
         has_f64 = any(getattr(one, "element", None) == Scalar.f64 for one in self.types.values())
+        self.float_type = Scalar.f64 if has_f64 else Scalar.f32
         for parameter, value in numbers:
-            self.types[parameter.name] = self._type_of(parameter, value, has_f64)
+            self.types[parameter.name] = self._type_of(parameter, value)
 
-    def _type_of(self, parameter: Parameter, value: float, has_f64: bool) -> Scalar:
+    def _type_of(self, parameter: Parameter, value: float) -> Scalar:
         declared = parameter.type or type(value)
         if isinstance(declared, Scalar):
             return declared
@@ -120,9 +125,9 @@ class Arguments:
             return Scalar.i1
         if issubclass(declared, int):
             return Scalar.u64 if isinstance(value, int) and value >= 2**63 else Scalar.i64
-        if not has_f64:
+        if self.float_type == Scalar.f32:
             self.untyped_floats.append(parameter.name)
-        return Scalar.f64 if has_f64 else Scalar.f32
+        return self.float_type
 
     def declare(self, b: Builder) -> dict[str, Any]:
         """What the function gets."""

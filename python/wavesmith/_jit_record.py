@@ -9,7 +9,7 @@ from wavesmith import _core, _jit_control, _jit_trace, _objects
 from wavesmith._changes import Snapshot
 from wavesmith._core import Builder, Kernel, Target
 from wavesmith._jit_guards import Guard, Guards
-from wavesmith._jit_parameters import Arguments, Parameter, definition_error, device_name
+from wavesmith._jit_parameters import Arguments, Parameter, defaults_of, definition_error, device_name
 from wavesmith._reach import Reach
 
 
@@ -33,6 +33,15 @@ def _state_check(function: Callable[..., Any], roots: Iterable[object]) -> Calla
     return check
 
 
+def require_same_defaults(function: Callable[..., Any], defaults: tuple[Any, ...]) -> None:
+    if not _objects.is_same(defaults, defaults_of(function)):
+        raise definition_error(
+            function,
+            "this function's defaults have changed since it became a kernel.\n"
+            "  Pass the new values as arguments, or apply `ws.kernel` again.",
+        )
+
+
 def record(
     function: types.FunctionType,
     parameters: list[Parameter],
@@ -47,6 +56,7 @@ def record(
     traced = _jit_control.traced(function)
 
     def body(b: Builder) -> None:
+        _jit_trace.current().float_type = arguments.float_type
         values = arguments.declare(b)
         for tensor in values.values():
             if isinstance(tensor, _core.TensorParam):

@@ -21,6 +21,8 @@ SITES = "@sites"
 RETURNED = "@returned"
 RESULT = "@result"
 
+_COMPARISONS = {ast.In: "is_in", ast.NotIn: "is_in", ast.Is: "is_identical", ast.IsNot: "is_identical"}
+
 _Node = TypeVar("_Node", bound=ast.AST)
 
 
@@ -161,10 +163,15 @@ class _Expressions(ast.NodeTransformer):
         return _placed(_call(RUNTIME, "choose", self.test(node.test), *sides), node.lineno)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        if len(node.ops) == 1 and (method := _COMPARISONS.get(type(node.ops[0]))):
+            test = _call(RUNTIME, method, self.visit(node.left), self.visit(node.comparators[0]))
+            if isinstance(node.ops[0], ast.NotIn | ast.IsNot):
+                test = _call(RUNTIME, "negated", test)
+            return _placed(test, node.lineno)
         if len(node.ops) == 1 or not _can_defer(node.comparators[1:]):
             return self.generic_visit(node)
         left, middle = self.fresh("left"), self.fresh("middle")
-        first = ast.Compare(_name(left), node.ops[:1], [_name(middle)])
+        first = self.visit(_placed(ast.Compare(_name(left), node.ops[:1], [_name(middle)]), node.lineno))
         rest = _placed(ast.Compare(_name(middle), node.ops[1:], node.comparators[1:]), node.lineno)
         joined = _lambda(_call(RUNTIME, "both", first, _lambda(self.visit(rest))), left, middle)
         return _placed(
@@ -180,6 +187,21 @@ class _Expressions(ast.NodeTransformer):
         is_text = isinstance(node.msg, ast.Constant) and isinstance(node.msg.value, str)
         message = node.msg if node.msg and is_text else ast.Constant(f"assert {ast.unparse(node.test)}")
         node.test = _placed(_call(RUNTIME, "expected", self.test(node.test), message), node.lineno)
+        return node
+
+    def match_head(self, node: ast.Match) -> None:
+        patterns = walk_all(case.pattern for case in node.cases)
+        has_bool = any(isinstance(one, ast.MatchSingleton) and one.value is not None for one in patterns)
+        node.subject = _placed(
+            _call(RUNTIME, "matched", self.visit(node.subject), ast.Constant(has_bool)), node.lineno
+        )
+        for case in node.cases:
+            case.guard = case.guard and self.visit(case.guard)
+
+    def visit_Match(self, node: ast.Match) -> ast.AST:
+        self.match_head(node)
+        for case in node.cases:
+            case.body = [*map(self.visit, case.body)]
         return node
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
@@ -336,7 +358,8 @@ class _Statements:
         self._loops.append(loop)
         start: list[ast.stmt] = [_assign(loop.skip, False)]
         if isinstance(node, ast.For):
-            passes = _call(RUNTIME, "passes", self._expressions.visit(node.iter), *site)
+            source = self._site(node.lineno, [node.iter], frozenset(), set()) if stop else []
+            passes = _call(RUNTIME, "passes", self._expressions.visit(node.iter), *site, *source)
             item = fresh("item")
             body = [_placed(ast.Assign([node.target], _name(item)), node.lineno), *node.body]
             start += self._unless(stop, body, live) if stop else self._block(body)
@@ -378,7 +401,7 @@ class _Statements:
         for block in inner_blocks(node):
             block[:] = self._rest(block) if is_else_skipped and block is node.orelse else self._block(block)
         if isinstance(node, ast.Match):
-            node.subject = self._expressions.visit(node.subject)
+            self._expressions.match_head(node)
         statement: ast.stmt = node
         return statement
 

@@ -15,7 +15,7 @@ from types import CellType, CodeType, FrameType, TracebackType
 from typing import Any, Protocol
 
 from wavesmith import _core
-from wavesmith._core import AddressSpace, Builder, Error, Kernel, Scalar, Value
+from wavesmith._core import AddressSpace, Builder, Error, Kernel, Scalar, Tile, TileVar, Value, Var
 from wavesmith._objects import MISSING, cell_value
 
 # A block's place: its number among its siblings, after those of the blocks around it.
@@ -66,6 +66,8 @@ class Trace:
         self.builder = builder
         self.lessons = lessons
         self.must_repeat = False
+        # Of a Python float that a block carries, if it meets no Value.
+        self.float_type = Scalar.f32
         self.open_blocks: list[tuple[Place, OpenBlock]] = []
         self.pointers: dict[AddressSpace, Value] = {}
         self._counts = [0]
@@ -155,6 +157,21 @@ def current() -> Trace:
     if _this_thread.trace is None:
         raise user_error("this function was defined in a kernel whose recording has ended.")
     return _this_thread.trace
+
+
+def _hash_outside_kernels(thing: object) -> int:
+    """A set or a dict would compare it by identity, and so never find the number that it holds."""
+    if _this_thread.trace is not None and sys._getframe(1).f_globals.get("__package__") != "wavesmith":
+        raise user_error(
+            f"only the device knows what this {type(thing).__name__} holds, so it cannot be a key of a "
+            "dict, a set or a cache.\n"
+            "  Compare it with `==` or `in`, or load from an array. To key on the object, use `id`."
+        )
+    return id(thing)
+
+
+for _kind in (Value, Var, Tile, TileVar):
+    _kind.__hash__ = _hash_outside_kernels  # type: ignore[assignment]
 
 
 def _recover(trace: Trace, error: Exception) -> None:

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from wavesmith import _core
@@ -45,6 +45,27 @@ def _text_of(configuration: Configuration) -> str:
     return " ".join(f"{name}={word(value)}" for name, value in sorted(configuration.items()))
 
 
+def _those_that_load(device: Device, built: dict[str, Built], allow_degraded: bool) -> dict[str, Built]:
+    """They are compiled side by side, into the compile cache."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:
+        loading = {
+            name: pool.submit(device.load, one.kernel, allow_degraded=allow_degraded)
+            for name, one in built.items()
+        }
+    loaded, errors = {}, []
+    for name, program in loading.items():
+        try:
+            program.result()
+            loaded[name] = built[name]
+        except Error as error:
+            errors.append(error)
+    if not loaded:
+        raise errors[0]
+    return loaded
+
+
 class TunedKernel(Launchable):
     """A kernel under `@ws.autotune`. `kernel` launches one configuration of the caller's choice."""
 
@@ -75,6 +96,7 @@ class TunedKernel(Launchable):
             self.__name__,
             parameters,
             self._tuned,
+            allow_degraded=kernel.launcher.allow_degraded,
             sized=self._sized,
             are_integers_sized=self._key is not None,
         )
@@ -109,18 +131,23 @@ class TunedKernel(Launchable):
         configuration = self._configurations[name]
         return self.kernel.built_for(target, values | configuration)._replace(chosen=configuration)
 
-    def _first_that_builds(self, target: Target | Device | str, values: dict[str, Any]) -> Built:
+    def _those_that_build(
+        self, target: Target | Device | str, values: dict[str, Any]
+    ) -> Iterator[tuple[str, Built]]:
         errors = []
         for name in self._configurations:
             try:
-                return self._build(target, values, name)
+                yield name, self._build(target, values, name)
             except Error as error:
                 errors.append(error)
-        raise errors[0]
+        if len(errors) == len(self._configurations):
+            raise errors[0]
 
-    def _problem(self, first: Built, values: dict[str, Any]) -> str:
+    def _problem(self, built: dict[str, Built], values: dict[str, Any]) -> str:
         """The tuning file's key. The IR stands for the code, its constants and the kinds of the arguments."""
-        digest = hashlib.sha256(first.kernel.to_string(with_source_lines=False).encode()).hexdigest()[:16]
+        kernels = [one.kernel for one in built.values()]
+        code = "".join(kernel.to_string(with_source_lines=False) for kernel in kernels)
+        digest = hashlib.sha256(code.encode()).hexdigest()[:16]
         sizes = []
         for name in self._sized:
             if _core._format_of(values[name], name) is not None:
@@ -129,23 +156,23 @@ class TunedKernel(Launchable):
                 )
             elif self._key is not None and hasattr(values[name], "__index__"):
                 sizes.append(f"{name}<={_size_class(int(values[name]))}")
-        return " ".join([first.kernel.name, digest, *sizes])
+        return " ".join([kernels[0].name, digest, *sizes])
 
-    def _stored(self, device: Device, first: Built, values: dict[str, Any]) -> Built | None:
+    def _stored(self, device: Device, built: dict[str, Built], values: dict[str, Any]) -> Built | None:
         file, names = self._file or TuningFile(), list(self._configurations)
-        name = _core._find_choice(file, device, self._problem(first, values), names)
-        if name is None:
-            return None
-        return first if first.chosen is self._configurations[name] else self._build(device, values, name)
+        return built.get(_core._find_choice(file, device, self._problem(built, values), names) or "")
 
     def built_for(self, target: Target | Device | str, values: dict[str, Any]) -> Built:
         """With a Device it is the stored winner, if there is one. Otherwise it is the first that builds."""
-        first = self._first_that_builds(target, values)
-        return (isinstance(target, Device) and self._stored(target, first, values)) or first
+        if not isinstance(target, Device):
+            return next(self._those_that_build(target, values))[1]
+        built = dict(self._those_that_build(target, values))
+        return self._stored(target, built, values) or next(iter(built.values()))
 
     def _tuned(self, device: Device, values: dict[str, Any], launch: FirstLaunch) -> Built:
-        first = self._first_that_builds(device, values)
-        if stored := self._stored(device, first, values):
+        recorded = dict(self._those_that_build(device, values))
+        first = next(iter(recorded.values()))
+        if stored := self._stored(device, recorded, values):
             return stored
         if len(self._configurations) == 1 or any(
             isinstance(value, Tensor) and 0 in value.extents for value in values.values()
@@ -156,7 +183,13 @@ class TunedKernel(Launchable):
                 f'kernel "{self.__name__}" cannot be tuned while a graph is captured.\n'
                 "  Launch it once with such arguments before the capture."
             )
-        candidates = self._candidates(device, values, first)
+        try:
+            candidates = _those_that_load(device, recorded, allow_degraded=False)
+        except Error:
+            if not self.launcher.allow_degraded:
+                raise
+            # `tune_variants` cannot time degraded code.
+            return next(iter(_those_that_load(device, recorded, allow_degraded=True).values()))
         variants = [
             BundleVariant(name, [BundleLaunch(built.kernel, launch.blocks_for(built.chosen))])
             for name, built in candidates.items()
@@ -172,32 +205,9 @@ class TunedKernel(Launchable):
         )
         winner = self.last_tuning.winner.name
         if not device.is_simulated:
-            problem, names = self._problem(first, values), list(self._configurations)
+            problem, names = self._problem(recorded, values), list(self._configurations)
             _core._store_choice(self._file or TuningFile(), device, problem, names, winner)
         return candidates[winner]
-
-    def _candidates(self, device: Device, values: dict[str, Any], first: Built) -> dict[str, Built]:
-        """Those that the chip can run. They are compiled side by side, into the compile cache."""
-        from concurrent.futures import ThreadPoolExecutor
-
-        loading, errors = {}, []
-        with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:
-            for name, configuration in self._configurations.items():
-                try:
-                    built = first if first.chosen is configuration else self._build(device, values, name)
-                except Error:
-                    continue
-                loading[name] = built, pool.submit(device.load, built.kernel)
-        candidates = {}
-        for name, (built, program) in loading.items():
-            try:
-                program.result()
-                candidates[name] = built
-            except Error as error:
-                errors.append(error)
-        if not candidates:
-            raise errors[0]
-        return candidates
 
     def register_operator(self, signature: Signature, blocks: Formulas, **options: Any) -> Operator:
         """As for a plain kernel. The operator has these configurations, and its own `tune`."""

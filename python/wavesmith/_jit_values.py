@@ -15,6 +15,8 @@ ABSENT: Any = object()
 # Where a leaf lies: a name, and then an index for each tuple around it.
 Path = tuple[Any, ...]
 
+_SMALLEST_F32 = 2.0**-126
+
 
 class Kind(NamedTuple):
     """The type of a variable. A tile's has a shape."""
@@ -66,6 +68,8 @@ def fitted(b: Builder, thing: Any, kind: Kind) -> Any:
     number = _plain(thing)
     if isinstance(number, bool) and kind.type.element != Scalar.i1:
         number = int(number)
+    if kind.type.element == Scalar.f32 and 0 < abs(number) < _SMALLEST_F32:
+        return None
     try:
         value = b.constant(kind.type, number)
     except Error:
@@ -80,12 +84,14 @@ def placeholder(b: Builder, kind: Kind) -> Any:
 
 
 def common_kind(b: Builder, *things: Any) -> Kind | None:
-    """The type that holds them all. Numbers alone get those that `Builder.var` would give them."""
+    """The type that holds them all. Numbers alone get those that they would have as arguments."""
     kinds = [kind for kind in map(kind_of, things) if kind]
     if not kinds and all(map(is_number, things)):
         types = {type(_plain(thing)) for thing in things}
-        scalars = [Scalar.i1] if types == {bool} else [Scalar.i32, Scalar.i64, Scalar.u64]
-        kinds = [Kind(Type(one)) for one in ([Scalar.f32, Scalar.f64] if float in types else scalars)]
+        scalars = [Scalar.i1] if types == {bool} else [Scalar.i64, Scalar.u64]
+        kinds = [
+            Kind(Type(one)) for one in ([_jit_trace.current().float_type] if float in types else scalars)
+        ]
     return next((kind for kind in kinds if all(fitted(b, one, kind) is not None for one in things)), None)
 
 

@@ -42,7 +42,7 @@ class Operator:
         self.front_door = front_door_of(name, self.declarations)
         self.positional = self.front_door.positional()
         self.core = _core._Operator(name, self.positional)
-        self._call = self.core.call
+        self.run_core: Callable[..., Any] = self.core.call
         lines = (
             f"{one.name}{one.axes or ''}: {one.description}".replace("'", "") for one in self.declarations
         )
@@ -54,11 +54,11 @@ class Operator:
             keywords = self.front_door.spell_out(keywords)
         compiler = sys.modules.get("torch.compiler")
         if compiler is None or not compiler.is_dynamo_compiling():
-            result = self._call(args, keywords, True)
+            result = self.run_core(args, keywords, True)
             if result is not NotImplemented:
                 return result
             if not needs_pytorchs_dispatcher([*args, *keywords.values()]):
-                return self._call(args, keywords, False)
+                return self.run_core(args, keywords, False)
         # Importing it defines the custom operators, which is something that `torch.compile` lets happen.
         from wavesmith import _torch_ops
 

@@ -148,7 +148,7 @@ class CustomOperators:
 
     def _run(self, *arguments: Any) -> Any:
         keywords = self._keywords(arguments)
-        results: Any = self.operator.core.call((), keywords, False)
+        results: Any = self.operator.run_core((), keywords, False)
         names = [name for name in self.outputs if self._is_result(name, keywords)]
         named = zip(names, results if len(names) > 1 else [results], strict=True)
         return self._returned({name: tensor for name, tensor in named if name not in keywords}, keywords)

@@ -1,8 +1,12 @@
 """`@ws.kernel` and `@ws.autotune`: arguments, the cache, tuning, bundles and operators."""
 
+import array
+import collections
 import dataclasses
+import functools
 import json
 import math
+import os
 import re
 import runpy
 import types
@@ -107,6 +111,23 @@ def test_buffers_tensors_streams_and_graphs(device):
     assert y.download().tolist() == [6, 0] * 32
 
 
+def test_a_graph_cannot_capture_host_arrays(device):
+    y, stream = np.zeros(4, np.float32), device.create_stream()
+    with pytest.raises(ws.Error, match='"x" is on the host'):
+        stream.capture(lambda: axpy[1](X, y, device=device, stream=stream))
+
+
+def test_only_the_elements_that_a_launch_changes_are_copied_back(device):
+    y = np.zeros(2, np.float32)
+
+    def grid(_):
+        y[1] = 7  # After the upload, as another thread might.
+        return 1
+
+    axpy[grid](X, y, threads=1, device=device)
+    assert y.tolist() == [1, 7]
+
+
 def test_only_arrays_that_are_written_must_be_writable():
     fixed, y = np.broadcast_to(np.float32(2), 8), np.zeros(8, np.float32)
     axpy[1](fixed, y, device=SIM)
@@ -180,6 +201,22 @@ def test_constants_that_python_finds_equal_are_told_apart():
     for constant in [(0,), (0.0,), (-0.0,), (False,)]:
         sign[1](out, constant, device=SIM)
         assert out[0] == math.copysign(len(repr(constant)), constant[0])
+
+
+def test_numpy_scalars_and_dataclasses_are_told_apart(recordings):
+    @dataclasses.dataclass(frozen=True)
+    class Frozen:
+        value: object
+        notes: object = dataclasses.field(default=None, compare=False)
+
+    @ws.kernel(threads=1)
+    def nothing(constant: ws.Const):
+        pass
+
+    constants = [np.float32(0), np.float32(-0.0), np.float32("nan"), Frozen(1), Frozen(1.0), Frozen(1, [])]
+    for constant in [*constants, Frozen((0.0,)), Frozen((-0.0,)), np.float32("nan"), Frozen(1.0)]:
+        nothing[1](constant, device=SIM)
+    assert len(recordings) == 8
 
 
 def test_numbers_keep_their_range_and_precision():
@@ -264,6 +301,82 @@ def test_a_changed_global_or_closure_is_never_stale(monkeypatch, recordings):
     assert run() == value()
 
 
+def test_state_that_is_reached_indirectly_is_never_stale(monkeypatch):
+    class Meta(type):
+        size = 1
+
+    class First(metaclass=Meta):
+        gain = 1
+
+    class Second:
+        gain = 2
+
+    def helper(a=1, *, b=1):
+        return a + b
+
+    @functools.singledispatch
+    def overloaded(_):
+        return 0
+
+    module, thing, entries = types.ModuleType("sizes"), First(), {"a": 1}
+    proxy, ordered, numbers = (
+        types.MappingProxyType(entries),
+        collections.OrderedDict(a=1, b=2),
+        array.array("i", [1]),
+    )
+
+    def value():
+        total = helper() + sum(getattr(module, f"size{i}", 0) for i in range(2)) + proxy["a"] + numbers[0]
+        total += next(iter(ordered.values())) + int(os.environ.get("lower-case", "0"))  # noqa: SIM112
+        return total + overloaded(1) + First.size + thing.gain
+
+    run = first_thread(value)
+    for change in [
+        lambda: None,
+        lambda: setattr(helper, "__defaults__", (2,)),
+        lambda: helper.__kwdefaults__.update(b=2),
+        lambda: setattr(module, "size" + str(1), 1),
+        lambda: setattr(module, "size" + str(1), 2),
+        lambda: entries.update(a=2),
+        lambda: numbers.insert(0, 2),
+        lambda: ordered.move_to_end("a"),
+        lambda: monkeypatch.setenv("lower-case", "1"),
+        lambda: overloaded.register(int, lambda _: 1),
+        lambda: setattr(Meta, "size", 2),
+        lambda: setattr(thing, "__class__", Second),
+    ]:
+        change()
+        assert run() == value()
+
+
+def test_a_change_to_the_kernels_own_defaults_is_refused():
+    kernel, y = make_axpy(), X.copy()
+    kernel[1](X, y, device=SIM)
+    kernel.__wrapped__.__defaults__ = (2.0, None)
+    with pytest.raises(ws.Error, match="defaults have changed"):
+        kernel[1](X, y, device=SIM)
+
+
+def test_an_operator_is_never_stale():
+    settings = {"gain": 2.0}
+
+    @ws.kernel(threads=64)
+    def amplified(x, y):
+        ws.store(y, 0, ws.load(x, 0, (1, 4)) * settings["gain"])
+
+    s = ws.Signature()
+    s.input("x", ["n"], ws.f32)
+    s.output("y", ["n"], ws.f32)
+    operator = amplified.register_operator(s, 1)
+    for unread in range(2):
+        settings["unread"] = unread
+        assert operator(X, device=SIM).tolist() == [2] * 4
+    settings["gain"] = 3.0
+    with pytest.raises(ws.Error, match="`register_operator` again"):
+        operator(X, device=SIM)
+    assert amplified.register_operator(s, 1)(X, device=SIM).tolist() == [3] * 4
+
+
 def test_a_global_that_returns_to_its_value_needs_no_new_kernel(monkeypatch, recordings):
     run = first_thread(scale_of_helper)
     for text in ["1.5", "2.5", "1.5", "2.5"]:
@@ -338,6 +451,35 @@ def test_a_stored_winner_is_used_without_tuning(tmp_path, monkeypatch):
     assert (seen, tuned.last_tuning) == ([128], None)
     assert np.array_equal(y, 3 * QUICK)
     assert tuned.build(ws.Device.open(SIM), QUICK, y).threads == 128
+
+
+def test_a_change_to_any_configuration_is_tuned_afresh(tmp_path, monkeypatch):
+    @ws.autotune([{"way": 0}, {"way": 1}], file=ws.TuningFile(tmp_path / "tuning.json"))
+    @ws.kernel(threads=1)
+    def two(out, way: ws.Const[int]):
+        ws.current_builder().store(out.data, SCALE if way else 2.0)
+
+    monkeypatch.setattr(ws.Device, "is_simulated", False)
+    two[1](X.copy(), device=SIM)
+    monkeypatch.setitem(globals(), "SCALE", 3.0)
+    with pytest.raises(ws.Error, match="leave 2 and 3"):
+        two[1](X.copy(), device=SIM)
+
+
+def test_a_tuned_kernel_may_be_degraded(monkeypatch):
+    load, y = ws.Device.load, X.copy()
+
+    def load_degraded(device, kernel, allow_degraded=False):
+        if not allow_degraded:
+            raise ws.Error("degraded")
+        return load(device, kernel)
+
+    monkeypatch.setattr(ws.Device, "load", load_degraded)
+    with pytest.raises(ws.Error, match="degraded"):
+        ws.autotune(CONFIGURATIONS)(axpy)[1](X, y, device=SIM)
+    lenient = ws.kernel(threads=64, allow_degraded=True)(axpy.__wrapped__)
+    ws.autotune(CONFIGURATIONS)(lenient)[1](X, y, device=SIM)
+    assert y.tolist() == [2] * 4
 
 
 def test_configurations_that_disagree_are_refused():

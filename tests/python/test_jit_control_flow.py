@@ -3,6 +3,7 @@
 import collections
 import functools
 import inspect
+import itertools
 import linecache
 import math
 import runpy
@@ -19,10 +20,11 @@ SIM = "sim:gfx950"
 @ws.kernel(threads=len(INPUT))
 def apply(x, y, function: ws.Const):
     b = ws.current_builder()
-    b.store(y.data + b.thread_id(), function(b.load(x.data + b.thread_id())))
+    result = function(b.load(x.data + b.thread_id()))
+    b.store(y.data + b.thread_id(), ws.cast(result, y.dtype) if isinstance(result, ws.Value) else result)
 
 
-def on_device(function, dtype=np.int32):
+def on_device(function, dtype=np.int64):
     y = np.zeros(len(INPUT), dtype)
     apply[1](INPUT, y, function, device=SIM)
     return y.tolist()
@@ -415,6 +417,106 @@ def test_a_generator_that_tests_a_value(x):
             yield 1
 
     return sum(numbers())
+
+
+@agrees
+def test_membership_is_by_value(x):
+    found = 1 if x in {1, 2} else 0
+    found += 2 if x not in [3, None, x * x] else 0
+    found += 4 if 6 in (x, 2 * x) else 0
+    found += 8 if x in {7: "seven"} else 0
+    return found + (16 if x in (4, 9) != () else 0)
+
+
+@refused("cannot be a key")
+def test_a_value_as_a_key(x):
+    return {3: 5}.get(x, 0)  # here
+
+
+@refused("cannot be a key")
+def test_a_tile_as_a_key(x):
+    return {(3, 1): 5}.get((ws.zeros((1, 1)), 1), x)  # here
+
+
+def test_a_hand_made_builder_hashes_values_by_identity():
+    on_device(abs)
+    value = ws.Builder("plain", ws.Target.named("gfx950"), threads=64).thread_id()
+    assert {value: 1}[value] == 1
+
+
+@refused("never `is True`")
+def test_identity_with_a_bool(x):
+    return 1 if (x > 0) is True else 0  # here
+
+
+@refused("`match` cannot test")
+def test_a_match_on_a_value(x):
+    match (x > 0, 1):  # here
+        case (True, _):
+            x = 0
+    return x
+
+
+@agrees
+def test_carried_integers_have_64_bits(x):
+    power = 1
+    for _ in range(x % 16):
+        power *= 10
+    return power + (65536 if x > 0 else 1) * 65536
+
+
+def test_carried_floats_are_typed_as_arguments_are():
+    def function(x):
+        return 0.1 if x > 0 else 1e-60
+
+    assert on_device(function, np.float64) == [function(x) for x in INPUT]
+    with pytest.raises(ws.Error, match=r"(?s)1e-60.*must fit"):
+        on_device(function, np.float32)
+
+
+def test_a_range_of_u64():
+    def function(x):
+        start, digits = ws.cast(x & 3, ws.u64) + (2**63 - 2), 0
+        for i in range(start, 2**63 + 1):
+            digits = digits * 10 + ws.cast(i & 3, ws.i64) + 1
+        for i in reversed(range(ws.cast(x & 3, ws.u64))):
+            digits = digits * 10 + ws.cast(i, ws.i64)
+        return digits
+
+    assert on_device(function) == [[341, 410, 110, 210][x & 3] for x in INPUT]
+
+
+@agrees
+def test_a_break_from_an_iterator_of_the_loops_own(x):
+    found, sizes = -1, [3, 5, 8]
+    for at, size in enumerate(sizes):
+        if size > x:
+            found = at
+            break
+    return found
+
+
+@refused("uses up `sizes`")
+def test_a_break_from_an_iterator_that_outlives_the_loop(x):
+    sizes = iter([1, 2, 3])
+    for _, size in enumerate(sizes):  # here
+        if size == x:
+            break
+    return sum(sizes)
+
+
+@pytest.fixture
+def few_unrolled_passes(monkeypatch):
+    monkeypatch.setattr("wavesmith._jit_control._MOST_UNROLLED_PASSES", 8)
+
+
+@pytest.mark.usefixtures("few_unrolled_passes")
+@refused("unrolls", "`while`")
+def test_a_break_from_an_endless_iterator(x):
+    for i in itertools.count():  # here
+        if i >= x:
+            break
+    return x
 
 
 def test_state_that_a_second_recording_would_see_changed():

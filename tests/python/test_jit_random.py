@@ -140,7 +140,9 @@ def for_each_thread(x, y, out, function: ws.Const):
     b = ws.current_builder()
     i = b.thread_id()
     for column, result in enumerate(function(b.load(x.data + i), b.load(y.data + i))):
-        b.store(out.data + 2 * i + column, result)
+        b.store(
+            out.data + 2 * i + column, ws.cast(result, ws.i64) if isinstance(result, ws.Value) else result
+        )
 
 
 @pytest.mark.parametrize("seed", range(PROGRAMS))
@@ -149,7 +151,7 @@ def test_random_control_flow_agrees_with_python(seed, tmp_path):
     path.write_text(source := "\n".join(Program(seed).lines))
     function = runpy.run_path(str(path))["outer"]
     x, y = np.random.default_rng(seed).integers(-4, 12, (2, THREADS), dtype=np.int32)
-    out = np.zeros((THREADS, 2), np.int32)
+    out = np.zeros((THREADS, 2), np.int64)
     for_each_thread[1](x, y, out, function, device="sim:gfx950")
     assert out.tolist() == [list(function(*pair)) for pair in zip(x.tolist(), y.tolist(), strict=True)], (
         source
