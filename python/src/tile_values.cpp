@@ -235,8 +235,28 @@ void bind_tile_math(nb::module_& m) {
         name, [=](const TileOperand& a, const TileOperand& b) { return map_pair(a, b, function, divides); },
         nb::arg(first), nb::arg(second));
   };
-  binary("min", min);
-  binary("max", max);
+  for (const auto& [name, long_name, function] :
+       {std::tuple<const char*, const char*, BinaryOperator>("min", "minimum", min),
+        {"max", "maximum", max}}) {
+    // NumPy would take such an int for an axis.
+    m.def(
+        name,
+        [name = name, long_name = long_name, function = function](const TileArgument& a, const nb::int_& b) {
+          if (int axis = 0; !PyBool_Check(b.ptr()) && nb::try_cast(b, axis) && axis >= -2 && axis <= 1) {
+            throw Error(
+                python_line(),
+                fmt::format(
+                    "`ws.{0}(tile, {2})` could mean an axis or a number.\n  To reduce, write `axis={2}`. To "
+                    "compare each element, write `ws.{1}(tile, {2})`, or {2}.0 for floats.",
+                    name, long_name, axis));
+          }
+          return map_pair(a, operand_for("the second operand", b), function, false);
+        },
+        "a"_a, "b"_a);
+    binary(name, function);
+    m.def(long_name, function, "a"_a, "b"_a, "Of each pair of elements. Of floats, NaN loses to a number.");
+    binary(long_name, function);
+  }
   binary("mul_hi", mul_hi);
   binary("fast_divide", fast_divide);
   binary("pow", pow, false, "base", "exponent");

@@ -367,8 +367,8 @@ def _extreme(on_host: Callable[..., Any], on_device: Callable[..., Any]) -> Call
 _BUILTINS: dict[int, Callable[..., Any]] = {
     id(range): _range,
     id(bool): truth,
-    id(builtins.min): _extreme(builtins.min, _core.min),
-    id(builtins.max): _extreme(builtins.max, _core.max),
+    id(builtins.min): _extreme(builtins.min, _core.minimum),
+    id(builtins.max): _extreme(builtins.max, _core.maximum),
 }
 
 

@@ -123,6 +123,7 @@ void Timeline::grow_array(int array, int bytes, SourceLocation where) {
 }
 
 void Timeline::begin_writes(Memory memory, SourceLocation where) {
+  require_whole_block(where);
   add_note({Note::Kind::begin_writes, memory}, where);
 }
 
@@ -217,17 +218,27 @@ class Timeline::Divergence {
       const auto note = timeline_.notes_.find(index);
       if (divergent && note != timeline_.notes_.end() && note->second.kind == Note::Kind::whole_block) {
         fail(node.operation.where,
-             "this passes a tile's elements between threads, so the whole block must come here, and the "
-             "branch "
-             "or loop at {} depends on the thread.\n  Move it out of that, and mask with `where`. To branch "
-             "on "
-             "a tile, reduce it and take its `scalar`.",
+             "this stores a tile or passes its elements between threads, so the whole block must come here, "
+             "and the branch or loop at {} depends on the thread.\n  Move it out of that, and use a `mask` "
+             "or `where`. To branch on a tile, reduce it and take its `scalar`.",
              trace_.regions[*divergent].where.to_string());
       }
-      // No barrier can stand here.
-      if (divergent && note != timeline_.notes_.end() && note->second.kind == Note::Kind::begin_writes)
-        note->second.kind = Note::Kind::mark;
       for (const int inner : node.regions) check(inner, divergent);
+    }
+  }
+
+  // A `checked` whose condition is a placeholder that stands for nothing demands a uniform value.
+  void check_uniform_values() const {
+    std::vector<bool> is_made(trace_.origins.size());
+    for (const Trace::Region& region : trace_.regions) {
+      for (const ir::ValueId argument : region.arguments) is_made[argument] = true;
+    }
+    for (const Trace::Node& node : trace_.nodes) {
+      const ir::Operation& operation = node.operation;
+      for (const ir::ValueId result : operation.results) is_made[result] = true;
+      if (operation.opcode != Opcode::checked || operation.operands.size() != 2) continue;
+      if (!is_made[timeline_.resolve(operation.operands[1])] && varies(operation.operands[0]))
+        fail(operation.where, "{}", operation.assembly->text);
     }
   }
 
@@ -293,7 +304,9 @@ class Timeline::Divergence {
 
 void Timeline::finish() {
   Trace& trace = recorder_.trace_;
-  Divergence(*this).check(0, std::nullopt);
+  const Divergence divergence(*this);
+  divergence.check(0, std::nullopt);
+  divergence.check_uniform_values();
   retype(0);
   std::vector<Memory> being_read;
   place_barriers(0, being_read);

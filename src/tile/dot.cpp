@@ -11,6 +11,7 @@
 #include "tile/conversion.hpp"
 #include "tile/mma_rules.hpp"
 #include "tile/tile_data.hpp"
+#include "tile/tile_rules.hpp"
 #include "wavesmith/builder/hopper.hpp"
 #include "wavesmith/tile/mma.hpp"
 
@@ -320,7 +321,7 @@ class Dot {
     std::vector<SharedTile> places;
     for (const Staged& copy : copies) {
       places.push_back(scratch->tile(copy.format, offsets[places.size()]));
-      store(b_, places.back(), copy.tile);
+      store_to_scratch(b_, places.back(), copy.tile);
     }
     if (for_wgmma) hopper::fence_async_proxy(b_);
     scratch->publish();

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "tile/tile_data.hpp"
+#include "tile/tile_rules.hpp"
 
 namespace wavesmith {
 
@@ -56,6 +57,24 @@ Tile map_two(const TileOperand& a, const TileOperand& b, Value (*function)(const
 
 }  // namespace
 
+// The demand is a `checked` whose condition is left open. Nothing uses it, so only the Timeline sees it.
+void detail::require_uniform(const Builder& b, const Operand& scalar, std::string_view role) {
+  if (scalar.value() == nullptr) return;
+  const Call call(b, scalar.where());
+  Value value = call.get(scalar);
+  if (value.type() == i1) value = cast(value, i32);
+  if (call.recorder().constant_bits(value)) return;
+  const std::string message = fmt::format(
+      "a tile's {} must be the same in every thread, and this one depends on the thread.\n  For a number "
+      "that "
+      "differs between elements, use a tile, such as `iota`.",
+      role);
+  call.recorder().emit({.opcode = ir::Opcode::checked,
+                        .assembly = std::make_shared<const ir::AssemblyText>(ir::AssemblyText{message, {}}),
+                        .where = call.where()},
+                       {value, Timeline::of(b).placeholder(i1, call.where())}, {value.type()});
+}
+
 Tile detail::as_tile(const Builder& b, const TileOperand& operand, Shape shape, Scalar literal_type) {
   if (const Tile* tile = operand.tile()) {
     require(SourceScope(b, operand.where()),
@@ -83,6 +102,7 @@ Tile full(const Builder& b, Shape shape, const Operand& value, std::optional<Sca
   const Value scalar = element ? b.constant(*element, value) : Call(b, value.where()).get(value);
   require(scope, scalar.type() == scalar.type().element, "a tile is filled with a number, not {}.",
           scalar.type().to_string());
+  require_uniform(b, scalar, "value");
   return TileData::deferred(
       b, {shape, scalar.type().element, TileData::Cost::nothing,
           [=](const Distribution& layout) { return Call(b, here()).spread(scalar, layout.slots()); }});
@@ -113,6 +133,7 @@ Tile map(const std::vector<TileOperand>& operands, const ElementFunction& functi
     const Type type = Call(b, where).get(*input.scalar).type();
     require(scope, type == type.element, "beside a tile, a Value must be one number, not {}.",
             type.to_string());
+    require_uniform(b, *input.scalar, "scalar operand");
   }
   const Shape shape = common_shape(scope, tiles);
   const TileData::Recipe recipe = [=](const Distribution& layout) {

@@ -3,6 +3,7 @@
 
 #include "tile/ring.hpp"
 #include "tile/tile_data.hpp"
+#include "tile/tile_rules.hpp"
 #include "wavesmith/tile/dot.hpp"
 
 namespace wavesmith {
@@ -57,6 +58,9 @@ TileSequence tiles(const TensorParam& tensor, const std::vector<std::optional<Op
       scope, std::ranges::count(index, false, &std::optional<Operand>::has_value) == 1 && !(row && column),
       "the steps count tiles along one of the tensor's last two axes.\n  Put `each_step`, or in Python None, "
       "at that entry of the index and at no other.");
+  for (const std::optional<Operand>& entry : index) {
+    if (entry) require_uniform(b, *entry, "index");
+  }
   std::vector<Operand> leading;
   for (const std::optional<Operand>& entry : std::span(index).first(index.size() - 2))
     leading.push_back(entry.value());
@@ -79,24 +83,23 @@ void pipelined(const Builder& b, const Steps& steps, const std::vector<TileSeque
 
   Timeline& timeline = Timeline::of(b);
   const bool may_repeat = !Recorder::of(b).is_at_top_level();
-  const bool reuses_memory = may_repeat || timeline.scratch_array.has_value();
   const Scratch scratch(b, ring_bytes(loaders, stages));
   std::vector<SharedTile> first_tiles;
   for (std::size_t i = 0; i < loaders.size(); ++i)
     first_tiles.push_back(scratch.tile(loaders[i].format(), ring_bytes(std::span(loaders).first(i), stages)));
   const auto ring = std::make_shared<Ring>(b, loaders, stages, first_tiles);
   if (ring->tma_bytes > 0) {
+    // TMA must not overtake the threads' own earlier accesses to this memory. Even if there are none yet, an
+    // earlier load can still be recorded, with a conversion.
+    hopper::fence_async_proxy(b);
     timeline.record_in(0, [&] {
       ring->allocate_barriers(
           fmt::format("full_barriers_{}", Recorder::of(b).function().shared_arrays.size()));
       // Loaders that were made in a loop or a branch cannot be used outside it.
       ring->initialize_barriers(nullptr, false, !may_repeat);
     });
-    // TMA must not overtake the threads' own earlier accesses to this memory.
-    if (reuses_memory) {
-      hopper::fence_async_proxy(b);
-      b.barrier_keeping_copies();
-    }
+    // Otherwise the barrier that ends the initialisation follows the fence.
+    if (may_repeat) b.barrier_keeping_copies();
   }
 
   const Pipeline pipeline = Ring::pipeline_of(ring);

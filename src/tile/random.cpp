@@ -4,6 +4,7 @@
 
 #include "tile/conversion.hpp"
 #include "tile/tile_data.hpp"
+#include "tile/tile_rules.hpp"
 
 namespace wavesmith {
 
@@ -28,6 +29,8 @@ Tile random_tile(const Builder& b, const Operand& seed, const Cell<Operand>& ind
       seed.literal() != nullptr ? seed.literal()->bits_as(u64).has_value() : seed.value()->type() == u64;
   const Value key = is_unsigned ? b.constant(u64, seed) : integer(b, seed, i64);
   const Cell<Value> tile{integer(b, index.row, i64), integer(b, index.column, i64)};
+  require_uniform(b, key, "seed");
+  for (const Value& entry : {tile.row, tile.column}) require_uniform(b, entry, "index");
   request_run(b, shape, 4);
   const auto recipe = [=](const Distribution& layout) {
     const Distribution order = layout.with_slots_along(Axis::column);

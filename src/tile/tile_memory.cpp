@@ -5,6 +5,7 @@
 
 #include "tile/conversion.hpp"
 #include "tile/tile_data.hpp"
+#include "tile/tile_rules.hpp"
 #include "wavesmith/builder/amd.hpp"
 #include "wavesmith/tile/register_math.hpp"
 
@@ -18,6 +19,27 @@ namespace {
 // more in a load than in a store.
 constexpr int least_loaded_run = 16;
 constexpr int least_stored_run = 32;
+
+std::size_t mixed(std::size_t hash, std::size_t code) {
+  return hash == 0 ? 0 : (hash * 0x9E3779B97F4A7C15 + code * 2) | 1;
+}
+
+// A store may be meant to replace what a load of the same shape has read, even through another parameter.
+// Accesses with the same `placement` deal memory out to a tile's cells in the same way. With 0, it is
+// unknown.
+void note_tile_access(const Builder& b, AddressSpace space, Shape shape, const Distribution& layout,
+                      std::size_t placement, bool is_store) {
+  const std::int64_t size = std::int64_t{shape.rows} << 32 | shape.columns;
+  Timeline::Memory memory{-(size * 2 + (space == AddressSpace::shared ? 1 : 0)), placement};
+  for (const Distribution::Digit& digit : layout.digits()) {
+    if (!digit.is_thread) break;
+    const std::size_t code =
+        (std::size_t{1} * digit.weight << 12 | digit.count << 1) + static_cast<int>(digit.axis);
+    memory.owners = digit.weight == 0 ? 0 : mixed(memory.owners, code);
+  }
+  if (is_store) return Timeline::of(b).begin_writes(memory, blamed(b, here()));
+  Timeline::of(b).end_reads(memory);
+}
 
 // The addresses of a tile's elements, and which of them exist.
 class TileAddresses {
@@ -41,12 +63,19 @@ class TileAddresses {
       const Axis own = axis == axes.row ? Axis::row : Axis::column;
       const bool is_tiled = axis == along(axes, own);
       const Value shift = integer(b, is_tiled ? along(options.shift, own) : 0, i64);
+      require_uniform(b, shift, "shift");
       if (const Tile* coordinates = index[axis].tile()) {
         gathers_.push_back({operand(*coordinates), shift, stride, extent});
         continue;
       }
       const int size = is_tiled ? along(shape, own) : 1;
       const Value place = integer(b, *index[axis].scalar(), i64);
+      require_uniform(b, place, "index");
+      if (size > 1) {
+        check_no_wrap(*index[axis].scalar(), place, size);
+        // A column counts as the last axis but one, as it would in a matrix.
+        note_placement(format.rank == 1 && own == Axis::row ? 2 : format.rank - axis, own, shift, size);
+      }
       const Value start = place * size + shift;
       const bool is_contiguous = axis == format.contiguous_axis;
       // Tiles at small constant places along a row share their base, and the 64-bit step of their bounds.
@@ -99,6 +128,10 @@ class TileAddresses {
   TileAddresses(const Builder& b, const Value& pointer, const Tile& offsets, Shape shape,
                 const TileAccessOptions& options)
       : TileAddresses(b, pointer, shape, options) {
+    require(
+        SourceScope(b, here()),
+        !options.axes && known_integer(options.shift.row) == 0 && known_integer(options.shift.column) == 0,
+        "`shift` and `axes` are for a tensor, and this is a pointer.\n  Add to the offsets.");
     gathers_.push_back({operand(offsets), b.constant(i64, 0), b.constant(i64, 1)});
   }
 
@@ -180,18 +213,12 @@ class TileAddresses {
     return pieces;
   }
 
-  // A store may be meant to replace what a load of the same shape has read, even through another parameter.
   void note_access(const Distribution& layout, bool is_store) const {
-    if (!base_.type().is_pointer(AddressSpace::global)) return;
-    Timeline::Memory memory{-(std::int64_t{shape_.rows} << 32 | shape_.columns), 1};
-    for (const Distribution::Digit& digit : layout.digits()) {
-      if (!digit.is_thread || memory.owners == 0) break;
-      const std::size_t code =
-          (std::size_t{1} * digit.weight << 12 | digit.count << 1) + static_cast<int>(digit.axis);
-      memory.owners = digit.weight == 0 ? 0 : memory.owners * 0x9E3779B97F4A7C15 + code;
+    const Type type = base_.type();
+    for (const AddressSpace space : {AddressSpace::global, AddressSpace::shared}) {
+      if (type.is_pointer(space))
+        note_tile_access(b_, space, shape_, layout, gathers_.empty() ? placement_ : 0, is_store);
     }
-    if (is_store) return Timeline::of(b_).begin_writes(memory, blamed(b_, here()));
-    Timeline::of(b_).end_reads(memory);
   }
 
   [[nodiscard]] amd::BufferResource buffer() const {
@@ -227,10 +254,35 @@ class TileAddresses {
     const SourceScope scope(b, here());
     require(scope, base_.type().is_pointer(), "a pointer is needed here, not {}.", base_.type().to_string());
     check_shape(b, shape, element());
+    require_uniform(b, base_, "pointer");
+    require_uniform(b, options.fill, "fill");
     if (const Tile* mask = options.mask.tile()) {
       mask_ = operand(*mask, true);
     } else {
       exists_ = b.constant(i1, *options.mask.scalar());
+      require_uniform(b, exists_, "mask");
+    }
+  }
+
+  void check_no_wrap(const Operand& given, const Value& place, int size) {
+    if (given.value() != nullptr && bit_width(given.value()->type().element) < 64) return;
+    const std::int64_t most = (std::int64_t{1} << 62) / size;
+    base_ = checked(
+        base_, place >= -most && place <= most,
+        fmt::format("the index {{}} is too large: it counts tiles of {} elements, and must be within ±{}.",
+                    size, most),
+        {place});
+  }
+
+  // The index has no part in it, since tiles at two indices are the same or apart.
+  void note_placement(int axis_from_end, Axis own, const Value& shift, int size) {
+    placement_ = mixed(placement_, axis_from_end * 2 + static_cast<int>(own));
+    if (const std::optional<std::int64_t> known = known_integer(shift)) {
+      placement_ = mixed(placement_, (*known % size + size) % size);
+    } else if (Recorder::of(b_).is_at_top_level()) {
+      placement_ = mixed(placement_, std::size_t{1} * size + Timeline::id_of(shift));
+    } else {
+      placement_ = 0;  // It may change from one pass of a loop to the next.
     }
   }
 
@@ -261,7 +313,12 @@ class TileAddresses {
     if (rank == 1) {
       require(scope, index[0].tile() != nullptr || is_column || shape_.rows == 1,
               "a tensor of one axis is a row or a column, and has no {} tile.", describe(shape_));
-      return is_column ? Cell<int>{0, -1} : Cell<int>{-1, 0};
+      require(scope, !options.axes, "`axes` names two axes of the tensor, and this has only one.");
+      const bool runs_down = is_column || (shape_ == Shape{1, 1} && known_integer(options.shift.row) != 0);
+      require(scope, known_integer(runs_down ? options.shift.column : options.shift.row) == 0,
+              "this tensor of one axis is a {}, so it has no {} to shift by.\n  Give `shift` as {}.",
+              runs_down ? "column" : "row", runs_down ? "columns" : "rows", runs_down ? "(n, 0)" : "(0, n)");
+      return runs_down ? Cell<int>{0, -1} : Cell<int>{-1, 0};
     }
     const auto [row, column] = options.axes.value_or(Cell<int>{-2, -1});
     require(scope,
@@ -319,7 +376,8 @@ class TileAddresses {
   TilePointer mask_;
   std::vector<TilePointer> operands_;
   std::optional<Axis> contiguous_;
-  int longest_ = 1;  // The most elements that one access may move.
+  std::size_t placement_ = 1;  // For `note_tile_access`.
+  int longest_ = 1;            // The most elements that one access may move.
 };
 
 // By words where it can, so that narrow elements stay packed.
@@ -371,6 +429,7 @@ Tile load_from(const Builder& b, const TileAddresses& from, const Operand& given
 
 // The values of a store, cast, and in a layout that memory takes well.
 PlacedTile outgoing(const Builder& b, const TileAddresses& to, const TileOperand& values) {
+  Timeline::of(b).require_whole_block(blamed(b, here()));
   const TilePointer tile = data_of(cast(as_tile(b, values, to.shape(), to.element()), to.element()));
   std::vector<TilePointer> tiles = to.operands();
   tiles.insert(tiles.begin(), tile);
@@ -382,7 +441,6 @@ PlacedTile outgoing(const Builder& b, const TileAddresses& to, const TileOperand
       const RegisterTile longer = with_long_runs({layout.layout(), {}, tile->slots(layout)});
       if (const auto runs = Distribution::of(longer.layout);
           runs && runs != layout && !to.is_scattered(*runs, least_stored_run)) {
-        Timeline::of(b).require_whole_block(blamed(b, here()));
         Recorder::of(b).function().conversions.push_back({blamed(b, here()), "shuffles"});
         return {*runs, to.shape(), longer.values};
       }
@@ -417,8 +475,11 @@ Tile update(const Builder& b, AtomicOp op, const TileAddresses& to, const TileOp
   const Distribution order = to.ordered(tile.layout);
   const Value slots = reordered(tile.slots, tile.layout, order);
   const int length = op == AtomicOp::add && is_float(to.element()) ? to.length(tile.layout) : 1;
+  const std::vector<TileAddresses::Piece> pieces =
+      to.locate(tile.layout, length, tile.layout.is_owner(b), false);
+  to.note_access(tile.layout, true);
   std::vector<Value> parts;
-  for (const TileAddresses::Piece& piece : to.locate(tile.layout, length, tile.layout.is_owner(b), false)) {
+  for (const TileAddresses::Piece& piece : pieces) {
     Var old = b.var(b.constant(vector_of(to.element(), length), fill));
     const auto apply = [&] {
       old = b.atomic(op, piece.pointer, slice(slots, static_cast<int>(parts.size()) * length, length),
@@ -469,6 +530,25 @@ Distribution layout_for_shared(const Builder& b, const SharedFormat& format) {
   const Shape stored = flipped(format.shape, format.transposed);
   request_run(b, stored, 16 / byte_size(format.element));
   return format.transposed ? default_layout(b, stored).transposed() : default_layout(b, stored);
+}
+
+void note_shared_access(const Builder& b, const SharedFormat& format, const Distribution& layout,
+                        bool is_store) {
+  note_tile_access(b, AddressSpace::shared, flipped(format.shape, format.transposed),
+                   format.transposed ? layout.transposed() : layout, 1, is_store);
+}
+
+void store_shared(const Builder& b, const SharedTile& to, const TileArgument& tile, bool may_replace) {
+  const SourceScope scope(b, tile.where);
+  const SharedFormat& format = to.format();
+  const TilePointer data = data_of(cast(as_tile(b, tile, format.shape, format.element), format.element));
+  const Distribution layout = data->insistence() > 1 ? data->layout() : layout_for_shared(b, format);
+  const Distribution order = layout.with_slots_along(format.transposed ? Axis::row : Axis::column);
+  const Value slots = reordered(data->slots(layout), layout, order);
+  if (may_replace) note_shared_access(b, format, layout, true);
+  visit_shared(b, to, order, [&](int slot, int length, const Value& is_inside, const Value& pointer) {
+    b.store_if(is_inside && layout.is_owner(b), pointer, slice(slots, slot, length));
+  });
 }
 
 }  // namespace
@@ -527,6 +607,7 @@ Tile load(const Builder& b, const SharedTile& from, SourceLocation where) {
     visit_shared(b, from, order, [&](int /*slot*/, int length, const Value& is_inside, const Value& pointer) {
       parts.push_back(b.load_if(is_inside, pointer, length));
     });
+    note_shared_access(b, from.format(), layout, false);
     return reordered(concat(parts), order, layout);
   };
   return TileData::deferred(b, {format.shape, format.element, TileData::Cost::reload, read,
@@ -534,15 +615,11 @@ Tile load(const Builder& b, const SharedTile& from, SourceLocation where) {
 }
 
 void store(const Builder& b, const SharedTile& to, const TileArgument& tile) {
-  const SourceScope scope(b, tile.where);
-  const SharedFormat& format = to.format();
-  const TilePointer data = data_of(cast(as_tile(b, tile, format.shape, format.element), format.element));
-  const Distribution layout = data->insistence() > 1 ? data->layout() : layout_for_shared(b, format);
-  const Distribution order = layout.with_slots_along(format.transposed ? Axis::row : Axis::column);
-  const Value slots = reordered(data->slots(layout), layout, order);
-  visit_shared(b, to, order, [&](int slot, int length, const Value& is_inside, const Value& pointer) {
-    b.store_if(is_inside && layout.is_owner(b), pointer, slice(slots, slot, length));
-  });
+  store_shared(b, to, tile, true);
+}
+
+void detail::store_to_scratch(const Builder& b, const SharedTile& to, const Tile& tile) {
+  store_shared(b, to, tile, false);
 }
 
 void print(const Builder& b, std::string_view label, const TileArgument& tile) {

@@ -21,6 +21,10 @@ def conversions(device):
     return [line.conversion for line in device.report().profile if line.conversion]
 
 
+def vector(b):
+    return b.tensor_param("vector", ws.TensorFormat(ws.f32, 1))
+
+
 def affine(earlier, later):
     return earlier[0] * later[0], earlier[1] * later[0] + later[1]
 
@@ -375,6 +379,12 @@ def test_tiles_describe_themselves(b):
         (lambda b, x: ws.top_k(ws.zeros((4, 8)), 9, 1), "from 1 to 8, not 9"),
         (lambda b, x: ws.reduce(ws.zeros((4, 8)), 1, lambda p, q: p < q), r"must give the same, not \(i1\)"),
         (lambda b, x: b.var(ws.zeros((4, 1))).__iadd__(ws.zeros((4, 8))), "4.1 cannot take a 4.8 tile"),
+        (lambda b, x: ws.max(ws.zeros((4, 8)), 1), "`axis=1`.*`ws.maximum"),
+        (lambda b, x: ws.min(b.var(ws.zeros((4, 8))), -2), "`axis=-2`.*`ws.minimum"),
+        (lambda b, x: ws.load(x, (2**60, 0), (16, 16)), "index 1152921504606846976 is too large"),
+        (lambda b, x: ws.load(vector(b), 0, (1, 8), shift=(5, 0)), "no rows to shift by"),
+        (lambda b, x: ws.load(vector(b), 0, (8, 1), shift=(0, 5)), "no columns to shift by"),
+        (lambda b, x: ws.load(vector(b), 0, (1, 8), axes=(7, 9)), "has only one"),
         (lambda b, x: bool(ws.zeros((1, 1)) > 0), "`ws.where`"),
     ],
 )
@@ -402,3 +412,131 @@ def test_the_current_builder_is_the_latest_unfinished_one(b):
     assert ws.current_builder().threads == 128
     inner.finish()
     assert ws.current_builder().threads == 64
+
+
+def reverse_rows(b, x):
+    ws.store(x, (0, 0), ws.load(x, (31 - ws.iota((32, 1), 0), 0), (32, 32)))
+
+
+def shift_down(b, x):
+    ws.store(x, (0, 0), ws.load(x, (0, 0), (32, 32), shift=(-1, 0)))
+
+
+def reverse_offsets(b, x):
+    offsets = ws.iota((1, 1024), 1)
+    ws.store(x.data, 1023 - offsets, ws.load(x.data, offsets))
+
+
+def add_transpose_in_shared(b, x):
+    tile, shared = ws.load(x, (0, 0), (32, 32)), ws.SharedTile(b, "s", ws.SharedFormat(ws.f32, (32, 32)))
+    ws.store(shared, tile)
+    b.barrier()
+    ws.store(shared, ws.load(shared).T + tile)
+    b.barrier()
+    ws.store(x, (0, 0), ws.load(shared))
+
+
+def add_shifted_atomically(b, x):
+    ws.atomic(ws.AtomicOp.add, x, (0, 0), ws.load(x, (0, 0), (32, 32), shift=(-1, 0)))
+
+
+@pytest.mark.parametrize("name", ["sim:sm_90a", "sim:gfx950", "cuda"])
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (reverse_rows, lambda x: x[::-1]),
+        (shift_down, lambda x: np.vstack([0 * x[:1], x[:-1]])),
+        (reverse_offsets, lambda x: x[::-1, ::-1]),
+        (add_transpose_in_shared, lambda x: x.T + x),
+        (add_shifted_atomically, lambda x: x + np.vstack([0 * x[:1], x[:-1]])),
+    ],
+)
+def test_a_store_may_replace_what_was_read_at_other_addresses(name, body, expected):
+    device, x = open_device(name), numbers(32, 32)
+    equal(run(device, body, x)[0], expected(x))
+    assert not device.is_simulated or device.report().is_clean
+
+
+def test_an_update_of_the_same_addresses_needs_no_barrier(b):
+    x = b.tensor_param("x", ws.TensorFormat(ws.f32))
+    shift = (b.block_id(), 0)
+    ws.store(x, (0, 0), ws.load(x, (0, 0), (32, 32), shift=shift) + b.load(x.data), shift=shift)
+    assert "barrier" not in str(b.finish())
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda b, x: ws.store(x, (0, 0), ws.zeros((8, 8))),
+        lambda b, x: ws.store(x.data, ws.iota((1, 8), 1), 0),
+        lambda b, x: ws.store(ws.SharedTile(b, "s", ws.SharedFormat(ws.f32, (8, 8))), ws.zeros((8, 8))),
+        lambda b, x: ws.atomic(ws.AtomicOp.add, x, (0, 0), ws.zeros((8, 8))),
+    ],
+)
+def test_the_whole_block_must_reach_a_store(b, write):
+    x = b.tensor_param("x", ws.TensorFormat(ws.f32))
+    with b.when(b.thread_id() == 0):
+        write(b, x)
+    with pytest.raises(
+        ws.Error, match=f"^test_tile_values.py:{write.__code__.co_firstlineno}: .*whole block"
+    ):
+        b.finish()
+
+
+@pytest.mark.parametrize(
+    ("use", "role"),
+    [
+        (lambda x, own: ws.iota((8, 8), 0) + own, "scalar operand"),
+        (lambda x, own: ws.full((8, 8), own), "value"),
+        (lambda x, own: ws.load(x, (own, 0), (8, 8)), "index"),
+        (lambda x, own: ws.load(x, (0, 0), (8, 8), shift=(own, 0)), "shift"),
+        (lambda x, own: ws.load(x, (0, 0), (8, 8), mask=own < 3), "mask"),
+        (lambda x, own: ws.load(x, (0, 0), (8, 8), fill=ws.cast(own, ws.f32)), "fill"),
+        (lambda x, own: ws.load(x.data + own, ws.iota((8, 8), 0)), "pointer"),
+        (lambda x, own: ws.rand(own, (0, 0), (8, 8)), "seed"),
+    ],
+)
+def test_a_scalar_beside_a_tile_is_the_same_in_every_thread(b, use, role):
+    use(b.tensor_param("x", ws.TensorFormat(ws.f32)), b.thread_id())
+    with pytest.raises(
+        ws.Error, match=f"^test_tile_values.py:{use.__code__.co_firstlineno}: a tile's {role} "
+    ):
+        b.finish()
+
+
+def test_maximum_and_minimum_are_elementwise():
+    def clamp(b, x):
+        ws.store(x, 0, ws.min(ws.minimum(ws.maximum(ws.load(x, 0, (1, 64)), -1), 1) * 3, 2))
+
+    x = numbers(64)
+    equal(run("sim:sm_90a", clamp, x)[0], np.minimum(x.clip(-1, 1) * 3, 2))
+
+
+@pytest.mark.parametrize("shift", [(5, 0), (0, 5)])
+def test_one_element_of_a_vector_shifts_either_way(shift):
+    def pick(b, x, y):
+        ws.store(y, 0, ws.load(x, 0, (1, 1), shift=shift))
+
+    equal(run("sim:sm_90a", pick, np.arange(8, dtype=np.float32), np.zeros(1, np.float32))[1], [5])
+
+
+def test_the_simulator_reports_an_index_that_would_wrap():
+    def far(b, x, index):
+        ws.store(x, (0, 0), ws.load(x, (b.load(index.data), 0), (16, 16)))
+
+    equal(run("sim:gfx950", far, numbers(16, 16), np.array([2**40]))[0], 0)
+    with pytest.raises(ws.Error, match=f"the index {2**60} is too large"):
+        run(ws.Device.open("sim:gfx950"), far, numbers(16, 16), np.array([2**60]))
+
+
+def test_tma_is_fenced_from_a_conversion_that_is_recorded_late():
+    def product(b, x, z, y):
+        early, sums = ws.load(z, (0, 0), (64, 64)), b.var(ws.zeros((64, 64)))
+        tiles = [ws.tiles(x, (0, None), (64, 16)), ws.tiles(x, (None, 0), (16, 64))]
+        for _, (left, right) in ws.pipelined(4, tiles):
+            sums.value = ws.dot(left, right, sums)
+        ws.store(y, (0, 0), sums + early.to(ws.f32))
+
+    arrays = [numbers(64, 64, dtype=dtype) for dtype in (np.float16, np.int8, np.float32)]
+    text = str(record(open_device("sim:sm_90a"), product, arrays, 128)[0])
+    assert "fence_async_proxy" in text[text.index("store") : text.index("tma_load")]
