@@ -52,8 +52,8 @@ class Operator:
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         if keywords:
             keywords = self.front_door.spell_out(keywords)
-        torch = sys.modules.get("torch")
-        if torch is None or not torch.compiler.is_dynamo_compiling():
+        compiler = sys.modules.get("torch.compiler")
+        if compiler is None or not compiler.is_dynamo_compiling():
             result = self._call(args, keywords, True)
             if result is not NotImplemented:
                 return result
