@@ -109,7 +109,8 @@ struct Wanted {
       // A plan that serves beyond its own size leaves no way to tell how far, so the steps then double.
       const bool is_repeated = !members.empty() && members.back().key == member.key;
       size = std::min(
-          std::max(is_repeated ? size + std::min(size, largest - size) - 1 : size, varying_size(member.spec)),
+          std::max(is_repeated ? size + std::max<std::int64_t>(std::min(size, largest - size) - 1, 0) : size,
+                   varying_size(member.spec)),
           largest);
       if (!is_repeated) members.push_back(std::move(member));
       if (size == largest) break;

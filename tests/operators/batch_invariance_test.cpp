@@ -89,6 +89,13 @@ TEST_P(BatchInvariance, HoldsForOtherKindsOfGemm) {
   }
 }
 
+TEST_P(BatchInvariance, OnePlanForAllSizesHasNoNeighboursToCompile) {
+  const PlanCache cache({.plans_at_once = 4});
+  const Call call = filled("attention", "batch=1 heads=1 queries=2 head_dim=8 batch_invariant=1");
+  EXPECT_EQ(cache.compile_ahead([&] { cache.run(device(), call); }, 10000), 0);
+  EXPECT_EQ(cache.counts().plans_made, 1);
+}
+
 TEST_P(BatchInvariance, HoldsForAttention) {
   // One sequence would take the kernel that splits the KV length, and many would not.
   const Call step =
