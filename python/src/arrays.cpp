@@ -390,7 +390,7 @@ Array ArrayCall::read_output(nb::handle object, std::string_view name) {
 
 void ArrayCall::note_write(const Array& array) const {
   if (array.is_read_only) throw Error(fmt::format("\"{}\" is read-only.", array.name));
-  if (is_plain_pytorch_) return note_plain_write(array.object);
+  if (is_plain_pytorch_) return note_plain_writes(nb::make_tuple(array.object));
   framework_of(array.object, array.name).note_write(array.object);
 }
 

@@ -241,9 +241,10 @@ class JitLaunch {
       if ((slot.role & role_constant) != 0 || slot.value.is_none()) continue;
       slot.argument = static_cast<int>(arguments_.size());
       const bool is_number = PyLong_Check(slot.value.ptr()) || PyFloat_Check(slot.value.ptr());
-      if (std::optional<Tensor> tensor = is_number ? std::nullopt : own_tensor(slot.value)) {
+      const bool is_pytorchs = !is_number && is_pytorch_tensor(slot.value);
+      if (std::optional<Tensor> tensor = is_number || is_pytorchs ? std::nullopt : own_tensor(slot.value)) {
         arguments_.emplace_back(*std::move(tensor));
-      } else if (!is_number && (is_pytorch_tensor(slot.value) || is_array(slot.value))) {
+      } else if (is_pytorchs || (!is_number && is_array(slot.value))) {
         arguments_.emplace_back(Buffer());
         array_objects_.push_back(slot.value);
         array_slots_.push_back(index);
@@ -263,7 +264,8 @@ class JitLaunch {
       device_ = &device_for_host(wanted_device_);
       return;
     }
-    if (!stream_ && are_plain_pytorch(array_objects_)) {
+    is_plain_pytorch_ = !stream_ && are_plain_pytorch(array_objects_);
+    if (is_plain_pytorch_) {
       call_.emplace(ArrayCall::PlainPyTorch(), array_objects_.front(), wanted_device_);
     } else {
       call_.emplace(array_objects_.front(), name_at(array_slots_.front()), wanted_device_, stream_);
@@ -350,10 +352,16 @@ class JitLaunch {
       if (const auto* number = std::get_if<Literal>(&arguments_[index]))
         refuse_underflow(kernel.parameters()[index], *number);
     }
+    nb::list plain;
     for (std::size_t place = 0; place < arrays_.size(); ++place) {
-      if (field_of(written, slots_[array_slots_[place]].argument).ptr() == Py_True)
+      if (field_of(written, slots_[array_slots_[place]].argument).ptr() != Py_True) continue;
+      if (is_plain_pytorch_) {
+        plain.append(arrays_[place].object);
+      } else {
         call_->note_write(arrays_[place]);
+      }
     }
+    if (plain.size() > 0) note_plain_writes(plain);
   }
 
   void keep_all_for_graph(nb::handle program) const {
@@ -370,6 +378,7 @@ class JitLaunch {
   std::vector<Argument> arguments_;
   std::vector<nb::handle> array_objects_;
   std::vector<std::size_t> array_slots_;
+  bool is_plain_pytorch_ = false;
   std::optional<ArrayCall> call_;
   std::vector<Array> arrays_;
   std::optional<HostMirror> mirror_;

@@ -120,7 +120,7 @@ bool are_plain_pytorch(std::span<const nb::handle> tensors) {
   return are_plain;
 }
 
-void note_plain_write(nb::handle tensor) { internals()->increment_versions(nb::make_tuple(tensor)); }
+void note_plain_writes(nb::handle tensors) { internals()->increment_versions(tensors); }
 
 nb::object quick_empty_tensor(dlpack::Place place, const Sizes& extents, const Sizes& strides,
                               Scalar element) {

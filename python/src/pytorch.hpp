@@ -17,8 +17,8 @@ bool is_on_host(nb::handle tensor);
 /// not tracing, transforming or profiling. Null handles and None are skipped.
 bool are_plain_pytorch(std::span<const nb::handle> tensors);
 
-/// Lets autograd notice if it had saved the old content.
-void note_plain_write(nb::handle tensor);
+/// Lets autograd notice if it had saved the old content of any tensor in the sequence.
+void note_plain_writes(nb::handle tensors);
 
 /// Row-major without `strides`. It gives null for a GPU other than PyTorch's current one.
 nb::object quick_empty_tensor(dlpack::Place place, const Sizes& extents, const Sizes& strides,
