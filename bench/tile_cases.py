@@ -321,16 +321,16 @@ class CausalAttention(Case):
 
 class GatedDeltaRule(CausalAttention):
     name = "gated_delta_rule"
+    # With 32 values to a block, the kernel that Triton 3.6 makes faults on an H200.
     configurations = table_of(
         "values threads stages",
-        (32, 128, 2),
         (64, 128, 2),
         (64, 128, 3),
         (128, 128, 2),
         (64, 256, 2),
         (128, 256, 2),
     )
-    real_sizes, smoke_sizes = (128, 4096, 128), (1, 70, 32)
+    real_sizes, smoke_sizes = (128, 4096, 128), (1, 70, 64)
     tolerance = 1e-2
 
     def inputs(self) -> list[Tensor]:

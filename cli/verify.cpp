@@ -79,22 +79,20 @@ Report run_once(const Plan& plan, const Problem& problem, const DeviceChoice& ch
 // The reference compares a sample of a large output. A missed element stays NaN, so all are searched for
 // that.
 std::optional<std::string> find_error(const Device& device, const Call& call,
-                                      const std::function<void()>& launch) {
-  std::map<std::string, Buffer> spoilt;
-  for (int index = 0; const Declaration& argument : call.signature().declarations) {
-    if (argument.is_output() && call.has(index) && !call.keeps_content_of(index))
-      spoilt[argument.name] = call.given_tensor(index)->buffer;
-    ++index;
-  }
-  for (const auto& [name, buffer] : spoilt) device.wrap_stream().fill(buffer, 0xFF);
-  device.synchronize();
+                                      const std::function<void()>& launch) try {
   const Verification result = verify(device, call, launch, {.budget = 1 << 23});
   if (result.first_wrong) return result.first_wrong->to_string();
-  for (const auto& [name, buffer] : spoilt) {
-    if (result.compared == result.elements || !is_float(buffer.element())) continue;
-    if (const auto index = first_nan(buffer)) return fmt::format("element {} of \"{}\" is NaN", *index, name);
+  for (const Declaration& output : call.signature().declarations) {
+    if (!output.is_output() || !call.has(output.name) || !is_float(call.dtype(output.name))) continue;
+    if (result.compared == result.elements || call.keeps_content_of(call.signature().index_of(output.name)))
+      continue;
+    if (const auto index = first_nan(call.tensor(output.name).buffer))
+      return fmt::format("element {} of \"{}\" is NaN", *index, output.name);
   }
   return std::nullopt;
+} catch (const Error& error) {
+  if (error.kind() != Error::Kind::fault) throw;
+  return error.what();
 }
 
 Report run(const VerifyRequest& request) {

@@ -1,5 +1,6 @@
 // The GEMM's baseline: the fastest of the vendor's kernels that gives the right result.
 #include <algorithm>
+#include <cmath>
 #include <numbers>
 #include <numeric>
 
@@ -72,19 +73,27 @@ std::optional<Contender> fastest_vendor_gemm(const Device& device, const Trials&
   std::vector<Contender> contenders;
   for (const VendorBlas::Gemm& gemm :
        library.gemm_candidates(matrix("a"), matrix("b"), matrix("c"), first.flag("fast_fp8_accumulation"))) {
-    const Contender contender = [products, gemm](int set) {
+    contenders.emplace_back([products, gemm](int set) {
       gemm(products[set].tensor("a").buffer, products[set].tensor("b").buffer,
            products[set].tensor("c").buffer);
-    };
-    const auto error = find_error(device, first, [&] { contender(0); });
-    if (error) note("  warning: passing over a kernel of {}: {}.", library.name(), *error);
-    if (!error) contenders.push_back(contender);
+    });
   }
   if (contenders.empty()) return std::nullopt;
-  const std::vector<double> seconds = trials.time(contenders, TimingMethod::on(device).for_search());
-  const Contender& fastest = contenders[std::ranges::min_element(seconds) - seconds.begin()];
-  if (trials.sets().front().choice("epilogue") == "none") return fastest;
-  return followed_by_swiglu(device, trials, fastest, matrix("c").buffer);
+  // Verifying a large product takes far longer than timing it, so only the fastest are verified.
+  std::vector<double> seconds = trials.time(contenders, TimingMethod::on(device).for_search());
+  for (std::size_t tried = 0; tried < contenders.size(); ++tried) {
+    const auto best = std::ranges::min_element(seconds);
+    const Contender& fastest = contenders[best - seconds.begin()];
+    *best = HUGE_VAL;
+    if (const auto error = find_error(device, first, [&] { fastest(0); })) {
+      note("  warning: passing over a kernel of {}: {}.", library.name(), *error);
+    } else if (trials.sets().front().choice("epilogue") == "none") {
+      return fastest;
+    } else {
+      return followed_by_swiglu(device, trials, fastest, matrix("c").buffer);
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace
