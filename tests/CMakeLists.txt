@@ -79,7 +79,8 @@ if(WAVESMITH_BUILD_CLI)
 
   foreach(route installed fetched)
     add_test(NAME package.${route} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check ${route} ${PROJECT_BINARY_DIR})
-    set_tests_properties(package.${route} PROPERTIES LABELS package ENVIRONMENT CXX=${CMAKE_CXX_COMPILER})
+    set_tests_properties(package.${route} PROPERTIES
+      LABELS package SKIP_RETURN_CODE 77 ENVIRONMENT CXX=${CMAKE_CXX_COMPILER})
   endforeach()
 endif()
 

@@ -218,13 +218,11 @@ TEST(TileCheckRefusals, TilesOfAnotherLayoutAreRefused) {
   EXPECT_REFUSED(rows.reduce(exchanged, std::plus<>()), "rows lie in other threads and slots");
 }
 
-TEST(TileCheckRefusals, AnAInRegistersIsToldOnlyOfWhatItLacks) {
+TEST(TileCheckRefusals, AnAInRegistersNeedsWholeRowsAndMayBeFp8) {
   const Builder b("refused", Target::named("sm_90a"), {.threads = 256});
-  const std::string of_fp8 =
-      error_of([&] { (void)Mma(b, e4m3, {128, 32, 32}, {.waves = Shape{2, 1}}).operand(); });
-  EXPECT_THAT(of_fp8, AllOf(HasSubstr("Pass A as a `SharedTile`"), testing::Not(HasSubstr("`waves`"))));
+  EXPECT_NO_THROW((void)Mma(b, e4m3, {128, 32, 32}, {.waves = Shape{2, 1}}).operand());
   const Mma wide(b, f16, {64, 64, 16}, {.waves = Shape{1, 2}});
-  EXPECT_REFUSED(wide.operand(), "Set `waves` to {2, 1}");
+  EXPECT_REFUSED(wide.operand(), "Set `whole_rows`");
 }
 
 }  // namespace

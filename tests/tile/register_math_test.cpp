@@ -193,7 +193,7 @@ TEST(RegisterMathErrors, NameTheRule) {
   const SharedTile w(b, "w", {bf16, {64, 32}});
   Accumulator sums = tall.zeros();
   EXPECT_THAT(error_of([&] { TileRows(b, square.layout()); }), HasSubstr("must lie in one wave"));
-  EXPECT_THAT(error_of([&] { std::ignore = square.operand(); }), HasSubstr("Set `waves` to {4, 1}"));
+  EXPECT_THAT(error_of([&] { std::ignore = square.operand(); }), HasSubstr("Set `whole_rows`"));
   EXPECT_THAT(error_of([&] { tall.accumulate(sums, cast(tall.finish(sums), bf16), w); }),
               HasSubstr("A is a whole 64×32 tile of bf16"));
   EXPECT_THAT(error_of([&] { tall.accumulate(sums, tall.operand(), w.transposed()); }),
