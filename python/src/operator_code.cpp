@@ -31,7 +31,7 @@ template <typename Values, typename Convert, typename... Leading>
 auto record(const SharedObject& function, Convert convert, const Values& values, const Leading&... leading) {
   const GilHeld held;
   const Seen<Values> seen{values};
-  const auto result =
+  auto result =
       call_python(*function, [&](nb::handle given) { return convert(seen.b, given); }, leading..., seen);
   seen.builder.blocks->require_none();
   return result;

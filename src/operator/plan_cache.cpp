@@ -239,7 +239,7 @@ class PlanCache::State {
   }
 
   // Nobody tells us when a graph goes, so what it has recorded stays for good.
-  const Found& use(const Found& found, bool is_captured) {
+  Found use(const Found& found, bool is_captured) {
     found.kept->last_used = ++clock_;
     if (is_captured && !std::exchange(found.kept->stays, true)) recorded_.push_back(found.kept);
     return found;

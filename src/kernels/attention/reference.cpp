@@ -280,24 +280,24 @@ double paged_elements(const Call& call, const char* heads) {
 }  // namespace
 
 Reference attention_reference() {
-  return {
-      .compute =
-          [](const Call& call, Comparison& comparison) {
-            refuse_own_rules(call);
-            AttentionReference(call, comparison).compare();
-          },
-      .samples = {"batch=1 heads=2 queries=80 head_dim=64",
-                  "batch=2 heads=2 kv_heads=1 queries=20 kv_length=150 head_dim=128 dtype=f16 causal=1 "
-                  "window=70 soft_cap=2 log_sum_exp=1",
-                  "batch=1 heads=3 queries=40 head_dim=40 alibi=1 window_before=9 window_after=3 scale=-0.2",
-                  "batch=1 heads=1 queries=90 kv_length=120 head_dim=64 query_starts=1 key_starts=1 starts=4 "
-                  "causal=1 causal_alignment=first_key batch_invariant=1",
-                  "batch=1 heads=4 kv_heads=2 queries=1 kv_length=800 head_dim=64 causal=1 log_sum_exp=1",
-                  "batch=2 heads=4 kv_heads=2 queries=1 kv_length=70 head_dim=64 causal=1 log_sum_exp=1"},
-      .shape = {"batch", "heads", "queries", "head_dim"},
-      .defaults = Settings::parse("kv_heads=heads kv_length=queries"),
-      .generate = generate_starts,
-      .flops = attention_flops};
+  return {.compute =
+              [](const Call& call, Comparison& comparison) {
+                refuse_own_rules(call);
+                AttentionReference(call, comparison).compare();
+              },
+          .samples =
+              {"batch=1 heads=2 queries=80 head_dim=64",
+               ("batch=2 heads=2 kv_heads=1 queries=20 kv_length=150 head_dim=128 dtype=f16 causal=1 "
+                "window=70 soft_cap=2 log_sum_exp=1"),
+               "batch=1 heads=3 queries=40 head_dim=40 alibi=1 window_before=9 window_after=3 scale=-0.2",
+               ("batch=1 heads=1 queries=90 kv_length=120 head_dim=64 query_starts=1 key_starts=1 starts=4 "
+                "causal=1 causal_alignment=first_key batch_invariant=1"),
+               "batch=1 heads=4 kv_heads=2 queries=1 kv_length=800 head_dim=64 causal=1 log_sum_exp=1",
+               "batch=2 heads=4 kv_heads=2 queries=1 kv_length=70 head_dim=64 causal=1 log_sum_exp=1"},
+          .shape = {"batch", "heads", "queries", "head_dim"},
+          .defaults = Settings::parse("kv_heads=heads kv_length=queries"),
+          .generate = generate_starts,
+          .flops = attention_flops};
 }
 
 Reference paged_attention_reference() {

@@ -271,24 +271,25 @@ std::optional<std::vector<double>> generate_gemm_input(const Call& call, std::st
 Reference gemm_reference() {
   return {
       .compute = [](const Call& call, Comparison& comparison) { GemmReference(call, comparison).compare(); },
-      .samples = {"m=64 n=128 k=128",
-                  "batch=2 m=33 n=70 k=50 dtype=f16 out_dtype=f32 transposed=a alpha=0.5 beta=-2",
-                  "m=20 n=24 k=40 dtype=f32 bias=1 epilogue=gelu",
-                  "m=9 n=20 k=33 dtype=f64 epilogue=residual input0=bf16",
-                  "m=33 n=128 k=128 dtype=f32",
-                  "m=40 n=32 k=72 dtype=f32 tf32=1",
-                  "m=24 n=40 k=200 dtype=i8 out_dtype=i32",
-                  "m=16 n=64 k=128 dtype=i8 out_dtype=bf16 a_scales=1 a_scaling=row b_scales=1 b_scaling=row "
-                  "bias=f32",
-                  "m=17 n=128 k=64 bias=1 epilogue=swiglu batch_invariant=1",
-                  "m=40 n=128 k=256 dtype=fp8 a_scales=1 a_scaling=row_block b_scales=1 b_scaling=block "
-                  "epilogue=silu",
-                  "m=16 n=64 k=128 dtype=fp8 a_scales=1 a_scaling=row b_scales=1 b_scaling=tensor "
-                  "fast_fp8_accumulation=1",
-                  "m=70 n=64 k=64 group_sizes=1 groups=3 bias=f32 epilogue=gelu_tanh",
-                  {"m=32 n=64 k=96 dtype=u8 scale_dtype=u8 a_scales=1 a_scaling=mx_e2m3 b_scales=1 "
-                   "b_scaling=mx_e2m1",
-                   {Feature::mx_products}}},
+      .samples =
+          {"m=64 n=128 k=128",
+           "batch=2 m=33 n=70 k=50 dtype=f16 out_dtype=f32 transposed=a alpha=0.5 beta=-2",
+           "m=20 n=24 k=40 dtype=f32 bias=1 epilogue=gelu",
+           "m=9 n=20 k=33 dtype=f64 epilogue=residual input0=bf16",
+           "m=33 n=128 k=128 dtype=f32",
+           "m=40 n=32 k=72 dtype=f32 tf32=1",
+           "m=24 n=40 k=200 dtype=i8 out_dtype=i32",
+           ("m=16 n=64 k=128 dtype=i8 out_dtype=bf16 a_scales=1 a_scaling=row b_scales=1 b_scaling=row "
+            "bias=f32"),
+           "m=17 n=128 k=64 bias=1 epilogue=swiglu batch_invariant=1",
+           ("m=40 n=128 k=256 dtype=fp8 a_scales=1 a_scaling=row_block b_scales=1 b_scaling=block "
+            "epilogue=silu"),
+           ("m=16 n=64 k=128 dtype=fp8 a_scales=1 a_scaling=row b_scales=1 b_scaling=tensor "
+            "fast_fp8_accumulation=1"),
+           "m=70 n=64 k=64 group_sizes=1 groups=3 bias=f32 epilogue=gelu_tanh",
+           {("m=32 n=64 k=96 dtype=u8 scale_dtype=u8 a_scales=1 a_scaling=mx_e2m3 b_scales=1 "
+             "b_scaling=mx_e2m1"),
+            {Feature::mx_products}}},
       .shape = {"m", "n", "k"},
       .defaults = Settings::parse("batch=1 transposed=b"),
       .generate = generate_gemm_input,

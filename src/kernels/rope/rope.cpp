@@ -234,8 +234,8 @@ Operator define_rope() {
                "tokens=3 heads=3 head_dim=22 rotary_dim=10 interleaved=1 dtype=f32 position_dtype=i64",
                "tokens=4 heads=2 head_dim=64 rotary_dim=32 interleaved=1 dtype=f16 scaling=linear factor=4",
                "tokens=4 heads=2 head_dim=128 base=500000 scaling=llama3 factor=8 original_length=8192",
-               "tokens=4 heads=2 head_dim=64 base=150000 scaling=yarn factor=32 original_length=4096 "
-               "truncate=0"},
+               ("tokens=4 heads=2 head_dim=64 base=150000 scaling=yarn factor=32 original_length=4096 "
+                "truncate=0")},
           .generate = generate_positions,
           .flops = [](const Call& call) {
             return 3.0 * static_cast<double>(call.axis("tokens") * call.axis("heads") * call.axis("rotated"));
