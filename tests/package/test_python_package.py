@@ -17,7 +17,7 @@ def output_of(*command, **options):
 
 def check_readme_example(python, folder):
     """A comment after a `print` is what it must print."""
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"```python\n(import .*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     promised = re.findall(r"^print\(.*\)  # (.*)$", example, re.MULTILINE)
     assert promised
     assert output_of(python, "-c", example, cwd=folder).splitlines() == promised
@@ -40,7 +40,7 @@ def check_installation(venv):
     output_of(venv / "bin/wavesmith", "gemm", "--shape", "32x32x32", "--device", "emu:gfx950", "--verify")
     assert subprocess.run([venv / "bin/wavesmith", "no-such-command"], capture_output=True).returncode == 2
     (package,) = venv.glob("lib/*/site-packages/wavesmith")
-    assert "def gemm(" in (package / "_core/__init__.pyi").read_text()
+    assert "def compile_ahead(" in (package / "_core/__init__.pyi").read_text()
     for name in [
         "py.typed",
         "lib/libwavesmith_runtime.so",
