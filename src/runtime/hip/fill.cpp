@@ -38,16 +38,21 @@ struct FillArguments {
 Handle fill_function(int ordinal, const Target& target) {
   const ForkDelay delay;
   static std::mutex mutex;
-  static auto& by_ordinal = *new std::map<int, Handle>;
+  struct Loaded {
+    std::string image;  // A string literal is not aligned as an ELF header is, and HIP may go on reading it.
+    Handle module = nullptr;
+    Handle function = nullptr;
+  };
+  static auto& by_ordinal = *new std::map<int, Loaded>;
   const std::scoped_lock lock(mutex);
-  Handle& function = by_ordinal[ordinal];
+  auto& [image, module, function] = by_ordinal[ordinal];
   if (function != nullptr) return function;
   const auto* kernel = std::ranges::find(fill_kernels, target.name, &FillKernel::chip);
   if (kernel == fill_kernels.end()) fail("this library has no kernel to fill memory on {}.", target.name);
-  // A string literal is not aligned as an ELF header is, and HIP may go on reading it.
-  static auto& images = *new std::map<int, std::string>;
-  Handle module = nullptr;
-  driver().load_module(&module, images.emplace(ordinal, kernel->code_object).first->second.data());
+  if (module == nullptr) {
+    image = kernel->code_object;
+    driver().load_module(&module, image.data());
+  }
   driver().find_function(&function, module, "fill");
   return function;
 }
