@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from tile_kernels import open_device
 
 import wavesmith as ws
 from wavesmith import amd, hopper
@@ -9,14 +10,6 @@ from wavesmith import amd, hopper
 ROWS = ws.TensorFormat(ws.bf16, alignment=16, extent_multiple=8, max_pitch=1 << 20)
 SUMS = ws.TensorFormat(ws.f32, alignment=16, extent_multiple=4, max_pitch=1 << 20)
 CONSUMERS = ws.Team(first_thread=128)
-
-
-def open_device(name):
-    if name != "cuda":
-        return ws.Device.open(name, check=True)
-    if not any(info.name.startswith("cuda") and info.target for info in ws.Device.list()):
-        pytest.skip("there is no NVIDIA GPU")
-    return ws.Device.open(name)
 
 
 def product_kernel(target, **options):
