@@ -126,8 +126,9 @@ Report run(const CompileRequest& request) {
   if (!pinned) note("warning: {} has not been tuned on {}.", problem.text(), *request.tuned_on);
 
   const auto start = std::chrono::steady_clock::now();
-  const int units = tuned_on ? tuned_on->compute_units() : 0;
-  const Candidate choice = rank_configurations({target, spec, pinned.value_or(Settings()), units, false})[0];
+  const Settings pins = pinned.value_or(Settings());
+  const Candidate choice = rank_configurations(tuned_on ? RankRequest::on(*tuned_on, spec, pins, false)
+                                                        : RankRequest{target, spec, pins, 0, false})[0];
   const Kernel kernel =
       pick_kernel(kernels_of(plan_recipe(target, spec, choice.configuration)), request, json);
   const std::chrono::duration<double, std::milli> building = std::chrono::steady_clock::now() - start;

@@ -136,7 +136,7 @@ Json measure(const BenchRequest& request, const Device& device, const std::optio
     search = search_listed(request, device, trials);
     chosen = std::ranges::min(search, {}, &Candidate::seconds).configuration;
   }
-  const RankRequest untuned = {device.target(), spec, {}, device.compute_units(), false};
+  const RankRequest untuned = RankRequest::on(device, spec, {}, false);
   const Plan model(device, spec, rank_configurations(untuned).front().configuration);
   const Plan ours = chosen ? Plan(device, spec, *chosen) : model;
   // Where the two are one, they get one time, so that noise does not pass for a difference.

@@ -100,9 +100,7 @@ Settings choose_configuration(const Device& device, const Specialization& spec, 
   if (pinned.empty()) {
     if (std::optional<Settings> winner = detail::stored_winner(device, spec)) return *std::move(winner);
   }
-  return rank_configurations({device.target(), spec, pinned, device.compute_units(), false})
-      .front()
-      .configuration;
+  return rank_configurations(RankRequest::on(device, spec, pinned, false)).front().configuration;
 }
 
 // Loading takes the kernels in turn, and then finds them in the compile cache.
@@ -249,7 +247,7 @@ BundleSpec operator_bundle(const Target& target, const Specialization& spec, con
 }
 
 BundleSpec operator_bundle(const TunedOn& tuned, const Specialization& spec) {
-  return bundle_for_any_size({tuned.device.target(), spec, {}, tuned.device.compute_units(), false}, &tuned);
+  return bundle_for_any_size(RankRequest::on(tuned.device, spec, {}, false), &tuned);
 }
 
 std::vector<Argument> bundle_arguments(const std::vector<Parameter>& parameters, const Call& call) {

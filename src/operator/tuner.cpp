@@ -131,8 +131,8 @@ TuneResult tune(const Device& device, const Specialization& spec, const Call& li
     fail("the tuner times 1 to {} candidates, not {}.", most_candidates, options.candidates);
   if (options.file)
     std::ignore = options.file->find(device, spec);  // A damaged file is refused before the work.
-  const std::vector<Settings> candidates = varied_best(
-      rank_configurations({device.target(), spec, {}, device.compute_units()}), options.candidates);
+  const std::vector<Settings> candidates =
+      varied_best(rank_configurations(RankRequest::on(device, spec)), options.candidates);
   if (options.by_estimate) return tune_by_estimate(device, spec, like, candidates);
   const TimingMethod method = options.method.value_or(TimingMethod::on(device));
   TuneResult result;

@@ -145,9 +145,7 @@ std::vector<std::string> keys_of(const Specialization& spec) {
 }
 
 Settings completed(const Device& device, const Specialization& spec, const Settings& pinned) {
-  return rank_configurations({device.target(), spec, pinned, device.compute_units(), false})
-      .front()
-      .configuration;
+  return rank_configurations(RankRequest::on(device, spec, pinned, false)).front().configuration;
 }
 
 // A float is left out, as a scale or an epsilon has no bearing on speed.

@@ -141,6 +141,7 @@ class Backend : public std::enable_shared_from_this<Backend> {
   DeviceInfo info;
   int compute_units = 0;
   int chiplets = 1;
+  double memory_bandwidth = 0;
   PrintLogs print_logs;
 };
 

@@ -89,6 +89,7 @@ std::vector<DeviceInfo> Device::list() {
 const DeviceInfo& Device::info() const { return backend_->info; }
 int Device::compute_units() const { return backend_->compute_units; }
 int Device::chiplets() const { return backend_->chiplets; }
+double Device::memory_bandwidth() const { return backend_->memory_bandwidth; }
 
 Buffer Device::allocate(Scalar element, std::int64_t count) const {
   const std::uint64_t address = backend_->allocate(size_in_bytes(element, count));

@@ -109,9 +109,9 @@ struct GemmRanking {
 };
 
 /// Ranks the configurations that agree with `options` by the cost model, without timing anything. A
-/// `compute_units` of 0 stands for the target's usual card.
+/// `compute_units` or `memory_bandwidth` of 0 stands for the target's usual card.
 GemmRanking rank_gemm(const Target& target, const GemmSpec& spec, const GemmOptions& options = {},
-                      int compute_units = 0);
+                      int compute_units = 0, double memory_bandwidth = 0);
 
 /// The main kernel of the best-ranked configuration.
 Kernel gemm_kernel(const Target& target, const GemmSpec& spec, const GemmOptions& options = {});

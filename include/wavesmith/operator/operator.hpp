@@ -23,9 +23,17 @@ struct Candidate {
 struct RankRequest {
   const Target& target;
   const Specialization& spec;
-  Settings pinned = {};   ///< Options that the caller has fixed. One that cannot be met is an Error.
-  int compute_units = 0;  ///< 0 stands for the target's usual card.
-  bool wants_all = true;  ///< Otherwise, only the first candidate is used.
+  Settings pinned = {};         ///< Options that the caller has fixed. One that cannot be met is an Error.
+  int compute_units = 0;        ///< 0 stands for the target's usual card.
+  bool wants_all = true;        ///< Otherwise, only the first candidate is used.
+  double memory_bandwidth = 0;  ///< As `Device` gives it. 0 stands for the target's usual card.
+
+  /// A request with the facts of this device's card.
+  static RankRequest on(const Device& device, const Specialization& spec, Settings pinned = {},
+                        bool wants_all = true) {
+    return {device.target(),        spec,      std::move(pinned),
+            device.compute_units(), wants_all, device.memory_bandwidth()};
+  }
 };
 
 /// One way to run an operator. A plan takes the first implementation that the chip and the specialization

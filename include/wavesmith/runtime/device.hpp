@@ -43,6 +43,8 @@ class Device {
   [[nodiscard]] int compute_units() const;
   /// AMD's XCDs. HIP reports them from ROCm 7 on, and before that they are inferred from the compute units.
   [[nodiscard]] int chiplets() const;
+  /// The peak of global memory, in bytes a second. It is 0 where it is not known; only CUDA is asked.
+  [[nodiscard]] double memory_bandwidth() const;
 
   /// The memory is uninitialised. The simulator fills it with 0xFF.
   [[nodiscard]] Buffer allocate(Scalar element, std::int64_t count) const;

@@ -237,7 +237,7 @@ GemmConfig choose_config(const Target& target, int compute_units, const GemmSpec
 }  // namespace kernels
 
 GemmRanking rank_gemm(const Target& target, const GemmSpec& spec, const GemmOptions& options,
-                      int compute_units) {
+                      int compute_units, double /*memory_bandwidth*/) {
   kernels::check_spec(target, spec);
   kernels::check_options(options);
   if (compute_units < 0) throw Error(fmt::format("a chip cannot have {} compute units.", compute_units));

@@ -50,6 +50,15 @@ std::optional<int> current_device() {
   return driver().current_device.unchecked(&device) == 0 ? std::optional(device) : std::nullopt;
 }
 
+// The bus moves data twice a cycle. A driver that does not tell leaves 0.
+double peak_bandwidth(int device) {
+  int kilohertz = 0;
+  int bits = 0;
+  (void)driver().device_attribute.unchecked(&kilohertz, cuda::attribute_memory_kilohertz, device);
+  (void)driver().device_attribute.unchecked(&bits, cuda::attribute_memory_bus_bits, device);
+  return 2e3 * kilohertz * bits / 8;
+}
+
 class CudaDevice : public cuda::Backend {
  public:
   CudaDevice(int device, DeviceInfo description, const DeviceOptions& options)
@@ -57,6 +66,7 @@ class CudaDevice : public cuda::Backend {
     context_ = &contexts_;
     info = std::move(description);
     compute_units = attribute(device, cuda::attribute_multiprocessor_count);
+    memory_bandwidth = peak_bandwidth(device);
   }
   ~CudaDevice() override { print_logs.release_all(*this); }
 

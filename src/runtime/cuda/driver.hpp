@@ -18,6 +18,8 @@ using gpu::Result;
 inline constexpr Result error_context_is_destroyed = 709;
 inline constexpr int pointer_allocation_id = 7;  // CU_POINTER_ATTRIBUTE_BUFFER_ID
 inline constexpr int attribute_multiprocessor_count = 16;
+inline constexpr int attribute_memory_kilohertz = 36;
+inline constexpr int attribute_memory_bus_bits = 37;
 inline constexpr int attribute_capability_major = 75;
 inline constexpr int attribute_capability_minor = 76;
 inline constexpr int function_max_dynamic_shared_bytes = 8;
