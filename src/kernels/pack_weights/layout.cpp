@@ -33,7 +33,7 @@ PackedLayout::PackedLayout(const Target& target, const PackedFormat& of, std::in
       n(rows),
       k(columns),
       has_spread_pairs(target.has(Feature::mma_sync)),
-      has_plain_nibbles(of.code == WeightCode::mxfp4 && target.has(Feature::mx_products)) {}
+      has_plain_nibbles(of.code == WeightCode::mxfp4 && !has_spread_pairs) {}
 
 std::int64_t PackedLayout::scales_offset() const {
   return codes_offset + padded_rows() / group_rows * row_group_bytes();
