@@ -5,6 +5,7 @@
 #include "recording.hpp"
 #include "wavesmith/builder/assembly.hpp"
 #include "wavesmith/builder/math.hpp"
+#include "wavesmith/builder/streaming.hpp"
 #include "wavesmith/builder/wave.hpp"
 
 namespace wavesmith::python {
@@ -158,6 +159,15 @@ void bind_assembly(nb::module_& m) {
         "$0, $1, ... are the results and then the inputs. The simulator runs `meaning` in the text's place.");
 }
 
+void bind_streaming(nb::module_& m) {
+  m.def("declare_constant", located(&declare_constant), "pointer_parameter"_a,
+        "Promises that no running kernel writes this memory, so that it may be read before the wait.");
+  m.def("load_once", &load_once, "pointer"_a, "length"_a = 1, "valid"_a = true);
+  m.def("prefetch_to_l2", nb::overload_cast<const Operand&>(&prefetch_to_l2), "pointer"_a);
+  m.def("prefetch_to_l2", nb::overload_cast<const Operand&, const Operand&>(&prefetch_to_l2), "pointer"_a,
+        "bytes"_a);
+}
+
 }  // namespace
 
 void bind_operations(nb::module_& m) {
@@ -165,6 +175,7 @@ void bind_operations(nb::module_& m) {
   bind_conversions(m);
   bind_wave(m);
   bind_assembly(m);
+  bind_streaming(m);
 }
 
 }  // namespace wavesmith::python

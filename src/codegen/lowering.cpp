@@ -192,6 +192,8 @@ void Lowering::lower_constant(const Operation& operation) {
 
 void Lowering::lower_load(const Operation& operation) {
   const Type type = result_type(operation);
+  const bool is_read_once = operation.attribute<bool>(0);
+  if (is_read_once && !function_.target->is_amd()) return lower_for_chip(operation);
   // Narrow elements travel as words, or the back ends take them apart and put them together again.
   const bool as_words = bit_width(type.element) < 32 && type.bytes() % 4 == 0;
   llvm::Type* loaded = whole_type(as_words ? vector_of(u32, type.bytes() / 4) : type);
@@ -199,6 +201,11 @@ void Lowering::lower_load(const Operation& operation) {
            auto* load = ir_.CreateAlignedLoad(loaded, whole(operation, 0),
                                               llvm::Align(access_alignment(type.bytes())));
            annotate_access(*load, type_of(operation, 0));
+           if (is_read_once) {
+             load->setMetadata(
+                 llvm::LLVMContext::MD_nontemporal,
+                 llvm::MDNode::get(ir_.getContext(), llvm::ConstantAsMetadata::get(ir_.getInt32(1))));
+           }
            return load;
          }));
 }

@@ -271,6 +271,31 @@ class HopperLowering : public Lowering {
     return pure_ptx("createpolicy.fractional.L2::evict_first.b64 $0;", {}, ir_.getInt64Ty());
   }
 
+  // Not `ld.global.nc`, which ptxas is free to move across `griddepcontrol.wait`.
+  void lower_load_once(const Operation& operation) {
+    const Type type = result_type(operation);
+    const int piece = access_alignment(type.bytes());
+    const std::size_t count = piece / 4;
+    const bool is_masked = whole(operation, 1) != ir_.getTrue();
+    const std::size_t first = is_masked ? 2 * count : count;
+    Elements words;
+    for (int byte = 0; byte < type.bytes(); byte += piece) {
+      const std::string text =
+          fmt::format("ld.global.L1::no_allocate.L2::cache_hint{}.b32 {}, [${}], ${};",
+                      count > 1 ? fmt::format(".v{}", count) : "", register_list(0, count), first, first + 1);
+      Elements inputs = {ir_.CreateConstGEP1_32(ir_.getInt8Ty(), whole(operation, 0), byte),
+                         evict_first_policy()};
+      if (is_masked) {
+        inputs.push_back(whole(operation, 1));
+        llvm::append_range(
+            words, ptx_on(Elements(count, ir_.getInt32(0)), fmt::format("@${} {}", first + 2, text), inputs));
+      } else {
+        llvm::append_range(words, ptx(text, inputs, Types(count, ir_.getInt32Ty())));
+      }
+    }
+    define(operation, join(words));
+  }
+
   // With a cache hint, ptxas before 13.4 makes an illegal instruction of a cp.async whose shared address ends
   // with the addition of a uniform register. So the address ends with a mask that only looks different in
   // each lane, and then a constant offset.
@@ -415,6 +440,7 @@ class HopperLowering : public Lowering {
         return define(operation, call_i32(std::array{nvvm_read_ptx_sreg_nctaid_x, nvvm_read_ptx_sreg_nctaid_y,
                                                      nvvm_read_ptx_sreg_nctaid_z}
                                               .at(number)));
+      case Opcode::load: return lower_load_once(operation);
       case Opcode::cluster_rank: return define(operation, call_i32(nvvm_read_ptx_sreg_cluster_ctarank));
       case Opcode::map_to_rank:
         return define(operation, ir_.CreateIntToPtr(pure_ptx("mapa.shared::cluster.u32 $0, $1, $2;",

@@ -15,10 +15,11 @@ bool InterpretedWave::set_registers(int count) {
 }
 
 void InterpretedWave::require_previous_kernel_ended() const {
-  if (previous_kernel_may_run_) {
+  if (previous_kernel_may_run_ && !reads_constants_) {
     fault(
         "this touches global memory while the previous kernel may still be running.\n  Put "
-        "`wait_for_previous_kernel` before it, in every wave.");
+        "`wait_for_previous_kernel` before it, in every wave, or `declare_constant` what no running kernel "
+        "writes.");
   }
 }
 

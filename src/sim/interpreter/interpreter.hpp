@@ -5,6 +5,9 @@
 
 namespace wavesmith::sim {
 
+// Those for which the kernel calls `declare_constant`.
+std::vector<int> find_constant_parameters(const ir::Function& function);
+
 // A kernel, ready to be run from its IR.
 class Interpreter {
  public:
@@ -25,6 +28,7 @@ class Interpreter {
 
   [[nodiscard]] std::uint64_t origins_of(ir::ValueId pointer) const { return origins_[pointer]; }
   [[nodiscard]] bool starts_early() const { return starts_early_; }
+  [[nodiscard]] const std::vector<int>& constant_parameters() const { return constant_parameters_; }
   [[nodiscard]] const WgmmaSources& wgmma_sources() const { return wgmma_sources_; }
 
  private:
@@ -37,6 +41,7 @@ class Interpreter {
   int register_count_ = 0;
   std::vector<std::uint64_t> origins_ = find_pointer_origins(function());
   bool starts_early_ = function().uses(ir::Opcode::wait_for_previous_kernel);
+  std::vector<int> constant_parameters_ = find_constant_parameters(function());
   WgmmaSources wgmma_sources_{function()};
 };
 

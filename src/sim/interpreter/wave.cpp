@@ -67,6 +67,7 @@ Wave::Status InterpretedWave::run(int steps) {
     try {
       if (!wgmma_states_.empty()) check_not_in_flight(operation);
       if (!launch_.bounds.empty()) check_bounds(operation);
+      if (!program_.constant_parameters().empty()) check_constants(operation);
       if (!execute(operation)) {
         --frames_.back().next;
         return step == 0 ? Status::blocked : Status::ran;

@@ -137,6 +137,12 @@ class InterpretedWave : public Wave {
   void check_bounds(const Operation& operation);
   void check_bounds(ir::ValueId pointer, std::uint64_t address, std::uint64_t bytes, bool writes);
 
+  // constants.cpp
+  void check_constants(const Operation& operation);
+  bool reads_only_constants(const Operation& operation);
+  const ArgumentBounds* constant_at(ir::ValueId pointer, std::uint64_t address);
+  [[nodiscard]] bool is_map_of_constant(ir::ValueId map) const;
+
   // amd.cpp
   void execute_amd(const Operation& operation);
   std::array<std::byte, 16> read_buffer(const Operation& operation, int lane, int bytes);
@@ -198,6 +204,8 @@ class InterpretedWave : public Wave {
   std::vector<Queue<TensorStore>> tensor_stores_;
   bool has_set_registers_ = false;
   bool previous_kernel_may_run_ = program_.starts_early();
+  bool reads_constants_ = false;           // The operation that is running may come before that kernel's end.
+  std::vector<ArgumentBounds> constants_;  // Of the constant parameters, once they are needed.
 
   std::vector<WgmmaState> wgmma_states_;  // By value, from the first fence on.
   std::deque<WgmmaRead> wgmma_reads_;
