@@ -45,6 +45,7 @@ MEASUREMENTS = {
     "fp8-decode": Measurement("serving_attention", "measure_fp8_decode", 90),
     "kv-cache": Measurement("kv_cache", "measure", 60),
     "norms": Measurement("norms", "measure", 45),
+    "sampling": Measurement("sampling", "measure", 400),
     "tiles": Measurement("tiles", "measure", 120),
     "tiles-code": Measurement("tiles", "measure_code", 90),
     "llama": Measurement("llama", "measure", 90),

@@ -174,12 +174,37 @@ class MergeAttention(FrontDoor):
         return views, True
 
 
+class Sample(FrontDoor):
+    """A setting's keyword takes a number, or an array with an element for each row."""
+
+    def positional(self) -> list[str]:
+        return ["logits"]
+
+    def spell_out(self, keywords: Keywords) -> Keywords:
+        for name in ("temperature", "top_k", "top_p", "min_p", "seed", "position"):
+            plural = f"{name}s"
+            if keywords.get(name) is not None and keywords.get(plural) is not None:
+                raise TypeError(f'give "{name}" or "{plural}", not both.')
+            value: Any = keywords.get(name)
+            if hasattr(value, "__dlpack__"):
+                keywords = _replace(keywords, name, {plural: value if value.ndim else value[None]})
+        if isinstance(seed := keywords.get("seed"), int) and 2**63 <= seed < 2**64:
+            keywords = {**keywords, "seed": seed - 2**64}
+        positions = keywords.get("positions")
+        if positions is None:
+            return keywords
+        if not hasattr(positions, "__dlpack__"):
+            return _replace(keywords, "positions", {"position": positions})
+        return keywords if positions.ndim else {**keywords, "positions": positions[None]}
+
+
 _FRONT_DOORS = {
     "gemm": Gemm,
     "attention": Attention,
     "paged_attention": PagedAttention,
     "append_kv": AppendKv,
     "merge_attention": MergeAttention,
+    "sample": Sample,
 }
 
 
