@@ -65,8 +65,8 @@ def measure(machine: Machine) -> Section:
             table.add(words, "f32" if dtype == torch.float32 else "bf16", batch, *cells)
     if not machine.is_smoke:
         machine.versions.append(f"FlashInfer {importlib.import_module('flashinfer').__version__}")
-    method = f"""The vocabulary has {VOCABULARY:,} tokens, whose logits are normal with a standard deviation of
-        {DEVIATION}. The rival is FlashInfer's sampler for those settings, with its softmax where it takes
-        probabilities, and `torch.argmax` for greedy rows. Both are {BY_THE_METHOD}, with shorter pauses and at
-        most 64 sets of logits. So L2 holds those of one row, as it does after a model's last layer."""
+    method = f"""The vocabulary has {VOCABULARY:,} tokens, whose logits are normal with a standard deviation
+        of {DEVIATION}. The rival is FlashInfer's sampler for those settings, with its softmax where it takes
+        probabilities, and `torch.argmax` for greedy rows. Both are {BY_THE_METHOD}, with shorter pauses and
+        at most 64 sets of logits. So L2 holds those of one row, as it does after a model's last layer."""
     return Section(method, [table])

@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("page", ["pytorch.md", "adding-an-operator.md", "attention.md", "kv-cache.md"])
+@pytest.mark.parametrize(
+    "page", ["pytorch.md", "adding-an-operator.md", "attention.md", "kv-cache.md", "sampling.md"]
+)
 def test_the_samples_run(page):
     samples = re.findall(
         r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs" / page).read_text(), re.DOTALL

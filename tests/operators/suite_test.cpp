@@ -145,7 +145,7 @@ TEST_P(EveryOperator, RefusesInTheSameWordsAtEveryDoor) {
   const Buffer shared = device().allocate(result.buffer.element(),
                                           result.buffer.size() + good.given_tensor(0)->buffer.size() + 64);
   Tensor first = *good.given_tensor(0), shifted = result;
-  first.buffer = shared;
+  first.buffer = shared.as(first.buffer.element());
   shifted.buffer = shared.slice(64, shared.size() - 64);
   const Call overlapping = Call(good).set(0, first).set(output, shifted);
   const std::string message = error_of([&] { plan.run(overlapping); });
@@ -156,7 +156,8 @@ TEST_P(EveryOperator, RefusesInTheSameWordsAtEveryDoor) {
   Tensor integers = result;
   integers.buffer = device().allocate(i16, result.buffer.size());
   const Call mistyped = Call(good).set(output, integers);
-  const std::string start = '"' + declarations[output].name + "\" must hold bf16";
+  const std::string start =
+      '"' + declarations[output].name + "\" must hold " + std::string(name_of(result.buffer.element()));
   for (const std::string& text : {error_of([&] { plan.run(mistyped); }), error_of([&] {
                                     bundle.run({}, bundle_arguments(bundle.parameters(), mistyped));
                                   })})
