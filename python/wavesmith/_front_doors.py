@@ -147,6 +147,11 @@ class AppendKv(FrontDoor):
         return ["k", "v", "k_pages", "v_pages", "page_table", "kv_lengths", "q_starts"]
 
 
+class Route(FrontDoor):
+    def positional(self) -> list[str]:
+        return ["logits", "top_k"]
+
+
 class MergeAttention(FrontDoor):
     conveniences = ("return_lse",)
 
@@ -205,6 +210,7 @@ _FRONT_DOORS = {
     "append_kv": AppendKv,
     "merge_attention": MergeAttention,
     "sample": Sample,
+    "route": Route,
 }
 
 
