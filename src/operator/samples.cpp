@@ -240,8 +240,12 @@ std::vector<std::string> shape_axes(const Operator& op) {
 
 Call with_sample_data(const Device& device, Call call, int seed) {
   call.declare_outputs().check();
-  const auto& generate = call.op().reference.generate;
+  const Reference& reference = call.op().reference;
   std::mt19937_64 random(seed);
+  const auto generate = [&](std::string_view input) {
+    if (reference.generate_for) return reference.generate_for(device.target(), call, input, random);
+    return reference.generate ? reference.generate(call, input, random) : std::nullopt;
+  };
   for (int index = 0; index < std::ssize(call.signature().declarations); ++index) {
     const Declaration& declaration = call.signature().declarations[index];
     if (call.given_tensor(index) == nullptr || !call.given_tensor(index)->buffer.is_null()) continue;
@@ -255,7 +259,7 @@ Call with_sample_data(const Device& device, Call call, int seed) {
     tensor.offset = 0;
     tensor.buffer = device.allocate(call.dtype(index), span_of(tensor, declaration.name));
     const bool is_read = !declaration.is_output() || call.keeps_content_of(index);
-    if (const auto values = is_read && generate ? generate(call, declaration.name, random) : std::nullopt) {
+    if (const auto values = is_read ? generate(declaration.name) : std::nullopt) {
       write_row_major(tensor, *values, declaration.name);
     } else if (is_read && is_float(call.dtype(index))) {
       fill_with_normal_numbers(tensor.buffer, random);

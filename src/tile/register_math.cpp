@@ -6,6 +6,7 @@
 #include "tile/global_access.hpp"
 #include "wavesmith/builder/assembly.hpp"
 #include "wavesmith/builder/wave.hpp"
+#include "wavesmith/tile/widen.hpp"
 
 namespace wavesmith {
 
@@ -51,6 +52,8 @@ Value detail::widened(const Builder& b, const Value& values, Scalar to) {
   }
   return to == f16 ? concat(halves) : cast(cast(concat(halves), f32), to);
 }
+
+Value widen(const Builder& b, const Value& values, Scalar to) { return widened(b, values, to); }
 
 TileRows::TileRows(const Builder& b, const Layout& layout, Team team, SourceLocation where)
     : b_(b), layout_(layout), team_(team) {

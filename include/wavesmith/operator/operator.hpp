@@ -81,6 +81,10 @@ struct Reference {
   std::function<double(const Call&)> flops = nullptr;
   /// The memory traffic. If it is unset, every tensor counts as read or written once.
   std::function<double(const Call&)> bytes = nullptr;
+  /// In place of `generate`, if an input's layout depends on the chip, as that of packed weights does.
+  std::function<std::optional<std::vector<double>>(const Target&, const Call&, std::string_view input,
+                                                   std::mt19937_64&)>
+      generate_for = nullptr;
 };
 
 /// The stored winners that a bundle is to use.

@@ -3,19 +3,17 @@
 
 #include <array>
 
+#include "kernels/gemm/epilogue_arguments.hpp"
 #include "kernels/gemm/operands.hpp"
 #include "wavesmith/operator/operator.hpp"
 
 namespace wavesmith::kernels {
-
-using EpilogueFunction = decltype(Epilogue::function);
 
 // In the order of `Scaling`.
 inline constexpr std::array scaling_names = {"none",   "tensor",  "row",     "row_block", "block",
                                              "mx_fp8", "mx_e2m3", "mx_e3m2", "mx_e2m1"};
 
 const Operator& gemm_operator();
-inline std::string epilogue_input_name(std::size_t index) { return "input" + std::to_string(index); }
 void require_few_inputs(std::size_t count);
 
 // Its specialisations hold a `GemmSpec`.

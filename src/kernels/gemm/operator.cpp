@@ -6,29 +6,6 @@
 namespace wavesmith::kernels {
 namespace {
 
-std::string trace_epilogue(const Bindings& bindings, const Target& target) {
-  constexpr int length = 8;
-  const Builder b("epilogue", target);
-  int inputs = 0;
-  while (inputs < max_epilogue_inputs && bindings.has(epilogue_input_name(inputs))) ++inputs;
-  Scalar accumulator = f32;
-  for (int index = 0; const Declaration& tensor : bindings.signature().declarations) {
-    if (tensor.is_tensor() && bindings.has(index) && bindings.dtype(index) == f64) accumulator = f64;
-    ++index;
-  }
-  const auto vector = [&](const std::string& name, Scalar element) {
-    return b.load(b.param(name, pointer_to(element)), length);
-  };
-  EpilogueValues values{
-      .b = b, .x = vector("x", accumulator), .row = vector("row", i32), .column = vector("column", i32)};
-  if (bindings.flag("gated")) values.up = vector("up", accumulator);
-  for (int i = 0; i < inputs; ++i) values.inputs.push_back(vector(epilogue_input_name(i), accumulator));
-  const Value result = (*bindings.code<EpilogueFunction>("epilogue_function"))(values);
-  // The real kernel refuses any other result.
-  if (!result.empty() && result.type().is_number()) b.store(b.param("c", pointer_to(f64)), cast(result, f64));
-  return b.finish().to_string(false);
-}
-
 // For the operand "a" or "b", whose other side than K is `rows`.
 void define_scaling(Signature& s, const std::string& operand, const char* rows) {
   const auto formula = [&](const char* text) {
@@ -59,8 +36,6 @@ void declare_gemm_arguments(Signature& s) {
   s.dtype("scale_dtype", {f32, u8});
 
   const std::vector<NamedAxis> result = {"batch", "m", {"n", "is_gated ? n / 2 : n"}};
-  std::vector<std::string> inputs;
-  for (int i = 0; i < max_epilogue_inputs; ++i) inputs.push_back(epilogue_input_name(i));
   s.input("a", {"batch", "m", "k"}, "dtype",
           "The left operand, with any strides. For the packed MX formats it holds u8, and k counts bytes.")
       .at_least(1);
@@ -73,7 +48,7 @@ void declare_gemm_arguments(Signature& s) {
            "The result. With a gated epilogue it has half as many columns as b. In i32 it is the exact "
            "product of i8 operands.")
       .at_least(1)
-      .in_place_with(inputs)
+      .in_place_with(epilogue_input_names())
       .kept_with({"beta", "group_sizes"});
   s.real("alpha", 1,
          "Multiplies the product. With 0, neither the operands nor their scales reach the result.")
@@ -96,13 +71,7 @@ void declare_gemm_arguments(Signature& s) {
           "scale_dtype", "The scales of b, one for each block that b_scaling defines.")
       .optional()
       .at_least(1);
-  for (int i = 0; i < max_epilogue_inputs; ++i) {
-    s.input(inputs[i], result, "any",
-            "An input of the epilogue, such as a residual. A stride of 0 broadcasts it.")
-        .optional()
-        .at_least(1)
-        .only_with(i == 0 ? "" : inputs[i - 1]);
-  }
+  declare_epilogue_inputs(s, result);
   s.input("group_sizes", {"groups"}, "i32",
           "The row counts of a grouped GEMM, as for a mixture of experts. The rows are sorted by group, and "
           "rows of c beyond the last group are left unchanged. Sizes that are negative, or add up to more "
@@ -113,12 +82,7 @@ void declare_gemm_arguments(Signature& s) {
   const std::vector<std::string> scalings(scaling_names.begin(), scaling_names.end());
   s.choice("a_scaling", scalings, "The granularity of a_scales.");
   s.choice("b_scaling", scalings, "The granularity of b_scales.");
-  s.choice(
-      "epilogue", {"none", "gelu", "gelu_tanh", "silu", "residual", "swiglu"},
-      "A built-in epilogue, which is applied before c is stored. residual adds input0, and swiglu is gated.");
-  s.code("epilogue_function", trace_epilogue,
-         "An epilogue of your own. In C++ it is an `Epilogue::function`.");
-  s.flag("gated", false, "Your epilogue combines columns j and n/2 + j of the product into column j of c.");
+  declare_epilogue(s);
   s.flag("fast_fp8_accumulation", false,
          "Skips the promotion of the fp8 accumulator to f32, on chips where it is narrower. That is faster, "
          "but the error grows with k.");
@@ -131,7 +95,6 @@ Signature gemm_signature() {
   Signature s;
   declare_gemm_arguments(s);
   s.define("batches", "has_group_sizes ? groups : batch");
-  s.define("is_gated", "gated || epilogue_is_swiglu");
   define_scaling(s, "a", "m");
   define_scaling(s, "b", "n");
   s.define("depth", "a_is_mx ? k * 8 / a_bits : k");  // K in elements.
@@ -149,11 +112,6 @@ Signature gemm_signature() {
             "bytes.");
   s.require("!is_gated || n % 2 == 0",
             "with a gated epilogue, axis \"n\" of \"b\" must be even, and it is {n}.");
-  s.require("!has_epilogue_function || epilogue_is_none",
-            "give \"epilogue\" or \"epilogue_function\", not both.");
-  s.require("has_epilogue_function || !gated", "a gated epilogue needs a function, to join the halves.");
-  s.require("has_epilogue_function || has_input0 + has_input1 == epilogue_is_residual",
-            "the residual epilogue reads \"input0\" alone, and the library's other epilogues read no input.");
 
   // A function sees the indices of its rows and columns, and scales and groups are laid out for the whole.
   const Formula is_plain = "!has_epilogue_function && !has_group_sizes && !has_a_scales && !has_b_scales";

@@ -2,63 +2,13 @@
 #include <cmath>
 #include <numbers>
 
+#include "kernels/dot_product.hpp"
 #include "kernels/gemm/definition.hpp"
 #include "wavesmith/operator/verify.hpp"
 #include "wavesmith/support/conversion.hpp"
 
 namespace wavesmith::kernels {
 namespace {
-
-// It has the range for any product of two doubles, and 11 more bits than they have.
-using Wide = long double;
-
-// How far a dot product summed in f32 or f64 may lie from the exact one.
-//
-// The textbook bound, K · ulp · Σ|a·b|, would hide a dropped K step once K passes about 10,000. But a
-// kernel's accumulator only ever holds a run of neighbouring terms, so each addition errs by at most an ulp
-// of `reach`, the largest sum of any run. Terms within a chunk may come in any order, which makes
-//
-//     reach = (highest - lowest running sum at the chunks' ends) + 2 · (the largest Σ|a·b| of a chunk).
-//
-// Only the partial sums of a split K are added in no order, and those are few.
-class DotProduct {
- public:
-  DotProduct(const std::vector<double>& a, const std::vector<double>& b)
-      : terms_(static_cast<double>(a.size())) {
-    constexpr std::size_t chunk_size = 256;
-    Wide lowest = 0;
-    Wide highest = 0;
-    Wide largest_chunk = 0;
-    Wide running = 0;
-    for (std::size_t first = 0; first < a.size(); first += chunk_size) {
-      Wide chunk = 0;
-      for (std::size_t i = first; i < std::min(a.size(), first + chunk_size); ++i) {
-        const Wide term = static_cast<Wide>(a[i]) * b[i];
-        running += term;
-        chunk += std::abs(term);
-      }
-      magnitude += chunk;
-      lowest = std::min(lowest, running);
-      highest = std::max(highest, running);
-      largest_chunk = std::max(largest_chunk, chunk);
-    }
-    sum = running;
-    reach_ = std::min(magnitude, highest - lowest + 2 * largest_chunk);
-  }
-
-  [[nodiscard]] Wide error(double ulp, double smallest_normal) const {
-    constexpr double shortest_split = 32;
-    return reach_ * (terms_ + 1) * ulp + magnitude * terms_ / shortest_split * ulp / 2 +
-           Wide{terms_} * smallest_normal;
-  }
-
-  Wide sum = 0;
-  Wide magnitude = 0;  // Σ|a·b|
-
- private:
-  double terms_;
-  Wide reach_ = 0;
-};
 
 double unpacked(const std::vector<double>& bytes, std::int64_t index, Scaling format) {
   const int bits = element_bits(u8, format);
@@ -181,20 +131,10 @@ class GemmReference {
       for (std::size_t i = 0; i < rows.size(); ++i) {
         const Wide old = beta_ != 0 ? Wide{beta_} * comparison_.input("c")(batch, rows[i], column) : 0;
         Expected x = linear_part({left[i], right}, bias, old);
-        if (epilogue_ == "residual") {
-          const Wide residual = comparison_.input("input0")(batch, rows[i], column);
-          x = {x.value + residual, x.error + ulp_ * (std::abs(x.value) + std::abs(residual)),
-               x.may_be_non_finite};
-        } else if (epilogue_ != "none") {
-          x = activated(x);
-        }
-        if (spec_.epilogue.gated) {
-          const Expected y = linear_part({left[i], up}, bias_at(b_batch, up_column), 0);
-          x = {x.value * y.value,
-               x.error * (std::abs(y.value) + y.error) +
-                   std::abs(x.value) * (y.error + ulp_ * std::abs(y.value)) + smallest_,
-               x.may_be_non_finite || y.may_be_non_finite};
-        }
+        Expected other;
+        if (epilogue_ == "residual") other = {comparison_.input("input0")(batch, rows[i], column)};
+        if (spec_.epilogue.gated) other = linear_part({left[i], up}, bias_at(b_batch, up_column), 0);
+        x = after_epilogue(epilogue_, x, other, accumulator_);
         comparison_.expect("c", {batch, rows[i], column}, x);
       }
     }
@@ -218,17 +158,6 @@ class GemmReference {
       x.error += 2 * ulp_ * (std::abs(x.value) + std::abs(bias) + std::abs(old)) + smallest_;
     x.value += bias + old;
     return x;
-  }
-
-  // Each is x times a gate between 0 and 1, and has a slope of at most 1.13.
-  [[nodiscard]] Expected activated(const Expected& x) const {
-    constexpr Wide linear = 2 * std::numbers::sqrt2_v<Wide> * std::numbers::inv_sqrtpi_v<Wide>;
-    const Wide logit =
-        epilogue_ == "gelu_tanh" ? linear * x.value * (1 + 0.044715L * x.value * x.value) : x.value;
-    const Wide gate = epilogue_ == "gelu" ? std::erfc(-x.value / std::numbers::sqrt2_v<Wide>) / 2
-                                          : 1 / (1 + std::exp(-logit));
-    return {x.value * gate, 1.13L * x.error + 16 * ulp_ * std::abs(x.value) + smallest_,
-            x.may_be_non_finite || !std::isfinite(x.value)};
   }
 
   const Call& call_;
@@ -267,6 +196,29 @@ std::optional<std::vector<double>> generate_gemm_input(const Call& call, std::st
 }
 
 }  // namespace
+
+Expected after_epilogue(const std::string& name, const Expected& x, const Expected& other,
+                        Scalar accumulator) {
+  const double ulp = accumulator == f64 ? 0x1p-52 : 0x1p-23,
+               smallest = accumulator == f64 ? 0x1p-1074 : 0x1p-126;
+  if (name == "none") return x;
+  if (name == "residual")
+    return {x.value + other.value, x.error + ulp * (std::abs(x.value) + std::abs(other.value)),
+            x.may_be_non_finite};
+
+  // Each activation is x times a gate between 0 and 1, and has a slope of at most 1.13.
+  constexpr Wide linear = 2 * std::numbers::sqrt2_v<Wide> * std::numbers::inv_sqrtpi_v<Wide>;
+  const Wide logit = name == "gelu_tanh" ? linear * x.value * (1 + 0.044715L * x.value * x.value) : x.value;
+  const Wide gate =
+      name == "gelu" ? std::erfc(-x.value / std::numbers::sqrt2_v<Wide>) / 2 : 1 / (1 + std::exp(-logit));
+  const Expected y{x.value * gate, 1.13L * x.error + 16 * ulp * std::abs(x.value) + smallest,
+                   x.may_be_non_finite || !std::isfinite(x.value)};
+  if (name != "swiglu") return y;
+  return {y.value * other.value,
+          y.error * (std::abs(other.value) + other.error) +
+              std::abs(y.value) * (other.error + ulp * std::abs(other.value)) + smallest,
+          y.may_be_non_finite || other.may_be_non_finite};
+}
 
 Reference gemm_reference() {
   return {

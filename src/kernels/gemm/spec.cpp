@@ -24,14 +24,6 @@ std::optional<int> longest_contiguous_axis(const Tensor& tensor) {
   return found;
 }
 
-Epilogue epilogue_of(const Call& call, int inputs) {
-  if (const auto* function = call.code<EpilogueFunction>("epilogue_function"))
-    return {*function, inputs, call.flag("gated")};
-  const std::array named = {Epilogue(),       Epilogue::gelu(),     Epilogue::gelu_tanh(),
-                            Epilogue::silu(), Epilogue::residual(), Epilogue::swiglu()};
-  return named.at(call.choice_index("epilogue"));
-}
-
 // The fields that the bindings lack. The kernels are built from the whole spec.
 Settings fields_of(const GemmSpec& spec) {
   Settings fields;
@@ -98,7 +90,7 @@ Specialization kernels::specialize_gemm(const Call& call) {
                 .tf32 = call.flag("tf32")};
   for (int i = 0; i < max_epilogue_inputs && call.has(epilogue_input_name(i)); ++i)
     spec.inputs.push_back(format(epilogue_input_name(i)));
-  spec.epilogue = epilogue_of(call, static_cast<int>(spec.inputs.size()));
+  spec.epilogue = epilogue_of(call);
   return Specialization(call, fields_of(spec), spec);
 }
 

@@ -1,0 +1,402 @@
+#include <cmath>
+#include <numeric>
+
+#include "kernels/quantized_linear/codes.hpp"
+#include "kernels/quantized_linear/stream_sizes.hpp"
+#include "wavesmith/builder/hopper.hpp"
+#include "wavesmith/builder/math.hpp"
+#include "wavesmith/builder/streaming.hpp"
+#include "wavesmith/builder/wave.hpp"
+#include "wavesmith/tile/widen.hpp"
+
+namespace wavesmith::kernels {
+namespace {
+
+constexpr int step_columns = PackedLayout::step;
+constexpr int runs_per_step = step_columns / PackedLayout::run;
+
+// Of numbers that are not negative, for which unsigned division is cheaper.
+Value over(const Value& x, int divisor) { return cast(cast(x, u32) / divisor, i32); }
+Value modulo(const Value& x, int divisor) { return cast(cast(x, u32) % divisor, i32); }
+
+// With mma.sync the weights are the A operand, and a lane has two rows of a tile. With MFMA they are B, and
+// it has one. Either way a lane's accumulators belong to the rows that it loads, and so to the scales that it
+// has.
+class StreamRun {
+ public:
+  StreamRun(const Builder& b, const StreamProblem& problem, const StreamConfig& config,
+            const StreamBlock& block, const Value& x, const Value& sums)
+      : b_(b), problem_(problem), config_(config), block_(block), x_(x), sums_(sums) {
+    if (problem.packed) layout_.emplace(b.target(), *problem.packed, problem.n, problem.k);
+    for (int tile = 0; tile < config.tiles; ++tile) {
+      const RowPair pair = block.rows(block.first_pair + pair_of(tile));
+      if (is_mfma_) {
+        add_row(select(half_of(0) == 0, pair.low, pair.high));
+      } else {
+        add_row(pair.low);
+        add_row(pair.high);
+      }
+    }
+    for (int i = 0; i < config.tiles * atoms_; ++i) totals_.push_back(b.var(no_sums()));
+  }
+
+  void run() {
+    if (block_.loads_early) start();
+    if (block_.wait) {
+      prefetch(block_.loads_early ? config_.depth : 0);
+      block_.wait();
+    }
+    const std::vector<std::vector<Value>> first_panel = load_panel(b_.constant(i32, 0));
+    if (!block_.loads_early) start();
+    std::vector<std::vector<Value>> preloaded(passes_);
+    const bool preloads_early = block_.preload && passes_ <= 2;
+    for (int pass = 0; preloads_early && pass < passes_; ++pass)
+      preloaded[pass] = block_.preload(result(pass));
+    if (block_.prepare) block_.prepare();
+    store_panel(b_.constant(i32, 0), first_panel);
+    // A block's shared memory may be written by its peers only once it has started.
+    synchronize();
+
+    b_.for_range(0, sizes_.panels, [&](const Value& panel) {
+      if (sizes_.panels == 1) return multiply_panel(b_.constant(i32, 0));
+      const std::vector<std::vector<Value>> next = load_panel(panel + 1);
+      multiply_panel(panel);
+      b_.when(panel + 1 < sizes_.panels, [&] {
+        store_panel(panel + 1, next);
+        b_.barrier_keeping_copies();
+      });
+    });
+
+    for (int pass = 0; block_.preload && !preloads_early && pass < passes_; ++pass)
+      preloaded[pass] = block_.preload(result(pass));
+    hand_in();
+    synchronize();
+    for (int pass = 0; pass < passes_; ++pass) block_.finish(result(pass), add_up(pass), preloaded[pass]);
+  }
+
+ private:
+  struct Row {
+    Value index;
+    Value codes;  // A u8 pointer to its first chunk.
+  };
+  // One step of one row.
+  struct Loaded {
+    Var codes;
+    Var scales;
+  };
+
+  [[nodiscard]] Value no_sums() const { return b_.constant(vector_of(f32, 4), 0); }
+  [[nodiscard]] Value pair_of(int tile) const {
+    return (wave_n_ * config_.tiles + tile) * 8 + (is_mfma_ ? lane_ & 7 : lane_ >> 2);
+  }
+  [[nodiscard]] Value half_of(int element) const {
+    return is_mfma_ ? lane_ >> 3 & 1 : b_.constant(i32, element / 2);
+  }
+  [[nodiscard]] Value step_of(const Value& round) const {
+    return first_step_ + round * config_.waves_k + wave_k_;
+  }
+  [[nodiscard]] int chunk_stride() const {
+    return layout_ ? PackedLayout::chunk_bytes : PackedLayout::row_bytes;
+  }
+
+  void synchronize() const {
+    if (config_.splits > 1) return hopper::cluster_barrier(b_);
+    b_.barrier_keeping_copies();
+  }
+
+  void add_row(const Value& wanted) {
+    const Value row = min(wanted, static_cast<int>(problem_.n - 1));
+    const Value offset = layout_ ? cast(row >> 3, i64) * layout_->row_group_bytes() +
+                                       (PackedLayout::codes_offset + (row & 7) * PackedLayout::row_bytes)
+                                 : cast(row, i64) * block_.row_stride * byte_size(problem_.element);
+    rows_.push_back({row, bytes_ + offset});
+  }
+
+  [[nodiscard]] Value load_codes(const Row& row, const Value& step) const {
+    const int chunk_columns = step_columns / chunks_;
+    const Value start = row.codes + quarter_ * 16 + cast(step, u32) * (chunks_ * chunk_stride());
+    std::vector<Value> parts;
+    for (int chunk = 0; chunk < chunks_; ++chunk) {
+      const Value from = bitcast(start + chunk * chunk_stride(), pointer_to(u32));
+      const Value column = step * step_columns + chunk * chunk_columns + quarter_ * (chunk_columns / 4);
+      const bool is_whole = layout_ || problem_.k % step_columns == 0;
+      parts.push_back(is_whole ? load_once(from, 4)
+                               : load_once(from, 4, column < static_cast<int>(problem_.k)));
+    }
+    return concat(parts);
+  }
+
+  [[nodiscard]] Value scale_address(const Row& row, const Value& step) const {
+    return bytes_ + layout_->scales_offset() + cast(row.index, u32) * layout_->step_scale_bytes() +
+           cast(cast(step, u32), u64) * (layout_->padded_rows() * layout_->step_scale_bytes());
+  }
+
+  [[nodiscard]] Value load_scales(const Row& row, const Value& step) const {
+    if (layout_) return StepScales::load(b_, *layout_, scale_address(row, step));
+    return is_fp8(problem_.element) ? b_.load(block_.block_scale(row.index >> 7, step)) : b_.constant(f32, 1);
+  }
+
+  void start() {
+    for (int slot = 0; slot < config_.depth; ++slot) {
+      const Value step = min(step_of(b_.constant(i32, slot)), sizes_.steps - 1);
+      std::vector<Loaded>& loaded = slots_.emplace_back();
+      for (const Row& row : rows_)
+        loaded.push_back({b_.var(load_codes(row, step)), b_.var(load_scales(row, step))});
+    }
+    is_tagged_ = layout_ ? has_tag(b_, *layout_, block_.weights) : b_.constant(i1, 1);
+  }
+
+  // The four lanes of a row take a chunk each.
+  void prefetch(int first_round) const {
+    const int end = std::min(config_.depth + config_.prefetch, sizes_.rounds);
+    if (config_.prefetch == 0 || first_round >= end) return;
+    b_.for_range(first_round * chunks_ + quarter_, end * chunks_, 4, [&](const Value& index) {
+      const Value step = step_of(over(index, chunks_)), chunk = step * chunks_ + modulo(index, chunks_);
+      b_.when(step < end_step_ && chunk * (step_columns / chunks_) < static_cast<int>(problem_.k), [&] {
+        for (const Row& row : rows_) {
+          prefetch_to_l2(row.codes + cast(chunk, u32) * chunk_stride());
+          if (layout_) prefetch_to_l2(scale_address(row, step));
+        }
+      });
+    });
+  }
+
+  void refill(int slot, const Value& step) {
+    const auto load = [&](const Value& which) {
+      for (std::size_t i = 0; i < rows_.size(); ++i) {
+        slots_[slot][i].codes = load_codes(rows_[i], which);
+        slots_[slot][i].scales = load_scales(rows_[i], which);
+      }
+    };
+    // Where loads are awaited by their count, one that might be skipped would make each wait cover them all.
+    if (b_.target().has(Feature::direct_to_lds)) return load(min(step, sizes_.steps - 1));
+    b_.when(step < end_step_, [&] { load(step); });
+  }
+
+  struct Staged {
+    XPlace place;
+    Value offset;
+    Value is_in_panel;
+  };
+  [[nodiscard]] Staged staged(const Value& panel, int vector) const {
+    const int per_token = sizes_.panel_columns / 8;
+    const Value index = b_.thread_id() + vector * sizes_.threads;
+    const Value token = over(index, per_token), own = modulo(index, per_token) * 8;
+    const Value column = first_step_ * step_columns + panel * sizes_.panel_columns + own;
+    const Value end = min(end_step_ * step_columns, static_cast<int>(problem_.k));
+    return {{token, column, token < block_.token_count && column < end},
+            ((panel & 1) * config_.tokens + token) * sizes_.x_stride + own,
+            index < config_.tokens * per_token};
+  }
+
+  [[nodiscard]] std::vector<std::vector<Value>> load_panel(const Value& panel) const {
+    std::vector<std::vector<Value>> loaded(sizes_.x_vectors);
+    for (int i = 0; i < sizes_.x_vectors; ++i) loaded[i] = block_.load(staged(panel, i).place);
+    return loaded;
+  }
+
+  void store_panel(const Value& panel, const std::vector<std::vector<Value>>& loaded) const {
+    for (int i = 0; i < sizes_.x_vectors; ++i) {
+      const Staged to = staged(panel, i);
+      b_.store_if(to.is_in_panel, x_ + to.offset,
+                  block_.convert ? block_.convert(to.place, loaded[i]) : loaded[i][0]);
+    }
+  }
+
+  // A lane's 8 elements of x for one run. Lanes beyond the block's tokens repeat those.
+  [[nodiscard]] Value read_x(const Value& step_start, int atom, int run) const {
+    const auto token_row = [&](const Value& token) {
+      return step_start + ((token + atom * sizes_.atom_tokens) & (config_.tokens - 1)) * sizes_.x_stride;
+    };
+    if (layout_ && layout_->has_spread_pairs)
+      return hopper::load_matrices(token_row(lane_ & 7) + (lane_ & 24) + run * 32, 4);
+    const Value row = token_row(is_mfma_ ? lane_ & 15 : lane_ >> 2);
+    if (!layout_ && is_fp8(problem_.element))
+      return b_.load(row + quarter_ * 16 + (run / 2 * 64 + run % 2 * 8), 8);
+    return b_.load(row + quarter_ * 8 + run * 32, 8);
+  }
+
+  [[nodiscard]] Value weights_of(const Loaded& loaded, int run) const {
+    const Value words = slice(loaded.codes, run * chunks_, chunks_);
+    if (layout_) {
+      const StepScales scales(b_, *layout_, loaded.scales);
+      return unpack_run(b_, *layout_, words, scales.zero_point(run / runs_per_group_), problem_.activation);
+    }
+    const Value elements = bitcast(words, vector_of(problem_.element, 8));
+    return widen(b_, elements, problem_.activation);
+  }
+
+  [[nodiscard]] Value add_product(const std::vector<Value>& weights, const Value& x,
+                                  const Value& sums) const {
+    const MatrixInstruction atom = *std::ranges::find_if(
+        b_.target().matrix_instructions,
+        [&](const auto& one) { return one.input == problem_.activation && one.m == 16; });
+    const int length = atom.k / 4;
+    Value result = sums;
+    for (int first = 0; first < 8; first += length) {
+      const auto pair = [&](int row, int offset) { return slice(weights[row], first + offset, 2); };
+      result = is_mfma_ ? mma(atom, slice(x, first, length), slice(weights[0], first, length), result)
+                        : mma(atom, concat({pair(0, 0), pair(1, 0), pair(0, 2), pair(1, 2)}),
+                              slice(x, first, length), result);
+    }
+    return result;
+  }
+
+  // A factor for each of a lane's accumulators in a tile.
+  [[nodiscard]] Value factors(const std::vector<Loaded>& loaded, int tile, int group) const {
+    std::vector<Value> of_row;
+    for (int i = 0; i < sizes_.lane_rows; ++i) {
+      const Value held = loaded[tile * sizes_.lane_rows + i].scales;
+      of_row.push_back(layout_ ? StepScales(b_, *layout_, held).scale(group) : held);
+    }
+    return concat({of_row.front(), of_row.front(), of_row.back(), of_row.back()});
+  }
+
+  void multiply_step(const std::vector<Loaded>& loaded, const Value& step_start) {
+    const bool has_scales = problem_.bits() < 16;
+    for (int group = 0; group < runs_per_step / runs_per_group_; ++group) {
+      std::vector<Value> sums;
+      for (const Var& total : totals_) sums.push_back(has_scales ? no_sums() : total.value());
+      for (int run = group * runs_per_group_; run < (group + 1) * runs_per_group_; ++run) {
+        std::vector<Value> x(atoms_);
+        for (int atom = 0; atom < atoms_; ++atom) x[atom] = read_x(step_start, atom, run);
+        for (int tile = 0; tile < config_.tiles; ++tile) {
+          std::vector<Value> weights(sizes_.lane_rows);
+          for (int i = 0; i < sizes_.lane_rows; ++i)
+            weights[i] = weights_of(loaded[tile * sizes_.lane_rows + i], run);
+          for (int atom = 0; atom < atoms_; ++atom)
+            sums[tile * atoms_ + atom] = add_product(weights, x[atom], sums[tile * atoms_ + atom]);
+        }
+      }
+      for (int i = 0; i < std::ssize(sums); ++i)
+        totals_[i] = has_scales ? fma(sums[i], factors(loaded, i / atoms_, group), totals_[i]) : sums[i];
+    }
+  }
+
+  void multiply_panel(const Value& panel) {
+    const Value start = x_ + (panel & 1) * (config_.tokens * sizes_.x_stride) + wave_k_ * step_columns;
+    const Value first_round = panel * sizes_.panel_rounds;
+    const Value count = min(sizes_.rounds - first_round, sizes_.panel_rounds);
+    const bool is_even = sizes_.steps % (config_.splits * config_.waves_k * config_.depth) == 0;
+    b_.for_range(0, count, config_.depth, [&](const Value& first) {
+      for (int slot = 0; slot < config_.depth; ++slot) {
+        const Value step = step_of(first_round + first + slot);
+        const auto multiply = [&] {
+          multiply_step(slots_[slot], start + (first + slot) * (config_.waves_k * step_columns));
+        };
+        if (is_even) {
+          multiply();
+        } else {
+          b_.when(step < end_step_, multiply);
+        }
+        if (sizes_.rounds > config_.depth) refill(slot, step + config_.depth * config_.waves_k);
+      }
+    });
+  }
+
+  // Each partial sum goes to the block that finishes its pair.
+  void hand_in() const {
+    for (int tile = 0; tile < config_.tiles; ++tile) {
+      const Value pair = pair_of(tile);
+      const Value place = sums_ + (rank_ * config_.waves_k + wave_k_) * (config_.tokens * sizes_.sum_stride) +
+                          modulo(pair, sizes_.own_pairs) * 2;
+      const Value to = config_.splits > 1 ? hopper::map_to_rank(place, over(pair, sizes_.own_pairs)) : place;
+      for (int atom = 0; atom < atoms_; ++atom) {
+        const Value sums = totals_[tile * atoms_ + atom];
+        const int count = 4 / sizes_.lane_rows;
+        for (int i = 0; i < std::min(count, config_.tokens); ++i) {
+          const Value token = atom * sizes_.atom_tokens + quarter_ * count + i;
+          b_.store_if(token < config_.tokens, to + token * sizes_.sum_stride + half_of(0),
+                      is_mfma_ ? sums[i] : concat({sums[i], sums[2 + i]}));
+        }
+      }
+    }
+  }
+
+  [[nodiscard]] PairPlace result(int pass) const {
+    const Value index = b_.thread_id() + pass * sizes_.threads;
+    const Value token = over(index, sizes_.own_pairs);
+    const Value own = rank_ * sizes_.own_pairs + modulo(index, sizes_.own_pairs),
+                pair = block_.first_pair + own;
+    return {token, pair, block_.rows(pair),
+            token < block_.token_count && own < config_.pairs_per_block() &&
+                pair < static_cast<int>(problem_.pairs)};
+  }
+
+  [[nodiscard]] RowPair add_up(int pass) const {
+    const PairPlace place = result(pass);
+    const Value index = b_.thread_id() + pass * sizes_.threads;
+    const Value first = sums_ + place.token * sizes_.sum_stride + modulo(index, sizes_.own_pairs) * 2;
+    Value sum = b_.load_if(place.inside, first, 2);
+    for (int part = 1; part < sizes_.parts; ++part)
+      sum = sum + b_.load_if(place.inside, first + part * (config_.tokens * sizes_.sum_stride), 2);
+    return {select(is_tagged_, sum[0], NAN), select(is_tagged_, sum[1], NAN)};
+  }
+
+  const Builder& b_;
+  const StreamProblem& problem_;
+  const StreamConfig& config_;
+  const StreamBlock& block_;
+  Value x_;
+  Value sums_;
+  StreamSizes sizes_{b_.target(), problem_, config_};
+  bool is_mfma_ = sizes_.lane_rows == 1;
+  int chunks_ = problem_.bits() / 4;  // Of a step, and also the words of a run.
+  int atoms_ = (config_.tokens + sizes_.atom_tokens - 1) / sizes_.atom_tokens;
+  int runs_per_group_ = problem_.packed ? problem_.packed->group / PackedLayout::run : runs_per_step;
+  int passes_ = (config_.tokens * sizes_.own_pairs + sizes_.threads - 1) / sizes_.threads;
+  Value lane_ = b_.lane_id();
+  Value quarter_ = is_mfma_ ? lane_ >> 4 : lane_ & 3;
+  Value wave_n_ = over(b_.wave_id(), config_.waves_k);
+  Value wave_k_ = modulo(b_.wave_id(), config_.waves_k);
+  Value rank_ = config_.splits > 1 ? hopper::cluster_rank(b_) : b_.constant(i32, 0);
+  Value first_step_ = rank_ * sizes_.block_steps;
+  Value end_step_ = min(first_step_ + sizes_.block_steps, sizes_.steps);
+  Value bytes_ = bitcast(block_.weights, pointer_to(u8));
+  std::optional<PackedLayout> layout_;
+  std::vector<Row> rows_;
+  std::vector<std::vector<Loaded>> slots_;
+  std::vector<Var> totals_;
+  Value is_tagged_;
+};
+
+}  // namespace
+
+RowPair neighbouring_rows(const Value& pair) {
+  const Value low = pair + (pair & -8);
+  return {low, low + 8};
+}
+
+Value load_x(const Builder& b, const StreamProblem& problem, const Value& weights, const Value& row,
+             int alignment, const XPlace& place) {
+  const int k = static_cast<int>(problem.k);
+  const bool has_order = problem.packed && problem.packed->has_order;
+  const int width = has_order ? 1 : std::gcd(std::gcd(k, 8), std::max(alignment / 2, 1));
+  Value order;
+  if (has_order) {
+    const PackedLayout layout(b.target(), *problem.packed, problem.n, problem.k);
+    // Weights that were packed otherwise give NaN, and must not lead outside x before that.
+    order = min(b.load_if(place.inside,
+                          bitcast(weights, pointer_to(u32)) + layout.order_offset() / 4 + place.column, 8),
+                k - 1);
+  }
+  std::vector<Value> parts;
+  for (int first = 0; first < 8; first += width) {
+    const Value inside = k % 8 == 0 ? place.inside : place.inside && place.column + first < k;
+    parts.push_back(b.load_if(inside, has_order ? row + order[first] : row + place.column + first, width));
+  }
+  return concat(parts);
+}
+
+WeightStream::WeightStream(const Builder& b, const StreamProblem& problem, const StreamConfig& config)
+    : b_(b), problem_(problem), config_(config) {
+  const StreamSizes sizes(b.target(), problem, config);
+  x_ = b.shared("x", problem.activation, sizes.x_elements());
+  sums_ = b.shared("partial_sums", f32, sizes.sum_elements());
+}
+
+void WeightStream::multiply(const StreamBlock& block) const {
+  StreamRun(b_, problem_, config_, block, x_, sums_).run();
+}
+
+}  // namespace wavesmith::kernels
