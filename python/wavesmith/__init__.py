@@ -12,6 +12,7 @@ from wavesmith._jit_tuning import TunedKernel as TunedKernel
 from wavesmith._jit_tuning import autotune as autotune
 from wavesmith._operators import Operator as Operator
 from wavesmith._operators import register_operator as register_operator
+from wavesmith._packed import PackedWeights as PackedWeights
 from wavesmith._reprs import install_reprs as _install_reprs
 from wavesmith._rocm import prefer_pytorchs_hip as _prefer_pytorchs_hip
 from wavesmith._tuples import Cell as Cell

@@ -192,7 +192,10 @@ OPERATORS: dict[str, Operator] = {}
 
 
 def _adopt(name: str) -> Operator:
-    operator = OPERATORS[name] = (MergingOperator if name == "merge_attention" else Operator)(name)
+    from wavesmith._weight_operators import WEIGHT_OPERATORS  # They are subclasses of `Operator`.
+
+    kind = {"merge_attention": MergingOperator, **WEIGHT_OPERATORS}.get(name, Operator)
+    operator = OPERATORS[name] = kind(name)
     setattr(sys.modules["wavesmith.ops"], name, operator)
     if (torch_ops := sys.modules.get("wavesmith._torch_ops")) is not None:
         torch_ops.define(operator)

@@ -212,16 +212,21 @@ std::vector<BundleVariant> build_weight_packing(const Target& target, const Spec
                                                 const Settings& configuration) {
   const Checkpoint checkpoint(spec);
   const PackingKernel packing(target, spec, configuration.get<int>("threads"));
-  BundleLaunch pack{packing.record(),
-                    {"min(experts * " + std::to_string(packing.tiles_per_expert()) + ", 1048576)"}};
-  if (!checkpoint.packed.has_order) return {{.name = "usual", .launches = {pack}}};
-
-  const PackedLayout layout(target, checkpoint.packed, checkpoint.n, checkpoint.k);
-  pack.arguments = {{"is_full", BundleView{}}};
-  const BundleLaunch sort{order_kernel(target, checkpoint, layout, spec.dtype("g_idx")),
-                          {"min(experts * groups, 1048576)"},
-                          pack.arguments};
-  return {{.name = "usual", .launches = {sort, pack}, .workspace_bytes = "experts * groups * 4"}};
+  const Formula blocks = "min(experts * " + std::to_string(packing.tiles_per_expert()) + ", 1048576)";
+  BundleVariant variant{.name = "usual", .launches = {{packing.record(), {blocks}}}};
+  if (checkpoint.packed.has_order) {
+    const PackedLayout layout(target, checkpoint.packed, checkpoint.n, checkpoint.k);
+    const Kernel sort = order_kernel(target, checkpoint, layout, spec.dtype("g_idx"));
+    variant.launches.insert(variant.launches.begin(), {sort, {"min(experts * groups, 1048576)"}});
+    for (BundleLaunch& launch : variant.launches) launch.arguments = {{"is_full", BundleView{}}};
+    variant.workspace_bytes = "experts * groups * 4";
+  }
+  // With programmatic dependent launch (PDL), the next kernel may read constant weights before it waits for
+  // the previous one. An empty kernel, which starts only after the packing has ended, makes that safe.
+  if (target.has(Feature::programmatic_dependent_launch))
+    variant.launches.push_back(
+        {Builder("pack_weights_end", target, {.threads = target.wave_size}).finish(), {"1"}});
+  return {variant};
 }
 
 }  // namespace wavesmith::kernels

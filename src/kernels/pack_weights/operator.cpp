@@ -43,19 +43,22 @@ Signature pack_weights_signature() {
       .at_least(1)
       .contiguous_rows();
   s.choice("format", {"awq", "gptq", "gptq_v2", "compressed_tensors", "mxfp4"}, "The checkpoint's format.");
-  s.integer("n", std::nullopt, "The layer's outputs, N. It is required.").within(1, 1 << 30);
-  s.integer("k", std::nullopt, "The layer's inputs, K. It is required.").within(1, 1 << 30);
+  s.integer("out_features", std::nullopt, "N, the layer's outputs. It is required.").within(1, 1 << 30);
+  s.integer("in_features", std::nullopt, "K, the layer's inputs. It is required.").within(1, 1 << 30);
   declare_packed_format(s);
 
+  s.define("n", "out_features");
+  s.define("k", "in_features");
   s.define("n_major", "format_is_compressed_tensors || format_is_mxfp4");
   s.define("codes_per_word", "weight_format_is_mxfp4 ? 2 : weight_format_is_int8 ? 4 : 8");
   s.define("n_words", "ceil_div(n, codes_per_word)");
   s.define("k_words", "ceil_div(k, codes_per_word)");
   s.define("groups", "weight_format_is_mxfp4 ? k / 32 : group_size == 0 ? 1 : ceil_div(k, group_size)");
-  s.require("has_n && has_k", "\"n\" and \"k\" must be given: they are the layer's outputs and inputs.");
+  s.require("has_out_features && has_in_features", "\"out_features\" and \"in_features\" must be given.");
   s.require("format_is_mxfp4 == weight_format_is_mxfp4",
             "\"format\" and \"weight_format\" must both be mxfp4, or neither.");
-  s.require("!format_is_mxfp4 || k % 32 == 0", "with MXFP4, \"k\" must be a multiple of 32, and it is {k}.");
+  s.require("!format_is_mxfp4 || k % 32 == 0",
+            "with MXFP4, \"in_features\" must be a multiple of 32, and it is {k}.");
   s.require("has_qzeros || !zero_points", "\"qzeros\" is missing, and \"zero_points\" is set.");
   s.require("zero_points || !has_qzeros", "\"qzeros\" can be given only with \"zero_points\" set.");
   s.require("has_g_idx || !act_order", "\"g_idx\" is missing, and \"act_order\" is set.");
@@ -90,13 +93,16 @@ Operator define_pack_weights() {
       .reference = {
           .compute = compare_packed_weights,
           .samples =
-              {"format=gptq experts=2 n=24 k=200 group_size=64 qzeros=1 zero_points=1 g_idx=1 act_order=1",
-               "format=awq n=72 k=256 scales_dtype=f16 scale_dtype=f16 qzeros=1 zero_points=1",
-               "format=gptq_v2 n=12 k=192 weight_format=int8 group_size=96 qzeros=1 zero_points=1",
-               ("format=compressed_tensors n=13 k=147 group_size=0 scales_dtype=f32 scale_dtype=f32 "
-                "qzeros=1 zero_points=1 transposed=qweight"),
-               "format=compressed_tensors n=16 k=130 weight_format=int8",
-               "format=mxfp4 weight_format=mxfp4 code_dtype=u8 experts=3 n=17 k=160"},
+              {("format=gptq experts=2 out_features=24 in_features=200 group_size=64 qzeros=1 "
+                "zero_points=1 g_idx=1 act_order=1"),
+               ("format=awq out_features=72 in_features=256 scales_dtype=f16 scale_dtype=f16 qzeros=1 "
+                "zero_points=1"),
+               ("format=gptq_v2 out_features=12 in_features=192 weight_format=int8 group_size=96 qzeros=1 "
+                "zero_points=1"),
+               ("format=compressed_tensors out_features=13 in_features=147 group_size=0 scales_dtype=f32 "
+                "scale_dtype=f32 qzeros=1 zero_points=1 transposed=qweight"),
+               "format=compressed_tensors out_features=16 in_features=130 weight_format=int8",
+               "format=mxfp4 weight_format=mxfp4 code_dtype=u8 experts=3 out_features=17 in_features=160"},
           .defaults = Settings::parse("experts=1"),
           .generate = generate_checkpoint}};
 }
@@ -109,8 +115,8 @@ Checkpoint::Checkpoint(const Bindings& bindings)
     : format(static_cast<CheckpointFormat>(bindings.choice_index("format"))),
       packed(packed_format_of(bindings).value()),
       bits(packed.code == WeightCode::int8 ? 8 : 4),
-      n(bindings.integer("n")),
-      k(bindings.integer("k")),
+      n(bindings.integer("out_features")),
+      k(bindings.integer("in_features")),
       group_size(format == CheckpointFormat::mxfp4 ? 32 : bindings.integer("group_size")) {
   if (group_size == 0) group_size = ceil_div(k, PackedLayout::step) * PackedLayout::step;
 }
