@@ -36,6 +36,13 @@ struct AttentionConfig {
   }
   // With fewer blocks of keys than this, a split does not repay its merge.
   [[nodiscard]] int least_split_blocks() const { return static_cast<int>(ceil_div(128, options.tile_keys)); }
+  // Whether the blocks of a small batch may work out their own schedule. They are single waves.
+  [[nodiscard]] bool may_schedule_itself() const {
+    return problem.is_paged() && !problem.has_query_starts && options.splits == 0 &&
+           style == AttentionStyle::pipelined && options.tile_queries == wave_queries && slices() == 1;
+  }
+  // Their results are merged in any case, so shorter splits pay.
+  [[nodiscard]] int least_own_blocks() const { return static_cast<int>(ceil_div(64, options.tile_keys)); }
 
   AttentionProblem problem;
   AttentionOptions options;  // With every choice made but that of `splits`.

@@ -76,6 +76,12 @@ Inputs::Inputs(const Builder& builder, const AttentionConfig& kernel_config)
     page_table = b.tensor_param("page_table", {.element = i32, .contiguous_axis = std::nullopt});
     schedule.emplace(b);
   }
+  if (config.may_schedule_itself()) {
+    own_units = b.param("own_units", i32);
+    kv_lengths = b.param("kv_lengths", pointer_to(i32));
+    kv_capacity = b.param("kv_capacity", i32);
+    met_bad_page.emplace(b.var(false));
+  }
   if (!problem.mask) return;
   scoring.mask = std::bind_front(&Mask::changed, &mask.emplace(b, config));
   scoring.mask_is_bias = !problem.mask->is_boolean();
@@ -140,7 +146,9 @@ Inputs::Page Inputs::page_at(const Value& sequence, const Value& entry, const Va
 }
 
 void Inputs::report(const Value& sequence, const Page& page) const {
-  b.when(page.is_wanted && !page.is_sound, [&] {
+  const Value is_bad = page.is_wanted && !page.is_sound;
+  if (met_bad_page) *met_bad_page = *met_bad_page || is_bad;
+  b.when(met_bad_page ? is_bad && own_units == 0 : is_bad, [&] {
     b.atomic_store(schedule.value().sequences + sequence * record_length + +is_spoiled_field, 1);
   });
 }

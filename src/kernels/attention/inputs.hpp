@@ -82,6 +82,9 @@ struct Inputs {
   Value sinks;
   TensorParam page_table;
   std::optional<Schedule> schedule;
+  // Only if the blocks may schedule themselves. `own_units` is the most units then, or 0 after the planner.
+  Value own_units, kv_lengths, kv_capacity;
+  mutable std::optional<Var> met_bad_page;  // In this thread.
   std::optional<Mask> mask;
 };
 

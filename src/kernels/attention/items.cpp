@@ -1,5 +1,6 @@
 #include "kernels/attention/items.hpp"
 
+#include "kernels/attention/own_schedule.hpp"
 #include "wavesmith/wavesmith.hpp"
 
 namespace wavesmith::kernels {
@@ -16,7 +17,10 @@ Value take_digit(Value& number, const Operand& base) {
 
 Value Items::count() const {
   const Value packs = in_.heads / in_.pack * in_.config.slices();
-  if (in_.schedule) return uniform(in_.b.load(in_.schedule->header + +unit_count)) * packs;
+  if (in_.schedule) {
+    const Value is_planned = in_.own_units.empty() ? in_.b.constant(i1, true) : in_.own_units == 0;
+    return uniform(in_.b.load_if(is_planned, in_.schedule->header + +unit_count)) * packs;
+  }
   return cast(in_.q.extents[0], i32) * packs * in_.tiles * in_.splits;
 }
 
@@ -82,8 +86,11 @@ Item Items::at(const Value& index, const Value& count) const {
   if (config.slices() > 1) item.first_column = take_digit(rest, config.slices()) * config.tile_values;
   if (in_.schedule) {
     item.first_head = take_digit(rest, packs) * in_.pack;
-    const Value unit = uniform(
-        b.load_if(index < count, in_.schedule->units + cast(rest, i64) * record_length, record_length));
+    Var record =
+        b.var(b.load_if(index < count, in_.schedule->units + cast(rest, i64) * record_length, record_length));
+    if (!in_.own_units.empty())
+      b.when(in_.own_units > 0, [&] { record = OwnSchedule(in_).unit_record(rest); });
+    const Value unit = uniform(record);
     split = unit[split_field];
     item.sequence = in_.scheduled_sequence(unit);
     item.first_row = unit[first_row_field];

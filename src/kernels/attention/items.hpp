@@ -21,7 +21,7 @@ class Items {
  public:
   explicit Items(const Inputs& inputs) : in_(inputs) {}
 
-  // For a paged batch, this reads the schedule.
+  // For a paged batch, this reads the schedule. It is 0 where the blocks schedule themselves.
   [[nodiscard]] Value count() const;
   // An index from `count` on gives an empty item. With a mask tensor, it is for a whole wave.
   [[nodiscard]] Item at(const Value& index, const Value& count) const;

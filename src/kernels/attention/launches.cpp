@@ -59,9 +59,7 @@ class VariantPlan {
       launch(build_starts_check(target_, config_), {"min(items, 16)"});
   }
 
-  void plan_paged() {
-    const int rows = config_.options.tile_queries;
-    const int fixed = config_.options.splits;
+  void take_paged_arguments() {
     for (const auto& [name, columns] : {std::pair<std::string, Formula>("q", "head_dim"), {"o", "value_dim"}})
       arguments_[name] = BundleView{name,
                                     "0",
@@ -76,6 +74,31 @@ class VariantPlan {
     if (problem_.mask)
       broadcast_mask({"1", "heads", "tokens", "kv_length"}, {"0", stride_of(1), stride_of(0), stride_of(2)});
     define("workers", fmt::format("max({} / {}, 1)", workers_, config_.slices()));
+  }
+
+  // Gives the condition for it: the chip has room for a few splits of each sequence.
+  Formula plan_without_planner() {
+    take_paged_arguments();
+    define("most_splits",
+           fmt::format("max(min(ceil_div(kv_length, {}), {}), 1)",
+                       config_.options.tile_keys * config_.least_own_blocks(), most_chosen_splits));
+    // The schedule wants a spare unit for each sequence.
+    define("own_units", "min(workers / kv_heads, batch * (most_splits + 1))");
+    define("splits", "min(own_units, most_splits)");
+    define("items", "own_units * kv_heads");
+    define("part_rows", "own_units * heads");
+    for (const char* unused : {"schedule", "sequence_records", "unit_records", "token_owners"})
+      arguments_[unused] = "null";
+    launch_attention();
+    return fmt::format("batch <= {} && heads <= {} * kv_heads && 2 * batch * kv_heads <= {}",
+                       most_own_sequences, config_.options.tile_queries, workers_);
+  }
+
+  void plan_paged() {
+    const int rows = config_.options.tile_queries;
+    const int fixed = config_.options.splits;
+    take_paged_arguments();
+    arguments_["own_units"] = "0";
     define("tiles", problem_.has_query_starts ? fmt::format("tokens * group / {} + min(batch, tokens)", rows)
                                               : fmt::format("batch * ceil_div(group, {})", rows));
     if (fixed > 0) {
@@ -110,7 +133,7 @@ class VariantPlan {
     launch_attention();
   }
 
-  void launch_merge(const Formula& queries) {
+  void launch_merge(const Kernel& merge, const Formula& queries) {
     const int columns = 4 * target_.wave_size;
     // More lanes make more tasks, and one long sequence among many has only its share of the blocks for them.
     const bool is_uneven = problem_.is_paged() && config_.options.splits == 0;
@@ -125,7 +148,7 @@ class VariantPlan {
     define("merge_blocks", fmt::format("max(min(ceil_div(heads * ceil_div(value_dim * part_lanes, {}), {}), "
                                        "{} * compute_units / ({})), 1)",
                                        columns, merge_waves, blocks_per_unit, queries));
-    launch(build_merge(target_, config_), {queries, "merge_blocks"});
+    launch(merge, {queries, "merge_blocks"});
   }
 
   [[nodiscard]] BundleVariant variant(std::string name, Formula when) const {
@@ -269,16 +292,25 @@ class VariantPlan {
 std::vector<BundleVariant> attention_variants(const Target& target, const AttentionConfig& config) {
   VariantPlan plan(target, config, build_attention(target, config));
   if (config.problem.is_paged()) {
+    std::vector<BundleVariant> variants;
+    const Kernel merge = build_merge(target, config);
+    if (config.may_schedule_itself()) {
+      VariantPlan small = plan;
+      Formula when = small.plan_without_planner();
+      small.launch_merge(merge, "tokens");
+      variants.push_back(small.variant("small batch", std::move(when)));
+    }
     plan.plan_paged();
-    plan.launch_merge("tokens");
-    return {plan.variant("usual", "1")};
+    plan.launch_merge(merge, "tokens");
+    variants.push_back(plan.variant("usual", "1"));
+    return variants;
   }
   plan.plan_contiguous();
   std::vector<BundleVariant> variants = {{.name = "no sequences", .when = "sequences == 0"},
                                          plan.variant_without_keys()};
   const BundleVariant usual = plan.variant("usual", "1");
   if (config.problem.splits_keys) {
-    plan.launch_merge("batch * queries");
+    plan.launch_merge(build_merge(target, config), "batch * queries");
     variants.push_back(plan.variant("split KV", "splits > 1"));
   }
   variants.push_back(usual);

@@ -4,7 +4,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "kernels/attention/inputs.hpp"
+#include "kernels/attention/own_schedule.hpp"
+#include "wavesmith/builder/streaming.hpp"
 #include "wavesmith/wavesmith.hpp"
 
 namespace wavesmith::kernels {
@@ -24,6 +25,29 @@ struct MergedQuery {
   Value fill;
 };
 
+// Attention lets this kernel start only after its own wait, so no running kernel writes what a schedule is
+// made from. The next kernel may start at once too, and load its weights while attention runs.
+Value own_or_planned_record(const Inputs& in, const Value& sequence) {
+  const Builder& b = in.b;
+  const bool starts_early = b.target().has(Feature::programmatic_dependent_launch);
+  if (starts_early) {
+    declare_constant(in.kv_lengths);
+    declare_constant(in.scoring.data);
+  }
+  Var record = b.var(b.constant(vector_of(i32, record_length), 0));
+  b.when(
+      in.own_units > 0,
+      [&] {
+        if (starts_early) hopper::let_next_kernel_start(b);
+        record = OwnSchedule(in).sequence_record(sequence);
+      },
+      [&] {
+        overlap_launches(b);
+        record = b.load(in.schedule.value().sequences + sequence * record_length, record_length);
+      });
+  return record;
+}
+
 MergedQuery merged_query(const Inputs& in) {
   const Builder& b = in.b;
   const Value token = b.block_id();
@@ -38,7 +62,9 @@ MergedQuery merged_query(const Inputs& in) {
   }
   const Value owner = in.problem.has_query_starts ? b.load(in.schedule->owners + token) : token;
   const Value record =
-      uniform(b.load_if(owner >= 0, in.schedule->sequences + owner * record_length, record_length));
+      uniform(in.own_units.empty()
+                  ? b.load_if(owner >= 0, in.schedule->sequences + owner * record_length, record_length)
+                  : own_or_planned_record(in, owner));
   // A token of no sequence is padding, unless a bad start may have left it out.
   const Value is_spoiled =
       (record[is_spoiled_field] | b.load_if(owner < 0, in.schedule->header + +has_bad_starts)) != 0;
@@ -113,7 +139,7 @@ void merge_columns(const Inputs& in, const MergedQuery& query, const Value& head
   const Value own_split = b.lane_id() >> popcount(column_lanes - 1);
   const Value first_part = cast(query.first_part + (query.query * in.heads + head) * query.splits, i64);
 
-  if (!in.schedule) overlap_launches(b);
+  if (!in.schedule || !in.own_units.empty()) overlap_launches(b);
   PartSums sums(b);
   const auto add_parts = [&](const Value& first, int count) {
     std::vector<Value> totals, outputs;
@@ -170,7 +196,7 @@ Kernel build_merge(const Target& target, const AttentionConfig& config) {
   const Inputs in(b, config);
   const Value most_lanes = b.param("most_part_lanes", i32);
   // A dense batch's places follow from the parameters, and are worked out before the wait.
-  if (in.schedule) overlap_launches(b);
+  if (in.schedule && in.own_units.empty()) overlap_launches(b);
   const MergedQuery query = merged_query(in);
   Value part_lanes = b.constant(i32, least_part_lanes(target, config));
   for (int lanes = 2; lanes <= most_part_lanes; lanes *= 2)
@@ -178,7 +204,8 @@ Kernel build_merge(const Target& target, const AttentionConfig& config) {
                         part_lanes);
   const Value width = 4 * target.wave_size >> popcount(part_lanes - 1);
   const Value chunks = (config.problem.value_size + width - 1) >> popcount(width - 1);
-  b.for_range(b.block_id(1) * merge_waves + b.wave_id(), select(query.splits == 1, 0, in.heads * chunks),
+  const Value is_done = in.own_units.empty() ? query.splits == 1 : query.splits == 1 && in.own_units == 0;
+  b.for_range(b.block_id(1) * merge_waves + b.wave_id(), select(is_done, 0, in.heads * chunks),
               b.grid_size(1) * merge_waves, [&](const Value& task) {
                 merge_columns(in, query, task / chunks, task % chunks * width, part_lanes);
               });

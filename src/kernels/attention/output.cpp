@@ -24,7 +24,8 @@ void Items::store(const Item& item, const Products& products, const Value& outpu
                   const RunningSoftmax::Totals& totals) const {
   const auto whole = [&] { store_whole(item, products, output, totals); };
   if (!in_.problem.splits_keys) return whole();
-  in_.b.when(item.splits > 1, [&] { store_part(item, products, output, totals); }, whole);
+  const Value is_merged = in_.own_units.empty() ? item.splits > 1 : item.splits > 1 || in_.own_units > 0;
+  in_.b.when(is_merged, [&] { store_part(item, products, output, totals); }, whole);
 }
 
 // A bit for each of the rows of which this thread holds a part. `is_whole` says that those parts are finite.
@@ -81,7 +82,7 @@ void Items::store_whole(const Item& item, const Products& products, const Value&
   });
 }
 
-// The merge judges the result. A sum of NaN tells it of a range that fell.
+// The merge judges the result. A sum of NaN tells it of a range that fell, or of a bad page.
 void Items::store_part(const Item& item, const Products& products, const Value& output,
                        const RunningSoftmax::Totals& totals) const {
   const Builder& b = in_.b;
@@ -105,6 +106,8 @@ void Items::store_part(const Item& item, const Products& products, const Value& 
                     std::numeric_limits<float>::quiet_NaN());
     });
   }
+  if (in_.met_bad_page)
+    sums = select(ballot(*in_.met_bad_page) != 0, std::numeric_limits<float>::quiet_NaN(), sums);
   const auto store_total = [&](const Value& per_row, int field) {
     products.score_rows.for_each(per_row, [&](const Value& row, const Value& value) {
       b.store_if(row < tile.rows && item.first_column == 0, in_.part_totals + 2 * part_of(row) + field,

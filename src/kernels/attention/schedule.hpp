@@ -31,6 +31,9 @@ inline constexpr int most_queries_to_split = 8;
 // The most splits that the schedule chooses by itself.
 inline constexpr int most_chosen_splits = 256;
 
+// The largest decode batch that does without the planner. See own_schedule.hpp.
+inline constexpr int most_own_sequences = 32;
+
 // The parameters that point at a schedule.
 struct Schedule {
   explicit Schedule(const Builder& b)
