@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "runtime/backend.hpp"
+#include "runtime/running_kernels.hpp"
 #include "sim/emulator/emulator.hpp"
 #include "sim/interpreter/interpreter.hpp"
 #include "sim/timing/estimator.hpp"
@@ -65,6 +66,7 @@ class Simulator : public Backend {
 
   void read(std::uint64_t address, std::span<std::byte> bytes) override {
     const Turn turn(*this);
+    running_.clear();
     std::memcpy(bytes.data(), memory_.access(address, bytes.size()), bytes.size());
   }
 
@@ -74,8 +76,8 @@ class Simulator : public Backend {
 
   // A stream is only a name under which work can be captured.
   std::shared_ptr<void> create_stream() override { return std::make_shared<char>(); }
-  void wait_for_stream(void* /*stream*/) override {}
-  void wait_for_all() override {}
+  void wait_for_stream(void* /*stream*/) override { wait_for_all(); }
+  void wait_for_all() override { running_.clear(); }
 
   StreamIdentity identify(void* stream) override {
     const Turn turn(*this);
@@ -166,6 +168,7 @@ class Simulator : public Backend {
     void launch(GridSize grid, std::span<std::byte> arguments, void* stream) const override {
       device_.submit(stream, [&device = device_, interpreter = interpreter_, grid,
                               kept = std::vector(arguments.begin(), arguments.end())] {
+        if (device.options_.check) device.running_.add(*interpreter, kept);
         interpreter->launch(device.memory_, device.options_, grid, kept, device.report_);
       });
     }
@@ -176,6 +179,7 @@ class Simulator : public Backend {
   };
 
   std::byte* written(std::uint64_t address, std::uint64_t bytes) {
+    running_.clear();
     memory_.written.add(address, address + bytes);
     return memory_.access(address, bytes);
   }
@@ -198,6 +202,7 @@ class Simulator : public Backend {
   std::vector<std::uint64_t> released_;
   sim::GlobalMemory memory_;
   CheckReport report_;
+  RunningKernels running_;  // While the checker is on.
   std::map<void*, std::vector<Work>> captures_;
   std::atomic<std::uint64_t> captures_begun_ = 0;  // It tells one capture of a stream from the next.
 };

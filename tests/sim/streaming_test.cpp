@@ -82,6 +82,26 @@ TEST_P(StreamingLoad, GivesTheDataOrZeros) {
   EXPECT_EQ(to.download<int>(), expected);
 }
 
+TEST(ConstantParameter, MustNotBeWrittenByAKernelThatMayStillRun) {
+  const Device device = Device::open("sim:sm_90a", {.sim = {.check = true}});
+  const Builder b("between", device.target(), {.threads = 32});
+  hopper::let_next_kernel_start(b);
+  hopper::wait_for_previous_kernel(b);
+  const Program copy = device.load(streaming_copy(device.target())), between = device.load(b.finish());
+  const std::vector<int> data(512, 1);
+  const Buffer first = device.upload(data), second = device.upload(data), third = device.upload(data);
+
+  copy.launch({.blocks = 1}, first, second);
+  between.launch({.blocks = 1});
+  expect_parts(error_of([&] { copy.launch({.blocks = 1}, second, third); }, Error::Kind::fault),
+               {"takes \"from\" to be constant", "writes that memory as \"to\""});
+  device.synchronize();
+  EXPECT_NO_THROW(copy.launch({.blocks = 1}, second, third));
+  // This one waits before it lets the next start, so by then the one before it has ended.
+  copy.launch({.blocks = 1}, second, first);
+  EXPECT_NO_THROW(copy.launch({.blocks = 1}, third, second));
+}
+
 TEST(LoadOnce, BypassesTheCachesAndStaysBeforeTheWait) {
   const std::string ptx = compile(streaming_copy(Target::named("sm_90a"))).assembly;
   EXPECT_LT(ptx.rfind("ld.global.L1::no_allocate"), ptx.find("griddepcontrol.wait"));

@@ -20,6 +20,7 @@ class Interpreter {
   [[nodiscard]] bool breaks_expectation(GlobalMemory& memory, SimOptions options, std::array<int, 3> grid,
                                         std::span<const std::byte> arguments) const;
 
+  [[nodiscard]] const Kernel& kernel() const { return kernel_; }
   [[nodiscard]] const ir::Function& function() const { return ir::Function::of(kernel_); }
   // A wave has `register_count` registers, each with 64 bits for every lane. A value takes one for each
   // element.
