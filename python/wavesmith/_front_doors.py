@@ -147,6 +147,16 @@ class AppendKv(FrontDoor):
         return ["k", "v", "k_pages", "v_pages", "page_table", "kv_lengths", "q_starts"]
 
 
+class FusedLinear(FrontDoor):
+    def positional(self) -> list[str]:
+        return ["x", "weight", "bias"]
+
+
+class FusedQkv(FrontDoor):
+    def positional(self) -> list[str]:
+        return ["x", "weight", "k_pages", "v_pages", "page_table", "kv_lengths"]
+
+
 class Route(FrontDoor):
     def positional(self) -> list[str]:
         return ["logits", "top_k"]
@@ -208,6 +218,8 @@ _FRONT_DOORS = {
     "attention": Attention,
     "paged_attention": PagedAttention,
     "append_kv": AppendKv,
+    "fused_linear": FusedLinear,
+    "fused_qkv": FusedQkv,
     "merge_attention": MergeAttention,
     "sample": Sample,
     "route": Route,

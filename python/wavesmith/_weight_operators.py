@@ -209,6 +209,19 @@ class QuantizedLinear(_TakesPackedWeights):
         return (args[0], packed.words, *args[2:]), keywords
 
 
+class FusedProjection(_TakesPackedWeights):
+    """`weight` may be packed."""
+
+    def _unpacked(self, args: tuple[Any, ...], keywords: Keywords) -> Arguments:
+        packed = args[1] if len(args) > 1 else keywords.get("weight")
+        if not isinstance(packed, PackedWeights):
+            return args, keywords
+        keywords = _with_format_of(packed, self._by_name(args, keywords))
+        _require_inputs(keywords.get("x"), "weight", packed)
+        keywords.update(weight=None, packed=packed.words, out_features=packed.n)
+        return (), keywords
+
+
 class Moe(_TakesPackedWeights):
     def _unpacked(self, args: tuple[Any, ...], keywords: Keywords) -> Arguments:
         gate_up = args[1] if len(args) > 1 else keywords.get("gate_up")
@@ -242,5 +255,7 @@ WEIGHT_OPERATORS: dict[str, type[Operator]] = {
     "pack_weights": PackWeights,
     "quantize_weights": QuantizeWeights,
     "quantized_linear": QuantizedLinear,
+    "fused_linear": FusedProjection,
+    "fused_qkv": FusedProjection,
     "moe": Moe,
 }

@@ -12,7 +12,7 @@ DestinationFinder::DestinationFinder(const Builder& b, const Bindings& given) : 
   }
   page_table_ = b.tensor_param("page_table", {i32, 2, std::nullopt});
   kv_lengths_ = b.param("kv_lengths", pointer_to(i32));
-  if (given.has("q_starts")) q_starts_ = b.param("q_starts", pointer_to(i32));
+  if (has_query_starts(given)) q_starts_ = b.param("q_starts", pointer_to(i32));
 }
 
 // If the sequence is sound and has the token, an i64 with the sequence above the token's index in it, so that

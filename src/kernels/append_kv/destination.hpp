@@ -14,12 +14,17 @@ struct Destination {
   Value index;      // In its sequence, or 0 where that is unknown.
 };
 
+// An operator may lack that argument altogether.
+inline bool has_query_starts(const Bindings& given) {
+  return given.signature().find("q_starts") && given.has("q_starts");
+}
+
 class DestinationFinder {
  public:
   // Declares the kernel's parameters for the tables that the call has.
   DestinationFinder(const Builder& b, const Bindings& given);
 
-  // The whole block calls it, for the same token.
+  // With query starts, the whole block calls it, for the same token.
   [[nodiscard]] Destination find(const Value& token, const Value& tokens, const TensorParam& k_pages) const;
 
  private:

@@ -134,6 +134,14 @@ Value RotationTable::rotate(const Value& both, const Value& pair) const {
   return concat(rotated) * Frequencies(given_, pairs_).gain;
 }
 
+Value rotate_pair(const Builder& b, const Bindings& given, std::int64_t pairs, const Value& pair,
+                  const Value& position, const Value& both) {
+  const Frequencies frequencies(given, pairs);
+  const Value angle = angle_of(b, frequencies, pair, position), cosine = cos(angle), sine = sin(angle);
+  return concat({fma(both[0], cosine, -(both[1] * sine)), fma(both[1], cosine, both[0] * sine)}) *
+         frequencies.gain;
+}
+
 std::vector<Expected> rotated_exactly(const Call& call, const std::vector<double>& head, double position,
                                       std::int64_t first_column) {
   std::vector<Expected> result;
@@ -154,6 +162,23 @@ std::vector<Expected> rotated_exactly(const Call& call, const std::vector<double
     const long double error = (std::abs(u) + std::abs(v)) * (0x1p-21 + 0x1p-48 * std::abs(angle)) + 0x1p-148;
     result[first] = {u * std::cos(angle) - v * std::sin(angle), error};
     result[second] = {v * std::cos(angle) + u * std::sin(angle), error};
+  }
+  return result;
+}
+
+std::vector<Expected> rotated_exactly(const Call& call, const std::vector<Expected>& head, double position) {
+  std::vector<double> values(head.size());
+  std::ranges::transform(head, values.begin(),
+                         [](const Expected& one) { return static_cast<double>(one.value); });
+  std::vector<Expected> result = rotated_exactly(call, values, position);
+  const std::int64_t pairs = call.axis("rotated") / 2;
+  for (std::int64_t i = 0; i < std::ssize(head); ++i) {
+    if (i >= 2 * pairs) {
+      result[i].error = head[i].error;
+    } else {
+      const std::int64_t other = call.flag("interleaved") ? i ^ 1 : (i + pairs) % (2 * pairs);
+      result[i].error += (head[i].error + head[other].error) * Frequencies(call, pairs).gain;
+    }
   }
   return result;
 }

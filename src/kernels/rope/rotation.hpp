@@ -38,8 +38,14 @@ class RotationTable {
   Value cosines_, sines_;
 };
 
+// For a thread that has a single pair, as two f32, and so works out its own sine and cosine.
+Value rotate_pair(const Builder& b, const Bindings& given, std::int64_t pairs, const Value& pair,
+                  const Value& position, const Value& both);
+
 // A head whose elements rotate from `first_column` on, with the error that each may have.
 std::vector<Expected> rotated_exactly(const Call& call, const std::vector<double>& head, double position,
                                       std::int64_t first_column = 0);
+// The same for elements that have errors of their own.
+std::vector<Expected> rotated_exactly(const Call& call, const std::vector<Expected>& head, double position);
 
 }  // namespace wavesmith::kernels
