@@ -194,6 +194,8 @@ class _IntegerLayer:
         n_words, k_words = ceil_div(self.n, self.per_word), ceil_div(self.k, self.per_word)
         codes = (n_words, self.k) if self.layer.format == "awq" else (self.n, k_words)
         reason = f"N is {self.n} and K is {self.k}, in {self.bits} bits: {self._sources()}"
+        if self.layer.format == "awq" and self.n % self.per_word != 0:
+            raise Error(f"AWQ's N must be a multiple of {self.per_word}.\n  {reason}.")
         shapes = {"scales": (self.n, self.groups), "qweight": codes, "qzeros": (n_words, self.groups)}
         for role, shape in shapes.items():
             if role in self.layer.entries:

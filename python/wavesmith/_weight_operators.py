@@ -25,6 +25,13 @@ def _signature_without_self(function: Any) -> inspect.Signature:
     return inspect.Signature([*inspect.signature(function).parameters.values()][1:])
 
 
+def _empty_like(array: Any, shape: list[int], dtype: str) -> Any:
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):  # `torch.compile` cannot trace `framework_of`.
+        return array.new_empty(shape, dtype=getattr(torch, dtype))
+    return framework_of(type(array)).empty(array, shape, dtype)
+
+
 class PackWeights(Operator):
     def __call__(
         self,
@@ -126,7 +133,7 @@ class QuantizeWeights(Operator):
             given["qweight"] = given.pop("out")
         for name, (extents, dtype) in outputs.items():
             if given.get(name) is None:
-                given[name] = framework_of(type(weight)).empty(weight, [*experts, *extents], dtype)
+                given[name] = _empty_like(weight, [*experts, *extents], dtype)
         return (), given
 
     @property

@@ -9,7 +9,15 @@ import pytest
 
 
 @pytest.mark.parametrize(
-    "page", ["pytorch.md", "adding-an-operator.md", "attention.md", "kv-cache.md", "sampling.md"]
+    "page",
+    [
+        "pytorch.md",
+        "adding-an-operator.md",
+        "attention.md",
+        "kv-cache.md",
+        "sampling.md",
+        "quantized-weights.md",
+    ],
 )
 def test_the_samples_run(page):
     samples = re.findall(
