@@ -12,12 +12,10 @@ namespace {
 
 int stream_registers(const StreamProblem& problem, const StreamConfig& config, const StreamSizes& sizes) {
   const int atoms = divided_up(config.tokens, sizes.atom_tokens);
-  const int scale_words =
-      problem.packed ? divided_up(256 / problem.packed->group * (1 + problem.packed->has_zero_points), 4) : 1;
   const int rows = config.tiles * sizes.lane_rows;
   const int sums = config.tiles * atoms * 4 * (problem.bits() < 16 ? 2 : 1);
-  return rows * (config.depth * (problem.bits() + scale_words) + 3) + sums + 4 * atoms +
-         (sizes.panels > 1 ? 5 * sizes.x_vectors : 0) + 26;
+  return rows * ((config.staged != 0 ? 1 : config.depth) * (problem.bits() + sizes.scale_words) + 4) + sums +
+         4 * atoms + (sizes.panels > 1 ? 5 * sizes.x_vectors : 0) + 26;
 }
 
 // How many blocks a compute unit holds. Each of its four schedulers has a quarter of the registers.
@@ -88,13 +86,18 @@ StreamSizes::StreamSizes(const Target& target, const StreamProblem& problem, con
       rounds(divided_up(block_steps, config.waves_k)),
       parts(config.splits * config.waves_k),
       own_pairs(divided_up(config.pairs_per_block(), config.splits)),
-      sum_stride(2 * own_pairs + 4) {
+      sum_stride(2 * own_pairs + 4),
+      scale_words(problem.packed
+                      ? divided_up(PackedLayout(target, *problem.packed, 1, 1).step_scale_bytes(), 4)
+                      : int{problem.bits() == 8}),
+      ring_words(config.staged * config.depth * threads * config.tiles * lane_rows *
+                 (problem.bits() + scale_words)) {
   // A thread holds its part of the next panel in registers, but a single panel is stored before they are
   // needed.
   const int round_vectors = tokens * config.waves_k * PackedLayout::step / 8;
   const bool is_single = rounds * round_vectors <= std::min(8 * threads, target.shared_bytes / 64);
-  panel_rounds =
-      is_single ? rounds : std::max(1, 2 * threads / (round_vectors * config.depth)) * config.depth;
+  const int unrolled = config.staged != 0 ? 1 : config.depth;
+  panel_rounds = is_single ? rounds : std::max(1, 2 * threads / (round_vectors * unrolled)) * unrolled;
   panels = divided_up(rounds, panel_rounds);
   panel_columns = panel_rounds * config.waves_k * PackedLayout::step;
   // The padding keeps the tokens that one access reads in different banks.
@@ -108,6 +111,8 @@ std::vector<Candidate> rank_stream(const Target& target, const StreamProblem& pr
   const Choices choices(request.pinned);
   const int most_waves = std::min(16, target.max_threads / target.wave_size);
   const int tokens = static_cast<int>(std::bit_ceil(std::clamp<std::uint64_t>(request.tokens, 1, 64)));
+  // ptxas gives all of a loop's loads one scoreboard, so there a wait for registers is a wait for every step.
+  const int can_stage = target.has(Feature::cp_async) ? 1 : 0;
   std::vector<Candidate> ranked;
   const auto consider = [&](StreamConfig config) {
     if (!std::has_single_bit(static_cast<unsigned>(config.tokens)) || config.splits > target.max_cluster)
@@ -132,8 +137,11 @@ std::vector<Candidate> rank_stream(const Target& target, const StreamProblem& pr
       for (const int waves_k : choices.of("waves_k", {1, 2, 4, 8, 16}))
         for (const int waves_n : choices.of("waves_n", {1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16}))
           for (const int splits : choices.of("splits", {1, 2, 4, 8}))
-            for (const int depth : choices.of("depth", {1, 2, 4}))
-              if (waves_n * waves_k <= most_waves) consider({held, tiles, waves_n, waves_k, splits, depth});
+            for (const int staged : choices.of("staged", {can_stage}, 0, can_stage))
+              for (const int depth :
+                   choices.of("depth", staged != 0 ? std::vector{1, 2, 3, 4, 6} : std::vector{1, 2, 4}))
+                if (waves_n * waves_k <= most_waves)
+                  consider({held, tiles, waves_n, waves_k, splits, depth, staged});
   if (ranked.empty())
     throw Error(fmt::format("no configuration of the weight stream with \"{}\" fits {}.",
                             request.pinned.to_string(), target.name));

@@ -10,7 +10,7 @@ struct StreamSizes {
 
   [[nodiscard]] int x_elements() const { return (panels > 1 ? 2 : 1) * tokens * x_stride; }
   [[nodiscard]] int sum_elements() const { return parts * tokens * sum_stride; }
-  [[nodiscard]] int shared_bytes() const { return 2 * x_elements() + 4 * sum_elements(); }
+  [[nodiscard]] int shared_bytes() const { return 2 * x_elements() + 4 * (sum_elements() + ring_words); }
 
   int threads;
   int tokens;
@@ -27,6 +27,8 @@ struct StreamSizes {
   int parts;      ///< Partial sums of each result.
   int own_pairs;  ///< Those that one block of a cluster finishes.
   int sum_stride;
+  int scale_words;  ///< Of one row for one step.
+  int ring_words;   ///< Of all steps in flight, if they are staged.
 };
 
 }  // namespace wavesmith::kernels

@@ -47,7 +47,7 @@ std::vector<Candidate> rank_unpacking(const Target& target, const StreamProblem&
   std::vector<Candidate> ranked;
   const auto consider = [&](UnpackingConfig config) {
     const int registers =
-        config.tiles * (config.tile_m / 2 + 20 + 2 * layout.bits() + layout.step_scale_bytes() / 2) + 24;
+        config.tiles * (config.tile_m / 2 + 14 + layout.bits() + layout.step_scale_bytes() / 2) + 18;
     const int inbox = (config.splits - 1) * divided_up(config.tiles * config.tile_m / 8, config.splits) *
                       config.consumers * 2048;
     const int room = (target.shared_bytes - 1024 - inbox) / config.stage_bytes(layout);

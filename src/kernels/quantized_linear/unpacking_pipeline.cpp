@@ -159,13 +159,8 @@ std::vector<Value> UnpackingPipeline::multiply_steps() {
   std::vector<Var> sums;
   for (int tile = 0; tile < tiles; ++tile)
     sums.push_back(b_.var(b_.constant(vector_of(f32, config_.tile_m / 2), 0)));
-  const auto release_previous = [&](const Value& exists) {
-    const Value previous = select(stage_ == 0, config_.stages, stage_) - 1;
-    b_.when(exists && b_.lane_id() == 0,
-            [&] { hopper::mbarrier_arrive(barriers_ + config_.stages + previous); });
-  };
 
-  b_.for_range(first_step_, end_step_, [&](const Value& step) {
+  b_.for_range(first_step_, end_step_, [&](const Value&) {
     const Value start = stages_ + stage_ * config_.stage_bytes(layout_);
     const Value x =
         hopper::matrix_descriptor(bitcast(start, pointer_to(activation_, AddressSpace::shared)), {});
@@ -202,15 +197,16 @@ std::vector<Value> UnpackingPipeline::multiply_steps() {
                                           x + offset / 16, {activation_});
       }
       hopper::wgmma_commit(b_);
-      hopper::wgmma_wait(b_, 1);
+      registers.resize(tiles);
+      // ptxas serialises every wgmma of a loop that carries one with a register operand into its next pass.
+      if (run == 3) registers = hopper::wgmma_wait(b_, 0, registers);
+      if (run == 1 || run == 2) hopper::wgmma_wait(b_, 1);
       for (int tile = 0; tile < tiles; ++tile) sums[tile] = registers[tile];
-      if (run == 0) release_previous(step > first_step_);
     }
+    b_.when(b_.lane_id() == 0, [&] { hopper::mbarrier_arrive(barriers_ + config_.stages + stage_); });
     advance();
   });
-  const std::vector<Value> finished = hopper::wgmma_wait(b_, 0, {sums.begin(), sums.end()});
-  release_previous(end_step_ > first_step_);
-  return finished;
+  return {sums.begin(), sums.end()};
 }
 
 void UnpackingPipeline::multiply(const std::function<void(const std::vector<PairSums>&)>& finish) {

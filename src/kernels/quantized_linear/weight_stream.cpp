@@ -7,6 +7,7 @@
 #include "wavesmith/builder/math.hpp"
 #include "wavesmith/builder/streaming.hpp"
 #include "wavesmith/builder/wave.hpp"
+#include "wavesmith/tile/register_math.hpp"
 #include "wavesmith/tile/widen.hpp"
 
 namespace wavesmith::kernels {
@@ -25,8 +26,8 @@ Value modulo(const Value& x, int divisor) { return cast(cast(x, u32) % divisor, 
 class StreamRun {
  public:
   StreamRun(const Builder& b, const StreamProblem& problem, const StreamConfig& config,
-            const StreamBlock& block, const Value& x, const Value& sums)
-      : b_(b), problem_(problem), config_(config), block_(block), x_(x), sums_(sums) {
+            const StreamBlock& block, const Value& x, const Value& sums, const Value& ring)
+      : b_(b), problem_(problem), config_(config), block_(block), x_(x), sums_(sums), ring_(ring) {
     if (problem.packed) layout_.emplace(b.target(), *problem.packed, problem.n, problem.k);
     for (int tile = 0; tile < config.tiles; ++tile) {
       const RowPair pair = block.rows(block.first_pair + pair_of(tile));
@@ -126,18 +127,71 @@ class StreamRun {
     return concat(parts);
   }
 
-  [[nodiscard]] Value scale_address(const Row& row, const Value& step) const {
-    return bytes_ + layout_->scales_offset() + cast(row.index, u32) * layout_->step_scale_bytes() +
+  [[nodiscard]] Value scale_address(const Value& row, const Value& step) const {
+    return bytes_ + layout_->scales_offset() + cast(row, u32) * layout_->step_scale_bytes() +
            cast(cast(step, u32), u64) * (layout_->padded_rows() * layout_->step_scale_bytes());
   }
 
   [[nodiscard]] Value load_scales(const Row& row, const Value& step) const {
-    if (layout_) return StepScales::load(b_, *layout_, scale_address(row, step));
+    if (layout_) return StepScales::load(b_, *layout_, scale_address(row.index, step));
     return is_fp8(problem_.element) ? b_.load(block_.block_scale(row.index >> 7, step)) : b_.constant(f32, 1);
   }
 
+  // A lane reads back only what it has copied itself, so the ring needs no barrier. Consecutive lanes have
+  // consecutive places of `words`, which start `first` words into a thread's share of a slot.
+  [[nodiscard]] Value ring_place(const Value& slot, int row, int first, int words) const {
+    const int row_words = problem_.bits() + sizes_.scale_words;
+    return ring_ + slot * (sizes_.ring_words / config_.depth) + b_.thread_id() * words +
+           (row * row_words + first) * sizes_.threads;
+  }
+
+  void copy_step(const Value& slot, const Value& step) const {
+    const int chunk_columns = step_columns / chunks_, width = std::min(sizes_.scale_words, 4);
+    b_.when(step < end_step_, [&] {
+      for (int i = 0; i < std::ssize(rows_); ++i) {
+        const Value start = rows_[i].codes + quarter_ * 16 + cast(step, u32) * (chunks_ * chunk_stride());
+        for (int chunk = 0; chunk < chunks_; ++chunk) {
+          const Value column = step * step_columns + chunk * chunk_columns + quarter_ * (chunk_columns / 4);
+          const bool is_whole = layout_ || problem_.k % step_columns == 0;
+          hopper::copy_async(ring_place(slot, i, 4 * chunk, 4),
+                             bitcast(start + chunk * chunk_stride(), pointer_to(u32)), 16,
+                             is_whole ? b_.constant(i1, 1) : column < static_cast<int>(problem_.k), true);
+        }
+        for (int word = 0; word < sizes_.scale_words; word += width) {
+          // The least copy is a word, which may hold the scales of two rows.
+          const Value from =
+              layout_ ? scale_address(has_half_word_scales() ? rows_[i].index & -2 : rows_[i].index, step)
+                      : block_.block_scale(rows_[i].index >> 7, step);
+          hopper::copy_async(ring_place(slot, i, problem_.bits() + word, width),
+                             bitcast(from, pointer_to(u32)) + word, 4 * width);
+        }
+      }
+    });
+    hopper::copy_commit(b_);
+  }
+
+  [[nodiscard]] bool has_half_word_scales() const { return layout_ && layout_->step_scale_bytes() == 2; }
+
+  [[nodiscard]] std::vector<Loaded> read_step(const Value& slot) const {
+    const int width = std::min(sizes_.scale_words, 4);
+    std::vector<Loaded> loaded;
+    for (int i = 0; i < std::ssize(rows_); ++i) {
+      std::vector<Value> codes(chunks_), words;
+      for (int chunk = 0; chunk < chunks_; ++chunk)
+        codes[chunk] = b_.load(ring_place(slot, i, 4 * chunk, 4), 4);
+      for (int word = 0; word < sizes_.scale_words; word += width)
+        words.push_back(b_.load(ring_place(slot, i, problem_.bits() + word, width), width));
+      Value scales = words.empty() ? b_.constant(u32, 0) : concat(words);
+      if (has_half_word_scales()) scales = scales >> cast(rows_[i].index & 1, u32) * 16;
+      loaded.push_back({b_.var(concat(codes)), b_.var(layout_ ? scales : bitcast(scales, f32))});
+    }
+    return loaded;
+  }
+
   void start() {
-    for (int slot = 0; slot < config_.depth; ++slot) {
+    for (int slot = 0; config_.staged != 0 && slot < config_.depth; ++slot)
+      copy_step(b_.constant(i32, slot), step_of(b_.constant(i32, slot)));
+    for (int slot = 0; config_.staged == 0 && slot < config_.depth; ++slot) {
       const Value step = min(step_of(b_.constant(i32, slot)), sizes_.steps - 1);
       std::vector<Loaded>& loaded = slots_.emplace_back();
       for (const Row& row : rows_)
@@ -155,7 +209,7 @@ class StreamRun {
       b_.when(step < end_step_ && chunk * (step_columns / chunks_) < static_cast<int>(problem_.k), [&] {
         for (const Row& row : rows_) {
           prefetch_to_l2(row.codes + cast(chunk, u32) * chunk_stride());
-          if (layout_) prefetch_to_l2(scale_address(row, step));
+          if (layout_) prefetch_to_l2(scale_address(row.index, step));
         }
       });
     });
@@ -278,6 +332,17 @@ class StreamRun {
     const Value first_round = panel * sizes_.panel_rounds;
     const Value count = min(sizes_.rounds - first_round, sizes_.panel_rounds);
     const bool is_even = sizes_.steps % (config_.splits * config_.waves_k * config_.depth) == 0;
+    if (config_.staged != 0) {
+      return b_.for_range(0, count, [&](const Value& round) {
+        const Value step = step_of(first_round + round), slot = modulo(first_round + round, config_.depth);
+        hopper::copy_wait(b_, config_.depth - 1);
+        b_.when(step < end_step_, [&] {
+          const std::vector<Loaded> loaded = read_step(slot);
+          multiply_step(loaded, start + round * (config_.waves_k * step_columns));
+        });
+        copy_step(slot, step + config_.depth * config_.waves_k);
+      });
+    }
     b_.for_range(0, count, config_.depth, [&](const Value& first) {
       for (int slot = 0; slot < config_.depth; ++slot) {
         const Value step = step_of(first_round + first + slot);
@@ -288,6 +353,11 @@ class StreamRun {
           multiply();
         } else {
           b_.when(step < end_step_, multiply);
+        }
+        // Otherwise the slot's old scales would outlive the refill, and moving the new ones would wait for
+        // them.
+        if (problem_.bits() < 16) {
+          for (Var& total : totals_) total = compute_here(b_, total);
         }
         if (sizes_.rounds > config_.depth) refill(slot, step + config_.depth * config_.waves_k);
       }
@@ -339,6 +409,7 @@ class StreamRun {
   const StreamBlock& block_;
   Value x_;
   Value sums_;
+  Value ring_;
   StreamSizes sizes_{b_.target(), problem_, config_};
   bool is_mfma_ = sizes_.lane_rows == 1;
   int chunks_ = problem_.bits() / 4;  // Of a step, and also the words of a run.
@@ -393,10 +464,11 @@ WeightStream::WeightStream(const Builder& b, const StreamProblem& problem, const
   const StreamSizes sizes(b.target(), problem, config);
   x_ = b.shared("x", problem.activation, sizes.x_elements());
   sums_ = b.shared("partial_sums", f32, sizes.sum_elements());
+  if (config.staged != 0) ring_ = b.shared("weights", u32, sizes.ring_words);
 }
 
 void WeightStream::multiply(const StreamBlock& block) const {
-  StreamRun(b_, problem_, config_, block, x_, sums_).run();
+  StreamRun(b_, problem_, config_, block, x_, sums_, ring_).run();
 }
 
 }  // namespace wavesmith::kernels

@@ -36,6 +36,7 @@ struct StreamConfig {
   int waves_k = 2;   ///< Waves that share tiles and take turns along K.
   int splits = 1;    ///< Split-K among the blocks of a cluster.
   int depth = 2;     ///< Steps of 128 along K that a wave has in flight.
+  int staged = 0;    ///< If 1, those steps wait in shared memory, by cp.async, and not in registers.
   int prefetch = 0;  ///< Further steps that a wave brings into L2 while the previous kernel ends.
   int resident = 1;  ///< Blocks that must fit a compute unit.
 
@@ -46,6 +47,7 @@ struct StreamConfig {
     visit("waves_k", waves_k);
     visit("splits", splits);
     visit("depth", depth);
+    visit("staged", staged);
     visit("prefetch", prefetch);
     visit("resident", resident);
   }
@@ -136,6 +138,7 @@ class WeightStream {
   StreamConfig config_;
   Value x_;
   Value sums_;
+  Value ring_;
 };
 
 }  // namespace wavesmith::kernels
