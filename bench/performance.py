@@ -36,6 +36,8 @@ MEASUREMENTS = {
     "gemm-types": Measurement("gemm", "measure_types", 240),
     "gemm-swiglu": Measurement("gemm", "measure_swiglu", 90),
     "gemm-grouped": Measurement("gemm", "measure_grouped", 120),
+    "int4": Measurement("quantized", "measure_int4", 400),
+    "mxfp4": Measurement("quantized", "measure_mxfp4", 300),
     "attention": Measurement("serving_attention", "measure_prefill", 90),
     "attention-f16": Measurement("serving_attention", "measure_prefill_f16", 90),
     "one-query": Measurement("serving_attention", "measure_few_queries", 90),
