@@ -5,6 +5,7 @@
 #include "recording.hpp"
 #include "wavesmith/builder/assembly.hpp"
 #include "wavesmith/builder/math.hpp"
+#include "wavesmith/builder/microscaling.hpp"
 #include "wavesmith/builder/streaming.hpp"
 #include "wavesmith/builder/wave.hpp"
 
@@ -159,6 +160,11 @@ void bind_assembly(nb::module_& m) {
         "$0, $1, ... are the results and then the inputs. The simulator runs `meaning` in the text's place.");
 }
 
+void bind_microscaling(nb::module_& m) {
+  m.def("pack_mx", &pack_mx, "values"_a, "format"_a, "scale"_a);
+  m.def("unpack_mxfp4", &unpack_mxfp4, "packed"_a, "scale"_a, "to"_a);
+}
+
 void bind_streaming(nb::module_& m) {
   m.def("declare_constant", located(&declare_constant), "pointer_parameter"_a,
         "Promises that no running kernel writes this memory, so that it may be read before the wait.");
@@ -175,6 +181,7 @@ void bind_operations(nb::module_& m) {
   bind_conversions(m);
   bind_wave(m);
   bind_assembly(m);
+  bind_microscaling(m);
   bind_streaming(m);
 }
 

@@ -1,13 +1,17 @@
-// Conversions to and from 4-bit formats. Unpacking uses no conversion instruction, as those are slow and take
-// one element at a time.
-#include "builder/recorder.hpp"
+// Conversions to and from 4-bit formats. Unpacking avoids the usual conversion instructions, as those are
+// slow and take one element at a time.
+#include "builder/mx_scale.hpp"
 #include "support/bits.hpp"
+#include "wavesmith/builder/assembly.hpp"
 #include "wavesmith/builder/math.hpp"
+#include "wavesmith/builder/microscaling.hpp"
 
 namespace wavesmith {
 namespace {
 
 using detail::Call;
+
+constexpr int unit_scale = 127;
 
 void require_format(const Call& call, Format4 format) {
   if (format < Format4::int4 || format > Format4::e2m1) call.fail("a 4-bit format is int4, uint4 or e2m1.");
@@ -62,8 +66,28 @@ Value e2m1_as_halves(const Value& word, Scalar to) {
   return bitcast(concat(pairs), vector_of(to, 8));
 }
 
-Value unpack_word(const Value& word, Format4 format, Scalar to, const Target& target) {
-  if (format == Format4::e2m1) return cast(e2m1_as_halves(word, to == f16 ? f16 : bf16), to);
+// `field` is an MX scale, as `mx_scale_field` gives it.
+Value scaled_e2m1(const Builder& b, const Value& word, const Value& field, Scalar to) {
+  const auto by_arithmetic = [&] {
+    if (known_integer(field) == unit_scale << 23)
+      return cast(e2m1_as_halves(word, to == f16 ? f16 : bf16), to);
+    return cast(cast(e2m1_as_halves(word, bf16), f32) * detail::mx_power(field), to);
+  };
+  if (!b.target().has(Feature::mx_products)) return by_arithmetic();
+  Assembly block{.text = "", .inputs = {{word}, {field}}, .side_effects = false, .convergent = false};
+  for (int byte = 0; byte < 4; ++byte) {
+    block.text += fmt::format("v_cvt_scalef32_pk_{}_fp4 ${}, $4, $5 op_sel:[{},{},0]\n", name_of(to), byte,
+                              byte % 2, byte / 2);
+    block.results.push_back({vector_of(to, 2)});
+  }
+  block.meaning = [&] {
+    const Value all = by_arithmetic();
+    return std::vector{slice(all, 0, 2), slice(all, 2, 2), slice(all, 4, 2), slice(all, 6, 2)};
+  };
+  return concat(inline_assembly(b, block));
+}
+
+Value unpack_integers(const Value& word, Format4 format, Scalar to, const Target& target) {
   const int zero_point = format == Format4::int4 ? 8 : 0;
   const Value biased = word ^ zero_point * 0x11111111U;
   if (to == f32) return integers_as_f32(biased, zero_point);
@@ -72,16 +96,24 @@ Value unpack_word(const Value& word, Format4 format, Scalar to, const Target& ta
   return integers_as_halves(biased, zero_point, to);
 }
 
-// i32 from 0 to 15.
-Value nibbles_of(const Value& floats, Format4 format) {
-  const auto nearest = [](const Value& x) { return cast(round_even(x), i32); };
-  if (format == Format4::uint4) return min(max(nearest(floats), 0), 15);
-  if (format == Format4::int4) return min(max(nearest(floats), -8), 7) & 15;
-  // The code is a concave function of the magnitude, in three straight pieces.
-  const Value size = min(abs(floats), 6.0F);
-  const Value code = min(min(nearest(size * 2.0F), nearest(size) + 2), nearest(size * 0.5F) + 4);
-  const Value sign = bitcast(floats, code.type()) >> 28 & 8;
-  return select(isnan(floats), 0, code | sign);
+// For e2m1, the numbers are multiplied by the MX scale.
+Value unpack_words(const Call& call, const Value& value, Format4 format, Scalar to, const Operand& scale) {
+  const Type type = value.type();
+  if (!type.is_number() || !is_integer(type.element))
+    call.fail("`unpack4` takes integers, not {}.\n  Convert with `bitcast`.", type.to_string());
+  if (!converts_with_nibbles(to)) call.fail("`unpack4` gives f16, bf16 or f32, not {}.", name_of(to));
+  const Builder& b = call.builder();
+  const int word_count = (type.bytes() + 3) / 4;
+  Value padded = value;
+  if (const int missing = (4 * word_count - type.bytes()) / byte_size(type.element); missing > 0)
+    padded = concat({value, b.constant(vector_of(type.element, missing), 0)});
+  const Value words = bitcast(padded, vector_of(u32, word_count));
+  std::vector<Value> parts(word_count);
+  for (int i = 0; i < word_count; ++i) {
+    parts[i] = format == Format4::e2m1 ? scaled_e2m1(b, words[i], detail::mx_scale_field(call, scale), to)
+                                       : unpack_integers(words[i], format, to, b.target());
+  }
+  return slice(concat(parts), 0, 2 * type.bytes());
 }
 
 }  // namespace
@@ -89,20 +121,14 @@ Value nibbles_of(const Value& floats, Format4 format) {
 Value unpack4(const Operand& packed, Format4 format, Scalar to) {
   const Call call{packed};
   const SourceScope scope = call.scope();
-  const Value value = call.get(packed);
-  const Type type = value.type();
   require_format(call, format);
-  if (!type.is_number() || !is_integer(type.element))
-    call.fail("`unpack4` takes integers, not {}.\n  Convert with `bitcast`.", type.to_string());
-  if (!converts_with_nibbles(to)) call.fail("`unpack4` gives f16, bf16 or f32, not {}.", name_of(to));
-  const int word_count = (type.bytes() + 3) / 4;
-  Value padded = value;
-  if (const int missing = (4 * word_count - type.bytes()) / byte_size(type.element); missing > 0)
-    padded = concat({value, call.builder().constant(vector_of(type.element, missing), 0)});
-  const Value words = bitcast(padded, vector_of(u32, word_count));
-  std::vector<Value> parts(word_count);
-  for (int i = 0; i < word_count; ++i) parts[i] = unpack_word(words[i], format, to, call.builder().target());
-  return slice(concat(parts), 0, 2 * type.bytes());
+  return unpack_words(call, call.get(packed), format, to, unit_scale);
+}
+
+Value unpack_mxfp4(const Operand& packed, const Operand& scale, Scalar to) {
+  const Call call{packed, scale};
+  const SourceScope scope = call.scope();
+  return unpack_words(call, call.get(packed), Format4::e2m1, to, scale);
 }
 
 Value pack4(const Operand& values, Format4 format) {
@@ -113,7 +139,15 @@ Value pack4(const Operand& values, Format4 format) {
   require_format(call, format);
   if (!type.is_number() || !converts_with_nibbles(type.element) || type.length % 2 != 0)
     call.fail("`pack4` takes an even number of f16, bf16 or f32, not {}.", type.to_string());
-  const Value nibbles = nibbles_of(cast(value, f32), format);
+  const Value floats = cast(value, f32);
+  if (format == Format4::e2m1) {
+    Value numbers = select(isnan(floats), 0.0F, floats);
+    if (type.length % 8 != 0)
+      numbers = concat({numbers, call.builder().constant(vector_of(f32, 8 - type.length % 8), 0)});
+    return slice(pack_mx(numbers, amd::MxFormat::e2m1, unit_scale), 0, type.length / 2);
+  }
+  const int lowest = format == Format4::int4 ? -8 : 0;
+  const Value nibbles = min(max(cast(round_even(floats), i32), lowest), lowest + 15) & 15;
   std::vector<Value> words((type.length + 7) / 8, call.builder().constant(i32, 0));
   for (int i = 0; i < type.length; ++i) words[i / 8] = words[i / 8] | nibbles[i] << (i % 8 * 4);
   return slice(bitcast(concat(words), vector_of(u8, 4 * static_cast<int>(words.size()))), 0, type.length / 2);

@@ -55,6 +55,8 @@ struct Line {
   [[nodiscard]] bool is_vector_alu() const {
     return mnemonic.starts_with("v_") && !is_mfma() && !operands.empty();
   }
+  // The builder writes these as inline assembly, whose hazards LLVM does not see.
+  [[nodiscard]] bool is_scaled_conversion() const { return mnemonic.starts_with("v_cvt_scalef32_"); }
   [[nodiscard]] bool is_vector_memory() const {
     const llvm::StringRef family = mnemonic.split('_').first;
     return family == "global" || family == "buffer" || family == "flat" || family == "scratch";
@@ -182,7 +184,7 @@ class HazardWalk {
   // The wait states between two instructions that LLVM cannot be trusted to have inserted.
   [[nodiscard]] int missed(const Line& first, const Line& second, bool is_far) const {
     if (first.is_mfma() && second.is_mfma()) return between_mfmas(first, second, hazards_of(first));
-    if (!is_far) return 0;
+    if (!is_far && !first.is_scaled_conversion() && !second.is_scaled_conversion()) return 0;
     if (first.is_vector_alu()) return after_vector_alu(first, second);
     if (first.is_wide_store())
       return second.overwrites(first.operands[first.mnemonic.starts_with("buffer") ? 0 : 1]) ? 2 : 0;
