@@ -47,6 +47,8 @@ MEASUREMENTS = {
     "fp8-decode": Measurement("serving_attention", "measure_fp8_decode", 90),
     "kv-cache": Measurement("kv_cache", "measure", 60),
     "norms": Measurement("norms", "measure", 45),
+    "activations": Measurement("activations", "measure", 90),
+    "routing": Measurement("activations", "measure_routing", 60),
     "sampling": Measurement("sampling", "measure", 400),
     "tiles": Measurement("tiles", "measure", 120),
     "tiles-code": Measurement("tiles", "measure_code", 90),

@@ -157,6 +157,17 @@ class FusedQkv(FrontDoor):
         return ["x", "weight", "k_pages", "v_pages", "page_table", "kv_lengths"]
 
 
+class Quantize(FrontDoor):
+    def positional(self) -> list[str]:
+        return ["x"]
+
+    def spell_out(self, keywords: Keywords) -> Keywords:
+        has_type = any(keywords.get(name) is not None for name in ("out", "y", "out_dtype"))
+        if keywords.get("scaling") == "mx_fp8" and not has_type:
+            return {**keywords, "out_dtype": "e4m3"}
+        return keywords
+
+
 class Route(FrontDoor):
     def positional(self) -> list[str]:
         return ["logits", "top_k"]
@@ -222,6 +233,8 @@ _FRONT_DOORS = {
     "fused_qkv": FusedQkv,
     "merge_attention": MergeAttention,
     "sample": Sample,
+    "quantize": Quantize,
+    "quantize_mx": Quantize,
     "route": Route,
 }
 
