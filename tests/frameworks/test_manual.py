@@ -16,6 +16,8 @@ import pytest
         "attention.md",
         "kv-cache.md",
         "sampling.md",
+        "activations.md",
+        "quantization.md",
         "quantized-weights.md",
     ],
 )
