@@ -173,6 +173,11 @@ class Route(FrontDoor):
         return ["logits", "top_k"]
 
 
+class Moe(FrontDoor):
+    def positional(self) -> list[str]:
+        return ["x", "gate_up", "down", "expert_ids", "expert_weights"]
+
+
 class MergeAttention(FrontDoor):
     conveniences = ("return_lse",)
 
@@ -232,6 +237,7 @@ _FRONT_DOORS = {
     "fused_linear": FusedLinear,
     "fused_qkv": FusedQkv,
     "merge_attention": MergeAttention,
+    "moe": Moe,
     "sample": Sample,
     "quantize": Quantize,
     "quantize_mx": Quantize,

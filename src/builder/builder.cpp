@@ -5,6 +5,7 @@
 #include "builder/recorder.hpp"
 #include "ir/verifier.hpp"
 #include "support/bits.hpp"
+#include "wavesmith/builder/checked.hpp"
 #include "wavesmith/builder/math.hpp"
 #include "wavesmith/builder/wave.hpp"
 
@@ -257,9 +258,11 @@ void Builder::barrier_keeping_copies(SourceLocation where) const {
   Call(*this, where).effect(Opcode::barrier, {}, {1});
 }
 
-void Builder::expect(const Operand& condition, std::string_view message,
-                     const std::vector<Operand>& integers) const {
-  const Call call(*this, condition.where());
+namespace {
+
+void record_expectation(const Builder& b, const Operand& condition, std::string_view message,
+                        const std::vector<Operand>& integers, bool needs_checker) {
+  const Call call(b, condition.where());
   std::vector<Value> operands = {call.get(condition, i1)};
   for (const Operand& integer : integers) {
     const Value value = call.get(integer, i64);
@@ -272,8 +275,23 @@ void Builder::expect(const Operand& condition, std::string_view message,
   if (places != integers.size())
     call.fail("the message has {} places for integers, and {} are given.", places, integers.size());
   auto text = std::make_shared<const ir::AssemblyText>(ir::AssemblyText{std::string(message), {}});
-  call.recorder().emit({.opcode = Opcode::expect, .assembly = std::move(text), .where = call.where()},
+  call.recorder().emit({.opcode = Opcode::expect,
+                        .attributes = {0, needs_checker},
+                        .assembly = std::move(text),
+                        .where = call.where()},
                        operands, {});
+}
+
+}  // namespace
+
+void Builder::expect(const Operand& condition, std::string_view message,
+                     const std::vector<Operand>& integers) const {
+  record_expectation(*this, condition, message, integers, false);
+}
+
+void expect_when_checked(const Builder& b, const Operand& condition, std::string_view message,
+                         const std::vector<Operand>& integers) {
+  record_expectation(b, condition, message, integers, true);
 }
 
 void Builder::wave_barrier(SourceLocation where) const { Call(*this, where).effect(Opcode::wave_barrier); }

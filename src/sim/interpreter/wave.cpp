@@ -256,7 +256,9 @@ bool InterpretedWave::execute(const Operation& operation) {
     case Opcode::exit_unless: exit_unless(operation); break;
     case Opcode::yield: return execute_yield(operation);
     case Opcode::assembly: start_assembly(operation); break;
-    case Opcode::expect: check_expectation(operation); break;
+    case Opcode::expect:
+      if (launch_.options.check || !operation.attribute<bool>(1)) check_expectation(operation);
+      break;
     case Opcode::load: execute_load(operation); break;
     case Opcode::store: execute_store(operation); break;
     case Opcode::atomic_load:
