@@ -2,13 +2,15 @@
 //
 // Each line of stdin is a job: M N K KIND COUNT [OPTIONS]. KIND is bf16, e4m3, e4m3-fast, swiglu, or for bf16
 // in uneven groups such as groups-64. OPTIONS are as GemmOptions::parse reads them. The output is CSV. For
-// bf16, a row without options has the time of the vendor's library.
+// bf16, a row without options has the times of the vendor's library. Each is timed back to back, and apart:
+// with a small kernel after each launch that overlaps with nothing, and whose own time is taken off.
 #include <algorithm>
 #include <atomic>
 #include <cmath>
 #include <iostream>
 #include <map>
 #include <random>
+#include <set>
 #include <sstream>
 #include <thread>
 
@@ -64,7 +66,7 @@ Job read_job(const ws::Device& device, const std::string& line) {
   std::getline(words, options);
   job.spec = sweep_spec(m, n, k, job.kind);
   std::vector<ws::GemmCandidate> ranked =
-      ws::rank_gemm(device.target(), job.spec, ws::GemmOptions::parse(options), device.compute_units())
+      ws::rank_gemm(device.target(), job.spec, ws::GemmOptions::parse(options), device.compute_units(), device.memory_bandwidth())
           .candidates;
   const double limit = 1.5 * ranked.front().seconds;
   std::erase_if(ranked, [&](const ws::GemmCandidate& candidate) { return candidate.seconds > limit; });
@@ -121,48 +123,98 @@ std::vector<ws::GemmArguments> input_sets(const ws::Device& device, const ws::Ge
   return sets;
 }
 
-// Shorter graphs and pauses than `wavesmith bench` takes, in the same proportion.
-double microseconds_of(const ws::Stream& stream,
-                       const std::function<void(const ws::GemmArguments&)>& multiply,
-                       const std::vector<ws::GemmArguments>& sets, double expected_seconds) {
-  const auto launches = std::max(sets.size(), static_cast<std::size_t>(6e-4 / expected_seconds) + 1);
-  const ws::Graph graph = stream.capture([&] {
-    for (std::size_t launch = 0; launch < launches; ++launch) multiply(sets[launch % sets.size()]);
-  });
-  double fastest = 1e9;
-  for (int round = 0; round < 3; ++round) {
-    const double seconds = stream.time([&] { stream.launch(graph); });
-    fastest = std::min(fastest, seconds / static_cast<double>(launches));
-    std::this_thread::sleep_for(std::chrono::duration<double>(3 * seconds));
+struct Times {
+  double back_to_back = HUGE_VAL;  // In microseconds.
+  double apart = HUGE_VAL;
+};
+
+class Stopwatch {
+ public:
+  explicit Stopwatch(const ws::Device& device)
+      : stream(device.create_stream()), counts_(device.allocate(ws::i32, threads)), small_(device.load(small_kernel(device))) {
+    small_alone_ = microseconds_of(1000, [&](std::size_t) { launch_small(); });
   }
-  return fastest * 1e6;
+
+  [[nodiscard]] Times time(const std::function<void(const ws::GemmArguments&)>& multiply,
+                           const std::vector<ws::GemmArguments>& sets, double expected_seconds) const {
+    const auto launches = std::max(sets.size(), static_cast<std::size_t>(4e-4 / expected_seconds) + 1);
+    const auto product = [&](std::size_t launch) { multiply(sets[launch % sets.size()]); };
+    const auto both = [&](std::size_t launch) {
+      product(launch);
+      launch_small();
+    };
+    return {microseconds_of(launches, product), microseconds_of(launches, both) - small_alone_};
+  }
+
+  ws::Stream stream;
+
+ private:
+  static constexpr int threads = 128;
+
+  static ws::Kernel small_kernel(const ws::Device& device) {
+    const ws::Builder b("small", device.target(), {.threads = threads});
+    const ws::Value own = b.param("counts", ws::pointer_to(ws::i32)) + b.thread_id();
+    b.store(own, b.load(own) + 1);
+    return b.finish();
+  }
+
+  void launch_small() const { small_.launch({.blocks = 1, .stream = stream}, counts_); }
+
+  // Shorter graphs and pauses than `wavesmith bench` takes. The first replay hides the launch of the second.
+  [[nodiscard]] double microseconds_of(std::size_t launches, const std::function<void(std::size_t)>& enqueue) const {
+    const ws::Graph graph = stream.capture([&] {
+      for (std::size_t launch = 0; launch < launches; ++launch) enqueue(launch);
+    });
+    stream.launch(graph);
+    const double seconds = stream.time([&] { stream.launch(graph); });
+    std::this_thread::sleep_for(std::chrono::duration<double>(3 * seconds));
+    return seconds / static_cast<double>(launches) * 1e6;
+  }
+
+  ws::Buffer counts_;
+  ws::Program small_;
+  double small_alone_ = 0;
+};
+
+// A plan takes any sizes, so jobs share them.
+using Plans = std::map<std::string, std::optional<ws::GemmPlan>>;
+
+std::string plan_name(const Job& job, const ws::GemmOptions& options) {
+  ws::GemmSpec any_size = job.spec;
+  any_size.m = any_size.n = any_size.k = any_size.batches = 0;
+  return ws::specialization_of(any_size).to_string() + " " + options.to_string();
 }
 
-void time_job(const ws::Device& device, const ws::Stream& stream, const ws::VendorBlas& vendor,
-              const Job& job) {
-  std::vector<std::optional<ws::GemmPlan>> plans(job.candidates.size());
-  in_parallel(plans.size(),
-              [&](std::size_t i) { plans[i].emplace(device, job.spec, job.candidates[i].options); });
+void time_job(const ws::Device& device, const Stopwatch& watch, const ws::VendorBlas& vendor, const Job& job, Plans& plans) {
+  std::vector<ws::GemmOptions> missing;
+  for (const ws::GemmCandidate& candidate : job.candidates) {
+    if (plans.try_emplace(plan_name(job, candidate.options)).second) missing.push_back(candidate.options);
+  }
+  in_parallel(missing.size(), [&](std::size_t i) { plans.at(plan_name(job, missing[i])).emplace(device, job.spec, missing[i]); });
   const std::vector<ws::GemmArguments> sets = input_sets(device, job.spec);
   device.synchronize();
   const double expected = job.candidates.front().seconds;
-  const std::string shape = fmt::format("{},{},{},{}", job.spec.m, job.spec.n, job.spec.k, job.kind);
-  for (std::size_t i = 0; i < plans.size(); ++i) {
-    if (!plans[i]) continue;
-    const auto multiply = [&](const ws::GemmArguments& set) { plans[i]->run(set, stream); };
-    fmt::print("{},{},{:.2f},{:.2f}\n", shape, plans[i]->options().to_string(),
-               job.candidates[i].seconds * 1e6, microseconds_of(stream, multiply, sets, expected));
+  const auto print = [&](const std::string& options, const std::string& estimate, const Times& times) {
+    fmt::print("{},{},{},{},{},{},{:.2f},{:.2f},{:.0f}\n", job.spec.m, job.spec.n, job.spec.k, job.kind, options, estimate,
+               times.back_to_back, times.apart, device.memory_bandwidth() / 1e9);
+  };
+  for (const ws::GemmCandidate& candidate : job.candidates) {
+    const std::optional<ws::GemmPlan>& plan = plans.at(plan_name(job, candidate.options));
+    if (!plan) continue;
+    const auto multiply = [&](const ws::GemmArguments& set) { plan->run(set, watch.stream); };
+    print(candidate.options.to_string(), fmt::format("{:.2f}", candidate.seconds * 1e6), watch.time(multiply, sets, expected));
   }
   if (job.kind == "bf16") {
-    double fastest = HUGE_VAL;
+    Times fastest;
     for (const ws::VendorBlas::Gemm& gemm : vendor.gemm_candidates(sets[0].a, sets[0].b, sets[0].c)) {
       const auto multiply = [&](const ws::GemmArguments& set) {
         gemm(set.a.buffer, set.b.buffer, set.c.buffer);
       };
       multiply(sets.front());  // A first launch may allocate.
-      fastest = std::min(fastest, microseconds_of(stream, multiply, sets, expected));
+      const Times times = watch.time(multiply, sets, expected);
+      fastest = {std::min(fastest.back_to_back, times.back_to_back), std::min(fastest.apart, times.apart)};
     }
-    fmt::print("{},,,{:.2f}\n", shape, fastest);
+    print("", "", fastest);
   }
   std::fflush(stdout);
 }
@@ -177,21 +229,23 @@ int main() try {
   in_parallel(jobs.size(), [&](std::size_t i) { jobs[i] = read_job(device, lines[i]); });
   if (std::ranges::any_of(jobs, [](const Job& job) { return job.candidates.empty(); })) return 1;
 
-  // Later jobs' kernels go into the cache while earlier ones are timed.
+  // Compiling on all cores first is faster than compiling each job's few kernels in turn.
+  std::set<std::string> names;
   std::vector<std::pair<const Job*, ws::GemmOptions>> kernels;
   for (const Job& job : jobs) {
-    for (const ws::GemmCandidate& candidate : job.candidates) kernels.emplace_back(&job, candidate.options);
+    for (const ws::GemmCandidate& candidate : job.candidates) {
+      if (names.insert(plan_name(job, candidate.options)).second) kernels.emplace_back(&job, candidate.options);
+    }
   }
-  const std::jthread compiler([&] {
-    in_parallel(kernels.size(), [&](std::size_t i) {
-      static_cast<void>(ws::CompileCache::shared().compile(
-          ws::gemm_kernel(device.target(), kernels[i].first->spec, kernels[i].second)));
-    });
+  in_parallel(kernels.size(), [&](std::size_t i) {
+    static_cast<void>(ws::CompileCache::shared().compile(
+        ws::gemm_kernel(device.target(), kernels[i].first->spec, kernels[i].second)));
   });
-  const ws::Stream stream = device.create_stream();
-  const ws::VendorBlas vendor(device, stream);
-  fmt::print("m,n,k,kind,options,estimated_us,measured_us\n");
-  for (const Job& job : jobs) time_job(device, stream, vendor, job);
+  const Stopwatch watch(device);
+  const ws::VendorBlas vendor(device, watch.stream);
+  Plans plans;
+  fmt::print("m,n,k,kind,options,estimated_us,back_to_back_us,apart_us,peak_gb_per_second\n");
+  for (const Job& job : jobs) time_job(device, watch, vendor, job, plans);
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

@@ -68,6 +68,11 @@ def layer(rng: random.Random) -> Shape:
     return size(rng, 4, 4096, rng.choice([1, 8, 64])), n, k
 
 
+def vocabulary(rng: random.Random) -> Shape:
+    """A language model's last layer."""
+    return size(rng, 1, 1024, rng.choice([1, 8])), size(rng, 30000, 260000), size(rng, 512, 5120, 128)
+
+
 KINDS: list[Callable[[random.Random], Shape]] = [
     small,
     middling,
@@ -79,6 +84,20 @@ KINDS: list[Callable[[random.Random], Shape]] = [
     shallow,
     narrow,
 ]
+
+
+def shapes(seed: int, count: int, is_round: bool = False) -> list[tuple[str, int, int, int]]:
+    """Each has its kind first. With a round N and K, as most models have, cuBLASLt is at its best."""
+    rng = random.Random(seed)
+    kinds = [*KINDS, vocabulary] if is_round else KINDS
+    chosen = []
+    for index in range(count):
+        kind = kinds[index % len(kinds)]
+        m, n, k = kind(rng)
+        if is_round:
+            n, k = (max(round(extent / unit), 1) * unit for extent, unit in ((n, 128), (k, 64)))
+        chosen.append((kind.__name__, m, n, k))
+    return chosen
 
 
 def experts(rng: random.Random) -> tuple[int, int, int, int]:
@@ -95,16 +114,17 @@ def main() -> None:
     parser.add_argument("--seed", type=int, required=True)
     parser.add_argument("--count", type=int, default=70)
     parser.add_argument("--grouped", action="store_true", help="mixtures of experts, for gemm_sweep")
+    parser.add_argument("--round", action="store_true", help="N in multiples of 128, and K of 64")
     arguments = parser.parse_args()
-    rng = random.Random(arguments.seed)
     print("group,m,n,k")
-    for index in range(arguments.count):
-        if arguments.grouped:
-            groups, *shape = experts(rng)
-            print(f"groups-{groups}", *shape, sep=",")
-        else:
-            kind = KINDS[index % len(KINDS)]
-            print(kind.__name__, *kind(rng), sep=",")
+    if not arguments.grouped:
+        for row in shapes(arguments.seed, arguments.count, arguments.round):
+            print(*row, sep=",")
+        return
+    rng = random.Random(arguments.seed)
+    for _ in range(arguments.count):
+        groups, *shape = experts(rng)
+        print(f"groups-{groups}", *shape, sep=",")
 
 
 if __name__ == "__main__":
