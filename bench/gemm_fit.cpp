@@ -87,6 +87,7 @@ const ws::Target& hopper() { return ws::Target::named("sm_90a"); }
 // One product's configurations from one run. Runs are kept apart, as their chips and clocks differ.
 struct Product {
   ws::GemmSpec spec;
+  ws::kernels::Card card;
   std::vector<ws::kernels::GemmConfig> configs;
   Vector measured;  // Logarithms of seconds, like the estimates.
 
@@ -95,7 +96,7 @@ struct Product {
     const auto costs = std::bit_cast<ws::kernels::FittedCosts>(point);
     Vector times;
     for (const ws::kernels::GemmConfig& config : configs)
-      times.push_back(std::log(estimate_seconds(hopper(), hopper().compute_units, spec, config, costs)));
+      times.push_back(std::log(estimate_seconds(hopper(), card, spec, config, costs)));
     return times;
   }
 };
@@ -106,21 +107,25 @@ void read_sweep(const std::string& path, std::vector<Product>& products) {
   if (!std::getline(file, line)) throw ws::Error("cannot read " + path);
   for (std::string previous; std::getline(file, line);) {
     std::istringstream cells(line);
-    std::array<std::string, 7> row;
+    std::array<std::string, 9> row;
     for (std::string& cell : row) std::getline(cells, cell, ',');
-    const auto& [m, n, k, kind, options, estimated, measured] = row;
-    if (options.empty() || measured.empty()) continue;
+    const auto& [m, n, k, kind, options, estimated, back_to_back, apart, gigabytes_per_second] = row;
+    if (options.empty() || gigabytes_per_second.empty()) continue;
     if (const std::string key = fmt::format("{} {} {} {}", m, n, k, kind);
         std::exchange(previous, key) != key) {
       const ws::GemmSpec spec = sweep_spec(std::stoll(m), std::stoll(n), std::stoll(k), kind);
-      products.push_back({ws::kernels::packed_spec(hopper(), spec), {}, {}});
+      const ws::kernels::Card card{hopper().compute_units, std::stod(gigabytes_per_second) * 1e9};
+      products.push_back({ws::kernels::packed_spec(hopper(), spec), card, {}, {}});
     }
     Product& product = products.back();
     const auto result = ws::kernels::configure(hopper(), product.spec, ws::GemmOptions::parse(options));
     if (const auto* obstacle = std::get_if<ws::kernels::Obstacle>(&result))
       throw ws::Error(fmt::format("{}: \"{}\" cannot run: {}.", path, line, obstacle->rule));
     product.configs.push_back(std::get<ws::kernels::GemmConfig>(result));
-    product.measured.push_back(std::log(std::stod(measured) * 1e-6));
+    // One choice serves both ways of running, and in a model most GEMMs follow somebody else's kernel.
+    constexpr double share_apart = 0.75;
+    product.measured.push_back(
+        std::lerp(std::log(std::stod(back_to_back) * 1e-6), std::log(std::stod(apart) * 1e-6), share_apart));
   }
 }
 

@@ -66,7 +66,8 @@ Job read_job(const ws::Device& device, const std::string& line) {
   std::getline(words, options);
   job.spec = sweep_spec(m, n, k, job.kind);
   std::vector<ws::GemmCandidate> ranked =
-      ws::rank_gemm(device.target(), job.spec, ws::GemmOptions::parse(options), device.compute_units(), device.memory_bandwidth())
+      ws::rank_gemm(device.target(), job.spec, ws::GemmOptions::parse(options), device.compute_units(),
+                    device.memory_bandwidth())
           .candidates;
   const double limit = 1.5 * ranked.front().seconds;
   std::erase_if(ranked, [&](const ws::GemmCandidate& candidate) { return candidate.seconds > limit; });
@@ -131,7 +132,9 @@ struct Times {
 class Stopwatch {
  public:
   explicit Stopwatch(const ws::Device& device)
-      : stream(device.create_stream()), counts_(device.allocate(ws::i32, threads)), small_(device.load(small_kernel(device))) {
+      : stream(device.create_stream()),
+        counts_(device.allocate(ws::i32, threads)),
+        small_(device.load(small_kernel(device))) {
     small_alone_ = microseconds_of(1000, [&](std::size_t) { launch_small(); });
   }
 
@@ -161,7 +164,8 @@ class Stopwatch {
   void launch_small() const { small_.launch({.blocks = 1, .stream = stream}, counts_); }
 
   // Shorter graphs and pauses than `wavesmith bench` takes. The first replay hides the launch of the second.
-  [[nodiscard]] double microseconds_of(std::size_t launches, const std::function<void(std::size_t)>& enqueue) const {
+  [[nodiscard]] double microseconds_of(std::size_t launches,
+                                       const std::function<void(std::size_t)>& enqueue) const {
     const ws::Graph graph = stream.capture([&] {
       for (std::size_t launch = 0; launch < launches; ++launch) enqueue(launch);
     });
@@ -185,24 +189,28 @@ std::string plan_name(const Job& job, const ws::GemmOptions& options) {
   return ws::specialization_of(any_size).to_string() + " " + options.to_string();
 }
 
-void time_job(const ws::Device& device, const Stopwatch& watch, const ws::VendorBlas& vendor, const Job& job, Plans& plans) {
+void time_job(const ws::Device& device, const Stopwatch& watch, const ws::VendorBlas& vendor, const Job& job,
+              Plans& plans) {
   std::vector<ws::GemmOptions> missing;
   for (const ws::GemmCandidate& candidate : job.candidates) {
     if (plans.try_emplace(plan_name(job, candidate.options)).second) missing.push_back(candidate.options);
   }
-  in_parallel(missing.size(), [&](std::size_t i) { plans.at(plan_name(job, missing[i])).emplace(device, job.spec, missing[i]); });
+  in_parallel(missing.size(), [&](std::size_t i) {
+    plans.at(plan_name(job, missing[i])).emplace(device, job.spec, missing[i]);
+  });
   const std::vector<ws::GemmArguments> sets = input_sets(device, job.spec);
   device.synchronize();
   const double expected = job.candidates.front().seconds;
   const auto print = [&](const std::string& options, const std::string& estimate, const Times& times) {
-    fmt::print("{},{},{},{},{},{},{:.2f},{:.2f},{:.0f}\n", job.spec.m, job.spec.n, job.spec.k, job.kind, options, estimate,
-               times.back_to_back, times.apart, device.memory_bandwidth() / 1e9);
+    fmt::print("{},{},{},{},{},{},{:.2f},{:.2f},{:.0f}\n", job.spec.m, job.spec.n, job.spec.k, job.kind,
+               options, estimate, times.back_to_back, times.apart, device.memory_bandwidth() / 1e9);
   };
   for (const ws::GemmCandidate& candidate : job.candidates) {
     const std::optional<ws::GemmPlan>& plan = plans.at(plan_name(job, candidate.options));
     if (!plan) continue;
     const auto multiply = [&](const ws::GemmArguments& set) { plan->run(set, watch.stream); };
-    print(candidate.options.to_string(), fmt::format("{:.2f}", candidate.seconds * 1e6), watch.time(multiply, sets, expected));
+    print(candidate.options.to_string(), fmt::format("{:.2f}", candidate.seconds * 1e6),
+          watch.time(multiply, sets, expected));
   }
   if (job.kind == "bf16") {
     Times fastest;
@@ -234,7 +242,8 @@ int main() try {
   std::vector<std::pair<const Job*, ws::GemmOptions>> kernels;
   for (const Job& job : jobs) {
     for (const ws::GemmCandidate& candidate : job.candidates) {
-      if (names.insert(plan_name(job, candidate.options)).second) kernels.emplace_back(&job, candidate.options);
+      if (names.insert(plan_name(job, candidate.options)).second)
+        kernels.emplace_back(&job, candidate.options);
     }
   }
   in_parallel(kernels.size(), [&](std::size_t i) {

@@ -32,6 +32,7 @@ class Measurement(NamedTuple):
 
 MEASUREMENTS = {
     "gemm": Measurement("gemm", "measure_dense", 600),
+    "gemm-unfitted": Measurement("gemm_unfitted", "measure", 150),
     "gemm-fp8": Measurement("gemm", "measure_fp8", 300),
     "gemm-types": Measurement("gemm", "measure_types", 240),
     "gemm-swiglu": Measurement("gemm", "measure_swiglu", 90),

@@ -12,6 +12,7 @@ from wavesmith import TimingMethod, ops
 
 VOCABULARY = 128256
 DEVIATION = 3
+METHOD = TimingMethod(pause_seconds=0.005)  # These kernels draw little power.
 USUAL = {"top_k": 50, "top_p": 0.9}
 # The logits' type, and the settings.
 CASES: list[tuple[torch.dtype, dict[str, Any]]] = [
@@ -50,9 +51,8 @@ def time_case(machine: Machine, batch: int, dtype: torch.dtype, settings: dict[s
     if not machine.is_smoke:
         rival = rival_for(settings)
         contenders.append(lambda i: rival(logits[i]))
-    method = TimingMethod.on(machine.device)
-    method.pause_seconds /= 4  # These kernels draw little power.
-    return machine.device_seconds(contenders, sets, method=method)
+    # Each is timed by itself, as one count of launches cannot suit times that differ tenfold.
+    return [machine.device_seconds([one], sets, method=machine.pick(METHOD, None))[0] for one in contenders]
 
 
 def measure(machine: Machine) -> Section:

@@ -276,6 +276,18 @@ TEST(GemmCostModel, WhereWritingIsTheLimitTilesShareNoSectors) {
   }
 }
 
+TEST(GemmCostModel, FasterMemoryShortensOnlyWhatMemoryBounds) {
+  const auto seconds = [](std::int64_t m, double bandwidth) {
+    const GemmSpec spec = GemmSpec::dense(m, 28672, 4096, bf16, bf16);
+    return rank_gemm(Target::named("sm_90a"), spec, {}, 0, bandwidth).candidates.front().seconds;
+  };
+  constexpr double h100 = 3.352e12, h200 = 4.8e12;
+  EXPECT_EQ(seconds(8, 0), seconds(8, h100));
+  EXPECT_NEAR(seconds(8, h100) / seconds(8, h200), h200 / h100, 0.12);
+  EXPECT_NEAR(seconds(8192, h100) / seconds(8192, h200), 1, 0.03);
+  EXPECT_THAT(error_of([&] { seconds(8, -1); }), testing::HasSubstr("cannot have a bandwidth of -1"));
+}
+
 TEST(GemmCostModel, BLeavesL2FirstUnlessOthersWantItLater) {
   const auto evicts = [](const GemmSpec& spec) {
     return best_on_hopper(spec, "tile_m=128 tile_n=128 cluster_m=1").options.evict_b_first;

@@ -68,7 +68,9 @@ TEST_P(Tuner, TuningAnAccumulatingProductLeavesItsOutputAlone) {
   EXPECT_EQ(plan.options(), result.winner);
   ASSERT_EQ(result.search.size(), 3);
   const GemmOptions model =
-      rank_gemm(target(), spec, {}, device().compute_units()).candidates.front().options;
+      rank_gemm(target(), spec, {}, device().compute_units(), device().memory_bandwidth())
+          .candidates.front()
+          .options;
   EXPECT_EQ(result.search.front().options, model);
   EXPECT_EQ(result.finalists.front().options, model);
   EXPECT_EQ(result.winner, device().is_simulated()

@@ -37,7 +37,7 @@ struct Choice {
 
 // Walks down from the largest M. Each kernel costs space and time to load, so a configuration is kept for as
 // long as the model finds it nearly as good as the best.
-std::vector<Choice> choose_for_each_m(const Target& target, int units, GemmSpec spec,
+std::vector<Choice> choose_for_each_m(const Target& target, const Card& card, GemmSpec spec,
                                       const GemmOptions& options,
                                       const std::map<std::int64_t, GemmOptions>& tuned) {
   constexpr double tolerance = 1.08;
@@ -50,7 +50,7 @@ std::vector<Choice> choose_for_each_m(const Target& target, int units, GemmSpec 
   for (const std::int64_t m : ladder) {
     spec.m = m;
     const auto best_with = [&](const GemmOptions& fixed) {
-      return rank_gemm(target, spec, fixed, units).candidates.front();
+      return rank_gemm(target, spec, fixed, card.compute_units, card.memory_bandwidth).candidates.front();
     };
     const GemmCandidate best = best_with(tuned.contains(m) ? tuned.at(m) : options);
     if (!choices.empty()) {
@@ -59,7 +59,7 @@ std::vector<Choice> choose_for_each_m(const Target& target, int units, GemmSpec 
       if (kept == best.options || (may_differ && best_with(kept).seconds <= tolerance * best.seconds))
         continue;
     }
-    choices.push_back({m, choose_config(target, units, spec, best.options)});
+    choices.push_back({m, choose_config(target, card, spec, best.options)});
   }
   std::ranges::reverse(choices);
   return choices;
@@ -84,8 +84,9 @@ std::vector<BundleVariant> gemm_variants_for_any_m(const RankRequest& request, c
   const Target& target = request.target;
   const auto& spec = request.spec.as<GemmSpec>();
   const auto options = request.pinned.as<GemmOptions>();
+  const Card card{request.compute_units, request.memory_bandwidth};
   const std::vector<Choice> choices = choose_for_each_m(
-      target, request.compute_units, spec, options,
+      target, card, spec, options,
       tuned != nullptr ? winners_for_each_m(*tuned, spec) : std::map<std::int64_t, GemmOptions>());
   std::vector<BundleVariant> variants = {without_groups()};
   const auto add = [&](const GemmSpec& promises, const GemmConfig& config, const Formula& when) {
@@ -95,7 +96,7 @@ std::vector<BundleVariant> gemm_variants_for_any_m(const RankRequest& request, c
   };
   GemmSpec relaxed = spec;
   if (const Formula when = relax_for_any_m(relaxed); !when.empty())
-    add(relaxed, choose_config(target, request.compute_units, relaxed, options), when);
+    add(relaxed, choose_config(target, card, relaxed, options), when);
   for (const Choice& choice : choices)
     add(spec, choice.config, &choice == &choices.back() ? "" : fmt::format("m <= {}", choice.up_to));
   return variants;

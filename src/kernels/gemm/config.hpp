@@ -59,12 +59,18 @@ struct Obstacle {
 std::variant<GemmConfig, Obstacle> configure(const Target& target, const GemmSpec& spec,
                                              const GemmOptions& options);
 
+// What sets a card apart from others with the same chip.
+struct Card {
+  int compute_units = 0;
+  double memory_bandwidth = 0;  // The peak, in bytes a second. 0 stands for the usual card's.
+};
+
 // The cost model: how long the kernel that multiplies takes, with its fix-up.
-double estimate_seconds(const Target& target, int compute_units, const GemmSpec& spec,
+double estimate_seconds(const Target& target, const Card& card, const GemmSpec& spec,
                         const GemmConfig& config);
 
 // The first of `rank_gemm`'s configurations.
-GemmConfig choose_config(const Target& target, int compute_units, const GemmSpec& spec,
+GemmConfig choose_config(const Target& target, const Card& card, const GemmSpec& spec,
                          const GemmOptions& options);
 
 }  // namespace wavesmith::kernels

@@ -144,18 +144,21 @@ double fix_up_time(const FittedCosts& fitted, const GemmConfig& config, const Di
   }
 }
 
+constexpr double bandwidth_of_an_h100 = 3.352e12;
+
 // Rows and the cycles of wgmma are for 128 bytes of K: one line, and four instructions.
 class WarpSpecializedModel {
  public:
   WarpSpecializedModel(const FittedCosts& fitted, const ChipRates& rates, const GemmSpec& spec,
-                       const GemmConfig& config, const Division& work, int compute_units)
+                       const GemmConfig& config, const Division& work, const Card& card)
       : fitted_(fitted),
         rates_(rates),
         spec_(spec),
         config_(config),
         options_(config.options),
         work_(work),
-        compute_units_(compute_units) {}
+        compute_units_(card.compute_units),
+        dram_speed_(card.memory_bandwidth > 0 ? card.memory_bandwidth / bandwidth_of_an_h100 : 1) {}
 
   [[nodiscard]] double time() const {
     const bool cuts_a_later_round =
@@ -280,7 +283,7 @@ class WarpSpecializedModel {
                           fitted_.dram_straddling_rows * straddling() +
                           fitted_.dram_last_round * idle_in_last_round +
                           (is_crowded() ? for_idle_units * (1 - busy_) : 0);
-    return (traffic() * (1 + losses) + writing()) / fitted_.megabytes_per_microsecond;
+    return (traffic() * (1 + losses) + writing()) / (fitted_.megabytes_per_microsecond * dram_speed_);
   }
 
   // What L2 cannot hold of C goes on to DRAM at once. That is far slower where a 32-byte sector is written in
@@ -318,6 +321,7 @@ class WarpSpecializedModel {
   const GemmOptions& options_;
   const Division& work_;
   int compute_units_;
+  double dram_speed_;                                                    // Relative to an H100's.
   double lines_ = options_.tile_k * byte_size(spec_.a.element) / 128.0;  // In a step.
   double tile_rows_ = options_.tile_m + options_.tile_n;
   double wgmma_columns_ = config_.is_swapped() ? options_.tile_m : options_.tile_n / config_.halves;
@@ -476,20 +480,19 @@ double wide_time(const GemmSpec& spec, const GemmConfig& config, const Division&
 
 }  // namespace
 
-double estimate_seconds(const Target& target, int compute_units, const GemmSpec& spec,
+double estimate_seconds(const Target& target, const Card& card, const GemmSpec& spec,
                         const GemmConfig& config, const FittedCosts& fitted) {
-  const Division work(spec, config, compute_units);
+  const Division work(spec, config, card.compute_units);
   if (is_wide(spec)) return (wide_time(spec, config, work) + fix_up_time(fitted, config, work)) * 1e-6;
   if (!is_warp_specialized(target, spec))
-    return PipelinedModel(target, spec, config, work, compute_units).time() * 1e-6;
-  const double multiplying =
-      WarpSpecializedModel(fitted, target.rates, spec, config, work, compute_units).time();
+    return PipelinedModel(target, spec, config, work, card.compute_units).time() * 1e-6;
+  const double multiplying = WarpSpecializedModel(fitted, target.rates, spec, config, work, card).time();
   return (multiplying + fix_up_time(fitted, config, work)) * 1e-6;
 }
 
-double estimate_seconds(const Target& target, int compute_units, const GemmSpec& spec,
+double estimate_seconds(const Target& target, const Card& card, const GemmSpec& spec,
                         const GemmConfig& config) {
-  return estimate_seconds(target, compute_units, spec, config, FittedCosts());
+  return estimate_seconds(target, card, spec, config, FittedCosts());
 }
 
 }  // namespace wavesmith::kernels

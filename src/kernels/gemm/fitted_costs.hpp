@@ -94,7 +94,7 @@ struct FittedCosts {
 };
 
 // With other constants than these.
-double estimate_seconds(const Target& target, int compute_units, const GemmSpec& spec,
+double estimate_seconds(const Target& target, const Card& card, const GemmSpec& spec,
                         const GemmConfig& config, const FittedCosts& fitted);
 
 }  // namespace wavesmith::kernels

@@ -124,9 +124,10 @@ Signature gemm_signature() {
 
 std::vector<Candidate> rank_gemm_settings(const RankRequest& request) {
   std::vector<Candidate> candidates;
-  for (const auto& [options, seconds] : rank_gemm(request.target, request.spec.as<GemmSpec>(),
-                                                  request.pinned.as<GemmOptions>(), request.compute_units)
-                                            .candidates) {
+  for (const auto& [options, seconds] :
+       rank_gemm(request.target, request.spec.as<GemmSpec>(), request.pinned.as<GemmOptions>(),
+                 request.compute_units, request.memory_bandwidth)
+           .candidates) {
     candidates.push_back(
         {Settings::chosen_in(options),
          seconds,
@@ -142,7 +143,7 @@ std::vector<BundleVariant> build_gemm_variants(const Target& target, const Speci
                                                const Settings& configuration) {
   const auto& problem = spec.as<GemmSpec>();
   const GemmConfig config =
-      choose_config(target, target.compute_units, problem, configuration.as<GemmOptions>());
+      choose_config(target, {target.compute_units}, problem, configuration.as<GemmOptions>());
   return {without_groups(), gemm_variant(target, problem, config)};
 }
 

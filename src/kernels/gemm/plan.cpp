@@ -102,7 +102,7 @@ void GemmPlan::run(const GemmArguments& arguments, const std::optional<Stream>& 
 }
 
 Kernel gemm_kernel(const Target& target, const GemmSpec& spec, const GemmOptions& options) {
-  const GemmConfig config = choose_config(target, target.compute_units, spec, options);
+  const GemmConfig config = choose_config(target, {target.compute_units}, spec, options);
   return build_gemm(target, packed_spec(target, spec), config);
 }
 

@@ -1,5 +1,6 @@
 // Lists the configurations that are worth a thought for a problem, and orders them by the cost model.
 #include <algorithm>
+#include <cmath>
 
 #include <fmt/core.h>
 
@@ -41,8 +42,8 @@ std::vector<T> choices(T asked, std::vector<T> open) {
 
 class Search {
  public:
-  Search(const Target& target, int compute_units, const GemmSpec& spec, const GemmOptions& asked)
-      : target_(target), units_(compute_units), spec_(packed_spec(target, spec)), asked_(asked) {}
+  Search(const Target& target, const Card& card, const GemmSpec& spec, const GemmOptions& asked)
+      : target_(target), card_(card), spec_(packed_spec(target, spec)), asked_(asked) {}
 
   std::vector<GemmCandidate> run() {
     // Only the warp-specialised kernel has these two switches.
@@ -156,7 +157,7 @@ class Search {
   // Counts of parts that would fill the chip, or nearly, with `tiles` of them.
   [[nodiscard]] std::vector<int> split_counts(const GemmOptions& options, std::int64_t tiles) const {
     constexpr int shortest_part = 2;  // In steps.
-    const std::int64_t workers = units_ / (options.cluster_m * options.cluster_n);
+    const std::int64_t workers = card_.compute_units / (options.cluster_m * options.cluster_n);
     const std::int64_t most =
         std::min(workers / std::max<std::int64_t>(tiles, 1), spec_.k / options.tile_k / shortest_part);
     std::vector<int> counts;
@@ -190,7 +191,7 @@ class Search {
       options.fix_up = fix_up;
       const bool cuts_last_round = fix_up == GemmFixUp::last_block;
       const std::int64_t last_round =
-          (tiles - 1) % std::max(units_ / (options.cluster_m * options.cluster_n), 1) + 1;
+          (tiles - 1) % std::max(card_.compute_units / (options.cluster_m * options.cluster_n), 1) + 1;
       std::vector<int> counts = split_counts(options, cuts_last_round ? last_round : tiles);
       if (must_share && asked_.fix_up <= GemmFixUp::last_block) counts = {0};
       for (const int splits : choices(asked_.splits, counts)) {
@@ -207,7 +208,7 @@ class Search {
       return;
     }
     const auto& config = std::get<GemmConfig>(result);
-    found_.emplace_back(GemmCandidate{config.options, estimate_seconds(target_, units_, spec_, config)},
+    found_.emplace_back(GemmCandidate{config.options, estimate_seconds(target_, card_, spec_, config)},
                         found_.size());
     // A short ring may gain more from another stage than the epilogue does from its buffer.
     if (options.stages == 0 && config.staging_buffers > 0 && config.options.stages <= 4) {
@@ -218,7 +219,7 @@ class Search {
   }
 
   const Target& target_;
-  int units_;
+  Card card_;
   GemmSpec spec_;
   const GemmOptions& asked_;
   bool specialized_ = is_warp_specialized(target_, spec_);
@@ -228,22 +229,25 @@ class Search {
 
 }  // namespace
 
-GemmConfig choose_config(const Target& target, int compute_units, const GemmSpec& spec,
+GemmConfig choose_config(const Target& target, const Card& card, const GemmSpec& spec,
                          const GemmOptions& options) {
-  const GemmOptions best = rank_gemm(target, spec, options, compute_units).candidates.front().options;
+  const GemmOptions best =
+      rank_gemm(target, spec, options, card.compute_units, card.memory_bandwidth).candidates.front().options;
   return std::get<GemmConfig>(configure(target, packed_spec(target, spec), best));
 }
 
 }  // namespace kernels
 
 GemmRanking rank_gemm(const Target& target, const GemmSpec& spec, const GemmOptions& options,
-                      int compute_units, double /*memory_bandwidth*/) {
+                      int compute_units, double memory_bandwidth) {
   kernels::check_spec(target, spec);
   kernels::check_options(options);
   if (compute_units < 0) throw Error(fmt::format("a chip cannot have {} compute units.", compute_units));
-  return {
-      kernels::Search(target, compute_units > 0 ? compute_units : target.compute_units, spec, options).run(),
-      kernels::is_warp_specialized(target, spec) && spec.a.element != i8 && spec.a.element != f32};
+  if (!std::isfinite(memory_bandwidth) || memory_bandwidth < 0)
+    throw Error(fmt::format("a card cannot have a bandwidth of {} bytes a second.", memory_bandwidth));
+  const kernels::Card card{compute_units > 0 ? compute_units : target.compute_units, memory_bandwidth};
+  return {kernels::Search(target, card, spec, options).run(),
+          kernels::is_warp_specialized(target, spec) && spec.a.element != i8 && spec.a.element != f32};
 }
 
 }  // namespace wavesmith
