@@ -1,5 +1,5 @@
-// The usual calls of wavesmith.torch, with no Python on the way. Each gives None for any other call, which
-// then goes through PyTorch's dispatcher.
+// The usual calls of wavesmith.torch and of `ops.quantized_linear`, with no Python on the way. Each gives
+// None for any other call, which then takes the general way.
 
 #include <algorithm>
 #include <array>
@@ -71,6 +71,24 @@ nb::object quick_linear(nb::handle input, nb::handle weight, nb::handle bias, nb
               });
 }
 
+nb::object quick_quantized_linear(nb::handle x, nb::handle words, nb::handle bias, nb::handle n,
+                                  std::int64_t k, const nb::dict& format, nb::handle constant_weights,
+                                  nb::handle device) {
+  static const Twin<3, 10> twin("quantized_linear",
+                                {"x", "packed", "bias", "out_features", "constant_weights", "weight_format",
+                                 "group_size", "scale_dtype", "zero_points", "act_order"});
+  if (!is_pytorch_tensor(x)) return nb::none();
+  const std::array<nb::object, 5> held = {format["weight_format"], format["group_size"],
+                                          format["scale_dtype"], format["zero_points"], format["act_order"]};
+  return twin({x, words, bias, n, constant_weights, held[0], held[1], held[2], held[3], held[4]}, k, device,
+              [&](OperatorCall& call, Array* input, Array* packed, Array* /*bias*/) -> nb::object {
+                if (input->rank() == 0 || input->extents.back() != k || packed == nullptr ||
+                    packed->rank() != 1 || bit_width(input->element) != 16)
+                  return nb::none();
+                return call.run();
+              });
+}
+
 constexpr std::array attention_arguments = {"q",
                                             "k",
                                             "v",
@@ -133,6 +151,8 @@ void bind_quick_norm(nb::module_& m, const char* op) {
 void bind_torch_twins(nb::module_& m) {
   m.def("_quick_linear", &quick_linear, "input"_a.none(), "weight"_a.none(), "bias"_a.none(), "simulator"_a,
         AwaitedAtExit());
+  m.def("_quick_quantized_linear", &quick_quantized_linear, "x"_a.none(), "words"_a, "bias"_a.none(), "n"_a,
+        "k"_a, "format"_a, "constant_weights"_a.none(), "device"_a.none(), AwaitedAtExit());
   m.def("_quick_attention", &quick_attention, "arguments"_a, "enable_gqa"_a, "simulator"_a, AwaitedAtExit());
   for (const char* op : {"rms_norm", "layer_norm"}) bind_quick_norm(m, op);
 }

@@ -217,9 +217,10 @@ class _IntegerLayer:
             wanted = ceil_div(k, given) if given > 0 else 1
             if wanted != groups:
                 raise Error(f"a K of {k} has {wanted} groups with a `group_size` of {given}, and {scales}.")
-            return given if groups > 1 else 0
+            return max(given, 0)
         if groups == 1:
-            return 0
+            # Both are right, but a mixture's two matrices must agree, and so small a K is likelier a group.
+            return k if k in (32, 64, 96) else 0
         fitting = [k // groups] if k % (32 * groups) == 0 else []
         # GPTQ allows a short last group, and AWQ does not. In compressed-tensors it is the last resort.
         if self.layer.format.startswith("gptq") or (self.is_n_major and not fitting):

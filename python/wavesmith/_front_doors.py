@@ -62,13 +62,8 @@ def _with_return_lse_spelled_out(keywords: Keywords) -> Keywords:
     return _replace(keywords, "return_lse", {"return_log_sum_exp": keywords["return_lse"]})
 
 
-class Gemm(FrontDoor):
-    """It has the shapes of `numpy.matmul`. gemm_call.cpp is the other half."""
-
+class WithEpilogue(FrontDoor):
     conveniences = ("inputs",)
-
-    def positional(self) -> list[str]:
-        return ["a", "b", "bias", "out", "device"]
 
     def spell_out(self, keywords: Keywords) -> Keywords:
         epilogue = keywords.get("epilogue")
@@ -80,6 +75,13 @@ class Gemm(FrontDoor):
                 raise TypeError('"inputs" must be a list of arrays.')
             keywords = _replace(keywords, "inputs", {f"input{i}": one for i, one in enumerate(inputs)})
         return keywords
+
+
+class Gemm(WithEpilogue):
+    """It has the shapes of `numpy.matmul`. gemm_call.cpp is the other half."""
+
+    def positional(self) -> list[str]:
+        return ["a", "b", "bias", "out", "device"]
 
     def axes(self, name: str, rank: int, shapes: Mapping[str, Shape]) -> list[Axis]:
         if min(len(shapes["a"]), len(shapes["b"])) < 2:
@@ -231,6 +233,7 @@ class Sample(FrontDoor):
 
 _FRONT_DOORS = {
     "gemm": Gemm,
+    "quantized_linear": WithEpilogue,
     "attention": Attention,
     "paged_attention": PagedAttention,
     "append_kv": AppendKv,

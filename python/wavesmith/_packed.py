@@ -48,7 +48,7 @@ class PackedWeights:
         """An i32 array, [words] or [experts, words]. Each matrix starts with a tag that kernels check."""
         self.n = n
         self.k = k
-        self.attributes = attributes
+        self.attributes = dict(attributes)
         """The operators' `weight_format`, `group_size`, `scale_dtype`, `zero_points` and `act_order`."""
         self.device = device
         """Where calls run, if the words are on the host."""

@@ -12,43 +12,47 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 import wavesmith.torch
+from wavesmith import _torch_ops
 from wavesmith._norm_probe import NORM_TYPES, PROBED_RANKS, Norm, recognize_norm
+from wavesmith._operators import Operator
+from wavesmith._torch_twins import SIMULATOR
 
 
-class _Layer(nn.Module):  # type: ignore[misc]
+class Layer(nn.Module):  # type: ignore[misc]
     """The first base of each of our subclasses. The second is the layer's own class."""
 
     wavesmith_device: str | None = None
+    wavesmith_operator: str
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _blank, type(self).__bases__, self.__getstate__()
 
 
-class _Linear(_Layer):
+class _Linear(Layer):
     def forward(self, input: Tensor) -> Tensor:
         return wavesmith.torch.linear(input, self.weight, self.bias, device=self.wavesmith_device)
 
 
-class _TransposedLinear(_Layer):
+class _TransposedLinear(Layer):
     def forward(self, x: Tensor) -> Tensor:
         return wavesmith.torch.linear(x, self.weight.t(), self.bias, device=self.wavesmith_device)
 
 
-class _LayerNorm(_Layer):
+class _LayerNorm(Layer):
     def forward(self, input: Tensor) -> Tensor:
         return wavesmith.torch.layer_norm(
             input, self.normalized_shape, self.weight, self.bias, self.eps, device=self.wavesmith_device
         )
 
 
-class _RmsNorm(_Layer):
+class _RmsNorm(Layer):
     def forward(self, x: Tensor) -> Tensor:
         return wavesmith.torch.rms_norm(
             x, self.normalized_shape, self.weight, self.eps, device=self.wavesmith_device
         )
 
 
-class _ProbedNorm(_Layer):
+class _ProbedNorm(Layer):
     wavesmith_norm: Norm
 
     def forward(self, *args: Tensor, **keywords: Tensor) -> Tensor:
@@ -88,7 +92,28 @@ def _blank(ours: type, own: type) -> Any:
     return object.__new__(_subclass(ours, own))
 
 
-def _refusal(module: nn.Module, operator: str) -> str | None:
+def own_class(module: nn.Module) -> type:
+    return type(module).__bases__[1] if isinstance(module, Layer) else type(module)
+
+
+def convert(module: nn.Module, ours: type, operator: str) -> None:
+    module.__class__ = _subclass(ours, own_class(module))
+    module.wavesmith_operator = operator
+
+
+def device_for(tensor: Tensor, device: str | None) -> str | None:
+    """The `device` of `wavesmith.ops` that means what that of `use` does."""
+    return None if tensor.is_cuda else device or SIMULATOR
+
+
+def run_operator(operator: Operator, x: Tensor, *args: Any, **keywords: Any) -> Any:
+    """As `ops`, but that a tensor which requires a gradient is an error only in `backward`."""
+    if torch.is_grad_enabled():
+        return _torch_ops.call(operator.name, *operator._spelled_out((x, *args), keywords))
+    return operator(x, *args, **keywords)
+
+
+def refusal_of(module: nn.Module, operator: str) -> str | None:
     if "forward" in vars(module):
         return "something else has replaced its `forward`"
     for parameter in module.parameters():
@@ -101,11 +126,10 @@ def _refusal(module: nn.Module, operator: str) -> str | None:
 
 def adopt(module: nn.Module, linear: bool, norms: bool) -> tuple[str, str | None]:
     """Gives the operator that suits the module, or "", and the reason if the module is left to PyTorch."""
-    own = type(module).__bases__[1] if isinstance(module, _Layer) else type(module)
-    if isinstance(module, _Layer):
-        return module.wavesmith_norm.operator if isinstance(module, _ProbedNorm) else _KNOWN[own][0], None
+    if isinstance(module, Layer):
+        return module.wavesmith_operator, None
 
-    norm = None
+    own, norm = type(module), None
     if own in _KNOWN:
         operator, ours = _KNOWN[own]
     elif (norm := recognize_norm(module)) is not None:
@@ -121,9 +145,9 @@ def adopt(module: nn.Module, linear: bool, norms: bool) -> tuple[str, str | None
 
     if not (linear if operator == "gemm" else norms):
         return operator, f"`{'linear' if operator == 'gemm' else 'norms'}` is False"
-    if (refusal := _refusal(module, operator)) is not None:
+    if (refusal := refusal_of(module, operator)) is not None:
         return operator, refusal
-    module.__class__ = _subclass(ours, own)
+    convert(module, ours, operator)
     if norm is not None:
         module.wavesmith_norm = norm
     return operator, None

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from wavesmith._checkpoints import ceil_div, packing_arguments
-from wavesmith._core import Error
+from wavesmith._core import Error, _quick_quantized_linear
 from wavesmith._frameworks import framework_of, type_name
 from wavesmith._front_doors import Keywords
 from wavesmith._operators import Operator
@@ -100,8 +100,8 @@ class QuantizeWeights(Operator):
         if arguments.get("qzeros") is not None:
             tensors["weight_zero_point"] = arguments["qzeros"]
         # The shapes do not always tell the size of the groups, if the last is short.
-        size = arguments["group_size"]
-        return {**tensors, "group_size": size} if size and weight.shape[-1] % size else tensors
+        size, k = arguments["group_size"], weight.shape[-1]
+        return {**tensors, "group_size": size} if (k % size if size else k < 128) else tensors
 
     def _spelled_out(self, args: tuple[Any, ...], keywords: Keywords) -> Arguments:
         given = {**dict(zip(("weight", "weight_format"), args, strict=False)), **keywords}
@@ -194,6 +194,20 @@ class _TakesPackedWeights(Operator):
 
 
 class QuantizedLinear(_TakesPackedWeights):
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        # A decode step makes hundreds of these calls, whose kernels take only microseconds.
+        compiler = sys.modules.get("torch.compiler")
+        is_eager = compiler is not None and not compiler.is_dynamo_compiling()
+        is_usual = is_eager and 2 <= len(args) <= 3 and len(keywords) == ("constant_weights" in keywords)
+        if is_usual and isinstance(packed := args[1], PackedWeights):
+            bias, is_constant = args[2] if len(args) == 3 else None, keywords.get("constant_weights")
+            result = _quick_quantized_linear(
+                args[0], packed.words, bias, packed.n, packed.k, packed.attributes, is_constant, packed.device
+            )
+            if result is not None:
+                return result
+        return super().__call__(*args, **keywords)
+
     def _unpacked(self, args: tuple[Any, ...], keywords: Keywords) -> Arguments:
         if len(args) < 2:
             keywords = self._by_name(args, keywords)
@@ -212,7 +226,6 @@ class QuantizedLinear(_TakesPackedWeights):
         keywords = _with_format_of(packed, keywords)
         if keywords.setdefault("out_features", packed.n) != packed.n:
             raise TypeError('"out_features" comes from the packed weights, so it cannot be given.')
-        keywords.setdefault("constant_weights", True)  # `pack_weights` ends in a way that allows it.
         return (args[0], packed.words, *args[2:]), keywords
 
 
@@ -246,7 +259,8 @@ class Moe(_TakesPackedWeights):
             name = next(name for name, value in down.attributes.items() if gate_up.attributes[name] != value)
             raise Error(
                 f'"gate_up" and "down" must have one format, and their `{name}` is '
-                f"{gate_up.attributes[name]} and {down.attributes[name]}.\n  Pack both with the same."
+                f"{gate_up.attributes[name]} and {down.attributes[name]}.\n"
+                "  Pass `pack_weights` the same for both."
             )
         if down.device != gate_up.device:
             _require_chip_of(down, gate_up.device)

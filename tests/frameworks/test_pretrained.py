@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from dequantized import dequantized_twins
 from generation import WAYS, compare_tokens, greedy
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -52,6 +53,22 @@ def expected(models, prompts):
 @pytest.mark.parametrize("way", WAYS)
 def test_a_padded_batch_generates_pytorchs_tokens(way, models, prompts, expected):
     assert compare_tokens(WAYS[way](models[0], *prompts), *expected) >= prompts[2]
+
+
+def test_int4_gives_the_logits_of_its_dequantised_twin(tokenizer, place):
+    """The simulator takes one layer, unless the run is a long one."""
+    layers = {} if IS_LONG or place != "cpu" else {"num_hidden_layers": 1}
+    with torch.device("cpu"):
+        theirs = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16, **layers)
+    ours = copy.deepcopy(theirs.to(place).requires_grad_(False))
+    ids = tokenizer("The capital of France is", return_tensors="pt").input_ids.to(place)
+    unrounded = theirs(ids).logits.float()
+    report = wavesmith.transformers.use(ours.model, quantize="int4")
+    assert list(report.taken.values()).count("quantized_linear") == 7 * ours.config.num_hidden_layers
+    found, narrow, exact = (
+        one(ids).logits.float() for one in (ours, *dequantized_twins(ours, theirs, "int4"))
+    )
+    assert (found - exact).norm() <= 2 * (narrow - exact).norm() < (unrounded - exact).norm() / 2
 
 
 def test_the_example_continues_its_prompt(tokenizer, capsys):

@@ -221,11 +221,6 @@ std::vector<BundleVariant> build_weight_packing(const Target& target, const Spec
     for (BundleLaunch& launch : variant.launches) launch.arguments = {{"is_full", BundleView{}}};
     variant.workspace_bytes = "experts * groups * 4";
   }
-  // With programmatic dependent launch (PDL), the next kernel may read constant weights before it waits for
-  // the previous one. An empty kernel, which starts only after the packing has ended, makes that safe.
-  if (target.has(Feature::programmatic_dependent_launch))
-    variant.launches.push_back(
-        {Builder("pack_weights_end", target, {.threads = target.wave_size}).finish(), {"1"}});
   return {variant};
 }
 
