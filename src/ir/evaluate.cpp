@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "support/bits.hpp"
+#include "support/small_float.hpp"
 
 namespace wavesmith::ir {
 namespace {
@@ -131,6 +132,11 @@ void evaluate_float(Opcode opcode, const Arrays& arrays, Read read, Write write)
 
 void evaluate_cast(Scalar from, Scalar to, const Arrays& arrays) {
   const auto map = [&](auto apply) { arrays.map(unchanged, unchanged, apply); };
+  if (from == bf16 && to == f32) return map([](Bits a) { return bits_of(decode_bf16(a & 0xFFFF)); });
+  if (from == f32 && to == bf16)
+    return map([](Bits a) { return std::isnan(as_float(a)) ? 0x7FFF : round_to_bf16(as_float(a)); });
+  if (from == f16 && to == f32)
+    return map([values = decode_table(f16)](Bits a) { return bits_of(values[a & 0xFFFF]); });
   if (is_float(from)) return map([&](Bits a) { return encode(to, decode(from, a)); });
   const auto convert = [&](auto read) {
     if (to == i1) return map([](Bits a) { return a != 0; });
@@ -162,8 +168,11 @@ void evaluate(Opcode opcode, Scalar operand, Scalar result, std::array<const Bit
     evaluate_float<float>(
         opcode, arrays, [](Bits a) { return as_float(a); }, [](float a) { return bits_of(a); });
   } else if (is_float(operand)) {
+    const float* values = operand == f64 ? nullptr : decode_table(operand);
+    const Bits mask = low_bits(bit_width(operand));
     evaluate_float<double>(
-        opcode, arrays, [&](Bits a) { return decode(operand, a); },
+        opcode, arrays,
+        [&](Bits a) { return values == nullptr ? std::bit_cast<double>(a) : values[a & mask]; },
         [&](double a) { return encode(operand, a); });
   } else if (is_signed_integer(operand)) {
     evaluate_integer<std::int64_t>(opcode, operand, arrays);

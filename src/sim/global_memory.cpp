@@ -16,23 +16,40 @@ constexpr std::uint64_t address_limit = 1ULL << 48;
 
 }  // namespace
 
-std::byte* GlobalMemory::Allocation::touch(std::uint64_t offset, std::uint64_t size) {
-  for (std::uint64_t page = offset / page_bytes; page < touched.size() && page * page_bytes < offset + size;
-       ++page) {
-    if (touched[page]) continue;
-    std::memset(host + page * page_bytes, poison, page_bytes);
-    touched[page] = true;
+std::byte* GlobalMemory::touch(Allocation& allocation, std::uint64_t offset, std::uint64_t size) {
+  for (std::uint64_t page = offset / page_bytes;
+       page < allocation.touched.size() && page * page_bytes < offset + size; ++page) {
+    if (allocation.touched[page]) continue;
+    const std::scoped_lock lock(poisoning_);
+    if (allocation.touched[page]) continue;
+    std::memset(allocation.host + page * page_bytes, poison, page_bytes);
+    allocation.touched[page] = true;
+    --allocation.untouched_pages;
   }
-  return host + offset;
+  return allocation.host + offset;
 }
 
-void GlobalMemory::Trial::save_pages(std::uint64_t address, std::uint64_t bytes) {
-  Allocation& allocation = *memory_.recent_;
+GlobalMemory::Cursor::Range GlobalMemory::prepare(std::uint64_t address, std::uint64_t bytes) {
+  Allocation& allocation = find(address, bytes);
+  if (trial_ != nullptr) {
+    trial_->save_pages(allocation, address, bytes);
+  } else if (allocation.untouched_pages == 0) {
+    return {allocation.address, allocation.bytes, allocation.host};
+  }
+  const std::uint64_t offset = address - allocation.address;
+  touch(allocation, offset, bytes);
+  const std::uint64_t first = offset - offset % page_bytes;
+  const std::uint64_t end =
+      bytes == 0 ? first : std::min(round_up(offset + bytes, page_bytes), allocation.bytes);
+  return {allocation.address + first, end - first, allocation.host + first};
+}
+
+void GlobalMemory::Trial::save_pages(Allocation& allocation, std::uint64_t address, std::uint64_t bytes) {
   const std::uint64_t first = address - allocation.address;
   for (std::uint64_t offset = first - first % page_bytes; offset < first + bytes; offset += page_bytes) {
     if (!saved_addresses_.insert(allocation.address + offset).second) continue;
     const std::uint64_t size = std::min(page_bytes, allocation.bytes - offset);
-    std::byte* page = allocation.touch(offset, size);
+    std::byte* page = memory_.touch(allocation, offset, size);
     saved_pages_.emplace_back(page, std::vector(page, page + size));
   }
 }
@@ -65,6 +82,14 @@ std::uint64_t GlobalMemory::free_address(std::uint64_t bytes) {
        allocations_.size());
 }
 
+GlobalMemory::Allocation& GlobalMemory::add(std::uint64_t address, std::uint64_t bytes, std::byte* host) {
+  Allocation& allocation = allocations_[address];
+  allocation.address = address;
+  allocation.bytes = bytes;
+  allocation.host = host;
+  return allocation;
+}
+
 std::uint64_t GlobalMemory::allocate(std::uint64_t bytes, bool is_hardly_touched) {
   const auto capacity = static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
   const auto refuse = [&] {
@@ -73,18 +98,20 @@ std::uint64_t GlobalMemory::allocate(std::uint64_t bytes, bool is_hardly_touched
   };
   if (allocated_bytes_ + bytes > capacity && !is_hardly_touched) refuse();
   const std::uint64_t address = free_address(bytes);
-  const std::uint64_t pages = bytes / page_bytes + 1;
+  const std::uint64_t pages = std::max<std::uint64_t>(round_up(bytes, page_bytes) / page_bytes, 1);
   void* host = mmap(nullptr, pages * page_bytes, PROT_READ | PROT_WRITE,
                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (host == MAP_FAILED) refuse();
-  allocations_[address] = {address, bytes, static_cast<std::byte*>(host), std::vector<bool>(pages)};
+  Allocation& allocation = add(address, bytes, static_cast<std::byte*>(host));
+  allocation.touched = std::vector<std::atomic<bool>>(pages);
+  allocation.untouched_pages = pages;
   allocated_bytes_ += bytes;
   return address;
 }
 
 std::uint64_t GlobalMemory::adopt(std::byte* host, std::uint64_t bytes) {
   const std::uint64_t address = free_address(bytes) + reinterpret_cast<std::uintptr_t>(host) % page_bytes;
-  allocations_[address] = {address, bytes, host, {}};
+  add(address, bytes, host);
   written.add(address, address + bytes);
   return address;
 }
@@ -102,7 +129,7 @@ void GlobalMemory::release(std::uint64_t address) {
   }
   written.forget(address, address + allocation.bytes);
   allocations_.erase(address);
-  recent_ = nullptr;
+  epoch_ = next_epoch();
 }
 
 std::pair<std::uint64_t, std::uint64_t> GlobalMemory::allocation_at(std::uint64_t address) const {
@@ -114,11 +141,26 @@ std::pair<std::uint64_t, std::uint64_t> GlobalMemory::allocation_at(std::uint64_
 bool GlobalMemory::has_content(std::uint64_t address) const {
   const auto [start, bytes] = allocation_at(address);
   if (bytes == 0) return false;
-  const std::vector<bool>& touched = allocations_.at(start).touched;
+  const std::vector<std::atomic<bool>>& touched = allocations_.at(start).touched;
   return touched.empty() || touched[(address - start) / page_bytes];
 }
 
+std::uint64_t GlobalMemory::next_epoch() {
+  static std::atomic<std::uint64_t> last = 0;
+  return ++last;
+}
+
 GlobalMemory::Allocation& GlobalMemory::find(std::uint64_t address, std::uint64_t bytes) {
+  thread_local std::pair<std::uint64_t, Allocation*> recent = {0, nullptr};
+  auto& [epoch, allocation] = recent;
+  if (epoch != epoch_ || !allocation->holds(address, bytes)) {
+    allocation = &search(address, bytes);
+    epoch = epoch_;
+  }
+  return *allocation;
+}
+
+GlobalMemory::Allocation& GlobalMemory::search(std::uint64_t address, std::uint64_t bytes) {
   auto nearest = allocations_.upper_bound(address + gap_bytes / 2);
   if (nearest != allocations_.begin()) {
     Allocation& allocation = (--nearest)->second;

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <mutex>
 #include <unordered_set>
 #include <vector>
 
@@ -13,7 +15,10 @@ namespace wavesmith::sim {
 
 // A device's memory. Allocations lie gigabytes apart in an address space of their own, so that an access that
 // overruns one does not land in another. Their pages are mapped and poisoned only when first touched.
+// Several threads may access it at once, while none allocates or releases.
 class GlobalMemory {
+  struct Allocation;
+
  public:
   // Whatever is written to the memory while one of these lives is undone when it ends. No allocation may be
   // released meanwhile.
@@ -26,12 +31,37 @@ class GlobalMemory {
 
    private:
     friend GlobalMemory;
-    // Of the allocation that was accessed last.
-    void save_pages(std::uint64_t address, std::uint64_t bytes);
+    void save_pages(Allocation& allocation, std::uint64_t address, std::uint64_t bytes);
 
     GlobalMemory& memory_;
     std::unordered_set<std::uint64_t> saved_addresses_;
     std::vector<std::pair<std::byte*, std::vector<std::byte>>> saved_pages_;
+  };
+
+  // For a loop of accesses, most of which are to the same allocation.
+  class Cursor {
+   public:
+    explicit Cursor(GlobalMemory& memory) : memory_(memory) {}
+
+    // As `GlobalMemory::access`.
+    std::byte* access(std::uint64_t address, std::uint64_t bytes) {
+      const std::uint64_t offset = address - ready_.address;
+      if (offset < ready_.bytes && bytes <= ready_.bytes - offset) return ready_.host + offset;
+      ready_ = memory_.prepare(address, bytes);
+      return ready_.host + (address - ready_.address);
+    }
+
+   private:
+    friend GlobalMemory;
+    // Memory that needs no more checks, poison or saving.
+    struct Range {
+      std::uint64_t address = 0;
+      std::uint64_t bytes = 0;
+      std::byte* host = nullptr;
+    };
+
+    GlobalMemory& memory_;
+    Range ready_;
   };
 
   GlobalMemory() = default;
@@ -48,15 +78,13 @@ class GlobalMemory {
 
   // Faults unless one allocation holds the whole range.
   std::byte* access(std::uint64_t address, std::uint64_t bytes) {
-    if (recent_ == nullptr || !recent_->holds(address, bytes)) recent_ = &find(address, bytes);
-    if (trial_ != nullptr) trial_->save_pages(address, bytes);
-    return recent_->touch(address - recent_->address, bytes);
+    return Cursor(*this).access(address, bytes);
   }
 
   // To the end of its allocation. Faults if it is in none.
   std::uint64_t bytes_from(std::uint64_t address) {
-    access(address, 1);
-    return recent_->address + recent_->bytes - address;
+    const Allocation& allocation = find(address, 1);
+    return allocation.address + allocation.bytes - address;
   }
 
   // Whether an allocation holds these bytes, and others too.
@@ -76,6 +104,8 @@ class GlobalMemory {
   // Whether its page has been touched, or is the caller's.
   [[nodiscard]] bool has_content(std::uint64_t address) const;
 
+  [[nodiscard]] bool is_on_trial() const { return trial_ != nullptr; }
+
   WrittenRanges written;  // Complete only while the checker is on.
 
  private:
@@ -85,19 +115,26 @@ class GlobalMemory {
     std::uint64_t address;
     std::uint64_t bytes;
     std::byte* host;
-    std::vector<bool> touched;  // By page. Empty for the caller's memory.
+    std::vector<std::atomic<bool>> touched;  // By page. Empty for the caller's memory.
+    std::atomic<std::uint64_t> untouched_pages;
 
     [[nodiscard]] bool holds(std::uint64_t start, std::uint64_t size) const {
       return start - address <= bytes && size <= bytes - (start - address);
     }
-    std::byte* touch(std::uint64_t offset, std::uint64_t size);
   };
 
   std::uint64_t free_address(std::uint64_t bytes);
   Allocation& find(std::uint64_t address, std::uint64_t bytes);
+  Allocation& add(std::uint64_t address, std::uint64_t bytes, std::byte* host);
+  Allocation& search(std::uint64_t address, std::uint64_t bytes);
+  std::byte* touch(Allocation& allocation, std::uint64_t offset, std::uint64_t size);
+  // Gives a range that holds these bytes.
+  Cursor::Range prepare(std::uint64_t address, std::uint64_t bytes);
+  static std::uint64_t next_epoch();
 
   std::map<std::uint64_t, Allocation> allocations_;
-  Allocation* recent_ = nullptr;
+  std::uint64_t epoch_ = next_epoch();  // No other memory has it, and a release changes it.
+  std::mutex poisoning_;
   Trial* trial_ = nullptr;
   alignas(16) std::array<std::byte, 16> zeros_{};
   std::uint64_t zeros_address_ = 0;

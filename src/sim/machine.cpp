@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "sim/fault.hpp"
+#include "sim/workers.hpp"
 #include "support/fail.hpp"
 #include "support/fork_safe_mutex.hpp"
 
@@ -47,15 +48,22 @@ bool wants_lockstep() {
   return setting != nullptr && std::string_view(setting) == "1";
 }
 
+std::int64_t cluster_count(const Launch& launch) {
+  return std::int64_t{launch.grid[0]} / launch.shape.cluster * launch.grid[1] * launch.grid[2];
+}
+
 // Few blocks run at once, which keeps the simulator in the CPU's caches. More are let in when those need
 // them.
 class Scheduler {
  public:
-  Scheduler(Launch& launch, const WaveFactory& make_wave)
+  // For the clusters from `first` up to `end`.
+  Scheduler(Launch& launch, const WaveFactory& make_wave, std::int64_t first, std::int64_t end)
       : launch_(launch),
         make_wave_(make_wave),
-        random_(launch.options.seed),
-        clusters_(std::int64_t{launch.grid[0]} / launch.shape.cluster * launch.grid[1] * launch.grid[2]) {
+        random_(launch.options.seed + first),
+        clusters_(end),
+        started_(first),
+        next_cluster_(first) {
     if (lockstep_ && !launch.options.check) launch.options.copies_land_early = true;
     if (launch.options.seed == 0) return;
     // A stride with no factor in common with the count visits every cluster once.
@@ -65,12 +73,21 @@ class Scheduler {
     } while (std::gcd(cluster_stride_, clusters_) != 1);
   }
 
-  void run() {
+  // Once the launch has proved long, `may_hand_over` says whether to leave the clusters that have not
+  // started. Gives the first of those.
+  std::int64_t run(const std::function<bool()>& may_hand_over = nullptr) {
+    constexpr std::int64_t long_launch_turns = 256;
     constexpr std::size_t usual_clusters = 2;
     constexpr int patience_rounds = 16;
+    std::optional<bool> hands_over;
+    std::int64_t turns = 0;
     for (int rounds_of_polling = 0; started_ < clusters_ || !waves_.empty();) {
-      while (resident_.size() < usual_clusters && admit_cluster()) {
+      if (!hands_over && may_hand_over && turns >= long_launch_turns)
+        hands_over = clusters_ - started_ > 1 && may_hand_over();
+      if (hands_over == true && waves_.empty()) break;
+      while (hands_over != true && resident_.size() < usual_clusters && admit_cluster()) {
       }
+      turns += std::ssize(waves_);
       if (!run_round() && !admit_cluster()) report("deadlock");
       if (std::exchange(launch_.polled, false) && ++rounds_of_polling % patience_rounds == 0) admit_cluster();
       if (launch_.loop_passes > launch_.options.max_loop_passes) {
@@ -78,6 +95,7 @@ class Scheduler {
                            launch_.options.max_loop_passes));
       }
     }
+    return started_;
   }
 
  private:
@@ -186,8 +204,8 @@ class Scheduler {
   const bool lockstep_ = wants_lockstep();
   std::mt19937_64 random_;
   std::int64_t clusters_;
-  std::int64_t started_ = 0;
-  std::int64_t next_cluster_ = 0;
+  std::int64_t started_;
+  std::int64_t next_cluster_;
   std::int64_t cluster_stride_ = 1;
   std::vector<std::unique_ptr<Cluster>> resident_;
   std::vector<Running> waves_;
@@ -200,6 +218,24 @@ int chip_capacity(const Target& target, const KernelOptions& shape, int shared_b
   return per_unit * target.compute_units / shape.cluster * shape.cluster;
 }
 
-void run(Launch& launch, const WaveFactory& make_wave) { Scheduler(launch, make_wave).run(); }
+void run(Launch& launch, const Executor& executor) {
+  const std::int64_t clusters = cluster_count(launch);
+  const SimOptions& options = launch.options;
+  const std::int64_t first = Scheduler(launch, executor.prepare(launch), 0, clusters).run([&] {
+    const bool has_own_schedule =
+        options.check || options.seed != 0 || options.resident != 0 || wants_lockstep();
+    return !has_own_schedule && !launch.memory.is_on_trial() && executor.clusters_are_independent();
+  });
+  if (first == clusters) return;
+  launch.memory.zero_bytes();  // Its first use allocates.
+  run_on_all_cores(first, clusters, options.check_interrupt,
+                   [&](const std::function<void()>& check_interrupt) {
+                     const auto own = std::make_shared<Launch>(launch);
+                     own->options.check_interrupt = check_interrupt;
+                     return [own, make_wave = executor.prepare(*own)](std::int64_t cluster) {
+                       Scheduler(*own, make_wave, cluster, cluster + 1).run();
+                     };
+                   });
+}
 
 }  // namespace wavesmith::sim

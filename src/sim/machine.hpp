@@ -87,9 +87,19 @@ int chip_capacity(const Target& target, const KernelOptions& shape, int shared_b
 
 using WaveFactory = std::function<std::unique_ptr<Wave>(Block& block, int index)>;
 
+// What runs a kernel: the interpreter or the emulator.
+struct Executor {
+  // Gives the maker of this launch's waves. Each thread has a copy of the launch, and so a maker, of its own.
+  std::function<WaveFactory(Launch& launch)> prepare;
+  // Whether the kernel has no atomic access to global memory, so that only a race could pass anything from
+  // one cluster to another. It is asked only about a long launch.
+  std::function<bool()> clusters_are_independent;
+};
+
 inline constexpr std::chrono::milliseconds interrupt_interval(100);
 
-// Runs every block to its end, or throws an Error of kind `fault`.
-void run(Launch& launch, const WaveFactory& make_wave);
+// Runs every block to its end, or throws an Error of kind `fault`. A long launch of independent clusters uses
+// all cores. Neither its schedule within a cluster nor the fault that it reports depends on their number.
+void run(Launch& launch, const Executor& executor);
 
 }  // namespace wavesmith::sim

@@ -1,5 +1,6 @@
 #include "sim/matrix_units.hpp"
 
+#include "sim/wide_vectors.hpp"
 #include "support/bits.hpp"
 #include "support/small_float.hpp"
 
@@ -9,6 +10,34 @@ namespace {
 constexpr int k_bytes = 32;
 constexpr int unit_bytes = 16;
 
+constexpr int strip_width = 8;  // Every N is a multiple.
+using Strip [[gnu::vector_size(strip_width * sizeof(float))]] = float;
+
+// Four rows of one or two strips stay in registers for the whole of K.
+template <int strips>
+void multiply_add_patch(const Product& product, int first_row, int first_column) {
+  constexpr int count = 4 * strips;
+  const auto place = [&](int i) {
+    return product.sums + (first_row + i / strips) * product.columns + first_column +
+           i % strips * strip_width;
+  };
+  Strip sums[count];  // NOLINT(modernize-avoid-c-arrays): a template's argument would lose the attribute.
+#pragma GCC unroll 8
+  for (int i = 0; i < count; ++i) std::memcpy(&sums[i], place(i), sizeof(Strip));
+  const float* a = product.a + first_row * product.a_row_stride;
+  const float* b = product.b + first_column;
+  for (int k = 0; k < product.depth; ++k, a += product.a_k_stride, b += product.columns) {
+#pragma GCC unroll 8
+    for (int i = 0; i < count; ++i) {
+      Strip factors;
+      std::memcpy(&factors, b + i % strips * strip_width, sizeof(Strip));
+      sums[i] += a[i / strips * product.a_row_stride] * factors;
+    }
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < count; ++i) std::memcpy(place(i), &sums[i], sizeof(Strip));
+}
+
 }  // namespace
 
 float factor_of(Scalar type, std::uint64_t bits) {
@@ -17,21 +46,20 @@ float factor_of(Scalar type, std::uint64_t bits) {
   return decode_table(type)[bits];
 }
 
-void multiply_add(const Matrix& a, const Matrix& b, Matrix& sums) {
-  constexpr int strip = 8;  // Every N is a multiple, and a fixed width lets the compiler use vectors.
-  for (int row = 0; row < sums.rows; ++row) {
-    for (int column = 0; column < sums.columns; column += strip) {
-      std::array<float, strip> partial{};
-      std::memcpy(partial.data(), &sums[{row, column}], sizeof(partial));
-      for (int k = 0; k < a.columns; ++k) {
-        const float factor = a.values[row * a.columns + k];
-        const float* others = &b.values[k * b.columns + column];
-#pragma GCC unroll 8
-        for (int i = 0; i < strip; ++i) partial[i] += factor * others[i];
-      }
-      std::memcpy(&sums[{row, column}], partial.data(), sizeof(partial));
+void multiply_add(const Product& product) {
+  with_wide_vectors([product] {
+    for (int row = 0; row < product.rows; row += 4) {
+      int column = 0;
+      for (; column + 2 * strip_width <= product.columns; column += 2 * strip_width)
+        multiply_add_patch<2>(product, row, column);
+      if (column < product.columns) multiply_add_patch<1>(product, row, column);
     }
-  }
+  });
+}
+
+void multiply_add(const Matrix& a, const Matrix& b, Matrix& sums) {
+  multiply_add({a.values.data(), a.columns, 1, b.values.data(), sums.values.data(), sums.rows, sums.columns,
+                a.columns});
 }
 
 std::vector<int> WgmmaOperand::units() const {
@@ -65,7 +93,10 @@ std::vector<int> WgmmaOperand::units() const {
 std::vector<std::byte> WgmmaOperand::gather(SharedMemory& shared) const {
   std::vector<std::byte> bytes(static_cast<std::size_t>(count) * k_bytes);
   std::byte* next = bytes.data();
-  for (const int offset : units()) next = std::copy_n(shared.access(offset, unit_bytes), unit_bytes, next);
+  for (const int offset : units()) {
+    std::memcpy(next, shared.access(offset, unit_bytes), unit_bytes);
+    next += unit_bytes;
+  }
   return bytes;
 }
 
@@ -73,12 +104,26 @@ Matrix WgmmaOperand::decode(std::span<const std::byte> bytes, Scalar type, bool 
   const int depth = k_bytes / element_bytes;
   const float* table = type == i8 || type == f32 ? nullptr : decode_table(type);
   Matrix matrix = k_first ? Matrix(depth, count) : Matrix(count, depth);
-  for (int row = 0; row < count; ++row) {
-    for (int k = 0; k < depth; ++k) {
-      const std::size_t index = transposed ? k * count + row : row * depth + k;
-      const std::uint64_t bits = read_bits(&bytes[index * element_bytes], element_bytes);
-      matrix[k_first ? Cell{k, row} : Cell{row, k}] = table != nullptr ? table[bits] : factor_of(type, bits);
+  // The bytes are `lines` runs of `length` elements.
+  const int lines = transposed ? depth : count;
+  const int length = transposed ? count : depth;
+  const int line_stride = transposed == k_first ? length : 1;
+  const int element_stride = transposed == k_first ? 1 : lines;
+  const auto fill = [&](auto size, auto value_of) {
+    const std::byte* next = bytes.data();
+    for (int line = 0; line < lines; ++line) {
+      float* to = &matrix.values[std::size_t{1} * line * line_stride];
+      for (int i = 0; i < length; ++i, next += size, to += element_stride)
+        *to = value_of(read_bits(next, size));
     }
+  };
+  const auto look_up = [table](std::uint64_t bits) { return table[bits]; };
+  if (table == nullptr) {
+    fill(element_bytes, [type](std::uint64_t bits) { return factor_of(type, bits); });
+  } else if (element_bytes == 2) {
+    fill(std::integral_constant<int, 2>(), look_up);
+  } else {
+    fill(std::integral_constant<int, 1>(), look_up);
   }
   return matrix;
 }

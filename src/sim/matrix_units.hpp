@@ -27,7 +27,20 @@ struct Matrix {
   std::vector<float> values;
 };
 
+// B and the sums are row-major, with no gaps. The rows are a multiple of 4, and the columns of 8.
+struct Product {
+  const float* a;
+  int a_row_stride;
+  int a_k_stride;
+  const float* b;
+  float* sums;
+  int rows;
+  int columns;
+  int depth;
+};
+
 // sums += a · b, in f32 and in the order of K. The chips' own order and rounding are not documented.
+void multiply_add(const Product& product);
 void multiply_add(const Matrix& a, const Matrix& b, Matrix& sums);
 
 // A of an MFMA that is `size` wide, with `length` elements in a lane. B is its transpose.

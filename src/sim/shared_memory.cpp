@@ -7,23 +7,14 @@ namespace wavesmith::sim {
 SharedMemory::SharedMemory(std::span<const ir::SharedArray> arrays, int bytes, int rank)
     : arrays_(arrays), bytes_(bytes, std::byte{poison}), rank_(rank) {}
 
-std::byte* SharedMemory::access(SharedAddress address, int bytes) {
-  require_unspoiled(address);
-  const ir::SharedArray& array = arrays_[address.array()];
-  const auto start = static_cast<std::int32_t>(address.bits - SharedAddress::of(0, rank_, array.offset).bits);
-  if (start < 0 || start > array.bytes - bytes) {
-    fault("out of bounds: {} bytes at offset {} of shared \"{}\", which has {} bytes.", bytes, start,
-          array.name, array.bytes);
-  }
-  return &bytes_[address.offset()];
+void SharedMemory::refuse(const ir::SharedArray& array, int start, int bytes) {
+  fault("out of bounds: {} bytes at offset {} of shared \"{}\", which has {} bytes.", bytes, start,
+        array.name, array.bytes);
 }
 
-std::byte* SharedMemory::access(int offset, int bytes) {
-  if (offset + bytes > std::ssize(bytes_)) {
-    fault("out of bounds: {} bytes at offset {} of the block's {} bytes of shared memory.", bytes, offset,
-          bytes_.size());
-  }
-  return &bytes_[offset];
+void SharedMemory::refuse(int offset, int bytes) const {
+  fault("out of bounds: {} bytes at offset {} of the block's {} bytes of shared memory.", bytes, offset,
+        bytes_.size());
 }
 
 SharedAddress SharedMemory::spoiled(SharedAddress address, const std::string& reason) {
@@ -44,11 +35,9 @@ void SharedMemory::require_unspoiled(SharedAddress address) const {
   throw BrokenExpectation("this pointer lies outside the tile that it came from.");
 }
 
-void check_alignment(std::uint64_t address, int alignment, std::string_view what) {
-  if (const std::uint64_t excess = address & (alignment - 1); excess != 0) {
-    fault("misaligned: {} needs a multiple of {} bytes, and its address is {} past one.", what, alignment,
-          excess);
-  }
+void refuse_alignment(std::uint64_t address, int alignment, std::string_view what) {
+  fault("misaligned: {} needs a multiple of {} bytes, and its address is {} past one.", what, alignment,
+        address & (alignment - 1));
 }
 
 }  // namespace wavesmith::sim

@@ -33,15 +33,28 @@ class SharedMemory {
   SharedMemory(std::span<const ir::SharedArray> arrays, int bytes, int rank);
 
   // Faults unless the pointer's own array holds the whole range.
-  std::byte* access(SharedAddress address, int bytes);
+  std::byte* access(SharedAddress address, int bytes) {
+    if (address.is_spoiled()) require_unspoiled(address);
+    const ir::SharedArray& array = arrays_[address.array()];
+    const auto start =
+        static_cast<std::int32_t>(address.bits - SharedAddress::of(0, rank_, array.offset).bits);
+    if (start < 0 || start > array.bytes - bytes) refuse(array, start, bytes);
+    return &bytes_[address.offset()];
+  }
   // For an address that came through a descriptor, and so names no array.
-  std::byte* access(int offset, int bytes);
+  std::byte* access(int offset, int bytes) {
+    if (offset + bytes > std::ssize(bytes_)) refuse(offset, bytes);
+    return &bytes_[offset];
+  }
 
   // The same address, but any use of it faults with `reason`, as a broken expectation.
   [[nodiscard]] SharedAddress spoiled(SharedAddress address, const std::string& reason);
   void require_unspoiled(SharedAddress address) const;
 
  private:
+  [[noreturn]] static void refuse(const ir::SharedArray& array, int start, int bytes);
+  [[noreturn]] void refuse(int offset, int bytes) const;
+
   std::span<const ir::SharedArray> arrays_;
   std::vector<std::byte> bytes_;
   int rank_;
@@ -54,6 +67,10 @@ constexpr int swizzled(int address, int swizzle_bytes) {
   return swizzle_bytes == 0 ? address : address ^ ((address >> 3) & (swizzle_bytes - 16));
 }
 
-void check_alignment(std::uint64_t address, int alignment, std::string_view what);
+[[noreturn]] void refuse_alignment(std::uint64_t address, int alignment, std::string_view what);
+
+inline void check_alignment(std::uint64_t address, int alignment, std::string_view what) {
+  if ((address & (alignment - 1)) != 0) refuse_alignment(address, alignment, what);
+}
 
 }  // namespace wavesmith::sim

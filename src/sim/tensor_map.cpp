@@ -66,10 +66,13 @@ void TensorCopy::for_each_global_row(bool is_store,
 }
 
 void TensorCopy::load(GlobalMemory& from, SharedMemory& to) const {
+  GlobalMemory::Cursor global(from);
   for_each_unit(*this, [&](int unit, std::uint64_t address, std::int64_t inside) {
     std::byte* place = to.access(unit, tma_unit_bytes);
+    if (inside == tma_unit_bytes)
+      return void(std::memcpy(place, global.access(address, inside), tma_unit_bytes));
     std::memset(place, 0, tma_unit_bytes);
-    if (inside > 0) std::memcpy(place, from.access(address, inside), inside);
+    if (inside > 0) std::memcpy(place, global.access(address, inside), inside);
   });
 }
 

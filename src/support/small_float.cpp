@@ -59,7 +59,7 @@ double SmallFloat::decode(std::uint64_t bits) const {
   const int exponent = static_cast<int>(code >> mantissa_bits);
   const std::uint64_t significand =
       (code & low_bits(mantissa_bits)) + (exponent > 0 ? 1ULL << mantissa_bits : 0);
-  return sign * std::ldexp(static_cast<double>(significand), std::max(exponent, 1) - bias - mantissa_bits);
+  return sign * static_cast<double>(significand) * power_of_two(std::max(exponent, 1) - bias - mantissa_bits);
 }
 
 std::uint64_t SmallFloat::encode(double value) const {

@@ -1,6 +1,8 @@
+#include <bit>
 #include <cmath>
 
 #include "builder/refusal.hpp"
+#include "support/small_float.hpp"
 
 namespace wavesmith::test {
 namespace {
@@ -143,6 +145,17 @@ TEST(Literals, KeepTheirKindInTextAndType) {
   EXPECT_EQ(Literal(2.0).natural_type(), f32);
   EXPECT_EQ(Literal(2U).natural_type(), u32);
   EXPECT_EQ(Literal(std::int64_t{2}).natural_type(), i64);
+}
+
+TEST(NumberFormats, TheQuickFormsOfBf16AreExact) {
+  for (std::uint32_t code = 0; code < 1 << 16; ++code) {
+    const auto exact = static_cast<float>(decode(bf16, code));
+    ASSERT_EQ(std::bit_cast<std::uint32_t>(decode_bf16(code)), std::bit_cast<std::uint32_t>(exact));
+    for (const std::uint32_t rest : {0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF}) {
+      const auto value = std::bit_cast<float>(code << 16 | rest);
+      ASSERT_TRUE(std::isnan(value) || round_to_bf16(value) == encode(bf16, value)) << value;
+    }
+  }
 }
 
 TEST(CeilDiv, DoesNotOverflow) {

@@ -6,6 +6,7 @@
 #include "sim/interpreter/interpreter.hpp"
 #include "support/bits.hpp"
 #include "support/fail.hpp"
+#include "support/fork_safe_mutex.hpp"
 
 namespace wavesmith::sim::emu {
 namespace {
@@ -91,7 +92,8 @@ Emulator::Emulator(std::shared_ptr<const CodeObject> object, std::optional<Kerne
     : object_(std::move(object)),
       source_(std::move(source)),
       signature_(std::move(signature)),
-      disassembler_(*object_->target) {
+      disassembler_(*object_->target),
+      by_word_(object_->image.size() / 4) {
   if (object_->descriptor.private_bytes > most_private_bytes) {
     fail("kernel \"{}\" asks for {} bytes of scratch memory for each thread, and the limit is {}.",
          object_->kernel_name, object_->descriptor.private_bytes, most_private_bytes);
@@ -106,8 +108,10 @@ std::vector<std::byte> Emulator::place_at(U64 address) {
   return image;
 }
 
-const Instruction& Emulator::instruction_at(U64 address, Indexing indexing) {
-  auto& known = indexing == Indexing{} ? instructions_ : indexed_instructions_[indexing];
+const Instruction& Emulator::find_or_decode(U64 address, Indexing indexing) {
+  const ForkDelay delay;
+  const std::scoped_lock lock(mutex_);
+  auto& known = instructions_[indexing];
   if (const auto found = known.find(address); found != known.end()) return found->second;
   const std::span<const std::byte> code = object_->code_at(address);
   if (code.size() < 4) fault("the kernel runs on to {:#x}, which is outside its code.", address);
@@ -125,14 +129,36 @@ const Instruction& Emulator::instruction_at(U64 address, Indexing indexing) {
     fault("{}\n      {}", error.what(), instruction.to_string());
   }
   ++decoded_;
-  return known.emplace(address, std::move(instruction)).first->second;
+  const Instruction& kept = known.emplace(address, std::move(instruction)).first->second;
+  if (indexing == Indexing{}) by_word_[address / 4] = &kept;
+  return kept;
+}
+
+bool Emulator::has_global_atomics() {
+  const ForkDelay delay;
+  const auto scan = [&](const CodeObject::Segment& segment) {
+    for (std::span<const std::byte> code = object_->code_at(segment.address); code.size() >= 4;) {
+      const auto line = disassembler_.first_of(code);
+      const auto has = [&](std::string_view word) { return line->text.find(word) != std::string::npos; };
+      if (line && (has("atomic") || has(" sc0") || has(" sc1") || has(" glc"))) return true;
+      code = code.subspan(line ? line->bytes : 4);
+    }
+    return false;
+  };
+  if (!has_global_atomics_) has_global_atomics_ = std::ranges::any_of(object_->segments, scan);
+  return *has_global_atomics_;
 }
 
 const ir::Operation* Emulator::origin_of(U64 address) {
   if (!source_) return nullptr;
-  if (!origins_) origins_ = codegen::amdgpu::find_origins(*source_, *object_);
-  const auto after = origins_->upper_bound(address);
-  return after == origins_->begin() ? nullptr : std::prev(after)->second;
+  if (!has_origins_) {
+    const ForkDelay delay;
+    const std::scoped_lock lock(mutex_);
+    if (!has_origins_) origins_ = codegen::amdgpu::find_origins(*source_, *object_);
+    has_origins_ = true;
+  }
+  const auto after = origins_.upper_bound(address);
+  return after == origins_.begin() ? nullptr : std::prev(after)->second;
 }
 
 std::string Emulator::line_prefix(U64 address) {
@@ -200,15 +226,18 @@ void Emulator::launch(GlobalMemory& memory, const SimOptions& options, const Lau
   run_checked(
       launch, report, [&](U64 address, int bytes) { return name_address(arguments, memory, address, bytes); },
       [&](Checker* checker) {
-        Dispatch dispatch{*this,
-                          launch,
-                          shape.threads,
-                          packet.address(),
-                          static_cast<int>(descriptor.private_bytes) + stack_bytes,
-                          checker};
-        if (driver) return driver(dispatch);
-        run(launch,
-            [&](Block& block, int index) { return std::make_unique<EmulatedWave>(dispatch, block, index); });
+        const int private_bytes = static_cast<int>(descriptor.private_bytes) + stack_bytes;
+        const auto dispatch_of = [&](Launch& own) {
+          return std::make_shared<Dispatch>(
+              Dispatch{*this, own, shape.threads, packet.address(), private_bytes, checker});
+        };
+        if (driver) return driver(*dispatch_of(launch));
+        const auto prepare_waves = [&](Launch& own) {
+          return [dispatch = dispatch_of(own)](Block& block, int index) {
+            return std::make_unique<EmulatedWave>(*dispatch, block, index);
+          };
+        };
+        run(launch, {prepare_waves, [&] { return checker == nullptr && !has_global_atomics(); }});
       });
 }
 

@@ -5,6 +5,7 @@
 
 #include "sim/emulator/wave.hpp"
 #include "sim/matrix_units.hpp"
+#include "sim/wide_vectors.hpp"
 #include "support/bits.hpp"
 #include "support/small_float.hpp"
 
@@ -15,6 +16,7 @@ struct Factor {
   Operand registers;
   int bits = 0;
   const float* values = nullptr;  // By code, for 16 bits or fewer.
+  bool is_bf16 = false;
   Operand scales;
   int scale_byte = 0;
 };
@@ -105,7 +107,7 @@ void multiply_narrow(const Mfma& mfma, EmulatedWave& wave) {
     std::array<float, wave_size> scales{};
     for (int lane = 0; lane < wave_size && factor.scales.count > 0; ++lane) {
       const int exponent = static_cast<int>(wave.read(factor.scales, lane) >> (8 * factor.scale_byte)) & 0xFF;
-      scales[lane] = exponent == 0xFF ? NAN : std::ldexp(1.0F, exponent - 127);
+      scales[lane] = exponent == 0xFF ? NAN : static_cast<float>(power_of_two(exponent - 127));
     }
     for_each_factor(mfma, side, wave, [&](int block, Cell cell, U64 code) {
       float value = factor.values[code];
@@ -133,6 +135,57 @@ void multiply_narrow(const Mfma& mfma, EmulatedWave& wave) {
   for (int block = 0; block < mfma.blocks; ++block) multiply_add(a[block], b[block], sums[block]);
   for_each_row([&](int lane, int element, const float* row) {
     std::memcpy(&wave.vector(mfma.result, element)[lane], row, row_bytes);
+  });
+}
+
+constexpr int most_plain_factors = 2048;
+
+// Gives A or B as K rows of `size` elements, each of which is one element of a run of lanes.
+template <int size>
+void gather_plain(const Mfma& mfma, const Factor& factor, EmulatedWave& wave, float* rows) {
+  const int length = mfma.length();
+  const int bits = factor.bits;
+  const U32 mask = low_bits(bits);
+  const float* values = factor.values;
+  for (int element = 0; element < length; ++element) {
+    const VectorRegister words = wave.vector(factor.registers, element * bits / 32);
+    const int shift = element * bits % 32;
+    for (int first = 0; first < wave_size; first += size) {
+      float* row = rows + size * mfma_operand(size, length, bits, first, element).column;
+      const U32* run = &words[first];
+      if (factor.is_bf16) {
+        for (int i = 0; i < size; ++i) row[i] = decode_bf16((run[i] >> shift) & 0xFFFF);
+      } else {
+        for (int i = 0; i < size; ++i) row[i] = values[(run[i] >> shift) & mask];
+      }
+    }
+  }
+}
+
+// What `multiply_narrow` gives for the usual form: one block, no scales, and no element across two words.
+template <int size>
+void multiply_plain(const Mfma& mfma, EmulatedWave& wave) {
+  with_wide_vectors([&] {
+    std::array<std::array<float, most_plain_factors>, 2> factors;
+    for (const int side : {0, 1}) gather_plain<size>(mfma, mfma.factors[side], wave, factors[side].data());
+    std::array<float, std::size_t{size} * size> sums;
+    const auto for_each_row = [&](auto visit) {
+      for (int element = 0; element < size * size / wave_size; ++element) {
+        for (int lane = 0; lane < wave_size; lane += size)
+          visit(lane, element, &sums[size * mfma_sums(size, lane, element).row]);
+      }
+    };
+    if (mfma.sums.count == 0) {
+      sums.fill(as_float(mfma.sums.constant));
+    } else {
+      for_each_row([&](int lane, int element, float* row) {
+        std::memcpy(row, &wave.vector(mfma.sums, element)[lane], size * sizeof(float));
+      });
+    }
+    multiply_add({factors[0].data(), 1, size, factors[1].data(), sums.data(), size, size, mfma.depth});
+    for_each_row([&](int lane, int element, const float* row) {
+      std::memcpy(&wave.vector(mfma.result, element)[lane], row, size * sizeof(float));
+    });
   });
 }
 
@@ -172,10 +225,18 @@ void multiply_wide(const Mfma& mfma, EmulatedWave& wave) {
     wave.write({mfma.result.first + words * element, words}, all_lanes, results[element]);
 }
 
+auto multiplier_for(const Mfma& mfma) -> void (*)(const Mfma&, EmulatedWave&) {
+  if (mfma.sums_format != f32 || mfma.factors[0].bits > 16 || mfma.size == 4) return multiply_wide;
+  const auto is_plain = [](const Factor& factor) { return factor.scales.count == 0 && factor.bits != 6; };
+  if (mfma.blocks > 1 || mfma.b_pattern != 0 || !std::ranges::all_of(mfma.factors, is_plain))
+    return multiply_narrow;
+  return mfma.size == 16 ? multiply_plain<16> : multiply_plain<32>;
+}
+
 Factor take_format(std::string_view& name, Chip chip) {
   const bool is_fnuz = chip == Chip::gfx942;
   if (take_prefix(name, "_f16")) return {.bits = 16, .values = decode_table(f16)};
-  if (take_prefix(name, "_bf16")) return {.bits = 16, .values = decode_table(bf16)};
+  if (take_prefix(name, "_bf16")) return {.bits = 16, .values = decode_table(bf16), .is_bf16 = true};
   if (take_prefix(name, "_fp8")) return {.bits = 8, .values = decode_table(is_fnuz ? e4m3fnuz : e4m3)};
   if (take_prefix(name, "_bf8")) return {.bits = 8, .values = decode_table(is_fnuz ? e5m2fnuz : e5m2)};
   if (take_prefix(name, "_i8")) return {.bits = 8, .values = small_values(5)};
@@ -296,9 +357,8 @@ Execute decode_matrix(Decoder& decoder) {
   }
   decoder.instruction.unit = Unit::matrix;
   decoder.instruction.timing = timing_of(mfma, decoder.object.target->chip);
-  const bool is_narrow = mfma.sums_format == f32 && mfma.factors[0].bits <= 16 && mfma.size > 4;
-  return [=](EmulatedWave& wave) {
-    (is_narrow ? multiply_narrow : multiply_wide)(mfma, wave);
+  return [mfma, multiply = multiplier_for(mfma)](EmulatedWave& wave) {
+    multiply(mfma, wave);
     if (wave.checker) wave.observe(AccessKind::read).count_matrix_instruction();
   };
 }

@@ -23,50 +23,68 @@ struct Location {
 };
 
 struct BufferResource {
-  BufferResource(const EmulatedWave& wave, const Operand& registers)
-      : base(wave.read({registers.first, 2}) & low_bits(48)),
-        stride((wave.read({registers.first + 1, 1}) >> 16) & low_bits(14)),
-        records(wave.read({registers.first + 2, 1})) {}
+  static BufferResource in(const EmulatedWave& wave, const Operand& registers) {
+    return {wave.read({registers.first, 2}) & low_bits(48),
+            (wave.read({registers.first + 1, 1}) >> 16) & low_bits(14), wave.read({registers.first + 2, 1})};
+  }
 
   U64 base;
   U64 stride;
   U64 records;
 };
 
-Location locate_in_buffer(const MemoryInstruction& instruction, const EmulatedWave& wave, int lane) {
-  const BufferResource buffer(wave, instruction.resource);
-  const U64 flags = wave.read({instruction.resource.first + 3, 1});
-  if (has_bit(wave.read({instruction.resource.first, 2}), 63) || has_bit(flags, 23))
-    fault("the emulator does not know swizzled buffers.");
-  if (((flags >> 15) & 15) == 0) fault("this buffer's data format is 0, which marks it as unbound.");
-  const U64 index = wave.read(instruction.index, lane);
-  const U64 offset =
-      U64{static_cast<U32>(wave.read(instruction.lane_address, lane) + instruction.parts[0].offset)} +
-      static_cast<U32>(wave.read(instruction.scalar_address));
-  Location location{Space::global, buffer.base + index * buffer.stride + offset, instruction.bytes};
-  if (instruction.index.count > 0 && buffer.stride != 0) {
-    if (index >= buffer.records) location.bytes = 0;
-  } else if (offset + instruction.bytes > buffer.records) {
-    // Each dword is checked on its own, and an atomic as a whole.
-    const bool is_whole =
-        instruction.bytes <= 4 || instruction.action == Action::atomic || offset > buffer.records;
-    location.bytes = is_whole ? 0 : static_cast<int>(buffer.records - offset) / 4 * 4;
+// Finds where each lane of one part of an instruction goes. What all lanes share is worked out once.
+class Locator {
+ public:
+  Locator(const MemoryInstruction& instruction, const Part& part, const EmulatedWave& wave)
+      : instruction_(instruction),
+        wave_(wave),
+        offset_(part.offset),
+        shared_(wave.read(instruction.scalar_address)) {
+    if (instruction.family != Family::buffer) return;
+    buffer_ = BufferResource::in(wave, instruction.resource);
+    const U64 flags = wave.read({instruction.resource.first + 3, 1});
+    if (has_bit(wave.read({instruction.resource.first, 2}), 63) || has_bit(flags, 23))
+      fault("the emulator does not know swizzled buffers.");
+    if (((flags >> 15) & 15) == 0) fault("this buffer's data format is 0, which marks it as unbound.");
   }
-  return location;
-}
 
-Location locate(const MemoryInstruction& instruction, const Part& part, const EmulatedWave& wave, int lane) {
-  if (instruction.family == Family::buffer) return locate_in_buffer(instruction, wave, lane);
-  U64 address =
-      wave.read(instruction.lane_address, lane) + wave.read(instruction.scalar_address) + part.offset;
-  if (instruction.adds_lane) address += (wave.scalars[m0] & 0xFFFF) + 4 * lane;
-  const U64 aperture = instruction.family == Family::flat ? address & ~low_bits(32) : 0;
-  if (instruction.family == Family::lds || aperture == shared_aperture)
-    return {Space::lds, static_cast<U32>(address), instruction.bytes};
-  if (instruction.family == Family::scratch || aperture == private_aperture)
-    return {Space::scratch, static_cast<U32>(address), instruction.bytes};
-  return {Space::global, address, instruction.bytes};
-}
+  Location operator()(int lane) const {
+    const Family family = instruction_.family;
+    U64 address = wave_.read(instruction_.lane_address, lane) + offset_;
+    if (family == Family::buffer)
+      return in_buffer(U64{static_cast<U32>(address)} + static_cast<U32>(shared_), lane);
+    address += shared_;
+    if (instruction_.adds_lane) address += (wave_.scalars[m0] & 0xFFFF) + 4 * lane;
+    const U64 aperture = family == Family::flat ? address & ~low_bits(32) : 0;
+    if (family == Family::lds || aperture == shared_aperture)
+      return {Space::lds, static_cast<U32>(address), instruction_.bytes};
+    if (family == Family::scratch || aperture == private_aperture)
+      return {Space::scratch, static_cast<U32>(address), instruction_.bytes};
+    return {Space::global, address, instruction_.bytes};
+  }
+
+ private:
+  [[nodiscard]] Location in_buffer(U64 offset, int lane) const {
+    const U64 index = wave_.read(instruction_.index, lane);
+    Location location{Space::global, buffer_.base + index * buffer_.stride + offset, instruction_.bytes};
+    if (instruction_.index.count > 0 && buffer_.stride != 0) {
+      if (index >= buffer_.records) location.bytes = 0;
+    } else if (offset + instruction_.bytes > buffer_.records) {
+      // Each dword is checked on its own, and an atomic as a whole.
+      const bool is_whole =
+          instruction_.bytes <= 4 || instruction_.action == Action::atomic || offset > buffer_.records;
+      location.bytes = is_whole ? 0 : static_cast<int>(buffer_.records - offset) / 4 * 4;
+    }
+    return location;
+  }
+
+  const MemoryInstruction& instruction_;
+  const EmulatedWave& wave_;
+  int offset_;
+  U64 shared_;
+  BufferResource buffer_{};
+};
 
 std::byte* bytes_at(EmulatedWave& wave, const Location& location, int lane) {
   if (location.space == Space::global)
@@ -80,6 +98,25 @@ std::byte* bytes_at(EmulatedWave& wave, const Location& location, int lane) {
   return is_lds ? wave.block.shared.access(static_cast<int>(location.address), location.bytes)
                 : &wave.scratch[lane * size + location.address];
 }
+
+// `bytes_at`, for the lanes of one instruction.
+class Memories {
+ public:
+  explicit Memories(EmulatedWave& wave)
+      : wave_(wave), global_(wave.dispatch.launch.memory), lds_bytes_(wave.dispatch.launch.shared_bytes) {}
+
+  std::byte* at(const Location& location, int lane) {
+    if (location.space == Space::global) return global_.access(location.address, location.bytes);
+    if (location.space == Space::lds && location.address + location.bytes <= lds_bytes_)
+      return wave_.block.shared.access(static_cast<int>(location.address), location.bytes);
+    return bytes_at(wave_, location, lane);
+  }
+
+ private:
+  EmulatedWave& wave_;
+  GlobalMemory::Cursor global_;
+  U64 lds_bytes_;
+};
 
 // The checker's view of one instruction. Without a checker it only counts the instruction as in flight.
 class Observer {
@@ -213,6 +250,68 @@ void access_lane(const MemoryInstruction& instruction, const Part& part, Emulate
   if (part.result.count > 0) deliver(instruction, wave, part.result, lane, loaded);
 }
 
+// A plain load or store that no checker watches. With `bytes` a constant, each lane is one move. Gives false,
+// having done nothing, if a buffer's end cuts a lane's access short.
+template <int bytes>
+bool move_unwatched(const MemoryInstruction& instruction, EmulatedWave& wave) {
+  constexpr int count = (bytes + 3) / 4;
+  const U64 active = wave.active();
+  Memories memories(wave);
+  std::array<std::array<std::byte*, wave_size>, 2> places;  // Null for a lane that is out of range.
+  for (std::size_t i = 0; i < instruction.parts.size(); ++i) {
+    const Locator locate(instruction, instruction.parts[i], wave);
+    for (U64 rest = active; rest != 0; rest &= rest - 1) {
+      const int lane = std::countr_zero(rest);
+      const Location location = locate(lane);
+      if (location.bytes != bytes && location.bytes != 0) return false;
+      places[i][lane] = location.bytes > 0 ? memories.at(location, lane) : nullptr;
+    }
+  }
+  const bool loads = instruction.action == Action::load;
+  bool changed = false;
+  for (std::size_t i = 0; i < instruction.parts.size(); ++i) {
+    VectorRegister* registers = &wave.vector(loads ? instruction.parts[i].result : instruction.parts[i].data);
+    for_each_lane(active, [&](int lane) {
+      std::byte* place = places[i][lane];
+      std::array<U32, count> words{};
+      if (loads) {
+        if (place != nullptr) std::memcpy(words.data(), place, bytes);
+#pragma GCC unroll 4
+        for (int word = 0; word < count; ++word) registers[word][lane] = words[word];
+      } else if (place != nullptr) {
+#pragma GCC unroll 4
+        for (int word = 0; word < count; ++word) words[word] = registers[word][lane];
+        if (std::memcmp(place, words.data(), bytes) == 0) return;
+        std::memcpy(place, words.data(), bytes);
+        changed = true;
+      }
+    });
+  }
+  if (changed) ++wave.dispatch.launch.changes;
+  wave.issue(instruction.family == Family::lds ? Queue::lds : Queue::vector_memory);
+  return true;
+}
+
+bool try_unwatched(const MemoryInstruction& instruction, EmulatedWave& wave) {
+  const bool is_plain = instruction.action != Action::atomic && !instruction.scope &&
+                        !instruction.sign_extends && instruction.half == MemoryInstruction::Half::neither &&
+                        instruction.family != Family::flat;
+  if (!is_plain || wave.checker || wave.active() == 0 || !wave.dispatch.launch.bounds.empty()) return false;
+  switch (instruction.bytes) {
+    case 2: return move_unwatched<2>(instruction, wave);
+    case 4: return move_unwatched<4>(instruction, wave);
+    case 8: return move_unwatched<8>(instruction, wave);
+    case 16: return move_unwatched<16>(instruction, wave);
+    default: return false;
+  }
+}
+
+// Nearly every copy has 16 bytes, and a constant size is one move.
+void put_words(std::byte* place, const Words& words, int bytes) {
+  if (bytes == sizeof(Words)) return void(std::memcpy(place, words.data(), sizeof(Words)));
+  std::memcpy(place, words.data(), bytes);
+}
+
 void copy_to_lds(const MemoryInstruction& instruction, EmulatedWave& wave) {
   const U64 active = wave.active();
   const int bytes = std::max(instruction.bytes, 4);
@@ -223,11 +322,20 @@ void copy_to_lds(const MemoryInstruction& instruction, EmulatedWave& wave) {
   std::vector<std::pair<std::byte*, Words>> copies;
   copies.reserve(wave_size);
   Observer source(wave, AccessKind::read);
-  for_each_lane(active, [&](int lane) {
-    const Location location = locate(instruction, instruction.parts[0], wave, lane);
-    copies.emplace_back(bytes_at(wave, destination(lane), lane), load(instruction, wave, location, lane));
-    if (location.bytes > 0) source.touch(location, lane);
-  });
+  if (active != 0) {
+    const Locator locate(instruction, instruction.parts[0], wave);
+    Memories memories(wave);
+    for_each_lane(active, [&](int lane) {
+      const Location location = locate(lane);
+      Words& words = copies.emplace_back(memories.at(destination(lane), lane), Words{}).second;
+      if (location.bytes == sizeof(Words)) {
+        std::memcpy(words.data(), memories.at(location, lane), sizeof(Words));
+      } else {
+        words = load(instruction, wave, location, lane);
+      }
+      if (wave.checker && location.bytes > 0) source.touch(location, lane);
+    });
+  }
   source.count(SharedAccess::read);
   WaveChecker* checker = wave.checker && active != 0 ? &wave.observe(AccessKind::copy_write) : nullptr;
   if (checker != nullptr) {
@@ -236,10 +344,12 @@ void copy_to_lds(const MemoryInstruction& instruction, EmulatedWave& wave) {
     });
   }
   Launch& launch = wave.dispatch.launch;
-  for (const auto& copy : copies) std::memset(copy.first, poison, bytes);
+  Words garbage;
+  std::memset(garbage.data(), poison, sizeof(garbage));
+  for (const auto& copy : copies) put_words(copy.first, garbage, bytes);
   auto land = [&launch, bytes, checker, access = checker != nullptr ? checker->in_flight() : 0,
                copies = std::move(copies)] {
-    for (const auto& [place, words] : copies) std::memcpy(place, words.data(), bytes);
+    for (const auto& [place, words] : copies) put_words(place, words, bytes);
     if (checker != nullptr) checker->complete(access);
     ++launch.changes;
   };
@@ -267,12 +377,13 @@ bool is_first_guess(const MemoryInstruction& instruction, EmulatedWave& wave) {
 }  // namespace
 
 GlobalAccess global_access(const MemoryInstruction& instruction, const EmulatedWave& wave, int lane) {
-  const Location location = locate(instruction, instruction.parts[0], wave, lane);
+  const Location location = Locator(instruction, instruction.parts[0], wave)(lane);
   return {location.address, location.space == Space::global ? location.bytes : 0};
 }
 
 void execute_memory(const MemoryInstruction& instruction, EmulatedWave& wave) {
   if (instruction.action == Action::copy_to_lds) return copy_to_lds(instruction, wave);
+  if (try_unwatched(instruction, wave)) return;
   const bool is_lds = instruction.family == Family::lds;
   const bool loads = instruction.action == Action::load;
   const std::optional<Scope> scope = is_first_guess(instruction, wave) ? Scope::device : instruction.scope;
@@ -283,10 +394,10 @@ void execute_memory(const MemoryInstruction& instruction, EmulatedWave& wave) {
   const U64 active = wave.active();
   // The first part's result may overwrite the address.
   std::array<std::array<Location, wave_size>, 2> locations;
-  for (std::size_t i = 0; i < instruction.parts.size(); ++i)
-    for_each_lane(active, [&](int lane) {
-      locations[i][lane] = locate(instruction, instruction.parts[i], wave, lane);
-    });
+  for (std::size_t i = 0; i < instruction.parts.size() && active != 0; ++i) {
+    const Locator locate(instruction, instruction.parts[i], wave);
+    for_each_lane(active, [&](int lane) { locations[i][lane] = locate(lane); });
+  }
   for (std::size_t i = 0; i < instruction.parts.size(); ++i) {
     for_each_lane(active, [&](int lane) {
       access_lane(instruction, instruction.parts[i], wave, locations[i][lane], lane, observer);
@@ -301,7 +412,7 @@ void load_scalars(EmulatedWave& wave, const Operand& to, const Operand& base, U6
   U64 address = wave.read({base.first, 2}) + offset;
   U64 bytes = 4 * to.count;
   if (base.count == 4) {
-    const BufferResource buffer(wave, base);
+    const auto buffer = BufferResource::in(wave, base);
     const U64 size = buffer.records * std::max<U64>(buffer.stride, 1);
     address = buffer.base + offset;
     bytes = offset < size ? std::min(bytes, (size - offset) / 4 * 4) : 0;
@@ -327,7 +438,7 @@ void load_scalars(EmulatedWave& wave, const Operand& to, const Operand& base, U6
 
 void store_scalars(const MemoryInstruction& instruction, EmulatedWave& wave) {
   const Part& part = instruction.parts[0];
-  Location location = locate(instruction, part, wave, 0);
+  Location location = Locator(instruction, part, wave)(0);
   location.address &= ~U64{3};
   const bool updates = instruction.action == Action::atomic;
   Observer observer(wave, instruction.scope ? AccessKind::atomic_write : AccessKind::write);

@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "sim/emulator/vector_table.hpp"
+#include "sim/wide_vectors.hpp"
 #include "support/small_float.hpp"
 
 namespace wavesmith::sim::emu {
@@ -40,13 +41,15 @@ struct VectorInstruction {
   std::optional<Dpp> dpp;
 };
 
-void select(const Selection& selection, LaneValues& values) {
+void select(Selection selection, LaneValues& values) {
   if (selection.bits < 64) {
     const U64 mask = low_bits(selection.bits);
-    for (U64& value : values) {
-      value = (value >> selection.shift) & mask;
-      if (selection.sign_extends) value = sign_extend(value, selection.bits);
-      if (selection.widens_half) value = bits_of(static_cast<float>(Half::decode(value)));
+    for (U64& value : values) value = (value >> selection.shift) & mask;
+    if (selection.sign_extends) {
+      for (U64& value : values) value = sign_extend(value, selection.bits);
+    }
+    if (selection.widens_half) {
+      for (U64& value : values) value = bits_of(static_cast<float>(Half::decode(value)));
     }
   }
   if ((selection.cleared | selection.flipped) == 0) return;
@@ -79,42 +82,45 @@ void execute(const VectorInstruction& instruction, EmulatedWave& wave) {
   const VectorOperation& operation = *instruction.operation;
   const Operand& destination = instruction.destination;
   const U64 flags_in = wave.read(instruction.flags_in);
-  U64 lanes = wave.active();
   U64 flags_out = 0;
-  Lane lane{.clamps = instruction.clamps,
-            .truth_table = instruction.truth_table,
-            .mode = wave.mode,
-            .chip = wave.dispatch.launch.target.chip};
-  LaneValues total{};
-  if (instruction.keeps_rest) wave.read(destination, total);
-  const std::size_t count = operation.sources.size();
-  for (const Pass& pass : instruction.passes) {
-    std::array<LaneValues, 3> sources;
-    for (std::size_t i = 0; i < count; ++i) {
-      wave.read(instruction.sources[i], sources[i]);
-      if (i == 0 && instruction.dpp) lanes = instruction.dpp->apply(sources[0], wave.active());
-      select(pass.sources[i], sources[i]);
+  WaveValues values;  // NOLINT(cppcoreguidelines-pro-type-member-init): clearing it would double the time.
+  values.first = {.clamps = instruction.clamps,
+                  .truth_table = instruction.truth_table,
+                  .mode = wave.mode,
+                  .chip = wave.dispatch.launch.target.chip};
+  values.lanes = wave.active();
+  const auto compute = [&](const Pass& pass) {
+    for (std::size_t i = 0; i < operation.sources.size(); ++i) {
+      LaneValues& source = values.sources[i];
+      wave.read(instruction.sources[i], source);
+      if (i == 0 && instruction.dpp) values.lanes = instruction.dpp->apply(source, wave.active());
+      select(pass.sources[i], source);
       const Format& format = operation.sources[i];
-      if (format.is_float && !has_bit(wave.mode.denormals(format.scalar), 0))
-        flush_denormals(format, sources[i]);
+      if (format.is_float && !has_bit(wave.mode.denormals(format.scalar), 0)) flush_denormals(format, source);
     }
-    LaneValues results{};
-    for_each_lane(lanes, [&](int index) {
-      lane.index = index;
-      lane.flag = has_bit(flags_in, index);
-      for (std::size_t i = 0; i < count; ++i) lane.sources[i] = sources[i][index];
-      results[index] = operation.compute(lane);
-      flags_out |= (operation.result.scalar == i1 ? results[index] : U64{lane.flag}) << index;
-    });
-    if (operation.result.is_float) modify_floats(instruction, wave.mode, results);
+    if (values.lanes != all_lanes) values.results.fill(0);
+    values.flags = flags_in;
+    operation.compute(values);
+    flags_out |= values.flags;
+    if (operation.result.is_float) modify_floats(instruction, wave.mode, values.results);
+  };
+  if (instruction.result_bits >= 32 * destination.count && instruction.passes.size() == 1) {
+    compute(instruction.passes[0]);
+    wave.write(destination, values.lanes, values.results);
+  } else {
+    LaneValues total{};
+    if (instruction.keeps_rest) wave.read(destination, total);
     const U64 mask = low_bits(instruction.result_bits);
-    for (int index = 0; index < wave_size; ++index) {
-      const U64 bits = instruction.extends_result ? sign_extend(results[index], instruction.result_bits)
-                                                  : results[index] & mask;
-      total[index] = (total[index] & ~(mask << pass.shift)) | bits << pass.shift;
+    const U64 taken = instruction.extends_result ? ~U64{0} : mask;
+    for (const Pass& pass : instruction.passes) {
+      compute(pass);
+      if (instruction.extends_result)
+        select({.bits = instruction.result_bits, .sign_extends = true}, values.results);
+      for (int lane = 0, shift = pass.shift; lane < wave_size; ++lane)
+        total[lane] = (total[lane] & ~(mask << shift)) | (values.results[lane] & taken) << shift;
     }
+    wave.write(destination, values.lanes, total);
   }
-  wave.write(destination, lanes, total);
   if (instruction.flags_out.count > 0) wave.write(instruction.flags_out, flags_out);
   if (instruction.writes_exec) wave.write({exec, 2}, flags_out);
 }
@@ -260,7 +266,7 @@ U16 Half::encode(double number, Mode mode) {
   return SmallFloat::of(f16).encode(saturates ? std::clamp(number, -largest, largest) : number);
 }
 
-void VectorTable::insert(std::string_view name, std::string_view type, U64 (*function)(Lane&),
+void VectorTable::insert(std::string_view name, std::string_view type, void (*function)(WaveValues&),
                          std::initializer_list<Format> sources, Format result, unsigned traits) {
   operations_.emplace(fmt::format("v_{}{}", name, type), VectorOperation{function, sources, result, traits});
 }
@@ -307,7 +313,7 @@ Execute decode_vector(Decoder& decoder) {
     decoder.is_sdwa ? decode_sdwa(decoder, instruction) : decode_selects(decoder, instruction);
   }
   decode_modifiers(decoder, instruction);
-  return [instruction](EmulatedWave& wave) { execute(instruction, wave); };
+  return [instruction](EmulatedWave& wave) { with_wide_vectors([&] { execute(instruction, wave); }); };
 }
 
 }  // namespace wavesmith::sim::emu

@@ -30,6 +30,8 @@ U32 to_16_bits(Scalar format, double value, Mode mode) {
   return std::isnan(value) ? 0x7FC0 : SmallFloat::of(bf16).encode(value);
 }
 
+U32 to_bf16(float value) { return std::isnan(value) ? 0x7FC0 : round_to_bf16(value); }
+
 enum class Tiny : U8 { fp8, bf8, fp4 };
 
 // The same mnemonics mean the FNUZ formats on gfx942.
@@ -54,7 +56,7 @@ U32 narrow(const SmallFloat& format, double value, Mode mode) {
 // Only the exponent of a scale counts.
 double power_of(U32 scale) {
   const int exponent = static_cast<int>(bit_field(scale, 23, 8));
-  return exponent == 255 ? NAN : std::ldexp(1.0, exponent - 127);
+  return exponent == 255 ? NAN : power_of_two(exponent - 127);
 }
 
 constexpr U32 unscaled = 127 << 23;
@@ -177,9 +179,7 @@ void add_conversions(VectorTable& table) {
   table.add("cvt_pk_f16", "_f32", [](Lane& l, float a, float b) {
     return to_16_bits(f16, a, l.mode) | to_16_bits(f16, b, l.mode) << 16;
   });
-  table.add("cvt_pk_bf16", "_f32", [](Lane& l, float a, float b) {
-    return to_16_bits(bf16, a, l.mode) | to_16_bits(bf16, b, l.mode) << 16;
-  });
+  table.add("cvt_pk_bf16", "_f32", [](float a, float b) { return to_bf16(a) | to_bf16(b) << 16; });
   table.add("cvt_pknorm_i16", "_f32",
             [](float a, float b) { return normalized<I16>(a) | normalized<I16>(b) << 16; });
   table.add("cvt_pknorm_u16", "_f32",

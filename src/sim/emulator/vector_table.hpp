@@ -108,8 +108,17 @@ enum Trait : U16 {
   has_truth_table = 128,
 };
 
+// One pass of an instruction over a wave.
+struct WaveValues {
+  Lane first;  // What all lanes share.
+  U64 lanes = 0;
+  U64 flags = 0;  // Those that it reads, and then those that it writes.
+  std::array<LaneValues, 3> sources;
+  LaneValues results;  // Only those of `lanes` are set.
+};
+
 struct VectorOperation {
-  U64 (*compute)(Lane&);
+  void (*compute)(WaveValues&);
   std::vector<Format> sources;
   Format result;  // i1 makes a mask.
   unsigned traits;
@@ -126,7 +135,7 @@ class VectorTable {
 
  private:
   template <typename Function, typename Result, typename... Sources>
-  static U64 compute(Lane& lane) {
+  static U64 compute_lane(Lane& lane) {
     return [&]<std::size_t... index>(std::index_sequence<index...>) {
       if constexpr (std::is_invocable_v<Function, Lane&, Sources...>) {
         return Codec<Result>::write(Function{}(lane, Codec<Sources>::read(lane.sources[index])...), lane);
@@ -134,6 +143,21 @@ class VectorTable {
         return Codec<Result>::write(Function{}(Codec<Sources>::read(lane.sources[index])...), lane);
       }
     }(std::index_sequence_for<Sources...>());
+  }
+
+  template <typename Function, typename Result, typename... Sources>
+  static void compute(WaveValues& values) {
+    Lane lane = values.first;
+    U64 flags = 0;
+    for (U64 rest = values.lanes; rest != 0; rest &= rest - 1) {
+      const int index = lane.index = std::countr_zero(rest);
+      for (std::size_t i = 0; i < sizeof...(Sources); ++i) lane.sources[i] = values.sources[i][index];
+      if constexpr (std::is_invocable_v<Function, Lane&, Sources...>)
+        lane.flag = has_bit(values.flags, index);
+      const U64 result = values.results[index] = compute_lane<Function, Result, Sources...>(lane);
+      flags |= (Codec<Result>::format.scalar == i1 ? result : U64{lane.flag}) << index;
+    }
+    values.flags = flags;
   }
 
   template <typename Function, typename Result, typename... Sources>
@@ -148,7 +172,7 @@ class VectorTable {
     insert(name, type, compute<Function, Result, Sources...>, {Codec<Sources>::format...},
            Codec<Result>::format, traits);
   }
-  void insert(std::string_view name, std::string_view type, U64 (*function)(Lane&),
+  void insert(std::string_view name, std::string_view type, void (*function)(WaveValues&),
               std::initializer_list<Format> sources, Format result, unsigned traits);
 
   std::map<std::string, VectorOperation> operations_;

@@ -68,13 +68,17 @@ void EmulatedWave::set_up_scalars() {
 }
 
 void EmulatedWave::set_up_lanes() {
-  for (VectorRegister& lanes : vectors) lanes.fill(poisoned_word);
+  std::memset(vectors.data(), poison, vectors.size() * sizeof(VectorRegister));
   const int lanes = std::min(wave_size, dispatch.launch.shape.threads - index * wave_size);
   write({exec, 2}, low_bits(lanes));
   const auto [width, height, depth] = dispatch.threads;
   const int axes = 1 + static_cast<int>((dispatch.emulator.object().descriptor.resources2 >> 11) & 3);
   for (int lane = 0; lane < lanes; ++lane) {
     const int thread = index * wave_size + lane;
+    if (thread < width) {
+      vectors[0][lane] = thread;
+      continue;
+    }
     vectors[0][lane] = (thread % width | thread / width % height << 10 | thread / width / height << 20) &
                        low_bits(10 * axes);
   }
@@ -86,38 +90,7 @@ void EmulatedWave::set_mode(U32 bits) {
   mode.bits = bits;
 }
 
-U64 EmulatedWave::read(const Operand& operand) const {
-  if (operand.count == 0) return operand.constant;
-  if (operand.is_vector()) fault("a vector register stands where a scalar one must.");
-  return scalars[operand.first] | (operand.count > 1 ? U64{scalars[operand.first + 1]} << 32 : 0);
-}
-
-U64 EmulatedWave::read(const Operand& operand, int lane) const {
-  if (!operand.is_vector()) return read(operand);
-  const VectorRegister* words = &vectors[operand.first - first_vector];
-  return words[0][lane] | (operand.count > 1 ? U64{words[1][lane]} << 32 : 0);
-}
-
-void EmulatedWave::read(const Operand& operand, LaneValues& values) const {
-  if (!operand.is_vector()) return values.fill(read(operand));
-  const VectorRegister* words = &vectors[operand.first - first_vector];
-  std::ranges::copy(words[0], values.begin());
-  if (operand.count == 1) return;
-  for (int lane = 0; lane < wave_size; ++lane) values[lane] |= U64{words[1][lane]} << 32;
-}
-
-void EmulatedWave::write(const Operand& scalar, U64 value) {
-  if (scalar.is_vector()) fault("a vector register stands where a scalar one must.");
-  scalars[scalar.first] = static_cast<U32>(value);
-  if (scalar.count > 1) scalars[scalar.first + 1] = value >> 32;
-}
-
-void EmulatedWave::write(const Operand& vector_operand, U64 lanes, const LaneValues& values) {
-  for (int word = 0; word < vector_operand.count; ++word) {
-    VectorRegister& to = vector(vector_operand, word);
-    for_each_lane(lanes, [&](int lane) { to[lane] = static_cast<U32>(values[lane] >> (32 * word)); });
-  }
-}
+void EmulatedWave::refuse_vector_register() { fault("a vector register stands where a scalar one must."); }
 
 Indexing EmulatedWave::indexing() const {
   if (!mode.indexes_registers()) return {};

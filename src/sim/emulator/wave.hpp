@@ -37,7 +37,11 @@ class EmulatedWave : public Wave {
   [[nodiscard]] Error located(const Fault& error, U64 address) const;
 
   // A constant, or one or two scalar registers.
-  [[nodiscard]] U64 read(const Operand& operand) const;
+  [[nodiscard]] U64 read(const Operand& operand) const {
+    if (operand.count == 0) return operand.constant;
+    if (operand.is_vector()) refuse_vector_register();
+    return scalars[operand.first] | (operand.count > 1 ? U64{scalars[operand.first + 1]} << 32 : 0);
+  }
   // The same, or one or two vector registers.
   [[nodiscard]] U64 read(const Operand& operand, int lane) const;
   void read(const Operand& operand, LaneValues& values) const;
@@ -79,6 +83,7 @@ class EmulatedWave : public Wave {
     std::vector<VectorRegister> vectors;
   };
 
+  [[noreturn]] static void refuse_vector_register();
   void set_up_scalars();
   void set_up_lanes();
   [[nodiscard]] Indexing indexing() const;
@@ -93,5 +98,41 @@ class EmulatedWave : public Wave {
   std::optional<U64> spinning_since_;  // The launch's count of changes.
   bool ended_ = false;
 };
+
+// Nearly every instruction calls these, whose loops become vector code where they are inlined.
+
+inline U64 EmulatedWave::read(const Operand& operand, int lane) const {
+  if (!operand.is_vector()) return read(operand);
+  const VectorRegister* words = &vectors[operand.first - first_vector];
+  return words[0][lane] | (operand.count > 1 ? U64{words[1][lane]} << 32 : 0);
+}
+
+inline void EmulatedWave::read(const Operand& operand, LaneValues& values) const {
+  if (!operand.is_vector()) return values.fill(read(operand));
+  const VectorRegister* words = &vectors[operand.first - first_vector];
+  if (operand.count == 1) {
+    for (int lane = 0; lane < wave_size; ++lane) values[lane] = words[0][lane];
+  } else {
+    for (int lane = 0; lane < wave_size; ++lane) values[lane] = words[0][lane] | U64{words[1][lane]} << 32;
+  }
+}
+
+inline void EmulatedWave::write(const Operand& scalar, U64 value) {
+  if (scalar.is_vector()) refuse_vector_register();
+  scalars[scalar.first] = static_cast<U32>(value);
+  if (scalar.count > 1) scalars[scalar.first + 1] = value >> 32;
+}
+
+inline void EmulatedWave::write(const Operand& vector_operand, U64 lanes, const LaneValues& values) {
+  for (int word = 0; word < vector_operand.count; ++word) {
+    VectorRegister& to = vector(vector_operand, word);
+    const auto write_lane = [&](int lane) { to[lane] = static_cast<U32>(values[lane] >> (32 * word)); };
+    if (lanes == all_lanes) {
+      for (int lane = 0; lane < wave_size; ++lane) write_lane(lane);
+    } else {
+      for_each_lane(lanes, write_lane);
+    }
+  }
+}
 
 }  // namespace wavesmith::sim::emu

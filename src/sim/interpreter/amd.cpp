@@ -16,6 +16,10 @@ void InterpretedWave::for_each_buffer_word(const Operation& operation, int lane,
   const std::uint64_t size = operand(operation, 1)(lane);
   const std::uint64_t offset = operand(operation, 2)(lane);
   const int word = std::min(bytes, 4);
+  if (offset + bytes <= size) {
+    check_alignment(base + offset, word, "a buffer access");
+    return visit(0, launch_.memory.access(base + offset, bytes), bytes);
+  }
   for (int byte = 0; byte < bytes && offset + byte < size; byte += word) {
     if (offset + byte + word > size) {
       fault(

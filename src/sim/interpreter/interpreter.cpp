@@ -75,6 +75,15 @@ class RegisterAllocator {
   int count_ = 0;
 };
 
+bool has_global_atomics(const ir::Function& function) {
+  bool found = false;
+  ir::walk(function.body, [&](const ir::Operation& operation) {
+    if (operation.opcode < ir::Opcode::atomic_load || operation.opcode > ir::Opcode::compare_exchange) return;
+    found = found || function.types[operation.operands[0]].space == AddressSpace::global;
+  });
+  return found;
+}
+
 }  // namespace
 
 Interpreter::Interpreter(Kernel kernel) : kernel_(std::move(kernel)) {
@@ -99,9 +108,12 @@ Launch Interpreter::prepare(GlobalMemory& memory, const SimOptions& options, std
 }
 
 void Interpreter::run_waves(Launch& launch, Checker* checker) const {
-  run(launch, [&](Block& block, int index) {
-    return std::make_unique<InterpretedWave>(*this, launch, block, index, checker);
-  });
+  const auto prepare_waves = [&](Launch& own) {
+    return [this, &own, checker](Block& block, int index) {
+      return std::make_unique<InterpretedWave>(*this, own, block, index, checker);
+    };
+  };
+  run(launch, {prepare_waves, [&] { return checker == nullptr && !has_global_atomics(function()); }});
 }
 
 void Interpreter::launch(GlobalMemory& memory, const SimOptions& options, std::array<int, 3> grid,

@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <functional>
 
 #include "sim/interpreter/wave.hpp"
 #include "support/bits.hpp"
@@ -53,23 +52,21 @@ void accumulate(const Matrix& a, const Matrix& b, const Registers& sums, const R
       out, [&](int lane, int element) { out(lane, element) = bits_of(total[layout(lane, element)]); });
 }
 
-using FragmentLayout = std::function<Cell(int lane, int element)>;
-
 // For f32 and f64: a chain of fused multiply-adds, in the order of K. Both layouts have K as their column.
-template <typename Float, typename Bits>
-void accumulate_by_fma(const std::array<Registers, 3>& operands, const std::array<FragmentLayout, 3>& layouts,
-                       int depth, const Registers& out) {
+template <typename Float, typename Bits, typename FactorLayout, typename SumsLayout>
+void accumulate_by_fma(const std::array<Registers, 3>& operands, FactorLayout factor_layout,
+                       SumsLayout sums_layout, int depth, const Registers& out) {
   const auto number = [](std::uint64_t bits) { return std::bit_cast<Float>(static_cast<Bits>(bits)); };
   std::array<std::vector<Float>, 2> factors;
   for (const int side : {0, 1}) {
     factors[side].resize(std::size_t{1} * operands[side].width * operands[side].type.length);
     for_each_element(operands[side], [&](int lane, int element) {
-      const Cell cell = layouts[side](lane, element);
+      const Cell cell = factor_layout(side, lane, element);
       factors[side][cell.row * depth + cell.column] = number(operands[side](lane, element));
     });
   }
   for_each_element(out, [&](int lane, int element) {
-    const Cell cell = layouts[2](lane, element);
+    const Cell cell = sums_layout(lane, element);
     Float sum = number(operands[2](lane, element));
     for (int k = 0; k < depth; ++k)
       sum = std::fma(factors[0][cell.row * depth + k], factors[1][cell.column * depth + k], sum);
@@ -80,6 +77,22 @@ void accumulate_by_fma(const std::array<Registers, 3>& operands, const std::arra
 constexpr auto hopper_sums = [](int lane, int element) { return hopper_fragment(2, lane, element); };
 
 Cell transposed(Cell cell) { return {cell.column, cell.row}; }
+
+// `factor_layout` takes the side first, and has K as its column.
+template <typename FactorLayout, typename SumsLayout>
+void multiply_fragments(const ir::Operation& mma, const std::array<Registers, 3>& operands,
+                        const Registers& out, FactorLayout factor_layout, SumsLayout sums_layout) {
+  const int k = mma.attribute(2);
+  const Scalar input = operands[0].type.element;
+  if (input == f64)
+    return accumulate_by_fma<double, std::uint64_t>(operands, factor_layout, sums_layout, k, out);
+  if (input == f32 && !mma.attribute<bool>(3))
+    return accumulate_by_fma<float, std::uint32_t>(operands, factor_layout, sums_layout, k, out);
+  const auto of_a = [&](int lane, int element) { return factor_layout(0, lane, element); };
+  const auto of_b = [&](int lane, int element) { return transposed(factor_layout(1, lane, element)); };
+  accumulate(gather(operands[0], mma.attribute(0), k, of_a), gather(operands[1], k, mma.attribute(1), of_b),
+             operands[2], out, sums_layout);
+}
 
 // One side of an f8f6f4 instruction, with its scales applied.
 Matrix gather_scaled(const Registers& words, const Registers& scales, int size, int format_code,
@@ -98,7 +111,7 @@ Matrix gather_scaled(const Registers& words, const Registers& scales, int size, 
       const int scale =
           static_cast<int>((scales(cell.row + size * (cell.column / 32)) >> (8 * scale_byte)) & 0xFF);
       matrix[is_b ? transposed(cell) : cell] =
-          scale == 0xFF ? NAN : static_cast<float>(std::ldexp(format.decode(code), scale - 127));
+          scale == 0xFF ? NAN : static_cast<float>(format.decode(code) * power_of_two(scale - 127));
     }
   }
   return matrix;
@@ -108,32 +121,33 @@ Matrix gather_scaled(const Registers& words, const Registers& scales, int size, 
 
 void InterpretedWave::execute_mma(const Operation& operation) {
   require_whole_wave(operation);
-  const int m = operation.attribute(0);
-  const int n = operation.attribute(1);
-  const int k = operation.attribute(2);
-  const Registers a = operand(operation, 0);
-  const Registers b = operand(operation, 1);
-  const Scalar input = a.type.element;
-  const int run = std::max(4 / byte_size(input), 1);
-  std::array<FragmentLayout, 3> layouts = {
-      [&](int lane, int element) { return hopper_fragment(run, lane, element); },
-      [&](int lane, int element) { return transposed(mma_sync_b(run, lane, element)); }, hopper_sums};
+  const std::array operands = {operand(operation, 0), operand(operation, 1), operand(operation, 2)};
+  const Type input = operands[0].type;
+  // With a constant for their parameter, the layouts cost no divisions.
+  const auto as_mfma = [&](auto size) {
+    multiply_fragments(
+        operation, operands, result(operation),
+        [size, length = input.length, bits = bit_width(input.element)](int /*side*/, int lane, int element) {
+          return mfma_operand(size, length, bits, lane, element);
+        },
+        [size, is_f64 = input.element == f64](int lane, int element) {
+          return is_f64 ? mfma_f64_sums(lane, element) : mfma_sums(size, lane, element);
+        });
+  };
+  const auto as_mma_sync = [&](auto run) {
+    multiply_fragments(
+        operation, operands, result(operation),
+        [run](int side, int lane, int element) {
+          return side == 0 ? hopper_fragment(run, lane, element) : transposed(mma_sync_b(run, lane, element));
+        },
+        hopper_sums);
+  };
   if (launch_.target.is_amd()) {
-    layouts[0] = layouts[1] = [&](int lane, int element) {
-      return mfma_operand(m, a.type.length, bit_width(input), lane, element);
-    };
-    layouts[2] = [&](int lane, int element) {
-      return input == f64 ? mfma_f64_sums(lane, element) : mfma_sums(m, lane, element);
-    };
+    if (operation.attribute(0) == 16) return as_mfma(std::integral_constant<int, 16>());
+    return as_mfma(std::integral_constant<int, 32>());
   }
-  const Registers sums = operand(operation, 2);
-  if (input == f64)
-    return accumulate_by_fma<double, std::uint64_t>({a, b, sums}, layouts, k, result(operation));
-  if (input == f32 && !operation.attribute<bool>(3))
-    return accumulate_by_fma<float, std::uint32_t>({a, b, sums}, layouts, k, result(operation));
-  accumulate(gather(a, m, k, layouts[0]),
-             gather(b, k, n, [&](int lane, int element) { return transposed(layouts[1](lane, element)); }),
-             sums, result(operation), layouts[2]);
+  if (byte_size(input.element) == 2) return as_mma_sync(std::integral_constant<int, 2>());
+  as_mma_sync(std::max(4 / byte_size(input.element), 1));
 }
 
 void InterpretedWave::execute_scaled_mma(const Operation& operation) {

@@ -11,8 +11,13 @@ using ir::Opcode;
 
 void Registers::read_lane(int lane, const std::byte* from) const {
   const int size = byte_size(type.element);
-  for (int element = 0; element < type.length; ++element, from += size)
-    (*this)(lane, element) = read_bits(from, size);
+  const auto read = [to = data + lane, from, length = type.length, stride = width](auto bytes) {
+    for (int element = 0; element < length; ++element)
+      to[element * stride] = read_bits(from + element * bytes, bytes);
+  };
+  if (size == 2) return read(std::integral_constant<int, 2>());
+  if (size == 4) return read(std::integral_constant<int, 4>());
+  read(size);
 }
 
 void Registers::write_lane(int lane, std::byte* to) const {
