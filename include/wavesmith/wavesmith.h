@@ -1,6 +1,6 @@
 /* Wavesmith for C, and for any language that can call C. Link one of two libraries:
  *
- *   wavesmith_runtime  GPUs, buffers and bundles. It is small, and holds no compiler.
+ *   wavesmith_runtime  GPUs, buffers, streams, graphs and bundles. It is small, and holds no compiler.
  *   wavesmith          All that, the simulated devices, and the operators and plans that follow the bundles.
  *
  * A function that fails gives a status other than 0, and a null handle if it was to make one. Any number of
@@ -64,6 +64,9 @@ wavesmith_status wavesmith_buffer_allocate(const wavesmith_device* device, waves
  * launch. */
 wavesmith_status wavesmith_buffer_wrap(const wavesmith_device* device, void* pointer,
                                        wavesmith_scalar element, int64_t count, wavesmith_buffer** buffer);
+/* `count` elements from `first` on. The part keeps the whole alive. */
+wavesmith_status wavesmith_buffer_slice(const wavesmith_buffer* buffer, int64_t first, int64_t count,
+                                        wavesmith_buffer** part);
 void wavesmith_buffer_free(wavesmith_buffer* buffer);
 /* These wait for all the device's work first. `bytes` is the size of the whole buffer. */
 wavesmith_status wavesmith_buffer_write(const wavesmith_buffer* buffer, const void* from, size_t bytes);
@@ -77,6 +80,26 @@ typedef struct wavesmith_tensor {
   int64_t strides[5];
   int64_t offset;
 } wavesmith_tensor;
+
+/* Streams and graphs, for a program that calls neither CUDA nor HIP itself */
+
+typedef struct wavesmith_stream wavesmith_stream;
+
+wavesmith_status wavesmith_stream_create(const wavesmith_device* device, wavesmith_stream** stream);
+void wavesmith_stream_free(wavesmith_stream* stream);
+/* What the other functions take as a stream. Null gives null. */
+void* wavesmith_stream_native(const wavesmith_stream* stream);
+
+typedef struct wavesmith_graph wavesmith_graph;
+
+/* Records what `enqueue(context)` puts on the stream, which cannot be the default one, without running it. If
+ * `enqueue` gives a status other than 0, the capture is dropped and fails with that status and with the last
+ * error's text. The buffers and bundles that the graph uses must outlive it. */
+wavesmith_status wavesmith_graph_capture(const wavesmith_device* device, void* stream,
+                                         wavesmith_status (*enqueue)(void* context), void* context,
+                                         wavesmith_graph** graph);
+wavesmith_status wavesmith_graph_launch(const wavesmith_graph* graph, void* stream);
+void wavesmith_graph_free(wavesmith_graph* graph);
 
 /* Bundles */
 
@@ -110,9 +133,6 @@ wavesmith_status wavesmith_bundle_workspace_bytes(const wavesmith_bundle* bundle
 wavesmith_status wavesmith_bundle_run(const wavesmith_bundle* bundle, const wavesmith_argument* arguments,
                                       size_t count, const wavesmith_buffer* workspace, void* stream);
 
-/* Operators by name, in the full library only. These functions serve every registered operator, including
- * those that your own C++ registers. `wavesmith ops` prints the signatures. */
-
 /* A tensor or an attribute. A list of them may be in any order. `kind` says which other member counts:
  *
  *   WAVESMITH_TENSOR   `tensor`. One with no buffer and a rank of 0 counts as not given.
@@ -131,6 +151,15 @@ typedef struct wavesmith_named_argument {
   /* Only a run needs memory. Elsewhere a tensor may have no buffer, and then this is its dtype. */
   wavesmith_scalar element;
 } wavesmith_named_argument;
+
+/* As wavesmith_bundle_run, with the arguments by name. A buffer that is not given is null; a tensor or a
+ * number must be given. Where the bundle takes a buffer, a contiguous tensor will do. */
+wavesmith_status wavesmith_bundle_run_named(const wavesmith_bundle* bundle,
+                                            const wavesmith_named_argument* arguments, size_t count,
+                                            const wavesmith_buffer* workspace, void* stream);
+
+/* Operators by name, in the full library only. These functions serve every registered operator, including
+ * those that your own C++ registers. `wavesmith ops` prints the signatures. */
 
 /* The operators in alphabetical order, and an operator's arguments in the order of its signature. Both give
  * null past the last, and the second also for an unknown operator. The text lasts as long as the process. */

@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "common/devices.hpp"
+#include "common/scratch_folder.hpp"
 #include "wavesmith/wavesmith.h"
 
 namespace wavesmith::test {
@@ -55,6 +56,74 @@ class CInterface : public OnDevice {
   wavesmith_plan* plan_ = nullptr;
   std::vector<wavesmith_buffer*> buffers_;
 };
+
+TEST_P(CInterface, AGraphReplaysItsWorkOnASliceOfABuffer) {
+  const wavesmith_tensor whole = filled(f32, {3, 8}, 2);
+  wavesmith_buffer* row = nullptr;
+  EXPECT_THAT(refusal(wavesmith_buffer_slice(whole.buffer, 20, 8, &row)), HasSubstr("has no 8 elements"));
+  ASSERT_EQ(refusal(wavesmith_buffer_slice(whole.buffer, 8, 8, &row)), "");
+  buffers_.push_back(row);
+  wavesmith_stream* stream = nullptr;
+  ASSERT_EQ(refusal(wavesmith_stream_create(handle_, &stream)), "");
+  struct Work {
+    wavesmith_plan* plan;
+    wavesmith_norm_arguments arguments;
+    void* stream;
+  } work = {nullptr,
+            {.x = {row, 2, {1, 8}, {8, 1}}, .y = {row, 2, {1, 8}, {8, 1}}},
+            wavesmith_stream_native(stream)};
+  ASSERT_EQ(refusal(wavesmith_norm_plan(handle_, &work.arguments, WAVESMITH_SOFTMAX, &plan_)), "");
+  const auto enqueue = [](void* context) {
+    const Work& own = *static_cast<Work*>(context);
+    return wavesmith_norm_run(own.plan, &own.arguments, own.stream);
+  };
+
+  wavesmith_graph* graph = nullptr;
+  EXPECT_THAT(refusal(wavesmith_graph_capture(handle_, work.stream, enqueue, &work, &graph)),
+              HasSubstr("`plan` is null"));
+  work.plan = plan_;
+  EXPECT_THAT(refusal(wavesmith_graph_capture(handle_, nullptr, enqueue, &work, &graph)),
+              HasSubstr("the default stream"));
+  ASSERT_EQ(refusal(wavesmith_graph_capture(handle_, work.stream, enqueue, &work, &graph)), "");
+  std::vector<double> expected(24, 2);
+  EXPECT_EQ(values_of(whole, f32), expected);
+  ASSERT_EQ(refusal(wavesmith_graph_launch(graph, work.stream)), "");
+  std::fill_n(expected.begin() + 8, 8, 0.125);
+  EXPECT_EQ(values_of(whole, f32), expected);
+  wavesmith_graph_free(graph);
+  wavesmith_stream_free(stream);
+}
+
+TEST_P(CInterface, ABundleTakesItsArgumentsByName) {
+  if (!GetParam().starts_with("emu:")) GTEST_SKIP() << "only the emulator runs bundles with no vendor's tool";
+  const wavesmith_tensor x = filled(f32, {2, 8}, 3), y = filled(f32, {2, 8}, 0);
+  std::vector<wavesmith_named_argument> list = {
+      {"epsilon", WAVESMITH_REAL, 0, 7},
+      {.name = "weight", .kind = WAVESMITH_TENSOR, .tensor = filled(f32, {8}, 4)},
+      {.name = "bias", .kind = WAVESMITH_TENSOR},
+      {.name = "y", .kind = WAVESMITH_TENSOR, .tensor = y},
+      {.name = "x", .kind = WAVESMITH_TENSOR, .tensor = x}};
+  const ScratchFolder folder;
+  const std::string path = folder / "norm";
+  ASSERT_EQ(refusal(wavesmith_operator_save_bundle(wavesmith_device_target(handle_), "rms_norm", list.data(),
+                                                   list.size(), nullptr, path.c_str())),
+            "");
+  wavesmith_bundle* bundle = nullptr;
+  ASSERT_EQ(refusal(wavesmith_bundle_open(handle_, path.c_str(), &bundle)), "");
+  const auto run = [&](std::size_t count) {
+    return refusal(wavesmith_bundle_run_named(bundle, list.data(), count, nullptr, nullptr));
+  };
+  EXPECT_EQ(run(5), "");
+  EXPECT_THAT(values_of(y, f32), Each(testing::DoubleNear(3, 1e-5)));
+  EXPECT_THAT(run(4), HasSubstr("needs \"x\""));
+  list.push_back(list.back());
+  EXPECT_THAT(run(6), HasSubstr("\"x\" is given twice"));
+  list.back().name = "z";
+  EXPECT_THAT(run(6), HasSubstr("has no parameter \"z\""));
+  list[1].tensor.strides[0] = 0;
+  EXPECT_THAT(run(5), HasSubstr("\"weight\" must be contiguous"));
+  wavesmith_bundle_free(bundle);
+}
 
 TEST_P(CInterface, RunsAGemmInAnotherSizeThanWasPlanned) {
   wavesmith_gemm_arguments arguments = {.a = filled(bf16, {16, 64}, 1),
