@@ -143,7 +143,7 @@ TEST_P(EveryOperator, RefusesInTheSameWordsAtEveryDoor) {
   far.buffer = elsewhere.allocate(result.buffer.element(), result.buffer.size());
   EXPECT_THAT(message_for(output, far), HasSubstr("on another device"));
   const Buffer shared = device().allocate(result.buffer.element(),
-                                          result.buffer.size() + good.given_tensor(0)->buffer.size() + 64);
+                                          result.buffer.size() + good.given_tensor(0)->buffer.bytes() + 64);
   Tensor first = *good.given_tensor(0), shifted = result;
   first.buffer = shared.as(first.buffer.element());
   shifted.buffer = shared.slice(64, shared.size() - 64);
@@ -156,12 +156,13 @@ TEST_P(EveryOperator, RefusesInTheSameWordsAtEveryDoor) {
   Tensor integers = result;
   integers.buffer = device().allocate(i16, result.buffer.size());
   const Call mistyped = Call(good).set(output, integers);
-  const std::string start =
-      '"' + declarations[output].name + "\" must hold " + std::string(name_of(result.buffer.element()));
+  const std::string start = '"' + declarations[output].name + "\" must hold ";
+  const std::string type(name_of(result.buffer.element()));
   for (const std::string& text : {error_of([&] { plan.run(mistyped); }), error_of([&] {
                                     bundle.run({}, bundle_arguments(bundle.parameters(), mistyped));
                                   })})
-    EXPECT_THAT(text, testing::AllOf(testing::StartsWith(start), testing::EndsWith(", not i16.")));
+    EXPECT_THAT(text,
+                testing::AllOf(testing::StartsWith(start), HasSubstr(type), testing::EndsWith(", not i16.")));
 }
 
 TEST_P(EveryOperator, DoesNothingWithAnEmptyFirstAxis) {

@@ -245,7 +245,7 @@ def random_call(random, most_rows, most_columns):
         {"x": matrix(width), **norm, "residual": matrix(width), "return_sum": True},
         {"x": matrix(width), **gate, "up": matrix(width)},
         {"x": matrix(2 * width), **gate, "interleaved": pick(False, True)},
-    ) | {"scaling": scaling, "configuration": {"share": pick(8, 16, 32, 32, 64)}}
+    ) | {"scaling": scaling, "configuration": {"share": pick(0, 8, 16, 32, 32, 64)}}
     if scaling in MX_TYPES:
         return ops.quantize_mx, keywords | {"scale_rounding": pick("up", "down")}
     return ops.quantize, keywords | {

@@ -7,10 +7,14 @@
 #include <fmt/core.h>
 
 #include "kernels/quantize/definition.hpp"
+#include "wavesmith/builder/streaming.hpp"
 #include "wavesmith/wavesmith.hpp"
 
 namespace wavesmith::kernels {
 namespace {
+
+// About what DRAM delivers within its latency.
+constexpr std::int64_t prefetch_distance_bytes = 2560 << 10;
 
 enum class QuantizePass : std::uint8_t { both, measure, encode };
 
@@ -65,7 +69,8 @@ Value reduce_threads(const Builder& b, Value x, int threads,
   b.store_if(b.lane_id() == 0, of_waves + b.wave_id(), x);
   b.barrier();
   const Value all = b.load(of_waves, waves);
-  x = all[0];
+  // If only one lane used the wave's maximum, it would not compile to a single `redux`.
+  x = is_float(x.type().element) ? all[0] : combine(x, all[0]);
   for (int wave = 1; wave < waves; ++wave) x = combine(x, all[wave]);
   return x;
 }
@@ -80,7 +85,9 @@ class RowQuantizer {
     thread_ = b.thread_id() % geometry.row_threads;
     declare_parameters();
     overlap_with_previous_kernel(b);
+    prefetch_later_rows();
     if (is_held()) held_ = read(chunk_);
+    for (const Run& run : held_) write_sum(run);
     if (spec.norm_weight) find_norm();
   }
 
@@ -108,6 +115,7 @@ class RowQuantizer {
   struct Run {
     Value column;
     Value values;  // In f32, after the gate or the residual.
+    Value sum = {};
     Value weights = {};
   };
 
@@ -115,11 +123,13 @@ class RowQuantizer {
     const auto matrix = [&](const char* name, Scalar element, int bytes) {
       const TensorParam tensor =
           b_.tensor_param(name, {.element = element, .rank = 3, .alignment = std::min(bytes, 16)});
-      if (row_exists_.empty()) row_exists_ = row_ < tensor.extents[1];
+      if (std::ranges::count(std::array<std::string_view, 3>{"x", "up", "residual"}, name) > 0)
+        inputs_.push_back(tensor);
       return tensor.data + (b_.block_id(1) * tensor.strides[0] + row_ * tensor.strides[1]);
     };
     const int input_bytes = spec_.vector * byte_size(spec_.input);
     x_ = matrix("x", spec_.input, input_bytes);
+    row_exists_ = row_ < inputs_[0].extents[1];
     if (spec_.up == QuantizeSpec::Up::own_tensor) up_ = matrix("up", spec_.input, input_bytes);
     if (spec_.adds_residual) residual_ = matrix("residual", spec_.input, input_bytes);
     if (pass_ != QuantizePass::measure) {
@@ -140,6 +150,21 @@ class RowQuantizer {
 
   [[nodiscard]] bool is_held() const { return !geometry_.is_whole_row || geometry_.chunks == 1; }
   [[nodiscard]] Value exists(const Value& column) const { return row_exists_ && column < spec_.width; }
+
+  // A block that holds a long row loads nothing while it reduces and stores, and leaves room for few others.
+  // This keeps DRAM busy meanwhile, as in the norms.
+  void prefetch_later_rows() const {
+    const std::int64_t bytes = spec_.width * byte_size(spec_.input) * (spec_.gate && up_.empty() ? 2 : 1);
+    const bool is_aligned = spec_.vector * byte_size(spec_.input) >= 16;
+    if (!b_.target().has(Feature::tma) || !geometry_.is_whole_row || !is_held() || geometry_.rows > 1 ||
+        !is_aligned)
+      return;
+    const Value later = row_ + ceil_div(prefetch_distance_bytes, bytes * std::ssize(inputs_));
+    b_.when(thread_ == 0 && later < inputs_[0].extents[1], [&] {
+      for (const TensorParam& input : inputs_)
+        prefetch_to_l2(input.data + (b_.block_id(1) * input.strides[0] + later * input.strides[1]), bytes);
+    });
+  }
 
   // Each column of the result has `each` elements in this row.
   [[nodiscard]] Value load_run(const Value& row, const Value& column, int each = 1) const {
@@ -165,9 +190,9 @@ class RowQuantizer {
     std::vector<Run> runs;
     for (int i = 0; i < geometry_.runs; ++i) {
       const Value column = ((chunk * geometry_.runs + i) * geometry_.row_threads + thread_) * run_;
-      Run run{column, spec_.gate ? gated(column) : cast(load_run(x_, column), f32)};
-      if (spec_.adds_residual)
-        run.values = cast(cast(run.values + cast(load_run(residual_, column), f32), spec_.input), f32);
+      Value x = spec_.gate ? gated(column) : load_run(x_, column);
+      if (spec_.adds_residual) x = x + load_run(residual_, column);
+      Run run{column, cast(x, f32), x};
       // With few rows, a load after the reduction would add its whole latency.
       if (spec_.norm_weight) run.weights = load_run(norm_weight_, column);
       runs.push_back(std::move(run));
@@ -234,16 +259,19 @@ class RowQuantizer {
     });
   }
 
-  // A thread writes the sum of what it alone reads, after its last read, so the sum may replace an input.
   void write(const Run& run, const Value& codes) const {
     const int bytes = codes.type().length;
     for (int i = 0; i < bytes; i += spec_.store_bytes) {
       b_.store_if(exists(run.column + (quantizer_.is_mx() ? 0 : i)), y_ + (run.column / run_ * bytes + i),
                   slice(codes, i, spec_.store_bytes));
     }
-    for (int i = 0; spec_.stores_sum && i < run_; i += spec_.vector)
-      b_.store_if(exists(run.column + i), sum_ + (run.column + i),
-                  cast(slice(run.values, i, spec_.vector), spec_.input));
+    if (!is_held()) write_sum(run);
+  }
+
+  // A thread writes the sum of what it alone reads, after its last read, so the sum may replace an input.
+  void write_sum(const Run& run) const {
+    for (int i = 0; !sum_.empty() && i < run_; i += spec_.vector)
+      b_.store_if(exists(run.column + i), sum_ + (run.column + i), slice(run.sum, i, spec_.vector));
   }
 
   const Builder& b_;
@@ -256,6 +284,7 @@ class RowQuantizer {
   Value x_, up_, residual_, sum_, y_, norm_weight_;  // The starts of this thread's rows.
   Value fixed_scale_, epsilon_, gain_, inverse_rms_;
   TensorParam scales_;
+  std::vector<TensorParam> inputs_;
   std::vector<Run> held_;
 };
 
@@ -294,9 +323,13 @@ BundleVariant quantize_variant(const Target& target, const QuantizeSpec& spec, i
                     target.name, name_of(element), name_of(target.native_e4m3), name_of(target.native_e5m2)));
   }
   const RowGeometry geometry(target, spec, share);
+  KernelOptions options{.threads = geometry.rows * geometry.row_threads};
+  // Left alone, the compiler gives a gate so many registers that one block has the compute unit to itself.
+  if (spec.gate && options.threads > 256 && geometry.runs <= 4 && geometry.chunks == 1 && spec.vector == 8 &&
+      spec.input != f32)
+    options.min_blocks_per_unit = 2;
   const auto launch_of = [&](QuantizePass pass) {
-    const Builder b(pass == QuantizePass::measure ? "quantize_magnitudes" : "quantize", target,
-                    {.threads = geometry.rows * geometry.row_threads});
+    const Builder b(pass == QuantizePass::measure ? "quantize_magnitudes" : "quantize", target, options);
     RowQuantizer(b, spec, geometry, pass).run();
     // A tensor without rows still has its scale.
     BundleLaunch launch{

@@ -140,9 +140,19 @@ Specialization specialize_quantize(const Call& call) {
   return Specialization(call, fields, spec);
 }
 
+// "share" is how many values a thread holds. With 0, that depends on the size.
 std::vector<BundleVariant> build_quantize(const Target& target, const Specialization& given,
                                           const Settings& configuration) {
-  return {quantize_variant(target, given.as<QuantizeSpec>(), configuration.get<int>("share"))};
+  const auto& spec = given.as<QuantizeSpec>();
+  if (const int share = configuration.get<int>("share"); share > 0)
+    return {quantize_variant(target, spec, share)};
+  // The order of a norm's sum must not depend on the number of rows.
+  if (spec.norm_weight) return {quantize_variant(target, spec, 16)};
+  // Until the chip is full, more threads shorten the latency.
+  BundleVariant few = quantize_variant(target, spec, 8);
+  few.name = "few values";
+  few.when = "batch * rows * width <= compute_units * 8192";
+  return {few, quantize_variant(target, spec)};
 }
 
 Operator quantize_operator(bool is_mx, const char* description, std::vector<Sample> samples,
@@ -152,7 +162,7 @@ Operator quantize_operator(bool is_mx, const char* description, std::vector<Samp
           .signature = quantize_signature(is_mx),
           .specialize = specialize_quantize,
           .implementations = {{.name = "values in registers",
-                               .rank = among({"share=32", "share=16", "share=8", "share=64"}),
+                               .rank = among({"share=0", "share=32", "share=16", "share=8", "share=64"}),
                                .build = build_quantize}},
           .reference = {.compute = compare_quantized,
                         .samples = std::move(samples),

@@ -15,6 +15,13 @@ Value zeros_if(const Value& condition, const Value& codes) {
                  codes.type());
 }
 
+// One correction of x · inverse gives the rounded quotient, without a true division's branch and cost.
+// Quotients of 16-bit floats often lie on a tie of the narrow format, where their last bit decides.
+Value corrected_quotient(const Value& x, const Operand& divisor, const Operand& inverse) {
+  const Value estimate = x * inverse;
+  return fma(-fma(estimate, divisor, -x), inverse, estimate);
+}
+
 }  // namespace
 
 int Quantizer::bits() const {
@@ -45,7 +52,8 @@ Value Quantizer::scale(const Value& magnitude) const {
   const Value is_finite = magnitude < 0x7F800000;
   // The least scale is normal, so that its reciprocal is finite.
   if (rounding == ScaleRounding::none)
-    return select(is_finite, max(bitcast(magnitude, f32) / largest(), 0x1p-126F), NAN);
+    return select(is_finite,
+                  max(corrected_quotient(bitcast(magnitude, f32), largest(), 1 / largest()), 0x1p-126F), NAN);
   // The exponent goes up by one exactly if the mantissa exceeds that of the largest number.
   const auto top = std::bit_cast<std::int32_t>(static_cast<float>(largest()));
   const int carry = rounding == ScaleRounding::up ? 0x7FFFFF - (top & 0x7FFFFF) : 0;
@@ -62,11 +70,9 @@ Value Quantizer::encode(const Value& values, const Value& scale) const {
   if (is_mx())
     return cast(values * select(scale == 255, NAN, bitcast((254 - cast(scale, u32)) << 23, f32)), element);
 
-  const Value inverse = 1.0F / scale;
-  Value quotients = values * inverse;
-  // One correction gives the rounded quotient of a true division, for a fraction of its cost. Quotients of
-  // 16-bit floats often lie on a tie, where the last bit decides.
-  if (rounding == ScaleRounding::none) quotients = fma(fma(quotients, scale, -values), -inverse, quotients);
+  const Value rough = fast_reciprocal(scale), inverse = fma(fma(-scale, rough, 1.0F), rough, rough);
+  const Value quotients =
+      rounding == ScaleRounding::none ? corrected_quotient(values, scale, inverse) : values * inverse;
   if (element != i8) return cast(quotients, element);
   // The sum's last place is 1, so its low byte is the rounded quotient. A conversion would be slower.
   return zeros_if(isnan(scale),
