@@ -6,6 +6,7 @@
 #include "wavesmith/builder/math.hpp"
 #include "wavesmith/builder/streaming.hpp"
 #include "wavesmith/builder/wave.hpp"
+#include "wavesmith/tile/register_math.hpp"
 
 namespace wavesmith::kernels {
 namespace {
@@ -49,33 +50,37 @@ class HeadWriter {
     return {select(rotates, pair, 2 * pair), select(rotates, pair + rotary_pairs_, 2 * pair + 1)};
   }
 
-  // Starts the loads that `write` needs for a token.
-  [[nodiscard]] std::vector<Value> look_up(const Value& token) const {
+  // All that `write` needs beside the sums, which can be worked out while they are on their way.
+  [[nodiscard]] std::vector<Value> look_up(const Value& token, const Value& head, const Value& pair) const {
     const Destination to = finder_.find(token, cast(q_.extents[0], i32), k_pages_);
-    return {to.exists, to.page, to.row,
-            positions_ ? b_.load(positions_->data + token * positions_->strides[0]) : to.index};
+    const Value position = positions_ ? b_.load(positions_->data + token * positions_->strides[0]) : to.index;
+    const Value frequency =
+        rotary_pairs_ > 0 ? frequency_of(b_, given_, rotary_pairs_, pair) : b_.constant(f64, 0);
+    const Value factor = 1 / select(is_value(head), v_scale_, k_scale_);
+    const Value pinned = compute_here(b_, concat({bitcast(frequency, vector_of(f32, 2)), factor}));
+    return {to.exists, to.page, to.row, position, bitcast(slice(pinned, 0, 2), f64), pinned[2]};
   }
 
-  void write(const Value& token, const Value& head, const Value& pair, const RowPair& sums,
+  void write(const Value& token, const Value& head, const Value& pair, Value both,
              const std::vector<Value>& found) const {
-    Value both = concat({sums.low, sums.high});
+    enum : std::uint8_t { exists, page, row, position, frequency, factor };
     if (rotary_pairs_ > 0) {
       both = select(!is_value(head) && pair < rotary_pairs_,
-                    rotate_pair(b_, given_, rotary_pairs_, pair, found[3], both), both);
+                    rotate_pair(given_, found[frequency], found[position], both), both);
     }
     const RowPair columns = columns_of(pair);
-    const auto put = [&](const Value& row, const Value& values) {
-      b_.store(row + columns.low, cast(values[0], row.type().element));
-      b_.store(row + columns.high, cast(values[1], row.type().element));
+    const auto put = [&](const Value& to, const Value& values) {
+      b_.store(to + columns.low, cast(values[0], to.type().element));
+      b_.store(to + columns.high, cast(values[1], to.type().element));
     };
     const auto row_in = [&](const TensorParam& pages, int first_head) {
-      return pages.data + (found[1] * pages.strides[0] + (head - first_head) * pages.strides[1] +
-                           found[2] * pages.strides[2]);
+      return pages.data + (found[page] * pages.strides[0] + (head - first_head) * pages.strides[1] +
+                           found[row] * pages.strides[2]);
     };
     b_.when(is_query(head), [&] { put(q_.data + (token * q_.strides[0] + head * q_.strides[1]), both); });
-    b_.when(!is_query(head) && found[0], [&] {
+    b_.when(!is_query(head) && found[exists], [&] {
       put(select(is_value(head), row_in(v_pages_, q_heads_ + kv_heads_), row_in(k_pages_, q_heads_)),
-          both / select(is_value(head), v_scale_, k_scale_));
+          both * found[factor]);
     });
   }
 
@@ -97,12 +102,16 @@ ProjectionEpilogue writing_epilogue(const Builder& b, const Specialization& spec
                 const RowPair columns = writer->columns_of(writer->in_head(pair));
                 return RowPair{first + columns.low, first + columns.high};
               },
-          .preload = [=](const PairPlace& place) { return writer->look_up(min(place.token, tokens - 1)); },
+          .preload =
+              [=](const PairPlace& place) {
+                return writer->look_up(min(place.token, tokens - 1), writer->head_of(place.pair),
+                                       writer->in_head(place.pair));
+              },
           .finish =
               [=](const PairPlace& place, const RowPair& sums, const std::vector<Value>& found) {
                 b.when(place.inside, [&] {
-                  writer->write(place.token, writer->head_of(place.pair), writer->in_head(place.pair), sums,
-                                found);
+                  writer->write(place.token, writer->head_of(place.pair), writer->in_head(place.pair),
+                                concat({sums.low, sums.high}), found);
                 });
               }};
 }
@@ -135,6 +144,7 @@ Kernel build_head_norm(const Target& target, const Specialization& given) {
 
   struct Held {
     Value pair, exists, sums, weights;
+    std::vector<Value> found = {};
   };
   std::vector<Held> held;
   Value squares = b.constant(f32, 0);
@@ -148,12 +158,12 @@ Kernel build_head_norm(const Target& target, const Specialization& given) {
     const Value own = held.emplace_back(Held{pair, exists, load(row), load(weight)}).sums;
     squares = fma(own[0], own[0], fma(own[1], own[1], squares));
   }
-  const std::vector<Value> found = writer.look_up(token);
+  for (Held& one : held) one.found = writer.look_up(token, head, one.pair);
   const Value factor =
       rsqrt(fma(wave_reduce(squares, std::plus<>()), 1.0 / writer.head_dim(), given.real("eps")));
   for (const Held& one : held) {
     const Value both = select(writer.is_value(head), one.sums, one.sums * factor * one.weights);
-    b.when(one.exists, [&] { writer.write(token, head, one.pair, {both[0], both[1]}, found); });
+    b.when(one.exists, [&] { writer.write(token, head, one.pair, both, one.found); });
   }
   return b.finish();
 }

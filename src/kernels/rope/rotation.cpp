@@ -52,14 +52,29 @@ struct Frequencies {
   double share_at_zero = 1, share_per_pair = 0, share_per_turn = 0;
 };
 
-// In f32, the angle at position 100,000 would be wrong by 0.004. So whole turns are taken off in f64.
-Value angle_of(const Builder& b, const Frequencies& frequencies, const Value& pair, const Value& position) {
+Value turns_per_position(const Builder& b, const Frequencies& frequencies, const Value& pair) {
   Value turns = b.constant(f64, 1 / full_turn);
   for (int bit = 1; bit < frequencies.pairs; bit *= 2)
     turns = select((pair & bit) != 0, turns * std::pow(frequencies.base, -bit / frequencies.pairs), turns);
   const auto clamp = [](const Value& share) { return min(max(share, 0.0), 1.0); };
-  const Value total = cast(position, f64) * frequencies.scaled(cast(pair, f64), turns, clamp);
+  return frequencies.scaled(cast(pair, f64), turns, clamp);
+}
+
+// In f32, the angle at position 100,000 would be wrong by 0.004. So whole turns are taken off in f64.
+Value angle_at(const Value& position, const Value& turns) {
+  const Value total = cast(position, f64) * turns;
   return select(abs(cast(position, f64)) > 0x1p31, NAN, cast((total - round_even(total)) * full_turn, f32));
+}
+
+// Taylor's series of sin(x) / x for `first` = 2, or of cos(x) for 1. It has f32's accuracy up to π / 2.
+Value series(const Value& square, int first) {
+  constexpr int terms = 6;
+  const auto ratio = [&](int term) {
+    return square * (-1.0 / ((first + 2 * term) * (first + 2 * term + 1)));
+  };
+  Value sum = ratio(terms - 1) + 1.0F;
+  for (int term = terms - 2; term >= 0; --term) sum = fma(sum, ratio(term), 1.0F);
+  return sum;
 }
 
 }  // namespace
@@ -110,7 +125,7 @@ RotationTable::RotationTable(const Builder& b, const Bindings& given, std::int64
 
 void RotationTable::fill(const Value& position) const {
   b_.for_range(b_.thread_id(), pairs_, b_.options().threads, [&](const Value& pair) {
-    const Value angle = angle_of(b_, Frequencies(given_, pairs_), pair, position);
+    const Value angle = angle_at(position, turns_per_position(b_, Frequencies(given_, pairs_), pair));
     b_.store(cosines_ + pair, cos(angle));
     b_.store(sines_ + pair, sin(angle));
   });
@@ -134,12 +149,18 @@ Value RotationTable::rotate(const Value& both, const Value& pair) const {
   return concat(rotated) * Frequencies(given_, pairs_).gain;
 }
 
-Value rotate_pair(const Builder& b, const Bindings& given, std::int64_t pairs, const Value& pair,
-                  const Value& position, const Value& both) {
-  const Frequencies frequencies(given, pairs);
-  const Value angle = angle_of(b, frequencies, pair, position), cosine = cos(angle), sine = sin(angle);
+Value frequency_of(const Builder& b, const Bindings& given, std::int64_t pairs, const Value& pair) {
+  return turns_per_position(b, Frequencies(given, pairs), pair);
+}
+
+// `sin` and `cos` take any angle, and are five times as long.
+Value rotate_pair(const Bindings& given, const Value& frequency, const Value& position, const Value& both) {
+  const Value half = angle_at(position, frequency) * 0.5F;
+  const Value half_sine = half * series(half * half, 2), half_cosine = series(half * half, 1);
+  const Value sine = 2 * half_sine * half_cosine,
+              cosine = (half_cosine - half_sine) * (half_cosine + half_sine);
   return concat({fma(both[0], cosine, -(both[1] * sine)), fma(both[1], cosine, both[0] * sine)}) *
-         frequencies.gain;
+         Frequencies(given, 1).gain;
 }
 
 std::vector<Expected> rotated_exactly(const Call& call, const std::vector<double>& head, double position,

@@ -38,9 +38,10 @@ class RotationTable {
   Value cosines_, sines_;
 };
 
-// For a thread that has a single pair, as two f32, and so works out its own sine and cosine.
-Value rotate_pair(const Builder& b, const Bindings& given, std::int64_t pairs, const Value& pair,
-                  const Value& position, const Value& both);
+// For a thread that has a single pair, and so works out its own sine and cosine. The frequency is an f64
+// count of turns for each position, and `both` is two f32.
+Value frequency_of(const Builder& b, const Bindings& given, std::int64_t pairs, const Value& pair);
+Value rotate_pair(const Bindings& given, const Value& frequency, const Value& position, const Value& both);
 
 // A head whose elements rotate from `first_column` on, with the error that each may have.
 std::vector<Expected> rotated_exactly(const Call& call, const std::vector<double>& head, double position,
