@@ -28,7 +28,7 @@ class Shape:
 MODELS = {
     "Llama 3.2 1B": Shape(16, 2048, 32, 8, 64, 8192, 128256),
     "Llama 3 8B": Shape(32, 4096, 32, 8, 128, 14336, 128256),
-    "Qwen3-30B-A3B, 12 layers": Shape(12, 2048, 32, 4, 128, 768, 151936, 128, 8, True),
+    "Qwen3-30B-A3B": Shape(48, 2048, 32, 4, 128, 768, 151936, 128, 8, True),
 }
 
 
@@ -151,10 +151,13 @@ class DecodeStep:
     def route(self, _layer: int) -> None:
         self.routed = ops.route(self.scores, self.shape.top_k, device=self.device)
 
+    def layer(self, index: int) -> None:
+        for call in self.calls.values():
+            call(index)
+
     def layers(self) -> None:
-        for layer in range(self.shape.layers):
-            for call in self.calls.values():
-                call(layer)
+        for index in range(self.shape.layers):
+            self.layer(index)
 
     def final_logits(self, _layer: int = 0) -> None:
         self.linear("logits", 0, self.x, norm_weight=self.norms[-1], out=self.logits)
@@ -166,5 +169,5 @@ class DecodeStep:
         self.final_logits()
         ops.sample(self.logits, temperature=0.0, out=self.tokens, device=self.device)
 
-    def bytes_read(self) -> float:
-        return self.bytes["logits"] + self.shape.layers * sum(self.bytes.get(kind, 0) for kind in self.calls)
+    def layer_bytes(self) -> float:
+        return sum(self.bytes.get(kind, 0) for kind in self.calls)

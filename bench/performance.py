@@ -54,6 +54,7 @@ MEASUREMENTS = {
     "tiles": Measurement("tiles", "measure", 120),
     "tiles-code": Measurement("tiles", "measure_code", 90),
     "llama": Measurement("llama", "measure", 90),
+    "decode-kernels": Measurement("decode", "measure", 120),
     "host-time": Measurement("host_time", "measure", 40),
     "compile": Measurement("compile_time", "measure_one_kernel", 90),
     "cold-start": Measurement("compile_time", "measure_cold_start", 60),

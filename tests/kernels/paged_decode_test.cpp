@@ -118,6 +118,17 @@ TEST_P(PagedDecode, MatchesF64ForSequencesOfAnyLength) {
   expect_right({.lengths = {17, 0, 270, 1}, .heads = 4, .key_heads = 2, .head_size = 128});
 }
 
+// Up to 32 sequences schedule themselves, and more have a planner.
+TEST_P(PagedDecode, SplitsUnevenSequencesWithAndWithoutThePlanner) {
+  for (const int batch : {32, 33}) {
+    std::vector<int> lengths(batch, 1);
+    lengths[0] = 0;
+    lengths[7] = 65;
+    lengths.back() = 300;
+    expect_right({.lengths = lengths, .heads = 1, .head_size = 8});
+  }
+}
+
 TEST_P(PagedDecode, TakesAnyPagesHeadsAndGroups) {
   expect_right({.heads = 1, .head_size = 256, .page_size = 48, .element = f16, .keys_outside_heads = false});
   expect_right({.lengths = {40}, .heads = 70, .head_size = 8, .page_size = 7});
