@@ -40,7 +40,7 @@ class DecodeStep:
     ) -> None:
         self.shape, self.place, self.device, self.is_int4 = shape, place, device, is_int4
         self.configurations: dict[str, str] = {}  # By the kind of call.
-        self.eps = 1e-5
+        self.epsilon = 1e-5
         self.bytes: dict[str, float] = {}  # That one call of each kind reads.
         pages = cached // PAGE_SIZE + 1
         self.table = torch.randperm(batch * pages, device=place).int().view(batch, pages)
@@ -124,7 +124,9 @@ class DecodeStep:
 
     def linear(self, kind: str, layer: int, x: torch.Tensor, **keywords: Any) -> None:
         weight = self.vocabulary if kind == "logits" else self.weights[kind][layer]
-        ops.fused_linear(x, weight, eps=self.eps, constant_weights=True, **keywords, **self.options(kind))
+        ops.fused_linear(
+            x, weight, epsilon=self.epsilon, constant_weights=True, **keywords, **self.options(kind)
+        )
 
     def qkv(self, layer: int) -> None:
         norms = dict(zip(("q_norm_weight", "k_norm_weight"), self.head_norms[layer], strict=True))
@@ -135,7 +137,7 @@ class DecodeStep:
             self.table,
             self.lengths,
             norm_weight=self.norms[2 * layer],
-            eps=self.eps,
+            epsilon=self.epsilon,
             base=500000.0,
             constant_weights=True,
             out=self.q,
@@ -145,7 +147,13 @@ class DecodeStep:
 
     def attention(self, layer: int) -> None:
         ops.paged_attention(
-            self.q, *self.caches[layer], self.table, self.lengths, out=self.o, **self.options("attention")
+            self.q,
+            *self.caches[layer],
+            self.table,
+            self.lengths,
+            constant_tables=True,
+            out=self.o,
+            **self.options("attention"),
         )
 
     def route(self, _layer: int) -> None:

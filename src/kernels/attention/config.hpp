@@ -42,7 +42,7 @@ struct AttentionConfig {
            style == AttentionStyle::pipelined && options.tile_queries == wave_queries && slices() == 1;
   }
   // Their results are merged in any case, so shorter splits pay.
-  [[nodiscard]] int least_own_blocks() const { return static_cast<int>(ceil_div(64, options.tile_keys)); }
+  [[nodiscard]] int least_own_blocks() const { return static_cast<int>(ceil_div(32, options.tile_keys)); }
 
   AttentionProblem problem;
   AttentionOptions options;  // With every choice made but that of `splits`.

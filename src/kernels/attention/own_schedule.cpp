@@ -1,5 +1,6 @@
 #include "kernels/attention/own_schedule.hpp"
 
+#include "wavesmith/builder/streaming.hpp"
 #include "wavesmith/wavesmith.hpp"
 
 namespace wavesmith::kernels {
@@ -62,6 +63,36 @@ Value OwnSchedule::sequence_record(const Value& sequence) const {
   const Value found = shuffle(concat({keys_, splits_, first_unit_}), sequence);
   return concat({sequence, in_.b.constant(i32, 1), found[0], found[1], found[2] * in_.heads, sequence,
                  cast(found[1] == 0, i32), in_.b.constant(i32, 0)});
+}
+
+bool looks_up_early(const Inputs& in) {
+  return in.problem.has_constant_tables && in.config.may_schedule_itself() &&
+         in.b.target().has(Feature::programmatic_dependent_launch);
+}
+
+void start_early_look_up(const Inputs& in) {
+  for (const Value& table : {in.kv_lengths, in.page_table.data, in.scoring.data}) declare_constant(table);
+  in.b.when(in.own_units > 0, [&] { hopper::let_next_kernel_start(in.b); }, [&] { overlap_launches(in.b); });
+}
+
+void end_early_look_up(const Inputs& in, const TileScores& scores, const Blocks& blocks,
+                       const Value& is_empty) {
+  const Builder& b = in.b;
+  const int tile_keys = in.config.options.tile_keys, line = 128 / byte_size(in.problem.cache_element);
+  const Value key = blocks.first * tile_keys + b.lane_id();
+  const Value is_seen = !is_empty && in.own_units > 0 && key >= scores.first_key() &&
+                        key < min(scores.end_key(), blocks.end * tile_keys);
+  const Inputs::Page page = in.page_at(scores.queries().sequence, key / in.problem.page_size, is_seen);
+  b.when(page.is_sound, [&] {
+    for (const auto& [cache, size] :
+         {std::pair(&in.k, in.problem.head_size), {&in.v, in.problem.value_size}}) {
+      const Value row =
+          cache->data + in.key_offset(*cache, page.index, scores.queries().first_head / in.group, key);
+      for (int column = 0; column < size; column += line) prefetch_to_l2(row + column);
+    }
+  });
+  // A spare block leaves its place to the next kernel. One block must wait, or this kernel could end first.
+  b.when(!is_empty || b.block_id() == 0, [&] { overlap_launches(b); });
 }
 
 }  // namespace wavesmith::kernels

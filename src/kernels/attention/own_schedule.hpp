@@ -23,4 +23,12 @@ class OwnSchedule {
   Value keys_, splits_, first_unit_;
 };
 
+// Whether attention works out its item before it waits for the previous kernel.
+bool looks_up_early(const Inputs& in);
+// Then this comes first. After the planner it waits as usual.
+void start_early_look_up(const Inputs& in);
+// And this follows the look-up. It fetches the item's first keys and values into L2, and waits.
+void end_early_look_up(const Inputs& in, const TileScores& scores, const Blocks& blocks,
+                       const Value& is_empty);
+
 }  // namespace wavesmith::kernels

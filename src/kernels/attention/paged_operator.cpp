@@ -50,6 +50,10 @@ Signature paged_signature() {
       .nullable();
   s.define("kv_length", "max_pages * page_size");  // The most that a sequence can have.
   declare_scoring(s, {{"tokens", "", true}, {"heads", "", true}, {"keys", "kv_length", true}}, true);
+  s.flag(
+      "constant_tables", false,
+      "Promises that no kernel that may still be running writes `page_table`, `kv_lengths` or `rule_data`. A "
+      "small decode batch then finds its pages before the previous kernel ends.");
   s.require("has_q_starts || tokens == batch",
             "without \"q_starts\", each sequence has one query, and there are {tokens} queries for a "
             "\"page_table\" of {batch} sequences.");
@@ -79,6 +83,7 @@ Specialization specialize_paged(const Call& call) {
   problem.positive_scale = is_mixed && has_positive_scales(call, problem);
   problem.page_size = static_cast<int>(call.axis("page_size"));
   problem.has_query_starts = call.has("q_starts");
+  problem.has_constant_tables = call.flag("constant_tables");
   problem.queries = is_mixed ? mixed_queries : 1;
   problem.packs_heads = problem.splits_keys = true;
   return attention_specialization(call, problem,

@@ -149,7 +149,7 @@ Reference paged_attention_reference() {
   return {
       .compute = [](const Call& call, Comparison& comparison) { PagedReference(call, comparison).compare(); },
       .samples =
-          {"batch=2 heads=4 kv_heads=2 head_dim=128 pages=9 max_pages=4",
+          {"batch=2 heads=4 kv_heads=2 head_dim=128 pages=9 max_pages=4 constant_tables=1",
            ("batch=1 heads=2 head_dim=64 dtype=f16 cache_dtype=fp8 k_scale=0.5 v_scale=3 pages=3 "
             "max_pages=3 page_size=100 log_sum_exp=1"),
            ("batch=3 heads=3 kv_heads=1 head_dim=40 pages=50 max_pages=40 page_size=1 window=30 "

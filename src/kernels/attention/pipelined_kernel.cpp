@@ -2,6 +2,7 @@
 #include <variant>
 
 #include "kernels/attention/cache_tiles.hpp"
+#include "kernels/attention/own_schedule.hpp"
 #include "wavesmith/wavesmith.hpp"
 
 namespace wavesmith::kernels {
@@ -165,7 +166,12 @@ void pipelined_attention(const Inputs& inputs) {
   constexpr int items_per_chiplet = 32;
   const Builder& b = inputs.b;
   const AttentionConfig& config = inputs.config;
-  overlap_launches(b);
+  const bool is_early = looks_up_early(inputs);
+  if (is_early) {
+    start_early_look_up(inputs);
+  } else {
+    overlap_launches(b);
+  }
   const Items items(inputs);
   const Value count = items.count();
   // A schedule is in the order in which its items should start.
@@ -176,11 +182,15 @@ void pipelined_attention(const Inputs& inputs) {
   const TileScores scores = items.scores(item);
   const KeysAndValues cache(inputs, item, scores);
   const Products products(b, config, {}, config.tile_values);
+  const auto look_up = [&] { b.when(!items.is_empty(item), [&] { cache.look_up(item.blocks); }); };
+  if (is_early) {
+    look_up();
+    end_early_look_up(inputs, scores, item.blocks, items.is_empty(item));
+  }
   const RegisterTile given =
       load_tile(b, inputs.rows_view(inputs.q, scores.queries(), b.constant(i32, 0), inputs.problem.head_size),
                 {0, 0}, products.qk.operand());
-  // While the queries are on their way.
-  b.when(!items.is_empty(item), [&] { cache.look_up(item.blocks); });
+  if (!is_early) look_up();  // While the queries are on their way.
   const HeldQueries queries(inputs, products, given);
 
   b.when(!items.is_empty(item), [&] {

@@ -55,6 +55,8 @@ struct AttentionProblem {
   std::optional<Scalar> sinks = {};
   int page_size = 0;
   bool has_query_starts = false;  // Otherwise each sequence of a paged batch has one query.
+  bool has_constant_tables =
+      false;  // No running kernel writes the page table, the lengths or the rules' data.
   // Whether no row of another sequence may be loaded. Its NaN would send this one to the fallback, which has
   // other bits.
   bool isolates_sequences = false;

@@ -22,7 +22,7 @@ std::vector<Expected> input_row(const Call& call, const Comparison& comparison, 
     squares += element * element;
   }
   if (!call.has("norm_weight")) return row;
-  const double factor = 1 / std::sqrt(squares / static_cast<double>(x.size()) + call.real("eps"));
+  const double factor = 1 / std::sqrt(squares / static_cast<double>(x.size()) + call.real("epsilon"));
   const std::vector<double> weight = comparison.input("norm_weight").row({});
   const Scalar element = call.dtype("x");
   const auto rounded = [&](double value) { return decode(element, encode(element, value)); };

@@ -44,7 +44,7 @@ void InputNorm::measure(const Value& first_row, const Value& row_stride, const V
     total = b_.load(wave_sums_, tokens_);
     for (int wave = 1; wave < waves_; ++wave) total = total + b_.load(wave_sums_ + wave * tokens_, tokens_);
   }
-  factors_ = rsqrt(fma(total, 1.0 / k, given_.real("eps")));
+  factors_ = rsqrt(fma(total, 1.0 / k, given_.real("epsilon")));
 }
 
 Value InputNorm::apply(const Value& token, const Value& x, const Value& weight) const {

@@ -160,7 +160,7 @@ Kernel build_head_norm(const Target& target, const Specialization& given) {
   }
   for (Held& one : held) one.found = writer.look_up(token, head, one.pair);
   const Value factor =
-      rsqrt(fma(wave_reduce(squares, std::plus<>()), 1.0 / writer.head_dim(), given.real("eps")));
+      rsqrt(fma(wave_reduce(squares, std::plus<>()), 1.0 / writer.head_dim(), given.real("epsilon")));
   for (const Held& one : held) {
     const Value both = select(writer.is_value(head), one.sums, one.sums * factor * one.weights);
     b.when(one.exists, [&] { writer.write(token, head, one.pair, both, one.found); });

@@ -9,13 +9,13 @@
 namespace wavesmith::kernels {
 namespace {
 
-void normalize_head(std::vector<Expected>& head, const std::vector<double>& weight, double eps) {
+void normalize_head(std::vector<Expected>& head, const std::vector<double>& weight, double epsilon) {
   long double squares = 0, square_errors = 0;
   for (const Expected& one : head) {
     squares += one.value * one.value;
     square_errors += one.error * one.error;
   }
-  const long double count = head.size(), factor = 1 / std::sqrt(squares / count + eps);
+  const long double count = head.size(), factor = 1 / std::sqrt(squares / count + epsilon);
   const long double factor_error = 2 * std::sqrt(square_errors / count) * factor + 0x1p-19;
   for (std::size_t i = 0; i < head.size(); ++i) {
     const long double gain = factor * weight[i];
@@ -35,7 +35,7 @@ std::vector<Expected> projected_head(const Call& call, const Comparison& compari
   for (std::int64_t i = 0; i < size; ++i) row[i] = projection.row(head * size + i)[0];
   if (name == "v") return row;
   if (call.has("q_norm_weight"))
-    normalize_head(row, comparison.input(name + "_norm_weight").row({}), call.real("eps"));
+    normalize_head(row, comparison.input(name + "_norm_weight").row({}), call.real("epsilon"));
   return rotated_exactly(call, row, position);
 }
 
