@@ -8,7 +8,7 @@ CXX_SOURCES = $(shell find include src c cli python tests examples bench -name '
 # pip compiles none of PyTorch, which saves a minute; without a cache of bytecode, each import of it would.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build demo build-all wheel configure-all test-install test test-long test-sanitize fuzz test-gpu amd-report test-models performance lint format configure
+.PHONY: build demo demo-llm build-all wheel configure-all test-install test test-long test-sanitize fuzz test-gpu amd-report test-models performance lint format configure
 .NOTPARALLEL:
 
 # The libraries, and the command line at build/wavesmith.
@@ -17,6 +17,11 @@ build: configure
 
 demo: build
 	build/wavesmith gemm --shape 512x512x512 --verify
+
+# A language model answers a prompt, from bundles. It downloads 270 MB. LLM takes options, such as '--prompt "Hello"'.
+demo-llm: build build/llm-venv/installed
+	cmake --build --preset release --parallel $(JOBS) --target llm_compile llm llm_emulated
+	build/llm-venv/bin/python examples/llm/chat.py $(LLM)
 
 # Also the tests, the examples, and the Python package at build/python.
 build-all: configure-all
@@ -66,7 +71,7 @@ test-install: .venv/installed wheel
 
 # Measures on an NVIDIA GPU, and rewrites docs/performance.md. PERFORMANCE takes options, such as "--only llama".
 performance: configure-all
-	cmake --build --preset release --parallel $(JOBS) --target wavesmith_cli wavesmith_python
+	cmake --build --preset release --parallel $(JOBS) --target wavesmith_cli wavesmith_python llm_compile llm
 	$(VENV)/python bench/performance.py $(PERFORMANCE)
 
 # mypy reads the stubs, which are made from the built module.
@@ -93,6 +98,12 @@ configure:
 configure-all: .venv/installed
 	@scripts/install-dependencies build
 	cmake --preset release --log-level=NOTICE -DWAVESMITH_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(CURDIR)/$(VENV)/python"
+
+build/llm-venv/installed: examples/llm/requirements.txt
+	@scripts/install-dependencies wheel
+	python3 -m venv build/llm-venv
+	build/llm-venv/bin/pip install --quiet --no-compile --requirement $<
+	@touch $@
 
 .venv/installed: requirements-dev.txt
 	@scripts/install-dependencies test

@@ -55,6 +55,8 @@ MEASUREMENTS = {
     "tiles-code": Measurement("tiles", "measure_code", 90),
     "llama": Measurement("llama", "measure", 90),
     "decode-kernels": Measurement("decode", "measure", 120),
+    "whole-model": Measurement("whole_model", "measure", 300),
+    "whole-model-baseline": Measurement("whole_model", "measure_baseline", 400),
     "host-time": Measurement("host_time", "measure", 40),
     "compile": Measurement("compile_time", "measure_one_kernel", 90),
     "cold-start": Measurement("compile_time", "measure_cold_start", 60),

@@ -24,5 +24,8 @@ target_link_libraries(run_bundles PRIVATE wavesmith_runtime)
 target_link_libraries(run_operator PRIVATE wavesmith m)
 add_test(NAME example.run_operator COMMAND run_operator)
 
+# tests/frameworks runs these, beside transformers.
+add_subdirectory(llm)
+
 get_directory_property(example_tests TESTS)
 set_property(TEST ${example_tests} APPEND PROPERTY ENVIRONMENT WAVESMITH_CACHE_DIR=${PROJECT_BINARY_DIR}/tests/cache)

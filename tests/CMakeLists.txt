@@ -89,7 +89,8 @@ if(WAVESMITH_BUILD_PYTHON)
   wavesmith_add_pytest(accuracy tests/kernels PYTHONPATH=${PROJECT_BINARY_DIR}/python)
   wavesmith_add_pytest(benchmarks tests/bench PYTHONPATH=${PROJECT_BINARY_DIR}/python WAVESMITH_BUILD=${PROJECT_BINARY_DIR})
   # One process, because PyTorch is slow to import.
-  wavesmith_add_pytest(frameworks "tests/frameworks;tests/package" PYTHONPATH=${PROJECT_BINARY_DIR}/python)
+  wavesmith_add_pytest(frameworks "tests/frameworks;tests/package" PYTHONPATH=${PROJECT_BINARY_DIR}/python
+    WAVESMITH_BUILD=${PROJECT_BINARY_DIR})
   # The longest starts first, or it would end alone.
   set_tests_properties(frameworks PROPERTIES COST 1000)
 endif()

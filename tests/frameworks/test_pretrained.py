@@ -9,6 +9,8 @@ import pytest
 import torch
 from dequantized import dequantized_twins
 from generation import WAYS, compare_tokens, greedy
+from huggingface_hub import snapshot_download
+from llm_programs import check_against, compile_bundles
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import wavesmith.transformers
@@ -75,3 +77,19 @@ def test_the_example_continues_its_prompt(tokenizer, capsys):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "language_model.py"))
     example["main"](["--device", "cpu", *([] if IS_LONG else ["--no-linear"])])
     assert "Wavesmith: 'The United States of America'" in capsys.readouterr().out
+
+
+@pytest.fixture(scope="module")
+def folder_and_bundles(tokenizer, tmp_path_factory):
+    folder = snapshot_download(MODEL, allow_patterns=["config.json", "model.safetensors"])
+    return folder, compile_bundles(folder, tmp_path_factory.mktemp("bundles"), "emu")
+
+
+@pytest.mark.parametrize("device", ["emu", "hip"])
+def test_the_program_generates_pytorchs_tokens_from_bundles(device, tokenizer, folder_and_bundles):
+    """The whole model. On "hip" it is the small library that runs it, through the stand-in."""
+    texts = ["The capital of France is", "One, two, three, four, five,"][: 2 if IS_LONG else 1]
+    reference = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
+    prompts = tokenizer(texts).input_ids
+    answers = check_against(reference, *folder_and_bundles, device, prompts, 24 if IS_LONG else 3)
+    assert tokenizer.decode(answers[0]).startswith(" Paris")
