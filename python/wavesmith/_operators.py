@@ -194,8 +194,8 @@ OPERATORS: dict[str, Operator] = {}
 def _adopt(name: str) -> Operator:
     from wavesmith._weight_operators import WEIGHT_OPERATORS  # They are subclasses of `Operator`.
 
-    kind = {"merge_attention": MergingOperator, **WEIGHT_OPERATORS}.get(name, Operator)
-    operator = OPERATORS[name] = kind(name)
+    kinds: dict[str, type[Operator]] = {"merge_attention": MergingOperator, **WEIGHT_OPERATORS}
+    operator = OPERATORS[name] = kinds.get(name, Operator)(name)
     setattr(sys.modules["wavesmith.ops"], name, operator)
     if (torch_ops := sys.modules.get("wavesmith._torch_ops")) is not None:
         torch_ops.define(operator)

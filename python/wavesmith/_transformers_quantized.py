@@ -42,7 +42,9 @@ class Quantization(NamedTuple):
         device = device_for(weight, device)
         options = {"group_size": self.group_size, "zero_points": self.zero_points, "device": device}
         tensors = ops.quantize_weights(weight.detach(), self.weight_format, **options)
-        return ops.pack_weights("mxfp4" if "blocks" in tensors else "compressed-tensors", tensors, **options)
+        format = "mxfp4" if "blocks" in tensors else "compressed-tensors"
+        packed: PackedWeights = ops.pack_weights(format, tensors, **options)
+        return packed
 
 
 class QuantizedLayer(Layer):

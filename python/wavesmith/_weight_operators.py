@@ -65,7 +65,7 @@ class PackWeights(Operator):
         if len(args) != 2:
             return args, keywords
         names = ("bits", "group_size", "zero_points", "act_order")
-        arguments = packing_arguments(*args, **{name: keywords.get(name) for name in names})
+        arguments = packing_arguments(args[0], args[1], **{name: keywords.get(name) for name in names})
         others = {name: value for name, value in keywords.items() if name not in names}
         for name in others:
             if name in arguments:

@@ -67,9 +67,16 @@ def test_int4_gives_the_logits_of_its_dequantised_twin(tokenizer, place):
     unrounded = theirs(ids).logits.float()
     report = wavesmith.transformers.use(ours.model, quantize="int4")
     assert list(report.taken.values()).count("quantized_linear") == 7 * ours.config.num_hidden_layers
-    found, narrow, exact = (
-        one(ids).logits.float() for one in (ours, *dequantized_twins(ours, theirs, "int4"))
-    )
+    twins, calls = dequantized_twins(ours, theirs, "int4"), {}
+    for name in (name for name, operator in report.taken.items() if operator == "quantized_linear"):
+        ours.model.get_submodule(name).register_forward_hook(
+            lambda layer, args, y, name=name: calls.update({name: (args[0], y)})
+        )
+    found, narrow, exact = (one(ids).logits.float() for one in (ours, *twins))
+    # The model amplifies rounding errors, so each layer is also compared on its own input.
+    for name, (x, y) in calls.items():
+        expected = twins[1].model.get_submodule(name)(x.float())
+        assert (y - expected).norm() <= 2**-8 * expected.norm(), name
     assert (found - exact).norm() <= 2 * (narrow - exact).norm() < (unrounded - exact).norm() / 2
 
 
