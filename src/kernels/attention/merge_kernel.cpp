@@ -25,9 +25,8 @@ struct MergedQuery {
   Value fill;
 };
 
-// Attention lets this kernel start only after its own wait, or has the caller's promise, so no running kernel
-// writes what a schedule is made from. The next kernel may start at once too, and load its weights while
-// attention runs.
+// Attention lets this kernel start only after its own wait, so no running kernel writes what a schedule is
+// made from. The next kernel may start at once too, and load its weights while attention runs.
 Value own_or_planned_record(const Inputs& in, const Value& sequence) {
   const Builder& b = in.b;
   const bool starts_early = b.target().has(Feature::programmatic_dependent_launch);

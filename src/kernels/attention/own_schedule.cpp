@@ -72,7 +72,7 @@ bool looks_up_early(const Inputs& in) {
 
 void start_early_look_up(const Inputs& in) {
   for (const Value& table : {in.kv_lengths, in.page_table.data, in.scoring.data}) declare_constant(table);
-  in.b.when(in.own_units > 0, [&] { hopper::let_next_kernel_start(in.b); }, [&] { overlap_launches(in.b); });
+  in.b.when(in.own_units == 0, [&] { overlap_launches(in.b); });
 }
 
 void end_early_look_up(const Inputs& in, const TileScores& scores, const Blocks& blocks,

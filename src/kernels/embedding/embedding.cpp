@@ -54,8 +54,9 @@ std::vector<BundleVariant> build_embedding(const Target& target, const Specializ
   const TensorParam table = b.tensor_param("table", format), y = b.tensor_param("y", format);
   const TensorParam ids = b.tensor_param("ids", {given.dtype("ids"), 1, std::nullopt});
   if (target.has(Feature::programmatic_dependent_launch)) {
-    hopper::let_next_kernel_start(b);
+    // In this order, so that no kernel of a step starts while the previous step still writes its tables.
     hopper::wait_for_previous_kernel(b);
+    hopper::let_next_kernel_start(b);
   }
   const Value token = b.block_id() / across, part = b.block_id() % across;
   const Value id = cast(b.load(ids.data + token * ids.strides[0]), i64);

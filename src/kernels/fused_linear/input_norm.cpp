@@ -16,7 +16,7 @@ void InputNorm::measure(const Value& first_row, const Value& row_stride, const V
   const auto& spec = given_.as<ProjectionSpec>();
   const StreamProblem in_order{.activation = given_.dtype("x"), .k = spec.k};
   const int k = static_cast<int>(spec.k), pass = 8 * b_.options().threads;
-  const int loads_in_flight = std::min(static_cast<int>(ceil_div(k, pass)), tokens_ > 2 ? 2 : 4);
+  const int loads_in_flight = std::min(static_cast<int>(ceil_div(k, pass)), 4);
   Var squares = b_.var(b_.constant(vector_of(f32, tokens_), 0));
   b_.for_range(0, k, loads_in_flight * pass, [&](const Value& first) {
     std::vector<Value> loaded, sums;

@@ -105,7 +105,7 @@ Operator define_fused_linear() {
               .reference = {
                   .compute = compare_fused_linear,
                   .samples = {"tokens=1 n=48 k=512 norm_weight=1 gated=1 constant_weights=1",
-                              "tokens=3 n=21 k=136 norm_weight=1 bias=1 residual=1 dtype=f16 out_dtype=f32",
+                              "tokens=2 n=21 k=136 norm_weight=1 bias=1 residual=1 dtype=f16 out_dtype=f32",
                               ("tokens=7 k=256 weight=0 packed=1 out_features=40 zero_points=1 norm_weight=1 "
                                "bias=1 gated=1 activation=gelu_tanh constant_weights=1")},
                   .shape = {"tokens", "n", "k"},

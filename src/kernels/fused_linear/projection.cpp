@@ -15,7 +15,7 @@ namespace {
 
 // Each block that normalises reads all of x once more. Beyond this many tokens a kernel of its own is
 // cheaper.
-constexpr int most_tokens_to_normalize = 4;
+constexpr int most_tokens_to_normalize = 2;
 constexpr int most_block_tokens = 32;
 constexpr int normalizing_threads = 256;
 
@@ -119,25 +119,6 @@ Kernel build_projection(
   return b.finish();
 }
 
-// The cost model is for one kernel alone. Among others, row-major weights are fastest in many small blocks
-// whose waves read neighbouring parts of the same rows, and of which two fill a compute unit's shared memory.
-std::vector<Candidate> rank_projection(const RankRequest& request, std::int64_t pairs) {
-  const StreamProblem problem = stream_problem(request.spec, std::max<std::int64_t>(pairs, 1));
-  StreamRequest work{
-      .tokens = std::clamp<std::int64_t>(request.spec.as<ProjectionSpec>().tokens, 1, most_block_tokens),
-      .compute_units = request.compute_units,
-      .pinned = request.pinned};
-  std::vector<Candidate> ranked = rank_stream(request.target, problem, work);
-  if (problem.packed || !request.pinned.empty() || work.tokens > 4 || problem.k < 1024 ||
-      !request.target.has(Feature::cp_async))
-    return ranked;
-  work.pinned = Settings::parse("tiles=1 waves_n=1 waves_k=8 splits=1 depth=3");
-  const Candidate usual = rank_stream(request.target, problem, work)[0];
-  std::erase_if(ranked, [&](const Candidate& one) { return one.configuration == usual.configuration; });
-  ranked.insert(ranked.begin(), usual);
-  return ranked;
-}
-
 Specialization for_tokens(const Specialization& given, std::int64_t tokens) {
   ProjectionSpec spec = given.as<ProjectionSpec>();
   spec.tokens = static_cast<std::int64_t>(
@@ -234,7 +215,12 @@ void implement_projection(Operator& op, std::int64_t (*pairs_of)(const Specializ
                           BundleVariant (*build)(const Target&, const Specialization&, const StreamProblem&,
                                                  const StreamConfig&)) {
   const auto rank = [=](const RankRequest& request) {
-    return rank_projection(request, pairs_of(request.spec));
+    const std::int64_t tokens = request.spec.as<ProjectionSpec>().tokens;
+    return rank_projection(request.target,
+                           stream_problem(request.spec, std::max<std::int64_t>(pairs_of(request.spec), 1)),
+                           {.tokens = std::clamp<std::int64_t>(tokens, 1, most_block_tokens),
+                            .compute_units = request.compute_units,
+                            .pinned = request.pinned});
   };
   const auto build_one = [=](const Target& target, const Specialization& spec,
                              const Settings& configuration) {
@@ -247,7 +233,7 @@ void implement_projection(Operator& op, std::int64_t (*pairs_of)(const Specializ
   op.shared_plan = for_tokens;
   op.bundle_variants = [=](const RankRequest& request, const TunedOn* tuned) {
     std::vector<BundleVariant> variants;
-    for (const std::int64_t tokens : {1, 4, 8, 16, most_block_tokens}) {
+    for (const std::int64_t tokens : {1, 2, 4, 8, 16, most_block_tokens}) {
       const Specialization spec = for_tokens(request.spec, tokens);
       const std::optional<Settings> winner =
           tuned != nullptr ? tuned->file.find(tuned->device, spec) : std::nullopt;

@@ -32,6 +32,9 @@ ProjectionSpec projection_spec(const Call& call);
 // `pairs` is as in `StreamProblem`.
 StreamProblem stream_problem(const Specialization& spec, std::int64_t pairs);
 
+std::vector<Candidate> rank_projection(const Target& target, const StreamProblem& problem,
+                                       StreamRequest request);
+
 // How an operator ends the product. The hooks are those of `StreamBlock`, but their tokens count from the
 // call's first, and `finish` gets the sums with the bias added.
 struct ProjectionEpilogue {
