@@ -9,7 +9,7 @@ namespace wavesmith::kernels {
 namespace {
 
 // The float whose last place is 1, so that a code in its low bits adds its own value.
-std::uint32_t magic_pair(Scalar type) { return encode(type, type == f16 ? 1024 : 128) * 0x10001U; }
+std::uint32_t magic_pair(Scalar type) { return encode(type, code_bias(type)) * 0x10001U; }
 
 // ptxas would make two instructions of it, as one instruction holds only one constant.
 Value masked_into(const Builder& b, const Value& word, std::uint32_t mask, std::uint32_t rest) {
@@ -29,13 +29,13 @@ Value eight_of(const std::vector<Value>& pairs, Scalar type) {
 
 Value integers_by_pairs(const Builder& b, int bits, const Value& words, const Value& zero_point, Scalar to) {
   const std::uint32_t magic = magic_pair(to);
-  std::vector<Value> pairs(4);
-  for (int i = 0; i < 4; ++i) {
-    pairs[i] = bits == 4 ? masked_into(b, words >> (4 * i), 0x000F000F, magic)
-                         : permute_bytes(words[i / 2], magic, 0x5150 + 0x0202 * (i % 2));
-  }
+  const auto bytes = [&](int pair) {
+    return permute_bytes(words[pair / 2], magic, 0x5150 + 0x0202 * (pair % 2));
+  };
+  const Value biased =
+      bits == 4 ? biased_codes(b, words, to) : eight_of({bytes(0), bytes(1), bytes(2), bytes(3)}, to);
   const Value offset = permute_bytes(zero_point, magic, 0x5050);
-  return eight_of(pairs, to) - eight_of({offset, offset, offset, offset}, to);
+  return biased - eight_of({offset, offset, offset, offset}, to);
 }
 
 // The differences have at most 8 bits, so the upper half of each f32 is the bf16.
@@ -104,6 +104,12 @@ Value StepScales::scale_pair(int group, Scalar type) const {
     return bitcast(permute_bytes(words_[byte / 4], 0, byte % 4 == 0 ? 0x1010 : 0x3232), vector_of(type, 2));
   const Value wide = scale(group);
   return cast(concat({wide, wide}), type);
+}
+
+Value biased_codes(const Builder& b, const Value& word, Scalar to) {
+  std::vector<Value> pairs(4);
+  for (int i = 0; i < 4; ++i) pairs[i] = masked_into(b, word >> (4 * i), 0x000F000F, magic_pair(to));
+  return eight_of(pairs, to);
 }
 
 Value unpack_run(const Builder& b, const PackedLayout& layout, const Value& words, const Value& zero_point,

@@ -272,6 +272,7 @@ class StreamRun {
 
   [[nodiscard]] Value weights_of(const Loaded& loaded, int run) const {
     const Value words = slice(loaded.codes, run * chunks_, chunks_);
+    if (sums_x_) return biased_codes(b_, words, problem_.activation);
     if (layout_) {
       const StepScales scales(b_, *layout_, loaded.scales);
       return unpack_run(b_, *layout_, words, scales.zero_point(run / runs_per_group_), problem_.activation);
@@ -296,14 +297,12 @@ class StreamRun {
     return result;
   }
 
-  // A factor for each of a lane's accumulators in a tile.
-  [[nodiscard]] Value factors(const std::vector<Loaded>& loaded, int tile, int group) const {
-    std::vector<Value> of_row;
-    for (int i = 0; i < sizes_.lane_rows; ++i) {
-      const Value held = loaded[tile * sizes_.lane_rows + i].scales;
-      of_row.push_back(layout_ ? StepScales(b_, *layout_, held).scale(group) : held);
-    }
-    return concat({of_row.front(), of_row.front(), of_row.back(), of_row.back()});
+  // A number for each of a lane's accumulators in a tile, from its row's scales.
+  [[nodiscard]] Value by_row(const std::vector<Loaded>& loaded, int tile,
+                             const std::function<Value(const Value&)>& number) const {
+    const Value low = number(loaded[tile * sizes_.lane_rows].scales);
+    const Value high = is_mfma_ ? low : number(loaded[tile * 2 + 1].scales);
+    return concat({low, low, high, high});
   }
 
   void multiply_step(const std::vector<Loaded>& loaded, const Value& step_start) {
@@ -311,9 +310,14 @@ class StreamRun {
     for (int group = 0; group < runs_per_step / runs_per_group_; ++group) {
       std::vector<Value> sums;
       for (const Var& total : totals_) sums.push_back(has_scales ? no_sums() : total.value());
+      std::vector<Value> x_sums(atoms_, no_sums());
       for (int run = group * runs_per_group_; run < (group + 1) * runs_per_group_; ++run) {
         std::vector<Value> x(atoms_);
         for (int atom = 0; atom < atoms_; ++atom) x[atom] = read_x(step_start, atom, run);
+        for (int atom = 0; sums_x_ && atom < atoms_; ++atom) {
+          const Value ones = b_.constant(vector_of(problem_.activation, 8), 1);
+          x_sums[atom] = add_product({ones, ones}, x[atom], x_sums[atom]);
+        }
         for (int tile = 0; tile < config_.tiles; ++tile) {
           std::vector<Value> weights(sizes_.lane_rows);
           for (int i = 0; i < sizes_.lane_rows; ++i)
@@ -322,8 +326,16 @@ class StreamRun {
             sums[tile * atoms_ + atom] = add_product(weights, x[atom], sums[tile * atoms_ + atom]);
         }
       }
-      for (int i = 0; i < std::ssize(sums); ++i)
-        totals_[i] = has_scales ? fma(sums[i], factors(loaded, i / atoms_, group), totals_[i]) : sums[i];
+      const auto scale = [&](const Value& held) {
+        return layout_ ? StepScales(b_, *layout_, held).scale(group) : held;
+      };
+      const auto offset = [&](const Value& held) {
+        return -cast(StepScales(b_, *layout_, held).zero_point(group) + code_bias(problem_.activation), f32);
+      };
+      for (int i = 0; i < std::ssize(sums); ++i) {
+        if (sums_x_) sums[i] = fma(x_sums[i % atoms_], by_row(loaded, i / atoms_, offset), sums[i]);
+        totals_[i] = has_scales ? fma(sums[i], by_row(loaded, i / atoms_, scale), totals_[i]) : sums[i];
+      }
     }
   }
 
@@ -415,6 +427,9 @@ class StreamRun {
   int chunks_ = problem_.bits() / 4;  // Of a step, and also the words of a run.
   int atoms_ = (config_.tokens + sizes_.atom_tokens - 1) / sizes_.atom_tokens;
   int runs_per_group_ = problem_.packed ? problem_.packed->group / PackedLayout::run : runs_per_step;
+  // Where bf16 has no subtraction, the zero points come off the sums instead. That costs 5 of f32's 24 bits.
+  bool sums_x_ =
+      is_mfma_ && problem_.activation == bf16 && problem_.packed && problem_.packed->code == WeightCode::int4;
   int passes_ = (config_.tokens * sizes_.own_pairs + sizes_.threads - 1) / sizes_.threads;
   Value lane_ = b_.lane_id();
   Value quarter_ = is_mfma_ ? lane_ >> 4 : lane_ & 3;
