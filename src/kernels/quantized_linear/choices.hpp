@@ -1,6 +1,8 @@
 // What the cost models of this folder share.
 #pragma once
 
+#include <cmath>
+
 #include <fmt/format.h>
 
 #include "wavesmith/operator/settings.hpp"
@@ -12,9 +14,23 @@ constexpr T divided_up(T count, std::integral auto size) {
   return static_cast<T>((count + size - 1) / size);
 }
 
-/// A cluster must lie within one group of 16 or 18 compute units, so large ones leave some of those idle.
+/// A cluster must lie within one group of compute units, so clusters of more than two leave some of those
+/// idle.
 constexpr int usable_units(int units, int cluster) {
-  return cluster > 2 ? std::max(units / 11 * 10 / cluster, 1) * cluster : units;
+  return cluster > 2 ? std::max(units * 7 / 8 / cluster, 1) * cluster : units;
+}
+
+/// The time of activities that mostly overlap. The higher the power, the more they do.
+inline double soft_maximum(std::initializer_list<double> times, double power) {
+  double sum = 0;
+  for (const double time : times) sum += std::pow(time, power);
+  return std::pow(sum, 1 / power);
+}
+
+/// Hopper's constants were fitted on an H200, whose memory is half as fast again as the usual card's.
+inline double memory_cycles(const Target& target, double bytes) {
+  const double faster = target.has(Feature::wgmma) ? 1.5 : 1;
+  return bytes / (target.rates.terabytes_per_second * faster * 1e6) * target.rates.megahertz;
 }
 
 /// The values to try for each option: the one that the caller has pinned, or else the usual ones.

@@ -155,6 +155,7 @@ BundleVariant quantized_linear_by_stream(const Target& target, const Specializat
               cluster = cast(b.block_id(), u32) / config.splits;
   const Value first_token = cast(cluster % token_blocks, i32) * config.tokens;
   const bool is_constant = spec.flag("constant_weights");
+  const bool can_overlap = target.has(Feature::programmatic_dependent_launch);
   if (is_constant) declare_constant(packed.data);
 
   const auto runs_of = [&](const PairPlace& place) {
@@ -165,13 +166,22 @@ BundleVariant quantized_linear_by_stream(const Target& target, const Specializat
   StreamBlock block{.weights = packed.data,
                     .first_pair = cast(cluster / token_blocks, i32) * config.pairs_per_block(),
                     .token_count = min(output.tokens() - first_token, config.tokens),
-                    .wait = [&] { wait_for_inputs(b); },
+                    .wait =
+                        [&] {
+                          if (!can_overlap) return;
+                          hopper::wait_for_previous_kernel(b);
+                          if (is_constant) hopper::let_next_kernel_start(b);
+                        },
                     .loads_early = is_constant,
                     .load =
                         [&](const XPlace& place) {
                           return std::vector{load_x(b, problem, packed.data,
                                                     x.data + (first_token + place.token) * x.strides[0],
                                                     x.format.alignment, place)};
+                        },
+                    .x_address =
+                        [&](const XPlace& place) {
+                          return x.data + (first_token + place.token) * x.strides[0] + place.column;
                         },
                     // For each run: its two biases, and then its inputs.
                     .preload =
@@ -186,6 +196,9 @@ BundleVariant quantized_linear_by_stream(const Target& target, const Specializat
                         },
                     .finish =
                         [&](const PairPlace& place, const RowPair& sums, const std::vector<Value>& loaded) {
+                          // Blocks that start early land unevenly on the compute units, which only early
+                          // loads make up for.
+                          if (can_overlap && !is_constant) hopper::let_next_kernel_start(b);
                           const std::vector<OutputRun> runs = runs_of(place);
                           const std::ptrdiff_t each = std::ssize(loaded) / std::ssize(runs);
                           for (int i = 0; i < std::ssize(runs); ++i) {

@@ -148,13 +148,15 @@ const OperatorRegistration quantized_linear_registration("quantized_linear", def
 }  // namespace
 
 StreamProblem quantized_problem(const Specialization& spec) {
+  const auto& own = spec.as<QuantizedLinearSpec>();
   // Without rows nothing is launched, but a kernel is still built.
   const std::int64_t n = spec.integer("out_features") > 0 ? spec.integer("out_features") : 16;
   return {.activation = spec.dtype("x"),
           .packed = packed_format_of(spec),
           .n = n,
-          .k = spec.as<QuantizedLinearSpec>().k,
-          .pairs = epilogue_of(spec).gated ? n / 2 : neighbouring_pairs(n)};
+          .k = own.k,
+          .pairs = epilogue_of(spec).gated ? n / 2 : neighbouring_pairs(n),
+          .can_copy_x = own.x_alignment >= 16 && own.k % 8 == 0 && !spec.flag("act_order")};
 }
 
 }  // namespace wavesmith::kernels

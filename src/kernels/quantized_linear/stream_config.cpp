@@ -15,7 +15,8 @@ int stream_registers(const StreamProblem& problem, const StreamConfig& config, c
   const int rows = config.tiles * sizes.lane_rows;
   const int sums = config.tiles * atoms * 4 * (problem.bits() < 16 ? 2 : 1);
   return rows * ((config.staged != 0 ? 1 : config.depth) * (problem.bits() + sizes.scale_words) + 4) + sums +
-         4 * atoms + (sizes.panels > 1 ? 5 * sizes.x_vectors : 0) + 26;
+         4 * atoms + (sizes.panels > 1 && !sizes.copies_x ? 5 * sizes.x_vectors : 0) +
+         (config.staged != 0 ? 26 : 26 + sums / 2 + 4 * rows);
 }
 
 // How many blocks a compute unit holds. Each of its four schedulers has a quarter of the registers.
@@ -26,38 +27,57 @@ int stream_blocks_that_fit(const Target& target, const StreamConfig& config, con
                   target.shared_bytes / (sizes.shared_bytes() + 1024));
 }
 
+// The cycles for which one wave's step occupies its scheduler.
+double step_cycles(const Target& target, const StreamProblem& problem, const StreamConfig& config,
+                   const StreamSizes& sizes) {
+  const int atoms = divided_up(config.tokens, sizes.atom_tokens);
+  const int groups = problem.packed ? PackedLayout::step / problem.packed->group : 1;
+  const bool is_mxfp4 = problem.packed && problem.packed->code == WeightCode::mxfp4;
+  if (target.has(Feature::mfma)) {
+    // These are counts of instructions, which take 4 cycles each.
+    const int unpacking = problem.bits() == 16               ? 0
+                          : problem.bits() == 8              ? 80
+                          : !is_mxfp4                        ? 32
+                          : target.has(Feature::mx_products) ? 30
+                                                             : 110;
+    const int vector = config.tiles * (unpacking + 8 + (problem.bits() < 16 ? 8 * atoms * groups : 0)) +
+                       8 * sizes.x_vectors / sizes.panel_rounds + 12;
+    const double matrix = (config.tiles + 1) * atoms * 32768.0 / (target.rates.products_per_cycle / 4.0);
+    return soft_maximum({4.0 * vector, matrix}, 2);
+  }
+  const int unpacking = problem.bits() == 16 ? 0 : problem.bits() == 8 ? 160 : is_mxfp4 ? 112 : 60;
+  return config.tiles * (unpacking + (groups - 1) * (6 + 4 * atoms) + 47 * atoms) + 16 * atoms + 14 +
+         (sizes.copies_x ? 50 + 42 * sizes.x_vectors : 0);
+}
+
+// The constants are cycles, fitted to about 400 timings of int4 and MXFP4 on an H200.
 double stream_seconds(const Target& target, const StreamProblem& problem, const StreamConfig& config,
                       const StreamSizes& sizes, const StreamRequest& request, int fitting) {
-  const double cycle = 1e-6 / target.rates.megahertz;
   const int units = request.compute_units > 0 ? request.compute_units : target.compute_units;
-  const auto token_blocks = static_cast<double>(divided_up(request.tokens, config.tokens));
-  const double blocks = static_cast<double>(config.blocks(problem) * request.matrices) * token_blocks;
-  const double on_busiest = std::ceil(blocks / usable_units(units, config.splits * (fitting == 1)));
+  const std::int64_t blocks =
+      config.blocks(problem) * request.matrices * divided_up(request.tokens, config.tokens);
+  const auto on_busiest = static_cast<double>(divided_up(blocks, usable_units(units, config.splits)));
   const double together = std::min<double>(on_busiest, fitting), turns = on_busiest / together;
-  const int waves = config.waves_n * config.waves_k, atoms = divided_up(config.tokens, sizes.atom_tokens);
+  const double waves = together * config.waves_n * config.waves_k;
+  const double kilobytes = waves * config.tiles * problem.bits() / 4;  // Of weights, in a round.
 
-  // One wave's step: its instructions, its time in the matrix unit, and its traffic in L1 and shared memory.
-  const double step_bytes = config.tiles * 16.0 * 16 * problem.bits();
-  const double unpacking = problem.bits() == 16 ? 0 : problem.bits() == 8 ? 200 : 112;
-  const int groups = problem.packed ? 128 / problem.packed->group : 1;
-  const double issue = config.tiles * (unpacking + 16 + atoms * (8 + 4.0 * groups)) + 4 * atoms + 12;
-  const double matrix =
-      config.tiles * atoms * 2048.0 * sizes.atom_tokens / (target.rates.products_per_cycle * 0.6 / 4);
-  const double traffic =
-      (atoms * sizes.atom_tokens * 256 + 2 * step_bytes) / target.rates.shared_bytes_per_cycle;
-  const double per_scheduler = std::ceil(together * waves / 4), own = std::max(1.2 * issue, matrix);
-  const double x_bytes = 256.0 * config.tokens * config.waves_k * together;
-  const double round = std::max({(per_scheduler + 0.6) * own, together * waves * traffic,
-                                 (together * waves * step_bytes + x_bytes) / 36, 1300.0 / config.depth});
-  const double fixed = 1800 + (config.splits > 1 ? 1200 : 0) + 12.0 * sizes.parts + 150.0 * sizes.panels;
-  const double compute =
-      turns * (sizes.rounds * round + (turns > 1 && together > 1 ? fixed / 3 : fixed)) * cycle;
-  const double memory = static_cast<double>(request.matrices * problem.n * problem.k) * problem.bits() / 8 /
-                            (target.rates.terabytes_per_second * 1.4e12) +
-                        fixed * cycle;
-  // A block that fills its compute unit keeps the next kernel from starting early.
-  const bool blocks_next = target.has(Feature::programmatic_dependent_launch) && together * 2 > fitting;
-  return std::cbrt(compute * compute * compute + memory * memory * memory) + (blocks_next ? 0.7e-6 : 0);
+  const double issue = step_cycles(target, problem, config, sizes) * (std::ceil(waves / 4) + 0.4);
+  const bool has_x_panels = sizes.panels > 1 && !sizes.copies_x;
+  const double latency = std::max(1000.0 / config.depth, has_x_panels ? 2000.0 / sizes.panel_rounds : 0);
+  const double x_bytes = sizes.panels > 1 ? together * 256 * config.tokens * config.waves_k : 0;
+  const double round = soft_maximum({issue, latency, (1024 * kilobytes + x_bytes) / 34.5}, 3);
+  const double ends = 3400 + (config.splits > 1 ? 1800 : 0) + 1.8 * waves * config.tiles * config.tokens +
+                      (sizes.copies_x ? 0 : 3.2 * sizes.x_vectors * waves) +
+                      35.0 * config.depth * kilobytes / (problem.packed ? 1 : 4);
+  // The more blocks share a compute unit, the more of one's start and end is hidden by the others.
+  const double compute = turns * sizes.rounds * round + (turns - 1) * ends / std::max(1.0, together / 2);
+
+  // Row-major weights come in short pieces, unless several waves fetch neighbouring ones together.
+  const double scatter =
+      problem.packed ? 1 : 1 + 0.33 / std::pow(config.waves_k * problem.bits() / 16.0, 1.5);
+  const double bytes = static_cast<double>(request.matrices * problem.n * problem.k) * problem.bits() / 8;
+  return (ends + soft_maximum({compute, scatter * memory_cycles(target, bytes)}, 4)) * 1e-6 /
+         target.rates.megahertz;
 }
 
 }  // namespace
@@ -90,15 +110,20 @@ StreamSizes::StreamSizes(const Target& target, const StreamProblem& problem, con
       scale_words(problem.packed
                       ? divided_up(PackedLayout(target, *problem.packed, 1, 1).step_scale_bytes(), 4)
                       : int{problem.bits() == 8}),
-      ring_words(config.staged * config.depth * threads * config.tiles * lane_rows *
-                 (problem.bits() + scale_words)) {
+      slot_words(config.tiles * lane_rows * problem.bits() +
+                 divided_up(config.tiles * lane_rows, 4) * scale_words),
+      ring_words(config.staged * config.depth * threads * slot_words) {
   // A thread holds its part of the next panel in registers, but a single panel is stored before they are
   // needed.
   const int round_vectors = tokens * config.waves_k * PackedLayout::step / 8;
   const bool is_single = rounds * round_vectors <= std::min(8 * threads, target.shared_bytes / 64);
   const int unrolled = config.staged != 0 ? 1 : config.depth;
-  panel_rounds = is_single ? rounds : std::max(1, 2 * threads / (round_vectors * unrolled)) * unrolled;
+  copies_x = !is_single && config.staged != 0 && problem.can_copy_x;
+  panel_rounds = is_single  ? rounds
+                 : copies_x ? 1
+                            : std::max(1, 4 * threads / (round_vectors * unrolled)) * unrolled;
   panels = divided_up(rounds, panel_rounds);
+  x_buffers = copies_x ? config.depth + 1 : std::min(panels, 2);
   panel_columns = panel_rounds * config.waves_k * PackedLayout::step;
   // The padding keeps the tokens that one access reads in different banks.
   x_stride = panel_columns + (lane_rows == 2 && problem.bits() == 16 ? 32 : 8);
@@ -133,10 +158,10 @@ std::vector<Candidate> rank_stream(const Target& target, const StreamProblem& pr
   };
   for (const int held :
        choices.of("tokens", tokens > 16 ? std::vector{tokens, tokens / 2} : std::vector{tokens}))
-    for (const int tiles : choices.of("tiles", {1, 2, 4}))
+    for (const int tiles : choices.of("tiles", can_stage != 0 ? std::vector{1, 2} : std::vector{1, 2, 4}))
       for (const int waves_k : choices.of("waves_k", {1, 2, 4, 8, 16}))
-        for (const int waves_n : choices.of("waves_n", {1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16}))
-          for (const int splits : choices.of("splits", {1, 2, 4, 8}))
+        for (const int waves_n : choices.of("waves_n", {1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 12, 13, 14, 15, 16}))
+          for (const int splits : choices.of("splits", {1, 2}))
             for (const int staged : choices.of("staged", {can_stage}, 0, can_stage))
               for (const int depth :
                    choices.of("depth", staged != 0 ? std::vector{1, 2, 3, 4, 6} : std::vector{1, 2, 4}))

@@ -7,28 +7,30 @@
 namespace wavesmith::kernels {
 namespace {
 
+// The constants are cycles, fitted to about 230 timings of int4 and MXFP4 on an H200.
 double unpacking_seconds(const Target& target, const StreamProblem& problem, const PackedLayout& layout,
                          const UnpackingConfig& config, const StreamRequest& request) {
-  const int units =
-      usable_units(request.compute_units > 0 ? request.compute_units : target.compute_units, config.splits);
+  const int units = request.compute_units > 0 ? request.compute_units : target.compute_units;
   const std::int64_t blocks = request.matrices * divided_up(request.tokens, config.tile_m) *
                               divided_up(problem.pairs, config.pairs_per_block()) * config.splits;
-  const int tiles = config.consumers * config.tiles;
-  const double unpacking = layout.format.code == WeightCode::int4 ? 150 : 230;
-  const double matrix = tiles * 4.0 * config.tile_m;
-  // A lone warpgroup has nobody to fill the gaps between its runs.
-  const double issue = tiles * unpacking + 200.0 / config.consumers;
-  const double traffic = config.stage_bytes(layout) / 40.0;
+  const double sums = config.consumers * config.tiles * config.tile_m;
+  // The clock falls as more of the chip multiplies.
+  const double matrix = 4 * sums * (0.945 + 0.09 * std::min(1.0, static_cast<double>(blocks) / units));
+  const int unpacking = (layout.format.code == WeightCode::int4 ? 159
+                         : layout.bits() == 4                   ? 206
+                                                                : 260) +
+                        (config.scales_sums(layout) ? -15
+                         : config.tile_m > 32       ? 32
+                                                    : 0);
+  // Other warpgroups fill the gaps in one's step only in part.
+  const double issue = (config.consumers + 1.35) * (config.tiles * unpacking + 68);
   const double step =
-      std::max(std::pow(std::pow(matrix, 4) + std::pow(issue, 4) + std::pow(traffic, 4), 0.25),
-               1600.0 / (config.stages - 1.25));
-  const double tile = static_cast<double>(divided_up(layout.steps(), config.splits)) * step + 300 +
-                      3.0 * tiles * config.tile_m;
-  const double fixed = 3500 + (config.splits > 1 ? 1200 + 6.0 * tiles * config.tile_m : 0);
-  const double cycle = 1e-6 / target.rates.megahertz;
-  const double memory =
-      static_cast<double>(request.matrices * layout.bytes()) / (target.rates.terabytes_per_second * 1.4e12);
-  return std::max(static_cast<double>(divided_up(blocks, units)) * tile * cycle, memory) + fixed * cycle;
+      soft_maximum({matrix, issue, config.stage_bytes(layout) / 68.0, 990.0 / (config.stages - 1)}, 2.93);
+  const double tile = static_cast<double>(divided_up(layout.steps(), config.splits)) * step + 730 + 8 * sums +
+                      (config.splits > 1 ? 340 * (config.splits + 1) + 4.15 * sums : 0);
+  const double compute = static_cast<double>(divided_up(blocks, usable_units(units, config.splits))) * tile;
+  const double memory = memory_cycles(target, static_cast<double>(request.matrices * layout.bytes()));
+  return (2360 + soft_maximum({compute, memory}, 6)) * 1e-6 / target.rates.megahertz;
 }
 
 }  // namespace
@@ -46,14 +48,16 @@ std::vector<Candidate> rank_unpacking(const Target& target, const StreamProblem&
   }
   std::vector<Candidate> ranked;
   const auto consider = [&](UnpackingConfig config) {
-    const int registers =
-        config.tiles * (config.tile_m / 2 + 14 + layout.bits() + layout.step_scale_bytes() / 2) + 18;
+    const int registers = config.tiles * (config.tile_m / (config.scales_sums(layout) ? 1 : 2) + 14 +
+                                          layout.bits() + layout.step_scale_bytes() / 2) +
+                          18;
     const int inbox = (config.splits - 1) * divided_up(config.tiles * config.tile_m / 8, config.splits) *
                       config.consumers * 2048;
     const int room = (target.shared_bytes - 1024 - inbox) / config.stage_bytes(layout);
     config.stages = choices.of("stages", {std::min(room, 12)}, 2)[0];
-    if (config.stages < 2 || config.stages > room || registers > (config.consumers == 3 ? 160 : 232) ||
-        config.tile_m % 8 != 0 || config.splits > (may_split ? layout.steps() : 1))
+    if (config.stages < 2 || config.stages > room ||
+        registers > (config.consumers == 3 ? 128 + 16 * (config.tiles - 1) : 222) || config.tile_m % 8 != 0 ||
+        config.splits > (may_split ? layout.steps() : 1))
       return;
     ranked.push_back({Settings::of(config),
                       unpacking_seconds(target, problem, layout, config, request),
@@ -62,7 +66,7 @@ std::vector<Candidate> rank_unpacking(const Target& target, const StreamProblem&
   for (const int tile_m : choices.of("tile_m", widths, 8, 256))
     for (const int consumers : choices.of("consumers", {2, 3, 1}, 1, 3))
       for (const int tiles : choices.of("tiles", {1, 2}, 1, 2))
-        for (const int splits : choices.of("splits", {1, 2, 3, 4, 5, 6, 8}, 1, target.max_cluster))
+        for (const int splits : choices.of("splits", {1, 2, 3, 4, 5, 8}, 1, target.max_cluster))
           consider({.tile_m = tile_m, .consumers = consumers, .tiles = tiles, .splits = splits});
   if (ranked.empty())
     throw Error(fmt::format("no configuration of the unpacking pipeline with \"{}\" fits {}.",

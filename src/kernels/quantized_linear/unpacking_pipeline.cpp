@@ -157,8 +157,9 @@ std::vector<Value> UnpackingPipeline::multiply_steps() {
   const int tiles = config_.tiles, words = layout_.chunks_per_step();
   const std::vector<OwnRow> rows = own_rows();
   std::vector<Var> sums;
-  for (int tile = 0; tile < tiles; ++tile)
-    sums.push_back(b_.var(b_.constant(vector_of(f32, config_.tile_m / 2), 0)));
+  const bool scales_sums = config_.scales_sums(layout_);
+  const Value no_sums = b_.constant(vector_of(f32, config_.tile_m / 2), 0);
+  for (int tile = 0; tile < tiles; ++tile) sums.push_back(b_.var(no_sums));
 
   b_.for_range(first_step_, end_step_, [&](const Value&) {
     const Value start = stages_ + stage_ * config_.stage_bytes(layout_);
@@ -174,15 +175,16 @@ std::vector<Value> UnpackingPipeline::multiply_steps() {
                           : concat({b_.load(from, 4), b_.load(from + PackedLayout::chunk_bytes / 4, 4)}));
       scales.emplace_back(b_, layout_, StepScales::load(b_, layout_, start + row.scales));
     }
+    std::vector<Value> registers(sums.begin(), sums.end());
+    if (scales_sums) registers.assign(tiles, no_sums);
     for (int run = 0; run < 4; ++run) {
       const int group = run * PackedLayout::run / layout_.format.group;
       const auto weights_of = [&](int row) {
+        const Value exact = unpack_run(b_, layout_, slice(codes[row], run * words, words),
+                                       scales[row].zero_point(group), activation_);
         const Value scale = scales[row].scale_pair(group, activation_);
-        return unpack_run(b_, layout_, slice(codes[row], run * words, words), scales[row].zero_point(group),
-                          activation_) *
-               concat({scale, scale, scale, scale});
+        return scales_sums ? exact : exact * concat({scale, scale, scale, scale});
       };
-      std::vector<Value> registers(sums.begin(), sums.end());
       for (int tile = 0; tile < tiles; ++tile) {
         const Value low = weights_of(2 * tile), high = weights_of(2 * tile + 1);
         for (const int i : {0, 4})
@@ -193,17 +195,26 @@ std::vector<Value> UnpackingPipeline::multiply_steps() {
       for (int half = 0; half < 2; ++half) {
         const int offset = run / 2 * config_.tile_m * 128 + run % 2 * 64 + half * 32;
         for (int tile = 0; tile < tiles; ++tile)
-          registers[tile] = hopper::wgmma(registers[tile], registers[tiles + 2 * tile + half],
-                                          x + offset / 16, {activation_});
+          registers[tile] =
+              hopper::wgmma(registers[tile], registers[tiles + 2 * tile + half], x + offset / 16,
+                            {.input = activation_, .overwrites = scales_sums && run == 0 && half == 0});
       }
       hopper::wgmma_commit(b_);
       registers.resize(tiles);
       // ptxas serialises every wgmma of a loop that carries one with a register operand into its next pass.
       if (run == 3) registers = hopper::wgmma_wait(b_, 0, registers);
       if (run == 1 || run == 2) hopper::wgmma_wait(b_, 1);
-      for (int tile = 0; tile < tiles; ++tile) sums[tile] = registers[tile];
     }
     b_.when(b_.lane_id() == 0, [&] { hopper::mbarrier_arrive(barriers_ + config_.stages + stage_); });
+    for (int tile = 0; tile < tiles; ++tile) {
+      if (!scales_sums) {
+        sums[tile] = registers[tile];
+        continue;
+      }
+      const Value low = scales[2 * tile].scale(0), high = scales[2 * tile + 1].scale(0);
+      sums[tile] = fma(registers[tile],
+                       concat(std::vector(config_.tile_m / 8, concat({low, low, high, high}))), sums[tile]);
+    }
     advance();
   });
   return {sums.begin(), sums.end()};

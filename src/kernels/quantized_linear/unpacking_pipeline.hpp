@@ -2,7 +2,8 @@
 //
 // Only wgmma's A operand may be in registers, so it computes Yᵀ = W·Xᵀ. One producer thread loads x, codes
 // and scales, a step of 128 along K to a stage. Each consumer warpgroup unpacks and scales its own rows, one
-// run of 32 while the previous run is multiplied. So weights are rounded to the activations' type.
+// run of 32 while the previous run is multiplied. So weights are rounded to the activations' type, unless
+// `scales_sums`.
 #pragma once
 
 #include "kernels/quantized_linear/weight_stream.hpp"
@@ -29,6 +30,10 @@ struct UnpackingConfig {
   [[nodiscard]] int pairs_per_block() const { return consumers * tiles * 32; }
   [[nodiscard]] KernelOptions kernel_options() const {
     return {.threads = 128 * (consumers + 1), .cluster = splits};
+  }
+  /// Few tokens have fewer sums than weights, so a whole step's scale goes on its partial sums instead.
+  [[nodiscard]] bool scales_sums(const PackedLayout& layout) const {
+    return tile_m <= 32 && layout.groups_per_step() == 1;
   }
   /// Of shared memory.
   [[nodiscard]] int stage_bytes(const PackedLayout& layout) const;

@@ -47,26 +47,31 @@ class StreamRun {
       prefetch(block_.loads_early ? config_.depth : 0);
       block_.wait();
     }
-    const std::vector<std::vector<Value>> first_panel = load_panel(b_.constant(i32, 0));
-    if (!block_.loads_early) start();
+    std::vector<std::vector<Value>> first_panel;
+    if (!sizes_.copies_x) first_panel = load_panel(b_.constant(i32, 0));
+    if (!block_.loads_early) {
+      // Loads return in order, and the compiler would put those of x behind all the weights.
+      if (config_.staged != 0) b_.wave_barrier();
+      start();
+    } else if (sizes_.copies_x) {
+      for (int round = 0; round < config_.depth; ++round) copy_x(b_.constant(i32, round));
+      hopper::copy_commit(b_);
+      hopper::copy_wait(b_, 0);
+    }
     std::vector<std::vector<Value>> preloaded(passes_);
     const bool preloads_early = block_.preload && passes_ <= 2;
     for (int pass = 0; preloads_early && pass < passes_; ++pass)
       preloaded[pass] = block_.preload(result(pass));
     if (block_.prepare) block_.prepare();
-    store_panel(b_.constant(i32, 0), first_panel);
+    if (!sizes_.copies_x) store_panel(b_.constant(i32, 0), first_panel);
     // A block's shared memory may be written by its peers only once it has started.
     synchronize();
 
-    b_.for_range(0, sizes_.panels, [&](const Value& panel) {
-      if (sizes_.panels == 1) return multiply_panel(b_.constant(i32, 0));
-      const std::vector<std::vector<Value>> next = load_panel(panel + 1);
-      multiply_panel(panel);
-      b_.when(panel + 1 < sizes_.panels, [&] {
-        store_panel(panel + 1, next);
-        b_.barrier_keeping_copies();
-      });
-    });
+    if (sizes_.copies_x || sizes_.panels == 1) {
+      multiply_panel(b_.constant(i32, 0), sizes_.rounds);
+    } else {
+      multiply_panels();
+    }
 
     for (int pass = 0; block_.preload && !preloads_early && pass < passes_; ++pass)
       preloaded[pass] = block_.preload(result(pass));
@@ -113,17 +118,22 @@ class StreamRun {
     rows_.push_back({row, bytes_ + offset});
   }
 
-  [[nodiscard]] Value load_codes(const Row& row, const Value& step) const {
-    const int chunk_columns = step_columns / chunks_;
+  [[nodiscard]] Value chunk_address(const Row& row, const Value& step, int chunk) const {
     const Value start = row.codes + quarter_ * 16 + cast(step, u32) * (chunks_ * chunk_stride());
-    std::vector<Value> parts;
-    for (int chunk = 0; chunk < chunks_; ++chunk) {
-      const Value from = bitcast(start + chunk * chunk_stride(), pointer_to(u32));
-      const Value column = step * step_columns + chunk * chunk_columns + quarter_ * (chunk_columns / 4);
-      const bool is_whole = layout_ || problem_.k % step_columns == 0;
-      parts.push_back(is_whole ? load_once(from, 4)
-                               : load_once(from, 4, column < static_cast<int>(problem_.k)));
-    }
+    return bitcast(start + chunk * chunk_stride(), pointer_to(u32));
+  }
+
+  // Packed weights are padded to whole steps, and others are not.
+  [[nodiscard]] Value is_within_k(const Value& step, int chunk) const {
+    if (layout_ || problem_.k % step_columns == 0) return b_.constant(i1, 1);
+    const int columns = step_columns / chunks_;
+    return step * step_columns + chunk * columns + quarter_ * (columns / 4) < static_cast<int>(problem_.k);
+  }
+
+  [[nodiscard]] Value load_codes(const Row& row, const Value& step) const {
+    std::vector<Value> parts(chunks_);
+    for (int chunk = 0; chunk < chunks_; ++chunk)
+      parts[chunk] = load_once(chunk_address(row, step, chunk), 4, is_within_k(step, chunk));
     return concat(parts);
   }
 
@@ -137,37 +147,52 @@ class StreamRun {
     return is_fp8(problem_.element) ? b_.load(block_.block_scale(row.index >> 7, step)) : b_.constant(f32, 1);
   }
 
-  // A lane reads back only what it has copied itself, so the ring needs no barrier. Consecutive lanes have
-  // consecutive places of `words`, which start `first` words into a thread's share of a slot.
-  [[nodiscard]] Value ring_place(const Value& slot, int row, int first, int words) const {
-    const int row_words = problem_.bits() + sizes_.scale_words;
-    return ring_ + slot * (sizes_.ring_words / config_.depth) + b_.thread_id() * words +
-           (row * row_words + first) * sizes_.threads;
+  // A lane reads back the codes that it has copied itself. The four lanes of a row share out the scales of
+  // their rows. Consecutive threads have consecutive places of `words`, which start `first` words into their
+  // shares.
+  [[nodiscard]] Value ring_place(const Value& slot, const Value& thread, int first, int words) const {
+    return ring_ + slot * (sizes_.slot_words * sizes_.threads) + thread * words + first * sizes_.threads;
+  }
+  [[nodiscard]] int first_scale_word(int row) const {
+    return static_cast<int>(rows_.size()) * problem_.bits() + row / 4 * sizes_.scale_words;
   }
 
-  void copy_step(const Value& slot, const Value& step) const {
-    const int chunk_columns = step_columns / chunks_, width = std::min(sizes_.scale_words, 4);
+  void copy_scales(const Value& slot, const Value& step) const {
+    const int count = static_cast<int>(rows_.size()), width = std::min(sizes_.scale_words, 4);
+    for (int first = 0; width > 0 && first < count; first += 4) {
+      Value row = rows_[first].index;
+      for (int i = 1; i < std::min(4, count - first); ++i)
+        row = select(quarter_ == i, rows_[first + i].index, row);
+      // The least copy is a word, which may hold the scales of two rows.
+      const Value from = layout_ ? scale_address(has_half_word_scales() ? row & -2 : row, step)
+                                 : block_.block_scale(row >> 7, step);
+      for (int word = 0; word < sizes_.scale_words; word += width) {
+        hopper::copy_async(ring_place(slot, b_.thread_id(), first_scale_word(first) + word, width),
+                           bitcast(from, pointer_to(u32)) + word, 4 * width);
+      }
+    }
+  }
+
+  void copy_weights(const Value& slot, const Value& step) const {
     b_.when(step < end_step_, [&] {
       for (int i = 0; i < std::ssize(rows_); ++i) {
-        const Value start = rows_[i].codes + quarter_ * 16 + cast(step, u32) * (chunks_ * chunk_stride());
         for (int chunk = 0; chunk < chunks_; ++chunk) {
-          const Value column = step * step_columns + chunk * chunk_columns + quarter_ * (chunk_columns / 4);
-          const bool is_whole = layout_ || problem_.k % step_columns == 0;
-          hopper::copy_async(ring_place(slot, i, 4 * chunk, 4),
-                             bitcast(start + chunk * chunk_stride(), pointer_to(u32)), 16,
-                             is_whole ? b_.constant(i1, 1) : column < static_cast<int>(problem_.k), true);
-        }
-        for (int word = 0; word < sizes_.scale_words; word += width) {
-          // The least copy is a word, which may hold the scales of two rows.
-          const Value from =
-              layout_ ? scale_address(has_half_word_scales() ? rows_[i].index & -2 : rows_[i].index, step)
-                      : block_.block_scale(rows_[i].index >> 7, step);
-          hopper::copy_async(ring_place(slot, i, problem_.bits() + word, width),
-                             bitcast(from, pointer_to(u32)) + word, 4 * width);
+          hopper::copy_async(ring_place(slot, b_.thread_id(), i * problem_.bits() + 4 * chunk, 4),
+                             chunk_address(rows_[i], step, chunk), 16, is_within_k(step, chunk), true);
         }
       }
+      copy_scales(slot, step);
     });
-    hopper::copy_commit(b_);
+  }
+
+  void copy_x(const Value& round) const {
+    b_.when(round < sizes_.rounds, [&] {
+      for (int i = 0; i < sizes_.x_vectors; ++i) {
+        const Staged to = staged(round, i);
+        b_.when(to.is_in_panel,
+                [&] { hopper::copy_async(x_ + to.offset, block_.x_address(to.place), 16, to.place.inside); });
+      }
+    });
   }
 
   [[nodiscard]] bool has_half_word_scales() const { return layout_ && layout_->step_scale_bytes() == 2; }
@@ -178,9 +203,10 @@ class StreamRun {
     for (int i = 0; i < std::ssize(rows_); ++i) {
       std::vector<Value> codes(chunks_), words;
       for (int chunk = 0; chunk < chunks_; ++chunk)
-        codes[chunk] = b_.load(ring_place(slot, i, 4 * chunk, 4), 4);
+        codes[chunk] = b_.load(ring_place(slot, b_.thread_id(), i * problem_.bits() + 4 * chunk, 4), 4);
       for (int word = 0; word < sizes_.scale_words; word += width)
-        words.push_back(b_.load(ring_place(slot, i, problem_.bits() + word, width), width));
+        words.push_back(b_.load(
+            ring_place(slot, (b_.thread_id() & -4) + i % 4, first_scale_word(i) + word, width), width));
       Value scales = words.empty() ? b_.constant(u32, 0) : concat(words);
       if (has_half_word_scales()) scales = scales >> cast(rows_[i].index & 1, u32) * 16;
       loaded.push_back({b_.var(concat(codes)), b_.var(layout_ ? scales : bitcast(scales, f32))});
@@ -189,8 +215,12 @@ class StreamRun {
   }
 
   void start() {
-    for (int slot = 0; config_.staged != 0 && slot < config_.depth; ++slot)
-      copy_step(b_.constant(i32, slot), step_of(b_.constant(i32, slot)));
+    for (int slot = 0; config_.staged != 0 && slot < config_.depth; ++slot) {
+      const Value round = b_.constant(i32, slot);
+      if (sizes_.copies_x && !block_.loads_early) copy_x(round);
+      copy_weights(round, step_of(round));
+      hopper::copy_commit(b_);
+    }
     for (int slot = 0; config_.staged == 0 && slot < config_.depth; ++slot) {
       const Value step = min(step_of(b_.constant(i32, slot)), sizes_.steps - 1);
       std::vector<Loaded>& loaded = slots_.emplace_back();
@@ -227,6 +257,10 @@ class StreamRun {
     b_.when(step < end_step_, [&] { load(step); });
   }
 
+  [[nodiscard]] Value x_buffer(const Value& panel) const {
+    return modulo(panel, sizes_.x_buffers) * (config_.tokens * sizes_.x_stride);
+  }
+
   struct Staged {
     XPlace place;
     Value offset;
@@ -239,8 +273,9 @@ class StreamRun {
     const Value column = first_step_ * step_columns + panel * sizes_.panel_columns + own;
     const Value end = min(end_step_ * step_columns, static_cast<int>(problem_.k));
     return {{token, column, token < block_.token_count && column < end},
-            ((panel & 1) * config_.tokens + token) * sizes_.x_stride + own,
-            index < config_.tokens * per_token};
+            x_buffer(panel) + token * sizes_.x_stride + own,
+            (vector + 1) * sizes_.threads <= config_.tokens * per_token ? b_.constant(i1, 1)
+                                                                        : index < config_.tokens * per_token};
   }
 
   [[nodiscard]] std::vector<std::vector<Value>> load_panel(const Value& panel) const {
@@ -339,22 +374,54 @@ class StreamRun {
     }
   }
 
-  void multiply_panel(const Value& panel) {
-    const Value start = x_ + (panel & 1) * (config_.tokens * sizes_.x_stride) + wave_k_ * step_columns;
+  void multiply_panels() {
+    b_.for_range(0, sizes_.panels, [&](const Value& panel) {
+      const std::vector<std::vector<Value>> next = load_panel(panel + 1);
+      multiply_panel(panel, min(sizes_.rounds - panel * sizes_.panel_rounds, sizes_.panel_rounds));
+      b_.when(panel + 1 < sizes_.panels, [&] {
+        store_panel(panel + 1, next);
+        b_.barrier_keeping_copies();
+      });
+    });
+  }
+
+  void multiply_staged(const Value& round, const Value& x) {
+    const Value step = step_of(round), slot = modulo(round, config_.depth);
+    const bool shares_scales = sizes_.scale_words > 0;
+    hopper::copy_wait(b_, config_.depth - 1);
+    if (sizes_.copies_x) {
+      // It also frees the previous round's x.
+      b_.barrier_keeping_copies();
+      copy_x(round + config_.depth);
+    } else if (shares_scales) {
+      b_.wave_barrier();
+    }
+    const auto multiply = [&] {
+      const std::vector<Loaded> loaded = read_step(slot);
+      multiply_step(loaded, x);
+    };
+    if (sizes_.steps % (config_.splits * config_.waves_k) == 0) {
+      multiply();
+    } else {
+      b_.when(step < end_step_, multiply);
+    }
+    if (shares_scales) b_.wave_barrier();
+    copy_weights(slot, step + config_.depth * config_.waves_k);
+    hopper::copy_commit(b_);
+  }
+
+  // `count` rounds from the panel's first.
+  void multiply_panel(const Value& panel, const Operand& count) {
+    const Value start = x_ + x_buffer(panel) + wave_k_ * step_columns;
     const Value first_round = panel * sizes_.panel_rounds;
-    const Value count = min(sizes_.rounds - first_round, sizes_.panel_rounds);
-    const bool is_even = sizes_.steps % (config_.splits * config_.waves_k * config_.depth) == 0;
     if (config_.staged != 0) {
       return b_.for_range(0, count, [&](const Value& round) {
-        const Value step = step_of(first_round + round), slot = modulo(first_round + round, config_.depth);
-        hopper::copy_wait(b_, config_.depth - 1);
-        b_.when(step < end_step_, [&] {
-          const std::vector<Loaded> loaded = read_step(slot);
-          multiply_step(loaded, start + round * (config_.waves_k * step_columns));
-        });
-        copy_step(slot, step + config_.depth * config_.waves_k);
+        multiply_staged(
+            first_round + round,
+            start + (sizes_.copies_x ? x_buffer(round) : round * (config_.waves_k * step_columns)));
       });
     }
+    const bool is_even = sizes_.steps % (config_.splits * config_.waves_k * config_.depth) == 0;
     b_.for_range(0, count, config_.depth, [&](const Value& first) {
       for (int slot = 0; slot < config_.depth; ++slot) {
         const Value step = step_of(first_round + first + slot);

@@ -25,6 +25,9 @@ struct StreamProblem {
   std::int64_t n = 0;  ///< Rows of weights.
   std::int64_t k = 0;
   std::int64_t pairs = 0;  ///< Usually `neighbouring_pairs(n)`, or n / 2.
+  /// x is used as it is, and its rows are aligned, whole 16-byte vectors. Blocks then give `x_address` too,
+  /// so that an x which is too large to be staged at once can travel with the weights.
+  bool can_copy_x = false;
 
   [[nodiscard]] int bits() const;
 };
@@ -108,6 +111,8 @@ struct StreamBlock {
 
   /// Starts the loads for a place of x. See `load_x`.
   std::function<std::vector<Value>(const XPlace&)> load;
+  /// With `can_copy_x`: the address of a place, which need not be valid outside.
+  std::function<Value(const XPlace&)> x_address = nullptr;
   /// Optional. It runs once, while the first loads of x are in flight, and may use barriers.
   std::function<void()> prepare = nullptr;
   /// Turns what `load` gave into 8 activations, which must be 0 beyond K. By default that is the first value.
