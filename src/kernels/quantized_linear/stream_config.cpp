@@ -147,7 +147,7 @@ std::vector<Candidate> rank_stream(const Target& target, const StreamProblem& pr
     const int fitting = stream_blocks_that_fit(target, config, sizes, registers);
     const bool has_idle_parts =
         (config.splits - 1) * sizes.block_steps >= sizes.steps || config.waves_k > sizes.block_steps ||
-        config.depth > sizes.rounds ||
+        config.depth > sizes.rounds || (config.staged != 0 && config.depth < std::min(sizes.rounds, 2)) ||
         config.pairs_per_block() - config.tiles * 8 >= std::max<std::int64_t>(problem.pairs, 1);
     if (fitting == 0 || registers > 240 || (has_idle_parts && request.pinned.empty())) return;
     config.resident = choices.of("resident", {std::min(fitting, 2)})[0];
