@@ -45,12 +45,12 @@ double step_cycles(const Target& target, const StreamProblem& problem, const Str
     const double matrix = (config.tiles + 1) * atoms * 32768.0 / (target.rates.products_per_cycle / 4.0);
     return soft_maximum({4.0 * vector, matrix}, 2);
   }
-  const int unpacking = problem.bits() == 16 ? 0 : problem.bits() == 8 ? 160 : is_mxfp4 ? 112 : 60;
-  return config.tiles * (unpacking + (groups - 1) * (6 + 4 * atoms) + 47 * atoms) + 16 * atoms + 14 +
-         (sizes.copies_x ? 50 + 42 * sizes.x_vectors : 0);
+  const int unpacking = problem.bits() == 16 ? 0 : problem.bits() == 8 ? 180 : is_mxfp4 ? 122 : 82;
+  return config.tiles * (unpacking + (groups - 1) * (6 + 4 * atoms) + 36 * atoms) + 34 * atoms + 14 +
+         (sizes.copies_x ? 45 + 27 * sizes.x_vectors : 0);
 }
 
-// The constants are cycles, fitted to about 400 timings of int4 and MXFP4 on an H200.
+// The constants are cycles, fitted to about 780 timings of int4 and MXFP4 on an H200.
 double stream_seconds(const Target& target, const StreamProblem& problem, const StreamConfig& config,
                       const StreamSizes& sizes, const StreamRequest& request, int fitting) {
   const int units = request.compute_units > 0 ? request.compute_units : target.compute_units;
@@ -61,22 +61,24 @@ double stream_seconds(const Target& target, const StreamProblem& problem, const 
   const double waves = together * config.waves_n * config.waves_k;
   const double kilobytes = waves * config.tiles * problem.bits() / 4;  // Of weights, in a round.
 
-  const double issue = step_cycles(target, problem, config, sizes) * (std::ceil(waves / 4) + 0.4);
+  const double issue = step_cycles(target, problem, config, sizes) * (std::ceil(waves / 4) + 0.45);
   const bool has_x_panels = sizes.panels > 1 && !sizes.copies_x;
   const double latency = std::max(1000.0 / config.depth, has_x_panels ? 2000.0 / sizes.panel_rounds : 0);
   const double x_bytes = sizes.panels > 1 ? together * 256 * config.tokens * config.waves_k : 0;
-  const double round = soft_maximum({issue, latency, (1024 * kilobytes + x_bytes) / 34.5}, 3);
-  const double ends = 3400 + (config.splits > 1 ? 1800 : 0) + 1.8 * waves * config.tiles * config.tokens +
-                      (sizes.copies_x ? 0 : 3.2 * sizes.x_vectors * waves) +
-                      35.0 * config.depth * kilobytes / (problem.packed ? 1 : 4);
+  const double round = soft_maximum({issue, latency, (1024 * kilobytes + x_bytes) / 32.5}, 3);
+  const double ends = 2500 + (config.splits > 1 ? 1450 : 0) + 2.8 * waves * config.tiles * config.tokens +
+                      (sizes.copies_x ? 0 : 1.0 * sizes.x_vectors * waves) +
+                      48.0 * config.depth * kilobytes / (problem.packed ? 1 : 4);
   // The more blocks share a compute unit, the more of one's start and end is hidden by the others.
   const double compute = turns * sizes.rounds * round + (turns - 1) * ends / std::max(1.0, together / 2);
 
-  // Row-major weights come in short pieces, unless several waves fetch neighbouring ones together.
-  const double scatter =
-      problem.packed ? 1 : 1 + 0.33 / std::pow(config.waves_k * problem.bits() / 16.0, 1.5);
+  // Row-major weights come in short pieces, unless several waves fetch neighbouring ones together. Packed
+  // ones measure the other way.
+  const double scatter = problem.packed ? (config.waves_k > 1 ? 0.98 : 0.85) +
+                                              (sizes.copies_x ? 0 : 0.17 / std::max(config.depth - 1, 1))
+                                        : 1 + 0.33 / std::pow(config.waves_k * problem.bits() / 16.0, 1.5);
   const double bytes = static_cast<double>(request.matrices * problem.n * problem.k) * problem.bits() / 8;
-  return (ends + soft_maximum({compute, scatter * memory_cycles(target, bytes)}, 4)) * 1e-6 /
+  return (ends + soft_maximum({compute, scatter * memory_cycles(target, bytes)}, 5.6)) * 1e-6 /
          target.rates.megahertz;
 }
 
@@ -147,7 +149,9 @@ std::vector<Candidate> rank_stream(const Target& target, const StreamProblem& pr
     const int fitting = stream_blocks_that_fit(target, config, sizes, registers);
     const bool has_idle_parts =
         (config.splits - 1) * sizes.block_steps >= sizes.steps || config.waves_k > sizes.block_steps ||
-        config.depth > sizes.rounds || (config.staged != 0 && config.depth < std::min(sizes.rounds, 2)) ||
+        config.depth > sizes.rounds ||
+        (config.staged != 0 &&
+         config.depth < std::min(sizes.rounds, problem.packed && !sizes.copies_x ? 3 : 2)) ||
         config.pairs_per_block() - config.tiles * 8 >= std::max<std::int64_t>(problem.pairs, 1);
     if (fitting == 0 || registers > 240 || (has_idle_parts && request.pinned.empty())) return;
     config.resident = choices.of("resident", {std::min(fitting, 2)})[0];

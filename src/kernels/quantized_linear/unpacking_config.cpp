@@ -7,7 +7,7 @@
 namespace wavesmith::kernels {
 namespace {
 
-// The constants are cycles, fitted to about 230 timings of int4 and MXFP4 on an H200.
+// The constants are cycles, fitted to about 180 timings of int4 and MXFP4 on an H200.
 double unpacking_seconds(const Target& target, const StreamProblem& problem, const PackedLayout& layout,
                          const UnpackingConfig& config, const StreamRequest& request) {
   const int units = request.compute_units > 0 ? request.compute_units : target.compute_units;
@@ -15,22 +15,22 @@ double unpacking_seconds(const Target& target, const StreamProblem& problem, con
                               divided_up(problem.pairs, config.pairs_per_block()) * config.splits;
   const double sums = config.consumers * config.tiles * config.tile_m;
   // The clock falls as more of the chip multiplies.
-  const double matrix = 4 * sums * (0.945 + 0.09 * std::min(1.0, static_cast<double>(blocks) / units));
-  const int unpacking = (layout.format.code == WeightCode::int4 ? 159
-                         : layout.bits() == 4                   ? 206
+  const double matrix = 4 * sums * (0.98 + 0.06 * std::min(1.0, static_cast<double>(blocks) / units));
+  const int unpacking = (layout.format.code == WeightCode::int4 ? 142
+                         : layout.bits() == 4                   ? 191
                                                                 : 260) +
-                        (config.scales_sums(layout) ? -15
-                         : config.tile_m > 32       ? 32
-                                                    : 0);
+                        (config.scales_sums(layout) ? 0
+                         : config.tile_m > 32       ? 40
+                                                    : 18);
   // Other warpgroups fill the gaps in one's step only in part.
-  const double issue = (config.consumers + 1.35) * (config.tiles * unpacking + 68);
+  const double issue = (config.consumers + 1.5) * (config.tiles * unpacking + 68);
   const double step =
-      soft_maximum({matrix, issue, config.stage_bytes(layout) / 68.0, 990.0 / (config.stages - 1)}, 2.93);
-  const double tile = static_cast<double>(divided_up(layout.steps(), config.splits)) * step + 730 + 8 * sums +
-                      (config.splits > 1 ? 340 * (config.splits + 1) + 4.15 * sums : 0);
+      soft_maximum({matrix, issue, config.stage_bytes(layout) / 72.0, 840.0 / (config.stages - 1)}, 3);
+  const double tile = static_cast<double>(divided_up(layout.steps(), config.splits)) * step + 1040 +
+                      8 * sums + (config.splits > 1 ? 280 + 226 * config.splits + 6.3 * sums : 0);
   const double compute = static_cast<double>(divided_up(blocks, usable_units(units, config.splits))) * tile;
   const double memory = memory_cycles(target, static_cast<double>(request.matrices * layout.bytes()));
-  return (2360 + soft_maximum({compute, memory}, 6)) * 1e-6 / target.rates.megahertz;
+  return (1780 + soft_maximum({compute, memory}, 6)) * 1e-6 / target.rates.megahertz;
 }
 
 }  // namespace
