@@ -251,7 +251,6 @@ def compiled_transformers(subject: Subject, model: Any, batch: int) -> Callable[
         else torch.compile(next_tokens, mode="reduce-overhead", fullgraph=True, dynamic=False)
     )
 
-    @torch.no_grad()
     def times(steps: int = subject.steps) -> Times:
         cache.reset()
         machine.synchronize()
@@ -265,7 +264,7 @@ def compiled_transformers(subject: Subject, model: Any, batch: int) -> Callable[
         return Times(prefilled - start, (time.perf_counter() - prefilled) / steps)
 
     times(machine.pick(4, 1))
-    return times  # type: ignore[no-any-return]
+    return times
 
 
 def copy_bandwidth(machine: Machine) -> float:

@@ -95,7 +95,10 @@ TEST_P(CInterface, AGraphReplaysItsWorkOnASliceOfABuffer) {
 }
 
 TEST_P(CInterface, ABundleTakesItsArgumentsByName) {
-  if (!GetParam().starts_with("emu:")) GTEST_SKIP() << "only the emulator runs bundles with no vendor's tool";
+  if (GetParam().starts_with("sim:")) {  // A bundle is machine code.
+    wavesmith_device_free(handle_);
+    ASSERT_EQ(refusal(wavesmith_device_open("emu:gfx950", &handle_)), "");
+  }
   const wavesmith_tensor x = filled(f32, {2, 8}, 3), y = filled(f32, {2, 8}, 0);
   std::vector<wavesmith_named_argument> list = {
       {"epsilon", WAVESMITH_REAL, 0, 7},
