@@ -161,8 +161,8 @@ void generate(const Options& options) {
     if (!logits_file.write(reinterpret_cast<const char*>(values.data()), std::ssize(values) * 4).flush())
       fail("cannot write {}.", options.logits);
   }
-  if (!options.timing.empty() &&
-      !(std::ofstream(options.timing) << Json{{"steps", done}, {"seconds", seconds}} << std::endl))
+  const Json timing = {{"steps", done}, {"seconds", seconds}};
+  if (!options.timing.empty() && !(std::ofstream(options.timing) << timing << '\n').flush())
     fail("cannot write {}.", options.timing);
 }
 
