@@ -1,14 +1,11 @@
 """`ops.moe`: worked examples, every method on uneven routing, and bad input."""
 
-import os
-
 import numpy as np
 import pytest
 
 import wavesmith as ws
 from wavesmith import ops
 
-GPUS = [gpu.name for gpu in ws.Device.list() if gpu.target and gpu.name.startswith(("cuda", "hip"))]
 METHODS = [
     ("sim:sm_90a", "method=unsorted"),
     ("sim:gfx950", "method=streamed"),
@@ -146,3 +143,18 @@ def test_bad_arguments_are_named(change, message):
     good = {"gate_up": gate_up, "down": down, "expert_ids": ids, "expert_weights": weights}
     with pytest.raises(ws.Error, match=message):
         ops.moe(x, **good | {"device": "sim:sm_90a"} | change)
+
+
+def test_a_bundle_has_a_variant_for_few_tokens_and_for_many():
+    sizes = {"tokens": 1, "hidden": 16, "gate_up_rows": 16, "experts": 2, "top_k": 2, "dtype": "f16"}
+    device = checked("sim:sm_90a")
+    bundle = ws.Bundle(device, ops.moe.bundle("sm_90a", **sizes))
+    gate_up, down = layer(2, 16, 8)
+    for tokens, method in [(1, "unsorted"), (50, "specialized")]:
+        x, ids, weights = batch(tokens, 16, 2, 2)
+        arrays = x, ids, weights, np.zeros_like(x), gate_up, down
+        tensors = [ws.Tensor.dense(device.upload(array.ravel()), array.shape) for array in arrays]
+        assert bundle.variant_for(*tensors).startswith(method)
+        bundle.run(*tensors)
+        y = tensors[3].buffer.download().reshape(x.shape)
+        np.testing.assert_allclose(y, in_numpy(x, gate_up, down, ids, weights), atol=5e-3)

@@ -40,38 +40,55 @@ class Ranking {
     using enum Method;
     if (request_.pinned.find("method") != nullptr) return {pinned_.method};
     // Streaming has the shorter start, and its small blocks fill the chip even if few experts are hit.
-    if (slots_ <= 64 && rows_ <= 4) return {unsorted, specialized, streamed, pipelined};
+    if (slots_ <= 64 && rows_ <= 2) return {unsorted, specialized, streamed, pipelined};
     if (rows_ <= 16) return {specialized, streamed, unsorted, pipelined};
     return {specialized, pipelined, streamed};
   }
 
   // Routing is uneven, so a tile has room for more than the mean.
-  [[nodiscard]] int tile_for(int granule, int most) const {
+  [[nodiscard]] int tile_for(int least, int most) const {
     const double wanted = std::min(rows_ + 3 * std::sqrt(rows_), static_cast<double>(experts_.tokens));
-    return std::clamp(static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::min(wanted, 1024.0)))),
-                      granule, most);
+    return std::clamp(static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::min(wanted, 1024.0)))), least,
+                      most);
   }
 
   [[nodiscard]] std::vector<MoeConfig> proposals(Method method) const {
-    const bool fp8 = experts_.given.flag("quantize_activations") && rows_ > 16;
+    if (method == Method::specialized) return specialized_proposals();
+    if (method == Method::pipelined) return pipelined_proposals();
     std::vector<MoeConfig> list;
-    if (method == Method::specialized) {
-      const bool is_plain = !experts_.packed && !is_fp8(experts_.weight);
-      const int most = is_plain ? 160 : 128;
-      const int best = tile_for(32, most);
-      for (const int tile : {best, 128, 96, 64, 32, 16})
-        list.push_back({.method = method, .tile_tokens = std::min(tile, best), .multiplies_fp8 = fp8});
-    } else if (method == Method::pipelined) {
-      const int best = tile_for(32, 128), deepest = 128 / (fp8 ? 1 : 2);
-      for (const int tile : {best, std::max(best / 2, 32)}) {
+    const int tile = std::max(tile_for(1, 64), std::min(8, tile_for_all_tokens()));
+    for (const auto& [first, second] : {std::pair(0, 0), {1, 0}, {0, 1}, {2, 0}, {0, 2}, {3, 3}})
+      list.push_back({.method = method, .tile_tokens = tile, .gate_up_stream = first, .down_stream = second});
+    return list;
+  }
+
+  [[nodiscard]] std::vector<MoeConfig> specialized_proposals() const {
+    const bool is_plain = !experts_.packed && !is_fp8(experts_.weight);
+    const int best = tile_for(16, is_plain ? 160 : 128);
+    std::vector<MoeConfig> list;
+    // With few tokens, the dequantization of one block's eight waves cannot keep up with memory.
+    if (!is_plain && !may_multiply_fp8_ && best <= 32)
+      list.push_back({.method = Method::specialized, .tile_tokens = best, .resident = 2});
+    for (const int tile : {std::max(best, 32), 128, 96, 64, 32, 16}) {
+      list.push_back({.method = Method::specialized,
+                      .tile_tokens = std::min(tile, std::max(best, 32)),
+                      .multiplies_fp8 = may_multiply_fp8_});
+    }
+    return list;
+  }
+
+  [[nodiscard]] std::vector<MoeConfig> pipelined_proposals() const {
+    const int best = tile_for(32, 128), deepest = may_multiply_fp8_ ? 128 : 64;
+    std::vector<MoeConfig> list;
+    for (const int tile : {best, std::max(best / 2, 32)}) {
+      for (const int waves : {tile == 128 || request_.target.wave_size < 64 ? 8 : 4, 4}) {
         for (const int depth : {deepest, deepest / 2})
-          list.push_back({.method = method, .tile_tokens = tile, .tile_k = depth, .multiplies_fp8 = fp8});
+          list.push_back({.method = Method::pipelined,
+                          .tile_tokens = tile,
+                          .tile_k = depth,
+                          .waves = waves,
+                          .multiplies_fp8 = may_multiply_fp8_});
       }
-    } else {
-      const int tile = std::max(tile_for(1, 64), std::min(8, tile_for_all_tokens()));
-      for (const auto& [first, second] : {std::pair(0, 0), {1, 0}, {0, 1}, {2, 0}, {0, 2}, {3, 3}})
-        list.push_back(
-            {.method = method, .tile_tokens = tile, .gate_up_stream = first, .down_stream = second});
     }
     return list;
   }
@@ -88,32 +105,47 @@ class Ranking {
   }
 
   [[nodiscard]] MoeConfig completed(MoeConfig config) const {
-    if (config.streams() || !has_legal_tile(config)) return config;
-    if (config.buffers == 0) config.buffers = 1;
+    if (config.streams() || !fault_in_sizes(config).empty()) return config;
+
     if (!config.evict_weights_first) config.evict_weights_first = 2 * rows_ <= config.tile_tokens;
     if (config.stages == 0)
       config.stages = std::min(most_stages(config), config.method == Method::pipelined ? 3 : 8);
+    if (request_.pinned.find("ping_pong") == nullptr) config.ping_pong = can_ping_pong(config);
     return config;
   }
 
-  [[nodiscard]] static bool has_legal_tile(const MoeConfig& config) {
+  [[nodiscard]] bool can_ping_pong(const MoeConfig& config) const {
+    return config.method == Method::pipelined && request_.target.has(Feature::scheduling_hints) &&
+           config.waves == 8 && config.stages >= 3 && !is_fp8(experts_.weight) &&
+           experts_.has_aligned_weights() && experts_.x_alignment == 16 && request_.target.can_copy_async(16);
+  }
+
+  // Why the sizes make no kernel, or else nothing.
+  [[nodiscard]] static std::string fault_in_sizes(const MoeConfig& config) {
+    const auto is_among = [](int value, std::initializer_list<int> choices) {
+      return std::ranges::count(choices, value) > 0;
+    };
     const int tile = config.tile_tokens;
-    if (config.streams()) return tile <= 64 && tile > 0 && std::has_single_bit(static_cast<unsigned>(tile));
-    if (config.method == Method::specialized) return tile > 0 && tile <= 192 && tile % 16 == 0;
-    return tile > 0 && tile <= 128 && tile % 32 == 0 &&
-           (config.tile_k == 32 || config.tile_k == 64 || config.tile_k == 128);
+    if (config.sort_blocks < 1 || config.sort_blocks > 1024) return "`sort_blocks` must be 1 to 1024";
+    if (config.resident != 1 && (config.resident != 2 || tile > 32))
+      return "`resident` must be 1, or 2 for tiles of up to 32 tokens";
+    if (config.streams())
+      return is_among(tile, {1, 2, 4, 8, 16, 32, 64}) ? "" : "`tile_tokens` must be a power of two up to 64";
+    if (config.method == Method::specialized)
+      return tile > 0 && tile <= 192 && tile % 16 == 0 ? ""
+                                                       : "`tile_tokens` must be a multiple of 16 up to 192";
+    if (tile < 1 || tile > 256 || tile % 32 != 0) return "`tile_tokens` must be a multiple of 32 up to 256";
+    if (!is_among(config.waves, {4, 8})) return "`waves` must be 4 or 8";
+    return is_among(config.tile_k, {32, 64, 128}) ? "" : "`tile_k` must be 32, 64 or 128";
   }
 
   [[nodiscard]] std::string obstacle_to(const MoeConfig& config) const {
-    if (!has_legal_tile(config)) {
-      return "`tile_tokens` is a power of two up to 64 for streaming, a multiple of 16 up to 192 for "
-             "`specialized`, "
-             "and a multiple of 32 up to 128 for `pipelined`, whose `tile_k` is 32, 64 or 128";
-    }
-    if (config.multiplies_fp8 &&
-        (config.streams() || !experts_.given.flag("quantize_activations") || config.tile_tokens > 128))
+    if (std::string fault = fault_in_sizes(config); !fault.empty()) return fault;
+    if (config.multiplies_fp8 && (config.streams() || !may_multiply_fp8_ || config.tile_tokens > 128))
       return "`multiplies_fp8` needs \"quantize_activations\", and tiles of up to 128 tokens that do not "
              "stream";
+    if (config.ping_pong && !can_ping_pong(config))
+      return "`ping_pong` needs 16-byte copies into LDS, 16-bit weights, 8 waves and 3 stages";
     if (config.streams()) {
       if (std::min(config.gate_up_stream, config.down_stream) < 0)
         return "a place in a ranking cannot be negative";
@@ -138,6 +170,7 @@ class Ranking {
   const RankRequest& request_;
   MoeConfig pinned_;
   Experts experts_{request_.target, request_.spec, {}};
+  bool may_multiply_fp8_ = experts_.given.flag("quantize_activations");
   std::int64_t slots_ = experts_.tokens * experts_.top_k;
   double rows_ = static_cast<double>(slots_) / experts_.experts;
 };
@@ -154,6 +187,11 @@ Experts::Experts(const Target& chip, const Specialization& specialization, const
       packed(packed_format_of(given)),
       is_interleaved(given.flag("interleaved")) {
   if (const std::optional<std::string> problem = target.fp8_mismatch(weight)) throw Error(*problem);
+}
+
+double Experts::expected_hits() const {
+  return experts *
+         (1 - std::pow(std::max(1 - static_cast<double>(top_k) / experts, 0.0), static_cast<double>(tokens)));
 }
 
 bool Experts::has_aligned_weights() const {

@@ -59,6 +59,8 @@ struct Experts : MoeSpec {
   [[nodiscard]] PackedLayout layout_of(const Projection& projection) const {
     return {target, packed.value(), projection.rows, projection.k};
   }
+  /// How many experts even routing is expected to hit.
+  [[nodiscard]] double expected_hits() const;
   /// Whether the projections multiply in fp8.
   [[nodiscard]] bool multiplies_fp8() const { return operand != dtype; }
   /// Whether every row of the weights is whole, aligned vectors of 16 bytes.
@@ -87,31 +89,32 @@ struct MoeConfig {
   Method method = Method::unsorted;
   int tile_tokens = 0;  ///< The most rows of one expert that a block takes at once.
   int stages = 0;
-  int tile_k = 0;  ///< Of `pipelined`.
+  int sort_blocks = 64;  ///< At most.
+  // Of `pipelined`.
+  int tile_k = 0;
+  int waves = 0;  ///< Each has 16 rows of a half.
+  bool ping_pong = false;
   // Of the methods that stream: places in each projection's ranking of `StreamConfig`s.
   int gate_up_stream = 0;
   int down_stream = 0;
   bool multiplies_fp8 = false;
-  int lag = 0;
-  int buffers = 0;
-  int tma_store = 0;
-  int fixed_order = 0;
-  int band = 0;
+
+  int resident = 1;  ///< The blocks of `specialized` that may share a compute unit: 1 or 2.
   std::optional<bool> evict_weights_first = {};
 
   void fields(auto visit) {
     visit("method", method);
     visit("tile_tokens", tile_tokens);
     visit("stages", stages);
+    visit("sort_blocks", sort_blocks);
     visit("tile_k", tile_k);
+    visit("waves", waves);
+    visit("ping_pong", ping_pong);
     visit("gate_up_stream", gate_up_stream);
     visit("down_stream", down_stream);
     visit("multiplies_fp8", multiplies_fp8);
-    visit("lag", lag);
-    visit("buffers", buffers);
-    visit("tma_store", tma_store);
-    visit("fixed_order", fixed_order);
-    visit("band", band);
+
+    visit("resident", resident);
     visit("evict_weights_first", evict_weights_first);
   }
 

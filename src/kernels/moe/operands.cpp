@@ -115,13 +115,13 @@ MatrixView Operands::output_of(const ExpertTile& tile, const Value& rows) const 
 }
 
 Value along_axis(const Builder& b, const RegisterTile& like, Axis axis,
-                 const std::function<Value(const Value& index)>& value_at) {
+                 const std::function<Value(const Value& index)>& value_at, int granule) {
   const Cell<Value> own = like.layout.element_at(like.team.thread(b), b.constant(i32, 0));
   std::map<int, Value> known;
   std::vector<Value> values;
   for (int slot = 0; slot < like.layout.slots(); ++slot) {
     const Cell<int> cell = like.layout.element_at(0, slot);
-    const int distance = axis == Axis::row ? cell.row : cell.column;
+    const int distance = (axis == Axis::row ? cell.row : cell.column) & -granule;
     Value& value = known[distance];
     if (value.empty()) value = value_at((axis == Axis::row ? own.row : own.column) + distance);
     values.push_back(value);

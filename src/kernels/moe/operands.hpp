@@ -52,7 +52,8 @@ class Operands {
 };
 
 /// A value for each slot of a tile, which is computed once for each i32 row or column that the thread has.
+/// Those in one aligned `granule`, a power of two, share it.
 Value along_axis(const Builder& b, const RegisterTile& like, Axis axis,
-                 const std::function<Value(const Value& index)>& value_at);
+                 const std::function<Value(const Value& index)>& value_at, int granule = 1);
 
 }  // namespace wavesmith::kernels::moe

@@ -5,14 +5,10 @@
 #include <fmt/core.h>
 
 #include "kernels/moe/operands.hpp"
+#include "wavesmith/tile/widen.hpp"
 
 namespace wavesmith::kernels::moe {
 namespace {
-
-constexpr int pipelined_threads = 256;
-
-// Each wave has 16 rows of a half.
-int pipelined_side(const Target& target) { return 16 * pipelined_threads / target.wave_size; }
 
 class PipelinedProjection {
  public:
@@ -45,12 +41,10 @@ class PipelinedProjection {
       for (int i = 0; i < 2; ++i)
         strips.push_back(loaders[i].row(operands_.first_channel(tile, i, 1), tile.expert));
       strips.push_back(loaders[2].row(0));
-      const auto run = [&](const StepBody& body) {
-        pipeline.run({0, count_of(projection_.k, config_.tile_k)}, strips, body);
-      };
       const RegisterTile results =
-          operands_.finish(tile, experts_.multiplies_fp8() ? multiply_fp8(tile, pipeline, run)
-                                                           : multiply(tile, pipeline, run));
+          operands_.finish(tile, experts_.multiplies_fp8() ? multiply_fp8(tile, pipeline, strips)
+                                 : widens_                 ? multiply_widened(tile, pipeline, strips)
+                                                           : multiply(pipeline, strips));
       store_tile(b_, operands_.output_of(tile, tile.rows), {tile.column, 0}, results);
       b_.barrier();
     });
@@ -59,7 +53,7 @@ class PipelinedProjection {
   }
 
  private:
-  using Run = std::function<void(const StepBody&)>;
+  using Strips = std::vector<TileStrip>;
 
   // Rows beyond a tile's last repeat that one, and are not stored.
   [[nodiscard]] MatrixView gathered_input() const {
@@ -75,30 +69,60 @@ class PipelinedProjection {
         {.run = run, .alignment = run * size});
   }
 
-  [[nodiscard]] Value k_block(const Pipeline& pipeline) const {
-    return quotient_of(pipeline.step(), weight_block / config_.tile_k);
-  }
-
   [[nodiscard]] Value weight_scales(const ExpertTile& tile, int half, const RegisterTile& like,
-                                    const Value& block) const {
-    return along_axis(b_, like, Axis::row, [&](const Value& row) {
+                                    const Value& k_block) const {
+    const auto scale_of = [&](const Value& row) {
       const Value channel = operands_.first_channel(tile, half, side_) + row;
-      return b_.load(operands_.block_scale(tile.expert, operands_.weight_row(half, channel), block));
-    });
+      return b_.load(operands_.block_scale(tile.expert, operands_.weight_row(half, channel), k_block));
+    };
+    return along_axis(b_, like, Axis::row, scale_of, std::gcd(projection_.channels, 16));
   }
 
-  [[nodiscard]] std::array<RegisterTile, 2> multiply(const ExpertTile& tile, const Pipeline& pipeline,
-                                                     const Run& run) const {
+  // Gives a function for a step's body, which returns that step's scales and starts to load the next one's.
+  [[nodiscard]] std::function<std::vector<Value>()> scales_ahead(
+      const Pipeline& pipeline, const std::function<std::vector<Value>(const Value& k_block)>& load) const {
+    const auto next = std::make_shared<std::vector<Var>>();
+    for (const Value& scales : load(b_.constant(i32, 0))) next->push_back(b_.var(scales));
+    return [=, this] {
+      std::vector<Value> current(next->begin(), next->end());
+      const Value step = min(pipeline.step() + 1, steps_ - 1);
+      std::ranges::copy(load(quotient_of(step, weight_block / config_.tile_k)), next->begin());
+      return current;
+    };
+  }
+
+  [[nodiscard]] std::array<RegisterTile, 2> multiply(const Pipeline& pipeline, const Strips& strips) const {
     std::array<Accumulator, 2> sums = {mma_.zeros(), mma_.zeros()};
-    run([&](const std::vector<SharedTile>& tiles) {
+    if (config_.ping_pong) {
+      std::array<Mma::Fragments, 2> fragments;
+      const auto read = [&](const std::vector<SharedTile>& tiles) {
+        for (int half = 0; half < 2; ++half) fragments[half] = mma_.read(tiles[half], tiles[2]);
+        fragments[1].b = fragments[0].b;
+      };
+      pipeline.run_ping_pong({0, steps_}, strips, read, [&] {
+        for (int half = 0; half < 2; ++half) mma_.accumulate(sums[half], fragments[half]);
+      });
+    } else {
+      pipeline.run({0, steps_}, strips, [&](const std::vector<SharedTile>& tiles) {
+        for (int half = 0; half < 2; ++half) mma_.accumulate(sums[half], tiles[half], tiles[2]);
+      });
+    }
+    return {mma_.finish(sums[0]), mma_.finish(sums[1])};
+  }
+
+  // fp8 weights are scaled and rounded to the activations' type, in registers.
+  [[nodiscard]] std::array<RegisterTile, 2> multiply_widened(const ExpertTile& tile, const Pipeline& pipeline,
+                                                             const Strips& strips) const {
+    std::array<Accumulator, 2> sums = {mma_.zeros(), mma_.zeros()};
+    const RegisterTile operand = mma_.operand();
+    const auto take_scales = scales_ahead(pipeline, [&](const Value& k_block) {
+      return std::vector{weight_scales(tile, 0, operand, k_block), weight_scales(tile, 1, operand, k_block)};
+    });
+    pipeline.run({0, steps_}, strips, [&](const std::vector<SharedTile>& tiles) {
+      const std::vector<Value> scales = take_scales();
       for (int half = 0; half < 2; ++half) {
-        if (!widens_) {
-          mma_.accumulate(sums[half], tiles[half], tiles[2]);
-          continue;
-        }
-        const RegisterTile codes = load_shared(b_, tiles[half], mma_.operand());
-        const Value weights = cast(codes.values, f32) * weight_scales(tile, half, codes, k_block(pipeline));
-        mma_.accumulate(sums[half], codes.with(cast(weights, experts_.dtype)), tiles[2]);
+        const Value weights = widen(b_, load_shared(b_, tiles[half], operand).values, f32) * scales[half];
+        mma_.accumulate(sums[half], operand.with(cast(weights, experts_.dtype)), tiles[2]);
       }
     });
     return {mma_.finish(sums[0]), mma_.finish(sums[1])};
@@ -106,19 +130,22 @@ class PipelinedProjection {
 
   // Each step's product is scaled, and added to a separate accumulator.
   [[nodiscard]] std::array<RegisterTile, 2> multiply_fp8(const ExpertTile& tile, const Pipeline& pipeline,
-                                                         const Run& run) const {
+                                                         const Strips& strips) const {
     const RegisterTile zeros{mma_.layout(), {}, b_.constant(vector_of(f32, mma_.layout().slots()), 0)};
     std::array<Var, 2> sums = {b_.var(zeros.values), b_.var(zeros.values)};
-    const TensorParam& scales = operands_.input_scales.value();
-    run([&](const std::vector<SharedTile>& tiles) {
-      const Value block = k_block(pipeline);
+    const TensorParam& of_input = operands_.input_scales.value();
+    const auto take_scales = scales_ahead(pipeline, [&](const Value& k_block) {
       const Value of_tokens = along_axis(b_, zeros, Axis::column, [&](const Value& row) {
-        return b_.load(scales.data + b_.load(sources_ + row) * scales.strides[0] + block);
+        return b_.load(of_input.data + b_.load(sources_ + row) * of_input.strides[0] + k_block);
       });
+      return std::vector{weight_scales(tile, 0, zeros, k_block), weight_scales(tile, 1, zeros, k_block),
+                         of_tokens};
+    });
+    pipeline.run({0, steps_}, strips, [&](const std::vector<SharedTile>& tiles) {
+      const std::vector<Value> scales = take_scales();
       for (int half = 0; half < 2; ++half) {
-        const Value factors = of_tokens * weight_scales(tile, half, zeros, block);
         Accumulator product = mma_.multiply(tiles[half], tiles[2]);
-        sums[half] = fma(mma_.finish(product).values, factors, sums[half]);
+        sums[half] = fma(mma_.finish(product).values, scales[half] * scales[2], sums[half]);
       }
     });
     return {zeros.with(sums[0]), zeros.with(sums[1])};
@@ -128,9 +155,10 @@ class PipelinedProjection {
   const Projection& projection_;
   const MoeConfig& config_;
   std::string name_ = "moe_" + projection_.name;
-  int side_ = pipelined_side(experts_.target);
+  int side_ = 16 * config_.waves;
+  int steps_ = count_of(projection_.k, config_.tile_k);
   bool widens_ = experts_.weight != experts_.operand;
-  Builder b_{name_, experts_.target, {.threads = pipelined_threads}};
+  Builder b_{name_, experts_.target, {.threads = config_.waves * experts_.target.wave_size}};
   Operands operands_{b_, experts_, projection_};
   TileList list_{b_, config_};
   Mma mma_{b_, experts_.operand, {side_, config_.tile_tokens, config_.tile_k}, {.whole_rows = widens_}};
@@ -141,7 +169,7 @@ class PipelinedProjection {
 
 int most_pipelined_stages(const Experts& experts, const MoeConfig& config) {
   constexpr int other_bytes = 2048;
-  const int stage_bytes = config.tile_k * (2 * pipelined_side(experts.target) * byte_size(experts.weight) +
+  const int stage_bytes = config.tile_k * (2 * 16 * config.waves * byte_size(experts.weight) +
                                            config.tile_tokens * byte_size(experts.operand));
   return (experts.target.shared_bytes - other_bytes) / stage_bytes;
 }

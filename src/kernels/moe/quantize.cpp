@@ -1,7 +1,9 @@
-// Rounds a projection's input to fp8, with a scale for each row and block of K.
+// Rounds a projection's input to fp8, with a scale for each row and block of K. Rows of the workspace that no
+// slot has are left alone.
 #include <fmt/core.h>
 
 #include "kernels/moe/routing.hpp"
+#include "kernels/quantize/quantizer.hpp"
 
 namespace wavesmith::kernels::moe {
 
@@ -30,13 +32,11 @@ BundleLaunch quantize_launch(const Experts& experts, const Projection& projectio
     parts.push_back(b.load_if(is_inside, input.data + row * input.strides[0] + column + first, width));
   const Value values = cast(concat(parts), f32);
 
-  // The floor keeps the scale and its reciprocal normal, also for a block of zeros.
-  Value largest = b.constant(f32, 0x1p-100);
-  for (int i = 0; i < vector; ++i) largest = max(largest, abs(values[i]));
+  const Quantizer quantizer{experts.operand, Scaling::row_block};
+  Value largest = Quantizer::magnitude(values);
   for (int mask = 1; mask < block_lanes; mask *= 2) largest = max(largest, shuffle_xor(largest, mask));
-  const Value scale = largest * (1 / decode(experts.operand, experts.operand == e4m3 ? 0x7E : 0x7F));
-  b.store_if(is_inside, output.data + row * output.strides[0] + column,
-             cast(values * (1.0F / scale), experts.operand));
+  const Value scale = quantizer.scale(largest);
+  b.store_if(is_inside, output.data + row * output.strides[0] + column, quantizer.encode(values, scale));
   b.store_if(exists && remainder_of(b.thread_id(), block_lanes) == 0,
              scales.data + row * scales.strides[0] + k_block, scale);
   return {b.finish(),

@@ -1,6 +1,19 @@
 #include "kernels/moe/routing.hpp"
 
+#include "wavesmith/builder/streaming.hpp"
+
 namespace wavesmith::kernels::moe {
+namespace {
+
+// Before the wait, L1 may hold what an earlier call had at this address. Atomic loads go to L2.
+Value load_routing(const Builder& b, const Value& pointer, int length, bool is_early) {
+  if (!is_early || !b.target().has(Feature::programmatic_dependent_launch)) return b.load(pointer, length);
+  std::vector<Value> words(length);
+  for (int i = 0; i < length; ++i) words[i] = b.atomic_load(pointer + i);
+  return concat(words);
+}
+
+}  // namespace
 
 ExpertIds::ExpertIds(const Builder& b, const Experts& experts)
     : b_(b),
@@ -8,8 +21,14 @@ ExpertIds::ExpertIds(const Builder& b, const Experts& experts)
       experts_(experts.experts),
       top_k_(experts.top_k) {}
 
+void ExpertIds::declare_constant() {
+  wavesmith::declare_constant(ids_.data);
+  is_read_early_ = true;
+}
+
 Value ExpertIds::given(const Value& token, const Operand& choice) const {
-  return b_.load(ids_.data + (token * ids_.strides[0] + choice * ids_.strides[1]));
+  return load_routing(b_, ids_.data + (token * ids_.strides[0] + choice * ids_.strides[1]), 1,
+                      is_read_early_);
 }
 
 Value ExpertIds::classified(const Value& id) const {
@@ -36,16 +55,22 @@ void TileList::write_expert(const Value& first_tile, const Value& expert, const 
   });
 }
 
-Value TileList::as_scalar(const Value& value) const {
+void TileList::declare_constant() {
+  wavesmith::declare_constant(words_);
+  is_read_early_ = true;
+}
+
+Value TileList::load(const Value& pointer, int length) const {
+  const Value value = load_routing(b_, pointer, length, is_read_early_);
   return b_.target().has(Feature::scalar_registers) ? uniform(value) : value;
 }
 
-Value TileList::items(int columns) const { return as_scalar(b_.load(words_)) * columns; }
+Value TileList::items(int columns) const { return load(words_, 1) * columns; }
 
 ExpertTile TileList::item(const Value& index, int columns) const {
-  const int band = config_.band > 0 ? config_.band : 8;
+  constexpr int band = 8;  // The tiles of rows that take each tile of weights together.
   const int granule = config_.granule();
-  const Value found = as_scalar(b_.load(entry(quotient_of(index, columns)), entry_words));
+  const Value found = load(entry(quotient_of(index, columns)), entry_words);
   const Value rows = found[2], tiles = tiles_for(rows);
   const Value first_in_band = found[3] - remainder_of(found[3], band);
   const Value height = cast(min(tiles - first_in_band, band), u32);

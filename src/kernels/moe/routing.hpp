@@ -2,7 +2,6 @@
 #pragma once
 
 #include "kernels/moe/definition.hpp"
-#include "wavesmith/builder/streaming.hpp"
 
 namespace wavesmith::kernels::moe {
 
@@ -14,7 +13,8 @@ class ExpertIds {
 
   ExpertIds(const Builder& b, const Experts& experts);
 
-  void declare_constant() const { wavesmith::declare_constant(ids_.data); }
+  /// Lets the ids be read before the wait for the previous kernel.
+  void declare_constant();
   [[nodiscard]] Value slots() const { return cast(ids_.extents[0], i32) * top_k_; }
   /// The id just as it is stored.
   [[nodiscard]] Value given(const Value& token, const Operand& choice) const;
@@ -28,6 +28,7 @@ class ExpertIds {
   TensorParam ids_;
   int experts_;
   int top_k_;
+  bool is_read_early_ = false;
 };
 
 /// Some rows of one expert, and a tile of its channels. All are i32.
@@ -52,7 +53,8 @@ class TileList {
   void write_expert(const Value& first_tile, const Value& expert, const Value& first_row,
                     const Value& rows) const;
 
-  void declare_constant() const { wavesmith::declare_constant(words_); }
+  /// Lets the list be read before the wait for the previous kernel.
+  void declare_constant();
   /// An item is a tile of rows together with one of `columns` tiles of channels.
   [[nodiscard]] Value items(int columns) const;
   /// Neighbouring items share their weights, or else their rows, so that both stay in L2.
@@ -60,11 +62,12 @@ class TileList {
 
  private:
   [[nodiscard]] Value entry(const Value& tile) const { return words_ + (tile + 1) * entry_words; }
-  [[nodiscard]] Value as_scalar(const Value& value) const;
+  [[nodiscard]] Value load(const Value& pointer, int length) const;
 
   Builder b_;
   MoeConfig config_;
   Value words_;
+  bool is_read_early_ = false;
 };
 
 }  // namespace wavesmith::kernels::moe

@@ -1,7 +1,7 @@
 // A counting sort of the slots by expert, in one launch. Every block counts all the ids, which costs less
 // than a second kernel would, and then places its own share. The order within an expert depends on the timing
 // of atomics, but no row's result depends on where it lies.
-#include <bit>
+#include <fmt/core.h>
 
 #include "kernels/moe/routing.hpp"
 
@@ -96,7 +96,7 @@ BundleLaunch sort_launch(const Experts& experts, const MoeConfig& config) {
                          b.store(token_of_row + row, quotient_of(slot, experts.top_k));
                          b.store(row_of_slot + slot, row);
                        });
-  return {b.finish(), {"min(ceil_div(slots, 1024), 64)"}};
+  return {b.finish(), {fmt::format("min(ceil_div(slots, 1024), {})", config.sort_blocks)}};
 }
 
 }  // namespace wavesmith::kernels::moe

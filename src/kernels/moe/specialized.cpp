@@ -23,6 +23,9 @@ int token_slabs(const Experts& experts) {
   return WeightStages::depth(experts) * byte_size(experts.operand) / slab_bytes;
 }
 
+// Two blocks need the memory for their stages, and have few results.
+bool stages_results(const MoeConfig& config) { return config.resident == 1; }
+
 class SpecializedProjection {
  public:
   SpecializedProjection(const Experts& experts, const Projection& projection, const MoeConfig& config)
@@ -51,10 +54,17 @@ class SpecializedProjection {
       weights_.declare_constant();
     }
     b_.when(b_.wave_id() < 4, [&] { produce(); }, [&] { consume(); });
-    return {b_.finish(), {fmt::format("min(most_tiles * {}, compute_units)", columns_)}, arguments_};
+    return {b_.finish(),
+            {fmt::format("min(most_tiles * {}, {} * compute_units)", columns_, config_.resident)},
+            arguments_};
   }
 
  private:
+  [[nodiscard]] std::optional<hopper::StagedStore> staged_store() const {
+    if (!stages_results(config_)) return std::nullopt;
+    return hopper::StagedStore(b_, experts_.dtype, consumer_team, 1);
+  }
+
   // Beside the one for the weights: one for each gathering warp, or for each size of box.
   [[nodiscard]] int token_arrivals() const { return gathers_ ? 4 : static_cast<int>(token_maps_.size()); }
 
@@ -63,9 +73,7 @@ class SpecializedProjection {
     parity_ = parity_ ^ cast(wraps, i32);
     stage_ = select(wraps, 0, stage_ + 1);
   }
-  [[nodiscard]] Value stage_before(const Operand& distance) const {
-    return select(stage_ < distance, stage_ + config_.stages, stage_) - distance;
-  }
+  [[nodiscard]] Value previous_stage() const { return select(stage_ == 0, config_.stages, stage_) - 1; }
   [[nodiscard]] Value slab(int index) const {
     return tokens_ + (stage_ * slabs_ + index) * (config_.tile_tokens * slab_columns_);
   }
@@ -76,7 +84,7 @@ class SpecializedProjection {
   // The producer. Without a gather, one thread is enough.
 
   void produce() {
-    hopper::set_registers(b_, 56);
+    hopper::set_registers(b_, config_.resident == 1 ? 56 : 32);
     b_.when(gathers_ || is_leader_, [&] {
       const Value items = list_.items(columns_);
       Var item = b_.var(b_.block_id()), round = b_.var(0);
@@ -93,7 +101,7 @@ class SpecializedProjection {
                     [&] {
                       produce_tile(list_.item(item, columns_),
                                    select(round == 0, early_steps, b_.constant(i32, 0)));
-                      item = config_.fixed_order ? item + b_.grid_size() : next_item(round & 1);
+                      item = next_item(round & 1);
                       round += 1;
                     });
       // A note without rows ends the consumers' loop.
@@ -130,7 +138,6 @@ class SpecializedProjection {
       sources.push_back(source_of(tile, (b_.thread_id() >> 3) + row));
     const Value scaled_source = token_scales_.empty() ? Value() : source_of(tile, b_.thread_id());
 
-    const int lag = std::min(config_.lag, steps_);
     b_.for_range(0, steps_, [&](const Value& step) {
       hopper::mbarrier_wait(empty_ + stage_, parity_ ^ 1);
       b_.when(is_leader_ && step >= loaded_steps, [&] { load_weights(tile, step, stage_); });
@@ -139,23 +146,11 @@ class SpecializedProjection {
       } else {
         gather_tokens(sources, height, step);
         if (!scaled_source.empty()) gather_scales(scaled_source, height, step);
-        if (lag == 0) {
-          hopper::mbarrier_await_copies(full_ + stage_);
-          arrive_for_warp(full_ + stage_);
-        } else {
-          hopper::copy_commit(b_);
-          b_.when(step >= lag, [&] { publish(lag, lag); });
-        }
+        hopper::mbarrier_await_copies(full_ + stage_);
+        arrive_for_warp(full_ + stage_);
       }
       advance();
     });
-    for (int left = lag; gathers_ && left > 0; --left) publish(left - 1, left);
-  }
-
-  void publish(int in_flight, int distance) const {
-    hopper::copy_wait(b_, in_flight);
-    hopper::fence_async_proxy(b_);
-    arrive_for_warp(full_ + stage_before(distance));
   }
 
   // The input's row for a row of the tile. Those that pad the tile repeat its last.
@@ -218,7 +213,7 @@ class SpecializedProjection {
   // The consumers.
 
   void consume() {
-    hopper::set_registers(b_, 224);
+    hopper::set_registers(b_, config_.resident == 1 ? 224 : 104);
     if (!gathers_) follow_previous_kernel(b_);
     Value note;
     b_.while_loop(
@@ -228,7 +223,6 @@ class SpecializedProjection {
           return note[2] > 0;
         },
         [&] { consume_among({note[0], note[1], note[2], note[3]}, granule_, config_.tile_tokens); });
-    staged_.drain();
   }
 
   // A binary search for the loop of the tile's height.
@@ -259,15 +253,11 @@ class SpecializedProjection {
           has_tag(b_, experts_.layout_of(projection_), operands_.packed_expert(tile.expert));
       results = results.with(select(is_tagged, results.values, NAN));
     }
-    const auto as_it_is = [](const RegisterTile& part) { return part; };
-    if (config_.tma_store) {
-      staged_.store(MatrixView(operands_.output).transposed(),
-                    {.row = tile.column, .column = 0, .shift = {0, tile.first_row}}, results, as_it_is);
-      return;
-    }
     // The second projection loads whole granules, so the first writes them.
-    const Value rows = projection_.is_gated ? b_.constant(i32, height) : tile.rows;
-    staged_.store(operands_.output_of(tile, rows), {tile.column, 0}, results, as_it_is);
+    const MatrixView to =
+        operands_.output_of(tile, projection_.is_gated ? b_.constant(i32, height) : tile.rows);
+    if (!staged_) return store_tile(b_, to, {tile.column, 0}, results);
+    staged_->store(to, {tile.column, 0}, results, [](const RegisterTile& part) { return part; });
   }
 
   using Sums = std::array<Var, 2>;
@@ -275,7 +265,7 @@ class SpecializedProjection {
   void wait_for_stage() {
     stage_ = uniform(stage_);  // Otherwise ptxas computes the descriptors in every lane.
     hopper::mbarrier_wait(full_ + stage_, parity_);
-    if (gathers_ && config_.lag == 0) hopper::fence_async_proxy(b_);
+    if (gathers_) hopper::fence_async_proxy(b_);
   }
 
   void release(const Value& stage, const Operand& there_is_one) const {
@@ -304,12 +294,12 @@ class SpecializedProjection {
       for (int half = 0; half < 2; ++half) sums[half] = add_in_place(fenced[half], half, false);
       hopper::wgmma_commit(b_);
       hopper::wgmma_wait(b_, 1);
-      release(stage_before(1), step > 0);
+      release(previous_stage(), step > 0);
       advance();
     });
     const std::vector<Value> done = hopper::wgmma_wait(b_, 0, {sums[0], sums[1]});
     for (int half = 0; half < 2; ++half) sums[half] = done[half];
-    release(stage_before(1), true);
+    release(previous_stage(), true);
   }
 
   // A step's scales are loaded a step ahead.
@@ -383,7 +373,9 @@ class SpecializedProjection {
   int slab_columns_ = slab_bytes / byte_size(experts_.operand);
   int steps_ = count_of(projection_.k, WeightStages::depth(experts_));
   LaunchArguments arguments_;
-  Builder b_{"moe_" + projection_.name, experts_.target, {.threads = 3 * warpgroup_size}};
+  Builder b_{"moe_" + projection_.name,
+             experts_.target,
+             {.threads = 3 * warpgroup_size, .min_blocks_per_unit = config_.resident}};
   Operands operands_{b_, experts_, projection_};
   TileList list_{b_, config_};
   Value counters_ = list_param(b_, "counters");  // The tickets that each projection has taken.
@@ -391,7 +383,7 @@ class SpecializedProjection {
   Value tokens_ =
       b_.shared("tokens", experts_.operand,
                 std::int64_t{config_.stages} * slabs_ * config_.tile_tokens * slab_columns_, 1024);
-  hopper::StagedStore staged_{b_, experts_.dtype, consumer_team, config_.buffers};
+  std::optional<hopper::StagedStore> staged_ = staged_store();
   WeightStages weights_{b_, experts_, projection_, operands_, config_.stages, arguments_};
   Value full_ = b_.shared("full_barriers", u64, config_.stages, 8);
   Value empty_ = b_.shared("empty_barriers", u64, config_.stages, 8);
@@ -408,16 +400,21 @@ class SpecializedProjection {
 }  // namespace
 
 int most_specialized_stages(const Experts& experts, const MoeConfig& config) {
-  constexpr int other_bytes = 512;
-  const int staging_bytes = 2 * config.buffers * hopper::StagedStore::buffer_bytes;
+  const int other_bytes = 512 * config.resident;
+  const int staging_bytes = stages_results(config) ? 2 * hopper::StagedStore::buffer_bytes : 0;
   const int row_bytes = token_slabs(experts) * slab_bytes + (experts.multiplies_fp8() ? 4 : 0);
-  return (experts.target.shared_bytes - other_bytes - staging_bytes) /
+  return (experts.target.shared_bytes / config.resident - other_bytes - staging_bytes) /
          (WeightStages::stage_bytes(experts) + config.tile_tokens * row_bytes);
 }
 
 BundleLaunch specialized_launch(const Experts& experts, const Projection& projection,
                                 const MoeConfig& config) {
-  return SpecializedProjection(experts, projection, config).build();
+  // With few tiles, two would share a compute unit while another stands idle.
+  MoeConfig own = config;
+  if (experts.expected_hits() * count_of(projection.rows, 2 * WeightStages::side) <=
+      experts.target.compute_units)
+    own.resident = 1;
+  return SpecializedProjection(experts, projection, own).build();
 }
 
 }  // namespace wavesmith::kernels::moe

@@ -1,6 +1,8 @@
 // A projection for a few tokens an expert, whose time is that of reading the weights.
 #include "wavesmith/builder/streaming.hpp"
 
+#include <cmath>
+
 #include <fmt/core.h>
 
 #include "kernels/moe/operands.hpp"
@@ -15,7 +17,44 @@ StreamProblem stream_problem(const Experts& experts, const Projection& projectio
           .element = experts.weight,
           .n = projection.rows,
           .k = projection.k,
-          .pairs = projection.is_gated ? projection.channels : neighbouring_pairs(projection.rows)};
+          .pairs = projection.is_gated ? projection.channels : neighbouring_pairs(projection.rows),
+          .can_copy_x = (!projection.is_gated || experts.x_alignment == 16) && projection.k % 8 == 0 &&
+                        !(experts.packed && experts.packed->has_order)};
+}
+
+// Small blocks, each with a few steps of K for a wave. They spread evenly whichever experts are hit, and
+// leave room for the next kernel's blocks to start on their weights.
+StreamConfig small_blocks(const StreamProblem& problem, int tokens) {
+  const int steps = count_of(static_cast<int>(problem.k), PackedLayout::step);
+  StreamConfig config{.tokens = tokens, .tiles = 1, .waves_n = 1, .waves_k = 4, .depth = 3, .staged = 1};
+  if (tokens > 1 && problem.bits() < 16) {
+    config.waves_n = 4;
+    config.waves_k = 2;
+  } else if (tokens > 2) {
+    config.tiles = config.waves_n = config.depth = 2;
+  } else if (problem.bits() == 16 && steps >= 32) {
+    config.waves_k = 8;
+  }
+  while (config.waves_k > 1 && steps < 3 * config.waves_k) config.waves_k /= 2;
+  return config;
+}
+
+// Best first.
+std::vector<StreamConfig> stream_configs(const Experts& experts, const Projection& projection, int tokens) {
+  const StreamProblem problem = stream_problem(experts, projection);
+  std::vector<StreamConfig> configs;
+  if (experts.target.has(Feature::cp_async) && tokens <= 8) configs.push_back(small_blocks(problem, tokens));
+  const std::int64_t groups = std::max<std::int64_t>(
+      {std::llround(experts.expected_hits()), experts.tokens * experts.top_k / tokens, 1});
+  for (const Candidate& candidate :
+       rank_stream(experts.target, problem, {.tokens = tokens, .matrices = groups})) {
+    if (const auto config = candidate.configuration.as<StreamConfig>(); config.tokens == tokens)
+      configs.push_back(config);
+  }
+  if (configs.empty())
+    throw Error(fmt::format("no weight stream for {} tokens fits {}.\n  Lower `tile_tokens`.", tokens,
+                            experts.target.name));
+  return configs;
 }
 
 // The rows that one block multiplies by an expert.
@@ -56,7 +95,7 @@ class StreamingProjection {
  private:
   // The slots that name one expert are cut into groups, and the blocks of each group's first slot take it.
   void multiply_unsorted() {
-    const ExpertIds ids(b_, experts_);
+    ExpertIds ids(b_, experts_);
     if (!projection_.is_gated) ids.declare_constant();
     const Value slot = quotient_of(b_.block_id(), blocks_);
     const Value expert = uniform(ids.expert_of(slot));
@@ -91,7 +130,7 @@ class StreamingProjection {
   }
 
   void multiply_sorted() {
-    const TileList list(b_, config_);
+    TileList list(b_, config_);
     if (!projection_.is_gated) list.declare_constant();
     const Value token_of_row = projection_.is_gated ? list_param(b_, "token_of_row") : Value();
     const Value index = quotient_of(b_.block_id(), blocks_);
@@ -135,11 +174,15 @@ class StreamingProjection {
       block.wait = [&] { follow_previous_kernel(b_); };
       block.loads_early = true;
     }
-    block.load = [&](const XPlace& place) {
+    const auto input_row = [&](const XPlace& place) {
       const Value row = group.row(place.token);
-      const Value start = input.data + (projection_.is_gated ? group.token(row) : row) * input.strides[0];
-      return std::vector{load_x(b_, problem_, block.weights, start, input.format.alignment, place)};
+      return input.data + (projection_.is_gated ? group.token(row) : row) * input.strides[0];
     };
+    block.load = [&](const XPlace& place) {
+      return std::vector{
+          load_x(b_, problem_, block.weights, input_row(place), input.format.alignment, place)};
+    };
+    block.x_address = [&](const XPlace& place) { return input_row(place) + place.column; };
     if (experts_.given.has(projection_.name + "_bias")) {
       block.preload = [&](const PairPlace& place) {
         return std::vector{operands_.bias(group.expert, place.rows.low),
@@ -176,15 +219,9 @@ class StreamingProjection {
 }  // namespace
 
 BundleLaunch streaming_launch(const Experts& experts, const Projection& projection, const MoeConfig& config) {
-  const std::int64_t slots = std::max<std::int64_t>(experts.tokens, 1) * experts.top_k;
-  const std::vector<Candidate> ranked = rank_stream(
-      experts.target, stream_problem(experts, projection),
-      {.tokens = config.tile_tokens,
-       .matrices = std::max(std::min<std::int64_t>(slots, experts.experts), slots / config.tile_tokens),
-       .pinned = Settings::parse(fmt::format("tokens={}", config.tile_tokens))});
+  const std::vector<StreamConfig> ranked = stream_configs(experts, projection, config.tile_tokens);
   const std::size_t place = projection.is_gated ? config.gate_up_stream : config.down_stream;
-  const auto stream = ranked[std::min(place, ranked.size() - 1)].configuration.as<StreamConfig>();
-  return StreamingProjection(experts, projection, config, stream).build();
+  return StreamingProjection(experts, projection, config, ranked[std::min(place, ranked.size() - 1)]).build();
 }
 
 }  // namespace wavesmith::kernels::moe

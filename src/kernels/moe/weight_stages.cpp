@@ -3,6 +3,8 @@
 #include <fmt/core.h>
 
 #include "kernels/quantized_linear/codes.hpp"
+#include "wavesmith/builder/streaming.hpp"
+#include "wavesmith/tile/widen.hpp"
 
 namespace wavesmith::kernels::moe {
 namespace {
@@ -162,7 +164,7 @@ Value WeightStages::widened_run(const Row& row, int run) const {
     const Value from = row.codes + ((b_.lane_id() >> 2) ^ (column / 16)) * 16 + column % 16;
     pairs.push_back(b_.load(bitcast(from, pointer_to(experts_.weight, AddressSpace::shared)), 2));
   }
-  return cast(cast(concat(pairs), f32) * row.scales, experts_.dtype);
+  return cast(widen(b_, concat(pairs), f32) * row.scales, experts_.dtype);
 }
 
 Value WeightStages::unpacked_run(const Row& row, int run) const {

@@ -39,17 +39,18 @@ bool InterpretedWave::is_map_of_constant(ir::ValueId map) const {
 }
 
 bool InterpretedWave::reads_only_constants(const Operation& operation) {
-  const auto in_every_lane = [&](int pointer, int condition) {
+  const auto in_lanes = [&](int pointer, Lanes lanes) {
     const Registers addresses = operand(operation, pointer);
     bool all = true;
-    for_each_lane(lanes_where(operand(operation, condition)), [&](int lane) {
+    for_each_lane(lanes, [&](int lane) {
       all = all && constant_at(operation.operands[pointer], addresses(lane)) != nullptr;
     });
     return all;
   };
   switch (operation.opcode) {
-    case Opcode::load: return in_every_lane(0, 1);
-    case Opcode::copy_async: return in_every_lane(1, 2);
+    case Opcode::load: return in_lanes(0, lanes_where(operand(operation, 1)));
+    case Opcode::atomic_load: return in_lanes(0, lanes_);
+    case Opcode::copy_async: return in_lanes(1, lanes_where(operand(operation, 2)));
     case Opcode::tma_load: return is_map_of_constant(operation.operands[0]);
     default: return false;
   }
