@@ -47,6 +47,8 @@ MEASUREMENTS = {
     "mla": Measurement("serving_attention", "measure_mla", 90),
     "fp8-decode": Measurement("serving_attention", "measure_fp8_decode", 90),
     "kv-cache": Measurement("kv_cache", "measure", 60),
+    "moe-decode": Measurement("moe", "measure_decode", 180),
+    "moe-prefill": Measurement("moe", "measure_prefill", 400),
     "norms": Measurement("norms", "measure", 45),
     "activations": Measurement("activations", "measure", 90),
     "routing": Measurement("activations", "measure_routing", 60),

@@ -15,6 +15,7 @@ import pytest
         "adding-an-operator.md",
         "attention.md",
         "kv-cache.md",
+        "moe.md",
         "decode.md",
         "sampling.md",
         "activations.md",
