@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pytest
+from checkpoints import E2M1, words_of
 from ml_dtypes import bfloat16
 
 import wavesmith as ws
@@ -11,18 +12,10 @@ from wavesmith import ops
 
 IS_LONG = bool(os.environ.get("WAVESMITH_TEST_LONG"))
 GPUS = [gpu.name for gpu in ws.Device.list() if gpu.target and gpu.name.startswith(("cuda", "hip"))]
-E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
 def open_device(name):
     return ws.Device.open(name) if name in GPUS else ws.Device.open(name, check=True)
-
-
-def words_of(codes, bits, axis):
-    codes = np.moveaxis(codes, axis, -1).astype(np.uint32)
-    codes = np.pad(codes, [(0, 0), (0, -codes.shape[1] % (32 // bits))]).reshape(len(codes), -1, 32 // bits)
-    words = (codes << np.arange(0, 32, bits, dtype=np.uint32)).sum(-1, dtype=np.uint32)
-    return np.ascontiguousarray(np.moveaxis(words, -1, axis)).view(np.int32)
 
 
 def random_layer(random, device, n, k):
@@ -68,7 +61,7 @@ def random_configuration(random, target, tokens):
             stages=[2, 3],
         )
     shape = pick(tokens=[1, 4, 8, 16, 32], tiles=[1, 2], waves_n=[1, 2, 3], waves_k=[1, 2, 4])
-    return f"{shape} {pick(splits=splits, depth=[1, 2, 3], prefetch=[0, 2])}"
+    return f"{shape} {pick(splits=splits, depth=[1, 2, 3])}"
 
 
 @pytest.mark.parametrize("seed", range(150 if IS_LONG else 5))
@@ -142,6 +135,20 @@ def test_the_residual_may_be_the_output(configuration):
     x, y = random.integers(-2, 3, (6, 256)).astype(np.float16), np.ones((6, 40), np.float32)
     ops.quantized_linear(x, packed, epilogue="residual", input0=y, out=y, configuration=configuration)
     np.testing.assert_array_equal(y, x.astype(float) @ weights.T + 1)
+
+
+@pytest.mark.parametrize("configuration", ["tokens=4", "tile_m=40"])
+def test_f16_keeps_weights_whose_scale_it_cannot_hold(configuration):
+    tensors = {
+        "weight_packed": words_of(np.full((16, 128), 192), 8, 1),
+        "weight_scale": np.full((16, 1), 2.0**-28, np.float32),
+        "weight_shape": (16, 128),
+    }
+    packed = ops.pack_weights("compressed-tensors", tensors, device="sim:sm_90a")
+    y = ops.quantized_linear(
+        np.ones((2, 128), np.float16), packed, out_dtype="f32", configuration=configuration
+    )
+    assert (y == 2.0**-15).all()
 
 
 def test_an_option_that_cannot_be_met_is_named():

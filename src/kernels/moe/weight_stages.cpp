@@ -171,10 +171,8 @@ Value WeightStages::unpacked_run(const Row& row, int run) const {
   const PackedLayout& layout = layout_.value();
   const StepScales scales(b_, layout, row.scales);
   const int words = layout.chunks_per_step(), group = run * PackedLayout::run / layout.format.group;
-  const Value scale = scales.scale_pair(group, experts_.dtype);
-  return unpack_run(b_, layout, slice(row.codes, run * words, words), scales.zero_point(group),
-                    experts_.dtype) *
-         concat({scale, scale, scale, scale});
+  const Value codes = slice(row.codes, run * words, words);
+  return scales.scaled(unpack_run(b_, layout, codes, scales.zero_point(group), experts_.dtype), group);
 }
 
 std::array<Value, 4> WeightStages::dequantize(const Rows& rows, int run) const {

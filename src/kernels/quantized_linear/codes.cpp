@@ -98,12 +98,16 @@ Value StepScales::zero_point(int group) const {
   return layout_.format.scale == f32 ? words_[2 * group + 1] : words_[group] >> 16;
 }
 
-Value StepScales::scale_pair(int group, Scalar type) const {
+Value StepScales::scaled(const Value& exact, int group) const {
+  const Scalar type = exact.type().element;
   const int byte = group * layout_.entry_bytes();
-  if (layout_.format.scale == type)
-    return bitcast(permute_bytes(words_[byte / 4], 0, byte % 4 == 0 ? 0x1010 : 0x3232), vector_of(type, 2));
-  const Value wide = scale(group);
-  return cast(concat({wide, wide}), type);
+  // f16 might hold the weights and not their scale.
+  if (type == f16 && layout_.format.scale != f16) return cast(cast(exact, f32) * scale(group), f16);
+  const Value pair =
+      layout_.format.scale == type
+          ? bitcast(permute_bytes(words_[byte / 4], 0, byte % 4 == 0 ? 0x1010 : 0x3232), vector_of(type, 2))
+          : cast(concat({scale(group), scale(group)}), type);
+  return exact * concat({pair, pair, pair, pair});
 }
 
 Value biased_codes(const Builder& b, const Value& word, Scalar to) {

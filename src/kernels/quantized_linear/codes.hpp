@@ -16,8 +16,8 @@ class StepScales {
   [[nodiscard]] Value scale(int group) const;
   /// As a u32 from 0 to 255.
   [[nodiscard]] Value zero_point(int group) const;
-  /// The scale twice, in a 16-bit type.
-  [[nodiscard]] Value scale_pair(int group, Scalar type) const;
+  /// What `unpack_run` gave, times the scale, in the same type.
+  [[nodiscard]] Value scaled(const Value& exact, int group) const;
 
  private:
   Builder b_;

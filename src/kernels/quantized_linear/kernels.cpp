@@ -282,7 +282,8 @@ BundleVariant quantized_linear_by_unpacking(const Target& target, const Speciali
                         .launches = {{b.finish(),
                                       {config.splits > 1 ? fmt::format("{} * {}", tiles, config.splits)
                                                          : fmt::format("min({}, compute_units)", tiles)},
-                                      unpacking_views(layout, "packed")}}};
+                                      unpacking_views(layout, "packed"),
+                                      true}}};
   if (layout.format.has_order || spec.as<QuantizedLinearSpec>().x_alignment < 16) {
     const BundleView ordered{.extents = {"m", "round_up(k, 8)"}, .strides = {"round_up(k, 64)", "1"}};
     variant.launches[0].arguments["x"] = ordered;

@@ -89,6 +89,11 @@ int StreamProblem::bits() const {
   return 8 * byte_size(element);
 }
 
+std::optional<PackedLayout> StreamProblem::layout(const Target& target) const {
+  if (!packed) return std::nullopt;
+  return PackedLayout(target, *packed, n, k);
+}
+
 std::int64_t StreamConfig::blocks(const StreamProblem& problem) const {
   return divided_up(problem.pairs, pairs_per_block()) * splits;
 }
@@ -155,7 +160,6 @@ std::vector<Candidate> rank_stream(const Target& target, const StreamProblem& pr
         config.pairs_per_block() - config.tiles * 8 >= std::max<std::int64_t>(problem.pairs, 1);
     if (fitting == 0 || registers > 240 || (has_idle_parts && request.pinned.empty())) return;
     config.resident = choices.of("resident", {std::min(fitting, 2)})[0];
-    config.prefetch = choices.of("prefetch", {0}, 0, 1024)[0];
     ranked.push_back({Settings::of(config),
                       stream_seconds(target, problem, config, sizes, request, fitting),
                       {fmt::format("stream {} {}", config.tiles, config.splits)}});

@@ -11,6 +11,10 @@ struct StreamSizes {
   [[nodiscard]] int x_elements() const { return x_buffers * tokens * x_stride; }
   [[nodiscard]] int sum_elements() const { return parts * tokens * sum_stride; }
   [[nodiscard]] int shared_bytes() const { return 2 * x_elements() + 4 * (sum_elements() + ring_words); }
+  /// Which quarter of a row's chunk this lane loads.
+  [[nodiscard]] Value quarter(const Builder& b) const {
+    return lane_rows == 1 ? b.lane_id() >> 4 : b.lane_id() & 3;
+  }
 
   int threads;
   int tokens;

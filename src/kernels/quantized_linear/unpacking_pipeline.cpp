@@ -182,8 +182,7 @@ std::vector<Value> UnpackingPipeline::multiply_steps() {
       const auto weights_of = [&](int row) {
         const Value exact = unpack_run(b_, layout_, slice(codes[row], run * words, words),
                                        scales[row].zero_point(group), activation_);
-        const Value scale = scales[row].scale_pair(group, activation_);
-        return scales_sums ? exact : exact * concat({scale, scale, scale, scale});
+        return scales_sums ? exact : scales[row].scaled(exact, group);
       };
       for (int tile = 0; tile < tiles; ++tile) {
         const Value low = weights_of(2 * tile), high = weights_of(2 * tile + 1);

@@ -1,7 +1,7 @@
 // A block's product of a few tokens with many rows of weights, at the speed of memory.
 //
-// Each weight is used once, so it goes straight from global memory to the registers of the lane whose matrix
-// operand it is. Only x passes through shared memory. Codes are multiplied exactly, and a group's scale is
+// Each weight is used once, so it is loaded by the lane whose matrix operand it is, and only x is shared
+// between waves. Codes are multiplied exactly, and a group's scale is
 // applied to the group's f32 partial sum.
 //
 // Rows come in pairs, which the epilogue gets together: a gate with its up projection, say. A tile is 8
@@ -30,6 +30,7 @@ struct StreamProblem {
   bool can_copy_x = false;
 
   [[nodiscard]] int bits() const;
+  [[nodiscard]] std::optional<PackedLayout> layout(const Target& target) const;
 };
 
 struct StreamConfig {
@@ -40,7 +41,6 @@ struct StreamConfig {
   int splits = 1;    ///< Split-K among the blocks of a cluster.
   int depth = 2;     ///< Steps of 128 along K that a wave has in flight.
   int staged = 0;    ///< If 1, those steps wait in shared memory, by cp.async, and not in registers.
-  int prefetch = 0;  ///< Further steps that a wave brings into L2 while the previous kernel ends.
   int resident = 1;  ///< Blocks that must fit a compute unit.
 
   void fields(auto visit) {
@@ -51,7 +51,6 @@ struct StreamConfig {
     visit("splits", splits);
     visit("depth", depth);
     visit("staged", staged);
-    visit("prefetch", prefetch);
     visit("resident", resident);
   }
 
