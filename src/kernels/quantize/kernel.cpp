@@ -159,6 +159,7 @@ class RowQuantizer {
     if (!b_.target().has(Feature::tma) || !geometry_.is_whole_row || !is_held() || geometry_.rows > 1 ||
         !is_aligned)
       return;
+    if (!spec_.gate && !spec_.norm_weight) return;  // Enough such blocks are resident to do without.
     const Value later = row_ + ceil_div(prefetch_distance_bytes, bytes * std::ssize(inputs_));
     b_.when(thread_ == 0 && later < inputs_[0].extents[1], [&] {
       for (const TensorParam& input : inputs_)
