@@ -96,7 +96,7 @@ def test_bad_arguments_are_refused_with_their_cause():
 def test_random_shapes_and_configurations_match_the_reference(seed):
     choose = random.Random(seed).choice
     device = ws.Device.open(choose(["sim:sm_90a", "sim:gfx950"]), check=True)
-    tokens, n, k = choose([1, 2, 3, 9]), 2 * choose(range(1, 40)), 8 * choose(range(1, 300))
+    tokens, n, k = choose([1, 2, 3, 9, 20]), 2 * choose(range(1, 40)), 8 * choose(range(1, 300))
     splits = choose([1, 2]) if device.target.name == "sm_90a" else 1
     result = ops.fused_linear.verify(
         normal(tokens, k),

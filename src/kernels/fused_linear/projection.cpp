@@ -97,6 +97,9 @@ Kernel build_projection(
     if (norm) loaded.push_back(load_x(b, problem, weights.data, norm_weight, spec.alignment, place));
     return loaded;
   };
+  block.x_address = [&](const XPlace& place) {
+    return first_row + place.token * x.strides[0] + place.column;
+  };
   if (norm) {
     block.prepare = [&] { norm->measure(first_row, x.strides[0], block.token_count); };
     block.convert = [&](const XPlace& place, const std::vector<Value>& loaded) {
@@ -172,12 +175,15 @@ ProjectionSpec projection_spec(const Call& call) {
 }
 
 StreamProblem stream_problem(const Specialization& spec, std::int64_t pairs) {
+  const auto& own = spec.as<ProjectionSpec>();
+  const bool uses_x_as_it_is = !spec.has("norm_weight") || own.tokens > most_tokens_to_normalize;
   return {.activation = spec.dtype("x"),
           .packed = spec.has("packed") ? packed_format_of(spec) : std::nullopt,
           .element = spec.dtype("x"),
-          .n = spec.as<ProjectionSpec>().rows,
-          .k = spec.as<ProjectionSpec>().k,
-          .pairs = pairs};
+          .n = own.rows,
+          .k = own.k,
+          .pairs = pairs,
+          .can_copy_x = uses_x_as_it_is && own.alignment >= 16 && own.k % 8 == 0 && !spec.flag("act_order")};
 }
 
 void follow_previous_kernel(const Builder& b, const Bindings& given) {
@@ -192,7 +198,8 @@ BundleVariant projection_variant(
     const Target& target, const Specialization& spec, const StreamProblem& problem,
     const StreamConfig& config,
     const std::function<ProjectionEpilogue(const Builder&, const Value& tokens)>& make_epilogue) {
-  const bool normalizes_first = spec.has("norm_weight") && config.tokens > most_tokens_to_normalize;
+  const bool normalizes_first =
+      spec.has("norm_weight") && (problem.can_copy_x || config.tokens > most_tokens_to_normalize);
   BundleVariant variant{.name = fmt::format("{} tokens a block", config.tokens)};
   variant.requirements = {
       {fmt::format("rows == {}", problem.n),
