@@ -68,7 +68,10 @@ class Printer {
 
   std::string head(const Operation& operation) {
     std::string line = operation.results.empty() ? "" : declare(operation.results) + " = ";
+    if (operation.opcode == Opcode::expect && operation.attribute(0) > 0)
+      return "declare_constant " + function_.parameters[operation.attribute(0) - 1].name;
     line += info(operation.opcode).name;
+    if (operation.opcode == Opcode::load && operation.attribute<bool>(0)) line += "_once";
     if (operation.opcode == Opcode::shared_array) {
       return line + " @" + function_.shared_arrays[operation.attribute(0)].name;
     }

@@ -63,7 +63,7 @@ TEST_P(EmulatedExpectations, ReportBadPagesAndLengths) {
     };
   };
   expect_reported(decoding(2, 20), "inputs.cpp", "entry 1 of sequence 0's page table is 2");
-  expect_reported(decoding(1, 33), "schedule.cpp", "sequence 0 has a KV length of 33");
+  expect_reported(decoding(1, 33), "own_schedule.cpp", "sequence 0 has a KV length of 33");
   EXPECT_NO_THROW(decoding(1, 32)(checked("emu:")));
 }
 

@@ -264,7 +264,7 @@ def test_bad_options(options, message):
 
 
 def test_a_launch_sees_the_schedule_that_a_lone_block_writes_before_it():
-    settings = "batch=2 heads=8 kv_heads=1 head_dim=128 page_size=16 max_pages=32 pages=64"
+    settings = "batch=33 heads=8 kv_heads=1 head_dim=128 page_size=16 max_pages=4 pages=132"
     done = wavesmith(
         "compile", "paged_attention", "--target", "gfx950", "--set", settings, "--timing", "--json"
     )

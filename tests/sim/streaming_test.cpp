@@ -102,6 +102,11 @@ TEST(ConstantParameter, MustNotBeWrittenByAKernelThatMayStillRun) {
   EXPECT_NO_THROW(copy.launch({.blocks = 1}, third, second));
 }
 
+TEST(LoadOnce, ShowsInThePrintedIr) {
+  expect_parts(streaming_copy(Target::named("sm_90a")).to_string(),
+               {"declare_constant from", "= load_once "});
+}
+
 TEST(LoadOnce, BypassesTheCachesAndStaysBeforeTheWait) {
   const std::string ptx = compile(streaming_copy(Target::named("sm_90a"))).assembly;
   EXPECT_LT(ptx.rfind("ld.global.L1::no_allocate"), ptx.find("griddepcontrol.wait"));
