@@ -97,7 +97,7 @@ def packed_layer(machine: Machine, model: Model, plain: dict[str, Any]) -> dict[
 def copy_bandwidth(machine: Machine) -> float:
     """The bytes that a large copy reads and writes in a second."""
     source = machine.normal(machine.pick(1 << 28, 1 << 8))
-    return 2 * source.nbytes / min(machine.device_seconds(copies([source], torch.empty_like(source)), 1))
+    return 2 * int(source.nbytes) / min(machine.device_seconds(copies([source], torch.empty_like(source)), 1))
 
 
 def add_summary(table: Table, ratios: list[float], form: str) -> None:
@@ -142,9 +142,9 @@ def measure_decode(machine: Machine) -> Section:
         del plain, packed
     add_summary(plain_table, shares, ".0%")
     add_summary(packed_table, ratios, ".2f")
-    method = f"""The whole operator is {BY_THE_METHOD}, untuned. {LAYERS} The bandwidth counts only the weights of
-        the experts that are hit, and a copy moved {bandwidth / 1e9:.0f} GB/s. int4 has groups of 128, or of 64
-        for gpt-oss."""
+    method = f"""The whole operator is {BY_THE_METHOD}, untuned. {LAYERS} The bandwidth counts only the
+        weights of the experts that are hit, and a copy moved {bandwidth / 1e9:.0f} GB/s. int4 has groups of
+        128, or of 64 for gpt-oss."""
     return Section(method, [plain_table, packed_table])
 
 
@@ -230,6 +230,7 @@ def measure_prefill(machine: Machine) -> Section:
         del layer, batches, steps
     add_summary(table, ratios, ".2f")
     method = f"""{LAYERS} Liger waits for the host, so it cannot be captured. All three are therefore called
-        eagerly and in turn, and each time is the median of five rounds of three calls between CUDA events. Liger
-        0.8.7 tunes itself for each model, and ours is untuned. PyTorch is `torch._grouped_mm` with a sort."""
+        eagerly and in turn, and each time is the median of five rounds of three calls between CUDA events.
+        Liger 0.8.7 tunes itself for each model, and ours is untuned. PyTorch is `torch._grouped_mm` with a
+        sort."""
     return Section(method, [table])

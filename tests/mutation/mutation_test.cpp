@@ -24,8 +24,8 @@ bool is_whole_run() { return is_long_run() && std::getenv(subjects_variable) == 
 
 std::vector<Subject> subjects_to_run() {
   std::vector<Subject> subjects;
-  for (const auto make : {gemm_subjects, attention_subjects, kv_cache_subjects, convolution_example_subjects,
-                          stream_k_example_subjects})
+  for (const auto make : {gemm_subjects, attention_subjects, kv_cache_subjects, moe_subjects,
+                          convolution_example_subjects, stream_k_example_subjects})
     std::ranges::move(make(), std::back_inserter(subjects));
   if (is_whole_run()) return subjects;
   const char* named = std::getenv(subjects_variable);

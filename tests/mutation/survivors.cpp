@@ -77,7 +77,21 @@ std::span<const KnownSurvivor> known_survivors() {
       {"gfx942 paged, MLA", "barrier [14]/4 removed",
        "the barrier after the page window is filled, where the next block of keys starts with one too."},
 
+      {"moe, gathering", "barrier 1/1 keeps copies", no_copies_yet},
+      {"moe, (gathering|down)", "tma_store_wait .*|named_barrier (2/3|1/4) removed",
+       "what a StagedStore does before a tile's first chunk. These stores use no TMA, and the stages order "
+       "one "
+       "tile's reads of the buffer before the next one's writes."},
+
       // These are needed.
+      {"moe, gathering", "wave_barrier .*",
+       "NEEDED: it orders a warp's copies before one lane's arrival, which the checker takes for the "
+       "warp's."},
+      {"moe, (gathering|down)", "mbarrier_wait 2/4 removed",
+       "NEEDED: the wait for a free stage for the last note. The simulator's consumers never fall so far "
+       "behind."},
+      {"moe, down", "atomic_load .* at block scope",
+       "NEEDED: the device's scope keeps an early load out of L1, and the simulator has no caches."},
       {"sm_90a", "wave_barrier .*",
        "NEEDED: it orders a warp's accesses before one lane's arrival. The checker takes that arrival for "
        "the "

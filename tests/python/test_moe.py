@@ -111,7 +111,7 @@ def test_leading_axes_and_a_residual_in_place():
     np.testing.assert_allclose(x.reshape(6, 16), expected, atol=5e-3)
 
 
-@pytest.mark.parametrize(("device", "method"), METHODS[::3])
+@pytest.mark.parametrize(("device", "method"), [*METHODS[::3], ("emu:gfx950", "method=unsorted")])
 def test_an_id_out_of_range_makes_its_token_nan_and_the_checker_names_it(device, method):
     x, ids, weights = batch(4, 8, 3, 2)
     ids = ids.astype(np.int64)
@@ -119,7 +119,7 @@ def test_an_id_out_of_range_makes_its_token_nan_and_the_checker_names_it(device,
     arguments = x, *layer(3, 8, 8), ids, weights
     y = ops.moe(*arguments, device=device, configuration=method)
     assert np.isnan(y).tolist() == [[is_bad] * 8 for is_bad in (True, True, False, True)]
-    with pytest.raises(ws.Error, match='names expert .*"expert_ids" must be from -1 to 2'):
+    with pytest.raises(ws.Error, match=r'names expert .*"expert_ids" must be from -1 to 2'):
         ops.moe(*arguments, device=checked(device), configuration=method)
 
 

@@ -62,12 +62,19 @@ class Ranking {
     return list;
   }
 
+  // Whether a step's codes and scales fit the registers that two blocks leave a thread.
+  [[nodiscard]] bool fits_two_blocks() const {
+    if (!experts_.packed) return true;
+    const PackedLayout layout = experts_.layout_of(experts_.down());
+    return layout.bits() == 4 && layout.step_scale_bytes() <= 8;
+  }
+
   [[nodiscard]] std::vector<MoeConfig> specialized_proposals() const {
     const bool is_plain = !experts_.packed && !is_fp8(experts_.weight);
     const int best = tile_for(16, is_plain ? 160 : 128);
     std::vector<MoeConfig> list;
     // With few tokens, the dequantization of one block's eight waves cannot keep up with memory.
-    if (!is_plain && !may_multiply_fp8_ && best <= 32)
+    if (!is_plain && !may_multiply_fp8_ && best <= 32 && fits_two_blocks())
       list.push_back({.method = Method::specialized, .tile_tokens = best, .resident = 2});
     for (const int tile : {std::max(best, 32), 128, 96, 64, 32, 16}) {
       list.push_back({.method = Method::specialized,

@@ -11,8 +11,7 @@ class VariantWriter {
   VariantWriter(const Experts& experts, const MoeConfig& config) : experts_(experts), config_(config) {}
 
   BundleVariant write() {
-    variant_.name = fmt::format("{}_{}", choices_of(config_.method)[static_cast<int>(config_.method)],
-                                config_.tile_tokens);
+    variant_.name = choices_of(config_.method)[static_cast<int>(config_.method)];
     define("rows", fmt::format("slots + min(slots, experts) * {}", config_.granule() - 1));
     const BundleView activated = matrix("activated", experts_.dtype, "rows", experts_.intermediate);
     const BundleView products = matrix("products", experts_.dtype, "rows", experts_.hidden);

@@ -152,8 +152,10 @@ std::vector<BundleVariant> variants_for_any_tokens(const RankRequest& request, c
         rank_moe({request.target, spec, winner.value_or(request.pinned), request.compute_units})
             .front()
             .configuration;
-    if (std::exchange(previous, chosen) != chosen)
+    if (std::exchange(previous, chosen) != chosen) {
       variants.push_back(build_moe(request.target, spec, chosen).front());
+      variants.back().name += fmt::format(" for {} tokens", tokens);
+    }
     variants.back().when = tokens == most ? "1" : fmt::format("tokens <= {}", tokens);
   }
   return variants;

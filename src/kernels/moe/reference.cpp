@@ -192,12 +192,11 @@ double expert_elements(const Call& call) {
 // It counts the experts that even routing is expected to hit.
 double moe_bytes(const Call& call) {
   const auto size = [&](const char* axis) { return static_cast<double>(call.axis(axis)); };
-  const double hit =
-      size("experts") * (1 - std::pow(std::max(1 - size("top_k") / size("experts"), 0.0), size("tokens")));
+  const double missed = std::pow(std::max(1 - size("top_k") / size("experts"), 0.0), size("tokens"));
   const auto words = [&](const char* name) { return static_cast<double>(call.tensor(name).extents[1]); };
   const double each = call.has("gate_up") ? expert_elements(call) * byte_size(call.dtype("gate_up"))
                                           : 4 * (words("packed_gate_up") + words("packed_down"));
-  return hit * each + 4 * size("tokens") * size("hidden");
+  return size("experts") * (1 - missed) * each + 4 * size("tokens") * size("hidden");
 }
 
 }  // namespace
@@ -209,8 +208,8 @@ Reference moe_reference() {
                ("tokens=40 hidden=72 top_k=2 experts=3 gate_up_rows=48 activation=gpt_oss interleaved=1 "
                 "gate_up_bias=1 down_bias=1 dtype=f16 id_dtype=i64"),
                "tokens=5 hidden=21 top_k=3 experts=2 gate_up_rows=26 limit=2 residual=1 routing_dtype=bf16",
-               "tokens=36 hidden=144 top_k=1 experts=2 gate_up_rows=32 weight_dtype=fp8 gate_up_scales=1 "
-               "down_scales=1 dtype=f16",
+               ("tokens=36 hidden=144 top_k=1 experts=2 gate_up_rows=32 weight_dtype=fp8 gate_up_scales=1 "
+                "down_scales=1 dtype=f16"),
                ("tokens=1 hidden=128 top_k=2 experts=3 gate_up=0 down=0 packed_gate_up=1 packed_down=1 "
                 "intermediate_size=32 weight_format=int4 group_size=32 zero_points=1 dtype=f16"),
                ("tokens=34 hidden=64 top_k=2 experts=4 gate_up=0 down=0 packed_gate_up=1 packed_down=1 "

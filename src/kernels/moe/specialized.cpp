@@ -54,9 +54,11 @@ class SpecializedProjection {
       weights_.declare_constant();
     }
     b_.when(b_.wave_id() < 4, [&] { produce(); }, [&] { consume(); });
-    return {b_.finish(),
-            {fmt::format("min(most_tiles * {}, {} * compute_units)", columns_, config_.resident)},
-            arguments_};
+    // Registers are tight, and slower code from another ptxas is better than none.
+    return {.kernel = b_.finish(),
+            .blocks = {fmt::format("min(most_tiles * {}, {} * compute_units)", columns_, config_.resident)},
+            .arguments = arguments_,
+            .allow_degraded = true};
   }
 
  private:

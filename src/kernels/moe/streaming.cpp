@@ -97,7 +97,7 @@ class StreamingProjection {
   void multiply_unsorted() {
     ExpertIds ids(b_, experts_);
     if (!projection_.is_gated) ids.declare_constant();
-    const Value slot = quotient_of(b_.block_id(), blocks_);
+    Value slot = quotient_of(b_.block_id(), blocks_);
     const Value expert = uniform(ids.expert_of(slot));
     const auto token_of = [&](const Value& row) { return quotient_of(row, experts_.top_k); };
     if (config_.tile_tokens == 1)
