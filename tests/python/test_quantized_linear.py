@@ -1,4 +1,4 @@
-"""`quantized_linear`'s two main loops, on exact products, so that no slip hides in a tolerance."""
+"""`quantized_linear`'s three methods, on exact products, so that no slip hides in a tolerance."""
 
 import os
 
@@ -51,6 +51,8 @@ def random_configuration(random, target, tokens):
     def pick(**choices):
         return " ".join(f"{name}={random.choice(values)}" for name, values in choices.items())
 
+    if random.random() < 0.25:
+        return "dequantize=1"
     splits = [one for one in (1, 1, 2, 3, 4) if one <= target.max_cluster]
     if target.has(ws.Feature.wgmma) and random.random() < 0.5:
         return pick(
@@ -83,7 +85,7 @@ def test_random_problems_and_configurations_are_exact(name, seed):
     )
     expected = x.astype(float) @ weights.T + bias.astype(float)
     options = {"out_dtype": "f32", "constant_weights": bool(random.integers(2))}
-    if n % 16 == 0 and random.random() < 0.4:
+    if n % 2 == 0 and random.random() < 0.4:
         options |= {
             "epilogue_function": lambda v: v.x - v.up * 2.0 + ws.cast(v.row + v.column, ws.f32),
             "gated": True,
@@ -104,7 +106,7 @@ def test_random_problems_and_configurations_are_exact(name, seed):
         try:
             results.append(ops.quantized_linear(x, packed, bias, configuration=configuration, **options))
         except ws.Error as error:
-            if "no configuration" not in str(error):
+            if "no configuration" not in str(error) and "gated halves" not in str(error):
                 raise
     for result in results:
         np.testing.assert_array_equal(result, expected, f"{m}x{n}x{k} {packed} {configuration}")
@@ -112,7 +114,7 @@ def test_random_problems_and_configurations_are_exact(name, seed):
         assert not device.report().findings
 
 
-@pytest.mark.parametrize("configuration", ["tokens=4", "tile_m=8"])
+@pytest.mark.parametrize("configuration", ["tokens=4", "tile_m=8", "dequantize=1"])
 def test_a_nan_stays_in_its_token_and_a_nan_scale_in_its_column(configuration):
     scales = np.full((20, 5), 127, np.uint8)
     scales[7, 4] = 255
@@ -128,7 +130,7 @@ def test_a_nan_stays_in_its_token_and_a_nan_scale_in_its_column(configuration):
     )
 
 
-@pytest.mark.parametrize("configuration", ["tokens=4", "tile_m=8"])
+@pytest.mark.parametrize("configuration", ["tokens=4", "tile_m=8", "dequantize=1"])
 def test_the_residual_may_be_the_output(configuration):
     random = np.random.default_rng(0)
     packed, weights = random_layer(random, "sim:sm_90a", 40, 256)

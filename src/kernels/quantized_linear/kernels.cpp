@@ -10,14 +10,6 @@
 namespace wavesmith::kernels {
 namespace {
 
-constexpr TensorFormat packed_tensor_format{.element = i32, .alignment = 16};
-
-void wait_for_inputs(const Builder& b) {
-  if (!b.target().has(Feature::programmatic_dependent_launch)) return;
-  hopper::wait_for_previous_kernel(b);
-  hopper::let_next_kernel_start(b);
-}
-
 // Neighbouring elements of one row of y.
 struct OutputRun {
   Value token;
@@ -117,7 +109,21 @@ TensorParam x_parameter(const Builder& b, const Specialization& spec) {
       "x", {.element = spec.dtype("x"), .alignment = spec.as<QuantizedLinearSpec>().x_alignment});
 }
 
-// Copies x to rows that TMA can read, in the weights' order.
+// For adjacent pairs, the rows in their order.
+Value interleaved(const RowPair& pairs) {
+  std::vector<Value> rows;
+  for (int i = 0; i < pairs.low.type().length; ++i) rows.insert(rows.end(), {pairs.low[i], pairs.high[i]});
+  return concat(rows);
+}
+
+}  // namespace
+
+void wait_for_inputs(const Builder& b) {
+  if (!b.target().has(Feature::programmatic_dependent_launch)) return;
+  hopper::wait_for_previous_kernel(b);
+  hopper::let_next_kernel_start(b);
+}
+
 BundleLaunch order_x(const Target& target, const Specialization& spec, const BundleView& to) {
   constexpr int threads = 256;
   const StreamProblem problem = quantized_problem(spec);
@@ -133,15 +139,6 @@ BundleLaunch order_x(const Target& target, const Specialization& spec, const Bun
                     {token, column, column < k}));
   return {b.finish(), {fmt::format("m * {}", blocks_per_row)}, {{"ordered", to}}};
 }
-
-// For adjacent pairs, the rows in their order.
-Value interleaved(const RowPair& pairs) {
-  std::vector<Value> rows;
-  for (int i = 0; i < pairs.low.type().length; ++i) rows.insert(rows.end(), {pairs.low[i], pairs.high[i]});
-  return concat(rows);
-}
-
-}  // namespace
 
 BundleVariant quantized_linear_by_stream(const Target& target, const Specialization& spec,
                                          const StreamConfig& config) {

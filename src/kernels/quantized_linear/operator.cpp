@@ -1,6 +1,7 @@
 #include <bit>
 #include <numeric>
 
+#include "kernels/gemm/operands.hpp"
 #include "kernels/quantized_linear/choices.hpp"
 #include "kernels/quantized_linear/definition.hpp"
 #include "wavesmith/operator/tuning_file.hpp"
@@ -46,10 +47,12 @@ Signature quantized_linear_signature() {
 
 Specialization specialize_quantized_linear(const Call& call) {
   QuantizedLinearSpec spec{call.axis("m"), call.axis("k"), std::max(call.row_alignment("x"), 2)};
+  // The loaders for aligned rows take 32-bit offsets.
+  if (call.tensor("x").strides[0] > usual_pitch_limit) spec.x_alignment = std::min(spec.x_alignment, 8);
   const auto vector_of_tensor = [&](const std::string& name) {
     const Tensor tensor = call.tensor(name);
     const std::int64_t aligned = std::max(call.row_alignment(name) / byte_size(call.dtype(name)), 1);
-    return tensor.strides[1] == 1 ? std::gcd(std::gcd(aligned, tensor.extents[1]), 4) : 0;
+    return tensor.strides[1] == 1 ? std::gcd(std::gcd(aligned, tensor.extents[1]), 8) : 0;
   };
   spec.y_vector = static_cast<int>(std::max<std::int64_t>(vector_of_tensor("y"), 1));
   for (const std::string& name : epilogue_input_names()) {
@@ -87,21 +90,30 @@ std::vector<Candidate> rank_quantized_linear(const RankRequest& request) {
                            .pinned = request.pinned};
   const bool can_unpack = request.target.has(Feature::wgmma) && request.target.has(Feature::tma) &&
                           (!epilogue_of(request.spec).gated || problem.pairs % 8 == 0);
+  if (request.pinned.find("dequantize") != nullptr) {
+    request.pinned.require_names({"dequantize"});
+    static_cast<void>(Choices(request.pinned).of("dequantize", {}, 1, 1));
+    return {dequantized_candidate(request.target, request.spec, request.compute_units)};
+  }
   if (names_unpacking(request.pinned)) {
     if (!can_unpack)
       throw Error("the unpacking pipeline needs wgmma, TMA, and gated halves of a multiple of 8 rows.");
     return rank_unpacking(request.target, problem, work, true);
   }
   std::vector<Candidate> ranked = rank_stream(request.target, problem, work);
-  if (can_unpack && request.pinned.empty() && work.tokens > 8) {
+  if (!request.pinned.empty() || work.tokens <= 8) return ranked;
+  if (can_unpack) {
     std::ranges::copy(rank_unpacking(request.target, problem, work, true), std::back_inserter(ranked));
-    std::ranges::sort(ranked, {}, &Candidate::seconds);
+  } else if (work.tokens > 64) {
+    ranked.push_back(dequantized_candidate(request.target, request.spec, request.compute_units));
   }
+  std::ranges::sort(ranked, {}, &Candidate::seconds);
   return ranked;
 }
 
 std::vector<BundleVariant> build_quantized_linear(const Target& target, const Specialization& spec,
                                                   const Settings& configuration) {
+  if (configuration.find("dequantize") != nullptr) return {quantized_linear_by_gemm(target, spec)};
   if (names_unpacking(configuration))
     return {quantized_linear_by_unpacking(target, spec, configuration.as<UnpackingConfig>())};
   return {quantized_linear_by_stream(target, spec, configuration.as<StreamConfig>())};

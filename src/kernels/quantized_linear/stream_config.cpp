@@ -159,7 +159,10 @@ std::vector<Candidate> rank_stream(const Target& target, const StreamProblem& pr
          config.depth < std::min(sizes.rounds, problem.packed && !sizes.copies_x ? 3 : 2)) ||
         config.pairs_per_block() - config.tiles * 8 >= std::max<std::int64_t>(problem.pairs, 1);
     if (fitting == 0 || registers > 240 || (has_idle_parts && request.pinned.empty())) return;
-    config.resident = choices.of("resident", {std::min(fitting, 2)})[0];
+    config.resident = choices.of(
+        "resident", {sizes.threads * (registers + 24) * 2 > target.registers_per_unit && config.staged == 0
+                         ? 1
+                         : std::min(fitting, 2)})[0];
     ranked.push_back({Settings::of(config),
                       stream_seconds(target, problem, config, sizes, request, fitting),
                       {fmt::format("stream {} {}", config.tiles, config.splits)}});
