@@ -4,8 +4,11 @@
 #include "wavesmith/builder/amd.hpp"
 #include "wavesmith/builder/assembly.hpp"
 #include "wavesmith/builder/builder.hpp"
+#include "wavesmith/builder/checked.hpp"
 #include "wavesmith/builder/hopper.hpp"
 #include "wavesmith/builder/math.hpp"
+#include "wavesmith/builder/microscaling.hpp"
+#include "wavesmith/builder/streaming.hpp"
 #include "wavesmith/builder/wave.hpp"
 #include "wavesmith/codegen/compile.hpp"
 #include "wavesmith/kernels/attention.hpp"
@@ -45,4 +48,5 @@
 #include "wavesmith/tile/staged_store.hpp"
 #include "wavesmith/tile/tile.hpp"
 #include "wavesmith/tile/tile_queue.hpp"
+#include "wavesmith/tile/widen.hpp"
 // IWYU pragma: end_exports

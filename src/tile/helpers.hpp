@@ -61,9 +61,6 @@ inline SharedTile as_stored(const SharedTile& tile) {
   return tile.format().transposed ? tile.transposed() : tile;
 }
 
-// `cast`, by the cheapest instructions where it widens fp8.
-Value widened(const Builder& b, const Value& values, Scalar to);
-
 // Whether each place holds the same cell in both layouts, or with `rows_only`, a cell of the same row.
 bool same_places(const Layout& a, const Layout& b, bool rows_only = false);
 

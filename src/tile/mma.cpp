@@ -12,6 +12,7 @@
 #include "wavesmith/builder/wave.hpp"
 #include "wavesmith/tile/operand_reader.hpp"
 #include "wavesmith/tile/register_math.hpp"
+#include "wavesmith/tile/widen.hpp"
 
 namespace wavesmith {
 
@@ -328,8 +329,8 @@ std::vector<Value> Mma::read_side(const SharedTile& tile, const Layout& operand,
   for (int step = 0; step < shape_.k / instruction_.k; step += paired) {
     for (int i = 0; i < count; ++i) {
       const Value values =
-          widened(b_, reader.read(b_, tile, first_row, {i * rows, step * instruction_.k}, count * rows),
-                  instruction_.input);
+          widen(b_, reader.read(b_, tile, first_row, {i * rows, step * instruction_.k}, count * rows),
+                instruction_.input);
       for (int half = 0; half < paired; ++half)
         fragments[(step + half) * count + i] = slice(values, half * part, part);
     }
@@ -383,7 +384,7 @@ std::vector<Value> Mma::read_byte_pairs(const SharedTile& w) const {
         for (const unsigned bytes : {0x6420U, 0x7531U}) {
           const Value narrow =
               bitcast(permute_bytes(words[first], words[first + 1], bytes), vector_of(w_element_, 4));
-          fragments.push_back(widened(b_, narrow, instruction_.input));
+          fragments.push_back(widen(b_, narrow, instruction_.input));
         }
       }
     }

@@ -35,7 +35,7 @@ void for_each_run(const Builder& b, const SourceScope& scope, const SharedTile& 
 }  // namespace
 
 // Some chips widen two fp8s in one instruction, which a plain `cast` does not use.
-Value detail::widened(const Builder& b, const Value& values, Scalar to) {
+Value widen(const Builder& b, const Value& values, Scalar to) {
   const Type type = values.type();
   if (!b.target().has(Feature::fp8_to_f16_pairs) || !is_fp8(type.element) || type.length % 2 != 0)
     return cast(values, to);
@@ -52,8 +52,6 @@ Value detail::widened(const Builder& b, const Value& values, Scalar to) {
   }
   return to == f16 ? concat(halves) : cast(cast(concat(halves), f32), to);
 }
-
-Value widen(const Builder& b, const Value& values, Scalar to) { return widened(b, values, to); }
 
 TileRows::TileRows(const Builder& b, const Layout& layout, Team team, SourceLocation where)
     : b_(b), layout_(layout), team_(team) {
@@ -327,7 +325,7 @@ void convert_tile(const Builder& b, const SharedTile& from, const SharedTile& to
     for (int pass = first; pass < first + std::ssize(read); ++pass) {
       const auto [cell, shift] = chunks.cell(thread, pass);
       b.store_if(chunks.has_chunk(thread, pass), Unchecked::at(destination, cell.row, cell.column, shift),
-                 widened(b, read[pass - first], to.format().element));
+                 widen(b, read[pass - first], to.format().element));
     }
   }
 }

@@ -5,6 +5,7 @@
 #include "tile/helpers.hpp"
 #include "wavesmith/builder/wave.hpp"
 #include "wavesmith/tile/tile_queue.hpp"
+#include "wavesmith/tile/widen.hpp"
 
 namespace wavesmith::hopper {
 
@@ -90,7 +91,7 @@ void GatherQueue::push_rows(const RowFunction& address, const Operand& columns, 
   const auto store_loaded = [&] {
     if (!std::exchange(has_stage, true)) wait_for_free_stage();
     for (const auto& [shift, values] : std::exchange(loaded, {}))
-      b_.store(Unchecked::at(tile, own.row, own.column, shift), widened(b_, values, format.element));
+      b_.store(Unchecked::at(tile, own.row, own.column, shift), widen(b_, values, format.element));
   };
   if (!converts) store_loaded();
   for (int row = 0; row < format.shape.rows; row += rows_per_pass) {
