@@ -96,22 +96,23 @@ void compare_fused_linear(const Call& call, Comparison& comparison) {
 }
 
 Operator define_fused_linear() {
-  Operator op{.name = "fused_linear",
-              .description =
-                  "A linear layer for a few tokens: y = residual + gate(RMSNorm(x) · weightᵀ + bias), where "
-                  "all but the product is optional.",
-              .signature = fused_linear_signature(),
-              .specialize = [](const Call& call) { return Specialization(call, projection_spec(call)); },
-              .reference = {
-                  .compute = compare_fused_linear,
-                  .samples = {"tokens=1 n=48 k=512 norm_weight=1 gated=1 constant_weights=1",
-                              "tokens=2 n=21 k=136 norm_weight=1 bias=1 residual=1 dtype=f16 out_dtype=f32",
-                              ("tokens=7 k=256 weight=0 packed=1 out_features=40 zero_points=1 norm_weight=1 "
-                               "bias=1 gated=1 activation=gelu_tanh constant_weights=1")},
-                  .shape = {"tokens", "n", "k"},
-                  .defaults = Settings::parse("weight=1"),
-                  .flops = projection_flops,
-                  .generate_for = generate_weights}};
+  Operator op{
+      .name = "fused_linear",
+      .description =
+          "A linear layer for a few tokens: y = residual + gate(RMSNorm(x) · weightᵀ + bias), where "
+          "all but the product is optional.",
+      .signature = fused_linear_signature(),
+      .specialize = [](const Call& call) { return Specialization(call, projection_spec(call)); },
+      .reference = {
+          .compute = compare_fused_linear,
+          .samples = {"tokens=1 n=48 k=512 norm_weight=1 gated=1 constant_weights=1",
+                      "tokens=2 n=21 k=136 norm_weight=1 bias=1 residual=1 dtype=f16 out_dtype=f32",
+                      ("tokens=7 n=0 k=256 weight=0 packed=1 out_features=40 zero_points=1 norm_weight=1 "
+                       "bias=1 gated=1 activation=gelu_tanh constant_weights=1")},
+          .shape = {"tokens", "n", "k"},
+          .defaults = Settings::parse("weight=1"),
+          .flops = projection_flops,
+          .generate_for = generate_weights}};
   implement_projection(op, linear_pairs, build_fused_linear);
   return op;
 }

@@ -79,7 +79,7 @@ Reference qkv_reference() {
             "scaling=llama3 factor=8 original_length=8192 constant_weights=1"),
            ("tokens=5 n=140 k=72 kv_heads=2 head_dim=20 page_size=2 norm_weight=1 bias=1 q_norm_weight=1 "
             "k_norm_weight=1 base=100 rotary_dim=12 dtype=f16 constant_weights=1"),
-           ("tokens=3 k=128 weight=0 packed=1 out_features=48 kv_heads=1 head_dim=16 page_size=2 "
+           ("tokens=3 n=0 k=128 weight=0 packed=1 out_features=48 kv_heads=1 head_dim=16 page_size=2 "
             "page_table=0 kv_lengths=0 slots=i64 positions=1 base=100 interleaved=1 cache_dtype=fp8 "
             "k_scale=0.5 v_scale=2")},
       .shape = {"tokens", "n", "k", "kv_heads", "head_dim"},
