@@ -62,6 +62,7 @@ class RowChoice {
   }
 
  private:
+  using GroupFilter = std::function<Value(const GroupSummary&)>;
   using RankVisitor = std::function<void(const Value& rank)>;
   // It gives the visitor every rank from `floor` up, and may give lower ones too.
   using RankSource = std::function<void(const Value& floor, const RankVisitor&)>;
@@ -78,12 +79,11 @@ class RowChoice {
     const Value least_exponent = max(log2(row_.min_p), hopeless);
     Totals all{b_.var(0.0F), b_.var(b_.constant(u64, 0))};
     b_.when(
-        row_.has_top_k, [&] { sweep(rank_of_kth(), least_exponent, &all.mass, &all.winner); },
+        row_.has_top_k, [&] { sweep(rank_of_kth(), nullptr, least_exponent, &all.mass, &all.winner); },
         [&] {
           for_each_summary([&](const Value&, const GroupSummary& group) {
-            const Value exponent = row_.exponents(group.largest, largest_);
-            all.mass += group.mass * fast_exp2(exponent);
-            all.winner = max(all.winner, entry_of(group.score + exponent, group.winner));
+            all.mass += group.mass * fast_exp2(row_.exponents(group.largest, largest_));
+            all.winner = max(all.winner, entry_of(score_of(group), group.winner));
           });
         });
     Var token = b_.var(token_in(best_in_block(all.winner)));
@@ -97,10 +97,8 @@ class RowChoice {
                       is_kept = row_.exponents(logit, largest_) >= least_exponent;
                       b_.when(is_kept && row_.has_top_p, [&] { is_kept = is_in_nucleus(above, mass_limit); });
                       b_.when(!is_kept, [&] {
-                        Var winner = b_.var(b_.constant(u64, 0));
-                        sweep(above, least_exponent, nullptr, &winner);
                         // The first token always remains, unless the logits are changing under this kernel.
-                        const Value best = best_in_block(winner);
+                        const Value best = best_above(above, least_exponent);
                         is_kept = best == 0;
                         token = select(is_kept, token, token_in(best));
                       });
@@ -112,16 +110,40 @@ class RowChoice {
   // The token that crosses the limit stays, and so the first always does.
   [[nodiscard]] Value is_in_nucleus(const Value& above, const Value& mass_limit) const {
     Var own = b_.var(0.0F);
-    sweep(above, {}, &own, nullptr);
+    sweep(above, nullptr, {}, &own, nullptr);
     const Value mass = sum_in_block(own);
     return mass < mass_limit || mass == 0;
   }
 
-  // Adds to this thread's mass and winner, from the tokens of at least this rank.
-  void sweep(const Value& floor, const Value& least_exponent, Var* mass, Var* winner) const {
-    const auto matters = [&](const Value& largest) {
-      return mass != nullptr ? b_.constant(i1, true) : row_.exponents(largest, largest_) >= least_exponent;
+  // The entry of the best token that reaches both the rank and the exponent.
+  [[nodiscard]] Value best_above(const Value& floor, const Value& least_exponent) const {
+    // Most groups' own winners qualify. Only a group with a better score than all those is worth reading.
+    Var winner = b_.var(b_.constant(u64, 0));
+    Var to_beat = b_.var(no_logit);
+    b_.when(!row_.has_top_k, [&] {
+      for_each_summary([&](const Value&, const GroupSummary& group) {
+        const Value logit = row_.logit_of(group.winner);
+        const Value qualifies =
+            rank_of(logit, group.winner) >= floor && row_.exponents(logit, largest_) >= least_exponent;
+        winner = max(winner, select(qualifies, entry_of(score_of(group), group.winner), 0));
+      });
+      to_beat = score_in(best_in_block(winner));
+    });
+    const auto matters = [&](const GroupSummary& group) {
+      return row_.exponents(group.largest, largest_) >= least_exponent &&
+             (row_.has_top_k || score_of(group) > to_beat);
     };
+    sweep(floor, matters, least_exponent, nullptr, &winner);
+    return best_in_block(winner);
+  }
+
+  [[nodiscard]] Value score_of(const GroupSummary& group) const {
+    return group.score + row_.exponents(group.largest, largest_);
+  }
+
+  // Adds to this thread's mass and winner, from the tokens of at least this rank.
+  void sweep(const Value& floor, const GroupFilter& matters, const Value& least_exponent, Var* mass,
+             Var* winner) const {
     const Value floor_logit = logit_at(floor);
     const Value last_tie = token_mask_ - (cast(floor, i32) & token_mask_);
     for_each_vector(floor, matters, [&](const Value& first, const Value& logits) {
@@ -213,15 +235,16 @@ class RowChoice {
     });
   }
 
-  // Gives each lane its logits of the groups that may reach `floor`, and whose largest logit `matters`.
+  // Gives each lane its logits of the groups that may reach `floor`, and that `matters` lets through.
   // Likely tokens tend to be neighbours, so consecutive groups go to different waves.
-  void for_each_vector(const Value& floor, const std::function<Value(const Value&)>& matters,
+  void for_each_vector(const Value& floor, const GroupFilter& matters,
                        const std::function<void(const Value& first, const Value& logits)>& body) const {
     b_.for_range(b_.wave_id(), in_.groups, choice_threads, [&](const Value& first_group) {
       const Value own = first_group + b_.lane_id() * waves_;
-      const Value largest = b_.load_if(own < in_.groups, row_.summary_at(own));
-      const Value reaches = own < in_.groups && rank_of(largest, own * group_size_) >= floor;
-      const Value live = ballot(matters ? reaches && matters(largest) : reaches);
+      const GroupSummary group =
+          GroupSummary::unpack(b_.load_if(own < in_.groups, row_.summary_at(own), GroupSummary::words));
+      const Value reaches = own < in_.groups && rank_of(group.largest, own * group_size_) >= floor;
+      const Value live = ballot(matters ? reaches && matters(group) : reaches);
       Var left = b_.var(cast(live, lanes_ == 32 ? u32 : u64));
       b_.while_loop(
           [&] { return left != 0; },
