@@ -315,10 +315,10 @@ def test_growing_sizes_share_plans():
     b, cache = whole(16, 16), whole(1, 1, 64, 8)
     for m in range(2, 65):
         assert_same(ws.gemm(a := whole(m, 16), b, device=device), a @ b)
-    assert ws.plan_counts().plans_made == before + 4  # For 8, 16, 32 and 64 rows.
+    assert ws.plan_counts().plans_made == before + 8  # For each multiple of 8 rows.
     for length in range(1, 65, 3):
         ws.attention(cache[:, :, :1], cache[:, :, :length], cache[:, :, :length], True, device)
-    assert ws.plan_counts().plans_made == before + 5
+    assert ws.plan_counts().plans_made == before + 9
 
 
 def test_a_tuned_shape_gets_its_own_plan(monkeypatch, tmp_path):

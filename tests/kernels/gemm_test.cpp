@@ -288,6 +288,21 @@ TEST(GemmCostModel, FasterMemoryShortensOnlyWhatMemoryBounds) {
   EXPECT_THAT(error_of([&] { seconds(8, -1); }), testing::HasSubstr("cannot have a bandwidth of -1"));
 }
 
+TEST(GemmCostModel, ASharedPlanIsForNearlyTheSameProduct) {
+  const auto shared = [](const GemmSpec& spec) {
+    return operator_named("gemm").shared_plan(specialization_of(spec), spec.m).as<GemmSpec>();
+  };
+  for (std::int64_t size = 8; size < 20000; size += 8 * (1 + size / 300)) {
+    const GemmSpec spec = shared(GemmSpec::dense(size, 2880, size, bf16, bf16));
+    EXPECT_THAT(spec.m, testing::AllOf(testing::Ge(size), testing::Le(size * 9 / 8)));
+    EXPECT_EQ(spec.n, 2880);
+    EXPECT_EQ(shared(spec).k, spec.k);
+    if (size > 256) {
+      EXPECT_EQ(std::gcd(spec.k, 64), std::gcd(size, 64)) << size;
+    }
+  }
+}
+
 TEST(GemmCostModel, BLeavesL2FirstUnlessOthersWantItLater) {
   const auto evicts = [](const GemmSpec& spec) {
     return best_on_hopper(spec, "tile_m=128 tile_n=128 cluster_m=1").options.evict_b_first;

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
+#include <numeric>
 
 #include <fmt/format.h>
 
@@ -44,6 +45,22 @@ std::int64_t rounded_size(std::int64_t size) {
   const auto power = static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(size)));
   if (size <= 128) return power;
   return size > 1 << 30 ? size : ceil_div(size, power / 8) * (power / 8);
+}
+
+// Multiples of 8 up to 128, and from there eight sizes to each doubling. Tiles are cut to fill the chip, so a
+// plan is about as slow at a smaller M as at its own; and a tile that is taller than M loads slowly.
+std::int64_t finely_rounded_size(std::int64_t size) {
+  const auto power = static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(size)));
+  const std::int64_t unit = std::max<std::int64_t>(power / 16, 8);
+  return size > 1 << 30 ? size : ceil_div(size, unit) * unit;
+}
+
+// Rows that straddle cache lines want other configurations, so the result is as aligned as K.
+std::int64_t rounded_depth(std::int64_t k) {
+  constexpr std::int64_t line = 64;
+  const std::int64_t multiple = std::gcd(k, line);
+  if (multiple == line) return k;
+  return k < 4 * line || multiple < 8 ? rounded_size(k) : rounded_size(k) - multiple;
 }
 
 }  // namespace
@@ -96,11 +113,13 @@ Specialization kernels::specialize_gemm(const Call& call) {
 
 Specialization kernels::shared_gemm(const Specialization& exact, std::int64_t m) {
   GemmSpec spec = exact.as<GemmSpec>();
-  spec.m = rounded_size(std::max<std::int64_t>(m, 8));
+  m = std::max<std::int64_t>(m, 8);
+  // The sizes of groups are guessed anyway.
+  spec.m = spec.grouped ? rounded_size(m) : finely_rounded_size(m);
   spec.batches = rounded_size(spec.batches);
   // Weights keep their sizes, which are nearly always such multiples.
-  if (spec.n % 128 != 0 && !straddles_scale_blocks(spec)) spec.n = rounded_size(spec.n);
-  if (spec.k % 128 != 0) spec.k = rounded_size(spec.k);
+  if (spec.n % 64 != 0 && !straddles_scale_blocks(spec)) spec.n = spec.n <= 128 ? rounded_size(spec.n) : finely_rounded_size(spec.n);
+  spec.k = rounded_depth(spec.k);
   return Specialization(exact, fields_of(spec), spec);
 }
 
