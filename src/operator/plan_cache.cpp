@@ -280,7 +280,8 @@ class PlanCache::State {
     const Wanted first = batch.front();
     std::size_t count = options_.plans_at_once;
     // Some neighbours have the same kernel, so there are more of them than cores.
-    if (count == 0) count = first.device.is_simulated() ? 1 : std::clamp(detail::usable_cores() * 5 / 4, 4, 20);
+    if (count == 0)
+      count = first.device.is_simulated() ? 1 : std::clamp(detail::usable_cores() * 5 / 4, 4, 20);
     if (count == 1 || !first.spec.op().shared_plan || has_code(first.spec)) return;
     std::vector<Wanted> family = first.family(largest_neighbour);
     if (std::erase_if(family, [&](const Wanted& member) { return kept_for(member) != nullptr; }) == 0) return;

@@ -5,6 +5,7 @@
 
 #include "tile/helpers.hpp"
 #include "wavesmith/builder/hopper.hpp"
+#include "wavesmith/builder/math.hpp"
 #include "wavesmith/builder/wave.hpp"
 #include "wavesmith/tile/persistent.hpp"
 
@@ -75,6 +76,15 @@ Value grid_count(const Builder& b, const Operand& count, std::string_view name, 
                  fmt::format("a grid has 0 to 2^31 - 1 {}, not {{}}.", name), {wide});
 }
 
+// Less than 2^32 / divisor, by under 2, for a divisor below 2^31. A kernel's first load waits for three of
+// these, and this takes a third of a division's instructions.
+Value quick_reciprocal(const Value& divisor) {
+  // The factor outweighs the roundings. The mantissa is shifted by hand, as a conversion would saturate.
+  const Value bits = bitcast(fast_reciprocal(cast(divisor, f32)) * (1 - 0x1p-20F), u32);
+  const Value rough = ((bits << 8) | (1U << 31)) >> (126 - (bits >> 23));
+  return rough + mul_hi(rough, -divisor * rough);  // A step of Newton's method.
+}
+
 // With room to step past the last tile.
 Value as_unsigned(const Value& count) { return cast(count, count.type() == i32 ? u32 : u64); }
 
@@ -110,7 +120,11 @@ std::int64_t SchedulePolicy::partial_sums(std::int64_t blocks, Shape tile) const
 }
 
 TileSchedule::Divisor::Divisor(const Value& by) : value(max(by, 1)) {
-  if (by.type() == i32) reciprocal = UINT32_MAX / cast(value, u32);
+  if (by.type() != i32) return;
+  const Value divisor = cast(value, u32);
+  // Only a true division stays in scalar registers.
+  reciprocal = builder_of(by).target().has(Feature::scalar_registers) ? UINT32_MAX / divisor
+                                                                      : quick_reciprocal(divisor);
 }
 
 Value TileSchedule::Divisor::quotient_of(const Value& number) const {

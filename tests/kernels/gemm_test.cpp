@@ -1,4 +1,5 @@
 #include <cmath>
+#include <numeric>
 
 #include "kernels/gemm_problem.hpp"
 
@@ -307,7 +308,8 @@ TEST(GemmCostModel, BLeavesL2FirstUnlessOthersWantItLater) {
   const auto evicts = [](const GemmSpec& spec) {
     return best_on_hopper(spec, "tile_m=128 tile_n=128 cluster_m=1").options.evict_b_first;
   };
-  EXPECT_EQ(evicts(GemmSpec::dense(100, 100000, 1024, bf16, bf16)), true);
+  EXPECT_EQ(evicts(GemmSpec::dense(30, 100000, 1024, bf16, bf16)), true);
+  EXPECT_EQ(evicts(GemmSpec::dense(120, 200000, 1024, bf16, bf16)), false);
   EXPECT_EQ(evicts(GemmSpec::dense(700, 2048, 1024, bf16, bf16)), true);
   EXPECT_EQ(evicts(GemmSpec::dense(700, 100000, 1024, bf16, bf16)), false);
   EXPECT_EQ(evicts(in_groups(256, 256L * 20, 1024, 4096)), true);

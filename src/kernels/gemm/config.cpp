@@ -242,6 +242,10 @@ bool streams_b(const Target& target, const GemmSpec& spec, const GemmOptions& op
   constexpr double rounds_in_step = 4;  // After these, clusters have drifted apart.
   const bool has_small_a = spec.n > spec.m && m <= most_rows &&
                            m * static_cast<double>(spec.k) * byte_size(spec.a.element) <= small_bytes;
+  // C's lines then crowd L2 in B's place, and writing them back slows the reads by a tenth.
+  constexpr double most_written_bytes = 16e6;
+  if (batches * m * static_cast<double>(spec.n) * byte_size(spec.c.element) > most_written_bytes)
+    return false;
   const double readers = std::ceil(m / height);
   const double tiles =
       batches * readers * options.cluster_m * static_cast<double>(ceil_div(spec.n, options.tile_n));

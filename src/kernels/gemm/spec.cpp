@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
-#include <numeric>
 
 #include <fmt/format.h>
 
@@ -118,7 +117,8 @@ Specialization kernels::shared_gemm(const Specialization& exact, std::int64_t m)
   spec.m = spec.grouped ? rounded_size(m) : finely_rounded_size(m);
   spec.batches = rounded_size(spec.batches);
   // Weights keep their sizes, which are nearly always such multiples.
-  if (spec.n % 64 != 0 && !straddles_scale_blocks(spec)) spec.n = spec.n <= 128 ? rounded_size(spec.n) : finely_rounded_size(spec.n);
+  if (spec.n % 64 != 0 && !straddles_scale_blocks(spec))
+    spec.n = spec.n <= 128 ? rounded_size(spec.n) : finely_rounded_size(spec.n);
   spec.k = rounded_depth(spec.k);
   return Specialization(exact, fields_of(spec), spec);
 }

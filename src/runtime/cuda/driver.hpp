@@ -154,6 +154,7 @@ struct GraphDriver {
       "cuGraphAddKernelNode_v2";
   Function<Handle, const Handle*, const Handle*, const GraphEdge*, std::size_t> add_edges =
       "cuGraphAddDependencies_v2";
+  Function<Handle, Handle*, GraphEdge*, std::size_t*> edges_into = "cuGraphNodeGetDependencies_v2";
   Function<Handle, Handle, const KernelNode*> update_kernel = "cuGraphExecKernelNodeSetParams_v2";
 };
 

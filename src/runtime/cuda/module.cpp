@@ -3,6 +3,39 @@
 #include <bit>
 
 namespace wavesmith::cuda {
+namespace {
+
+// The node of a capture that the stream's next launch will follow. It is null at the capture's start.
+struct CapturedNode {
+  static std::optional<CapturedNode> last_on(Handle stream) {
+    int status = gpu::capture_status_none;
+    unsigned long long capture = 0;
+    const Handle* nodes = nullptr;
+    std::size_t count = 0;
+    if (stream == nullptr ||
+        driver().capture_info.unchecked(stream, &status, &capture, nullptr, &nodes, &count) != 0 ||
+        status != gpu::capture_status_active || count > 1)
+      return std::nullopt;
+    return CapturedNode{capture, count == 1 ? nodes[0] : nullptr};
+  }
+
+  // A kernel that starts early most likely lets the next one do so too.
+  [[nodiscard]] bool starts_early() const {
+    Handle before = nullptr;
+    GraphEdge edge;
+    std::size_t count = 1;
+    return node == nullptr || graph_driver() == nullptr ||
+           graph_driver()->edges_into.unchecked(node, &before, &edge, &count) != 0 ||
+           edge.type == edge_that_starts_early.type;
+  }
+
+  bool operator==(const CapturedNode&) const = default;
+
+  unsigned long long capture = 0;
+  Handle node = nullptr;
+};
+
+}  // namespace
 
 CompilerLog::CompilerLog()
     : values{notes.data(), std::bit_cast<void*>(bytes), errors.data(), std::bit_cast<void*>(bytes),
@@ -46,12 +79,19 @@ Module::Module(Backend& device, const detail::Executable& executable, const void
 
 void Module::launch(detail::GridSize grid, std::span<std::byte> arguments, void* stream) const {
   static constexpr LaunchAttribute early_start = {launch_may_start_early, {1}};
-  const LaunchConfig config{shape(grid), stream, &early_start, starts_early_ ? 1U : 0U};
   Pointers pointers;
   contexts_->require_no_reset();
   // The driver runs a kernel in its stream's context, so the current one matters only for a default stream.
   const InContext scope(contexts_);
+  // After a kernel that knows nothing of PDL, asking for it only delays the start, by about 0.25 µs on an
+  // H200. What comes before is known only in a capture.
+  thread_local std::optional<CapturedNode> last_with_pdl;
+  const std::optional<CapturedNode> previous = starts_early_ ? CapturedNode::last_on(stream) : std::nullopt;
+  const bool asks_for_pdl =
+      starts_early_ && (!previous || previous == last_with_pdl || previous->starts_early());
+  const LaunchConfig config{shape(grid), stream, &early_start, asks_for_pdl ? 1U : 0U};
   driver().launch(&config, kernel_, point_into(arguments, pointers), nullptr);
+  if (previous) last_with_pdl = CapturedNode::last_on(stream);
 }
 
 KernelNode Module::node(detail::GridSize grid, std::span<std::byte> arguments, Pointers& pointers) const {
