@@ -141,7 +141,9 @@ def test_a_draw_depends_on_neither_the_batch_nor_the_configuration(device):
 def test_random_rows_match_the_reference(device):
     rng = np.random.default_rng(1)
     is_long = not device.is_simulated or os.environ.get("WAVESMITH_TEST_LONG")
-    sizes = [(1, 4), (7, 8), (2100, 12)] + [(50257, 64), (128256, 64), (300000, 16)] * bool(is_long)
+    sizes = [(1, 4), (7, 8), (2100, 12), (9000, 4)] + [(50257, 64), (128256, 64), (300000, 16)] * bool(
+        is_long
+    )
     for (vocabulary, rows), dtype in itertools.product(sizes, ["bf16", "f16", "f32"]):
         logits = rng.normal(size=(rows, vocabulary)) * rng.choice([0, 0.01, 1, 5], (rows, 1))
         logits += rng.choice([0, -30, 30], (rows, 1))

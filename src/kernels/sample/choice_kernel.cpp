@@ -63,6 +63,7 @@ class RowChoice {
 
  private:
   using GroupFilter = std::function<Value(const GroupSummary&)>;
+  using VectorVisitor = std::function<void(const Value& first_token, const Value& logits)>;
   using RankVisitor = std::function<void(const Value& rank)>;
   // It gives the visitor every rank from `floor` up, and may give lower ones too.
   using RankSource = std::function<void(const Value& floor, const RankVisitor&)>;
@@ -73,7 +74,7 @@ class RowChoice {
     Var winner;  // An entry.
   };
 
-  [[nodiscard]] Value draw() const {
+  [[nodiscard]] Value draw() {
     // No noise lets a token win that is this far behind the first.
     constexpr float hopeless = -40;
     const Value least_exponent = max(log2(row_.min_p), hopeless);
@@ -164,7 +165,7 @@ class RowChoice {
   }
 
   // A floor that exactly top_k tokens reach.
-  [[nodiscard]] Value rank_of_kth() const {
+  [[nodiscard]] Value rank_of_kth() {
     // The k best tokens are no worse than the k best groups' best, which rules out most groups.
     Var floor = b_.var(b_.constant(u64, 0));
     b_.when(row_.top_k <= in_.groups, [&] {
@@ -173,15 +174,35 @@ class RowChoice {
           visit(rank_of(group.largest, (index + 1) * group_size_ - 1));
         });
       });
+      make_shortlist(floor);
     });
     return select_floor(floor, b_.constant(i32, 0), [&](const Value& least, const RankVisitor& visit) {
       const Value least_logit = logit_at(least);
       for_each_vector(least, nullptr, [&](const Value& first, const Value& logits) {
-        b_.when(largest_element(logits) >= least_logit, [&] {
+        b_.when(largest_element(logits) >= least_logit && first < in_.vocabulary, [&] {
           for (int i = 0; i < tokens_per_lane; ++i) visit(rank_of(logits[i], first + i));
         });
       });
     });
+  }
+
+  // Few lanes of a group hold a token that reaches the floor. If a wave's all fit its lanes, it deals them
+  // out, and each later sweep takes it one step.
+  void make_shortlist(const Value& floor) {
+    const Value list = bins_ + b_.wave_id() * lanes_;
+    const Value floor_logit = logit_at(floor);
+    Var count = b_.var(0);
+    search_groups(floor, nullptr, [&](const Value& first, const Value& logits) {
+      const Value reaches = largest_element(logits) >= floor_logit;
+      const Value others = ballot(reaches);
+      const Value place = count + cast(popcount(others & earlier_lanes(b_)), i32);
+      b_.store_if(reaches && place < lanes_, list + place, first);
+      count += cast(popcount(others), i32);
+    });
+    b_.wave_barrier();
+    has_shortlist_ = count <= lanes_;
+    const Value is_listed = b_.lane_id() < count;
+    shortlisted_ = select(is_listed, b_.load_if(is_listed, list + b_.lane_id()), in_.vocabulary);
   }
 
   // Narrows a range of ranks by histograms, to a floor that top_k ranks reach, and at most `excess` more.
@@ -235,10 +256,15 @@ class RowChoice {
     });
   }
 
-  // Gives each lane its logits of the groups that may reach `floor`, and that `matters` lets through.
+  // Gives the lanes at least the logits that reach `floor`, in the groups that `matters` lets through.
+  void for_each_vector(const Value& floor, const GroupFilter& matters, const VectorVisitor& body) const {
+    b_.when(
+        has_shortlist_, [&] { body(shortlisted_, row_.clean(row_.load(shortlisted_), shortlisted_)); },
+        [&] { search_groups(floor, matters, body); });
+  }
+
   // Likely tokens tend to be neighbours, so consecutive groups go to different waves.
-  void for_each_vector(const Value& floor, const GroupFilter& matters,
-                       const std::function<void(const Value& first, const Value& logits)>& body) const {
+  void search_groups(const Value& floor, const GroupFilter& matters, const VectorVisitor& body) const {
     b_.for_range(b_.wave_id(), in_.groups, choice_threads, [&](const Value& first_group) {
       const Value own = first_group + b_.lane_id() * waves_;
       const GroupSummary group =
@@ -310,7 +336,9 @@ class RowChoice {
   Value token_bits_ = cast(32 - clz(in_.groups * group_size_ - 1), u64);
   Value token_mask_ = (1 << cast(token_bits_, i32)) - 1;
   Value of_waves_, bins_, found_bin_;
-  Value largest_;  // The row's largest logit.
+  Var has_shortlist_ = b_.var(b_.constant(i1, false));  // Of this wave.
+  Var shortlisted_ = b_.var(0);                         // This lane's first token.
+  Value largest_;                                       // The row's largest logit.
 };
 
 }  // namespace

@@ -130,6 +130,8 @@ Value SampledRow::summary_at(const Value& group) const {
   return in_.summaries + (row_ * in_.groups + group) * GroupSummary::words;
 }
 
+Value earlier_lanes(const Builder& b) { return (b.constant(u64, 1) << cast(b.lane_id(), u64)) - 1; }
+
 Value largest_element(const Value& vector) {
   return folded(vector, [](const Value& x, const Value& y) { return max(x, y); });
 }

@@ -69,6 +69,8 @@ class SampledRow {
   Value row_, logits_, scale_, seed_, position_;
 };
 
+// A mask like `ballot`'s, of the lanes below this one.
+Value earlier_lanes(const Builder& b);
 // The largest element of a vector, and the sum of its elements in a fixed order.
 Value largest_element(const Value& vector);
 Value sum_of_elements(const Value& vector);

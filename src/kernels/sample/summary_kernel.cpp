@@ -20,9 +20,8 @@ void summarize(const SampleParameters& in, const SampledRow& row, const Value& g
   // The first lane that has the best score writes.
   const auto write = [&](const Value& mass, const Value& scores, const Value& best) {
     const Value has_best = largest_element(scores) == best;
-    const Value earlier_lanes = (b.constant(u64, 1) << cast(b.lane_id(), u64)) - 1;
     const GroupSummary summary{largest, mass, best, first + first_index_of(b, scores, best)};
-    b.store_if(has_best && (ballot(has_best) & earlier_lanes) == 0 && group < in.groups,
+    b.store_if(has_best && (ballot(has_best) & earlier_lanes(b)) == 0 && group < in.groups,
                row.summary_at(group), summary.pack());
   };
   // With top-k the whole group's mass and winner are of little use, so they are not worth their cost.
