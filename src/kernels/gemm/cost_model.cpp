@@ -5,7 +5,7 @@
 //   the memory  what has to come from DRAM, given which tiles are in flight together.
 //
 // Times are in microseconds and traffic is in megabytes. The warp-specialised kernel's constants were fitted
-// on an H100. The pipelined kernel's model takes its rates from the timing model of AMD's chips.
+// on an H200. The pipelined kernel's model takes its rates from the timing model of AMD's chips.
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -237,7 +237,11 @@ class WarpSpecializedModel {
     // The fit had 16-bit results, and the usual ones of i8 and tf32 are twice as wide.
     const bool is_fitted = spec_.a.element != i8 && spec_.a.element != f32;
     const double elements = work_.area * (is_fitted ? 1 : byte_size(spec_.c.element) / 2);
-    return fitted_.epilogue_start + fitted_.storing_an_element * elements * weight;
+    // A warpgroup stores 64×64 elements at a time, and waits as long for a narrower chunk.
+    const double chunks = work_.area / wgmma_columns_ / 64 * whole(wgmma_columns_ / 64) /
+                          (config_.takes_turns() ? 1 : config_.consumers);
+    return fitted_.epilogue_start + fitted_.storing_an_element * elements * weight +
+           fitted_.storing_a_chunk * chunks;
   }
 
   // Threads copy such rows out, an element at a time.
