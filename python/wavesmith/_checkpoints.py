@@ -3,6 +3,7 @@
 Errors here use the checkpoint's own names. docs/quantized-weights.md describes the formats.
 """
 
+import operator
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -32,6 +33,19 @@ _SCALE_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
 
 def ceil_div(count: int, size: int) -> int:
     return (count + size - 1) // size
+
+
+def checked_group_size(given: Any) -> int | None:
+    """0 stands for scales by channel. A size that was saved beside the tensors comes back as an array."""
+    if given is None:
+        return None
+    try:
+        size = operator.index(given)
+    except TypeError:
+        raise TypeError(f"`group_size` must be an integer, not {given!r}.") from None
+    if size < -1:
+        raise Error(f"`group_size` must be a multiple of 32, or 0 or -1 for scales by channel, not {size}.")
+    return max(size, 0)
 
 
 def _has_readable_values(array: Any) -> bool:
@@ -217,13 +231,13 @@ class _IntegerLayer:
             wanted = ceil_div(k, given) if given > 0 else 1
             if wanted != groups:
                 raise Error(f"a K of {k} has {wanted} groups with a `group_size` of {given}, and {scales}.")
-            return max(given, 0)
+            return given
         if groups == 1:
             # Both are right, but a mixture's two matrices must agree, and so small a K is likelier a group.
             return k if k in (32, 64, 96) else 0
         fitting = [k // groups] if k % (32 * groups) == 0 else []
-        # GPTQ allows a short last group, and AWQ does not. In compressed-tensors it is the last resort.
-        if self.layer.format.startswith("gptq") or (self.is_n_major and not fitting):
+        # AWQ has no short last group. Only powers of two are tried, or many layers would have several sizes.
+        if self.layer.format != "awq":
             fitting += [
                 32 << i for i in range(20) if ceil_div(k, 32 << i) == groups and 32 << i not in fitting
             ]
@@ -251,7 +265,11 @@ class _IntegerLayer:
             return self.qzeros is None
         ones = 0x11111111 if self.bits == 4 else 0x01010101
         word = ones * ((1 << self.bits - 1) - (self.layer.format == "gptq"))
-        return bool((self.qzeros == word - (word >> 31 << 32)).all())
+        differences = self.qzeros ^ (word - (word >> 31 << 32))
+        by_word = differences.swapaxes(-1, -2) if self.is_n_major else differences
+        # What pads the last word means nothing.
+        whole, spare_bits = divmod(self.n * self.bits, 32)
+        return not (by_word[..., :whole].any() or (by_word[..., whole:] & (1 << spare_bits) - 1).any())
 
 
 def packing_arguments(
@@ -279,12 +297,11 @@ def packing_arguments(
         return {**_mxfp4_arguments(layer), "format": format}
     if bits not in (None, 4, 8):
         raise Error(f"`bits` must be 4 or 8, not {bits}.")
-    if group_size is None:
-        group_size = layer.entries.get("group_size")
-    if group_size is not None and (not isinstance(group_size, int) or group_size < -1):
-        raise Error(
-            f"`group_size` must be a multiple of 32, or 0 or -1 for scales by channel, not {group_size!r}."
-        )
+    group_size, stated = checked_group_size(group_size), checked_group_size(layer.entries.get("group_size"))
+    if stated is not None:
+        if group_size not in (None, stated):
+            raise Error(f'`group_size` is {group_size}, and "{layer.names["group_size"]}" holds {stated}.')
+        group_size = stated
     if act_order and "g_idx" not in layer.names:
         raise Error(f"{format} has no act-order.")
     if act_order:

@@ -16,6 +16,8 @@ from torch.nn import functional
 from wavesmith._front_doors import Keywords
 
 _ROUTER_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+# The limits of `route`. It has as many groups as choices at most.
+_MOST_EXPERTS, _MOST_CHOICES = 1024, 32
 
 
 def _positive_numbers(module: nn.Module) -> list[float]:
@@ -114,6 +116,8 @@ def _probe_router(router: nn.Module, held: dict[str, Tensor]) -> Routing | None:
     found, bias = torch.zeros_like(logits).scatter(1, ids, weights), tensors.get("e_score_correction_bias")
     for form in _routing_forms(router):
         if torch.allclose(found, _routed(logits, bias, ids.shape[1], form), 1e-4, 1e-7):
+            if logits.shape[1] > _MOST_EXPERTS or max(ids.shape[1], form.get("groups", 1)) > _MOST_CHOICES:
+                return None
             result_types = {}
             for dtype in _ROUTER_TYPES:
                 narrowed = {

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from wavesmith._checkpoints import ceil_div, packing_arguments
+from wavesmith._checkpoints import ceil_div, checked_group_size, packing_arguments
 from wavesmith._core import Error, _quick_quantized_linear
 from wavesmith._frameworks import framework_of, type_name
 from wavesmith._front_doors import Keywords
@@ -99,21 +99,22 @@ class QuantizeWeights(Operator):
         tensors = {"weight_packed": codes, "weight_scale": scales, "weight_shape": tuple(weight.shape)}
         if arguments.get("qzeros") is not None:
             tensors["weight_zero_point"] = arguments["qzeros"]
-        # The shapes do not always tell the size of the groups, if the last is short.
+        # The shapes tell the size of the groups only if it is a power of two, and the last is not short.
         size, k = arguments["group_size"], weight.shape[-1]
-        return {**tensors, "group_size": size} if (k % size if size else k < 128) else tensors
+        is_evident = k % size == 0 and size & (size - 1) == 0 if size else k >= 128
+        return tensors if is_evident else {**tensors, "group_size": size}
 
     def _spelled_out(self, args: tuple[Any, ...], keywords: Keywords) -> Arguments:
         given = {**dict(zip(("weight", "weight_format"), args, strict=False)), **keywords}
         weight, weight_format = given.get("weight"), given.get("weight_format", "int4")
         zero_points, scale_type = given.pop("zero_points", False), given.pop("scale_dtype", None)
-        is_mxfp4, size = weight_format == "mxfp4", given.get("group_size")
+        is_mxfp4, size = weight_format == "mxfp4", checked_group_size(given.get("group_size"))
         if is_mxfp4 and (size not in (None, 32) or zero_points or scale_type is not None):
             raise Error("MXFP4 has groups of 32 with a byte for a scale, and no zero points.")
-        size = 32 if is_mxfp4 else 128 if size is None else 0 if size == -1 else size
+        size = 32 if is_mxfp4 else 128 if size is None else size
         given["group_size"] = size
         shape = tuple(getattr(weight, "shape", ()))
-        if len(shape) < 2 or not isinstance(size, int) or size < 0:
+        if len(shape) < 2:
             return (), given  # The operator has the error for it.
 
         *experts, n, k = shape

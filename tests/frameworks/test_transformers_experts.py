@@ -119,6 +119,12 @@ def test_experts_that_compute_something_else_are_left():
     assert use(mixture("qwen3_moe"), experts=False).left[name] == "`experts` is False"
 
 
+def test_a_router_with_more_choices_than_route_has_is_left():
+    report = use(mixture("qwen3_moe", num_experts=40, num_experts_per_tok=33))
+    assert "model.layers.0.mlp.gate" in report.left
+    assert report.taken["model.layers.0.mlp.experts"] == "moe"
+
+
 def test_a_mixture_still_trains_without_our_attention_and_norms():
     theirs, ids = mixture("qwen3_moe", num_experts=2).requires_grad_(), prompts()[0]
     ours = copy.deepcopy(theirs)

@@ -139,6 +139,46 @@ def test_a_missing_misshapen_or_mistyped_tensor_is_named(format):
                 ops.pack_weights(format, {**tensors, name: fault}, DEVICE)
 
 
+@pytest.mark.parametrize("format", ["gptq", "compressed-tensors"])
+def test_a_short_last_group_is_not_taken_for_an_even_split(format):
+    tensors, weights = checkpoint(format, (8, 192), group=128)
+    tensors.pop("g_idx", None)
+    with pytest.raises(ws.Error, match="fits groups of 96 or 128"):
+        ops.pack_weights(format, tensors, DEVICE)
+    assert_holds(ops.pack_weights(format, tensors, DEVICE, group_size=np.int64(128)), weights)
+
+
+def test_the_quantisers_group_size_survives_saving_and_cannot_be_contradicted():
+    weight = np.random.default_rng(0).normal(size=(8, 192)).astype(np.float16)
+    tensors = ops.quantize_weights(weight, group_size=np.int64(96), device=DEVICE)
+    saved = {name: np.asarray(one) for name, one in tensors.items()}
+    packed = ops.pack_weights("compressed-tensors", saved, DEVICE)
+    found = ops.quantized_linear(np.eye(192, dtype=np.float16)[::24], packed, out_dtype="f32")
+    np.testing.assert_array_equal(found, dequantized(tensors, 4, 96).T[::24])
+    with pytest.raises(ws.Error, match='`group_size` is 128, and "group_size" holds 96'):
+        ops.pack_weights("compressed-tensors", saved, DEVICE, group_size=128)
+
+
+@pytest.mark.parametrize(("format", "word"), [("gptq", 0x7777), ("gptq_v2", 0x8888)])
+def test_the_padding_of_zero_points_does_not_make_them_asymmetric(format, word):
+    tensors, weights = checkpoint(format, (12, 64), zeros=False)
+    tensors["qzeros"][:, -1] = word
+    assert_holds(ops.pack_weights(format, tensors, DEVICE, zero_points=False), weights)
+    tensors["qzeros"][0, -1] = word + 0x1000
+    assert ops.pack_weights(format, tensors, DEVICE).attributes["zero_points"]
+
+
+def test_an_epilogues_input_has_the_leading_axes_of_x():
+    tensors, weights = checkpoint("gptq", (8, 64))
+    packed, x = ops.pack_weights("gptq", tensors, DEVICE), np.ones((2, 3, 64), np.float16)
+    residual = np.arange(48, dtype=np.float32).reshape(2, 3, 8)
+    expected = x @ weights.T + residual
+    ops.quantized_linear(x, packed, epilogue="residual", inputs=[residual], out=residual)
+    np.testing.assert_array_equal(residual, expected)
+    with pytest.raises(ws.Error, match=r'"input0" must be \(2, 3\)'):
+        ops.quantized_linear(x, packed, epilogue="residual", inputs=[residual.reshape(3, 2, 8)])
+
+
 def test_other_faults_of_a_checkpoint_are_named():
     tensors, _ = checkpoint("gptq", (8, 192), group=96, reorders=True)
     uneven = np.where(np.arange(192) == np.argmax(tensors["g_idx"]), 2, tensors["g_idx"])

@@ -1,5 +1,6 @@
 #include <bit>
 #include <numeric>
+#include <span>
 
 #include "kernels/gemm/operands.hpp"
 #include "kernels/quantized_linear/choices.hpp"
@@ -29,6 +30,7 @@ Signature quantized_linear_signature() {
       .optional()
       .dense();
   declare_epilogue_inputs(s, result);
+  for (Declaration& input : std::span(s.declarations).last(max_epilogue_inputs)) input.merging_leading_axes();
   s.integer("out_features", 0, "N, the rows of the weights before they were packed.").within(0, 1 << 24);
   declare_packed_format(s);
   declare_epilogue(s);
