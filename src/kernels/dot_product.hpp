@@ -60,16 +60,18 @@ class DotProduct {
   Wide reach_ = 0;
 };
 
-// The product of activations with exact weights, by a kernel that may first round each scale and each weight
-// to the activations' type. Each rounding moves a term by at most half an ulp, and f16's subnormals by 2^-25.
+// The product of activations with exact weights, by a kernel that may first round each weight to the
+// activations' type. If it may round the scale before that, each of the two roundings is taken at its worst.
 inline Expected quantized_dot(const std::vector<double>& x, const std::vector<double>& weights,
                               Scalar activation, bool rounds_scales = true) {
   const DotProduct dot(x, weights);
-  Wide error = dot.error(0x1p-22, 0x1p-126) +
-               (activation == f16 ? 0x1p-11 : 0x1p-8) * dot.magnitude * (rounds_scales ? 2 : 1);
-  if (activation == f16) {
-    for (const double one : x) error += std::abs(one) * 0x1p-25;
+  Wide moved = 0;
+  for (std::size_t i = 0; i < x.size(); ++i) {
+    const double rounded = decode(activation, encode(activation, static_cast<float>(weights[i])));
+    if (std::isfinite(x[i] * rounded)) moved += Wide{x[i]} * (rounded - weights[i]);
   }
+  const Wide error = dot.error(0x1p-22, 0x1p-126) + std::abs(moved) +
+                     (rounds_scales ? (activation == f16 ? 0x1p-10 : 0x1p-7) * dot.magnitude : 0);
   return {dot.sum, error, std::isfinite(dot.sum) && dot.magnitude > 0x1p127};
 }
 
