@@ -24,6 +24,7 @@ void record_prefetch(const detail::Call& call, std::string text, std::vector<Ass
 
 }  // namespace
 
+// It is an `expect`, since only the simulator acts on it. Its attribute is the parameter's index plus one.
 void declare_constant(const Value& pointer_parameter, SourceLocation where) {
   const Operand pointer(pointer_parameter, where);
   const detail::Call call{pointer};
@@ -38,6 +39,7 @@ void declare_constant(const Value& pointer_parameter, SourceLocation where) {
                        {call.get(true, i1)}, {});
 }
 
+// It is a `load` whose attribute is 1.
 Value load_once(const Operand& pointer, int length, const Operand& valid) {
   const detail::Call call{pointer};
   const Value address = global_pointer_for(call, pointer, "load_once");
