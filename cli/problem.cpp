@@ -57,7 +57,11 @@ Json Problem::json() const {
 std::string Problem::text() const {
   const std::vector<std::string> axes = shape_axes(call.op());
   std::string text;
-  for (const std::string& axis : axes) text += fmt::format("{}{}", text.empty() ? "" : "x", call.axis(axis));
+  for (const std::string& axis : axes) {
+    const std::optional<int> index = call.signature().find(axis);
+    const bool is_attribute = index && !call.signature().declarations[*index].is_tensor();
+    text += fmt::format("{}{}", text.empty() ? "" : "x", is_attribute ? call.integer(axis) : call.axis(axis));
+  }
   for (const auto& [name, value] : settings.entries()) {
     if (std::ranges::count(axes, name) == 0) text += fmt::format(" {}={}", name, value);
   }

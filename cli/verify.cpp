@@ -107,7 +107,10 @@ Report run(const VerifyRequest& request) {
   for (const Settings& settings : cases) {
     // A checker's findings and profile add up over its device's life.
     const Device device = choice.check ? open_device(choice) : first;
-    Problem problem = Problem::of(*request.op, device.target(), settings);
+    // A sample is complete as it is, even where it leaves an axis of the shape to a default.
+    Problem problem = request.settings.empty()
+                          ? Problem{sample_call(*request.op, device.target(), settings), settings}
+                          : Problem::of(*request.op, device.target(), settings);
     problem.require_memory(device, problem.bytes());
     const Plan plan(device, problem.call, request.configurations.front());
     problem.call = with_sample_data(device, problem.call);

@@ -1,5 +1,6 @@
 """What DLPack does not say of an array's framework. None is imported until one of its arrays comes."""
 
+import importlib
 import math
 import sys
 from types import SimpleNamespace
@@ -105,7 +106,8 @@ class NumPy(Framework):
         return (array.view(f"u{dtype.itemsize}"), dtype.name) if is_extension else (array, None)
 
     def empty(self, like: Any, shape: list[int], dtype: str) -> Any:
-        # NumPy knows bfloat16 by name once `ml_dtypes` is imported, and only its arrays give that type.
+        if dtype.startswith(("bfloat", "float8")) and "ml_dtypes" not in sys.modules:
+            importlib.import_module("ml_dtypes")  # It teaches NumPy those names.
         return self._numpy.empty(shape, dtype)
 
     def library(self, array: Any) -> Any:

@@ -103,6 +103,7 @@ Operator define_pack_weights() {
                 "scale_dtype=f32 qzeros=1 zero_points=1 transposed=qweight"),
                "format=compressed_tensors out_features=16 in_features=130 weight_format=int8",
                "format=mxfp4 weight_format=mxfp4 code_dtype=u8 experts=3 out_features=17 in_features=160"},
+          .shape = {"out_features", "in_features"},
           .defaults = Settings::parse("experts=1"),
           .generate = generate_checkpoint}};
 }

@@ -66,6 +66,7 @@ Reference quantized_linear_reference() {
            "scale_dtype=f32",
            "m=1 k=192 out_features=48 weight_format=mxfp4 epilogue=residual input0=bf16",
            "m=20 k=128 out_features=32 dtype=f16 scale_dtype=f16 group_size=32 zero_points=1 act_order=1"},
+      .shape = {"m", "out_features", "k"},
       .flops =
           [](const Call& call) {
             return 2.0 * static_cast<double>(call.axis("m") * call.axis("k")) *

@@ -113,12 +113,14 @@ void compare_route(const Call& call, Comparison& comparison) {
 }  // namespace
 
 Reference route_reference() {
-  return {.compute = compare_route,
-          .samples = {
-              "tokens=5 experts=128 top_k=8",
-              "tokens=3 experts=256 top_k=8 dtype=f32 scoring=sigmoid bias=1 groups=8 top_groups=4 scale=2.5",
-              "tokens=3 experts=60 top_k=4 dtype=f16 renormalize=0 groups=3 top_groups=2",
-              "tokens=2 experts=7 top_k=3 bias=bf16"}};
+  return {
+      .compute = compare_route,
+      .samples =
+          {"tokens=5 experts=128 top_k=8",
+           "tokens=3 experts=256 top_k=8 dtype=f32 scoring=sigmoid bias=1 groups=8 top_groups=4 scale=2.5",
+           "tokens=3 experts=60 top_k=4 dtype=f16 renormalize=0 groups=3 top_groups=2",
+           "tokens=2 experts=7 top_k=3 bias=bf16"},
+      .shape = {"tokens", "experts", "top_k"}};
 }
 
 }  // namespace wavesmith::kernels
