@@ -66,7 +66,7 @@ def measure(machine: Machine) -> Section:
     if vendor:
         machine.versions.append(vendor.name)
     between = partial(machine.normal(128).add_, 1)
-    (alone,) = machine.pick(lambda: machine.device_seconds([lambda _: between()], 1), lambda: [0.0])()
+    alone = 0.0 if machine.is_smoke else machine.device_seconds([lambda _: between()], 1)[0]
     ways = ["With a kernel between", "Of torch.mm, likewise", "Back to back"]
     table = Table(["Kind", SHAPE, "Baseline, µs", "Ours, µs", *ways])
     ratios = []

@@ -84,7 +84,7 @@ class Race:
         """For a copy that moves as many bytes as the weights have, at the speed that a long copy reaches."""
         source = self.machine.normal(1, self.machine.pick(1 << 28, 64))
         seconds = min(self.machine.device_seconds(copies([source[0]], torch.empty_like(source[0])), 1))
-        return seconds * self.bytes / (2 * source.nbytes)
+        return float(seconds * self.bytes / (2 * source.nbytes))
 
 
 def humming_layer(weights: torch.Tensor, weight_format: str) -> Any:

@@ -62,8 +62,8 @@ Reference quantized_linear_reference() {
       .samples =
           {"m=3 k=256 out_features=64",
            "m=40 k=320 out_features=80 zero_points=1 group_size=64 bias=1 epilogue=swiglu",
-           "m=9 k=100 out_features=21 dtype=f16 out_dtype=f32 weight_format=int8 group_size=0 "
-           "scale_dtype=f32",
+           ("m=9 k=100 out_features=21 dtype=f16 out_dtype=f32 weight_format=int8 group_size=0 "
+            "scale_dtype=f32"),
            "m=1 k=192 out_features=48 weight_format=mxfp4 epilogue=residual input0=bf16",
            "m=20 k=128 out_features=32 dtype=f16 scale_dtype=f16 group_size=32 zero_points=1 act_order=1"},
       .shape = {"m", "out_features", "k"},
