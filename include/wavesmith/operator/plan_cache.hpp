@@ -9,7 +9,7 @@ struct PlanCacheOptions {
   /// were compiled ahead are not counted, and are never dropped.
   int capacity = 1024;
   /// After a second size of one problem has been seen, each compilation also compiles the plans for
-  /// neighbouring sizes, up to this many in total. 0 means one for each CPU core, from 4 to 16, for a GPU,
+  /// neighbouring sizes, up to this many in total. 0 means about one a CPU core, from 4 to 20, for a GPU,
   /// and 1 for a simulated device.
   int plans_at_once = 0;
 };
