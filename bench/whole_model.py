@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, StaticCache
 
 from harness import Machine, copies, require_accuracy
 from results import Section, Table
@@ -199,8 +198,11 @@ class Subject:
         return time.perf_counter() - start
 
     def in_transformers(self) -> Any:
-        with torch.device(self.machine.place):
-            model = AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.bfloat16)
+        from transformers import AutoModelForCausalLM  # It is slow to import.
+
+        # The plain loop over experts takes float32 too.
+        experts = {"experts_implementation": "eager"} if "num_experts" in self.config else {}
+        model = AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.bfloat16, **experts)
         return model.to(self.machine.place).requires_grad_(False)
 
     def errors(self, model: Any) -> tuple[float, float]:
@@ -235,6 +237,8 @@ def compiled_transformers(subject: Subject, model: Any, batch: int) -> Callable[
 
     Prefill is not compiled, as in `generate`.
     """
+    from transformers import StaticCache
+
     machine, length = subject.machine, subject.prompt_length
     prompts = subject.prompts(batch, length).to(machine.place)
     cache = StaticCache(config=model.config, max_cache_len=length + subject.steps + 1)
