@@ -339,13 +339,14 @@ def measure(machine: Machine) -> Section:
 
 def section(tables: list[Table]) -> Section:
     return Section(
-        """The program `llm` runs checkpoints of these shapes with random weights, and its own clock gives the
-        times. Each prompt has 896 tokens, and 256 greedy steps follow it, so the mean KV length is 1,024. A step
-        includes sampling, and the host reads the tokens after every eighth. The bytes are the weights that a
-        token uses and its KV cache, and a copy's bandwidth counts both reads and writes. With `--int4`, the
-        embedding and the logits stay in bf16. The time to the first token starts with the process, and the
-        files are in the page cache. The error is the relative distance from transformers in float32 with the
-        same weights, as the median of 8 steps after a prompt of 1,024 tokens.""",
+        """The program `llm` runs checkpoints of these shapes with random weights, and its own clock gives
+        the times. Each prompt has 896 tokens, and 256 greedy steps follow it, so the mean KV length is
+        1,024. A step includes sampling, and the host reads the tokens after every eighth. The bytes are
+        the weights that a token uses and its KV cache, and a copy's bandwidth counts both reads and
+        writes. With `--int4`, the embedding and the logits stay in bf16. The time to the first token
+        starts with the process, and the files are in the page cache. The error is the relative distance
+        from transformers in float32 with the same weights, as the median of 8 steps after a prompt of
+        1,024 tokens.""",
         tables,
     )
 
@@ -366,10 +367,11 @@ def baseline_table(subject: Subject, theirs: dict[int, Callable[[], Times]]) -> 
 
 def baseline_section(table: Table) -> Section:
     return Section(
-        """The same prompts and steps. transformers has a static KV cache and its default attention (SDPA). As in its
-        `generate`, the decode step is under `torch.compile(mode="reduce-overhead")` and prefill is eager. Its times
-        are the median of three warm runs. Ours are of one new process, so prefill includes each kernel's first
-        launch; it leaves each prompt's last token to the first decode step.""",
+        """The same prompts and steps. transformers has a static KV cache and its default attention
+        (SDPA). As in its `generate`, the decode step is under `torch.compile(mode="reduce-overhead")` and
+        prefill is eager. Its times are the median of three warm runs. Ours are of one new process, so
+        prefill includes each kernel's first launch; it leaves each prompt's last token to the first
+        decode step.""",
         [table],
     )
 

@@ -121,6 +121,7 @@ def test_a_forked_child_works_or_says_why_not(work):
     program = f"""
         import warnings
         warnings.simplefilter("ignore")
+        counting(device)  # Python itself cannot fork while another thread is importing a module.
         in_background(WORK["{work}"])
         for step in range(4):
             if os.fork() == 0:
