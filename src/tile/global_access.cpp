@@ -13,6 +13,16 @@ Cell<Value> origin_of(const Builder& b, const ViewData& view, Shape tile, const 
       view.transposed);
 }
 
+Cell<Value> narrow_origin(const Builder& b, const ViewData& view, Shape tile, const TileIndex& index,
+                          std::string_view message) {
+  const Cell<Value> wide = origin_of(b, view, tile, index, i64);
+  const Cell<Value> narrow = origin_of(b, view, tile, index, i32);
+  const auto coordinate = [&](const Value& value, const Value& exact, int size) {
+    return checked(value, fits_i32(exact) && fits_i32(exact + (size - 1)), message, {exact});
+  };
+  return {coordinate(narrow.row, wide.row, tile.rows), coordinate(narrow.column, wide.column, tile.columns)};
+}
+
 }  // namespace
 
 bool ViewData::allows_width(int bytes, Shape tile) const {
@@ -64,13 +74,8 @@ void check_options(const SourceScope& scope, const AccessOptions& options, Scala
 }
 
 Cell<Value> tma_origin(const Builder& b, const ViewData& view, Shape tile, const TileIndex& index) {
-  const Cell<Value> wide = origin_of(b, view, tile, index, i64);
-  const Cell<Value> narrow = origin_of(b, view, tile, index, i32);
-  const auto coordinate = [](const Value& value, const Value& exact, int size) {
-    return checked(value, fits_i32(exact) && fits_i32(exact + (size - 1)),
-                   "TMA's coordinates are 32 bits wide, and this tile starts at {}.", {exact});
-  };
-  return {coordinate(narrow.row, wide.row, tile.rows), coordinate(narrow.column, wide.column, tile.columns)};
+  return narrow_origin(b, view, tile, index,
+                       "TMA's coordinates are 32 bits wide, and this tile starts at {}.");
 }
 
 std::vector<Operand> tma_coordinates(const Builder& b, const ViewData& view, const Cell<Value>& cell,
@@ -90,15 +95,29 @@ TileAccess::TileAccess(const Builder& b, const ViewData& view, Shape tile, const
       view_(view),
       options_(options),
       uses_buffer_(view.uses_buffer(b.target(), tile, options)),
-      origin_(origin_of(b, view, tile, index, i64)),
+      origin_(view.is_narrow ? narrow_origin(b, view, tile, index,
+                                             "a narrow view's cells fit i32, and this tile starts at {}.")
+                             : origin_of(b, view, tile, index, i64)),
       base_(view.pointer) {
   if (view.address) return;
-  base_ = base_ + (integer(b, index.batch, i64) * view.batch_stride + origin_.row * view.row_stride +
-                   origin_.column * view.column_stride);
+  const Cell<Value> origin{cast(origin_.row, i64), cast(origin_.column, i64)};
+  const Value batch = integer(b, index.batch, i64);
+  // A stride that suits a buffer instruction fits i32, which makes the product shorter.
+  const bool has_short_stride = view.is_narrow && uses_buffer_ && tile.rows > 1;
+  const Value row_stride = has_short_stride ? cast(cast(view.row_stride, i32), i64) : view.row_stride;
+  base_ = base_ + (batch * view.batch_stride + origin.row * row_stride + origin.column * view.column_stride);
+  find_bounds(tile, index);
+  if (!view.tensor || view.tensor->format.rank != 3 || !view.leading.empty()) return;
+  const Value& batches = view.tensor->extents[0];
+  base_ = checked(base_, is_below(batch, batches) || origin.row >= view.rows || origin.column >= view.columns,
+                  "this tile is in batch {}, and the tensor has {} batches.", {batch, batches});
+}
+
+void TileAccess::find_bounds(Shape tile, const TileIndex& index) {
   const auto bound = [&](Axis axis, Value Cell<Value>::* side, const Operand& shift, const Value& extent,
                          int size) {
-    const Value& start = origin_.*side;
-    if (index.inside && (*index.inside == axis) != view.transposed) {
+    const Value start = cast(origin_.*side, i64);
+    if (index.inside && (*index.inside == axis) != view_.transposed) {
       base_ = checked(base_, start >= 0 && start + size <= extent,
                       "this tile is promised to lie inside its view, but has elements {} to {} of {}.",
                       {start, start + (size - 1), extent});
@@ -111,7 +130,11 @@ TileAccess::TileAccess(const Builder& b, const ViewData& view, Shape tile, const
       return;
     }
     // The check of the far edge serves for the near one too, as long as no tile straddles that.
-    inside_.*side = cast(select(cast(start, u64) < cast(extent, u64), min(extent - start, size), 0), i32);
+    if (view_.is_narrow) {
+      inside_.*side = select(origin_.*side < 0, 0, cast(extent, i32) - origin_.*side);
+    } else {
+      inside_.*side = cast(select(cast(start, u64) < cast(extent, u64), min(extent - start, size), 0), i32);
+    }
     if (known_shift) return;
     base_ =
         checked(base_, start >= 0 || start <= -size,
@@ -119,15 +142,9 @@ TileAccess::TileAccess(const Builder& b, const ViewData& view, Shape tile, const
                 "do that; or use a gathered view.",
                 {start});
   };
-  const Cell<Operand> shift = flipped(index.shift, view.transposed);
-  bound(Axis::row, &Cell<Value>::row, shift.row, view.rows, tile.rows);
-  bound(Axis::column, &Cell<Value>::column, shift.column, view.columns, tile.columns);
-  if (!view.tensor || view.tensor->format.rank != 3 || !view.leading.empty()) return;
-  const Value batch = integer(b, index.batch, i64);
-  const Value& batches = view.tensor->extents[0];
-  base_ =
-      checked(base_, is_below(batch, batches) || origin_.row >= view.rows || origin_.column >= view.columns,
-              "this tile is in batch {}, and the tensor has {} batches.", {batch, batches});
+  const Cell<Operand> shift = flipped(index.shift, view_.transposed);
+  bound(Axis::row, &Cell<Value>::row, shift.row, view_.rows, tile.rows);
+  bound(Axis::column, &Cell<Value>::column, shift.column, view_.columns, tile.columns);
 }
 
 TileAccess::Element TileAccess::gather(const Cell<Value>& cell) const {

@@ -9,6 +9,7 @@ namespace wavesmith::detail {
 // file.
 struct ViewData {
   static const ViewData& of(const MatrixView& view) { return *view.data_; }
+  [[nodiscard]] MatrixView view() const { return MatrixView(*this); }
 
   Value pointer;
   Value rows, columns, row_stride, column_stride, batch_stride;  // i64. Empty for a gathered view.
@@ -17,6 +18,7 @@ struct ViewData {
   bool transposed = false;  // Whether the author sees it the other way round.
   std::optional<TensorParam> tensor;
   std::vector<Value> leading = {};  // i64 indices along the tensor's other axes, if the view has fixed them.
+  bool is_narrow = false;           // See `narrow_view`.
 
   [[nodiscard]] Scalar element() const { return pointer.type().element; }
   // Whether a thread may move this many bytes of a tile's row at once.
@@ -68,14 +70,15 @@ class TileAccess {
   [[nodiscard]] Value pointer(const Element& element) const { return base_ + element.offset; }
 
  private:
+  void find_bounds(Shape tile, const TileIndex& index);
   [[nodiscard]] Element gather(const Cell<Value>& cell) const;
 
   Builder b_;
   const ViewData& view_;
   AccessOptions options_;
   bool uses_buffer_;
-  Cell<Value> origin_;  // i64
-  Cell<Value> inside_;  // How many of the tile's rows and columns the view has. Empty where all are promised.
+  Cell<Value> origin_;  // i64, or i32 in a narrow view.
+  Cell<Value> inside_;  // The tile's rows and columns below these are there. Empty where all are promised.
   Cell<Value> before_;  // How many of those lie before the view instead. Empty where none can.
   Value base_;
 };

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "tile/global_access.hpp"
+#include "wavesmith/tile/narrow_view.hpp"
 
 namespace wavesmith {
 
@@ -168,6 +169,17 @@ MatrixView MatrixView::transposed() const {
   ViewData swapped = *data_;
   swapped.transposed = !swapped.transposed;
   return MatrixView(std::move(swapped));
+}
+
+MatrixView narrow_view(const MatrixView& view, SourceLocation where) {
+  ViewData data = ViewData::of(view);
+  const SourceScope scope(builder_of({data.pointer, where}), where);
+  require(scope, !data.address, "`narrow_view` takes a strided view, and this one is gathered.");
+  data.pointer =
+      checked(data.pointer, fits_i32(data.rows) && fits_i32(data.columns),
+              "a narrow view's extents fit i32, and this one's are {} and {}.", {data.rows, data.columns});
+  data.is_narrow = true;
+  return data.view();
 }
 
 RegisterTile load_tile(const Builder& b, const MatrixView& from, const TileIndex& index,

@@ -37,8 +37,9 @@ class Run {
   }
 
   void run(const StepBody& body) {
+    if (!has_copies_ && b_.target().has(Feature::scheduling_hints)) return run_through_registers(body);
     fill();
-    for_each_step([&](const Value& step, bool steady) {
+    for_each_step(lookahead_, [&](const Value& step, bool steady) {
       wait_for_copies(steady, lookahead_ - 1);
       if (ring_.may_use_wgmma()) hopper::wgmma_wait(b_, lag_);
       if (ring_.may_use_wgmma() && !all_tma_) hopper::fence_async_proxy(b_);
@@ -61,7 +62,7 @@ class Run {
         end_ - begin_ >= lookahead_, [&] { wait_for_copies(true, lookahead_ - 1); },
         [&] { wait_for_copies(false, 0); });
     b_.when(trails, [&] { b_.barrier_keeping_copies(); });
-    for_each_step([&](const Value& step, bool steady) {
+    for_each_step(lookahead_, [&](const Value& step, bool steady) {
       swap_roles();
       const auto second_half = [&] {
         wait_for_copies(steady, lookahead_ - 1);
@@ -81,6 +82,52 @@ class Run {
   }
 
  private:
+  // A loader's registers are filled again as soon as they are stored, so loads are always in flight:
+  //
+  //   barrier; commit step j + lookahead; fetch the step after that; body(j)
+  void run_through_registers(const StepBody& body) {
+    std::vector<std::vector<Var>> fetched = fetch_registers();
+    const auto fetch = [&](std::size_t i, const Value& step, bool steady) {
+      if_there_is(step, steady, [&] {
+        std::ranges::copy(strips_[i].loader.fetch(tile_of(strips_[i], step, steady)), fetched[i].begin());
+      });
+    };
+    const auto refill = [&](const Value& step, int distance, bool steady) {
+      const std::vector<SharedTile> tiles = ring_.tiles(ring_.stage_ahead(distance));
+      for (std::size_t i = 0; i < strips_.size(); ++i) {
+        if_there_is(step, steady,
+                    [&] { strips_[i].loader.commit({fetched[i].begin(), fetched[i].end()}, tiles[i]); });
+        fetch(i, step + 1, steady);
+        amd::schedule_barrier(b_);
+      }
+    };
+    for (std::size_t i = 0; i < strips_.size(); ++i) fetch(i, begin_, false);
+    for (int distance = 0; distance < lookahead_; ++distance) refill(begin_ + distance, distance, false);
+    for_each_step(lookahead_ + 1, [&](const Value& step, bool steady) {
+      b_.barrier_keeping_copies();
+      refill(step + lookahead_, lookahead_, steady);
+      ring_.read(step, body);
+    });
+  }
+
+  // For each loader, what it holds between `fetch` and `commit`.
+  [[nodiscard]] std::vector<std::vector<Var>> fetch_registers() const {
+    std::vector<std::vector<Var>> fetched(strips_.size());
+    for (std::size_t i = 0; i < strips_.size(); ++i) {
+      const TileLoader& loader = strips_[i].loader;
+      if (loader.is_async()) continue;
+      const Chunks chunks = LoaderPlan::of(loader).chunks();
+      const Value zero = b_.constant(vector_of(loader.format().element, chunks.length), 0);
+      for (int pass = 0; pass < chunks.passes(); ++pass) fetched[i].push_back(b_.var(zero));
+    }
+    return fetched;
+  }
+
+  void if_there_is(const Value& step, bool steady, const Builder::Body& body) const {
+    if (steady) return body();
+    b_.when(step < end_, body);
+  }
+
   void fill() {
     for (int distance = 0; distance < lookahead_; ++distance) {
       load_around(begin_ + distance, distance, false, nullptr);
@@ -92,7 +139,7 @@ class Run {
 
   // Direct-to-LDS copies are counted by instruction, not by group, so their waits are exact only while every
   // pass starts a step. Those passes get a loop of their own, which needs no check of K either.
-  void for_each_step(const std::function<void(const Value& step, bool steady)>& pass) {
+  void for_each_step(int lookahead, const std::function<void(const Value& step, bool steady)>& pass) {
     const auto loop = [&](const Value& from, const Value& to, bool steady) {
       b_.for_range(from, to, [&](const Value& step) {
         pass(step, steady);
@@ -100,7 +147,7 @@ class Run {
       });
     };
     if (!b_.target().has(Feature::direct_to_lds)) return loop(begin_, end_, false);
-    const Value steady_end = end_of_whole_steps(strips_, begin_, end_, lookahead_);
+    const Value steady_end = end_of_whole_steps(strips_, begin_, end_, lookahead);
     loop(begin_, steady_end, true);
     loop(steady_end, end_, false);
   }
@@ -116,18 +163,8 @@ class Run {
   void load_around(const Value& step, int distance, bool steady, const Builder::Body& meanwhile) const {
     const Value stage = ring_.stage_ahead(distance);
     const std::vector<SharedTile> tiles = ring_.tiles(stage);
-    const auto if_there_is_a_step = [&](const Builder::Body& body) {
-      steady ? body() : b_.when(step < end_, body);
-    };
-    std::vector<std::vector<Var>> fetched(strips_.size());
-    for (std::size_t i = 0; i < strips_.size(); ++i) {
-      if (strips_[i].loader.is_async()) continue;
-      const Chunks chunks = LoaderPlan::of(strips_[i].loader).chunks();
-      const Value zero = b_.constant(vector_of(tiles[i].format().element, chunks.length), 0);
-      for (int pass = 0; pass < chunks.passes(); ++pass) fetched[i].push_back(b_.var(zero));
-    }
-
-    if_there_is_a_step([&] {
+    std::vector<std::vector<Var>> fetched = fetch_registers();
+    if_there_is(step, steady, [&] {
       if (ring_.tma_bytes > 0) b_.when(b_.thread_id() == 0, [&] { ring_.start_tma(strips_, step, stage); });
       for (std::size_t i = 0; i < strips_.size(); ++i) {
         const TileLoader& loader = strips_[i].loader;
@@ -150,7 +187,7 @@ class Run {
     if (meanwhile) meanwhile();
     if (pins_order) amd::schedule_barrier(b_);
     if (!has_fetched) return;
-    if_there_is_a_step([&] {
+    if_there_is(step, steady, [&] {
       for (std::size_t i = 0; i < strips_.size(); ++i) {
         if (!fetched[i].empty()) strips_[i].loader.commit({fetched[i].begin(), fetched[i].end()}, tiles[i]);
       }

@@ -7,6 +7,7 @@
 #include "wavesmith/builder/assembly.hpp"
 #include "wavesmith/builder/wave.hpp"
 #include "wavesmith/tile/widen.hpp"
+#include "wavesmith/tile/paired_runs.hpp"
 
 namespace wavesmith {
 
@@ -265,6 +266,36 @@ RegisterTile with_long_runs(const RegisterTile& tile, SourceLocation where) {
                         .repeat_slots(shape.columns / 32, Axis::column)
                         .repeat_threads(shape.rows / 16, Axis::row);
   return {to, tile.team, bitcast(concat(result), tile.values.type())};
+}
+
+RegisterTile with_paired_runs(const RegisterTile& tile, SourceLocation where) {
+  const Builder b = builder_of({tile.values, where});
+  const SourceScope scope(b, where);
+  std::optional<std::vector<LayoutDigit>> digits = tile.layout.digits();
+  if (!digits || b.target().wave_size != 64 || byte_size(tile.values.type().element) != 2 ||
+      tile.layout.run() != 4 || tile.first_slot % 8 != 0 || tile.slots() % 8 != 0) {
+    return tile;
+  }
+  // The digit of lanes that are 16 apart, and that of slots that are 4 apart.
+  const auto lanes = std::ranges::find(*digits, LayoutDigit{true, 2, Axis::column, 4});
+  const auto slots = std::ranges::find(*digits, LayoutDigit{false, 2, Axis::column, 16});
+  if (lanes == digits->end() || slots == digits->end() || !is_at(tile.layout.element_at(16, 0), 0, 4) ||
+      !is_at(tile.layout.element_at(0, 4), 0, 16)) {
+    return tile;
+  }
+  std::swap(lanes->weight, slots->weight);
+  const Value is_high = (b.thread_id() & 16) != 0;
+  const Value words = bitcast(tile.values, vector_of(u32, tile.slots() / 2));
+  std::vector<Value> result(words.type().length);
+  for (int first = 0; first < words.type().length; first += 4) {
+    for (const int low : {first, first + 1}) {
+      const Value received = shuffle_xor(select(is_high, words[low], words[low + 2]), 16);
+      result[low] = select(is_high, received, words[low]);
+      result[low + 2] = select(is_high, words[low + 2], received);
+    }
+  }
+  return {Layout::of_digits(*digits), tile.team, bitcast(concat(result), tile.values.type()),
+          tile.first_slot};
 }
 
 void store_shared(const Builder& b, const SharedTile& to, const RegisterTile& tile, SourceLocation where) {

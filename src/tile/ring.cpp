@@ -139,16 +139,21 @@ TileIndex tile_of(const TileStrip& strip, const Value& step, bool is_whole) {
 
 Value end_of_whole_steps(const std::vector<TileStrip>& strips, const Value& begin, const Value& end,
                          int lookahead) {
-  Value whole_steps = cast(end, i64);
+  const bool is_narrow = std::ranges::all_of(strips, [](const TileStrip& strip) {
+    return ViewData::of(LoaderPlan::of(strip.loader).view).is_narrow;
+  });
+  const Scalar type = is_narrow ? i32 : i64;
+  Value whole_steps = cast(end, type);
   for (const TileStrip& strip : strips) {
     const ViewData& view = ViewData::of(LoaderPlan::of(strip.loader).view);
     if (view.address) continue;
     const Shape tile = LoaderPlan::of(strip.loader).stored;
     const bool along_stored_rows = (strip.along == Axis::row) != view.transposed;
-    whole_steps = min(whole_steps, along_stored_rows ? view.rows / tile.rows : view.columns / tile.columns);
+    whole_steps = min(whole_steps, along_stored_rows ? cast(view.rows, type) / tile.rows
+                                                     : cast(view.columns, type) / tile.columns);
   }
   // Steps before 0 lie outside the views too.
-  return select(begin < 0, begin, cast(max(cast(begin, i64), whole_steps - lookahead), i32));
+  return select(begin < 0, begin, cast(max(cast(begin, type), whole_steps - lookahead), i32));
 }
 
 }  // namespace wavesmith::detail

@@ -121,10 +121,21 @@ std::int64_t SchedulePolicy::partial_sums(std::int64_t blocks, Shape tile) const
 
 TileSchedule::Divisor::Divisor(const Value& by) : value(max(by, 1)) {
   if (by.type() != i32) return;
+  const Builder b = builder_of(by);
   const Value divisor = cast(value, u32);
-  // Only a true division stays in scalar registers.
-  reciprocal = builder_of(by).target().has(Feature::scalar_registers) ? UINT32_MAX / divisor
-                                                                      : quick_reciprocal(divisor);
+  if (!b.target().has(Feature::scalar_registers)) {
+    reciprocal = quick_reciprocal(divisor);
+    return;
+  }
+  if (known_integer(by)) {
+    reciprocal = UINT32_MAX / divisor;
+    return;
+  }
+  // Only a true division stays in scalar registers, and it takes 25 instructions before the first load. The
+  // count of chiplets and the last band's height are usually powers of two.
+  Var result = b.var(b.constant(u32, UINT32_MAX) >> cast(popcount(divisor - 1), u32));
+  b.when((divisor & (divisor - 1)) != 0, [&] { result = UINT32_MAX / divisor; });
+  reciprocal = result;
 }
 
 Value TileSchedule::Divisor::quotient_of(const Value& number) const {

@@ -4,6 +4,7 @@
 
 #include <llvm/IR/InstIterator.h>
 #include <llvm/IR/IntrinsicsAMDGPU.h>
+#include <llvm/IR/PatternMatch.h>
 
 #include "codegen/butterfly.hpp"
 
@@ -75,17 +76,46 @@ void finish_in_last_lane(llvm::Instruction& instruction) {
   replace_instruction(&instruction, ir.CreateBitCast(total, instruction.getType()));
 }
 
+intrinsics::ID swap_across(int mask) {
+  return mask == 16 ? intrinsics::amdgcn_permlane16_swap : intrinsics::amdgcn_permlane32_swap;
+}
+
 // Swapping a value with itself leaves each lane with its own and its partner's, in one order or the other.
 void combine_by_swap(llvm::Instruction& instruction) {
   const std::optional<ButterflyStep> step = ButterflyStep::of(&instruction);
   if (!step || step->mask < 16) return;
   llvm::IRBuilder<> ir(&instruction);
   llvm::Value* word = ir.CreateBitCast(step->input, ir.getInt32Ty());
-  llvm::Value* both = ir.CreateIntrinsic(
-      step->mask == 16 ? intrinsics::amdgcn_permlane16_swap : intrinsics::amdgcn_permlane32_swap,
-      {word, word, ir.getFalse(), ir.getFalse()});
+  llvm::Value* both = ir.CreateIntrinsic(swap_across(step->mask), {word, word, ir.getFalse(), ir.getFalse()});
   llvm::Value* first = ir.CreateExtractValue(both, 0);
   replace_instruction(&instruction, combine_as(ir, *step, first, ir.CreateExtractValue(both, 1)));
+}
+
+// The lanes on one side of bit 16 or 32 send their second word, and those on the other their first. Each
+// replaces the word that it sent.
+void exchange_by_swap(llvm::Instruction& instruction) {
+  using namespace llvm::PatternMatch;
+  const std::optional<XorShuffle> shuffle = XorShuffle::of(&instruction);
+  if (!shuffle || shuffle->call != &instruction || (shuffle->mask != 16 && shuffle->mask != 32)) return;
+  llvm::Value *is_low = nullptr, *first = nullptr, *second = nullptr;
+  const auto lane_bit = m_And(m_Intrinsic<intrinsics::amdgcn_workitem_id_x>(), m_SpecificInt(shuffle->mask));
+  if (!match(shuffle->word, m_Select(m_Value(is_low), m_Value(second), m_Value(first))) ||
+      !match(is_low, m_SpecificICmp(llvm::CmpInst::ICMP_EQ, lane_bit, m_Zero()))) {
+    return;
+  }
+  std::array<llvm::Instruction*, 2> results{};
+  for (llvm::User* user : instruction.users()) {
+    if (match(user, m_Select(m_Specific(is_low), m_Specific(first), m_Specific(&instruction))))
+      results[0] = llvm::cast<llvm::Instruction>(user);
+    if (match(user, m_Select(m_Specific(is_low), m_Specific(&instruction), m_Specific(second))))
+      results[1] = llvm::cast<llvm::Instruction>(user);
+  }
+  if (results[0] == nullptr || results[1] == nullptr) return;
+  llvm::IRBuilder<> ir(&instruction);
+  llvm::Value* both =
+      ir.CreateIntrinsic(swap_across(shuffle->mask), {first, second, ir.getFalse(), ir.getFalse()});
+  const std::array swapped = {ir.CreateExtractValue(both, 0), ir.CreateExtractValue(both, 1)};
+  for (const int side : {0, 1}) replace_instruction(results.at(side), swapped.at(side));
 }
 
 void move_without_address(llvm::Instruction& instruction) {
@@ -140,7 +170,10 @@ void select_lane_instructions(llvm::Function& function, bool has_permlane_swaps)
     }
   };
   rewrite(finish_in_last_lane);
-  if (has_permlane_swaps) rewrite(combine_by_swap);
+  if (has_permlane_swaps) {
+    rewrite(combine_by_swap);
+    rewrite(exchange_by_swap);
+  }
   rewrite(move_without_address);
 }
 

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include <fmt/core.h>
+#include <llvm/IR/InlineAsm.h>
 #include <llvm/IR/IntrinsicsAMDGPU.h>
 #include <llvm/IR/MDBuilder.h>
 #include <llvm/IR/Module.h>
@@ -210,6 +211,19 @@ class AmdLowering : public Lowering {
                                          (memory_operations >> 4) << 14)});
   }
 
+  // Since the last barrier. In a ping-pong, a needless wait lies between one wave's MFMAs and the other's.
+  bool may_have_used_lds() {
+    for (const llvm::Instruction& earlier : llvm::reverse(*ir_.GetInsertBlock())) {
+      const auto* called = llvm::dyn_cast<llvm::CallInst>(&earlier);
+      const ID id = called != nullptr ? called->getIntrinsicID() : not_intrinsic;
+      if (id == amdgcn_s_barrier) return false;
+      const bool only_orders = llvm::isa<llvm::FenceInst>(earlier) || id == amdgcn_sched_barrier ||
+                               id == amdgcn_sched_group_barrier || id == amdgcn_s_setprio;
+      if (!only_orders && earlier.mayReadOrWriteMemory()) return true;
+    }
+    return true;
+  }
+
   void lower_barrier(bool keep_copies) {
     // Without fences LLVM moves LDS accesses across s_barrier. Those of workgroup scope also drain every
     // copy, so the other kind of barrier has fences of wave scope, which emit nothing, and its own wait for
@@ -217,7 +231,7 @@ class AmdLowering : public Lowering {
     const auto scope = scope_named(keep_copies ? "wavefront" : "workgroup");
     ir_.CreateFence(AtomicOrdering::Release, scope);
     // A later release waits only for its own wave's stores, so the full barrier finishes those of every wave.
-    wait_for(keep_copies ? 63 : 0, 0);
+    if (!keep_copies || may_have_used_lds()) wait_for(keep_copies ? 63 : 0, 0);
     call(amdgcn_s_barrier);
     ir_.CreateFence(AtomicOrdering::Acquire, scope);
   }
@@ -271,8 +285,13 @@ class AmdLowering : public Lowering {
 
   void lower_scaled_mma(const Operation& operation) {
     // LLVM reads two scales that are, or fold to, the constant 0 as "unscaled", although the byte 0 means
-    // 2^-127. A bit in a byte that the instruction ignores keeps the register from being 0.
-    llvm::Value* a_scale = ir_.CreateOr(whole(operation, 3), operation.attribute(3) == 0 ? 0x100 : 1);
+    // 2^-127. So one of them is hidden from it.
+    auto* type = llvm::FunctionType::get(ir_.getInt32Ty(), {ir_.getInt32Ty()}, false);
+    llvm::CallInst* a_scale =
+        ir_.CreateCall(llvm::InlineAsm::get(type, "", "=v,0", false), whole(operation, 3));
+    a_scale->setDoesNotAccessMemory();
+    a_scale->setDoesNotThrow();
+    a_scale->addFnAttr(llvm::Attribute::WillReturn);
     call_f8f6f4(operation, {immediate(operation, 1), immediate(operation, 2), immediate(operation, 3),
                             a_scale, immediate(operation, 4), whole(operation, 4)});
   }

@@ -43,6 +43,15 @@ Layout mx_sums_layout(const Builder& b, Shape tile, Shape waves) {
       .layout();
 }
 
+// Four zeros, set at this point, and two in an instruction.
+Value zeros_here(const Builder& b) {
+  const Value zero = b.constant(u64, 0);
+  const Assembly nothing{.results = {{.type = u64, .tied_to = 0}, {.type = u64, .tied_to = 1}},
+                         .inputs = {{zero}, {zero}},
+                         .meaning = [&] { return std::vector{zero, zero}; }};
+  return bitcast(concat(inline_assembly(b, nothing)), vector_of(f32, 4));
+}
+
 }  // namespace
 
 // The scales go through the same ring as the elements.
@@ -162,7 +171,10 @@ void multiply_mx_by_quadrants(const Problem& problem) {
                   {.read = read_lower,
                    .compute = [&] { multiply(1); },
                    .after_wait = [&](const Value& step) { window.fetch_before(step + 1); }},
-                  [&] { window.finish_first(); });
+                  [&] {
+                    for (Var& sum : sums) sum = zeros_here(b);
+                    window.finish_first();
+                  });
     quadrants.complete(piece, layout, concat(std::vector<Value>(sums.begin(), sums.end())));
   });
 }

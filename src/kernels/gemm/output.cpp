@@ -60,7 +60,7 @@ Value Output::unless_alpha_is_zero(const Value& count) const {
 }
 
 MatrixView Output::view_of(const TensorParam& tensor, const Piece& piece) const {
-  if (!spec_.grouped) return tensor;
+  if (!spec_.grouped) return gemm_view(b_, tensor);
   // The next group's rows are another block's.
   TensorParam group = tensor;
   group.data = tensor.data + cast(piece.first_row, i64) * tensor.strides[1];
@@ -69,7 +69,7 @@ MatrixView Output::view_of(const TensorParam& tensor, const Piece& piece) const 
     group.format.alignment = byte_size(group.format.element);
     group.format.extent_multiple = 1;
   }
-  return group;
+  return gemm_view(b_, group);
 }
 
 Value Output::first_scale(Side side, const Piece& piece, const Operand& k_block) const {
@@ -141,6 +141,10 @@ Value Output::linear_part(const Piece& piece, const RegisterTile& sums, const Va
   Var x = b_.var(sums.values);
   if (spec_.b_scaling == Scaling::row) {
     b_.when(has_product, [&] { x *= with_w_scales(); });
+  } else if (b_.target().has(Feature::scalar_registers) && !is_constant_along_k(spec_.a_scaling) &&
+             !is_constant_along_k(spec_.b_scaling)) {
+    // Alpha is usually 1, and a scalar branch costs less than the products.
+    b_.when(has_product && alpha_ != 1, [&] { x *= alpha_; });
   } else {
     x *= select(has_product, with_w_scales(), 0);
   }

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "wavesmith/tile/narrow_view.hpp"
+#include "wavesmith/tile/paired_runs.hpp"
+
 namespace wavesmith::kernels {
 namespace {
 
@@ -12,9 +15,13 @@ void store_directly(const Problem& problem, const MatrixView& to, const TileInde
   const bool is_crowded =
       problem.config.by_quadrants && (problem.spec.epilogue.function || problem.spec.reads_c);
   const int slots_at_once = is_crowded ? 16 : 32;
+  // L1 takes as long for a store of 8 bytes a lane as for one of 16.
+  const TensorFormat& c = problem.output.c.format;
+  const bool pairs_runs = problem.config.by_quadrants && problem.b.target().can_copy_async(16) &&
+                          c.contiguous_axis == 2 && c.alignment >= 16 && c.extent_multiple % 8 == 0;
   for (int first = 0; first < tile.slots(); first += slots_at_once) {
-    store_tile(problem.b, to, index,
-               convert(tile.part(first, std::min(slots_at_once, tile.slots() - first))));
+    const RegisterTile part = convert(tile.part(first, std::min(slots_at_once, tile.slots() - first)));
+    store_tile(problem.b, to, index, pairs_runs ? with_paired_runs(part) : part);
     if (is_crowded) amd::schedule_barrier(problem.b);
   }
 }
@@ -165,12 +172,12 @@ std::vector<TileLoader> Problem::loaders(const MatrixView& a_view, const MatrixV
                : std::nullopt;
   };
   std::vector<TileLoader> list;
-  list.push_back(TileLoader(b, a_view, Shape{options.tile_m, a_depth},
+  list.push_back(TileLoader(b, gemm_view(b, a_view), Shape{options.tile_m, a_depth},
                             LoaderOptions{.swizzle_bytes = swizzle(spec.a.contiguous_axis == 1),
                                           .multicast = {options.cluster_n, options.cluster_m}}));
   for (int half = 0; half < config.halves; ++half) {
     list.push_back(
-        TileLoader(b, w_view.transposed(), Shape{options.tile_n / config.halves, w_depth},
+        TileLoader(b, gemm_view(b, w_view).transposed(), Shape{options.tile_n / config.halves, w_depth},
                    LoaderOptions{.access = {.cache = {.non_temporal = options.evict_b_first.value_or(false)}},
                                  .swizzle_bytes = swizzle(spec.b.contiguous_axis == 2),
                                  .multicast = {options.cluster_m}}));
@@ -231,6 +238,10 @@ void Problem::complete(const Piece& piece, const std::vector<RegisterTile>& halv
     store ? store(to, index, tile, convert) : store_directly(*this, to, index, tile, convert);
   };
   piece.work ? schedule_->when_complete(*piece.work, sums, write) : write(sums);
+}
+
+MatrixView gemm_view(const Builder& b, const MatrixView& view) {
+  return b.target().has(Feature::scalar_registers) ? narrow_view(view) : view;
 }
 
 RegisterTile side_by_side(const std::vector<RegisterTile>& halves) {

@@ -144,6 +144,9 @@ class Quadrants {
   amd::PhasedPipeline pipeline_;
 };
 
+// A GEMM's coordinates are 32-bit, which saves much scalar arithmetic on chips that have a scalar unit.
+MatrixView gemm_view(const Builder& b, const MatrixView& view);
+
 // The halves of a tile, as one.
 RegisterTile side_by_side(const std::vector<RegisterTile>& halves);
 

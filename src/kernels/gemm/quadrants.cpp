@@ -7,8 +7,8 @@ namespace wavesmith::kernels {
 Quadrants::Quadrants(const Problem& problem, int depth)
     : problem_(problem),
       shape_{problem.config.options.tile_m / 2, problem.config.options.tile_n / 2},
-      upper_(problem.b, problem.a, {shape_.rows, depth}),
-      left_(problem.b, MatrixView(problem.w).transposed(), {shape_.columns, depth}),
+      upper_(problem.b, gemm_view(problem.b, problem.a), {shape_.rows, depth}),
+      left_(problem.b, gemm_view(problem.b, problem.w).transposed(), {shape_.columns, depth}),
       pipeline_(problem.b, {upper_, left_, left_, upper_}, problem.config.options.stages) {}
 
 void Quadrants::run(const Piece& piece, amd::Phase upper, amd::Phase lower,

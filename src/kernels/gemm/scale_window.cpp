@@ -26,28 +26,26 @@ ScaleWindow::ScaleWindow(const Problem& problem, const Piece& piece, const Value
       slices_(window_steps * slices_per_step_),
       begin_(b_.constant(i32, piece.steps.begin)),
       end_(b_.constant(i32, piece.steps.end)),
-      group_(uniform(b_.wave_id())) {
+      group_(b_.wave_id()) {
   const TensorParam& of_a = problem.output.a_scales.value();
   const TensorParam& of_w = problem.output.w_scales.value();
   const Value is_a = group_ < 4;
-  data_ = select(is_a, of_a.data + cast(piece.a_batch, i64) * of_a.strides[0],
-                 of_w.data + cast(piece.w_batch, i64) * of_w.strides[0]);
+  data_ = select(is_a, of_a.data, of_w.data) + cast(select(is_a, piece.a_batch, piece.w_batch), i64) *
+                                                   select(is_a, of_a.strides[0], of_w.strides[0]);
   row_stride_ = select(is_a, of_a.strides[1], of_w.strides[2]);
   k_stride_ = select(is_a, of_a.strides[2], of_w.strides[1]);
   count_ = cast(of_a.extents[2], i32);
-  const Value rows = select(is_a, of_a.extents[1], of_w.extents[2]);
-  for (int block = 0; block < 4; ++block) {
-    const Value in_a = cast(piece.first_row, i64) + cast(piece.row, i64) * 256 + cast(group_, i64) * 64;
-    const Value in_w = cast(problem.w_shift(piece, block / 2), i64) + cast(piece.column, i64) * 128 +
-                       cast(group_ - 4, i64) * 32;
-    first_rows_.at(block) = select(is_a, in_a + block * block_rows, in_w + block % 2 * block_rows);
-    rows_left_.at(block) = cast(min(max(rows - first_rows_.at(block), 0), block_rows), i32);
-    fetched_.push_back(b_.var(b_.constant(vector_of(u8, slices_), 0)));
+  rows_ = cast(select(is_a, of_a.extents[1], of_w.extents[2]), i32);
+  for (const int pair : {0, 1}) {
+    const Value in_a = piece.first_row + piece.row * 256 + group_ * 64 + pair * 32;
+    const Value in_w = problem.w_shift(piece, pair) + piece.column * 128 + (group_ - 4) * 32;
+    first_rows_.at(pair) = select(is_a, in_a, in_w);
   }
-  constexpr int longest_stride = 1 << 24;  // A block's offsets then suit a buffer instruction.
+  for (int block = 0; block < 4; ++block) fetched_.push_back(b_.var(b_.constant(vector_of(u8, slices_), 0)));
+  constexpr int longest_stride = 1 << 24;  // A pair's offsets then suit a buffer instruction.
   has_vectors_ = k_stride_ == 1 && cast(row_stride_, u64) <= longest_stride &&
                  ((cast(address_of(data_), i64) | row_stride_ | cast(count_, i64)) & 15) == 0;
-  b_.when(has_vectors_, [&] { fetch(window_of(begin_)); });
+  fetch(window_of(begin_));
 }
 
 Value ScaleWindow::window_of(const Value& step) const { return cast(cast(step, u32) / window_steps, i32); }
@@ -65,31 +63,41 @@ std::vector<Value> ScaleWindow::read(const Value& step, const Value& group) cons
   return words;
 }
 
+Value ScaleWindow::has_row(int block, const Value& line) const {
+  return line + block % 2 * block_rows < rows_ - first_rows_.at(block / 2);
+}
+
 // Each quarter of the wave takes a quarter of every row. What lies outside reads as 0, never as NaN.
 void ScaleWindow::fetch(const Value& window) {
   const Value line = b_.lane_id() & 15;
   const Value column = (b_.lane_id() >> 4) * slices_;
-  const Value offset = cast(line * cast(row_stride_, i32) + column, u32);
-  const Value is_inside = column < count_ - window * (4 * slices_);
+  const Value stride = cast(row_stride_, i32);
+  const Value is_inside = column < select(has_vectors_, count_, 0) - window * (4 * slices_);
   for (int block = 0; block < 4; ++block) {
-    const Value start = data_ + (first_rows_.at(block) * row_stride_ + cast(window, i64) * (4LL * slices_));
-    fetched_[block] = amd::buffer_load(
-        {start, amd::out_of_range},
-        select(is_inside && line < rows_left_.at(block), offset, amd::out_of_range), slices_);
+    const Value start = data_ + (cast(first_rows_.at(block / 2), i64) * cast(stride, i64) +
+                                 cast(window, i64) * (4LL * slices_));
+    const Value offset = cast((line + block % 2 * block_rows) * stride + column, u32);
+    fetched_[block] =
+        amd::buffer_load({start, amd::out_of_range},
+                         select(is_inside && has_row(block, line), offset, amd::out_of_range), slices_);
   }
 }
 
-void ScaleWindow::store(const Value& window) {
+// A lane has the scales of two steps. Storing those of the even and of the odd steps apart keeps each phase
+// short enough to hide behind the other half's MFMAs.
+void ScaleWindow::store(const Value& window, int parity) {
   const auto store_vectors = [&] {
     const Value first = word_at((b_.lane_id() >> 4) * (slices_ / 4), group_, b_.lane_id() & 15);
-    for (int slice = 0; slice < slices_ / 4; ++slice) {
+    for (int slice = parity * slices_per_step_; slice < (parity + 1) * slices_per_step_; ++slice) {
       std::array<Value, 4> words;
       for (int block = 0; block < 4; ++block)
         words.at(block) = bitcast(fetched_[block].value(), vector_of(u32, slices_ / 4))[slice];
       b_.store(first + slice * 512, with_bytes_transposed(words));
     }
   };
-  b_.when(has_vectors_, store_vectors, [&] { copy_bytes(window); });
+  b_.when(has_vectors_, store_vectors, [&] {
+    if (parity == 0) copy_bytes(window);
+  });
 }
 
 // For any strides. Nothing hides these loads.
@@ -99,31 +107,37 @@ void ScaleWindow::copy_bytes(const Value& window) const {
     const Value lane = bitcast(compute_here(b_, bitcast(b_.lane_id(), f32)), i32);
     const Value line = lane & 15;
     const Value column = window * (4 * slices_) + slice * 4 + (lane >> 4);
-    const Value own = data_ + (cast(line, i64) * row_stride_ + cast(column, i64) * k_stride_);
+    const Value own = data_ + cast(column, i64) * k_stride_;
     std::vector<Value> scales;
     for (int block = 0; block < 4; ++block) {
-      scales.push_back(b_.load_if(column < count_ && line < rows_left_.at(block),
-                                  own + first_rows_.at(block) * row_stride_));
+      const Value row = line + block % 2 * block_rows + first_rows_.at(block / 2);
+      scales.push_back(b_.load_if(column < count_ && row < rows_, own + cast(row, i64) * row_stride_));
     }
     b_.store(word_at(slice, group_, line) + (lane >> 4), bitcast(concat(scales), u32));
   });
 }
 
-Value ScaleWindow::turn_in(const Value& window) const { return window * window_steps + group_; }
+// The window's first two steps are preceded by its stores.
+Value ScaleWindow::turn_in(const Value& window) const {
+  return window * window_steps + 2 + (group_ * 3 >> 2);
+}
 
 void ScaleWindow::finish_first() {
   const Value window = window_of(begin_);
-  store(window);
-  b_.when(has_vectors_ && turn_in(window) <= begin_, [&] { fetch(window + 1); });
+  store(window, 0);
+  b_.when((begin_ & (window_steps - 1)) != 0, [&] { store(window, 1); });
+  b_.when(turn_in(window) <= begin_, [&] { fetch(window + 1); });
 }
 
 void ScaleWindow::store_for(const Value& step) {
-  b_.when((step & (window_steps - 1)) == 0 && step < end_, [&] { store(window_of(step)); });
+  b_.when((step & (window_steps - 2)) == 0 && step < end_, [&] {
+    b_.when((step & 1) == 0, [&] { store(window_of(step), 0); }, [&] { store(window_of(step), 1); });
+  });
 }
 
 void ScaleWindow::fetch_before(const Value& step) {
   const Value window = window_of(step);
-  b_.when(has_vectors_ && step == turn_in(window), [&] { fetch(window + 1); });
+  b_.when(step == turn_in(window), [&] { fetch(window + 1); });
 }
 
 }  // namespace wavesmith::kernels

@@ -29,8 +29,9 @@ class ScaleWindow {
   // The step of a window before which this wave starts to load the next one.
   [[nodiscard]] Value turn_in(const Value& window) const;
   [[nodiscard]] Value word_at(const Value& slice, const Value& group, const Value& line) const;
+  [[nodiscard]] Value has_row(int block, const Value& line) const;
   void fetch(const Value& window);
-  void store(const Value& window);
+  void store(const Value& window, int parity);
   void copy_bytes(const Value& window) const;
 
   Builder b_;
@@ -40,7 +41,8 @@ class ScaleWindow {
   Value begin_, end_;
   Value group_;  // The one that this wave loads.
   Value data_, row_stride_, k_stride_, count_;
-  std::array<Value, 4> first_rows_, rows_left_;  // Of each block.
+  std::array<Value, 2> first_rows_;  // Of each pair of blocks, which are adjacent.
+  Value rows_;
   Value has_vectors_;
   std::vector<Var> fetched_;
 };

@@ -13,7 +13,8 @@ namespace {
 
 // The trailing half reads a phase's tiles while the leading half computes with them. So from the next phase
 // on they may be refilled, and a wave waits for its copies at the end of the phase before the one that reads
-// them. Loads past the last step are masked instead of skipped, which keeps those waits exact.
+// them. Loads past the last step are masked, which keeps those waits exact; or, once no later
+// copies are needed, they are skipped and the wave waits for all.
 class PhasedRun {
  public:
   PhasedRun(Ring& ring, const Steps& steps, const std::vector<TileStrip>& strips,
@@ -43,17 +44,12 @@ class PhasedRun {
   }
 
   void run(const Builder::Body& after_start) {
-    const Value trails = uniform(b_.thread_id() >= b_.options().threads / 2);
-    fill();
-    if (after_start) call_back(b_, after_start);
-    wait_after(count_ - 1);
-    b_.when(trails, [&] { b_.barrier_keeping_copies(); });
-    swap_roles();
+    fill(after_start);
     const Value steady_end = end_of_whole_steps(strips_, begin_, end_, ring_.stages + (has_fetches_ ? 1 : 0));
     loop(begin_, steady_end, true);
     loop(steady_end, end_, false);
     if (has_copies_) wait_lds_copies(b_, 0);
-    b_.when(!trails, [&] { b_.barrier_keeping_copies(); });
+    b_.when(!has_started_, [&] { b_.barrier_keeping_copies(); });
   }
 
  private:
@@ -62,6 +58,19 @@ class PhasedRun {
     int refill_phase;  // The count of phases stands for the next step's first.
     std::vector<Var> fetched{};
   };
+
+  [[nodiscard]] Value trails() const { return b_.wave_id() >= b_.options().threads / 128; }
+
+  // This is part of the loops, so that what the compiler hoists out of them runs while the first loads are in
+  // flight. After the barriers, each half would hold up the other with it.
+  void start_once() {
+    b_.when(!has_started_, [&] {
+      wait_after(count_ - 1);
+      b_.when(trails(), [&] { b_.barrier_keeping_copies(); });
+      swap_roles();
+    });
+    has_started_ = b_.constant(i1, true);
+  }
 
   void swap_roles() const {
     schedule_barrier(b_);
@@ -87,8 +96,9 @@ class PhasedRun {
     schedule_barrier(b_);  // The waits count on this order.
   }
 
-  // Does what the phases before the first step would have done.
-  void fill() {
+  // Does what the phases before the first step would have done. L1's queue holds a wave up at the later
+  // stages' loads, so other work comes before them.
+  void fill(const Builder::Body& after_start) {
     for (std::size_t i = 0; i < feeds_.size(); ++i) {
       if (ring_.loaders[i].is_async()) continue;
       for (const Value& chunk : ring_.loaders[i].fetch(index_of(i, begin_, false)))
@@ -99,6 +109,7 @@ class PhasedRun {
         if (distance + 1 < ring_.stages || feeds_[i].refill_phase < count_)
           refill(i, begin_ + distance, ring_.stage_ahead(distance), false);
       }
+      if (distance == 0 && after_start) call_back(b_, after_start);
     }
   }
 
@@ -126,21 +137,36 @@ class PhasedRun {
     if (phases_[phase].read) call_back(b_, phases_[phase].read, step, tiles);
     schedule_barrier(b_);
     const int back = phase == 0 ? 1 : 0;
-    for (std::size_t i = 0; i < feeds_.size(); ++i) {
-      if (feeds_[i].refill_phase % count_ == phase)
-        refill(i, step + (ring_.stages - back), ring_.stage_ahead(back * (ring_.stages - 1)), steady);
+    const Value later_step = step + (ring_.stages - back);
+    const auto refill_and_wait = [&] {
+      for (std::size_t i = 0; i < feeds_.size(); ++i) {
+        if (feeds_[i].refill_phase % count_ == phase)
+          refill(i, later_step, ring_.stage_ahead(back * (ring_.stages - 1)), steady);
+      }
+      wait_after(phase);
+    };
+    if (steady || has_fetches_) {
+      refill_and_wait();
+    } else {
+      b_.when(later_step < end_, refill_and_wait, [&] { wait_lds_copies(b_, 0); });
     }
-    wait_after(phase);
     if (phases_[phase].after_wait) call_back(b_, phases_[phase].after_wait, step);
     set_priority(b_, 1);
     swap_roles();
     call_back(b_, phases_[phase].compute);
-    swap_roles();
+    if (steady || phase + 1 < count_) {
+      swap_roles();
+    } else {
+      // The trailing half leaves out its last barrier, so the other can go on to its epilogue.
+      schedule_barrier(b_);
+      b_.when(step < select(trails(), end_ - 1, end_), [&] { swap_roles(); });
+    }
     set_priority(b_, 0);
   }
 
   void loop(const Value& from, const Value& to, bool steady) {
     b_.for_range(from, to, [&](const Value& step) {
+      start_once();
       for (int phase = 0; phase < count_; ++phase) run_phase(phase, step, steady);
       ring_.advance();
     });
@@ -153,6 +179,7 @@ class PhasedRun {
   int count_;
   Value begin_;
   Value end_;
+  Var has_started_ = b_.var(b_.constant(i1, false));
   std::vector<Feed> feeds_;  // One for each loader.
   bool has_copies_ = false;
   bool has_fetches_ = false;
