@@ -120,6 +120,53 @@ def gemm_jobs(folder: Path, chip: str, size: int) -> Iterator[Job]:
     yield job("block-scaled fp8", fp8, theirs("gemm_8bit", "fp8gemm_bf16_blockscale_BpreShuffle_128x128"))
 
 
+def fastest_of(
+    folder: Path, chip: str, family: str, name: str, *sizes: int, splits: Sequence[int]
+) -> dict[str, Rival]:
+    return {
+        f"{name}, {count} splits": aiter(folder, chip, family, name, *sizes, count)[name] for count in splits
+    }
+
+
+def mla_jobs(folder: Path, chip: str) -> Iterator[Job]:
+    """AITER's time is that of its first stage alone, and ours has the planner and the merge."""
+    for heads in (16, 128):
+        settings = f"batch=128 heads={heads} kv_heads=1 head_dim=576 value_dim=512 view=v_pages,k_pages"
+        settings += " page_size=1 max_pages=4096 pages=524288"
+        name = f"mla_dec_stage1_bf16_a16w16_subQ{heads}_mqa{heads}"
+        rivals = fastest_of(folder, chip, "mla_decode", name, 128, 4096, splits=(2, 4, 7))
+        yield Job(f"MLA decode 128x{heads}x4096", chip, "paged_attention", settings, rivals)
+
+
+def moe_jobs(folder: Path, chip: str) -> Iterator[Job]:
+    """Qwen3-30B's layer. AITER's tokens are sorted and in fp8 already, and ours are neither."""
+    experts, top_k, hidden, intermediate = 128, 8, 2048, 768
+    kernels = importlib.import_module("aiter_kernels.moe").kernels(folder)
+    names = [
+        one.path.stem
+        for one in kernels
+        if one.chip == chip and "Fp8" in one.path.name and intermediate % one["subGU_n"] == 0
+    ]
+    for tokens in (1, 32, 2048):
+        settings = f"tokens={tokens} hidden={hidden} top_k={top_k} experts={experts}"
+        settings += f" gate_up_rows={2 * intermediate} weight_dtype=fp8 gate_up_scales=1 down_scales=1"
+        settings += " quantize_activations=1"
+        rivals = {}
+        for name in names:
+            rivals |= aiter(folder, chip, "moe", name, tokens, experts, top_k, hidden, intermediate)
+        yield Job(f"fp8 MoE, {tokens} tokens", chip, "moe", settings, rivals)
+
+
+def quantized_linear_jobs(folder: Path, chip: str) -> Iterator[Job]:
+    """AITER has no such kernel. Its MXFP4 GEMM reads the same weights, but its activations are MXFP4 too."""
+    for m, tile in ((32, "32x128"), (4096, "256x256")):
+        rivals = aiter(
+            folder, chip, "gemm_mxfp4", f"f4gemm_bf16_per1x32Fp4_BpreShuffle_{tile}", m, 28672, 8192
+        )
+        settings = f"m={m} k=8192 out_features=28672 weight_format=mxfp4"
+        yield Job(f"MXFP4 quantized_linear {m}x28672x8192", chip, "quantized_linear", settings, rivals)
+
+
 def jobs(folder: Path, chip: str) -> Iterator[Job]:
     for size in (4096, 8192):
         yield from gemm_jobs(folder, chip, size)
@@ -134,15 +181,15 @@ def jobs(folder: Path, chip: str) -> Iterator[Job]:
     settings = "batch=128 heads=64 kv_heads=8 head_dim=128 page_size=16 max_pages=256 pages=32768"
     rivals = aiter(folder, chip, "paged_decode", "pa_bf16_noquant_gqa8_1tg_4w", 128, 8, 4096)
     yield Job("paged decode 128x64x4096x128", chip, "paged_attention", settings, rivals)
-    rivals = {}
-    for splits in (2, 4):
-        name = "bf16gemm_fp32bf16_tn_32x64_splitk_clean"
-        rivals[f"{name}, {splits} splits"] = aiter(folder, chip, "gemm_bf16", name, 32, 8192, 8192, splits)[
-            name
-        ]
+    yield from mla_jobs(folder, chip)
+    name = "bf16gemm_fp32bf16_tn_32x64_splitk_clean"
+    rivals = fastest_of(folder, chip, "gemm_bf16", name, 32, 8192, 8192, splits=(2, 4))
     yield Job(
         "decode GEMM 32x8192x8192", chip, "gemm", "m=32 n=8192 k=8192 out_dtype=bf16 transposed=b", rivals
     )
+    yield from moe_jobs(folder, chip)
+    if chip == "gfx950":
+        yield from quantized_linear_jobs(folder, chip)
 
 
 def loop_share(estimate: Estimate) -> str:

@@ -169,7 +169,13 @@ Json measure(const BenchRequest& request, const Device& device, const std::optio
   if (request.estimates) {
     const Plan emulated(Device::open(fmt::format("emu:{}", device.target().name)), spec,
                         ours.configuration());
-    json["estimated_microseconds"] = estimate(emulated, row.problem.call, {.details = false}).seconds() * 1e6;
+    const Estimate estimated = estimate(emulated, row.problem.call, {.details = false});
+    json["estimated_microseconds"] = estimated.seconds() * 1e6;
+    json["estimate_notes"] = Json::array();
+    for (const LaunchEstimate& launch : estimated.launches) {
+      for (const std::string& warning : launch.warnings)
+        json["estimate_notes"].push_back(fmt::format("{}: {}", launch.kernel, warning));
+    }
   }
   for (const Candidate& one : search) json["candidates"].push_back(timing(one.seconds, &one.configuration));
   return json;
@@ -179,13 +185,16 @@ Json measure(const BenchRequest& request, const Device& device, const std::optio
 void add_estimates(const Device& device, const std::vector<BenchRow>& rows, Report& report) {
   Table table = {{"problem", "measured us", "estimated us", "estimated / measured"}};
   const auto on_gpu = [&](double figure) { return device.is_simulated() ? Json() : Json(figure); };
+  std::string notes;
   for (const BenchRow& row : rows) {
     const Json& done = report.json["rows"][table.size() - 1];
     const auto measured = done["microseconds"].get<double>();
     const auto estimated = done["estimated_microseconds"].get<double>();
     table.push_back({row.problem.text(), on_gpu(measured), estimated, on_gpu(estimated / measured)});
+    for (const Json& note : done["estimate_notes"])
+      notes += fmt::format("note: {}: {}\n", row.problem.text(), note.get<std::string>());
   }
-  report.text += '\n' + table_text(table, "<>>>");
+  report.text += '\n' + table_text(table, "<>>>") + notes;
 }
 
 // A mean is null unless every row of the group has that figure.

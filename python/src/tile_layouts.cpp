@@ -181,6 +181,7 @@ void bind_register_tile(nb::module_& m) {
   m.def("map_cells", &map_python_cells, "tile"_a, "origin"_a, "function"_a,
         "Replaces each element by function(element, row, column). The cell is counted from `origin`.");
   m.def("with_long_runs", located(&with_long_runs), "tile"_a);
+  m.def("with_paired_runs", located(&with_paired_runs), "tile"_a);
   m.def("store_shared", located(&store_shared), "b"_a, "to"_a, "tile"_a);
   m.def("load_shared", located(&load_shared), "b"_a, "from_"_a, "like"_a);
   m.def("compute_here", &compute_here, "b"_a, "values"_a);

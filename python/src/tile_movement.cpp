@@ -59,6 +59,7 @@ void bind_views(nb::module_& m) {
               "run: int = 1, alignment: int = 0, limit: int | None = None) -> MatrixView"),
           "address(row, column) gives an element's offset from `data`, or (offset, valid).")
       .def("transposed", &MatrixView::transposed);
+  m.def("narrow_view", [](const MatrixView& view) { return narrow_view(view, python_line()); }, "view"_a);
 
   const AccessOptions usual;
   nb::class_<AccessOptions>(m, "AccessOptions")

@@ -1,5 +1,6 @@
 #include "wavesmith/operator/estimate.hpp"
 
+#include "operator/viewed_input.hpp"
 #include "support/fail.hpp"
 #include "wavesmith/operator/samples.hpp"
 
@@ -12,6 +13,7 @@ void allocate_without_content(const Device& device, Call& call) {
   for (int index = 0; index < std::ssize(call.signature().declarations); ++index) {
     const Tensor* given = call.given_tensor(index);
     if (given == nullptr || !given->buffer.is_null() || given->is_empty()) continue;
+    if (detail::viewed_input(call, index)) continue;  // It gets the other's memory later.
     const Scalar element = call.dtype(index);
     if (!is_float(element) && byte_size(element) > 1) continue;
     double span = 1;

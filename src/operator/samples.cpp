@@ -4,15 +4,14 @@
 #include <ranges>
 
 #include "operator/interface.hpp"
+#include "operator/viewed_input.hpp"
 #include "runtime/bundle/formula.hpp"
 #include "support/fail.hpp"
 #include "wavesmith/support/interrupt.hpp"
 
 namespace wavesmith {
-namespace {
 
-// The nearest earlier input of whose first columns this one has the layout. Queries may have it too.
-std::optional<int> viewed_input(const Call& call, int index) {
+std::optional<int> detail::viewed_input(const Call& call, int index) {
   const std::vector<Declaration>& declarations = call.signature().declarations;
   const Tensor& part = *call.given_tensor(index);
   for (int other = index - 1; other >= 0 && !declarations[index].is_output() && part.extents.size() > 1;
@@ -25,6 +24,8 @@ std::optional<int> viewed_input(const Call& call, int index) {
   }
   return std::nullopt;
 }
+
+namespace {
 
 class SampleReader {
  public:
@@ -131,7 +132,7 @@ class SampleReader {
     Tensor part = call_.tensor(names[0]);
     part.strides = call_.tensor(names[1]).strides;
     call_.declare(names[0], call_.dtype(names[0]), part.extents, part.strides);
-    if (viewed_input(call_, signature_.index_of(names[0])) != signature_.index_of(names[1]))
+    if (detail::viewed_input(call_, signature_.index_of(names[0])) != signature_.index_of(names[1]))
       fail("\"{}\" cannot be a view of the first columns of \"{}\".", names[0], names[1]);
   }
 
@@ -250,7 +251,7 @@ Call with_sample_data(const Device& device, Call call, int seed) {
     const Declaration& declaration = call.signature().declarations[index];
     if (call.given_tensor(index) == nullptr || !call.given_tensor(index)->buffer.is_null()) continue;
     Tensor tensor = *call.given_tensor(index);
-    if (const std::optional<int> whole = viewed_input(call, index)) {
+    if (const std::optional<int> whole = detail::viewed_input(call, index)) {
       tensor.buffer = call.given_tensor(*whole)->buffer;
       tensor.offset = call.given_tensor(*whole)->offset;
       call.set(index, std::move(tensor));

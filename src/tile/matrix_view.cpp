@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "tile/global_access.hpp"
-#include "wavesmith/tile/narrow_view.hpp"
 
 namespace wavesmith {
 

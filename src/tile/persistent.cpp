@@ -91,18 +91,23 @@ Cell<Value> banded_order(const Operand& index, const Operand& rows, const Operan
   return {bands_before * band + (within - column * height), column};
 }
 
-Value chiplet_order(const Operand& index, const Operand& count, int chiplets, int run) {
-  const Call call{index, count};
+Value chiplet_order(const Operand& index, const Operand& count, const Operand& chiplets, int run) {
+  const Call call{index, count, chiplets};
   const SourceScope scope = call.scope();
-  require(scope, chiplets >= 1 && run >= 1 && run <= INT32_MAX / chiplets,
-          "there cannot be {} chiplets with runs of {}.", chiplets, run);
+  const Value given = integer(call.builder(), chiplets, i64);
+  const std::optional<std::int64_t> known = known_integer(given);
+  require(scope, known.value_or(1) >= 1 && run >= 1 && run <= INT32_MAX / known.value_or(1),
+          "there cannot be {} chiplets with runs of {}.", known.value_or(1), run);
   const std::vector<Value> counts = call.unify({index, count});
   const Value& id = counts[0];
-  if (chiplets == 1) return id;
-  const int round = chiplets * run;
-  const Value within = id % round;
-  return select(id < counts[1] / round * round, id - within + within % chiplets * run + within / chiplets,
-                id);
+  if (known == 1) return id;
+  const Value ways = checked(cast(given, id.type().element), is_below(given - 1, INT32_MAX / run),
+                             fmt::format("there cannot be {{}} chiplets with runs of {}.", run), {given});
+  const Value turn = id / ways;
+  const Value in_run = turn % run;
+  const Value round_start = (turn - in_run) * ways;
+  return select(id < counts[1] && counts[1] - round_start >= ways * run,
+                round_start + (id - turn * ways) * run + in_run, id);
 }
 
 }  // namespace wavesmith

@@ -37,7 +37,14 @@ class Run {
   }
 
   void run(const StepBody& body) {
-    if (!has_copies_ && b_.target().has(Feature::scheduling_hints)) return run_through_registers(body);
+    if (!has_copies_ && b_.target().has(Feature::scheduling_hints)) {
+      fill_through_registers();
+      return for_each_step(lookahead_ + 1, [&](const Value& step, bool steady) {
+        b_.barrier_keeping_copies();
+        commit_and_fetch(step + lookahead_, lookahead_, steady);
+        ring_.read(step, body);
+      });
+    }
     fill();
     for_each_step(lookahead_, [&](const Value& step, bool steady) {
       wait_for_copies(steady, lookahead_ - 1);
@@ -57,12 +64,17 @@ class Run {
       b_.barrier_keeping_copies();
       amd::schedule_barrier(b_);
     };
-    fill();
+    const bool keeps_fetching = !has_copies_ && lag_ > 0;
+    if (keeps_fetching) {
+      fill_through_registers();
+    } else {
+      fill();
+    }
     b_.when(
         end_ - begin_ >= lookahead_, [&] { wait_for_copies(true, lookahead_ - 1); },
         [&] { wait_for_copies(false, 0); });
     b_.when(trails, [&] { b_.barrier_keeping_copies(); });
-    for_each_step(lookahead_, [&](const Value& step, bool steady) {
+    for_each_step(lookahead_ + (keeps_fetching ? 1 : 0), [&](const Value& step, bool steady) {
       swap_roles();
       const auto second_half = [&] {
         wait_for_copies(steady, lookahead_ - 1);
@@ -71,6 +83,11 @@ class Run {
         compute(step);
         amd::set_priority(b_, 0);
       };
+      if (keeps_fetching) {
+        commit_and_fetch(step + lookahead_, lookahead_, steady);
+        ring_.read(step, read);
+        return second_half();
+      }
       // With a stage to spare, loads through registers have both halves to arrive.
       load_around(step + lookahead_, lookahead_, steady, [&] {
         ring_.read(step, read);
@@ -82,32 +99,36 @@ class Run {
   }
 
  private:
-  // A loader's registers are filled again as soon as they are stored, so loads are always in flight:
-  //
-  //   barrier; commit step j + lookahead; fetch the step after that; body(j)
-  void run_through_registers(const StepBody& body) {
-    std::vector<std::vector<Var>> fetched = fetch_registers();
-    const auto fetch = [&](std::size_t i, const Value& step, bool steady) {
-      if_there_is(step, steady, [&] {
-        std::ranges::copy(strips_[i].loader.fetch(tile_of(strips_[i], step, steady)), fetched[i].begin());
-      });
-    };
-    const auto refill = [&](const Value& step, int distance, bool steady) {
-      const std::vector<SharedTile> tiles = ring_.tiles(ring_.stage_ahead(distance));
-      for (std::size_t i = 0; i < strips_.size(); ++i) {
-        if_there_is(step, steady,
-                    [&] { strips_[i].loader.commit({fetched[i].begin(), fetched[i].end()}, tiles[i]); });
-        fetch(i, step + 1, steady);
-        amd::schedule_barrier(b_);
-      }
-    };
-    for (std::size_t i = 0; i < strips_.size(); ++i) fetch(i, begin_, false);
-    for (int distance = 0; distance < lookahead_; ++distance) refill(begin_ + distance, distance, false);
-    for_each_step(lookahead_ + 1, [&](const Value& step, bool steady) {
-      b_.barrier_keeping_copies();
-      refill(step + lookahead_, lookahead_, steady);
-      ring_.read(step, body);
+  // For a run with only such loaders. Their registers are filled again as soon as they are stored, so that
+  // loads are always in flight. A pass commits step j + lookahead, and fetches the step after that.
+  void fill_through_registers() {
+    fetched_ = fetch_registers();
+    fetch_if_there_is(begin_);
+    for (int distance = 0; distance < lookahead_; ++distance)
+      commit_and_fetch(begin_ + distance, distance, false);
+  }
+
+  void fetch(std::size_t i, const Value& step, bool steady) {
+    std::ranges::copy(strips_[i].loader.fetch(tile_of(strips_[i], step, steady)), fetched_[i].begin());
+    amd::schedule_barrier(b_);
+  }
+
+  // In one branch. LLVM's waits in the steady loop are exact only if every path to it has the same order.
+  void fetch_if_there_is(const Value& step) {
+    b_.when(step < end_, [&] {
+      for (std::size_t i = 0; i < strips_.size(); ++i) fetch(i, step, false);
     });
+  }
+
+  void commit_and_fetch(const Value& step, int distance, bool steady) {
+    const std::vector<SharedTile> tiles = ring_.tiles(ring_.stage_ahead(distance));
+    if_there_is(step, steady, [&] {
+      for (std::size_t i = 0; i < strips_.size(); ++i) {
+        strips_[i].loader.commit({fetched_[i].begin(), fetched_[i].end()}, tiles[i]);
+        if (steady) fetch(i, step + 1, true);
+      }
+    });
+    if (!steady) fetch_if_there_is(step + 1);
   }
 
   // For each loader, what it holds between `fetch` and `commit`.
@@ -205,6 +226,7 @@ class Run {
   int copies_per_step_ = 0;
   bool has_copies_ = false;
   bool all_tma_ = true;
+  std::vector<std::vector<Var>> fetched_;  // For `commit_and_fetch`.
 };
 
 void check_ping_pong(const SourceScope& scope, const Ring& ring, int least_stages) {
@@ -256,7 +278,7 @@ void Pipeline::run_ping_pong(const Steps& steps, const std::vector<TileStrip>& s
                              const StepBody& compute, SourceLocation where) const {
   const SourceScope scope(ring_->b, where);
   ring_->check_strips(scope, strips);
-  check_ping_pong(scope, *ring_, 4);
+  check_ping_pong(scope, *ring_, std::ranges::any_of(ring_->loaders, &TileLoader::is_async) ? 4 : 3);
   Run(*ring_, steps, strips, true).run_ping_pong(read, [&](const Value& step) {
     ring_->read(step, compute);
   });

@@ -7,7 +7,6 @@
 #include "wavesmith/builder/assembly.hpp"
 #include "wavesmith/builder/wave.hpp"
 #include "wavesmith/tile/widen.hpp"
-#include "wavesmith/tile/paired_runs.hpp"
 
 namespace wavesmith {
 

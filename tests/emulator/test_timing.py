@@ -284,6 +284,24 @@ def test_a_launch_that_lacks_an_earlier_ones_indices_is_noted_and_not_tuned():
     )  # A merge reads only data.
     done = wavesmith("tune", "attention", *masked, "--candidates", 1, "--timing", "--device", "sim:gfx950")
     assert (done.returncode, "cannot rank" in done.stderr) == (2, True)
+    assert (
+        "earlier launch"
+        in wavesmith("bench", "attention", *masked, "--timing", "--device", "sim:gfx950").stdout
+    )
+
+
+def test_a_sort_in_a_few_blocks_is_run_for_the_launches_after_it():
+    sizes = "tokens=1024 hidden=128 top_k=2 experts=4 gate_up_rows=256"
+    done = wavesmith("compile", "moe", "--target", "gfx950", "--set", sizes, "--timing", "--json")
+    sort, gate_up, *_ = json.loads(done.stdout)["estimate"]["launches"]
+    assert sort["blocks"] == 2
+    assert gate_up["matrix_share"] > 0
+
+
+def test_values_that_are_a_view_of_the_keys_are_estimated():
+    sizes = "batch=1 heads=16 kv_heads=1 head_dim=576 value_dim=512 view=v_pages,k_pages pages=5 max_pages=5"
+    done = wavesmith("compile", "paged_attention", "--target", "gfx950", "--set", sizes, "--timing", "--json")
+    assert json.loads(done.stdout)["estimate"]["microseconds"] > 1
 
 
 def test_a_block_that_takes_too_long_is_refused(tmp_path):

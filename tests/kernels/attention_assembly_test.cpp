@@ -60,7 +60,8 @@ TEST(AttentionAssembly, Gfx942KeepsTheNextKeysInFlightAcrossTheMfmas) {
   for (const bool is_steady : {false, true}) {
     for (const AssemblyLine& line : loop) {
       if (line.is("buffer_load")) ++in_flight;
-      if (line.has("vmcnt")) in_flight = 0;
+      while (line.has("vmcnt") && in_flight > 0 && !line.has("vmcnt(" + std::to_string(in_flight) + ")"))
+        --in_flight;
       if (is_steady && line.is("v_mfma")) {
         ASSERT_EQ(in_flight, loads);
       }
@@ -129,6 +130,9 @@ TEST_P(AttentionResources, ServingNeverSpills) {
   const std::string latent = "kv_heads=1 head_dim=576 value_dim=512 ";
   expect("paged_attention", mixed + latent + "view=v_pages,k_pages");
   if (!is_long_run()) return;
+
+  for (const char* more : {"", " sinks=1", " window=4096"})
+    expect("paged_attention", mixed + "head_dim=128" + more);
 
   for (const char* heads : {"heads=16", "heads=128"}) {
     for (const char* type : {" cache_dtype=bf16", " cache_dtype=fp8"})

@@ -344,11 +344,14 @@ class AttentionOnSimulators : public Attention {};
 WAVESMITH_TEST_ON_SIMULATORS(AttentionOnSimulators);
 
 TEST_P(AttentionOnSimulators, SharedMemoryHasNoBankConflicts) {
-  const Device on = checked();
-  attention(on, Problem({.queries = {20}, .keys = {64}, .head_size = 128}).upload(on));
-  const std::vector<LineProfile> profile = on.report().profile;
-  ASSERT_FALSE(profile.empty());
-  for (const LineProfile& line : profile) EXPECT_EQ(line.bank_conflicts, 0) << line.where.to_string();
+  for (const int queries : {1, 20}) {
+    const Device on = checked();
+    attention(on, Problem({.queries = {queries}, .keys = {64}, .head_size = 128}).upload(on));
+    const std::vector<LineProfile> profile = on.report().profile;
+    ASSERT_FALSE(profile.empty());
+    for (const LineProfile& line : profile)
+      EXPECT_EQ(line.bank_conflicts, 0) << queries << " queries, " << line.where.to_string();
+  }
 }
 
 TEST_P(AttentionOnSimulators, StartsThatFallOrOverrunAreReported) {
@@ -430,6 +433,8 @@ TEST(AttentionErrors, NameWhatIsWrong) {
               HasSubstr("e5m2fnuz, not f32"));
   EXPECT_THAT(error_of([&] { attention_kernel(device.target(), {}, {.tile_queries = 100}); }),
               HasSubstr("must be 64, 128 or 192"));
+  EXPECT_THAT(error_of([] { attention_kernel(Target::named("gfx950"), {}, {.tile_keys = 16}); }),
+              HasSubstr("`tile_keys` on gfx950 must be a multiple of 32"));
   EXPECT_THAT(error_of([] { sliding_window(-1); }), HasSubstr("0 or more keys"));
   EXPECT_THAT(error_of([] { soft_cap(0); }), HasSubstr("a positive number"));
 }

@@ -8,11 +8,12 @@
 namespace wavesmith::test {
 namespace {
 
-// The steady loop of an 8192³ product: the first innermost one with MFMAs. A second drains the last steps.
+// The steady loop of an M×8192×8192 product: the first innermost one with MFMAs. A second drains the last
+// steps.
 class MainLoop {
  public:
-  MainLoop(const std::string& chip, Scalar input, std::string_view layout) {
-    const GemmSpec spec = GemmSpec::dense(8192, 8192, 8192, input, f32, layout);
+  MainLoop(const std::string& chip, Scalar input, std::string_view layout, int m = 8192) {
+    const GemmSpec spec = GemmSpec::dense(m, 8192, 8192, input, f32, layout);
     options = GemmPlan(Device::open("sim:" + chip), spec).options();
     const CompiledKernel compiled = compile(gemm_kernel(Target::named(chip), spec));
     spilled_bytes = compiled.resources.value().spilled_bytes;
@@ -51,7 +52,8 @@ class MainLoop {
 
 void expect_clean(const MainLoop& loop) {
   ASSERT_GE(loop.depth(), 64);
-  EXPECT_EQ(loop.count("s_cbranch") + loop.count("s_branch"), 0);
+  // The one branch skips the barriers that precede the first step.
+  EXPECT_LE(loop.count("s_cbranch") + loop.count("s_branch"), 1);
   EXPECT_EQ(loop.count("ds_write"), 0);
   EXPECT_EQ(loop.count("s_waitcnt", "vmcnt(0)"), 0);
   EXPECT_EQ(loop.spilled_bytes, 0);
@@ -97,6 +99,15 @@ TEST(GemmAssembly, Gfx942KeepsWideLoadsInFlightAcrossTheMfmas) {
   // A load is waited for a whole step after it starts.
   for (int left = 0; left < loads - 2; ++left)
     EXPECT_EQ(loop.count("s_waitcnt", "vmcnt(" + std::to_string(left) + ")"), 0);
+}
+
+TEST(GemmAssembly, Gfx942DecodeKeepsLoadsInFlightAcrossTheBarrier) {
+  const MainLoop loop("gfx942", bf16, "nt", 32);
+  const std::ptrdiff_t loads = loop.count("buffer_load_dwordx4");
+  ASSERT_GT(loads, 0);
+  // Each wait leaves the other operand's loads in flight.
+  EXPECT_GT(loop.count("s_waitcnt", "vmcnt"), 0);
+  EXPECT_EQ(loop.count("s_waitcnt", "vmcnt(0)"), 0);
 }
 
 }  // namespace

@@ -240,6 +240,12 @@ TEST_P(Serving, MixesDecodeDraftsChunksAndPrompts) {
   }
 }
 
+// The window holds fewer than 1,024 entries of the table, so a chunk's blocks then go in several runs.
+TEST_P(Serving, AChunkReadsALongPageTableInParts) {
+  const Device on = checked();
+  run(on, mixed_batch(on, {{35, 1090}}, "heads=1 head_dim=8 page_size=1"), "splits=1");
+}
+
 TEST_P(Serving, PlansMoreSequencesThanTheSchedulerHasThreads) {
   std::vector<std::pair<int, int>> sequences(1100, {0, 3});
   sequences[7] = {1, 20};

@@ -77,7 +77,17 @@ TEST_P(Tuner, TuningAnAccumulatingProductLeavesItsOutputAlone) {
                                ? model
                                : std::ranges::min(result.finalists, {}, &GemmCandidate::seconds).options);
   EXPECT_EQ(result.is_stored, !device().is_simulated());
+  EXPECT_FALSE(result.is_estimate);
   EXPECT_EQ(fs::exists(TuningFile().path()), !device().is_simulated());
+}
+
+TEST_P(Tuner, AGemmTunedByEstimateSaysSo) {
+  if (!device().name().starts_with("emu:")) GTEST_SKIP() << "the timing model needs an emulator";
+  const GemmArguments arguments = {.a = ones(bf16), .b = ones(bf16).transposed(), .c = ones(f32)};
+  const GemmTuneResult result =
+      tune_gemm(device(), GemmSpec::of(arguments), arguments, {.candidates = 1, .by_estimate = true});
+  EXPECT_TRUE(result.is_estimate);
+  EXPECT_FALSE(result.is_stored);
 }
 
 TEST_P(Tuner, ScratchTensorsKeepOddPitchesAndBases) {

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <utility>
 
 #include <fmt/core.h>
 
@@ -35,10 +36,22 @@ void attend(const Device& device, const Program& program, const Lengths& lengths
   }
   const int tiles = query_starts.back() / tile_queries + static_cast<int>(lengths.size());
   const auto rows = [&](int count) { return zero_tensor(device, {1, 1, count + 1, head_size}); };
-  program.launch({.blocks = blocks.value_or(tiles)}, with_first_not_finite(rows(query_starts.back())),
-                 rows(key_starts.back()), rows(key_starts.back()), rows(query_starts.back()), Buffer(),
-                 device.upload(query_starts), device.upload(key_starts), zeros(device, i32, 4),
-                 lengths.size(), tiles, key_starts.back(), 1, 1.0F, Buffer());
+  std::vector<Argument> arguments = {with_first_not_finite(rows(query_starts.back())),
+                                     rows(key_starts.back()),
+                                     rows(key_starts.back()),
+                                     rows(query_starts.back()),
+                                     Buffer(),
+                                     device.upload(query_starts),
+                                     device.upload(key_starts),
+                                     zeros(device, i32, 4),
+                                     lengths.size(),
+                                     tiles,
+                                     key_starts.back(),
+                                     1,
+                                     1.0F,
+                                     Buffer()};
+  if (device.target().chiplets > 1) arguments.emplace_back(device.chiplets());
+  program.launch({.blocks = blocks.value_or(tiles)}, std::span(std::as_const(arguments)));
 }
 
 // A packed batch, as only that clears the rows past a sequence's keys.
@@ -109,6 +122,10 @@ std::vector<SampleSubject> serving_samples(const Target& target) {
                        "batch=1 heads=1 queries=512 kv_length=300 head_dim=64 causal=1",
                        "tile_queries=256 tile_keys=64 stages=4 splits=1", "", false,
                        [](const Call& call) { with_first_not_finite(call.tensor("q")); }});
+    // More keys than the window of the page table holds, and waves with rows and without.
+    samples.push_back({"paged, taking turns", "paged_attention",
+                       pages + "batch=2 tokens=141 q_starts=1 heads=1 head_dim=64 page_size=1 max_pages=1100",
+                       "splits=1", "", false, with_lengths({{140, 1100}, {1, 8}})});
   }
   if (has_producer) {
     samples.push_back(

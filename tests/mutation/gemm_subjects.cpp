@@ -97,6 +97,34 @@ Subject gemm_subject(const Structure& structure, const Schedule& schedule) {
   return {name, kernel, launch};
 }
 
+// One of AMD's loops by quadrants, in which one block takes two tiles. The longest K reaches the steady loop,
+// and with MX a second window of scales. The others start in the loop for the last steps.
+Subject quadrant_subject(const Target& target, const char* name, const std::string& settings,
+                         const std::string& tile, const std::vector<int>& depths) {
+  std::vector<Subject> parts;
+  for (const int k : depths) {
+    parts.push_back(sample_subject(
+        target,
+        {name, "gemm", fmt::format("m=40 n=264 k={} out_dtype=bf16 {}", k, settings), tile + " blocks=1"}));
+  }
+  return {parts[0].name, parts[0].kernel, [parts](const Device& device, const Program& program) {
+            for (const Subject& part : parts) part.launch(device, program);
+          }};
+}
+
+void add_quadrant_subjects(const Target& target, std::vector<Subject>& subjects) {
+  const std::string scaled = "a_scales=1 b_scales=1 transposed=b,b_scales ";
+  subjects.push_back(
+      quadrant_subject(target, "quadrants", "transposed=b", "tile_m=256 tile_n=256 tile_k=64", {264, 72, 8}));
+  subjects.push_back(quadrant_subject(target, "scaled quadrants",
+                                      scaled + "dtype=fp8 a_scaling=row_block b_scaling=block",
+                                      "tile_m=128 tile_n=256 tile_k=128", {528, 144, 16}));
+  if (!target.has(Feature::mx_products)) return;
+  subjects.push_back(quadrant_subject(target, "MX quadrants",
+                                      scaled + "dtype=u8 scale_dtype=u8 a_scaling=mx_e2m1 b_scaling=mx_e2m1",
+                                      "tile_m=256 tile_n=256 tile_k=256", {1280, 272, 16}));
+}
+
 }  // namespace
 
 std::vector<Subject> gemm_subjects() {
@@ -109,6 +137,9 @@ std::vector<Subject> gemm_subjects() {
                                   {"whole tiles", GemmSchedule::persistent, Reduction::ordered, 4, 1}));
   subjects.push_back(gemm_subject({"sm_90a", "specialised", Opcode::tma_load, {128, 64}, 2},
                                   {"cluster fix-up", GemmSchedule::stream_k, Reduction::ordered, 1, 2, 2}));
+  for (const Target& target : Target::all()) {
+    if (target.has(Feature::scheduling_hints)) add_quadrant_subjects(target, subjects);
+  }
   return subjects;
 }
 

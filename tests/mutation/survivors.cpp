@@ -46,7 +46,7 @@ std::span<const KnownSurvivor> known_survivors() {
       {"sm_90a attention$", "copy_wait 1/1 .*",
        "the wait for cp.async in Team::sync. This kernel has no such copies."},
       {"sm_90a (attention$|paged|queued)", "barrier ./. keeps copies", no_copies_yet, "producer.cpp"},
-      {"paged", "barrier ./. keeps copies", no_copies_yet, "cache_tiles.hpp"},
+      {"paged", "barrier [0-9]+/[0-9]+ keeps copies", no_copies_yet, "cache_tiles.hpp"},
 
       {"sm_90a (attention$|queued)", "fence_mbarrier_init (1/.|2/.|3/4) removed|barrier ./. removed",
        queue_set_up},
@@ -69,13 +69,18 @@ std::span<const KnownSurvivor> known_survivors() {
        "the last turn, which leaves the named barriers as they were found. Nothing uses them afterwards."},
       {"sm_90a queued bias", "named_barrier 3/7 removed",
        "a turn on the tensor cores, which orders no access to memory."},
-      {"gfx950 attention, taking turns", "wait_lds_copies 3/5 .*",
+      {"gfx950 (attention|paged), taking turns", "wait_lds_copies (3/5|[37]/9) .*",
        "the ping-pong's wait for a run of one step. Attention has a step more than it has blocks of keys."},
       {"gfx942 attention, taking turns", "barrier [35]/6 removed",
        "the barrier between a step's halves. With loads through registers and a stage to spare, it only "
        "keeps the waves in opposite phases."},
-      {"gfx942 paged, MLA", "barrier [14]/4 removed",
-       "the barrier after the page window is filled, where the next block of keys starts with one too."},
+      {"gfx942 paged, MLA", "barrier 4/4 removed",
+       "the barrier after the page window is filled again, where the next block of keys starts with one "
+       "too."},
+      {"quadrants", "(barrier 13/13|wait_lds_copies 9/9) .*",
+       "the end of a run without steps, whose masked copies nothing reads."},
+      {"quadrants", "wait_lds_copies [68]/9 one higher",
+       "a wait for all copies in the last steps. The newest copy is of a tile that a later wait covers."},
 
       {"moe, gathering", "barrier 1/1 keeps copies", no_copies_yet},
       {"moe, (gathering|down)", "tma_store_wait .*|named_barrier (2/3|1/4) removed",

@@ -131,6 +131,16 @@ TEST_P(TileChecks, TmasCoordinatesFitThirtyTwoBits) {
   expect_report(first_element, 0, 1, 1 << 29, "32 bits wide, and this tile starts at 4294967296");
 }
 
+TEST_P(TileChecks, ANarrowViewFitsThirtyTwoBits) {
+  const Write tile_at = [](const Subject& s) { s.copy(narrow_view(s.in), {0, s.n}); };
+  expect_report(tile_at, 0, 1, 1 << 28, "cells fit i32, and this tile starts at 2147483648");
+  for (const int outside : {-1, 1, (1 << 28) - 1})
+    EXPECT_THAT(run(kernel_of(tile_at), outside), testing::Each(0));
+  expect_report(
+      [](const Subject& s) { s.copy(narrow_view(MatrixView::strided(s.in.data, s.n, 8, 8)), {0, 0}); }, 8, 1,
+      1LL << 31, "extents fit i32");
+}
+
 TEST_P(TileChecks, ATileKeepsItsPromises) {
   expect_report([](const Subject& s) { s.copy(s.in, {0, 0, s.n}); }, 1, 65, 2,
                 "in batch 2, and the tensor has 2");

@@ -130,6 +130,11 @@ TEST_P(TilePersistence, TileOrdersArePermutationsForEverySize) {
   };
   EXPECT_THAT(order_of(banded(3), 4, 2), testing::ElementsAre(0, 2, 4, 1, 3, 5, 6, 7));
   EXPECT_THAT(order_of(by_chiplet(2, 3), 4, 2), testing::ElementsAre(0, 3, 1, 4, 2, 5, 6, 7));
+  const auto by_columns = [](const Value& index, const Value& rows, const Value& columns) {
+    return chiplet_order(index, rows * columns, columns, 3);
+  };
+  EXPECT_THAT(order_of(all_orders(device(), side, by_columns), 4, 2),
+              testing::ElementsAre(0, 3, 1, 4, 2, 5, 6, 7));
   if (!device().is_simulated()) return;
   for (const int band : {1, 8, INT32_MAX}) banded(band);
   for (const int run : {1, 4, 38}) by_chiplet(8, run);

@@ -114,6 +114,33 @@ TEST_P(RegisterMath, FeedsOneProductIntoAnother) {
   }
 }
 
+TEST_P(RegisterMath, PairedRunsMakeStoresOfSixteenBytes) {
+  if (!target().is_amd()) GTEST_SKIP() << "only AMD's accumulators have such runs";
+  const Builder b("paired", target(), {.threads = 64});
+  const TensorParam in = b.tensor_param("in", aligned_rows(f16)),
+                    out = b.tensor_param("out", aligned_rows(f16));
+  const Layout layout = Layout()
+                            .repeat_slots(4, Axis::column)
+                            .repeat_threads(16, Axis::row)
+                            .repeat_threads(4, Axis::column)
+                            .repeat_slots(2, Axis::column)
+                            .repeat_slots(2, Axis::row);
+  const RegisterTile tile = load_tile(b, in, {0, 0}, {layout, {}, b.constant(vector_of(f16, 16), 0)});
+  for (const int first : {0, 8}) store_tile(b, out, {0, 0}, with_paired_runs(tile.part(first, 8)));
+  EXPECT_EQ(with_paired_runs(tile).layout.run(), 8);
+  EXPECT_EQ(with_paired_runs(cast(tile, f32)).layout, layout);
+  const Kernel kernel = b.finish();
+  EXPECT_EQ(compile(kernel).assembly.find("v_permlane16_swap") != std::string::npos,
+            target().chip == Chip::gfx950);
+
+  std::vector<double> values(32UL * 32);
+  std::iota(values.begin(), values.end(), 0);
+  const Device on = scheduled(0);
+  const Tensor found = matrix(on, f16, std::vector<double>(values.size()), 32);
+  on.load(kernel).launch({}, matrix(on, f16, values, 32), found);
+  EXPECT_TRUE(same_elements(found.buffer.values(), values));
+}
+
 TEST_P(RegisterMath, ConvertsAndClearsSharedTiles) {
   const Builder b("convert", target(), {.threads = 192});
   const TensorParam in = b.tensor_param("in", aligned_rows(target().native_e4m3));

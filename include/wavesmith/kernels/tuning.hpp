@@ -18,6 +18,7 @@ struct GemmTuneResult {
   bool is_stored = false;                ///< Always false on a simulator.
   std::vector<GemmCandidate> search;     ///< The cost model's choice is first, here and below.
   std::vector<GemmCandidate> finalists;  ///< The best of the search and their variations, timed again.
+  bool is_estimate = false;              ///< The times are the timing model's, and nothing was measured.
 };
 
 /// Times the cost model's best candidates for `spec`, on scratch copies of A, B and C with the same strides.

@@ -46,6 +46,7 @@ Cell<Value> banded_order(const Operand& index, const Operand& rows, const Operan
 
 /// AMD assigns blocks to its chiplets (XCDs) round-robin, and each has its own L2. This renumbers the blocks
 /// so that each chiplet gets `run` consecutive indices at a time. An incomplete last round is left unchanged.
-Value chiplet_order(const Operand& index, const Operand& count, int chiplets, int run);
+/// `chiplets` may be a parameter, such as a bundle's `device.chiplets`.
+Value chiplet_order(const Operand& index, const Operand& count, const Operand& chiplets, int run);
 
 }  // namespace wavesmith

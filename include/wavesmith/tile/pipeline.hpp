@@ -37,7 +37,8 @@ class Pipeline {
   /// access the tiles.
   void run_ping_pong(const Steps& steps, const std::vector<TileStrip>& strips, const StepBody& read,
                      const Builder::Body& compute, SourceLocation where = here()) const;
-  /// The same, but `compute` may access the tiles too. That takes four or more stages.
+  /// The same, but `compute` may access the tiles too. With asynchronous copies, that takes four or more
+  /// stages.
   void run_ping_pong(const Steps& steps, const std::vector<TileStrip>& strips, const StepBody& read,
                      const StepBody& compute, SourceLocation where = here()) const;
 

@@ -66,6 +66,10 @@ RegisterTile map_cells(const RegisterTile& tile, const Cell<Value>& origin,
 /// to the accumulator of a Hopper `Mma` that was cast to 16 bits. On AMD it only reorders each thread's
 /// slots, as a product with `transposed_w` needs. Other tiles come back unchanged.
 RegisterTile with_long_runs(const RegisterTile& tile, SourceLocation where = here());
+/// The same for 16-bit results of AMD's 16×16 MFMAs, or a part of them, where a wave has pairs of blocks side
+/// by side. Lanes that are 16 apart exchange runs of four columns, which takes gfx950 two instructions a
+/// store.
+RegisterTile with_paired_runs(const RegisterTile& tile, SourceLocation where = here());
 
 /// Writes a register tile to a shared tile of its shape and type. A barrier must precede the reads.
 void store_shared(const Builder& b, const SharedTile& to, const RegisterTile& tile,

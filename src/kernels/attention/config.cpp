@@ -150,6 +150,8 @@ void configure_for_decode(AttentionConfig& config, const Target& target) {
 // Heads beyond 256 leave a wave room for 16 rows, and a block room for few keys.
 void configure_for_wide_heads(AttentionConfig& config, const Target& target) {
   config.shares_tiles = config.problem.values_in_keys && has_many_registers(target);
+  config.reads_ahead =
+      config.shares_tiles && config.problem.cache_alignment == 16 && !is_fp8(config.problem.cache_element);
   // They are whole slabs of 128 bytes of the keys' tiles.
   const int slab = 128 / byte_size(config.problem.cache_element);
   if (config.shares_tiles)
@@ -157,7 +159,7 @@ void configure_for_wide_heads(AttentionConfig& config, const Target& target) {
   config.wave_queries = 16;
   config.prefetches = target.can_copy_async(16) && config.problem.cache_alignment == 16;
   choose(config.options.tile_queries, 64);
-  choose(config.options.tile_keys, 16);
+  choose(config.options.tile_keys, config.reads_ahead ? 32 : 16);
   choose(config.options.stages, 2);
 }
 
@@ -171,22 +173,25 @@ void configure_for_many_rows(AttentionConfig& config, const Target& target) {
   // Otherwise a step passes through registers on its way to shared memory.
   const bool copies_directly = target.can_copy_async(16);
   const int widest_light = is_fp8(problem.cache_element) && !copies_directly ? 64 : 128;
-  const bool is_light = size <= widest_light && is_aligned && is_plain;
+  const bool has_turns = target.has(Feature::scheduling_hints);
+  const bool is_light = size <= widest_light && is_aligned && (is_plain || (has_turns && !problem.mask));
   config.wave_queries = size <= 128 || (is_aligned && is_plain) ? target.wave_size / 2 : 16;
   const bool eight_waves_keep_all_registers =
       8 * target.wave_size * target.max_registers_per_thread <= target.registers_per_unit;
   const bool takes_eight_waves =
       (is_light || eight_waves_keep_all_registers) && rows_of(problem) > 4L * config.wave_queries;
   choose(options.tile_queries, config.wave_queries * (takes_eight_waves ? 8 : 4));
-  if (is_light && (size == 64 || copies_directly)) choose(options.tile_keys, 64);
+  // Beside the pages' addresses, a window or another rule leaves no room for long blocks.
+  const bool is_crowded = problem.is_paged() && size > 64 && !options.rules.empty();
+  if (is_light && !is_crowded && (size == 64 || copies_directly)) choose(options.tile_keys, 64);
   choose(options.tile_keys,
          has_many_registers(target) && (size <= 128 || copies_directly || !problem.is_paged()) ? 32 : 16);
-  const bool may_take_turns =
-      is_light && target.has(Feature::scheduling_hints) && options.tile_queries == 8 * config.wave_queries;
+  const bool may_take_turns = is_light && has_turns && options.tile_queries == 8 * config.wave_queries;
   const int stage_bytes = 2 * options.tile_keys * size * byte_size(problem.cache_element);
-  if (may_take_turns && 4 * stage_bytes <= target.shared_bytes) choose(options.stages, 4);
+  const int turn_stages = copies_directly ? 4 : 3;
+  if (may_take_turns && turn_stages * stage_bytes < target.shared_bytes) choose(options.stages, turn_stages);
   choose(options.stages, copies_directly ? 3 : 2);
-  config.takes_turns = may_take_turns && options.stages >= 4;
+  config.takes_turns = may_take_turns && options.stages >= turn_stages;
   // Single elements of the widest heads take many registers beside the output.
   config.prefetches = has_many_registers(target) || problem.cache_alignment > 2 || size < 256;
 }
@@ -204,6 +209,11 @@ void configure_pipelined(AttentionConfig& config, const Target& target) {
   if (config.options.tile_queries % config.wave_queries != 0) {
     throw Error(fmt::format("`tile_queries` on {} must be a multiple of {}, not {}.", target.name,
                             config.wave_queries, config.options.tile_queries));
+  }
+  // The keys of a block are the columns of whole instructions.
+  if (config.options.tile_keys % config.wave_queries != 0) {
+    throw Error(fmt::format("`tile_keys` on {} must be a multiple of {} for this many queries, not {}.",
+                            target.name, config.wave_queries, config.options.tile_keys));
   }
   config.threads = config.options.tile_queries / config.wave_queries * target.wave_size;
   // fp8 becomes f16 with one instruction for two elements, and bf16 with four.

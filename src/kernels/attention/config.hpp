@@ -58,6 +58,7 @@ struct AttentionConfig {
   int heads_together = 1;       // How many heads' tiles are dealt out side by side.
   int wave_queries = 0;         // For the pipelined kernel.
   bool takes_turns = false;     // The same: whether a SIMD's two waves multiply in turns.
+  bool reads_ahead = false;     // The same: whether registers have room for a whole operand.
   bool prefetches = true;       // For the pipelined kernel.
   bool scales_queries = false;  // The same: whether bf16 queries are scaled into f16.
   bool queues_bias = false;  // For the warp-specialised kernel: whether a bias passes through shared memory.

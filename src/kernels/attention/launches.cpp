@@ -23,6 +23,7 @@ class VariantPlan {
         attention_(std::move(attention)),
         workers_(attention_.name() + ".resident_blocks") {
     arguments_ = {{"key_rows", "kv_length"}, {"counter", "null"}};
+    arguments_["chiplets"] = "device.chiplets";
     define("group", "heads / kv_heads");
     if (problem_.batching != Batching::variable_length)
       arguments_["query_starts"] = arguments_["key_starts"] = "null";

@@ -8,12 +8,21 @@
 namespace wavesmith::kernels {
 namespace {
 
+// MLA's registers leave room for one wave on a SIMD, so nothing else hides the latency of its reads. Left
+// alone, LLVM waits for each just after it starts.
+void accumulate_after_reads(const Builder& b, const Mma& product, Accumulator& sums, const RegisterTile& a,
+                            const SharedTile& w) {
+  const Mma::Fragments fragments = product.read(a, w);
+  amd::schedule_barrier(b);
+  product.accumulate(sums, fragments);
+}
+
 // A tile of queries. They stay in registers, unless the output leaves too few of those. Make it outside any
 // loop or branch.
 class HeldQueries {
  public:
   HeldQueries(const Inputs& in, const Products& products, const RegisterTile& given)
-      : qk_(products.qk), score_rows_(products.score_rows), tile_(qk_.operand()) {
+      : in_(in), qk_(products.qk), score_rows_(products.score_rows), tile_(qk_.operand()) {
     const Builder& b = in.b;
     const RegisterTile model = qk_.operand();
     const RegisterTile loaded =
@@ -31,12 +40,20 @@ class HeldQueries {
   }
 
   [[nodiscard]] RegisterTile times(const SharedTile& keys) const {
-    Accumulator sums = std::visit([&](const auto& queries) { return qk_.multiply(queries, keys); }, tile_);
+    Accumulator sums = multiply(keys);
     const RegisterTile dots = qk_.finish(sums);
     return row_scales_.empty() ? dots : dots.with(dots.values * score_rows_.spread(row_scales_));
   }
 
  private:
+  [[nodiscard]] Accumulator multiply(const SharedTile& keys) const {
+    if (!in_.config.reads_ahead)
+      return std::visit([&](const auto& queries) { return qk_.multiply(queries, keys); }, tile_);
+    Accumulator sums = qk_.zeros();
+    accumulate_after_reads(in_.b, qk_, sums, std::get<RegisterTile>(tile_), keys);
+    return sums;
+  }
+
   // A power of two takes each row's largest element to 2^14 or more, and those within 2^-31 of it stay exact.
   // A row whose scores are so large that the rest could matter gets a scale of NaN, and so the fallback.
   [[nodiscard]] RegisterTile scaled_into_f16(const Inputs& in, const RegisterTile& queries) {
@@ -52,6 +69,7 @@ class HeldQueries {
     return cast(wide.with(wide.values * rows.spread(power_of_two(254 - exponent))), f16);
   }
 
+  const Inputs& in_;
   const Mma& qk_;
   const TileRows& score_rows_;
   Value row_scales_;
@@ -89,15 +107,15 @@ class Attending {
 
   // The two waves of a SIMD are in opposite phases. One does a block's softmax and reads its values, in the
   // shadow of the other's MFMAs: P·V, and then Q·Kᵀ of the next block.
-  void run_in_turns(const KeysAndValues& cache) {
+  void run_in_turns(KeysAndValues& cache, const Blocks& blocks) {
     using enum amd::Instructions;
     const int tile_keys = in_.config.options.tile_keys;
     Var dots = b_.var(b_.constant(vector_of(f32, products_.qk.layout().slots()), 0));
+    block_ = blocks.first;
     Mma::Fragments fragments;
     const auto softmax_phase = [&](const SharedTile& values) {
       // The first step has no scores yet, and takes a block that no row sees.
-      const Value block =
-          select(block_ == item_.blocks.first, max_attention_length / tile_keys + 1, block_ - 1);
+      const Value block = select(block_ == blocks.first, max_attention_length / tile_keys + 1, block_ - 1);
       fragments = products_.pv.read(weigh(products_.scores(dots), block, std::nullopt), values);
       // Or LLVM sinks the softmax into the other phase.
       for (Value& part : fragments.a)
@@ -114,7 +132,7 @@ class Attending {
       interleave(matrix, lds_read, 1, static_cast<int>(fragments.b.size()));
       block_ += 1;
     };
-    cache.for_each_block_in_turns(item_.blocks, softmax_phase, matrix_phase);
+    cache.for_each_block_in_turns(blocks, softmax_phase, matrix_phase);
   }
 
   void store(const Items& items) const { items.store(item_, products_, output_, softmax_.totals()); }
@@ -141,7 +159,11 @@ class Attending {
     const auto attend = [&](const std::optional<TileScores::MaskBlock>& mask) {
       const RegisterTile weights = weigh(queries_.times(keys), block_, mask);
       Accumulator sums = products_.pv.starting_from(products_.output(output_));
-      products_.pv.accumulate(sums, weights, values);
+      if (in_.config.reads_ahead) {
+        accumulate_after_reads(b_, products_.pv, sums, weights, values);
+      } else {
+        products_.pv.accumulate(sums, weights, values);
+      }
       output_ = products_.pv.finish(sums).values;
     };
     if (!in_.mask) return attend(std::nullopt);
@@ -175,32 +197,47 @@ void pipelined_attention(const Inputs& inputs) {
   const Items items(inputs);
   const Value count = items.count();
   // A schedule is in the order in which its items should start.
-  const Item item =
-      items.at(inputs.schedule ? b.block_id()
-                               : chiplet_order(b.block_id(), count, b.target().chiplets, items_per_chiplet),
-               count);
+  const bool orders_by_chiplet = !inputs.problem.is_paged() && b.target().chiplets > 1;
+  const Item item = items.at(
+      orders_by_chiplet ? chiplet_order(b.block_id(), count, b.param("chiplets", i32), items_per_chiplet)
+                        : b.block_id(),
+      count);
   const TileScores scores = items.scores(item);
-  const KeysAndValues cache(inputs, item, scores);
+  KeysAndValues cache(inputs, item, scores);
   const Products products(b, config, {}, config.tile_values);
   const auto look_up = [&] { b.when(!items.is_empty(item), [&] { cache.look_up(item.blocks); }); };
   if (is_early) {
     look_up();
     end_early_look_up(inputs, scores, item.blocks, items.is_empty(item));
   }
+  const bool pages_in_turns = config.takes_turns && inputs.problem.is_paged();
+  TileQueries rows = scores.queries();
+  // Or the output shares the queries' offsets, which then hold registers throughout the main loop.
+  if (pages_in_turns) rows.first_row = not_hoisted(b, rows.first_row);
   const RegisterTile given =
-      load_tile(b, inputs.rows_view(inputs.q, scores.queries(), b.constant(i32, 0), inputs.problem.head_size),
-                {0, 0}, products.qk.operand());
+      load_tile(b, inputs.rows_view(inputs.q, rows, b.constant(i32, 0), inputs.problem.head_size), {0, 0},
+                products.qk.operand());
   if (!is_early) look_up();  // While the queries are on their way.
   const HeldQueries queries(inputs, products, given);
 
-  b.when(!items.is_empty(item), [&] {
+  const auto attend = [&] {
     Attending attending(inputs, item, scores, products, queries);
     if (config.takes_turns) {
-      attending.run_in_turns(cache);
+      cache.for_each_run(item.blocks, [&](const Blocks& held) { attending.run_in_turns(cache, held); });
     } else {
       attending.run(cache);
     }
     attending.store(items);
+  };
+  const auto only_load = [&] {
+    const auto nothing = [](const SharedTile& /*tile*/) {};
+    cache.for_each_run(item.blocks,
+                       [&](const Blocks& held) { cache.for_each_block_in_turns(held, nothing, nothing); });
+  };
+  b.when(!items.is_empty(item), [&] {
+    if (!pages_in_turns) return attend();
+    // A mixed batch has many tiles of one token, whose other waves would only lower the clock.
+    b.when(b.wave_id() * config.wave_queries < scores.queries().rows, attend, only_load);
   });
 }
 

@@ -139,7 +139,7 @@ GemmTuneResult tune_gemm(const Device& device, const GemmSpec& spec, const GemmA
       .set("tf32", spec.tf32);
   const TuneResult result = tune(device, specialization_of(spec), call, options);
   return {result.winner.as<GemmOptions>(), result.is_stored, typed_candidates(result.search),
-          typed_candidates(result.finalists)};
+          typed_candidates(result.finalists), result.is_estimate};
 }
 
 }  // namespace wavesmith

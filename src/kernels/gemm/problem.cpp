@@ -3,9 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "wavesmith/tile/narrow_view.hpp"
-#include "wavesmith/tile/paired_runs.hpp"
-
 namespace wavesmith::kernels {
 namespace {
 

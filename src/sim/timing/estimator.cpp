@@ -29,7 +29,6 @@ Estimator* Estimator::on(const void* device) {
   return estimator;
 }
 
-// A lone block without MFMAs is quick to run, and often writes the schedule of the launch that follows.
 void Estimator::take(const std::function<void()>& trace, std::function<void()> run) {
   try {
     if (const std::function<void()> planner = std::exchange(planner_, nullptr)) planner();
@@ -40,8 +39,7 @@ void Estimator::take(const std::function<void()>& trace, std::function<void()> r
   trace();
   if (options_.computes) return run();
   if (launches_.empty()) return;
-  const LaunchEstimate& last = launches_.back();
-  if (last.blocks == 1 && last.demand.matrix_cycles == 0) {
+  if (last_is_planner_) {
     planner_ = std::move(run);
   } else {
     unwritten_.merge(last_stores_);
@@ -58,6 +56,11 @@ void Estimator::add(emu::Dispatch& dispatch) {
                           .blocks = block_count(dispatch.launch),
                           .chip = estimate_chip(target, terms_, sample.demand),
                           .demand = sample.demand};
+  // A lone block without MFMAs is quick to run, and often writes the schedule of the launch that follows. So
+  // do a few blocks that read only indices, such as a sort.
+  constexpr I64 few_blocks = 64;
+  last_is_planner_ =
+      sample.demand.matrix_cycles == 0 && estimate.blocks <= (sample.trace.loaded_data ? 1 : few_blocks);
   const double chip_cycles = estimate.chip.seconds * estimate.chip.megahertz * 1e6;
   estimate.matrix_share =
       sample.demand.blocks * sample.demand.matrix_cycles / (chip_cycles * simds * target.compute_units);

@@ -38,8 +38,9 @@ class Estimator {
   std::vector<LaunchEstimate> launches_;
   Timeline timeline_;
   std::function<void()> planner_;  // Runs the last launch, if the next may depend on it.
-  std::set<U64> last_stores_;      // The allocations that the last launch stores to.
-  std::set<U64> unwritten_;        // Those of all the launches that were not run.
+  bool last_is_planner_ = false;
+  std::set<U64> last_stores_;  // The allocations that the last launch stores to.
+  std::set<U64> unwritten_;    // Those of all the launches that were not run.
 };
 
 }  // namespace wavesmith::sim::timing

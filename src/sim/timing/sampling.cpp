@@ -139,7 +139,9 @@ Sample::Sample(Tracer& tracer) : trace(tracer.trace(0, Tracer::Extent::whole)) {
     const Work typical =
         *std::ranges::lower_bound(samples, std::min(mean, samples.back().steps), {}, &Work::steps);
     traced_block = typical.block;
+    std::set<U64> stored_by_first = std::move(trace.stored_to);  // It often writes a count for all.
     trace = tracer.trace(traced_block, Tracer::Extent::whole);
+    trace.stored_to.merge(stored_by_first);
     demand.blocks = blocks * mean / typical.steps;
     // A CU that is free takes the next block, so the CUs end within one of the last blocks of each other.
     const double balanced = (demand.blocks / launch.target.compute_units) + last / typical.steps / 2;

@@ -81,6 +81,7 @@ struct BlockTrace {
   I64 stored_bytes = 0;
   int most_tickets = 0;         // That it drew from any one counter.
   bool left_a_wait = false;     // It spun on something that only another block could change.
+  bool loaded_data = false;     // Some of what it loaded has no content.
   bool lacked_indices = false;  // It tested an integer from one of `Tracer::unwritten`.
 };
 

@@ -240,8 +240,15 @@ class BlockTracer {
     return wave.next_address != following;
   }
 
-  static void access_scalars(TracedWave& traced, const Instruction& instruction) {
+  void access_scalars(TracedWave& traced, const Instruction& instruction) {
     const std::string& name = instruction.name;
+    // Scalar registers carry no marks, and what is loaded into them is nearly always a count or an index.
+    if (name.starts_with("s_load_") && !tracer_.unwritten.empty()) {
+      const U64 base = traced.wave.read(instruction.reads[0]);
+      if (tracer_.unwritten.contains(launch_.memory.allocation_at(base).first) &&
+          !launch_.memory.has_content(base))
+        trace_.lacked_indices = true;
+    }
     if (name.find("store") == std::string::npos && name.find("atomic") == std::string::npos)
       return instruction.execute(traced.wave);
     for (const Operand& result : instruction.writes) traced.wave.write(result, 0);
@@ -289,6 +296,7 @@ class BlockTracer {
     emu::EmulatedWave& wave = traced.wave;
     if (memory->action == load || memory->action == copy_to_lds) ++loads_;
     if (extent_ != Tracer::Extent::count_only) lines_.count(*memory, wave, step, trace_);
+    if (memory->action == copy_to_lds) trace_.loaded_data = true;
     if (wave.active() == 0 || memory->action == copy_to_lds) return;
     // The first lane that reaches global memory stands for the others.
     emu::GlobalAccess first;
@@ -302,6 +310,7 @@ class BlockTracer {
     if (memory->action == atomic) return update(traced, instruction);
     if (launch_.memory.has_content(first.address) && !traced.is_data(memory->lane_address))
       return traced.execute(instruction);
+    if (first.bytes != 0) trace_.loaded_data = true;
     traced.load_data(instruction, first.bytes != 0 && tracer_.unwritten.contains(allocation));
   }
 

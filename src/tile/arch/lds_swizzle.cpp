@@ -4,14 +4,15 @@
 
 namespace wavesmith::detail {
 
-// A phase of a transposed read covers a few units of rows that lie 8 or 16 apart, so those bits of the row
+// A phase of a transposed read covers a few units of rows that lie 4, 8 or 16 apart, so those bits of the row
 // must move the unit.
 std::vector<int> flips_for_lds(const Target& target, const SharedFormat& format, int stored_rows) {
   const int size = byte_size(format.element);
   const bool wide = format.swizzle_bytes == 128;
   std::vector<int> flips;
   if (!target.has(Feature::mfma) || format.swizzle_bytes < 64 || size > 2) return flips;
-  if (format.transposed && size == 2) flips = {0, wide ? 4 : 0, 0, 2};
+  const bool reads_transposed = target.has(Feature::transposed_lds_reads);
+  if (format.transposed && size == 2) flips = {0, wide ? 4 : 0, reads_transposed ? 2 : 0, 2};
   if (format.transposed && size == 1) flips = {0, wide ? 4 : 0, 2, 0, 1};
   const bool has_64_banks = bank_phases(target, SharedAccess::read, 16).banks == 64;
   // Two rows of 128 bytes span 64 banks. A phase of the instruction that is 32 wide has rows 24 apart,
