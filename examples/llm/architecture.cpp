@@ -36,25 +36,44 @@ class Config {
 };
 
 // transformers 5 writes "rope_parameters", and earlier releases "rope_theta" and "rope_scaling".
+Json rope_entry(Config& config) {
+  Json newer = config.get("rope_parameters", Json::object());
+  Json older = config.get("rope_scaling", Json::object());
+  if (newer.empty()) return older;
+  // Model cards say to add "rope_scaling". transformers then drops the other entry, and the base with it.
+  for (const auto& [key, value] : older.items()) {
+    if (newer.value(key, key == "type" ? newer.value("rope_type", Json()) : Json()) == value) continue;
+    fail(
+        "\"rope_scaling\" and \"rope_parameters\" in config.json disagree about \"{}\".\n  Merge them into "
+        "\"rope_parameters\".",
+        key);
+  }
+  return newer;
+}
+
 wavesmith::Settings read_rope(Config& config) {
-  const Json rope = config.get("rope_parameters", config.get("rope_scaling", Json::object()));
+  const Json rope = rope_entry(config);
   wavesmith::Settings settings;
   settings.set("base", rope.value("rope_theta", config.get("rope_theta", 10000.0)));
   const std::string type = rope.value("rope_type", rope.value("type", "default"));
   config.require("partial_rotary_factor", 1);
-  if (rope.value("partial_rotary_factor", 1.0) != 1 || rope.contains("mscale"))
+  if (rope.value("partial_rotary_factor", 1.0) != 1 || rope.contains("mscale") ||
+      std::ranges::any_of(rope, &Json::is_object))
     fail("RoPE with {} is not supported.", rope.dump());
   if (type == "default") return settings;
   if (type != "linear" && type != "llama3" && type != "yarn")
     fail("the RoPE scaling \"{}\" is not supported; linear, llama3 and yarn are.", type);
   settings.set("scaling", type);
-  if (type != "linear")
+  if (type != "linear") {
+    const char* key = "original_max_position_embeddings";
     settings.set("original_length",
-                 rope.value("original_max_position_embeddings", config.size("max_position_embeddings")));
-  for (const char* key :
-       {"factor", "low_freq_factor", "high_freq_factor", "beta_slow", "beta_fast", "attention_factor"}) {
+                 config.size(key, rope.value(key, config.size("max_position_embeddings"))));
+  }
+  for (const char* key : {"factor", "low_freq_factor", "high_freq_factor", "beta_slow", "beta_fast"}) {
     if (!rope.value(key, Json()).is_null()) settings.set(key, rope[key].get<double>());
   }
+  if (const Json factor = rope.value("attention_factor", Json()); type == "yarn" && !factor.is_null())
+    settings.set("attention_factor", factor.get<double>());
   if (rope.contains("truncate")) settings.set("truncate", rope["truncate"].get<bool>());
   return settings;
 }
@@ -76,19 +95,29 @@ Quantization read_quantization(const Json& entry) {
     const Json order = weights.value("actorder", Json());
     require(weights.at("num_bits") == 4 && weights.value("type", "int") == "int", "the weights must be int4");
     require(group.value("input_activations", Json()).is_null(), "the activations must keep 16 bits");
+    require(entry.value("transform_config", Json()).empty(), "it has transforms, such as Hadamard rotations");
     require(order != "group" && order != "dynamic" && order != true, "it has act-order");
     return {"compressed_tensors", group_of(weights), !weights.value("symmetric", true)};
   }
   require(method == "awq" || method == "gptq", "the method must be awq, gptq or compressed-tensors");
   require(entry.at("bits") == 4, "the weights must be int4");
   require(!entry.value("desc_act", false), "it has act-order");
+  // As in transformers, the older key takes precedence over "format".
+  const auto format_under = [&](const char* older_key, const char* usual) {
+    const Json older = entry.value(older_key, Json());
+    return older.is_null() ? entry.value("format", usual) : older.get<std::string>();
+  };
   if (method == "gptq") {
-    const std::string format = entry.value("checkpoint_format", "gptq");
+    const Json overrides = entry.value("dynamic", Json());
+    for (const auto& [pattern, settings] : overrides.items())
+      require(pattern.starts_with("-:"), "some layers have settings of their own");
+    const std::string format = format_under("checkpoint_format", "gptq");
     require(format == "gptq" || format == "gptq_v2", "the checkpoint's format must be gptq or gptq_v2");
     return {format, group_of(entry), true};
   }
-  const std::string version = entry.value("version", "gemm");
-  require((version == "gemm" || version == "GEMM") && entry.value("zero_point", true),
+  const std::string version = format_under("version", "gemm");
+  require((version == "gemm" || version == "GEMM") && entry.value("zero_point", true) &&
+              entry.value("backend", Json()) != "llm-awq",
           "AWQ must have its GEMM layout");
   return {"awq", group_of(entry), true};
 }
@@ -101,6 +130,7 @@ Architecture Architecture::read(const Path& folder) try {
   if (type != "llama" && type != "qwen3" && type != "qwen3_moe")
     fail("the architecture \"{}\" is not supported; llama, qwen3 and qwen3_moe are.", type);
   config.require("hidden_act", "silu");
+  config.require("is_causal", true);
   for (const char* key : {"attention_bias", "mlp_bias", "use_sliding_window"}) config.require(key, false);
   const auto dtype = config.get("dtype", config.get<std::string>("torch_dtype", "bfloat16"));
   if (dtype != "bfloat16" && dtype != "float16")

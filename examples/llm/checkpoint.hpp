@@ -1,6 +1,7 @@
 // A Hugging Face checkpoint's safetensors files, mapped into memory.
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 #include <map>
 #include <set>
@@ -41,14 +42,20 @@ class Checkpoint {
     if (rows > 1) check(wavesmith_buffer_write(to.buffer.get(), wide.data(), wide.size()));
   }
 
+  // Whether lm_head differs from the embedding. transformers then uses it, whatever config.json says.
+  [[nodiscard]] bool has_own_head() const {
+    const auto head = tensors_.find("lm_head.weight"), table = tensors_.find("model.embed_tokens.weight");
+    return head != tensors_.end() && table != tensors_.end() &&
+           !std::ranges::equal(head->second.second, table->second.second);
+  }
+
  private:
   [[nodiscard]] const char* find(const std::string& name, const Json& wanted, Int bytes) const {
     if (!tensors_.contains(name)) fail("the checkpoint has no tensor \"{}\".", name);
     const auto& [entry, data] = tensors_.at(name);
     for (const char* key : {"dtype", "shape"}) {
-      if (entry.at(key) == wanted.at(key)) continue;
-      fail("{} has the {} {}, and config.json calls for {}.", name, key, entry[key].dump(),
-           wanted[key].dump());
+      const std::string found = entry.at(key).dump(), needed = wanted.at(key).dump();
+      if (found != needed) fail("{} has the {} {}, and config.json calls for {}.", name, key, found, needed);
     }
     if (std::ssize(data) != bytes) fail("{} has {} bytes, and its shape takes {}.", name, data.size(), bytes);
     return data.data();

@@ -245,7 +245,8 @@ class Recipe {
     const Shape table = {m_.vocabulary, m_.hidden};
     add_plain("embedding", "model.embed_tokens", table, false);
     add_plain("final_norm", "model.norm", {m_.hidden}, false);
-    if (!m_.ties_embeddings) add_plain("logits", "lm_head", table, false);
+    add_plain("logits", "lm_head", table, false);
+    json["weights"]["logits"]["may_be_tied"] = m_.ties_embeddings;
     activation("x", m_.hidden);
     activation("normed", m_.hidden);
     add_norm("norm", m_.hidden);

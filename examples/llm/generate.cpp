@@ -44,8 +44,7 @@ std::vector<Tokens> read_prompts(Int vocabulary) {
     }
     if (prompt.empty()) fail("prompt {} is empty.", prompts.size());
   }
-  if (prompts.empty())
-    fail("there is no prompt.\n  Give a line of token ids for each on the standard input.");
+  if (prompts.empty()) fail("there is no prompt.\n  Give a line of token ids for each on standard input.");
   return prompts;
 }
 

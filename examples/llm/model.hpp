@@ -28,6 +28,7 @@ class Model {
 
   void load(const Checkpoint& checkpoint) {
     for (const auto& [name, weight] : recipe_.at("weights").items()) {
+      if (weight.value("may_be_tied", false) && !checkpoint.has_own_head()) continue;
       std::map<std::string, Array> staged;
       for (const auto& [key, tensor] : weight.at("staged").items()) staged[key] = allocate(tensor);
       for (const Json& copies : weight.at("prefixes")) {

@@ -35,6 +35,13 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 32,
 }
 YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 64}
+GPTQ = {"quant_method": "gptq", "bits": 4}
+ROTATED = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "config_groups": {"group_0": {"weights": {"num_bits": 4, "group_size": GROUP}}},
+    "transform_config": {"config_groups": {"v": {"type": "hadamard"}}},
+}
 KINDS = {
     "llama": {"rope_parameters": LLAMA3_ROPE},
     "qwen3": {"tie_word_embeddings": True, "rope_parameters": YARN},
@@ -167,6 +174,20 @@ def test_other_architectures_and_formats(kind, method, tmp_path):
     check_against(model, folder, bundles, DEVICE, PROMPTS, 4, "--chunk", 32)
 
 
+def test_a_config_that_contradicts_itself_or_its_weights_is_read_as_transformers_does(
+    copy_of_llama, tmp_path
+):
+    edit_config(
+        copy_of_llama,
+        tie_word_embeddings=True,
+        original_max_position_embeddings=128,
+        rope_parameters=LLAMA3_ROPE | {"attention_factor": 2.0},
+    )
+    bundles = compile_bundles(copy_of_llama, tmp_path / "bundles", DEVICE)
+    model = AutoModelForCausalLM.from_pretrained(copy_of_llama)
+    check_against(model, copy_of_llama, bundles, DEVICE, PROMPTS[:1], 2)
+
+
 def test_a_sequence_ends_at_its_stop_token_and_the_others_go_on(llama, copy_of_llama):
     free = answers_of(generate(*llama[1:], DEVICE, PROMPTS[:2], "--tokens", 4, "--ignore-eos"))
     stop = next(token for token in free[0][:3] if token not in free[1])
@@ -201,6 +222,13 @@ def test_a_truncated_file_is_named(llama, copy_of_llama, kept):
         ({"hidden_size": "wide"}, '"hidden_size" in config.json must be an integer'),
         ({"dtype": "float32"}, "weights of float32 are not supported"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 4, "desc_act": True}}, "it has act-order"),
+        ({"rope_scaling": YARN}, '"rope_scaling" and "rope_parameters" in config.json disagree'),
+        ({"rope_parameters": {"full_attention": YARN}}, "RoPE with"),
+        ({"is_causal": False}, '"is_causal": false in config.json is not supported'),
+        ({"quantization_config": GPTQ | {"format": "marlin"}}, "must be gptq or gptq_v2"),
+        ({"quantization_config": GPTQ | {"dynamic": {"+:.*mlp.*": {"desc_act": True}}}}, "of their own"),
+        ({"quantization_config": {"quant_method": "awq", "bits": 4, "format": "gemv"}}, "its GEMM layout"),
+        ({"quantization_config": ROTATED}, "it has transforms"),
     ],
 )
 def test_an_unsupported_model_is_refused(copy_of_llama, tmp_path, entries, message):
