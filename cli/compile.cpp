@@ -49,7 +49,7 @@ CompiledKernel compile_anywhere(const Kernel& kernel, const CompileRequest& requ
   if (wants_binary && compiled.binary.empty()) {
     refuse(
         "cannot make a binary for {}: there is no ptxas on the PATH that can assemble for it.\n  Install "
-        "that of CUDA 12.0 or later, or save PTX with --emit asm.",
+        "that of CUDA 12.0 or later (with pip, the extra wavesmith[ptxas]), or save PTX with --emit asm.",
         kernel.target().name);
   }
   if (!compiled.resources) {

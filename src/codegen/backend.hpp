@@ -78,7 +78,7 @@ struct AssemblerOutput {
   std::vector<std::byte> cubin;  // The driver keeps its own.
   std::string log;
 };
-// Gives `compiled` its binary, log and resources, if there is a ptxas on the PATH. One that cannot assemble
+// Gives `compiled` its binary, log and resources, if a ptxas can be found. One that cannot assemble
 // any kernel for the chip, as when it is too old, leaves only its log and a warning.
 void assemble(CompiledKernel& compiled, const CompileOptions& options);
 // Takes what ptxas or the driver's compiler made of the PTX, and holds it to the log.

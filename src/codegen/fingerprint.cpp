@@ -2,7 +2,6 @@
 // are taken apart by structured bindings, so that a new member does not compile until it is dealt with here.
 #include "codegen/fingerprint.hpp"
 
-#include <cstdlib>
 #include <ranges>
 
 #include <link.h>
@@ -11,9 +10,9 @@
 #include <llvm/Support/BLAKE3.h>
 #include <llvm/Support/xxhash.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include "codegen/backend.hpp"
+#include "codegen/nvptx/find_ptxas.hpp"
 #include "ir/function.hpp"
 #include "support/fail.hpp"
 #include "support/fork_safe_mutex.hpp"
@@ -43,15 +42,13 @@ std::string build_notes() {
 
 // Asking ptxas for its version would take longer than all the rest of a hit. Its file stands for it.
 std::string ptxas_identity() {
-  const char* variable = std::getenv("PATH");
-  const std::string_view search_path = variable != nullptr ? variable : "/bin:/usr/bin";
-  for (const auto part : std::views::split(search_path, ':')) {
-    const std::string path = (part.empty() ? "." : std::string(part.begin(), part.end())) + "/ptxas";
+  std::string identity;
+  for (const std::string& path : nvptx::find_ptxas()) {
     struct stat file{};
-    if (stat(path.c_str(), &file) == 0 && S_ISREG(file.st_mode) && access(path.c_str(), X_OK) == 0)
-      return fmt::format("{} {} {}.{}", path, file.st_size, file.st_mtim.tv_sec, file.st_mtim.tv_nsec);
+    if (stat(path.c_str(), &file) == 0)
+      identity += fmt::format("{} {} {}.{}\n", path, file.st_size, file.st_mtim.tv_sec, file.st_mtim.tv_nsec);
   }
-  return {};
+  return identity;
 }
 
 // Bytes from which the things added could be read back, so that no two lists of them look alike.

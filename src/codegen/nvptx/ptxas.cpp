@@ -11,6 +11,7 @@
 
 #include "codegen/backend.hpp"
 #include "codegen/memory_guard.hpp"
+#include "codegen/nvptx/find_ptxas.hpp"
 #include "codegen/scratch_folder.hpp"
 #include "support/fail.hpp"
 #include "support/fork_safe_mutex.hpp"
@@ -46,8 +47,8 @@ int status_of(pid_t child) {
   return status;
 }
 
-// Nothing, if there is no ptxas on the PATH that can be started.
-std::optional<AssemblerOutput> run_ptxas(const std::string& ptx) {
+// Nothing, if this ptxas cannot be started.
+std::optional<AssemblerOutput> run_ptxas(const std::string& program, const std::string& ptx) {
   const ScratchFolder folder;
   std::array<std::string, 6> words = {
       "ptxas", "-arch=sm_90a", "-v", folder.write("kernel.ptx", ptx), "-o", folder.path_of("kernel.cubin")};
@@ -64,12 +65,11 @@ std::optional<AssemblerOutput> run_ptxas(const std::string& ptx) {
   for (const int stream : {STDOUT_FILENO, STDERR_FILENO})
     posix_spawn_file_actions_adddup2(&actions, pipe_ends[1], stream);
   pid_t child = 0;
-  const int error = posix_spawnp(&child, "ptxas", &actions, nullptr, arguments.data(), environ);
+  const int error = posix_spawn(&child, program.c_str(), &actions, nullptr, arguments.data(), environ);
   posix_spawn_file_actions_destroy(&actions);
   close(pipe_ends[1]);
   delay.reset();
   const llvm::scope_exit closing([&] { close(pipe_ends[0]); });
-  // A folder on the PATH that cannot be searched gives EACCES.
   if (error == ENOENT || error == EACCES || error == ENOEXEC) return std::nullopt;
   if (error != 0) fail("cannot start ptxas: {}.", std::generic_category().message(error));
 
@@ -88,9 +88,10 @@ std::optional<AssemblerOutput> run_ptxas(const std::string& ptx) {
 
 // Whether the fault is the kernel's. The words in which old releases refuse the chip or the PTX version vary,
 // so this tries a kernel with nothing in it.
-bool assembles_empty_kernel(const std::string& ptx) {
-  const std::optional<AssemblerOutput> output = run_ptxas(
-      ptx.substr(0, ptx.find(".address_size")) + ".address_size 64\n.visible .entry empty() { ret; }\n");
+bool assembles_empty_kernel(const std::string& program, const std::string& ptx) {
+  const std::optional<AssemblerOutput> output =
+      run_ptxas(program, ptx.substr(0, ptx.find(".address_size")) +
+                             ".address_size 64\n.visible .entry empty() { ret; }\n");
   return output && output->succeeded;
 }
 
@@ -98,20 +99,23 @@ bool assembles_empty_kernel(const std::string& ptx) {
 
 void assemble(CompiledKernel& compiled, const CompileOptions& options) {
   Stopwatch stopwatch(compiled);
-  std::optional<AssemblerOutput> output = run_ptxas(compiled.assembly);
-  if (!output) return;
-  if (!output->succeeded && output->log.find("Memory allocation failure") != std::string::npos)
-    fail_for_memory(compiled.kernel);
-  if (output->succeeded || assembles_empty_kernel(compiled.assembly)) {
-    accept(compiled, std::move(*output), options);
-  } else {
+  bool started = false;
+  for (const std::string& program : find_ptxas()) {
+    std::optional<AssemblerOutput> output = run_ptxas(program, compiled.assembly);
+    if (!output) continue;
+    started = true;
+    if (!output->succeeded && output->log.find("Memory allocation failure") != std::string::npos)
+      fail_for_memory(compiled.kernel);
+    if (output->succeeded || assembles_empty_kernel(program, compiled.assembly)) {
+      accept(compiled, std::move(*output), options);
+      break;
+    }
     compiled.warnings.push_back(fmt::format(
-        "the ptxas on the PATH was passed over, as it cannot assemble for {}, which takes CUDA 12.0 "
-        "or later. It said: {}",
-        compiled.kernel.target().name, output->log.substr(0, output->log.find('\n'))));
+        "{} was passed over, as it cannot assemble for {}, which takes CUDA 12.0 or later. It said: {}",
+        program, compiled.kernel.target().name, output->log.substr(0, output->log.find('\n'))));
     compiled.log = std::move(output->log);
   }
-  stopwatch.lap("ptxas");
+  if (started) stopwatch.lap("ptxas");
 }
 
 }  // namespace wavesmith::codegen::nvptx

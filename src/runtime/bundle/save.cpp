@@ -63,7 +63,7 @@ Ordered describe_kernel(const Kernel& kernel, const CompileOptions& options, con
   if (executable.binary.empty()) {
     fail(
         "a bundle for {} holds machine code, and there is no ptxas on the PATH that can assemble for it.\n  "
-        "Install that of CUDA 12.0 or later.",
+        "Install that of CUDA 12.0 or later (with pip, the extra wavesmith[ptxas]).",
         kernel.target().name);
   }
   const std::string checksum = manifest::checksum(executable.binary);
