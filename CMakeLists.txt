@@ -5,6 +5,7 @@ option(WAVESMITH_BUILD_CLI "Build the command line" ${PROJECT_IS_TOP_LEVEL})
 option(WAVESMITH_BUILD_TESTS "Build the tests, the examples and the benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(WAVESMITH_BUILD_PYTHON "Build the Python package, which takes Python and nanobind" OFF)
 option(WAVESMITH_UNITY_BUILD "Compile each folder's sources together: faster when whole, slower after one edit" ON)
+option(WAVESMITH_SELF_CONTAINED "Link libstdc++, {fmt}, zlib and Zstandard statically" OFF)
 option(WAVESMITH_WERROR "Treat warnings as errors" OFF)
 
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)

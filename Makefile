@@ -5,6 +5,15 @@ VENV := .venv/bin
 PYTHON ?= python3
 CXX_SOURCES = $(shell find include src c cli python tests examples bench -name '*.[ch]' -o -name '*.[ch]pp')
 
+# Either system, which is Debian 12's packages, or conda-forge, which is an environment in .toolchain.
+export WAVESMITH_TOOLCHAIN := $(shell WAVESMITH_TOOLCHAIN=$(WAVESMITH_TOOLCHAIN) scripts/choose-toolchain)
+ifeq ($(WAVESMITH_TOOLCHAIN),conda-forge)
+  export PATH := $(CURDIR)/.toolchain/bin:$(PATH)
+  export CMAKE_TOOLCHAIN_FILE := $(CURDIR)/cmake/CondaForge.cmake
+else ifneq ($(WAVESMITH_TOOLCHAIN),system)
+  $(error There is no toolchain to build with)
+endif
+
 # pip compiles none of PyTorch, which saves a minute; without a cache of bytecode, each import of it would.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -27,9 +36,9 @@ demo-llm: build build/llm-venv/installed
 build-all: configure-all
 	cmake --build --preset release --parallel $(JOBS)
 
-# For PYTHON, in dist/. One that is built by 3.12 or later serves all of those.
+# A manylinux_2_28 wheel for PYTHON, in dist/. One that is built by 3.12 or later serves all of those.
 wheel:
-	@scripts/install-dependencies build wheel
+	@scripts/install-dependencies wheel
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/build-wheel $(PYTHON)
 
 test: build-all
@@ -66,7 +75,10 @@ test-models: build-all
 	PYTHONPATH="$(CURDIR)/build/python" $(VENV)/pytest tests/frameworks/test_pretrained.py -m download
 
 # pip installs the wheel, and then the last commit by its git URL. Apart from `test`, because each builds the library.
+# conda-forge's Python is the one that runs on glibc 2.28.
+test-install: PYTHON = $(CURDIR)/.toolchain/bin/python3
 test-install: .venv/installed wheel
+	@scripts/install-dependencies build
 	PYTHON=$(PYTHON) $(VENV)/pytest tests/package -m install
 
 # Measures on an NVIDIA GPU, and rewrites docs/performance.md. PERFORMANCE takes options, such as "--only llama".

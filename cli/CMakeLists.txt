@@ -19,6 +19,7 @@ target_link_libraries(wavesmith_cli_main PRIVATE wavesmith fmt::fmt nlohmann_jso
 
 add_executable(wavesmith_cli)
 wavesmith_compile_options(wavesmith_cli)
+wavesmith_embed_cxx_library(wavesmith_cli)
 target_link_libraries(wavesmith_cli PRIVATE wavesmith_cli_main wavesmith_cli_objects)
 # The library is found by a relative path, so that the build folder and the installed tree can both be moved.
 # One path serves both: CMake would pad a separate one with empty entries, which mean the working directory.

@@ -15,9 +15,24 @@ function(wavesmith_compile_options target)
     # A project that fetches us and names no build type would get a simulator that is ten times slower.
     target_compile_options(${target} PRIVATE -O2)
   endif()
+  if(WAVESMITH_SELF_CONTAINED)
+    target_compile_definitions(${target} PRIVATE FMT_HEADER_ONLY=1)
+    # GCC 14 reports these falsely inside {fmt} 9's sources, and for references that a temporary view hands out.
+    target_compile_options(${target} PRIVATE
+      $<$<CXX_COMPILER_ID:GNU>:-Wno-array-bounds -Wno-stringop-overflow -Wno-dangling-reference>)
+    target_link_options(${target} PRIVATE "LINKER:--as-needed")
+  endif()
   if(WAVESMITH_LLD)
     cmake_path(GET WAVESMITH_LLD PARENT_PATH folder)
     target_link_options(${target} PRIVATE -B${folder} -fuse-ld=lld)
+  endif()
+endfunction()
+
+# For what is installed. The host's libstdc++ may be older than the compiler's, and a Python process has often loaded
+# it already. Our copy is hidden, so that the two never mix. libgcc_s stays shared, so exceptions pass between them.
+function(wavesmith_embed_cxx_library target)
+  if(WAVESMITH_SELF_CONTAINED)
+    target_link_options(${target} PRIVATE -static-libstdc++ "LINKER:--exclude-libs,libstdc++.a" "LINKER:--gc-sections")
   endif()
 endfunction()
 

@@ -61,6 +61,7 @@ endif()
 
 function(wavesmith_finish_library target exports binary_version)
   add_library(Wavesmith::${target} ALIAS ${target})
+  wavesmith_embed_cxx_library(${target})
   # The compile cache tells one build of the library from another by its build id.
   target_link_options(${target} PRIVATE
     "LINKER:--build-id" "LINKER:--version-script=${exports}" "LINKER:--gc-sections" "LINKER:--as-needed")

@@ -8,9 +8,17 @@ find_package(nanobind CONFIG REQUIRED)
 set(package ${CMAKE_CURRENT_BINARY_DIR}/wavesmith)
 set(CMAKE_CXX_STANDARD 20)  # For nanobind's own sources too.
 
+# Debian's and Ubuntu's pyconfig.h includes another from a folder that a compiler with its own sysroot does not search.
+set(multiarch x86_64-linux-gnu/python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR})
+if(WAVESMITH_CONDA_PREFIX AND EXISTS ${Python_INCLUDE_DIRS}/../${multiarch}/pyconfig.h)
+  configure_file(${Python_INCLUDE_DIRS}/../${multiarch}/pyconfig.h include/${multiarch}/pyconfig.h COPYONLY)
+  include_directories(SYSTEM ${CMAKE_CURRENT_BINARY_DIR}/include)
+endif()
+
 file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
 nanobind_add_module(wavesmith_core STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN wavesmith ${sources})
 wavesmith_compile_options(wavesmith_core)
+wavesmith_embed_cxx_library(wavesmith_core)
 wavesmith_join_sources(wavesmith_core 8)
 target_link_libraries(wavesmith_core PRIVATE wavesmith fmt::fmt Threads::Threads)
 set_target_properties(wavesmith_core PROPERTIES

@@ -179,7 +179,8 @@ def test_the_c_program_needs_only_the_small_library():
 
     library = BUILD / "libwavesmith_runtime.so"
     assert needed(BUILD / "examples/run_bundles") == {"libwavesmith_runtime", "libc"}
-    assert needed(library) <= {"libstdc++", "libm", "libgcc_s", "libc", "ld-linux-x86-64"}
+    glibc = {"libc", "libm", "libdl", "libpthread", "ld-linux-x86-64"}  # Before 2.34 it had more parts.
+    assert needed(library) <= {"libstdc++", "libgcc_s", *glibc}
     assert library.stat().st_size < 2_000_000
     symbols = subprocess.check_output(["nm", "-D", "--demangle", library], text=True)
     assert re.findall(r".*(?:llvm|wavesmith::|fmt::).*", symbols) == []
