@@ -16,7 +16,7 @@ std::optional<Device> tuned_device(const Target& target, const CompileRequest& r
   if (request.emit != "bundle" || !request.configurations.front().empty())
     refuse("--tuned-on goes with --emit bundle, and with no configuration of your own.");
   Device device = Device::open(*request.tuned_on);
-  if (&device.target() != &target)
+  if (device.target().chip != target.chip)
     refuse("--target is {}, and {} is {}.", target.name, device.name(), device.target().name);
   return device;
 }

@@ -105,11 +105,11 @@ Report run(const DevicesRequest& /*request*/) {
                        {"available", is_available},
                        {"target", is_available ? Json(device.target->name) : Json()},
                        {"description", device.description}});
-    table.push_back(
-        {device.name, fmt::format("{}{}{}", is_available ? "" : "unavailable: ", device.description,
-                                  device.name == automatic ? " (auto)" : "")});
+    table.push_back({device.name, is_available ? device.target->name : "",
+                     fmt::format("{}{}{}", is_available ? "" : "unavailable: ", device.description,
+                                 device.name == automatic ? " (auto)" : "")});
   }
-  return {{{"auto", automatic}, {"devices", devices}}, table_text(table, "<<")};
+  return {{{"auto", automatic}, {"devices", devices}}, table_text(table, "<<<")};
 }
 
 }  // namespace wavesmith::cli

@@ -61,9 +61,8 @@ std::vector<std::byte> read_argument_block(const std::string& path) {
 Device open_device_for(std::string_view code_object, DeviceChoice choice, bool needs_emulator) {
   if (choice.name != "auto") return open_device(choice);
   constexpr std::size_t machine_byte = 48;  // The first of ELF's `e_flags`.
-  constexpr char machine_gfx942 = 0x4C;
-  const bool is_gfx942 = code_object.size() > machine_byte && code_object[machine_byte] == machine_gfx942;
-  const Target& target = Target::named(is_gfx942 ? "gfx942" : "gfx950");
+  const char machine = code_object.size() > machine_byte ? code_object[machine_byte] : '\0';
+  const Target& target = Target::named(machine == 0x3F ? "gfx90a" : machine == 0x4C ? "gfx942" : "gfx950");
   choice.name = fmt::format("emu:{}", target.name);
   if (!needs_emulator && !choice.check && !choice.seed && !choice.resident) {
     const std::vector<DeviceInfo> devices = Device::list();

@@ -13,7 +13,7 @@ function(wavesmith_take_sources name)
 endfunction()
 
 wavesmith_take_sources(runtime_only src/runtime/no_simulator)
-wavesmith_take_sources(common_sources c/runtime "src/support/[^/]*" "src/target/(target|chips/[^/]*)"
+wavesmith_take_sources(common_sources c/runtime "src/support/[^/]*" "src/target/(gpus|target|chips/[^/]*)"
   "src/ir/(function|verify_signature)" "src/runtime/(argument_errors|buffer|device|overlap|print_log|program|stream)" "src/runtime/(cuda|gpu|hip)/[^/]*"
   "src/runtime/bundle/(bundle|formula|formula_parser|missing_outputs|open|outputs|packed_run|recent_runs|recipe|run|workspaces)")
 # Clang does not carry a namespace's visibility from a declaration to its definition, as GCC does. So there the files

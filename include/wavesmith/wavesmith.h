@@ -39,7 +39,7 @@ typedef struct wavesmith_device wavesmith_device;
 /* "auto", "cuda[:N]" or "hip[:N]"; in the full library also "sim:gfx950", "emu:gfx942" and the like. */
 wavesmith_status wavesmith_device_open(const char* name, wavesmith_device** device);
 void wavesmith_device_free(wavesmith_device* device);
-/* "gfx942", "gfx950" or "sm_90a"; "" for null. */
+/* Such as "gfx942" or "sm_90a"; "" for null. */
 const char* wavesmith_device_target(const wavesmith_device* device);
 /* Waits for all its work, and reports any kernel's fault. */
 wavesmith_status wavesmith_device_synchronize(const wavesmith_device* device);

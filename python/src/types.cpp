@@ -81,7 +81,8 @@ void bind_target(nb::module_& m) {
                            one.tf32 ? ", tf32=True" : "");
       });
 
-  // The library has one Target for each chip, for ever, so Python refers to them and compares by identity.
+  // The library has one Target for each chip and set of limits, for ever, so Python refers to them and
+  // compares by identity.
   nb::class_<Target>(m, "Target", "One chip, as data.")
       .def_static("named", &Target::named, "name"_a, nb::rv_policy::reference)
       .def_static(
@@ -111,6 +112,17 @@ void bind_target(nb::module_& m) {
       .def_ro("max_registers_per_thread", &Target::max_registers_per_thread)
       .def_ro("fp8_accumulation_error", &Target::fp8_accumulation_error)
       .def_ro("rates", &Target::rates)
+      .def_ro("max_threads_per_unit", &Target::max_threads_per_unit)
+      .def_ro("max_blocks_per_unit", &Target::max_blocks_per_unit)
+      .def_ro("compute_capability", &Target::compute_capability)
+      .def("runs_on", &Target::runs_on, "compute_capability"_a)
+      .def(
+          "with_limits",
+          [](const Target& target, int capability, int shared_bytes, int threads, int blocks) {
+            return &target.with_limits({capability, shared_bytes, threads, blocks});
+          },
+          nb::kw_only(), "compute_capability"_a, "shared_bytes"_a, "max_threads_per_unit"_a,
+          "max_blocks_per_unit"_a, nb::rv_policy::reference, "This NVIDIA target with another GPU's limits.")
       .def("has", &Target::has, "feature"_a)
       .def("can_copy_async", &Target::can_copy_async, "bytes"_a)
       .def_prop_ro("is_amd", &Target::is_amd)

@@ -1,3 +1,3 @@
-"""Single instructions of gfx942 and gfx950. docs/hardware.md has their rules."""
+"""Single instructions of AMD's chips. docs/hardware.md has their rules."""
 
 from wavesmith._core.amd import *  # noqa: F403

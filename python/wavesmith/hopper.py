@@ -1,3 +1,3 @@
-"""Single instructions of sm_90a, and the tile helpers that need them. docs/hardware.md has their rules."""
+"""Single instructions of NVIDIA's chips, and the tile helpers that need them. See docs/hardware.md."""
 
 from wavesmith._core.hopper import *  # noqa: F403

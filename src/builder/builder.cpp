@@ -5,6 +5,7 @@
 #include "builder/recorder.hpp"
 #include "ir/verifier.hpp"
 #include "support/bits.hpp"
+#include "target/gpus.hpp"
 #include "wavesmith/builder/checked.hpp"
 #include "wavesmith/builder/math.hpp"
 #include "wavesmith/builder/wave.hpp"
@@ -60,8 +61,8 @@ void record_either_way(const Call& call, const std::vector<Value>& bounds,
 
 Builder::Builder(std::string_view name, const Target& target, KernelOptions options, SourceLocation where) {
   ir::verify_name("kernel", name, where);
-  // By name, so that an edited copy of a Target cannot claim what the chip lacks.
-  ir::Function function{.name = std::string(name), .target = &Target::named(target.name), .options = options};
+  ir::Function function{
+      .name = std::string(name), .target = &detail::original_of(target), .options = options};
   ir::verify_options(function, where);
   recorder_ = std::make_shared<Recorder>(std::move(function));
 }

@@ -91,8 +91,8 @@ Value unpack_integers(const Value& word, Format4 format, Scalar to, const Target
   const int zero_point = format == Format4::int4 ? 8 : 0;
   const Value biased = word ^ zero_point * 0x11111111U;
   if (to == f32) return integers_as_f32(biased, zero_point);
-  // AMD's chips cannot subtract in bf16.
-  if (to == bf16 && target.is_amd()) return upper_halves(integers_as_f32(biased, zero_point));
+  if (to == bf16 && !target.has(Feature::bf16_arithmetic))
+    return upper_halves(integers_as_f32(biased, zero_point));
   return integers_as_halves(biased, zero_point, to);
 }
 

@@ -52,7 +52,8 @@ Value load_once(const Operand& pointer, int length, const Operand& valid) {
 void prefetch_to_l2(const Operand& pointer) {
   const detail::Call call{pointer};
   const Value address = global_pointer_for(call, pointer, "prefetch_to_l2");
-  if (!call.builder().target().is_amd()) record_prefetch(call, "prefetch.global.L2 [$0];", {{address}});
+  if (call.builder().target().has(Feature::l2_prefetch))
+    record_prefetch(call, "prefetch.global.L2 [$0];", {{address}});
 }
 
 void prefetch_to_l2(const Operand& pointer, const Operand& bytes) {

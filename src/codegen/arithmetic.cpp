@@ -1,5 +1,6 @@
 // The elementwise operations. No fast-math flag is ever set, so nothing is fused or reassociated.
 #include <bit>
+#include <cmath>
 
 #include "codegen/lowering.hpp"
 
@@ -111,6 +112,50 @@ llvm::Value* Lowering::to_halves(Scalar format, llvm::Value* low, llvm::Value* h
   return ir_.CreateFPTrunc(join({low, high}), whole_type(vector_of(format, 2)));
 }
 
+// For a chip with no such instruction. It rounds to nearest even and saturates, as the instructions do.
+llvm::Value* Lowering::encode_fp8(Scalar format, llvm::Value* number) {
+  const int mantissa_bits = format == e4m3 ? 3 : 2;
+  const int bias = format == e4m3 ? 7 : 15;
+  const int dropped = 23 - mantissa_bits;
+  const auto constant = [&](double value) { return ir_.getInt32(encode(f32, value)); };
+  llvm::Value* bits = ir_.CreateBitCast(number, ir_.getInt32Ty());
+  llvm::Value* magnitude = ir_.CreateAnd(bits, 0x7FFFFFFF);
+  llvm::Value* clamped = ir_.CreateBinaryIntrinsic(intrinsic::umin, magnitude,
+                                                   constant(decode(format, encode(format, HUGE_VAL))));
+  llvm::Value* is_odd = ir_.CreateAnd(ir_.CreateLShr(clamped, dropped), 1);
+  const int rounding_and_bias = (1 << (dropped - 1)) - 1 - ((127 - bias) << 23);
+  llvm::Value* normal =
+      ir_.CreateLShr(ir_.CreateAdd(ir_.CreateAdd(clamped, is_odd),
+                                   ir_.getInt32(static_cast<std::uint32_t>(rounding_and_bias))),
+                     dropped);
+  // The last place of this float is that of a subnormal fp8, so adding it rounds.
+  llvm::Value* rounder = constant(std::ldexp(1, 1 - bias + dropped));
+  llvm::Value* sum = ir_.CreateFAdd(ir_.CreateBitCast(clamped, number->getType()),
+                                    ir_.CreateBitCast(rounder, number->getType()));
+  llvm::Value* subnormal = ir_.CreateSub(ir_.CreateBitCast(sum, ir_.getInt32Ty()), rounder);
+  llvm::Value* code =
+      ir_.CreateSelect(ir_.CreateICmpULT(clamped, constant(std::ldexp(1, 1 - bias))), subnormal, normal);
+  code = ir_.CreateOr(code, ir_.CreateAnd(ir_.CreateLShr(bits, 24), 0x80));
+  code = ir_.CreateSelect(ir_.CreateICmpUGT(magnitude, constant(HUGE_VAL)), ir_.getInt32(0x7F), code);
+  return ir_.CreateTrunc(code, ir_.getInt8Ty());
+}
+
+// e5m2 is the upper byte of an f16. The bits of an e4m3, one place lower, make an f16 that is 256 times too
+// small.
+llvm::Value* Lowering::decode_fp8(Scalar format, llvm::Value* byte) {
+  llvm::Value* bits = ir_.CreateShl(ir_.CreateZExt(byte, ir_.getInt32Ty()), 8);
+  const auto as_half = [&](llvm::Value* word) {
+    return ir_.CreateFPExt(ir_.CreateBitCast(ir_.CreateTrunc(word, ir_.getInt16Ty()), ir_.getHalfTy()),
+                           ir_.getFloatTy());
+  };
+  if (format == e5m2) return as_half(bits);
+  llvm::Value* magnitude = ir_.CreateLShr(ir_.CreateAnd(bits, 0x7F00), 1);
+  // Only NaN's code carries into the top bit of the exponent.
+  llvm::Value* nan = ir_.CreateAnd(ir_.CreateAdd(magnitude, ir_.getInt32(0x80)), 0x4000);
+  return ir_.CreateFMul(as_half(ir_.CreateOr({ir_.CreateAnd(bits, 0x8000), magnitude, nan})),
+                        llvm::ConstantFP::get(ir_.getFloatTy(), 256));
+}
+
 void Lowering::lower_cast(const ir::Operation& operation) {
   const Scalar from = type_of(operation, 0).element;
   const Scalar to = result_type(operation).element;
@@ -120,7 +165,9 @@ void Lowering::lower_cast(const ir::Operation& operation) {
   Elements outputs;
   while (outputs.size() < inputs.size()) {
     const llvm::ArrayRef<llvm::Value*> rest = inputs.drop_front(outputs.size());
-    if (is_fp8(from) || is_fp8(to)) {
+    if ((is_fp8(from) || is_fp8(to)) && !function_.target->has(Feature::fp8_conversions)) {
+      outputs.push_back(is_fp8(to) ? encode_fp8(to, rest[0]) : decode_fp8(from, rest[0]));
+    } else if (is_fp8(from) || is_fp8(to)) {
       const llvm::ArrayRef<llvm::Value*> word =
           rest.take_front(std::min<std::size_t>(std::bit_floor(rest.size()), 4));
       llvm::append_range(outputs, is_fp8(to) ? to_fp8(to, word) : from_fp8(from, word));

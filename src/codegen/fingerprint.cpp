@@ -161,7 +161,10 @@ std::string fingerprint(const Kernel& kernel, const CompileOptions& options) {
   const auto& [keep_llvm_ir, allow_degraded, line_table] = options;
   Description description;
   description.add(build, keep_llvm_ir);
-  if (!kernel.target().is_amd()) description.add(ptxas_identity(), allow_degraded);
+  if (!kernel.target().is_amd()) {
+    const auto [capability, shared_bytes, threads, blocks] = kernel.target().limits();
+    description.add(ptxas_identity(), allow_degraded, capability, shared_bytes, threads, blocks);
+  }
   description.add_function(ir::Function::of(kernel));
   if (line_table || wants_line_table(options)) {
     ir::walk(ir::Function::of(kernel).body, [&](const ir::Operation& operation) {

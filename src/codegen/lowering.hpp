@@ -94,6 +94,8 @@ class Lowering {
   llvm::Value* lower_float(ir::Opcode opcode, llvm::ArrayRef<llvm::Value*> inputs);
   void lower_cast(const ir::Operation& operation);
   llvm::Value* convert(llvm::Value* value, Scalar from, Scalar to);
+  llvm::Value* encode_fp8(Scalar format, llvm::Value* number);
+  llvm::Value* decode_fp8(Scalar format, llvm::Value* byte);
 
   // lowering.cpp
   void locate_operations(llvm::Function& kernel, Lines lines);

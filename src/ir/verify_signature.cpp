@@ -72,10 +72,9 @@ void verify_options(const Function& function, SourceLocation where) {
     fail(where, "a cluster on {} has 1 to {} blocks, not {}.", target.name, target.max_cluster,
          options.cluster);
   }
-  constexpr int most_blocks = 32;
-  constexpr int most_threads = 2048;
   const std::int64_t waves = ceil_div(options.threads, target.wave_size);
-  const auto fitting = std::min<std::int64_t>(most_blocks, most_threads / (waves * target.wave_size));
+  const auto fitting = std::min<std::int64_t>(target.max_blocks_per_unit,
+                                              target.max_threads_per_unit / (waves * target.wave_size));
   if (options.min_blocks_per_unit < 1 || options.min_blocks_per_unit > fitting) {
     fail(where, "a compute unit holds 1 to {} blocks of {} threads, and `min_blocks_per_unit` is {}.",
          fitting, options.threads, options.min_blocks_per_unit);

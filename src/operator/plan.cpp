@@ -10,6 +10,7 @@
 #include "operator/tuning_file.hpp"
 #include "runtime/bundle/recipe.hpp"
 #include "support/fail.hpp"
+#include "target/gpus.hpp"
 
 namespace wavesmith {
 namespace {
@@ -243,7 +244,9 @@ std::vector<Kernel> kernels_of(const BundleSpec& recipe) {
 }
 
 BundleSpec operator_bundle(const Target& target, const Specialization& spec, const Settings& pinned) {
-  return bundle_for_any_size({target, spec, pinned, target.compute_units, false}, nullptr);
+  // Unless the caller chooses the tiles, the bundle must load on every GPU that runs the target's code.
+  const Target& limited = pinned == Settings() ? detail::portable_target(target) : target;
+  return bundle_for_any_size({limited, spec, pinned, target.compute_units, false}, nullptr);
 }
 
 BundleSpec operator_bundle(const TunedOn& tuned, const Specialization& spec) {

@@ -21,6 +21,7 @@ struct Executable {
   std::vector<std::byte> binary;
   int blocks_per_unit = 0;
   bool starts_early = false;  // It waits for the previous kernel itself.
+  std::string ptx = {};       // From a bundle, for the GPUs that cannot load `binary`.
 };
 
 class Module {
@@ -149,11 +150,14 @@ class Backend : public std::enable_shared_from_this<Backend> {
 // two.
 std::shared_ptr<Backend> open_simulated(std::string_view name, const DeviceOptions& options);
 std::vector<DeviceInfo> list_simulated();
-// With no ordinal: the GPU of the current context, else the first that is supported.
-std::shared_ptr<Backend> open_cuda(std::optional<int> ordinal, const DeviceOptions& options);
+// With no ordinal: the GPU of the current context, else the first that is supported. With no target: the
+// nearest.
+std::shared_ptr<Backend> open_cuda(std::optional<int> ordinal, std::string_view target,
+                                   const DeviceOptions& options);
 std::vector<DeviceInfo> list_cuda();  // Both lists throw if there is no GPU.
 // With no ordinal: the calling thread's current GPU, else the first that is supported.
-std::shared_ptr<Backend> open_hip(std::optional<int> ordinal, const DeviceOptions& options);
+std::shared_ptr<Backend> open_hip(std::optional<int> ordinal, std::string_view target,
+                                  const DeviceOptions& options);
 std::vector<DeviceInfo> list_hip();
 
 struct Allocation {

@@ -46,7 +46,14 @@ std::shared_ptr<detail::Backend> open_backend(std::string_view name, const Devic
   if (name == "auto") return open_backend(automatic_choice(options), options);
   for (const auto& [family, list, open] : gpu_families) {
     if (!name.starts_with(family)) continue;
-    const std::string_view rest = name.substr(family.size());
+    std::string_view rest = name.substr(family.size());
+    std::string_view target;
+    for (const Target& known : Target::all()) {
+      if (target.empty() && rest.ends_with(fmt::format(":{}", known.name))) {
+        target = known.name;
+        rest.remove_suffix(target.size() + 1);
+      }
+    }
     int ordinal = 0;
     if (!rest.empty()) {
       const auto [end, error] = std::from_chars(rest.begin() + 1, rest.end(), ordinal);
@@ -56,7 +63,7 @@ std::shared_ptr<detail::Backend> open_backend(std::string_view name, const Devic
       fail("the checker runs on a simulated device, not on {}.\n  Use {}.", name,
            family == "cuda" ? "sim:sm_90a" : "sim:gfx942, sim:gfx950, emu:gfx942 or emu:gfx950");
     }
-    return open(rest.empty() ? std::nullopt : std::optional(ordinal), options);
+    return open(rest.empty() ? std::nullopt : std::optional(ordinal), target, options);
   }
   if (auto simulated = detail::open_simulated(name, options)) return simulated;
   fail("\"{}\" is not a device.\n  The devices are auto, cuda, cuda:N, hip, hip:N{}.", name,

@@ -63,7 +63,8 @@ std::string Estimate::to_string() const {
 
 Estimate estimate(const Device& device, const std::function<void()>& work, const EstimateOptions& options) {
   if (!device.name().starts_with("emu:")) {
-    fail("the timing model runs on an emulator, not on {}.\n  Use emu:gfx942 or emu:gfx950.", device.name());
+    fail("the timing model runs on an emulator, not on {}.\n  Use emu:gfx90a, emu:gfx942 or emu:gfx950.",
+         device.name());
   }
   // NOLINTNEXTLINE(misc-const-correctness): the device adds launches to it.
   sim::timing::Estimator estimator(detail::RuntimeAccess::backend(device)->context(), device.target(),

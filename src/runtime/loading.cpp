@@ -11,9 +11,15 @@ namespace wavesmith {
 namespace {
 
 void check_target(const Kernel& kernel, const Device& device) {
-  if (kernel.target().chip == device.target().chip) return;
-  fail("kernel \"{}\" was built for {}, and {} is {}.\n  Build it for `device.target()`.", kernel.name(),
-       kernel.target().name, device.name(), device.target().name);
+  if (kernel.target().chip != device.target().chip) {
+    fail("kernel \"{}\" was built for {}, and {} is {}.\n  Build it for `device.target()`.", kernel.name(),
+         kernel.target().name, device.name(), device.target().name);
+  }
+  // A simulator stands in for any GPU of its target.
+  if (!device.is_simulated() && kernel.shared_bytes() > device.target().shared_bytes) {
+    fail("kernel \"{}\" needs {} bytes of shared memory, and {} has {}.\n  Build it for `device.target()`.",
+         kernel.name(), kernel.shared_bytes(), device.name(), device.target().shared_bytes);
+  }
 }
 
 // With no cubin, the driver compiles the PTX, and `compiled` gets its log and resources. The driver's linker

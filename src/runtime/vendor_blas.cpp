@@ -79,9 +79,11 @@ Owned make_layout(const Api& api, const Tensor& matrix, bool stored_transposed) 
               contiguous);
 }
 
+bool is_hip(const Device& device) { return device.name().starts_with("hip"); }
+
 const Api& api_for(const Device& device) {
   if (device.is_simulated()) fail("{} is simulated, so it has no vendor's library.", device.name());
-  return device.target().is_amd() ? api_of<hipblas>() : api_of<cublas>();
+  return is_hip(device) ? api_of<hipblas>() : api_of<cublas>();
 }
 
 void* pointer_of(const Buffer& buffer) { return std::bit_cast<void*>(buffer.address()); }
@@ -107,7 +109,7 @@ VendorBlas::VendorBlas(const Device& device, Stream stream)
       stream_(std::move(stream)),
       workspace_(device.allocate(u8, blaslt::workspace_bytes)) {
   using namespace blaslt;
-  if (device.target().is_amd()) {
+  if (is_hip(device)) {
     // A handle belongs to the GPU that is current, and a Device never changes that.
     Function<int>(api_->library,
                   "hipSetDevice")(std::stoi(device.name().substr(device.name().find(':') + 1)));

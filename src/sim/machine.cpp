@@ -214,7 +214,8 @@ class Scheduler {
 }  // namespace
 
 int chip_capacity(const Target& target, const KernelOptions& shape, int shared_bytes) {
-  const int per_unit = std::min({32, 2048 / shape.threads, target.shared_bytes / std::max(shared_bytes, 1)});
+  const int per_unit = std::min({target.max_blocks_per_unit, target.max_threads_per_unit / shape.threads,
+                                 target.shared_bytes / std::max(shared_bytes, 1)});
   return per_unit * target.compute_units / shape.cluster * shape.cluster;
 }
 

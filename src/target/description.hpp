@@ -20,6 +20,10 @@ struct ChipDescription {
   int shared_granule_bytes = 0;  // A block's shared memory is rounded up to a multiple of this.
   // The wait states that follow an MFMA, beyond those of CDNA3. See hazards.hpp.
   int extra_mfma_wait_states = 0;
+  int shortest_mfma_passes = 4;  // Of four cycles, for a 16×16 MFMA of 16-bit elements.
+  // Whether memory instructions name their scope with sc0 and sc1. CDNA2's have glc instead.
+  bool has_scope_bits = true;
+  bool runs_on_later_gpus = false;  // Through its PTX.
   // Set where the hardware counts a grid's x axis in threads, not in blocks.
   std::optional<std::int64_t> max_grid_threads;
 };
@@ -27,9 +31,12 @@ struct ChipDescription {
 ChipDescription describe_gfx942();
 ChipDescription describe_gfx950();
 ChipDescription describe_sm_90a();
+ChipDescription describe_gfx90a();
+ChipDescription describe_sm_80();
 
 // In the order of `Chip`.
-inline constexpr std::array chip_describers = {describe_gfx942, describe_gfx950, describe_sm_90a};
+inline constexpr std::array chip_describers = {describe_gfx942, describe_gfx950, describe_sm_90a,
+                                               describe_gfx90a, describe_sm_80};
 
 const ChipDescription& description_of(const Target& target);
 

@@ -380,8 +380,9 @@ Tile checked_dot(const DotOperand& left, const DotOperand& right, const TileArgu
             "the result.",
             name_of(input), name_of(accumulator_for(input)), name_of(start->element()));
   }
-  // Where only warpgroups multiply fp8, other blocks use f16, which holds every fp8 number.
-  if (is_fp8(input) && threads % warpgroup_threads != 0 && !wave_instruction(target, input, false, 1)) {
+  // A block that cannot multiply fp8 uses f16, which holds every fp8 number.
+  const bool suits_wgmma = target.has(Feature::wgmma) && threads % warpgroup_threads == 0;
+  if (is_fp8(input) && !suits_wgmma && !wave_instruction(target, input, false, 1)) {
     a = Factor(cast(a.as_tile(), f16));
     b = Factor(cast(b.as_tile(), f16));
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "tile/loader_plan.hpp"
+#include "wavesmith/tile/register_math.hpp"
 
 namespace wavesmith {
 
@@ -61,6 +62,16 @@ void copy_async(const LoaderPlan& plan, const TileAccess& access, const SharedTi
   };
   // A gathered view may read a table, and the compiler cannot share one such read across a copy.
   const int batch = ViewData::of(plan.view).address ? 8 : 1;
+  // Beside mma.sync's accumulators and fragments, there are no registers for a pointer for each pass, which
+  // is what the compiler would carry round a loop. So each pass moves on from the first one's, whose offset
+  // it cannot see.
+  const ViewData& view = ViewData::of(plan.view);
+  Value first;
+  if (!plan.b.target().has(Feature::wgmma) && !view.address && chunks.passes() > 2 &&
+      chunks.threads % (chunks.tile.columns / chunks.length) == 0) {
+    const Value offset = bitcast(locate(0).offset, vector_of(f32, 2));
+    first = access.pointer({bitcast(compute_here(plan.b, offset), i64)});
+  }
   std::vector<TileAccess::Element> elements;
   for (int pass = 0; pass < chunks.passes(); ++pass) {
     for (int ahead = pass; pass % batch == 0 && ahead < std::min(pass + batch, chunks.passes()); ++ahead)
@@ -68,8 +79,9 @@ void copy_async(const LoaderPlan& plan, const TileAccess& access, const SharedTi
     const auto [cell, shift] = chunks.cell(thread, pass);
     const Value to = Unchecked::at(tile, cell.row, cell.column, shift);
     when_wanted(plan.b, chunks.has_chunk(thread, pass), [&] {
-      hopper::copy_async(to, access.pointer(elements[pass]), plan.width, elements[pass].valid,
-                         plan.options.access.cache.non_temporal);
+      const Value from =
+          first.empty() ? access.pointer(elements[pass]) : first + cast(view.row_stride, i64) * shift.row;
+      hopper::copy_async(to, from, plan.width, elements[pass].valid, plan.options.access.cache.non_temporal);
     });
   }
 }

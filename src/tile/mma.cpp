@@ -134,6 +134,10 @@ void Mma::choose_division(const SourceScope& scope, const MmaOptions& options) {
   if (const auto mismatch = target.fp8_mismatch(input)) scope.fail(*mismatch);
   require(scope, !options.whole_rows || options.waves.value_or(Shape{1, 1}).columns == 1,
           "`whole_rows` and `waves` disagree.\n  Leave `waves` unset.");
+  require(scope, !is_fp8(input) || target.has(Feature::fp8_products),
+          "{} has no fp8 products; they exist on {}.\n  Multiply in f16 or bf16, and keep W in fp8 with "
+          "`narrow_w`.",
+          target.name, Target::names_with(Feature::fp8_products));
   require(scope, !candidates.empty(),
           "{} has no {}matrix instruction for {}.\n  See `Target::matrix_instructions`.", target.name,
           options.instruction ? "such " : "", name_of(input));
@@ -319,20 +323,31 @@ std::vector<Value> Mma::read_side(const SharedTile& tile, const Layout& operand,
     if (permuted_ == Permuted::n) return read_byte_pairs(tile);
   }
   if (!is_a && interleaved_ > 1) return read_interleaved(tile, operand);
-  const OperandReader reader(b_.target(), operand, tile.format(), blamed(b_, {}));
+  return read_columns(tile, operand, is_a, 0, shape_.k);
+}
+
+std::vector<Value> Mma::read_columns(const SharedTile& tile, const Layout& operand, bool is_a, int begin,
+                                     int end) const {
+  const Target& target = b_.target();
   const int count = is_a ? blocks().rows : blocks().columns;
+  // Where mma.sync does the heavy work, one ldmatrix serves two instructions that are neighbours along N.
+  const bool reads_neighbours = !is_a && count % 2 == 0 && permuted_ == Permuted::nothing &&
+                                target.has(Feature::ldmatrix) && !target.has(Feature::wgmma);
+  const int together = reads_neighbours ? 2 : 1;
+  const OperandReader reader(target, reads_neighbours ? operand.repeat_slots(2, Axis::row) : operand,
+                             tile.format(), blamed(b_, {}));
   const int paired = operand.shape().columns / instruction_.k;
   const int part = operand.slots() / paired;
   const int rows = operand.shape().rows;
   const Value first_row = is_a ? corner_.row : corner_.column;
-  std::vector<Value> fragments(static_cast<std::size_t>(count) * shape_.k / instruction_.k);
-  for (int step = 0; step < shape_.k / instruction_.k; step += paired) {
-    for (int i = 0; i < count; ++i) {
+  std::vector<Value> fragments(static_cast<std::size_t>(count) * (end - begin) / instruction_.k);
+  for (int step = 0; step < (end - begin) / instruction_.k; step += paired) {
+    for (int i = 0; i < count; i += together) {
       const Value values =
-          widen(b_, reader.read(b_, tile, first_row, {i * rows, step * instruction_.k}, count * rows),
+          widen(b_, reader.read(b_, tile, first_row, {i * rows, begin + step * instruction_.k}, count * rows),
                 instruction_.input);
-      for (int half = 0; half < paired; ++half)
-        fragments[(step + half) * count + i] = slice(values, half * part, part);
+      for (int index = 0; index < together * paired; ++index)
+        fragments[(step + index % paired) * count + i + index / paired] = slice(values, index * part, part);
     }
   }
   return fragments;
@@ -400,6 +415,23 @@ Mma::Fragments Mma::read(const SharedTile& a, const SharedTile& w, SourceLocatio
   return {read_side(a, read_layout(true), true), read_side(w, read_layout(false), false)};
 }
 
+int Mma::slices() const {
+  const bool is_plain = method_ == Method::wave && permuted_ == Permuted::nothing && interleaved_ == 1;
+  return is_plain ? shape_.k / read_layout(true).shape().columns : 1;
+}
+
+Mma::Fragments Mma::read_slice(const SharedTile& a, const SharedTile& w, int slice,
+                               SourceLocation where) const {
+  const SourceScope scope(b_, where);
+  require(scope, slice >= 0 && slice < slices(), "this product has {} slices, so there is no slice {}.",
+          slices(), slice);
+  if (slices() == 1) return read(a, w);
+  check_tiles(scope, a, w);
+  const int depth = shape_.k / slices();
+  return {read_columns(a, read_layout(true), true, slice * depth, (slice + 1) * depth),
+          read_columns(w, read_layout(false), false, slice * depth, (slice + 1) * depth)};
+}
+
 std::vector<Value> Mma::read_alone(const SharedTile& tile, bool is_a, SourceLocation where) const {
   const SourceScope scope(b_, where);
   require(scope, !uses_wgmma(),
@@ -423,7 +455,9 @@ std::vector<Value> Mma::read_w(const SharedTile& w, SourceLocation where) const 
 void Mma::accumulate(Accumulator& sums, const Fragments& fragments, SourceLocation where) const {
   const SourceScope scope(b_, where);
   const Shape count = blocks();
-  const int steps = shape_.k / instruction_.k;
+  const int all_steps = shape_.k / instruction_.k;
+  const int steps =
+      std::ssize(fragments.a) == std::int64_t{all_steps} * count.rows ? all_steps : all_steps / slices();
   check_sums(scope, sums);
   require(scope,
           std::ssize(fragments.a) == std::int64_t{steps} * count.rows &&

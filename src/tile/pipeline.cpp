@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "builder/timeline.hpp"
 #include "tile/ring.hpp"
 #include "wavesmith/builder/wave.hpp"
 
@@ -53,6 +54,36 @@ class Run {
       b_.barrier_keeping_copies();
       load_around(step + lookahead_, lookahead_, steady, [&] { ring_.read(step, body); });
     });
+  }
+
+  void run_interleaved(const SourceScope& scope, const InterleavedBody& body) {
+    fill();
+    const auto pass = [&](const Value& step, bool steady) {
+      wait_for_copies(steady, lookahead_ - 1);
+      b_.barrier_keeping_copies();
+      const std::vector<SharedTile> ahead = ring_.tiles(ring_.stage_ahead(lookahead_));
+      const int region = Timeline::of(b_).region();
+      std::vector<bool> has_started(strips_.size());
+      const auto start_loads = [&](int loader) {
+        require(
+            scope,
+            loader >= 0 && loader < std::ssize(strips_) && !has_started[loader] &&
+                Timeline::of(b_).region() == region,
+            "`start_loads` takes each of the loaders 0 to {} once, outside any branch or loop of the body.",
+            strips_.size() - 1);
+        has_started[loader] = true;
+        const auto start = [&] {
+          strips_[loader].loader.start(tile_of(strips_[loader], step + lookahead_, steady), ahead[loader]);
+        };
+        steady ? start() : b_.when(step + lookahead_ < end_, start);
+      };
+      ring_.read(step, [&](const std::vector<SharedTile>& tiles) { body(tiles, start_loads); });
+      for (int loader = 0; loader < std::ssize(strips_); ++loader) {
+        if (!has_started[loader]) start_loads(loader);
+      }
+      hopper::copy_commit(b_);
+    };
+    for_each_step(lookahead_, pass, true);
   }
 
   // Each half's second barrier is the other's first, so a wave waits for the copies of step j + 1 already in
@@ -160,14 +191,15 @@ class Run {
 
   // Direct-to-LDS copies are counted by instruction, not by group, so their waits are exact only while every
   // pass starts a step. Those passes get a loop of their own, which needs no check of K either.
-  void for_each_step(int lookahead, const std::function<void(const Value& step, bool steady)>& pass) {
+  void for_each_step(int lookahead, const std::function<void(const Value& step, bool steady)>& pass,
+                     bool splits_loop = false) {
     const auto loop = [&](const Value& from, const Value& to, bool steady) {
       b_.for_range(from, to, [&](const Value& step) {
         pass(step, steady);
         ring_.advance();
       });
     };
-    if (!b_.target().has(Feature::direct_to_lds)) return loop(begin_, end_, false);
+    if (!splits_loop && !b_.target().has(Feature::direct_to_lds)) return loop(begin_, end_, false);
     const Value steady_end = end_of_whole_steps(strips_, begin_, end_, lookahead);
     loop(begin_, steady_end, true);
     loop(steady_end, end_, false);
@@ -259,6 +291,21 @@ void Pipeline::run(const Steps& steps, const std::vector<TileStrip>& strips, con
   const SourceScope scope(ring_->b, where);
   ring_->check_strips(scope, strips);
   Run(*ring_, steps, strips).run(body);
+}
+
+void Pipeline::run_interleaved(const Steps& steps, const std::vector<TileStrip>& strips,
+                               const InterleavedBody& body, SourceLocation where) const {
+  const SourceScope scope(ring_->b, where);
+  ring_->check_strips(scope, strips);
+  const auto copies = [](const TileLoader& loader) {
+    return loader.instruction() == CopyInstruction::copy_async;
+  };
+  if (std::ranges::all_of(ring_->loaders, copies) && !ring_->may_use_wgmma())
+    return Run(*ring_, steps, strips).run_interleaved(scope, body);
+  // Other loads start before the body.
+  Run(*ring_, steps, strips).run([&](const std::vector<SharedTile>& tiles) {
+    body(tiles, [](int /*loader*/) {});
+  });
 }
 
 Value Pipeline::step(SourceLocation where) const { return ring_->current_step(where); }

@@ -32,11 +32,30 @@ void for_each_run(const Builder& b, const SourceScope& scope, const SharedTile& 
     visit(Unchecked::at(shared, own.row, own.column, layout.element_at(0, slot)), slot, length);
 }
 
+// Without a conversion instruction, two at a time. e5m2 is the upper byte of an f16. The bits of an e4m3, one
+// place lower, make an f16 that is 256 times too small.
+Value fp8_words_as_f16(const Value& values) {
+  const Type type = values.type();
+  const Value words = bitcast(values, vector_of(u32, type.length / 4));
+  std::vector<Value> pairs;
+  for (int i = 0; i < type.length / 2; ++i)
+    pairs.push_back(permute_bytes(words[i / 2], 0, i % 2 == 0 ? 0x1404 : 0x3424));
+  const Value bits = concat(pairs);
+  if (type.element == e5m2) return bitcast(bits, vector_of(f16, type.length));
+  const Value magnitudes = bits >> 1 & 0x3F803F80;
+  // Only NaN's code carries into the top bit of the exponent.
+  const Value nans = (magnitudes + 0x00800080) & 0x40004000;
+  return bitcast((bits & 0x80008000U) | magnitudes | nans, vector_of(f16, type.length)) * 256;
+}
+
 }  // namespace
 
 // Some chips widen two fp8s in one instruction, which a plain `cast` does not use.
 Value widen(const Builder& b, const Value& values, Scalar to) {
   const Type type = values.type();
+  if (is_fp8(type.element) && type.length % 4 == 0 && !b.target().has(Feature::fp8_conversions) &&
+      !b.target().fp8_mismatch(type.element))
+    return to == f16 ? fp8_words_as_f16(values) : cast(cast(fp8_words_as_f16(values), f32), to);
   if (!b.target().has(Feature::fp8_to_f16_pairs) || !is_fp8(type.element) || type.length % 2 != 0)
     return cast(values, to);
   std::vector<Value> halves;
@@ -225,23 +244,10 @@ RegisterTile with_sorted_slots(const RegisterTile& tile) {
 
 // On Hopper, four neighbouring lanes each hold a word from each of four 8×8 matrices that lie side by side.
 // Transposing those 4×4 words gives each lane a whole row of one matrix.
-RegisterTile with_long_runs(const RegisterTile& tile, SourceLocation where) {
-  const Builder b = builder_of({tile.values, where});
-  const SourceScope scope(b, where);
-  const Layout& from = tile.layout;
-  const Shape shape = from.shape();
-  if (b.target().wave_size != 32) return with_sorted_slots(tile);
-  if (byte_size(tile.values.type().element) != 2 || tile.slots() != from.slots() || shape.columns % 32 != 0 ||
-      from.slots() != shape.columns / 2 || !from.is_separable()) {
-    return tile;
-  }
-  for (int thread = 0; thread < from.threads(); ++thread) {
-    if (!is_at(from.element_at(thread, 0), thread / 32 * 16 + thread % 32 / 4, thread % 4 * 2)) return tile;
-  }
-  for (int slot = 0; slot < from.slots(); ++slot) {
-    if (!is_at(from.element_at(0, slot), slot / 2 % 2 * 8, slot / 4 * 8 + slot % 2)) return tile;
-  }
+namespace {
 
+// Four lanes transpose the pairs that each has of four fragments, which lie side by side.
+Value exchanged_in_fours(const Builder& b, const RegisterTile& tile) {
   const Value words = bitcast(tile.values, vector_of(u32, tile.slots() / 2));
   std::vector<Value> result;
   for (int first = 0; first < words.type().length; first += 8) {
@@ -257,6 +263,57 @@ RegisterTile with_long_runs(const RegisterTile& tile, SourceLocation where) {
       result.insert(result.end(), run.begin(), run.end());
     }
   }
+  return bitcast(concat(result), tile.values.type());
+}
+
+// For mma.sync's accumulator, or a part of it, however the warps divide the tile.
+RegisterTile with_long_runs_in_each_warp(const Builder& b, RegisterTile tile) {
+  constexpr int group = 16;  // The slots of four fragments.
+  const Layout& from = tile.layout;
+  if (byte_size(tile.values.type().element) != 2 || tile.slots() % group != 0 ||
+      tile.first_slot % group != 0 || !is_power_of_two(from.slots()) || !is_power_of_two(from.threads()) ||
+      from.threads() < 32 || !from.is_separable()) {
+    return tile;
+  }
+  std::vector<Cell<int>> thread_bits, slot_bits;
+  for (int bit = 1; bit < from.threads(); bit *= 2) thread_bits.push_back(from.element_at(bit, 0));
+  for (int bit = 1; bit < from.slots(); bit *= 2) slot_bits.push_back(from.element_at(0, bit));
+  if (!is_at(thread_bits[0], 0, 2) || !is_at(thread_bits[1], 0, 4) || !is_at(slot_bits[0], 0, 1) ||
+      !is_at(slot_bits[1], 8, 0) || !is_at(slot_bits[2], 0, 8) || !is_at(slot_bits[3], 0, 16)) {
+    return tile;
+  }
+  thread_bits[0] = {0, 8};
+  thread_bits[1] = {0, 16};
+  slot_bits[1] = {0, 2};
+  slot_bits[2] = {0, 4};
+  slot_bits[3] = {8, 0};
+  tile.values = exchanged_in_fours(b, tile);
+  tile.layout = Layout(thread_bits, slot_bits);
+  return tile;
+}
+
+}  // namespace
+
+RegisterTile with_long_runs(const RegisterTile& tile, SourceLocation where) {
+  const Builder b = builder_of({tile.values, where});
+  const SourceScope scope(b, where);
+  const Layout& from = tile.layout;
+  const Shape shape = from.shape();
+  if (b.target().wave_size != 32) return with_sorted_slots(tile);
+  const bool has_one_fragment_down =
+      tile.slots() == from.slots() && from.slots() == shape.columns / 2 && shape.rows == from.threads() / 2;
+  if (!b.target().has(Feature::wgmma) && !has_one_fragment_down) return with_long_runs_in_each_warp(b, tile);
+  if (byte_size(tile.values.type().element) != 2 || tile.slots() != from.slots() || shape.columns % 32 != 0 ||
+      from.slots() != shape.columns / 2 || !from.is_separable()) {
+    return tile;
+  }
+  for (int thread = 0; thread < from.threads(); ++thread) {
+    if (!is_at(from.element_at(thread, 0), thread / 32 * 16 + thread % 32 / 4, thread % 4 * 2)) return tile;
+  }
+  for (int slot = 0; slot < from.slots(); ++slot) {
+    if (!is_at(from.element_at(0, slot), slot / 2 % 2 * 8, slot / 4 * 8 + slot % 2)) return tile;
+  }
+
   const Layout to = Layout()
                         .repeat_slots(8, Axis::column)
                         .repeat_threads(4, Axis::column)
@@ -264,7 +321,7 @@ RegisterTile with_long_runs(const RegisterTile& tile, SourceLocation where) {
                         .repeat_slots(2, Axis::row)
                         .repeat_slots(shape.columns / 32, Axis::column)
                         .repeat_threads(shape.rows / 16, Axis::row);
-  return {to, tile.team, bitcast(concat(result), tile.values.type())};
+  return {to, tile.team, exchanged_in_fours(b, tile)};
 }
 
 RegisterTile with_paired_runs(const RegisterTile& tile, SourceLocation where) {

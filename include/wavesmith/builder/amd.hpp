@@ -6,7 +6,7 @@
 
 namespace WAVESMITH_API wavesmith {
 
-/// Single instructions of gfx942 and gfx950. The tile helpers derive their arguments; docs/hardware.md has
+/// Single instructions of AMD's chips. The tile helpers derive their arguments; docs/hardware.md has
 /// their rules.
 namespace amd {
 

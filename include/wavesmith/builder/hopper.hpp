@@ -7,7 +7,8 @@
 
 namespace WAVESMITH_API wavesmith {
 
-/// Single instructions of sm_90a. The tile helpers derive their arguments; docs/hardware.md has their rules.
+/// Single instructions of NVIDIA's chips. The tile helpers derive their arguments; docs/hardware.md has their
+/// rules.
 namespace hopper {
 
 // Thread block clusters and warp specialization.

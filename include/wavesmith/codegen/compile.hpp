@@ -37,7 +37,7 @@ struct CompiledKernel {
   Kernel kernel;
   std::string llvm_ir;   ///< The optimised IR, if `keep_llvm_ir` was set.
   std::string assembly;  ///< PTX, or the AMD assembly that `binary` was made from.
-  /// A cubin or a `.hsaco`. For sm_90a it needs a `ptxas` on the PATH. If there is none, or it cannot
+  /// A cubin or a `.hsaco`. A cubin needs a `ptxas` on the PATH. If there is none, or it cannot
   /// assemble for the chip (as before CUDA 12.0), this is empty, and only a CUDA device's `compile` fills in
   /// `resources`. A ptxas that was passed over leaves a warning.
   std::vector<std::byte> binary;

@@ -77,7 +77,7 @@ struct BundleSpec {
 
 /// Compiles the kernels, writes them and `launch.json` into a folder, and returns the number of bytes
 /// written. It creates the folder if necessary, and replaces an earlier bundle there atomically. It needs no
-/// GPU, but for sm_90a it needs a `ptxas` of CUDA 12.0 or later on the PATH.
+/// GPU, but for NVIDIA's targets it needs a `ptxas` of CUDA 12.0 or later on the PATH.
 std::int64_t save_bundle(const BundleSpec& spec, const std::string& folder,
                          const CompileCache& cache = CompileCache::shared());
 

@@ -28,8 +28,11 @@ struct DeviceInfo {
 /// A GPU, or a simulated one. Copies share it, and any number of threads may use it at once.
 class Device {
  public:
-  /// "cuda[:N]", "hip[:N]", "sim:gfx942", "sim:gfx950", "sim:sm_90a", "emu:gfx942", "emu:gfx950", or "auto":
-  /// the first supported GPU, else "sim:gfx950". Each call works in the calling thread's current CUDA context
+  /// "cuda[:N]", "hip[:N]", "sim:TARGET", "emu:TARGET" for AMD's targets, or "auto": the first supported GPU,
+  /// else "sim:gfx950". "cuda[:N]:sm_80" makes a GPU run an older target, within that target's limits, and
+  /// WAVESMITH_CUDA_TARGET=sm_80 does so for every GPU whose name asks for none.
+  ///
+  /// Each call works in the calling thread's current CUDA context
   /// if that is on this GPU, and otherwise in the GPU's primary context; work on a stream runs in the
   /// stream's context. No call leaves CUDA's current context, or HIP's current GPU, changed.
   static Device open(std::string_view name = "auto", DeviceOptions options = {});

@@ -13,7 +13,7 @@
 namespace WAVESMITH_API wavesmith {
 
 /// A number format. fp8 comes in two families whose bytes mean different values: OCP (`e4m3`, `e5m2`) on
-/// gfx950 and Hopper, and FNUZ on gfx942.
+/// every chip but gfx942, which has FNUZ.
 enum class Scalar {
   // clang-format off
   i1, i8, i16, i32, i64, u8, u16, u32, u64,

@@ -11,7 +11,7 @@
 
 namespace WAVESMITH_API wavesmith {
 
-enum class Chip { gfx942, gfx950, sm_90a };
+enum class Chip { gfx942, gfx950, sm_90a, gfx90a, sm_80 };
 
 /// The vendor decides the tool chain and the driver. To choose an instruction, ask for a `Feature` instead.
 enum class Vendor { amd, nvidia };
@@ -23,14 +23,18 @@ enum class Feature {
   mma_sync,                ///< One warp of 32 lanes multiplies operands that are in registers.
   wgmma,                   ///< Four warps multiply asynchronously, with operands in shared memory.
   mx_products,             ///< A matrix instruction takes the MX formats and applies their scales.
+  fp8_products,            ///< A matrix instruction takes fp8 operands.
   narrow_fp8_accumulator,  ///< fp8 products truncate the accumulator too, so their error grows with K.
+  fp8_conversions,         ///< Instructions convert to and from fp8. Otherwise integer arithmetic does.
   fp8_to_f16_pairs,        ///< One `cvt` instruction widens two fp8 values to f16.
+  bf16_arithmetic,         ///< One instruction adds or multiplies two bf16 values.
 
   // Global memory.
   tma,                  ///< The Tensor Memory Accelerator copies whole tiles to and from shared memory.
   cp_async,             ///< Each lane copies to its own address in shared memory, and waits for groups.
   direct_to_lds,        ///< A wave copies to a contiguous range of LDS, and waits on an instruction count.
   buffer_instructions,  ///< Loads and stores take a 32-bit offset, which the hardware checks against a size.
+  l2_prefetch,          ///< An instruction brings a line into L2 without loading it.
 
   // Shared memory.
   ldmatrix,              ///< A warp reads 8×8 matrices in the layout of its matrix operands.
@@ -83,6 +87,16 @@ struct ChipRates {
   double terabytes_per_second = 0;  ///< What global memory sustains, taken to be four fifths of its peak.
 };
 
+/// What differs among the GPUs that run one target's code. An RTX 3090 and an A100 both run sm_80's.
+struct GpuLimits {
+  int compute_capability = 0;  ///< NVIDIA's, as in 86 for 8.6.
+  int shared_bytes = 0;
+  int max_threads_per_unit = 0;
+  int max_blocks_per_unit = 0;
+
+  bool operator==(const GpuLimits&) const = default;
+};
+
 /// The description of one chip.
 struct Target {
   Chip chip;
@@ -108,6 +122,9 @@ struct Target {
   /// the simulator always is.
   double fp8_accumulation_error;
   ChipRates rates;
+  int max_threads_per_unit;  ///< The most threads that are resident on one compute unit.
+  int max_blocks_per_unit;
+  int compute_capability = 0;  ///< Of the NVIDIA GPU that ptxas assembles for, as in 86 for 8.6. 0 on AMD.
 
   [[nodiscard]] bool has(Feature feature) const;
   /// Whether `async_copy_bytes` includes this width.
@@ -116,7 +133,14 @@ struct Target {
   /// For fp8 of the other family, a message that says why the chip cannot compute with it.
   [[nodiscard]] std::optional<std::string> fp8_mismatch(Scalar scalar) const;
 
-  /// "gfx942", "gfx950" or "sm_90a".
+  [[nodiscard]] GpuLimits limits() const;
+  /// Whether an NVIDIA GPU runs this target's PTX. sm_80's and sm_89's run on every later GPU.
+  [[nodiscard]] bool runs_on(int gpu_compute_capability) const;
+  /// This NVIDIA target with another GPU's limits, as a `Device` has it. Equal limits give the same object,
+  /// which is never destroyed.
+  [[nodiscard]] const Target& with_limits(const GpuLimits& gpu) const;
+
+  /// "gfx90a", "gfx942", "gfx950", "sm_80", "sm_89" or "sm_90a".
   static const Target& named(std::string_view name);
   static std::span<const Target> all();
   /// The names of the targets that have a feature, for a message: "gfx942, gfx950".

@@ -23,12 +23,12 @@ struct MmaOptions {
   /// reads the least data.
   std::optional<Shape> waves = {};
   /// One of `Target::matrix_instructions`. Unset, it is wgmma where that takes the type, and otherwise the
-  /// first that fits. Hopper has none for f32, and uses fused multiply-adds.
+  /// first that fits. NVIDIA's chips have none for f32, and use fused multiply-adds.
   std::optional<MatrixInstruction> instruction = {};
   /// In place of `waves`: gives each wave whole rows, as `TileRows` and an A in registers need.
   bool whole_rows = false;
-  /// Lets f32 operands be cut to 10 mantissa bits, which is several times faster. gfx950 has no such
-  /// instruction, and computes in f32.
+  /// Lets f32 operands be cut to 10 mantissa bits, which is several times faster. gfx90a and gfx950 have no
+  /// such instruction, and compute in f32.
   bool tf32 = false;
   /// The format of W's tiles, if they hold fp8 and the product is in 16 bits. Each wave widens what it has
   /// read, in registers, so this rules out wgmma. Only the element and `transposed` count.
@@ -107,6 +107,10 @@ class Mma {
   [[nodiscard]] Fragments read(const RegisterTile& a, const SharedTile& w,
                                SourceLocation where = here()) const;
   void accumulate(Accumulator& sums, const Fragments& fragments, SourceLocation where = here()) const;
+  /// `read` in this many slices along K, so that one slice can be read while another is multiplied.
+  [[nodiscard]] int slices() const;
+  [[nodiscard]] Fragments read_slice(const SharedTile& a, const SharedTile& w, int slice,
+                                     SourceLocation where = here()) const;
   /// One side of `read`, for an operand that serves several products.
   [[nodiscard]] std::vector<Value> read_a(const SharedTile& a, SourceLocation where = here()) const;
   [[nodiscard]] std::vector<Value> read_w(const SharedTile& w, SourceLocation where = here()) const;
@@ -129,6 +133,9 @@ class Mma {
   // One wave's operand, as it is best read. It may serve two instructions.
   [[nodiscard]] Layout read_layout(bool is_a) const;
   [[nodiscard]] std::vector<Value> read_side(const SharedTile& tile, const Layout& operand, bool is_a) const;
+  // The same for the columns [begin, end) of the tile.
+  [[nodiscard]] std::vector<Value> read_columns(const SharedTile& tile, const Layout& operand, bool is_a,
+                                                int begin, int end) const;
   [[nodiscard]] std::vector<Value> read_interleaved(const SharedTile& w, const Layout& operand) const;
   [[nodiscard]] std::vector<Value> read_alone(const SharedTile& tile, bool is_a, SourceLocation where) const;
   [[nodiscard]] std::vector<Value> read_byte_pairs(const SharedTile& w) const;

@@ -20,6 +20,10 @@ struct Steps {
 /// Receives one step's tiles, one from each loader, in the order of the loaders.
 using StepBody = std::function<void(const std::vector<SharedTile>& tiles)>;
 
+/// A `StepBody` that also calls `start_loads(i)`, to start the next loads of loader i.
+using InterleavedBody = std::function<void(const std::vector<SharedTile>& tiles,
+                                           const std::function<void(int loader)>& start_loads)>;
+
 /// A multi-stage software pipeline, with a ring of `stages` tiles for each loader. The whole block both loads
 /// and computes, and later steps load while the current one is computed. It derives every wait, barrier and
 /// fence. Create it once, outside any loop or branch, and run it any number of times. A body may leave
@@ -31,6 +35,12 @@ class Pipeline {
 
   void run(const Steps& steps, const std::vector<TileStrip>& strips, const StepBody& body,
            SourceLocation where = here()) const;
+
+  /// Like `run`, but the body says where each loader's cp.async copies are issued, so that they hide behind
+  /// its products. It does so outside any branch or loop; a loader that it leaves out starts after it. The
+  /// body is recorded twice, since steps that need no check of bounds have a loop of their own.
+  void run_interleaved(const Steps& steps, const std::vector<TileStrip>& strips, const InterleavedBody& body,
+                       SourceLocation where = here()) const;
 
   /// AMD's ping-pong schedule, which needs three or more stages. The two halves of the block run one barrier
   /// apart, so that one wave on each SIMD is in `read` while the other is in `compute`. Only `read` may

@@ -66,7 +66,10 @@ std::string assemble(const ir::Function& function, const std::string& assembly,
 Resources read_resources(const ir::Function& function, const std::string& assembly) {
   const auto metadata = [&](std::string_view key) { return number_after(assembly, key).value_or(0); };
   // LLVM may keep the stack slot of scalar registers that it spilled to lanes or reloaded, and never use it.
-  const bool uses_stack = assembly.find("\tscratch_store") != std::string::npos;
+  // CDNA2 reaches its stack through a buffer, so there only the count of spills tells.
+  const bool uses_stack = function.target->chip == Chip::gfx90a
+                              ? metadata(".vgpr_spill_count:") > 0
+                              : assembly.find("\tscratch_store") != std::string::npos;
   Resources resources{.registers = metadata(".vgpr_count:"),
                       .scalar_registers = metadata(".sgpr_count:"),
                       .spilled_bytes = uses_stack ? metadata(".private_segment_fixed_size:") : 0};

@@ -118,9 +118,10 @@ const Target& read_target(const Elf::Elf_Ehdr& header) {
   }
   if (header.e_type != ET_DYN) fail("the code object is not linked.\n  Link it with `ld.lld -shared`.");
   const unsigned chip = header.e_flags & EF_AMDGPU_MACH;
+  if (chip == EF_AMDGPU_MACH_AMDGCN_GFX90A) return Target::named("gfx90a");
   if (chip == EF_AMDGPU_MACH_AMDGCN_GFX942) return Target::named("gfx942");
   if (chip == EF_AMDGPU_MACH_AMDGCN_GFX950) return Target::named("gfx950");
-  fail("the code object is for neither gfx942 nor gfx950: its ELF flags name chip {:#x}.", chip);
+  fail("the code object is for none of gfx90a, gfx942 and gfx950: its ELF flags name chip {:#x}.", chip);
 }
 
 void load_segments(const Elf& elf, CodeObject& object) {

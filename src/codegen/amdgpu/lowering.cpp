@@ -11,6 +11,7 @@
 #include "codegen/amdgpu/lanes.hpp"
 #include "codegen/backend.hpp"
 #include "support/bits.hpp"
+#include "target/description.hpp"
 #include "wavesmith/ir/memory_model.hpp"
 
 namespace wavesmith::codegen::amdgpu {
@@ -100,9 +101,10 @@ class AmdLowering : public Lowering {
            (element == f16 || ((element == f32 || element == bf16) && !multiplies_matrices_));
   }
 
-  // gfx942 rounds to bf16 with integers. LLVM's expansion spends one more instruction on a NaN's payload.
+  // CDNA2 and CDNA3 round to bf16 with integers. LLVM's expansion spends one more instruction on a NaN's
+  // payload.
   llvm::Value* to_halves(Scalar format, llvm::Value* low, llvm::Value* high) override {
-    if (format != bf16 || function_.target->chip != Chip::gfx942)
+    if (format != bf16 || function_.target->chip == Chip::gfx950)
       return Lowering::to_halves(format, low, high);
     const auto rounded = [&](llvm::Value* x) {
       llvm::Value* bits = ir_.CreateBitCast(x, ir_.getInt32Ty());
@@ -249,6 +251,9 @@ class AmdLowering : public Lowering {
     if (is_fp8(fragment.element)) {
       suffix = is_e4m3(fragment.element) ? ".fp8.fp8" : ".bf8.bf8";
       operand = ir_.getInt64Ty();
+    } else if (fragment.element == i8 && fragment.length == 4) {
+      suffix = "i8";
+      operand = ir_.getInt32Ty();
     } else if (fragment.element == i8) {
       suffix = ".i8";
       operand = fragment.length == 8 ? ir_.getInt64Ty() : whole_type(vector_of(i32, 4));
@@ -308,12 +313,21 @@ class AmdLowering : public Lowering {
     return type.bytes() < 4 ? ir_.getIntNTy(8 * type.bytes()) : whole_type(vector_of(u32, type.bytes() / 4));
   }
 
+  // CDNA2 has only glc, in sc0's place, which reaches past L1.
+  llvm::Value* cache_bits(const Operation& operation) {
+    constexpr int sc1 = 16;
+    const int bits = operation.attribute(0);
+    if (detail::description_of(*function_.target).has_scope_bits || (bits & sc1) == 0)
+      return ir_.getInt32(bits);
+    return ir_.getInt32((bits - sc1) | 1);
+  }
+
   // The scalar offset stays 0, because sources disagree on whether the range check counts it.
   void lower_buffer_access(const Operation& operation) {
     llvm::Value* resource = buffer_resource(operation);
     llvm::Value* offset = whole(operation, 2);
     llvm::Value* zero = ir_.getInt32(0);
-    llvm::Value* cache = immediate(operation, 0);
+    llvm::Value* cache = cache_bits(operation);
     if (operation.opcode == Opcode::buffer_load) {
       define(operation, call(amdgcn_raw_ptr_buffer_load, {resource, offset, zero, cache},
                              buffer_data_type(result_type(operation))));
@@ -393,7 +407,7 @@ class AmdLowering : public Lowering {
       case Opcode::global_load_to_lds:
         copy_to_lds(amdgcn_global_load_lds,
                     {whole(operation, 0), whole(operation, 1), immediate(operation, 1), ir_.getInt32(0),
-                     immediate(operation, 0)});
+                     cache_bits(operation)});
         break;
       case Opcode::zero_bytes: define(operation, zero_bytes()); break;
       case Opcode::wait_lds_copies: {

@@ -85,11 +85,12 @@ struct Line {
   // The formats decide how long an instruction takes, so they are part of its kind.
   [[nodiscard]] auto kind() const { return std::tuple(mnemonic, modifier("cbsz:"), modifier("blgp:")); }
 
-  [[nodiscard]] int passes() const {
+  [[nodiscard]] int passes(const Target& target) const {
     // gfx942's f64 instruction takes half as long, but a store of its result must wait as on gfx950.
-    if (mnemonic.ends_with("_f64")) return 16;
+    if (mnemonic.ends_with("f64")) return 16;
     const bool has_fp8 = mnemonic.contains("f8f6f4") && std::min(modifier("cbsz:"), modifier("blgp:")) < 2;
-    return (mnemonic.contains("32x32") ? 8 : 4) * (has_fp8 || mnemonic.ends_with("_f32") ? 2 : 1);
+    return detail::description_of(target).shortest_mfma_passes * (mnemonic.contains("32x32") ? 2 : 1) *
+           (has_fp8 || mnemonic.ends_with("_f32") ? 2 : 1);
   }
 
   [[nodiscard]] int wait_states() const {
@@ -178,7 +179,7 @@ class HazardWalk {
 
  private:
   [[nodiscard]] MfmaHazards hazards_of(const Line& mfma) const {
-    return MfmaHazards::of(target_, mfma.passes());
+    return MfmaHazards::of(target_, mfma.passes(target_));
   }
 
   // The wait states between two instructions that LLVM cannot be trusted to have inserted.
@@ -189,7 +190,7 @@ class HazardWalk {
     if (first.is_wide_store())
       return second.overwrites(first.operands[first.mnemonic.starts_with("buffer") ? 0 : 1]) ? 2 : 0;
     if (second.uses(Registers(first.operands[0]))) return hazards_of(first).before_result_use;
-    return second.overwrites(first.operands[sums_operand]) ? first.passes() - 1 : 0;
+    return second.overwrites(first.operands[sums_operand]) ? first.passes(target_) - 1 : 0;
   }
 
   std::vector<Line>& lines_;
@@ -217,7 +218,9 @@ std::string insert_missing_wait_states(const std::string& assembly, const Target
   for (const Line& line : lines) {
     // LLVM 22 counts `global_load_lds` in lgkmcnt, and the chip does not, so its later waits for earlier LDS
     // accesses are too weak (llvm-project pull request 179305). With none in flight, they are right.
-    const bool copies = line.mnemonic.starts_with("global_load_lds");
+    const bool copies = line.mnemonic.starts_with("global_load_lds") ||
+                        (line.mnemonic.starts_with("global_load") && !line.operands.empty() &&
+                         line.operands.back().ends_with(" lds"));
     if (copies && lds_may_be_busy) result += "\ts_waitcnt lgkmcnt(0)\n";
     if (copies || (line.mnemonic == "s_waitcnt" && line.text.split(';').first.contains("lgkmcnt(0)")))
       lds_may_be_busy = false;

@@ -19,10 +19,14 @@ std::string message_of(const std::string& line) {
 }
 
 int blocks_per_sm(const ir::Function& function, int registers) {
-  // Each of an SM's four partitions holds 16 warps and 16,384 registers. It reserves 1 KiB for each block.
-  const int warps = 4 * std::min(16, 16384 / (32 * round_up(std::max(registers, 1), 8)));
-  return std::min({32, warps / static_cast<int>(ceil_div(function.options.threads, 32)),
-                   233472 / round_up(function.shared_bytes() + 1024, 128)});
+  const Target& target = *function.target;
+  // Each of an SM's four partitions holds a quarter of its warps, and 16,384 registers. It reserves 1 KiB for
+  // each block.
+  const int warps =
+      4 * std::min(target.max_threads_per_unit / 128, 16384 / (32 * round_up(std::max(registers, 1), 8)));
+  return std::min({target.max_blocks_per_unit,
+                   warps / static_cast<int>(ceil_div(function.options.threads, 32)),
+                   (target.shared_bytes + 1024) / round_up(function.shared_bytes() + 1024, 128)});
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Most of Hopper's operations are written as inline PTX: LLVM has no intrinsic for wgmma, and this way each
+// Most of NVIDIA's operations are written as inline PTX: LLVM has no intrinsic for wgmma, and this way each
 // one reads as the manual spells it.
 #include "codegen/lowering.hpp"
 
@@ -49,7 +49,7 @@ char constraint_for(const llvm::Type* type) {
   }
 }
 
-class HopperLowering : public Lowering {
+class PtxLowering : public Lowering {
  public:
   using Lowering::Lowering;
 
@@ -167,14 +167,30 @@ class HopperLowering : public Lowering {
     return floats;
   }
 
-  // Global memory takes up to 16 bytes of floats in one instruction, and shared memory a pair of halves.
+  // The target's, and not that of a later GPU which runs its code.
+  [[nodiscard]] bool is_before_hopper() const {
+    return Target::named(function_.target->name).compute_capability < 90;
+  }
+
+  // A loop over a compare-and-swap of one bf16 or two. `how` is the order, the scope and the space.
+  static std::string bf16_addition(const std::string& how, bool in_pairs) {
+    return fmt::format(
+        "{{ .reg .b{0} seen, sum, one; .reg .pred lost; mov.b{0} one, {1}; ld.relaxed{2}.b{0} $0, [$1]; "
+        "retry: "
+        "mov.b{0} seen, $0; fma.rn.{3} sum, seen, one, $2; atom.{4}.cas.b{0} $0, [$1], seen, sum; "
+        "setp.ne.b{0} lost, $0, seen; @lost bra retry; }}",
+        in_pairs ? 32 : 16, in_pairs ? "0x3F803F80" : "0x3F80", how.substr(how.find('.')),
+        in_pairs ? "bf16x2" : "bf16", how);
+  }
+
+  // Hopper's global memory takes up to 16 bytes of floats in one instruction, and any other a pair of halves.
   // Where the old value goes unused, ptxas makes a `red` of it.
   void lower_atomic_update(const Operation& operation, const std::string& how) {
     const Type type = result_type(operation);
     const int size = byte_size(type.element);
     const auto update = operation.attribute<AtomicOp>(2);
     const bool takes_vectors = update == AtomicOp::add && is_float(type.element) && size <= 4 &&
-                               type_of(operation, 0).space == AddressSpace::global;
+                               type_of(operation, 0).space == AddressSpace::global && !is_before_hopper();
     const int piece = std::min(access_alignment(type.bytes()), takes_vectors ? 16 : std::max(size, 4));
     const bool in_pairs = size == 2 && piece > 2;
     const std::size_t count = piece / (in_pairs ? 4 : size);
@@ -190,6 +206,7 @@ class HopperLowering : public Lowering {
     std::string name = fmt::format("{}{}", updates.at(static_cast<int>(update)), 8 * size);
     if (size == 2) name = fmt::format("add.noftz.{}{}", name_of(type.element), in_pairs ? "x2" : "");
     std::string text = fmt::format("atom.{}.{} $0, [$1], $2;", how, name);
+    if (type.element == bf16 && is_before_hopper()) text = bf16_addition(how, in_pairs);
     if (count > 1) {
       name.insert(name.rfind('.'), fmt::format(".v{}", count));
       text = fmt::format("atom.{}.{} {}, [${}], {};", how, name, register_list(0, count), count,
@@ -239,8 +256,24 @@ class HopperLowering : public Lowering {
     return words;
   }
 
+  // Each instruction takes half of the rows and half of K.
+  void lower_f64_mma_in_quarters(const Operation& operation) {
+    Elements results;
+    for (const std::size_t half : {0, 1}) {
+      Elements sums = {elements(operation, 2)[2 * half], elements(operation, 2)[2 * half + 1]};
+      for (const std::size_t k : {0, 1}) {
+        sums = ptx("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {$0, $1}, {$2}, {$3}, {$4, $5};",
+                   {elements(operation, 0)[2 * k + half], elements(operation, 1)[k], sums[0], sums[1]},
+                   Types(2, ir_.getDoubleTy()), 0, {.side_effects = false});
+      }
+      llvm::append_range(results, sums);
+    }
+    define(operation, std::move(results));
+  }
+
   void lower_mma(const Operation& operation) {
     const Scalar input = type_of(operation, 0).element;
+    if (input == f64 && is_before_hopper()) return lower_f64_mma_in_quarters(operation);
     Elements inputs = matrix_operand(operation, 0);
     llvm::append_range(inputs, matrix_operand(operation, 1));
     llvm::append_range(inputs, elements(operation, 2));
@@ -423,7 +456,7 @@ class HopperLowering : public Lowering {
       case Opcode::tma_store_wait: return fmt::format("cp.async.bulk.wait_group.read {};", number);
       case Opcode::tma_prefetch: return "prefetch.tensormap [$0];";
       case Opcode::wgmma_commit: return "wgmma.commit_group.sync.aligned;";
-      default: throw std::logic_error("the verifier admitted an operation that sm_90a lacks");
+      default: throw std::logic_error("the verifier admitted an operation that the chip lacks");
     }
   }
 
@@ -497,7 +530,7 @@ class HopperLowering : public Lowering {
 }  // namespace
 
 void lower(const ir::Function& function, llvm::Module& module, Lines lines) {
-  HopperLowering(function, module).run(lines);
+  PtxLowering(function, module).run(lines);
 }
 
 // Vector atomics came with PTX 8.1, and other kernels should still load with CUDA 12.0.

@@ -47,11 +47,20 @@ int status_of(pid_t child) {
   return status;
 }
 
+// On a later GPU than the target's own, the PTX is assembled for that GPU.
+std::string architecture_of(const Target& target) {
+  if (target.compute_capability == Target::named(target.name).compute_capability)
+    return std::string(target.name);
+  return fmt::format("sm_{}", target.compute_capability);
+}
+
 // Nothing, if this ptxas cannot be started.
-std::optional<AssemblerOutput> run_ptxas(const std::string& program, const std::string& ptx) {
+std::optional<AssemblerOutput> run_ptxas(const std::string& program, const std::string& ptx,
+                                         const std::string& architecture) {
   const ScratchFolder folder;
-  std::array<std::string, 6> words = {
-      "ptxas", "-arch=sm_90a", "-v", folder.write("kernel.ptx", ptx), "-o", folder.path_of("kernel.cubin")};
+  std::array<std::string, 6> words = {"ptxas", "-arch=" + architecture,
+                                      "-v",    folder.write("kernel.ptx", ptx),
+                                      "-o",    folder.path_of("kernel.cubin")};
   std::array<char*, words.size() + 1> arguments{};
   for (std::size_t i = 0; i < words.size(); ++i) arguments.at(i) = words.at(i).data();
 
@@ -88,10 +97,12 @@ std::optional<AssemblerOutput> run_ptxas(const std::string& program, const std::
 
 // Whether the fault is the kernel's. The words in which old releases refuse the chip or the PTX version vary,
 // so this tries a kernel with nothing in it.
-bool assembles_empty_kernel(const std::string& program, const std::string& ptx) {
-  const std::optional<AssemblerOutput> output =
-      run_ptxas(program, ptx.substr(0, ptx.find(".address_size")) +
-                             ".address_size 64\n.visible .entry empty() { ret; }\n");
+bool assembles_empty_kernel(const std::string& program, const std::string& ptx,
+                            const std::string& architecture) {
+  const std::optional<AssemblerOutput> output = run_ptxas(
+      program,
+      ptx.substr(0, ptx.find(".address_size")) + ".address_size 64\n.visible .entry empty() { ret; }\n",
+      architecture);
   return output && output->succeeded;
 }
 
@@ -99,20 +110,21 @@ bool assembles_empty_kernel(const std::string& program, const std::string& ptx) 
 
 void assemble(CompiledKernel& compiled, const CompileOptions& options) {
   Stopwatch stopwatch(compiled);
+  const std::string architecture = architecture_of(compiled.kernel.target());
   bool started = false;
   for (const std::string& program : find_ptxas()) {
-    std::optional<AssemblerOutput> output = run_ptxas(program, compiled.assembly);
+    std::optional<AssemblerOutput> output = run_ptxas(program, compiled.assembly, architecture);
     if (!output) continue;
     started = true;
     if (!output->succeeded && output->log.find("Memory allocation failure") != std::string::npos)
       fail_for_memory(compiled.kernel);
-    if (output->succeeded || assembles_empty_kernel(program, compiled.assembly)) {
+    if (output->succeeded || assembles_empty_kernel(program, compiled.assembly, architecture)) {
       accept(compiled, std::move(*output), options);
       break;
     }
     compiled.warnings.push_back(fmt::format(
         "{} was passed over, as it cannot assemble for {}, which takes CUDA 12.0 or later. It said: {}",
-        program, compiled.kernel.target().name, output->log.substr(0, output->log.find('\n'))));
+        program, architecture, output->log.substr(0, output->log.find('\n'))));
     compiled.log = std::move(output->log);
   }
   if (started) stopwatch.lap("ptxas");

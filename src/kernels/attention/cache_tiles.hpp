@@ -177,6 +177,14 @@ class KeysAndValues {
     if (pipeline_) {
       std::vector<TileStrip> strips = {loaders_[0].column(0)};
       if (!in_.config.shares_tiles) strips.push_back(loaders_[1].row(0));
+      if (in_.config.interleaves_loads) {
+        return pipeline_->run_interleaved({blocks.first, blocks.end}, strips,
+                                          [&](const auto& tiles, const auto& start_loads) {
+                                            start_loads(0);
+                                            start_loads(1);
+                                            step(tiles);
+                                          });
+      }
       return pipeline_->run({blocks.first, blocks.end}, strips, step);
     }
     if (in_.config.reads_ahead) return run_in_one_tile(blocks, step);

@@ -163,6 +163,41 @@ void configure_for_wide_heads(AttentionConfig& config, const Target& target) {
   choose(config.options.stages, 2);
 }
 
+// Where mma.sync is the fastest product, reading K and V from shared memory limits it. So a warp takes 32
+// rows, and uses each fragment twice. But with heads of 128 it then has registers for only 32 keys, and along
+// a causal mask's edge, small square tiles do better.
+void configure_for_mma_sync(AttentionConfig& config) {
+  AttentionOptions& options = config.options;
+  const int size = padded_head_size(std::max(config.problem.head_size, config.problem.value_size));
+  const bool has_tall_warps =
+      (size == 64 || options.causal == Causal::none) && options.tile_queries % 32 == 0;
+  const bool has_few_keys = has_tall_warps && size > 64;
+  config.wave_queries = has_tall_warps ? 32 : 16;
+  config.interleaves_loads = true;
+  choose(options.tile_queries, 4 * config.wave_queries);
+  choose(options.tile_keys, has_few_keys ? 32 : 64);
+  choose(options.stages, has_few_keys ? 3 : 2);
+}
+
+// Shortens the ring and then the blocks of keys, unless the caller chose them, until they fit.
+void fit_shared_memory(AttentionConfig& config, const Target& target, const AttentionOptions& asked) {
+  AttentionOptions& options = config.options;
+  const int size = padded_head_size(config.problem.head_size);
+  const int key_bytes =
+      (size + (config.shares_tiles ? 0 : config.tile_values)) * byte_size(config.problem.cache_element);
+  const int page_table_bytes = config.problem.is_paged() ? 4096 : 0;
+  const auto fits = [&] {
+    const int query_bytes = config.holds_queries(target) ? 0 : 2 * options.tile_queries * size;
+    return query_bytes + page_table_bytes +
+               (config.prefetches ? options.stages : 1) * options.tile_keys * key_bytes <=
+           target.shared_bytes;
+  };
+  while (!fits() && asked.stages == 0 && options.stages > 2) --options.stages;
+  while (!fits() && asked.tile_keys == 0 && options.tile_keys > 16) options.tile_keys /= 2;
+  while (!fits() && asked.tile_queries == 0 && options.tile_queries > config.wave_queries)
+    options.tile_queries /= 2;
+}
+
 void configure_for_many_rows(AttentionConfig& config, const Target& target) {
   const AttentionProblem& problem = config.problem;
   AttentionOptions& options = config.options;
@@ -175,6 +210,11 @@ void configure_for_many_rows(AttentionConfig& config, const Target& target) {
   const int widest_light = is_fp8(problem.cache_element) && !copies_directly ? 64 : 128;
   const bool has_turns = target.has(Feature::scheduling_hints);
   const bool is_light = size <= widest_light && is_aligned && (is_plain || (has_turns && !problem.mask));
+  const bool changes_scores =
+      std::ranges::any_of(options.rules, [](const ScoreRule& rule) { return !!rule.change; });
+  if (is_light && target.has(Feature::mma_sync) && !target.has(Feature::wgmma) && rows_of(problem) > 64 &&
+      !changes_scores && !is_fp8(problem.cache_element))
+    return configure_for_mma_sync(config);
   config.wave_queries = size <= 128 || (is_aligned && is_plain) ? target.wave_size / 2 : 16;
   const bool eight_waves_keep_all_registers =
       8 * target.wave_size * target.max_registers_per_thread <= target.registers_per_unit;
@@ -198,6 +238,7 @@ void configure_for_many_rows(AttentionConfig& config, const Target& target) {
 
 void configure_pipelined(AttentionConfig& config, const Target& target) {
   const AttentionProblem& problem = config.problem;
+  const AttentionOptions asked = config.options;
   config.tile_values = sliced_values(problem);
   if (std::max(problem.head_size, problem.value_size) > widest_output) {
     configure_for_wide_heads(config, target);
@@ -206,6 +247,7 @@ void configure_pipelined(AttentionConfig& config, const Target& target) {
   } else {
     configure_for_many_rows(config, target);
   }
+  if (!has_many_registers(target)) fit_shared_memory(config, target, asked);
   if (config.options.tile_queries % config.wave_queries != 0) {
     throw Error(fmt::format("`tile_queries` on {} must be a multiple of {}, not {}.", target.name,
                             config.wave_queries, config.options.tile_queries));
@@ -266,6 +308,11 @@ void check_options(const AttentionProblem& problem, const AttentionOptions& opti
 }
 
 }  // namespace
+
+bool AttentionConfig::holds_queries(const Target& target) const {
+  return has_many_registers(target) ||
+         (padded_head_size(problem.head_size) + tile_values) * wave_queries <= 256 * 16;
+}
 
 bool suits(AttentionStyle style, const AttentionProblem& problem) {
   if (style == AttentionStyle::pipelined) return true;

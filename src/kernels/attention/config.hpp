@@ -34,6 +34,8 @@ struct AttentionConfig {
                                 (sees_all_keys || (problem.splits_keys && problem.queries <= short_queries));
     return style != AttentionStyle::pipelined && !has_even_items;
   }
+  // For the pipelined kernel: whether the queries stay in registers, beside the output.
+  [[nodiscard]] bool holds_queries(const Target& target) const;
   // With fewer blocks of keys than this, a split does not repay its merge.
   [[nodiscard]] int least_split_blocks() const { return static_cast<int>(ceil_div(128, options.tile_keys)); }
   // Whether the blocks of a small batch may work out their own schedule. They are single waves.
@@ -55,12 +57,13 @@ struct AttentionConfig {
   // Whether a key is read by only one tile. It then leaves L2 first, which keeps the kernels' code, the page
   // table and the partial results there.
   bool streams_cache = false;
-  int heads_together = 1;       // How many heads' tiles are dealt out side by side.
-  int wave_queries = 0;         // For the pipelined kernel.
-  bool takes_turns = false;     // The same: whether a SIMD's two waves multiply in turns.
-  bool reads_ahead = false;     // The same: whether registers have room for a whole operand.
-  bool prefetches = true;       // For the pipelined kernel.
-  bool scales_queries = false;  // The same: whether bf16 queries are scaled into f16.
+  int heads_together = 1;          // How many heads' tiles are dealt out side by side.
+  int wave_queries = 0;            // For the pipelined kernel.
+  bool takes_turns = false;        // The same: whether a SIMD's two waves multiply in turns.
+  bool reads_ahead = false;        // The same: whether registers have room for a whole operand.
+  bool prefetches = true;          // For the pipelined kernel.
+  bool scales_queries = false;     // The same: whether bf16 queries are scaled into f16.
+  bool interleaves_loads = false;  // The same: whether the next block's loads start among the products.
   bool queues_bias = false;  // For the warp-specialised kernel: whether a bias passes through shared memory.
   int query_stages = 1;      // For the others.
 };

@@ -27,7 +27,7 @@ class HeldQueries {
     const RegisterTile model = qk_.operand();
     const RegisterTile loaded =
         in.config.scales_queries ? scaled_into_f16(in, given) : cast(given, in.config.key_element());
-    if (has_many_registers(b.target()) || model.layout.shape().columns + in.config.tile_values <= 256) {
+    if (in.config.holds_queries(b.target())) {
       tile_ = loaded;
       // Or LLVM waits for them at their first use, in the loop, and so for the keys in flight too.
       if (b.target().has(Feature::direct_to_lds)) amd::wait_lds_copies(b, 0);

@@ -13,9 +13,9 @@ Mma product(const Builder& b, const AttentionConfig& config, Team team, Scalar i
   if (const Scalar stored = config.problem.cache_element; is_fp8(stored))
     options.narrow_w = SharedFormat{.element = stored, .transposed = is_of_values};
   // Both products must lay their rows out alike, so the size of the instruction is not left to `Mma`.
+  const int rows = std::min(config.wave_queries, b.target().wave_size / 2);
   for (const MatrixInstruction& candidate : b.target().matrix_instructions) {
-    if (candidate.input != input || candidate.m != config.wave_queries || shape.k % candidate.k != 0)
-      continue;
+    if (candidate.input != input || candidate.m != rows || shape.k % candidate.k != 0) continue;
     options.instruction = candidate;
     return {b, input, shape, options};
   }

@@ -101,6 +101,25 @@ void configure_quadrants(const Target& target, const GemmSpec& spec, GemmConfig&
       options.stages * stage + verdict_bytes + (is_mx(spec.a_scaling) ? ScaleWindow::bytes : 0);
 }
 
+// A warp has up to 64×64 of the tile. Two blocks of four warps share a compute unit, and hide each other's
+// barriers and epilogues.
+void configure_multistage(Rules& rules, const Target& target, const GemmSpec& spec, GemmConfig& config) {
+  GemmOptions& options = config.options;
+  const int sums = options.tile_m * options.tile_n * (config.promotes ? 2 : 1);
+  rules.require(sums <= 256 * 128, "the tile does not fit in the registers");
+  config.threads = sums > 128 * 128 ? 256 : 128;
+  const int stage = stage_bytes(spec, options);
+  const int verdict_bytes = options.fix_up == GemmFixUp::last_block ? 128 : 0;
+  constexpr int bytes_to_hide_latency = 64 << 10;
+  if (options.stages == 0) {
+    const int fitting = (target.shared_bytes - verdict_bytes) / stage;
+    options.stages = std::min(
+        std::clamp(bytes_to_hide_latency / stage, config.threads == 256 && stage <= 24 << 10 ? 4 : 3, 6),
+        std::max(fitting, 2));
+  }
+  config.shared_bytes = options.stages * stage + verdict_bytes;
+}
+
 void configure_pipelined(Rules& rules, const Target& target, const GemmSpec& spec, GemmConfig& config) {
   GemmOptions& options = config.options;
   const int area = options.tile_m * options.tile_n;
@@ -121,6 +140,7 @@ void configure_pipelined(Rules& rules, const Target& target, const GemmSpec& spe
   rules.require(is_mx(spec.a_scaling) ? options.tile_k == 128
                                       : step_bytes == 64 || step_bytes == 128 || step_bytes == 256,
                 "`tile_k` must span 64, 128 or 256 bytes, or be 128 for the MX formats");
+  if (is_multistage(target, spec)) return configure_multistage(rules, target, spec, config);
   // Beside the accumulator, a thread holds a step's fragments. Without direct copies, it also holds the next
   // step on its way to shared memory.
   const bool needs_room = config.promotes || is_mx(spec.a_scaling);

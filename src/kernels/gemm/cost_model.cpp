@@ -464,6 +464,48 @@ class PipelinedModel {
   double resident_ = resident_blocks();
 };
 
+// The multistage kernel, from the chip's rates. Cycles are those of one compute unit, which runs its resident
+// blocks side by side.
+double multistage_time(const Target& target, const GemmSpec& spec, const GemmConfig& config,
+                       const Division& work) {
+  const GemmOptions& options = config.options;
+  const ChipRates& rates = target.rates;
+  const double row_bytes = options.tile_k * byte_size(spec.a.element);
+  const double warps = config.threads / 32.0;
+  // The warps' parts are as square as the tile allows, and at least 16 rows high.
+  const double warp_rows =
+      std::clamp(std::sqrt(work.area / warps), 16.0, static_cast<double>(options.tile_m));
+  const double fragment_rows = warp_rows + work.area / warps / warp_rows;
+  const double registers = work.area * (config.promotes ? 2 : 1) / config.threads + fragment_rows / 2 + 48;
+  const double resident =
+      std::max(std::floor(std::min({work.rounds,
+                                    target.registers_per_unit / (std::min(registers, 256.0) * config.threads),
+                                    (target.shared_bytes + 1024.0) / (config.shared_bytes + 1024)})),
+               1.0);
+
+  constexpr double l2_bytes_per_cycle = 40;
+  constexpr double latency = 900;
+  constexpr double between_steps = 30;
+  const double products =
+      work.area * row_bytes / 2 / rates.products_per_cycle + (config.promotes ? work.area / 128 : 0);
+  const double shared =
+      (fragment_rows * warps + options.tile_m + options.tile_n) * row_bytes / rates.shared_bytes_per_cycle;
+  const double loading = (work.rows_of_a + work.rows_of_w) * row_bytes / l2_bytes_per_cycle;
+  // With one warp on each scheduler, nothing fills the gaps between a warp's instructions.
+  const double alone = warps * resident < 8 ? 1.25 : 1;
+  const double step =
+      soft_max(3, {products * alone, shared * alone, loading, latency / (options.stages - 1) / resident}) +
+      between_steps / resident;
+  // Beside the largest accumulator, the addresses of a long step's copies spill.
+  const double spilling = registers > 224 && row_bytes > 64 ? 1.15 : 1;
+  const double ends = (2 * latency + work.area / 8) / resident + work.area / 32;
+  const double path = (work.path_steps * step * spilling + work.rounds * ends) / rates.megahertz;
+  const double memory =
+      (work.first_reads + work.further_reads / 4 + work.writes) / rates.terabytes_per_second;
+  constexpr double launch = 3;
+  return launch + soft_max(4, {path, memory});
+}
+
 // A rough count of the cycles in f32 or f64, which is enough to rank the tiles.
 double wide_time(const GemmSpec& spec, const GemmConfig& config, const Division& work) {
   const GemmOptions& options = config.options;
@@ -488,6 +530,8 @@ double estimate_seconds(const Target& target, const Card& card, const GemmSpec& 
                         const GemmConfig& config, const FittedCosts& fitted) {
   const Division work(spec, config, card.compute_units);
   if (is_wide(spec)) return (wide_time(spec, config, work) + fix_up_time(fitted, config, work)) * 1e-6;
+  if (is_multistage(target, spec))
+    return (multistage_time(target, spec, config, work) + fix_up_time(fitted, config, work)) * 1e-6;
   if (!is_warp_specialized(target, spec))
     return PipelinedModel(target, spec, config, work, card.compute_units).time() * 1e-6;
   const double multiplying = WarpSpecializedModel(fitted, target.rates, spec, config, work, card).time();

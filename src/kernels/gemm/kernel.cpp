@@ -132,6 +132,8 @@ Kernel build_gemm(const Target& target, const GemmSpec& spec, const GemmConfig& 
     multiply_scaled_quadrants(problem);
   } else if (config.by_quadrants) {
     multiply_by_quadrants(problem);
+  } else if (is_multistage(target, spec) && !config.promotes) {
+    multiply_multistage(problem);
   } else {
     multiply_pipelined(problem);
   }

@@ -35,6 +35,12 @@ void check_input_types(const Target& target, const GemmSpec& spec) {
   require_dtype("a", input, std::array{bf16, f16, f32, f64, e4m3, e5m2, e4m3fnuz, e5m2fnuz, i8});
   require_dtype("b", spec.b.element, input);
   if (const std::optional<std::string> problem = target.fp8_mismatch(input)) throw Error(*problem);
+  if (is_fp8(input) && !target.has(Feature::fp8_products)) {
+    throw Error(
+        fmt::format("{} has no fp8 products; they exist on {}.\n  Use bf16 or f16, or `quantized_linear`, "
+                    "which widens fp8 weights.",
+                    target.name, Target::names_with(Feature::fp8_products)));
+  }
 }
 
 int k_axis(Side side) { return side == Side::a ? 2 : 1; }
@@ -101,8 +107,8 @@ bool needs_packing(const Target& target, const GemmSpec& spec, Side side) {
   const bool specialized = is_warp_specialized(target, spec);
   if (!specialized && format.extent_multiple * size % 16 != 0) return true;
   if (contiguous_axis_of(format) == k_axis(side)) return false;
-  // wgmma and the MX reads cannot transpose bytes.
-  if (size == 1 && (specialized || is_mx(spec.a_scaling))) return true;
+  // wgmma, ldmatrix and the MX reads cannot transpose bytes.
+  if (size == 1 && (target.has(Feature::ldmatrix) || is_mx(spec.a_scaling))) return true;
   // Nor can it transpose tf32, but the threads can read one of the two operands for it.
   if (size == 4 && specialized && side == Side::b && contiguous_axis_of(spec.a) != k_axis(Side::a) &&
       !needs_packing(target, spec, Side::a)) {

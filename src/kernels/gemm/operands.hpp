@@ -47,6 +47,11 @@ inline bool is_warp_specialized(const Target& target, const GemmSpec& spec) {
   return target.has(Feature::tma) && target.has(Feature::wgmma) && !is_wide(spec);
 }
 
+// Whether the pipelined kernel is that of multistage.cpp, for cp.async, ldmatrix and mma.sync.
+inline bool is_multistage(const Target& target, const GemmSpec& spec) {
+  return target.has(Feature::cp_async) && !is_warp_specialized(target, spec) && !is_wide(spec);
+}
+
 // Of the sums that blocks pass to each other. Only an i32 result needs those of i8 to stay integers.
 inline Scalar partial_sum_type(const GemmSpec& spec) {
   return spec.c.element == i32 ? i32 : spec.accumulator();

@@ -14,11 +14,15 @@ void store_directly(const Problem& problem, const MatrixView& to, const TileInde
   const int slots_at_once = is_crowded ? 16 : 32;
   // L1 takes as long for a store of 8 bytes a lane as for one of 16.
   const TensorFormat& c = problem.output.c.format;
-  const bool pairs_runs = problem.config.by_quadrants && problem.b.target().can_copy_async(16) &&
-                          c.contiguous_axis == 2 && c.alignment >= 16 && c.extent_multiple % 8 == 0;
+  const bool takes_vectors = c.contiguous_axis == 2 && c.alignment >= 16 && c.extent_multiple % 8 == 0;
+  const bool pairs_runs =
+      problem.config.by_quadrants && problem.b.target().can_copy_async(16) && takes_vectors;
+  const bool lengthens_runs = is_multistage(problem.b.target(), problem.spec) && takes_vectors;
   for (int first = 0; first < tile.slots(); first += slots_at_once) {
-    const RegisterTile part = convert(tile.part(first, std::min(slots_at_once, tile.slots() - first)));
-    store_tile(problem.b, to, index, pairs_runs ? with_paired_runs(part) : part);
+    RegisterTile part = convert(tile.part(first, std::min(slots_at_once, tile.slots() - first)));
+    if (pairs_runs) part = with_paired_runs(part);
+    if (lengthens_runs) part = with_long_runs(part);
+    store_tile(problem.b, to, index, part);
     if (is_crowded) amd::schedule_barrier(problem.b);
   }
 }

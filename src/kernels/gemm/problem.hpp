@@ -152,6 +152,7 @@ RegisterTile side_by_side(const std::vector<RegisterTile>& halves);
 
 // Each takes a `packed_spec`.
 Kernel build_gemm(const Target& target, const GemmSpec& spec, const GemmConfig& config);
+void multiply_multistage(const Problem& problem);
 void multiply_by_quadrants(const Problem& problem);
 void multiply_scaled_quadrants(const Problem& problem);
 void multiply_mx(const Problem& problem);

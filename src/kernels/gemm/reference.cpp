@@ -234,10 +234,12 @@ Reference gemm_reference() {
            ("m=16 n=64 k=128 dtype=i8 out_dtype=bf16 a_scales=1 a_scaling=row b_scales=1 b_scaling=row "
             "bias=f32"),
            "m=17 n=128 k=64 bias=1 epilogue=swiglu batch_invariant=1",
-           ("m=40 n=128 k=256 dtype=fp8 a_scales=1 a_scaling=row_block b_scales=1 b_scaling=block "
-            "epilogue=silu"),
-           ("m=16 n=64 k=128 dtype=fp8 a_scales=1 a_scaling=row b_scales=1 b_scaling=tensor "
-            "fast_fp8_accumulation=1"),
+           {("m=40 n=128 k=256 dtype=fp8 a_scales=1 a_scaling=row_block b_scales=1 b_scaling=block "
+             "epilogue=silu"),
+            {Feature::fp8_products}},
+           {("m=16 n=64 k=128 dtype=fp8 a_scales=1 a_scaling=row b_scales=1 b_scaling=tensor "
+             "fast_fp8_accumulation=1"),
+            {Feature::fp8_products}},
            "m=70 n=64 k=64 group_sizes=1 groups=3 bias=f32 epilogue=gelu_tanh",
            {("m=32 n=64 k=96 dtype=u8 scale_dtype=u8 a_scales=1 a_scaling=mx_e2m3 b_scales=1 "
              "b_scaling=mx_e2m1"),

@@ -219,7 +219,7 @@ BundleSpec read_spec(const Json& json, const std::vector<detail::Executable>& ke
 }
 
 // The format comes first, since a later one may have another checksum.
-void check_header(const Json& json, const Device& device) {
+void check_header(const Json& json) {
   const Json& format = json.at("format");
   if (!format.is_number_unsigned() || format == 0)
     damaged("its format, {}, is not a version number.", format.dump());
@@ -229,10 +229,23 @@ void check_header(const Json& json, const Device& device) {
   }
   if (json.at("checksum") != manifest::checksum_of(json))
     damaged("{} does not match its checksum.", manifest::file_name);
-  if (const std::string target = text_in(json, "target"); target != device.target().name) {
-    fail("is for {}, and {} is {}.\n  Make one for {}.", target, device.name(), device.target().name,
-         device.target().name);
+}
+
+// The bundle's target, with the device's limits. An NVIDIA GPU also runs older targets' PTX.
+const Target& target_on(const Device& device, const Json& json) {
+  const Target& own = device.target();
+  const std::string name = text_in(json, "target");
+  const auto target = std::ranges::find(Target::all(), name, &Target::name);
+  if (name != own.name && (target == Target::all().end() || !target->runs_on(own.compute_capability)))
+    fail("is for {}, and {} is {}.\n  Make one for {}.", name, device.name(), own.name, own.name);
+  for (const Json& kernel : json.at("kernels")) {
+    const Json& needed = kernel.at("shared_bytes");
+    if (kernel.contains("ptx") && needed.is_number() && needed > own.shared_bytes) {
+      fail("needs {} bytes of shared memory, and {} has {}.\n  Make one on that GPU, or with smaller tiles.",
+           needed.dump(), device.name(), own.shared_bytes);
+    }
   }
+  return name == own.name ? own : target->with_limits(own.limits());
 }
 
 std::vector<std::byte> read_binary(const fs::path& folder, const Json& json) {
@@ -258,10 +271,15 @@ Contents read_rules(const Json& json, const Target& target) try {
 
 Contents read_folder(const fs::path& folder, const Device& device) try {
   const Json json = manifest::read(folder);
-  check_header(json, device);
-  Contents contents = read_rules(json, device.target());
-  for (std::size_t i = 0; i < contents.kernels.size(); ++i)
-    contents.kernels[i].binary = read_binary(folder, json["kernels"][i]);
+  check_header(json);
+  Contents contents = read_rules(json, target_on(device, json));
+  for (std::size_t i = 0; i < contents.kernels.size(); ++i) {
+    const Json& kernel = json["kernels"][i];
+    contents.kernels[i].binary = read_binary(folder, kernel);
+    if (!kernel.contains("ptx")) continue;
+    const std::vector<std::byte> ptx = read_binary(folder, kernel["ptx"]);
+    contents.kernels[i].ptx.assign(reinterpret_cast<const char*>(ptx.data()), ptx.size());
+  }
   return contents;
 } catch (const Json::exception& error) {
   damaged("{}: {}.", manifest::file_name, error.what());
@@ -278,6 +296,19 @@ Contents read_settled_folder(const fs::path& folder, const Device& device) {
     } catch (const Error&) {
       if (attempt == most_attempts || !rules.is_replaced()) throw;
     }
+  }
+}
+
+// A cubin loads only on its own generation of GPUs. On a later one, the driver compiles the PTX.
+std::unique_ptr<detail::Module> load_saved(const Device& device, const detail::Executable& executable) {
+  detail::Backend& backend = *detail::RuntimeAccess::backend(device);
+  try {
+    return backend.load_executable(executable);
+  } catch (const Error& refusal) {
+    if (executable.ptx.empty() || device.is_simulated() || refusal.kind() == Error::Kind::fault) throw;
+    std::string log;
+    if (auto module = backend.load_ptx(executable, executable.ptx, log)) return module;
+    fail("{}\n  Its PTX was tried too: {}", refusal.what(), log);
   }
 }
 
@@ -304,13 +335,13 @@ Bundle Bundle::open(const Device& device, const std::string& folder) {
     const Contents contents = read_settled_folder(folder, device);
     const std::shared_ptr<detail::Backend>& backend = detail::RuntimeAccess::backend(device);
     stage = "cannot be loaded: ";
-    return {device, contents.spec, [&](const Kernel& kernel) {
-              const auto found = std::ranges::find(
-                  contents.kernels, &ir::Function::of(kernel),
-                  [](const detail::Executable& one) { return &ir::Function::of(one.kernel); });
-              return std::make_shared<const detail::LoadedProgram>(backend, kernel,
-                                                                   backend->load_executable(*found));
-            }};
+    return {
+        device, contents.spec, [&](const Kernel& kernel) {
+          const auto found =
+              std::ranges::find(contents.kernels, &ir::Function::of(kernel),
+                                [](const detail::Executable& one) { return &ir::Function::of(one.kernel); });
+          return std::make_shared<const detail::LoadedProgram>(backend, kernel, load_saved(device, *found));
+        }};
   } catch (const Error& error) {
     throw Error(fmt::format("the bundle \"{}\" {}{}", folder, stage, error.what()), error.kind());
   }

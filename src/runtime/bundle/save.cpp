@@ -5,6 +5,7 @@
 #include "runtime/bundle/manifest.hpp"
 #include "runtime/bundle/recipe.hpp"
 #include "support/fail.hpp"
+#include "target/description.hpp"
 #include "wavesmith/support/output_file.hpp"
 
 namespace wavesmith {
@@ -59,7 +60,8 @@ Ordered describe_kernel(const Kernel& kernel, const CompileOptions& options, con
                         Files& files) {
   if (!ir::Function::of(kernel).print_formats.empty())
     fail("kernel \"{}\" calls printf, which a saved bundle cannot.\n  Take the calls out.", kernel.name());
-  const auto executable = detail::Executable::of(cache.compile(kernel, options));
+  const CompiledKernel compiled = cache.compile(kernel, options);
+  const auto executable = detail::Executable::of(compiled);
   if (executable.binary.empty()) {
     fail(
         "a bundle for {} holds machine code, and there is no ptxas on the PATH that can assemble for it.\n  "
@@ -71,18 +73,26 @@ Ordered describe_kernel(const Kernel& kernel, const CompileOptions& options, con
   const std::string file =
       fmt::format("{:.64}-{}.{}", kernel.name(), checksum, kernel.target().is_amd() ? "hsaco" : "cubin");
   files[file] = executable.binary;
-  return {{"name", kernel.name()},
-          {"file", file},
-          {"checksum", checksum},
-          {"threads", kernel.options().threads},
-          {"cluster", kernel.options().cluster},
-          {"shared_bytes", kernel.shared_bytes()},
-          {"blocks_per_unit", executable.blocks_per_unit},
-          {"starts_early", executable.starts_early},
-          {"parameters",
-           array_of(kernel.parameters(), [](const Parameter& one) { return describe_parameter(one, true); })},
-          {"slots", array_of(ir::Function::of(kernel).slots,
-                             [&](const auto& slot) { return describe_slot(slot, kernel); })}};
+  Ordered json = {
+      {"name", kernel.name()},
+      {"file", file},
+      {"checksum", checksum},
+      {"threads", kernel.options().threads},
+      {"cluster", kernel.options().cluster},
+      {"shared_bytes", kernel.shared_bytes()},
+      {"blocks_per_unit", executable.blocks_per_unit},
+      {"starts_early", executable.starts_early},
+      {"parameters",
+       array_of(kernel.parameters(), [](const Parameter& one) { return describe_parameter(one, true); })},
+      {"slots", array_of(ir::Function::of(kernel).slots,
+                         [&](const auto& slot) { return describe_slot(slot, kernel); })}};
+  if (detail::description_of(kernel.target()).runs_on_later_gpus) {
+    const std::span ptx = std::as_bytes(std::span(compiled.assembly));
+    const std::string ptx_file = fmt::format("{:.64}-{}.ptx", kernel.name(), manifest::checksum(ptx));
+    files[ptx_file] = {ptx.begin(), ptx.end()};
+    json["ptx"] = {{"file", ptx_file}, {"checksum", manifest::checksum(ptx)}};
+  }
+  return json;
 }
 
 void add_rules(Ordered& json, const Definitions& definitions, const std::vector<Requirement>& requirements) {
@@ -165,11 +175,16 @@ std::vector<std::string> present_binaries(const fs::path& folder) {
          folder.string(), reason.substr(0, reason.find('\n')));
   }
   std::vector<std::string> names;
-  for (const manifest::Json& kernel : json["kernels"]) {
-    if (!kernel.contains("file") || !kernel["file"].is_string()) continue;
-    const fs::path name = kernel["file"].get<std::string>();
-    if (!name.has_parent_path() && (name.extension() == ".hsaco" || name.extension() == ".cubin"))
+  const auto add = [&](const manifest::Json& entry) {
+    if (!entry.contains("file") || !entry["file"].is_string()) return;
+    const fs::path name = entry["file"].get<std::string>();
+    const fs::path kind = name.extension();
+    if (!name.has_parent_path() && (kind == ".hsaco" || kind == ".cubin" || kind == ".ptx"))
       names.push_back(name);
+  };
+  for (const manifest::Json& kernel : json["kernels"]) {
+    add(kernel);
+    if (kernel.contains("ptx")) add(kernel["ptx"]);
   }
   return names;
 }

@@ -1,8 +1,10 @@
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
 
 #include "runtime/cuda/graph_chain.hpp"
 #include "support/fail.hpp"
+#include "target/gpus.hpp"
 
 namespace wavesmith::detail {
 namespace {
@@ -23,24 +25,44 @@ int attribute(int device, int which) {
   return value;
 }
 
-std::vector<DeviceInfo> describe_gpus() {
+DeviceInfo describe_gpu(int ordinal, const Target* asked) {
+  const int device = device_at(ordinal);
+  std::array<char, 256> model{};
+  driver().device_name(model.data(), model.size() - 1, device);
+  const GpuLimits gpu{.compute_capability = 10 * attribute(device, cuda::attribute_capability_major) +
+                                            attribute(device, cuda::attribute_capability_minor),
+                      .shared_bytes = attribute(device, cuda::attribute_most_shared_bytes),
+                      .max_threads_per_unit = attribute(device, cuda::attribute_threads_per_multiprocessor),
+                      .max_blocks_per_unit = attribute(device, cuda::attribute_blocks_per_multiprocessor)};
+  DeviceInfo info{fmt::format("cuda:{}", ordinal), model.data(), nearest_target(gpu)};
+  if (info.target == nullptr) {
+    info.description +=
+        fmt::format(" is sm_{}, and only Ampere and later GPUs are supported.", gpu.compute_capability);
+    return info;
+  }
+  if (asked != nullptr && !asked->runs_on(gpu.compute_capability)) {
+    return {info.name, fmt::format("{} is sm_{}, and cannot run {}.", model.data(), gpu.compute_capability,
+                                   asked->name)};
+  }
+  if (asked != nullptr) info.target = &target_held_to(*asked, gpu);
+  if (Target::named(info.target->name).compute_capability / 10 < gpu.compute_capability / 10) {
+    info.description += fmt::format(", running {} code; the newer instructions of sm_{} are not used",
+                                    info.target->name, gpu.compute_capability);
+  }
+  return info;
+}
+
+// `target` is empty unless the device's name asks for one.
+std::vector<DeviceInfo> describe_gpus(std::string_view target) {
+  if (const char* setting = std::getenv("WAVESMITH_CUDA_TARGET"); target.empty() && setting != nullptr)
+    target = setting;
+  const Target* asked = target.empty() ? nullptr : &Target::named(target);
   int count = 0;
   driver().device_count(&count);
   if (count == 0) fail("the NVIDIA driver finds no GPU.");
   std::vector<DeviceInfo> gpus;
-  for (int ordinal = 0; ordinal < count; ++ordinal) {
-    const int device = device_at(ordinal);
-    std::array<char, 256> name{};
-    driver().device_name(name.data(), name.size() - 1, device);
-    const int capability = 10 * attribute(device, cuda::attribute_capability_major) +
-                           attribute(device, cuda::attribute_capability_minor);
-    const bool supported = capability == 90;
-    gpus.push_back({fmt::format("cuda:{}", ordinal),
-                    supported
-                        ? name.data()
-                        : fmt::format("{} is sm_{}, and only sm_90 is supported.", name.data(), capability),
-                    supported ? &Target::named("sm_90a") : nullptr});
-  }
+  gpus.reserve(count);
+  for (int ordinal = 0; ordinal < count; ++ordinal) gpus.push_back(describe_gpu(ordinal, asked));
   return gpus;
 }
 
@@ -162,10 +184,11 @@ class CudaDevice : public cuda::Backend {
 
 }  // namespace
 
-std::vector<DeviceInfo> list_cuda() { return describe_gpus(); }
+std::vector<DeviceInfo> list_cuda() { return describe_gpus({}); }
 
-std::shared_ptr<Backend> open_cuda(std::optional<int> ordinal, const DeviceOptions& options) {
-  const std::vector<DeviceInfo> gpus = describe_gpus();
+std::shared_ptr<Backend> open_cuda(std::optional<int> ordinal, std::string_view target,
+                                   const DeviceOptions& options) {
+  const std::vector<DeviceInfo> gpus = describe_gpus(target);
   std::optional<int> current;
   for (int i = 0; i < std::ssize(gpus); ++i) {
     if (device_at(i) == current_device()) current = i;

@@ -171,11 +171,15 @@ class HipDevice : public gpu::GpuBackend<driver, OnGpu> {
 
 std::vector<DeviceInfo> list_hip() { return describe_gpus(); }
 
-std::shared_ptr<Backend> open_hip(std::optional<int> ordinal, const DeviceOptions& options) {
+std::shared_ptr<Backend> open_hip(std::optional<int> ordinal, std::string_view target,
+                                  const DeviceOptions& options) {
   const std::vector<DeviceInfo> gpus = describe_gpus();
   int current = 0;
   driver().current_device(&current);
   const int chosen = gpu::choose("hip", gpus, ordinal, current);
+  if (!target.empty() && target != gpus[chosen].target->name)
+    fail("{} is {}, and AMD's GPUs run only their own chip's code.", gpus[chosen].name,
+         gpus[chosen].target->name);
   return std::make_shared<HipDevice>(chosen, gpus[chosen], options);
 }
 

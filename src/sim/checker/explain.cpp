@@ -85,6 +85,11 @@ std::string WaveChecker::what_is_missing(const Access& earlier, const Touch& tou
   if (is_atomic(earlier.kind) && is_atomic(current_.kind))
     return "An atomic of the block's scope is not atomic for other blocks.";
   if (earlier.cluster != current_.cluster && runs_machine_code_) {
+    if (checker_.launch().target.chip == Chip::gfx90a) {
+      return "Nothing orders the two blocks. The first needs a wait for its stores before its atomic, and "
+             "the "
+             "second a wait for its own atomic and then `buffer_wbinvl1_vol`.";
+    }
     return "Nothing orders the two blocks. The first needs `buffer_wbl2 sc1` and a wait for it before its "
            "atomic, and the second a wait for its own atomic and then `buffer_inv sc1`. LLVM 22 can drop the "
            "first wait.";

@@ -21,8 +21,17 @@ Execute decode_branch(Decoder& decoder) {
   const auto found = conditions.find(decoder.name);
   if (found == conditions.end()) return nullptr;
   if (decoder.name.starts_with("s_cbranch_vcc")) decoder.implicit_source({vcc, 2});
-  return [is_taken = found->second, distance = 4 * sign_extend(decoder.immediate(), 16)](EmulatedWave& wave) {
-    if (is_taken(wave)) wave.jump(wave.next_address + distance);
+  // LLVM counts an `s_branch` that follows as a wait state on both paths. CDNA2's long hazards often span a
+  // loop's end, where they rely on a branch that is taken lasting as long as the two.
+  constexpr U64 s_branch = 0xBF82;
+  const std::span<const std::byte> next = decoder.object.code_at(decoder.instruction.address + 4);
+  const bool counts_twice = decoder.object.target->chip == Chip::gfx90a && decoder.name != "s_branch" &&
+                            next.size() >= 4 && read_bits(next.data(), 4) >> 16 == s_branch;
+  return [counts_twice, is_taken = found->second,
+          distance = 4 * sign_extend(decoder.immediate(), 16)](EmulatedWave& wave) {
+    if (!is_taken(wave)) return;
+    if (counts_twice) wave.pass_wait_state();
+    wave.jump(wave.next_address + distance);
   };
 }
 
@@ -64,6 +73,16 @@ Execute decode_cache_control(Decoder& decoder) {
     if (!wave.checker || !reaches_device) return wave.issue(Queue::vector_memory);
     if (writes_back) return wave.issue(Queue::vector_memory, wave.checker->start_write_back());
     wave.checker->fence(Order::acquire, Scope::device);
+    wave.issue(Queue::vector_memory);
+  };
+}
+
+// CDNA2 has one L2, which is written back and invalidated only for the host's sake. So an acquire is the
+// invalidation of L1, and a release is a wait for the wave's stores.
+Execute decode_cdna2_cache_control(Decoder& decoder) {
+  decoder.instruction.unit = Unit::vector_memory;
+  return [invalidates_l1 = decoder.name.starts_with("buffer_wbinvl1")](EmulatedWave& wave) {
+    if (wave.checker && invalidates_l1) wave.checker->fence(Order::acquire, Scope::device);
     wave.issue(Queue::vector_memory);
   };
 }
@@ -148,6 +167,9 @@ Execute decode_control(Decoder& decoder) {
       wave.issue(Queue::scalar_memory);
     };
   }
+  if (decoder.object.target->chip == Chip::gfx90a &&
+      (name.starts_with("buffer_wb") || name == "buffer_invl2"))
+    return decode_cdna2_cache_control(decoder);
   if (name == "buffer_wbl2" || name == "buffer_inv") return decode_cache_control(decoder);
   if (name == "s_getreg_b32" || name.starts_with("s_setreg_")) return decode_hardware_register(decoder);
   if (name == "s_setvskip") return decode_vector_skip(decoder);

@@ -68,10 +68,11 @@ Execute decode_permute(Decoder& decoder) {
 // These ignore EXEC, except to find its first lane.
 Execute decode_lane_access(Decoder& decoder) {
   Timing& timing = decoder.instruction.timing;
-  timing.after_exec_write = 4;
+  const bool is_interlocked = decoder.object.target->chip == Chip::gfx90a;
+  timing.after_exec_write = is_interlocked ? 0 : 4;
   const bool writes = decoder.name == "v_writelane_b32";
   const bool takes_first = decoder.name == "v_readfirstlane_b32";
-  timing.after_vector_write = writes ? 0 : 1;
+  timing.after_vector_write = writes || is_interlocked ? 0 : 1;
   const Operand to = writes ? decoder.vector_destination(1) : decoder.destination(1);
   const Operand from = decoder.source(1);
   const Operand select = timing.early_scalar = takes_first ? Operand{} : decoder.source(1);

@@ -26,7 +26,7 @@ void for_each_register(const Operand& operand, Visit visit) {
 
 // From an MFMA to any use of its result but as another's sums.
 int until_result(const Timing& mfma, Chip chip, bool by_memory) {
-  if (mfma.pipe == Pipe::f32_inputs) return mfma.passes + 2;
+  if (mfma.pipe == Pipe::f32_inputs && chip != Chip::gfx90a) return mfma.passes + 2;
   if (mfma.pipe == Pipe::f64_inputs) return mfma.passes == 4 ? (by_memory ? 9 : 6) : (by_memory ? 18 : 11);
   return mfma.passes + 3 + (chip == Chip::gfx950 && mfma.passes > 2 ? 1 : 0);
 }
@@ -34,6 +34,12 @@ int until_result(const Timing& mfma, Chip chip, bool by_memory) {
 int until_sums(const Instruction& writer, const Instruction& reader, Chip chip) {
   const Timing& first = writer.timing;
   const bool exact = reader.timing.sums.same_registers(writer.writes[0]);
+  if (chip == Chip::gfx90a) {
+    const bool reads_f64 = reader.timing.pipe == Pipe::f64_inputs;
+    if (exact) return first.pipe == Pipe::f64_inputs && first.passes == 4 && reads_f64 ? 4 : 0;
+    if (first.pipe == Pipe::f64_inputs) return reads_f64 ? (first.passes == 4 ? 4 : 9) : 0;
+    return first.passes + (reads_f64 ? 1 : 0);
+  }
   if (exact && writer.name == reader.name && first.passes == reader.timing.passes)
     return first.passes == 2 ? 2 : first.pipe == Pipe::f64_inputs && first.passes == 4 ? 4 : 0;
   if (first.pipe != Pipe::narrow)
@@ -41,7 +47,8 @@ int until_sums(const Instruction& writer, const Instruction& reader, Chip chip) 
   return first.passes + 1 + (chip == Chip::gfx950 && !exact && first.passes > 2 ? 1 : 0);
 }
 
-Gap after_vector_write(const Instruction& writer, const Instruction& reader, const Operand& operand) {
+Gap after_vector_write(const Instruction& writer, const Instruction& reader, const Operand& operand,
+                       Chip chip) {
   if (!is_alu(reader)) return {};
   if (writer.timing.is_dot) {
     const bool chains = reader.name == writer.name && operand.same_registers(reader.timing.sums);
@@ -49,6 +56,7 @@ Gap after_vector_write(const Instruction& writer, const Instruction& reader, con
   }
   if (const int needed = reader.timing.after_vector_write; needed > 0)
     return {needed, reader.unit == Unit::matrix ? Rule::mfma_operand : Rule::cross_lane};
+  if (chip == Chip::gfx90a) return {};
   if (writer.timing.writes_part) return {1, Rule::partial_write};
   return {writer.timing.is_transcendental && !reader.timing.is_transcendental ? 1 : 0, Rule::transcendental};
 }
@@ -59,12 +67,13 @@ bool takes_lane_mask(const Instruction& instruction) {
   return name.starts_with("v_cndmask") || name.starts_with("v_addc") || name.starts_with("v_subb");
 }
 
-Gap after_scalar_write(const Instruction& writer, const Instruction& reader, int number) {
+Gap after_scalar_write(const Instruction& writer, const Instruction& reader, int number, Chip chip) {
   if (writer.unit == Unit::scalar)
     return {number == m0 && reader.timing.uses_m0_early ? 1 : 0, Rule::m0_write};
   if (writer.unit != Unit::vector) return {};
   if (reader.unit == Unit::vector_memory) return {5, Rule::sgpr_to_memory};
   if (holds(reader.timing.early_scalar, number)) return {4, Rule::lane_select};
+  if (chip == Chip::gfx90a) return {};
   if (takes_lane_mask(reader) && holds(reader.reads.back(), number)) return {2, Rule::lane_mask};
   return {is_alu(reader) ? 2 : 0, Rule::sgpr_to_vector};
 }
@@ -142,9 +151,9 @@ void Hazards::check_read(const Instruction& instruction, const Operand& operand,
   const Chip chip = dispatch_.launch.target.chip;
   Gap needed;
   if (!operand.is_vector()) {
-    needed = after_scalar_write(writer, instruction, number);
+    needed = after_scalar_write(writer, instruction, number, chip);
   } else if (writer.unit == Unit::vector) {
-    needed = after_vector_write(writer, instruction, operand);
+    needed = after_vector_write(writer, instruction, operand, chip);
   } else if (writer.unit == Unit::matrix) {
     // An MFMA's third source is its sums. The same registers may be a factor too.
     const bool as_sums = instruction.unit == Unit::matrix && instruction.timing.sums.count > 0 &&
@@ -165,7 +174,8 @@ void Hazards::check_write(const Instruction& instruction, int number) {
     require(needed, use, verb, instruction, "overwrites it", number);
   };
   if (state.read_by_store.instruction != nullptr)
-    after(state.read_by_store, "stores it", {2, Rule::store_data});
+    after(state.read_by_store, "stores it",
+          {dispatch_.launch.target.chip == Chip::gfx90a ? 1 : 2, Rule::store_data});
   if (instruction.unit == Unit::matrix) return;
   if (const Instruction* writer = state.write.instruction; writer != nullptr && writer->unit == Unit::matrix)
     after(state.write, "writes it",
@@ -198,7 +208,9 @@ void Hazards::check(const Instruction& instruction) {
   for (const Operand& operand : instruction.writes)
     for_each_register(operand, [&](int number) { registers_[number].write = use; });
   for_each_register(timing.late_data, [&](int number) { registers_[number].read_by_store = use; });
-  if (instruction.unit == Unit::matrix && timing.pipe == Pipe::narrow)
+  const bool reads_sums_late = timing.pipe == Pipe::narrow || (timing.pipe == Pipe::f32_inputs &&
+                                                               dispatch_.launch.target.chip == Chip::gfx90a);
+  if (instruction.unit == Unit::matrix && reads_sums_late)
     for_each_register(timing.sums, [&](int number) { registers_[number].read_as_sums = use; });
 }
 

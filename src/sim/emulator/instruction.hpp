@@ -45,6 +45,8 @@ inline constexpr int first_vector = 130;
 // Where LDS and a lane's scratch memory appear among flat addresses. Global memory lies below both.
 inline constexpr U64 shared_aperture = 1ULL << 48;
 inline constexpr U64 private_aperture = 2ULL << 48;
+// CDNA2 reaches scratch memory through a buffer with this base, whose words alternate among the lanes.
+inline constexpr U64 scratch_buffer_base = 1ULL << 47;
 
 struct Operand {
   int first = 0;

@@ -271,7 +271,8 @@ Timing timing_of(const Mfma& mfma, Chip chip) {
   const Pipe pipe = bits == 64                      ? Pipe::f64_inputs
                     : bits == 32 && !mfma.truncates ? Pipe::f32_inputs
                                                     : Pipe::narrow;
-  const bool takes_double = mfma.blocks > 1 || pipe == Pipe::f32_inputs || (mfma.length() == 32 && bits == 8);
+  const bool takes_double = chip == Chip::gfx90a || mfma.blocks > 1 || pipe == Pipe::f32_inputs ||
+                            (mfma.length() == 32 && bits == 8);
   int passes = mfma.size == 4 ? 2 : mfma.size / 4 * (takes_double ? 2 : 1);
   if (pipe == Pipe::f64_inputs) passes = mfma.size == 4 ? 4 : chip == Chip::gfx950 ? 16 : 8;
   return {.passes = passes, .pipe = pipe, .after_vector_write = 2, .after_exec_write = 4, .sums = mfma.sums};
@@ -336,7 +337,16 @@ Execute decode_matrix(Decoder& decoder) {
   for (const int blocks : {2, 4, 16}) {
     if (take_prefix(name, fmt::format("_{}b", blocks))) mfma.blocks = blocks;
   }
-  decode_formats(decoder, name, mfma);
+  // CDNA2's names have no count of blocks, and nothing between the shape and the format.
+  std::string format(name);
+  if (decoder.object.target->chip == Chip::gfx90a) {
+    const bool has_long_bf16 = take_suffix(name, "_1k");
+    const int bytes = name == "f64" || name == "f16" || has_long_bf16 ? 8 : 4;  // Of a lane's A.
+    const int length = bytes / byte_size(scalar_named(name));
+    mfma.blocks = length * wave_size / (mfma.size * mfma.depth);
+    format = fmt::format("_{}", name);
+  }
+  decode_formats(decoder, format, mfma);
 
   const int sums_words = mfma.sums_length() * byte_size(mfma.sums_format) / 4;
   mfma.result = decoder.vector_destination(sums_words);

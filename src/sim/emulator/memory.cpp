@@ -44,6 +44,8 @@ class Locator {
     if (instruction.family != Family::buffer) return;
     buffer_ = BufferResource::in(wave, instruction.resource);
     const U64 flags = wave.read({instruction.resource.first + 3, 1});
+    is_scratch_buffer_ = buffer_.base == scratch_buffer_base && has_bit(flags, 23);
+    if (is_scratch_buffer_) return;
     if (has_bit(wave.read({instruction.resource.first, 2}), 63) || has_bit(flags, 23))
       fault("the emulator does not know swizzled buffers.");
     if (((flags >> 15) & 15) == 0) fault("this buffer's data format is 0, which marks it as unbound.");
@@ -52,6 +54,10 @@ class Locator {
   Location operator()(int lane) const {
     const Family family = instruction_.family;
     U64 address = wave_.read(instruction_.lane_address, lane) + offset_;
+    // Its scalar offset is not swizzled, so that counts the bytes of all the lanes.
+    if (is_scratch_buffer_)
+      return {Space::scratch, static_cast<U32>(address + static_cast<U32>(shared_) / wave_size),
+              instruction_.bytes};
     if (family == Family::buffer)
       return in_buffer(U64{static_cast<U32>(address)} + static_cast<U32>(shared_), lane);
     address += shared_;
@@ -84,6 +90,7 @@ class Locator {
   int offset_;
   U64 shared_;
   BufferResource buffer_{};
+  bool is_scratch_buffer_ = false;
 };
 
 std::byte* bytes_at(EmulatedWave& wave, const Location& location, int lane) {
@@ -117,6 +124,11 @@ class Memories {
   GlobalMemory::Cursor global_;
   U64 lds_bytes_;
 };
+
+// Whether the checker is on, and a store is visible to the whole chip once it has finished.
+bool releases_by_waiting(const EmulatedWave& wave) {
+  return wave.checker && wave.dispatch.launch.target.chip == Chip::gfx90a;
+}
 
 // The checker's view of one instruction. Without a checker it only counts the instruction as in flight.
 class Observer {
@@ -161,6 +173,10 @@ class Observer {
       if (is_seen) std::exchange(on_completion, nullptr)();
     }
     std::function<void()> on_arrival = synchronized_ ? checker_->end_synchronization() : nullptr;
+    if (kind_ == AccessKind::write && touches_global_ && releases_by_waiting(wave_)) {
+      ++wave_.stores_in_flight;
+      on_arrival = [&wave = wave_] { --wave.stores_in_flight; };
+    }
     if (queue == Queue::lds || touches_lds_) wave_.issue(Queue::lds, std::move(on_completion));
     if (queue != Queue::lds && (touches_global_ || !touches_lds_)) wave_.issue(queue, std::move(on_arrival));
   }
@@ -366,12 +382,45 @@ bool came_from_atomic(EmulatedWave& wave) {
          origin->opcode <= ir::Opcode::compare_exchange;
 }
 
+// Whether the next access to global memory is a compare-and-swap, a few instructions on.
+bool leads_to_compare_and_swap(EmulatedWave& wave) {
+  constexpr int most_instructions = 24;
+  U64 address = wave.next_address;
+  for (int i = 0; i < most_instructions; ++i) {
+    const Instruction& next = wave.dispatch.emulator.instruction_at(address, {});
+    if (next.unit == Unit::vector_memory) return next.name.starts_with("global_atomic_cmpswap");
+    if (next.name == "s_endpgm" || next.name == "s_branch" || next.name == "s_setpc_b64") return false;
+    address += next.bytes;
+  }
+  return false;
+}
+
 // Where the chip lacks an atomic, a compare-and-swap loop starts from a plain load, which may be stale.
 bool is_first_guess(const MemoryInstruction& instruction, EmulatedWave& wave) {
   if (!wave.checker || instruction.family != Family::global || instruction.action != Action::load)
     return false;
   const ir::Operation* origin = wave.dispatch.emulator.origin_of(wave.current->address);
-  return origin != nullptr && origin->opcode == ir::Opcode::atomic_update;
+  if (origin != nullptr) return origin->opcode == ir::Opcode::atomic_update;
+  // Other compilers add floats that way on CDNA2.
+  return wave.dispatch.launch.target.chip == Chip::gfx90a && leads_to_compare_and_swap(wave);
+}
+
+// An atomic store is an ordinary instruction on CDNA2. Without a source, one value that goes to one address
+// is taken to be a flag.
+bool is_flag_store(const MemoryInstruction& instruction, EmulatedWave& wave) {
+  const bool may_be = releases_by_waiting(wave) && instruction.action == Action::store &&
+                      instruction.family != Family::lds && (instruction.bytes == 4 || instruction.bytes == 8);
+  if (!may_be) return false;
+  if (wave.dispatch.emulator.origin_of(wave.current->address) != nullptr) return came_from_atomic(wave);
+  std::optional<U64> address;
+  bool is_one_address = true;
+  for_each_lane(wave.active(), [&](int lane) {
+    const GlobalAccess access = global_access(instruction, wave, lane);
+    if (access.bytes == 0) return;
+    is_one_address = is_one_address && access.address == address.value_or(access.address);
+    address = access.address;
+  });
+  return address && is_one_address;
 }
 
 }  // namespace
@@ -386,7 +435,11 @@ void execute_memory(const MemoryInstruction& instruction, EmulatedWave& wave) {
   if (try_unwatched(instruction, wave)) return;
   const bool is_lds = instruction.family == Family::lds;
   const bool loads = instruction.action == Action::load;
-  const std::optional<Scope> scope = is_first_guess(instruction, wave) ? Scope::device : instruction.scope;
+  if (!is_lds && !loads && releases_by_waiting(wave) && wave.stores_in_flight == 0)
+    wave.checker->start_write_back()();
+  const std::optional<Scope> scope = is_first_guess(instruction, wave) || is_flag_store(instruction, wave)
+                                         ? Scope::device
+                                         : instruction.scope;
   const bool is_atomic = scope || instruction.action == Action::atomic || (is_lds && came_from_atomic(wave));
   const AccessKind kind = is_atomic ? (loads ? AccessKind::atomic_read : AccessKind::atomic_write)
                                     : (loads ? AccessKind::read : AccessKind::write);

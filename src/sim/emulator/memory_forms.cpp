@@ -226,9 +226,15 @@ Execute decode_vector_memory(Decoder& decoder, Family family, std::string_view n
   decoder.instruction.unit = Unit::vector_memory;
   MemoryInstruction instruction{.family = family};
   if (!set_action(decoder, instruction, name)) return nullptr;
-  const bool sc0 = decoder.flag("sc0");
-  const bool sc1 = decoder.flag("sc1");
+  bool sc0 = decoder.flag("sc0");
+  bool sc1 = decoder.flag("sc1");
   decoder.flag("nt");
+  // On CDNA2, glc makes a load miss L1. With slc it only says that the data will not be used again.
+  const bool glc = decoder.flag("glc");
+  const bool streams = decoder.flag("slc");
+  decoder.flag("scc");
+  if (glc && instruction.action == Action::atomic) sc0 = true;
+  if (glc && instruction.action == Action::load && !streams) sc1 = true;
   // On an atomic, sc0 asks for the old value instead. They all take place in L2 or beyond.
   const bool is_atomic = instruction.action == Action::atomic;
   if (sc0 || sc1 || is_atomic) instruction.scope = sc1 || is_atomic ? Scope::device : Scope::block;

@@ -257,6 +257,16 @@ void add_float_operations(VectorTable& table) {
   table.add("mac", "_f16", unfused, accumulates);
   for (const char* name : {"madmk", "madak", "mad_legacy"}) table.add(name, "_f16", unfused);
 
+  // Only CDNA2 has these. They know no denormals, whatever the mode.
+  const auto unfused_f32 = [](float a, float b, float c) {
+    const auto flushed = [](float value) {
+      return std::abs(value) < 0x1p-126F ? std::copysign(0.0F, value) : value;
+    };
+    return flushed(flushed(flushed(a) * flushed(b)) + flushed(c));
+  };
+  table.add("mac", "_f32", unfused_f32, accumulates);
+  for (const char* name : {"mad", "madmk", "madak"}) table.add(name, "_f32", unfused_f32);
+
   table.add("fma_mix", "_f32", [](float a, float b, float c) { return std::fma(a, b, c); });
   const auto to_half = [](float a, float b, float c) -> Half { return std::fma(a, b, c); };
   for (const char* name : {"fma_mixlo", "fma_mixhi"}) table.add(name, "_f16", to_half, keeps_rest);

@@ -36,7 +36,7 @@ void EmulatedWave::set_up_scalars() {
   // By bit of the properties: a scratch descriptor, the packet, the queue, the arguments, the dispatch's
   // number, the scratch base, and the scratch size.
   const std::array<std::pair<int, U64>, 7> user_registers = {
-      {{4, 0},
+      {{4, scratch_buffer_base | 1ULL << 63},
        {2, dispatch.packet_address},
        {2, dispatch.packet_address + Dispatch::queue_offset},
        {2, arguments},
@@ -48,6 +48,8 @@ void EmulatedWave::set_up_scalars() {
     const auto [words, value] = user_registers[bit];
     if (!has_bit(descriptor.properties, bit)) continue;
     write({next, words}, value);
+    // It is swizzled, has no bound, and adds the lane's number.
+    if (bit == 0) write({next + 2, 2}, U64{0x00EA4FAC} << 32 | UINT32_MAX);
     next += words;
   }
   const int preloaded = descriptor.preload & 127;
@@ -64,7 +66,9 @@ void EmulatedWave::set_up_scalars() {
     if (has_bit(descriptor.resources2, 7 + axis)) scalars[next++] = block.id[axis];
   }
   if (has_bit(descriptor.resources2, 10))
-    scalars[next] = (index == 0 ? 1U << 31 : 0) | index << 6 | dispatch.launch.waves_per_block();
+    scalars[next++] = (index == 0 ? 1U << 31 : 0) | index << 6 | dispatch.launch.waves_per_block();
+  // The wave's offset in the scratch buffer. Here each wave has a buffer of its own.
+  if (has_bit(descriptor.resources2, 0) && dispatch.launch.target.chip == Chip::gfx90a) scalars[next] = 0;
 }
 
 void EmulatedWave::set_up_lanes() {
@@ -103,6 +107,10 @@ void EmulatedWave::jump(U64 address) {
   if (!goes_back) return;
   ++dispatch.launch.loop_passes;
   notice_spinning();
+}
+
+void EmulatedWave::pass_wait_state() {
+  if (hazards_) hazards_->skip();
 }
 
 // A pass that changes no register and no memory would be repeated until another wave does something.

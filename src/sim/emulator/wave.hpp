@@ -54,6 +54,7 @@ class EmulatedWave : public Wave {
 
   void set_mode(U32 bits);
   void jump(U64 address);
+  void pass_wait_state();
   void arrive_at_barrier();
   void end();
 
@@ -73,6 +74,7 @@ class EmulatedWave : public Wave {
   std::vector<std::byte> scratch;  // Each lane's in turn.
   Mode mode;
   U64 executed = 0;
+  int stores_in_flight = 0;  // To global memory. They are counted only where that decides what is released.
   std::unique_ptr<WaveChecker> checker;
 
  private:

@@ -40,13 +40,22 @@ constexpr std::array term_rows = std::to_array<TermRow>({
     {"clock_exponent", &Terms::clock_exponent, 0.589, 0.474, "", "fitted"},
 });
 
+// Nothing was fitted for CDNA2. It borrows CDNA3's terms, but has no cache between L2 and its memory, and
+// matrix units that do half as much in a cycle.
+void adapt_to_cdna2(const Target& target, Terms& terms) {
+  terms.fabric_bandwidth = terms.memory_bandwidth = target.rates.terabytes_per_second;
+  terms.matrix_power /= 2;
+  terms.is_borrowed = true;
+}
+
 }  // namespace
 
 Terms Terms::of(const Target& target, const TermScales& scales) {
   if (!target.is_amd()) fail("the timing model knows only AMD's chips, not {}.", target.name);
   Terms terms{};
   for (const TermRow& row : term_rows)
-    terms.*row.member = target.chip == Chip::gfx942 ? row.gfx942 : row.gfx950;
+    terms.*row.member = target.chip == Chip::gfx950 ? row.gfx950 : row.gfx942;
+  if (target.chip == Chip::gfx90a) adapt_to_cdna2(target, terms);
   for (const auto& [name, factor] : scales) {
     const auto* row = std::ranges::find(term_rows, name, &TermRow::name);
     if (row == term_rows.end()) {
@@ -62,7 +71,8 @@ Terms Terms::of(const Target& target, const TermScales& scales) {
 
 std::vector<TimingTerm> Terms::list() const {
   std::vector<TimingTerm> terms;
-  for (const TermRow& row : term_rows) terms.push_back({row.name, this->*row.member, row.unit, row.origin});
+  for (const TermRow& row : term_rows)
+    terms.push_back({row.name, this->*row.member, row.unit, is_borrowed ? "assumed" : row.origin});
   return terms;
 }
 

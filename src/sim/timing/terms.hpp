@@ -34,6 +34,8 @@ struct Terms {
   double l2_power;
   double fabric_power;
   double clock_exponent;
+
+  bool is_borrowed;  // From another chip.
 };
 
 }  // namespace wavesmith::sim::timing

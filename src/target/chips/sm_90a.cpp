@@ -23,9 +23,10 @@ ChipDescription describe_sm_90a() {
                                               {16, 8, 8, f32, true},
                                               {16, 8, 8, f64}},
                       .vendor = Vendor::nvidia,
-                      .features = {mma_sync, wgmma, narrow_fp8_accumulator, fp8_to_f16_pairs, tma, cp_async,
-                                   ldmatrix, stmatrix, named_barriers, cumulative_release, mbarriers,
-                                   clusters, programmatic_dependent_launch, register_reallocation},
+                      .features = {mma_sync, wgmma, fp8_products, narrow_fp8_accumulator, fp8_conversions,
+                                   fp8_to_f16_pairs, bf16_arithmetic, tma, cp_async, l2_prefetch, ldmatrix,
+                                   stmatrix, named_barriers, cumulative_release, mbarriers, clusters,
+                                   programmatic_dependent_launch, register_reallocation},
                       .registers_per_unit = 65536,
                       .max_registers_per_thread = 255,
                       // Each of up to 128 products keeps about 14 bits of their sum.
@@ -33,7 +34,10 @@ ChipDescription describe_sm_90a() {
                       .rates = {.megahertz = 1830,
                                 .products_per_cycle = 2048,
                                 .shared_bytes_per_cycle = 128,
-                                .terabytes_per_second = 2.7}};
+                                .terabytes_per_second = 2.7},
+                      .max_threads_per_unit = 2048,
+                      .max_blocks_per_unit = 32,
+                      .compute_capability = 90};
 
   const auto in_turn = [](int lanes) { return phases_in_turn(32, lanes, 32); };
   const std::array any_access = {in_turn(32), in_turn(16), in_turn(8), in_turn(8)};
