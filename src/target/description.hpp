@@ -33,10 +33,11 @@ ChipDescription describe_gfx950();
 ChipDescription describe_sm_90a();
 ChipDescription describe_gfx90a();
 ChipDescription describe_sm_80();
+ChipDescription describe_sm_89();
 
 // In the order of `Chip`.
 inline constexpr std::array chip_describers = {describe_gfx942, describe_gfx950, describe_sm_90a,
-                                               describe_gfx90a, describe_sm_80};
+                                               describe_gfx90a, describe_sm_80,  describe_sm_89};
 
 const ChipDescription& description_of(const Target& target);
 

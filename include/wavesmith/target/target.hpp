@@ -11,7 +11,7 @@
 
 namespace WAVESMITH_API wavesmith {
 
-enum class Chip { gfx942, gfx950, sm_90a, gfx90a, sm_80 };
+enum class Chip { gfx942, gfx950, sm_90a, gfx90a, sm_80, sm_89 };
 
 /// The vendor decides the tool chain and the driver. To choose an instruction, ask for a `Feature` instead.
 enum class Vendor { amd, nvidia };

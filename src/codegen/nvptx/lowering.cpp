@@ -533,15 +533,19 @@ void lower(const ir::Function& function, llvm::Module& module, Lines lines) {
   PtxLowering(function, module).run(lines);
 }
 
-// Vector atomics came with PTX 8.1, and other kernels should still load with CUDA 12.0.
+// Other kernels should still load with CUDA 12.0.
 void declare_needed_version(std::string& ptx) {
   constexpr std::string_view oldest = "\n.version 8.0";
-  const auto is_vector_atomic = [](llvm::StringRef line) {
-    return line.starts_with("\tatom.") && line.contains('{');
-  };
-  const std::size_t at = ptx.find(oldest);
-  if (at != std::string::npos && llvm::any_of(llvm::split(ptx, '\n'), is_vector_atomic))
-    ptx.replace(at, oldest.size(), "\n.version 8.1");
+  const bool is_hopper = ptx.find("\n.target sm_90") != std::string::npos;
+  int minor = 0;
+  for (const llvm::StringRef line : llvm::split(ptx, '\n')) {
+    const bool has_fp8 = line.contains(".e4m3") || line.contains(".e5m2");
+    const bool is_vector_atomic = line.starts_with("\tatom.") && line.contains('{');
+    if (is_vector_atomic || (has_fp8 && !is_hopper)) minor = std::max(minor, 1);
+    if (has_fp8 && line.starts_with("\tmma.")) minor = 4;
+  }
+  if (const std::size_t at = ptx.find(oldest); at != std::string::npos)
+    ptx.replace(at, oldest.size(), fmt::format("\n.version 8.{}", minor));
 }
 
 }  // namespace wavesmith::codegen::nvptx
