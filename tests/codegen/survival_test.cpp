@@ -118,7 +118,7 @@ TEST(Survival, CompileTimeHasNoCliffInLongSumsOfIntegers) {
 }
 
 TEST(Survival, ThousandsOfLiveValuesAreRefused) {
-  for (const Target& target : Target::all()) {
+  for (const Target& target : swept_targets()) {
     const Builder b("hoard", target);
     const Value x = b.param("x", pointer_to(f32)) + b.thread_id();
     std::vector<Value> held(2100);

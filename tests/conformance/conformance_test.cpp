@@ -27,16 +27,29 @@ std::vector<Case> cases_for(const Target& target) {
   if (target.is_amd()) {
     add(amd_recipes(target));
   } else {
-    add(hopper_recipes());
-    add(tma_recipes());
-    add(wgmma_recipes());
+    add(hopper_recipes(target));
   }
+  if (target.has(Feature::tma)) add(tma_recipes());
+  if (target.has(Feature::wgmma)) add(wgmma_recipes());
   return cases;
 }
 
 std::vector<Case> all_cases() {
   std::vector<Case> cases;
   for (const Target& target : Target::all()) std::ranges::copy(cases_for(target), std::back_inserter(cases));
+  return cases;
+}
+
+// Outside a long run, the targets that are not swept take only the probes that they compile in their own way.
+std::vector<Case> sampled_cases() {
+  std::vector<Case> cases = all_cases();
+  std::erase_if(cases, [](const Case& entry) {
+    return entry.target->chip > swept_targets().back().chip &&
+           !testing::Value(
+               entry.recipe.name,
+               testing::ContainsRegex(
+                   "matrix_instructions|vector_atomics|vector_casts|casts_from_floats|last_block|copies"));
+  });
   return cases;
 }
 
@@ -57,7 +70,7 @@ TEST_P(Conformance, Compiles) {
   EXPECT_GT(compiled.resources.value().blocks_per_unit, 0);
 }
 
-INSTANTIATE_TEST_SUITE_P(, Conformance, testing::ValuesIn(all_cases()), [](const auto& info) {
+INSTANTIATE_TEST_SUITE_P(, Conformance, testing::ValuesIn(sampled_cases()), [](const auto& info) {
   return fmt::format("{}_{}", info.param.recipe.name, info.param.target->name);
 });
 
@@ -72,7 +85,7 @@ TEST_P(EmulatorConformance, AgreesWithTheSimulator) {
 }
 
 std::vector<Case> amd_cases() {
-  std::vector<Case> cases = all_cases();
+  std::vector<Case> cases = sampled_cases();
   std::erase_if(cases, [](const Case& entry) { return !entry.target->is_amd(); });
   return cases;
 }
@@ -87,7 +100,7 @@ TEST_P(GpuConformance, AgreesWithTheSimulator) {
   const GpuOrReason& gpu = shared_gpu(GetParam().target->is_amd() ? "hip" : "cuda");
   if (!gpu.device) GTEST_SKIP() << "no supported GPU: " << gpu.why_not;
   const Device& best = *gpu.device;
-  if (&best.target() != GetParam().target) GTEST_SKIP() << "the GPU is " << best.target().name;
+  if (best.target().chip != GetParam().target->chip) GTEST_SKIP() << "the GPU is " << best.target().name;
   const Probe probe(GetParam().recipe, best.target());
   // First, so that a kernel which hangs or faults never reaches the chip.
   const Outcome simulated = probe.run(GetParam().simulator());
@@ -97,7 +110,7 @@ TEST_P(GpuConformance, AgreesWithTheSimulator) {
 
 INSTANTIATE_TEST_SUITE_P(, GpuConformance, testing::ValuesIn(all_cases()), [](const auto& info) {
   const Target& target = *info.param.target;
-  return info.param.recipe.name + (target.is_amd() ? fmt::format("_{}_hip", target.name) : "_cuda");
+  return info.param.recipe.name + fmt::format("_{}_{}", target.name, target.is_amd() ? "hip" : "cuda");
 });
 
 // In a line of IR, the operation's name comes first, or after the results.

@@ -163,6 +163,7 @@ void matrix_accesses(Probe& p) {
       const std::string form = fmt::format(".x{}{}", count, transposed ? ".trans" : "");
       p.expect_bits("ldmatrix" + form, load_matrices(rows + own_row, count, transposed),
                     [&](int t, int e) { return data[place(t, e)]; });
+      if (!b.target().has(Feature::stmatrix)) continue;
 
       std::vector<Bits> stored(256, 9);
       const Value to = p.shared_input(u16, stored);
@@ -182,15 +183,17 @@ void early_start(Probe& p) {
 
 }  // namespace
 
-std::vector<Recipe> hopper_recipes() {
-  return {{"producer_and_consumers", producer_and_consumers, {.threads = 384}},
-          {"named_barriers", named_barriers},
-          {"clusters", clusters, {.threads = 64, .cluster = 4}, 8},
-          {"cluster_start", cluster_start, {.threads = 64, .cluster = 2}, 4},
-          {"early_start", early_start},
-          {"async_copies", async_copies},
-          {"awaited_copies", awaited_copies},
-          {"matrix_accesses", matrix_accesses, {.threads = 32}}};
+std::vector<Recipe> hopper_recipes(const Target& target) {
+  std::vector<Recipe> recipes = {{"named_barriers", named_barriers},
+                                 {"async_copies", async_copies},
+                                 {"matrix_accesses", matrix_accesses, {.threads = 32}}};
+  if (!target.has(Feature::wgmma)) return recipes;
+  recipes.insert(recipes.end(), {{"producer_and_consumers", producer_and_consumers, {.threads = 384}},
+                                 {"clusters", clusters, {.threads = 64, .cluster = 4}, 8},
+                                 {"cluster_start", cluster_start, {.threads = 64, .cluster = 2}, 4},
+                                 {"early_start", early_start},
+                                 {"awaited_copies", awaited_copies}});
+  return recipes;
 }
 
 }  // namespace wavesmith::test

@@ -94,7 +94,7 @@ Value Probe::shared_input(Scalar type, const std::vector<Bits>& content) {
   Value to = b.shared(fmt::format("input{}", regions_.size()), type, std::ssize(content), 1024);
   b.for_range(b.thread_id(), std::ssize(content), b.options().threads,
               [&](const Value& i) { b.store(to + i, b.load(from + i)); });
-  if (!b.target().is_amd()) hopper::fence_async_proxy(b);
+  if (b.target().has(Feature::tma)) hopper::fence_async_proxy(b);
   b.barrier();
   return to;
 }

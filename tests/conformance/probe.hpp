@@ -31,7 +31,7 @@ std::vector<Recipe> control_flow_recipes();
 std::vector<Recipe> memory_recipes();
 std::vector<Recipe> wave_recipes();
 std::vector<Recipe> amd_recipes(const Target& target);
-std::vector<Recipe> hopper_recipes();
+std::vector<Recipe> hopper_recipes(const Target& target);
 std::vector<Recipe> tma_recipes();
 std::vector<Recipe> wgmma_recipes();
 

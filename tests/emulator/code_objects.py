@@ -12,7 +12,7 @@ import numpy as np
 
 HERE = Path(__file__).resolve().parent
 PROGRAM = Path(os.environ.get("WAVESMITH_PROGRAM", HERE.parents[1] / "build/wavesmith")).resolve()
-CHIPS = ["gfx942", "gfx950"]
+CHIPS = ["gfx942", "gfx950", "gfx90a"]
 IS_LONG_RUN = "WAVESMITH_TEST_LONG" in os.environ
 # What the checker may say of the lack of each.
 FINDINGS = {"s_waitcnt": {"wait_count", "race"}, "s_barrier": {"race", "unwritten"}, "s_nop": {"wait_states"}}

@@ -8,7 +8,7 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 import pytest
-from code_objects import CHIPS, IS_LONG_RUN, PROGRAM, Launch, clang
+from code_objects import IS_LONG_RUN, PROGRAM, Launch, clang
 
 LANES = np.arange(64)
 
@@ -94,6 +94,19 @@ HAZARDS = [
     ("v_dot2_f32_f16 v4, v5, v6, v7", "v_add_f32 v5, v4, v4", 3, 3),
     ("global_store_dwordx4 v0, v[4:7], s[0:1]", "v_mov_b32 v7, 0", 2, 2),
 ]
+CDNA2_MFMA = "v_mfma_f32_16x16x16f16 v[8:11], v[4:5], v[6:7], v[12:15]"
+# As LLVM's hazard recogniser counts them.
+CDNA2_HAZARDS = [
+    (CDNA2_MFMA, "v_mov_b32 v4, v11", 11),
+    (CDNA2_MFMA, "v_mfma_f32_16x16x16f16 v[16:19], v[4:5], v[6:7], v[10:13]", 8),
+    (CDNA2_MFMA, "v_mfma_f64_16x16x4f64 v[16:23], v[4:5], v[6:7], v[4:11]", 9),
+    (CDNA2_MFMA, "v_mov_b32 v12, 0", 7),
+    ("v_mfma_f32_32x32x8bf16_1k a[0:15], v[4:5], v[6:7], 0", "v_accvgpr_read_b32 v4, a15", 19),
+    ("v_mfma_f32_16x16x4f32 v[8:11], v4, v5, 0", "v_mov_b32 v4, v8", 11),
+    ("v_mfma_f64_16x16x4f64 v[8:15], v[4:5], v[6:7], 0", "ds_write_b32 v0, v9", 18),
+    ("s_mov_b32 m0, 0", "global_load_dword v0, s[0:1] lds", 1),
+    ("global_store_dwordx4 v0, v[4:7], s[0:1]", "v_mov_b32 v7, 0", 1),
+]
 
 
 @pytest.mark.parametrize(
@@ -101,9 +114,10 @@ HAZARDS = [
     [
         (chip, first, second, count)
         for first, second, *counts in HAZARDS
-        for chip, count in zip(CHIPS, counts, strict=True)
+        for chip, count in zip(["gfx942", "gfx950"], counts, strict=True)
         if count is not None and (IS_LONG_RUN or chip == "gfx950" or counts[0] != counts[1])
-    ],
+    ]
+    + [("gfx90a", *row) for row in CDNA2_HAZARDS],
 )
 def test_one_wait_state_too_few_is_reported(chip, first, second, count):
     # The first pair is far enough apart, and the second is not.
@@ -114,6 +128,12 @@ def test_one_wait_state_too_few_is_reported(chip, first, second, count):
     assert outcome.kinds == {"wait_states"}
     assert f"needs {count} between them, and there are {count - 1}." in outcome.message
     assert f"there are {count}." not in outcome.message
+
+
+def test_cdna2_waits_by_itself_where_cdna3_needs_wait_states():
+    body = "v_exp_f32 v4, v5; v_add_f32 v5, v4, v4; v_readfirstlane_b32 s4, v5; v_mov_b32 v6, s4"
+    launch(body, "gfx90a").run()
+    assert launch(body, "gfx942").attempt("--check").kinds == {"wait_states"}
 
 
 def test_a_buffer_copy_may_follow_a_write_of_m0_at_once():

@@ -66,7 +66,10 @@ def test_arithmetic(host, chip, kernel, block, blocks):
     launch.run()
 
 
-@pytest.fixture(params=[("gfx942", "-O2"), ("gfx950", "-O2"), ("gfx950", "-O0")], ids="".join)
+@pytest.fixture(
+    params=[("gfx942", "-O2"), ("gfx950", "-O2"), ("gfx950", "-O0"), ("gfx90a", "-O2"), ("gfx90a", "-O0")],
+    ids="".join,
+)
 def plain(request):
     chip, level = request.param
     return functools.partial(Launch, compiled("plain_kernels.hip", chip, level), chip)

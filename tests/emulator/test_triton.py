@@ -32,6 +32,7 @@ SMALL_FLOATS = {
 NATIVE_FP8 = {
     "gfx942": {"e4m3": "fp8e4b8", "e5m2": "fp8e5b16"},
     "gfx950": {"e4m3": "fp8e4nv", "e5m2": "fp8e5"},
+    "gfx90a": {"e4m3": "fp8e4nv", "e5m2": "fp8e5"},
 }
 
 
@@ -113,6 +114,8 @@ def test_matmul_of_doubles():
 
 
 def test_matmul_with_copies_straight_to_lds(chip, monkeypatch):
+    if chip == "gfx90a":
+        pytest.skip("Triton has no such copies for CDNA2")
     monkeypatch.setenv("TRITON_HIP_USE_ASYNC_COPY", "1")
     # With masks, Triton branches round copies that its waits still count, which is a real race.
     element = "fp32" if chip == "gfx942" else "fp16"
@@ -220,7 +223,7 @@ def test_conversions_to_and_from_fp8(chip, name, wide):
 def test_release_and_acquire(chip):
     launch, expected = last_block_sums(chip)
     np.testing.assert_array_equal(launch.run()[3], expected)
-    for name in ("buffer_wbl2", "buffer_inv"):
+    for name in ["buffer_wbinvl1_vol"] if chip == "gfx90a" else ["buffer_wbl2", "buffer_inv"]:
         [offset] = [offset for offset, text in launch.instructions() if text.startswith(name)]
         outcome = launch.without(offset, offset + 4).attempt("--check")
         assert (outcome.status, outcome.kinds) == (1, {"race"})

@@ -86,7 +86,8 @@ void Generator::read_copied(const Value& words, int count) {
   const Value row = words + index_below(256) % (count / 4) * 4;
   const Value halves = bitcast(row, pointer_to(u16, AddressSpace::shared));
   drawn_ = Varies::by_lane;
-  if (target_.chip == Chip::gfx942 || chance(50)) return define(b_.load(row, one_of({1, 2, 4})));
+  if ((target_.is_amd() && !target_.has(Feature::transposed_lds_reads)) || chance(50))
+    return define(b_.load(row, one_of({1, 2, 4})));
   if (target_.is_amd()) return define_or_mask(amd::read_transposed(halves));
   const int matrices = one_of({1, 2, 4});
   define_or_mask(hopper::load_matrices(halves, matrices, chance(50)));

@@ -21,7 +21,10 @@ TEST_P(RandomKernels, AgreeWithTheSimulator) {
   const auto& [name, shard] = GetParam();
   const bool emulated = name.starts_with("emu:");
   if (!emulated && !shared_gpu(name).device) GTEST_SKIP() << "no supported GPU: " << shared_gpu(name).why_not;
-  const int count = emulated ? (is_long_run() ? 5000 : 64) : (is_long_run() ? 2000 : 128);
+  const int count = emulated ? (is_long_run()          ? 5000
+                                : name == "emu:gfx90a" ? 16
+                                                       : 64)
+                             : (is_long_run() ? 2000 : 128);
   const int first = name == "emu:gfx950" ? 5000 : 0;
   const char* only = std::getenv("WAVESMITH_TEST_SEED");
 
@@ -49,7 +52,8 @@ TEST_P(RandomKernels, AgreeWithTheSimulator) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, RandomKernels,
-                         testing::Combine(testing::Values("emu:gfx942", "emu:gfx950", "cuda", "hip"),
+                         testing::Combine(testing::Values("emu:gfx942", "emu:gfx950", "emu:gfx90a", "cuda",
+                                                          "hip"),
                                           testing::Range(0, shards)),
                          [](const auto& info) {
                            return fmt::format("{}_{}", std::get<1>(info.param),
@@ -60,7 +64,7 @@ TEST(RandomKernelGenerator, UsesEveryTypeEveryExactOperationAndTheMatrixAndCopyI
   std::set<ir::Opcode> opcodes;
   std::set<Scalar> elements;
   for (std::uint64_t seed = 0; seed < 300; ++seed) {
-    const RandomKernel random(Target::all()[seed % Target::all().size()], seed);
+    const RandomKernel random(Target::all()[seed % 3], seed);
     const ir::Function& function = ir::Function::of(*random.kernel);
     const std::function<void(const ir::Region&)> visit = [&](const ir::Region& region) {
       for (const ir::Operation& operation : region.operations) {
@@ -86,9 +90,12 @@ TEST(RandomKernelGenerator, UsesEveryTypeEveryExactOperationAndTheMatrixAndCopyI
                                               buffer_load_to_lds, global_load_to_lds, copy_async, tma_load}));
 }
 
-TEST(RandomKernelGenerator, HopperKernelsAreCleanAndCompile) {
-  for (std::uint64_t seed = 0; seed < (is_long_run() ? 200 : 16); ++seed) {
-    const Device device = Device::open("sim:sm_90a", {.sim = {.check = true, .seed = seed}});
+TEST(RandomKernelGenerator, NvidiasKernelsAreCleanAndCompile) {
+  for (std::uint64_t seed = 0; seed < (is_long_run() ? 400 : 24); ++seed) {
+    const char* name =
+        std::array{"sim:sm_90a", "sim:sm_90a", "sim:sm_80", "sim:sm_90a", "sim:sm_90a", "sim:sm_89"}.at(seed %
+                                                                                                        6);
+    const Device device = Device::open(name, {.sim = {.check = true, .seed = seed}});
     const RandomKernel random(device.target(), seed);
     EXPECT_NO_THROW(std::ignore = random.run(device)) << "seed " << seed;
     EXPECT_NO_THROW(compile(*random.kernel, {.allow_degraded = true})) << "seed " << seed;

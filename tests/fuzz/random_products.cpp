@@ -122,7 +122,7 @@ void Generator::accumulate(const Product& product, Var& sums, int depth) {
 }
 
 void Generator::matrix_product() {
-  const bool has_warpgroups = !target_.is_amd() && threads_ == 128 && flow_ == Varies::by_block;
+  const bool has_warpgroups = target_.has(Feature::wgmma) && threads_ == 128 && flow_ == Varies::by_block;
   const Product product = has_warpgroups && chance(70)                 ? warpgroup_product()
                           : target_.chip == Chip::gfx950 && chance(40) ? scaled_product()
                                                                        : wave_product();

@@ -36,7 +36,7 @@ void Generator::generate() {
   in_ = b_.param("in", pointer_to(u8));
   const Value all_outputs = b_.param("out", pointer_to(u8));
   out_ = all_outputs + cast(b_.block_id(1), i64) * b_.param("out_bytes", i64);
-  if (!target_.is_amd()) {
+  if (target_.has(Feature::tma)) {
     tensor_ = b_.tensor_param("table", {.element = u8, .alignment = 16});
     table_of(u32);
   }
@@ -330,7 +330,7 @@ std::vector<std::byte> RandomKernel::run(const Device& device) const {
   const Buffer in = upload(input);
   const Buffer out = upload(output);
   std::vector<Argument> arguments = {in, out, std::ssize(output_before)};
-  if (!device.target().is_amd()) arguments.emplace_back(Tensor::dense(in, {16, 128}));
+  if (device.target().has(Feature::tma)) arguments.emplace_back(Tensor::dense(in, {16, 128}));
   arguments.insert(arguments.end(), numbers.begin(), numbers.end());
   program.launch({.blocks = {blocks, copies}}, std::span<const Argument>(arguments));
   out.read(output);

@@ -23,7 +23,7 @@ TileRecipe::Matrix random_matrix(Dice& dice, const TileRecipe& recipe, const Tar
       dice.pick({CopyMethod::automatic, CopyMethod::automatic, CopyMethod::registers, CopyMethod::async});
   matrix.loader.access.max_bytes = dice.pick({4, 8, 16, 16, 16});
   // A plain loop has no mbarrier for TMA.
-  if (recipe.loop == Loop::plain && !target.is_amd() && matrix.view == tensor) matrix.view = strided;
+  if (recipe.loop == Loop::plain && target.has(Feature::tma) && matrix.view == tensor) matrix.view = strided;
   return matrix;
 }
 
@@ -34,7 +34,7 @@ void choose_product(Dice& dice, const Target& target, TileRecipe& recipe) {
   std::erase_if(instructions,
                 [](const auto& entry) { return entry.input == i8 || byte_size(entry.input) > 2; });
   MatrixInstruction unit = instructions[dice.between(0, static_cast<int>(instructions.size()) - 1)];
-  const bool uses_wgmma = !target.is_amd() && !dice.one_in(4);
+  const bool uses_wgmma = target.has(Feature::wgmma) && !dice.one_in(4);
   if (uses_wgmma) {
     const Scalar input = dice.pick({f16, f16, bf16, bf16, e4m3, e5m2});
     unit = {64, dice.pick({8, 16, 24, 32, 64}), 32 / byte_size(input), input};
@@ -117,6 +117,7 @@ TileRecipe TileRecipe::random(const Target& target, std::uint64_t seed, int atte
           ? dice.pick({Loop::plain, Loop::pipeline, Loop::pipeline, Loop::pipeline, Loop::ping_pong})
           : dice.pick({Loop::plain, Loop::pipeline, Loop::pipeline, Loop::pipeline, Loop::split, Loop::split,
                        Loop::split_in_turn});
+  if (recipe.is_split() && !target.has(Feature::tma)) recipe.loop = Loop::pipeline;
   recipe.stages = dice.between(2, 5);
   recipe.place_of_a = dice.pick({PlaceOfA::shared, PlaceOfA::shared, PlaceOfA::loaded,
                                  PlaceOfA::fetched_ahead, PlaceOfA::computed, PlaceOfA::product});

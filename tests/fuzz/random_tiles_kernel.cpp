@@ -75,7 +75,7 @@ class TileKernel {
   }
 
   void publish_writes() const {
-    if (!b_.target().is_amd()) hopper::fence_async_proxy(b_);
+    if (b_.target().has(Feature::wgmma)) hopper::fence_async_proxy(b_);
     b_.barrier();
   }
 
@@ -116,7 +116,7 @@ class TileKernel {
       if (!b_.target().is_amd()) b_.barrier();  // The copies must land before the fence.
       publish_writes();
       body(tiles);
-      if (!b_.target().is_amd() && !recipe_.mma.instruction) hopper::wgmma_wait(b_, 0);
+      if (b_.target().has(Feature::wgmma) && !recipe_.mma.instruction) hopper::wgmma_wait(b_, 0);
       b_.barrier();
     });
   }

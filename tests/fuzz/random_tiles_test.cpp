@@ -19,7 +19,7 @@ TEST_P(RandomTileKernels, AreExact) {
   const auto& [name, shard] = GetParam();
   const bool on_gpu = name == "cuda" || name == "hip";
   if (on_gpu && !shared_gpu(name).device) GTEST_SKIP() << "no supported GPU: " << shared_gpu(name).why_not;
-  const int count = is_long_run() ? 1000 : name.starts_with("emu:") ? 8 : 32;
+  const int count = is_long_run() ? 1000 : name.starts_with("emu:") || name.starts_with("sim:sm_8") ? 8 : 32;
   const char* only = std::getenv("WAVESMITH_TEST_SEED");
 
   int failures = 0;
@@ -42,8 +42,8 @@ TEST_P(RandomTileKernels, AreExact) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, RandomTileKernels,
-                         testing::Combine(testing::Values("sim:sm_90a", "emu:gfx942", "emu:gfx950", "cuda",
-                                                          "hip"),
+                         testing::Combine(testing::Values("sim:sm_90a", "emu:gfx942", "emu:gfx950",
+                                                          "sim:sm_89", "emu:gfx90a", "cuda", "hip"),
                                           testing::Range(0, tile_shards)),
                          [](const auto& info) {
                            return fmt::format("{}_{}", std::get<1>(info.param),

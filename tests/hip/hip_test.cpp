@@ -23,7 +23,7 @@ namespace {
 using testing::Each;
 
 [[maybe_unused]] const int status =
-    setenv("HIP_STAND_IN_GPUS", "gfx90a:sramecc+:xnack- gfx942:sramecc+:xnack- gfx950:sramecc+:xnack+", 1);
+    setenv("HIP_STAND_IN_GPUS", "gfx908:sramecc+:xnack- gfx942:sramecc+:xnack- gfx950:sramecc+:xnack+", 1);
 
 static_assert(sizeof(hip::Properties) == sizeof(hipDeviceProp_t));
 static_assert(offsetof(hip::Properties, name) == offsetof(hipDeviceProp_t, name));
@@ -134,7 +134,8 @@ TEST_F(Hip, ListsItsChipsWithTheirFlags) {
   EXPECT_EQ(device.chiplets(), 4);
   EXPECT_EQ(Device::open("hip:1").chiplets(), 1);  // Inferred.
   EXPECT_FALSE(device.is_simulated());
-  EXPECT_INVALID(Device::open("hip:0"), "gfx90a:sramecc+:xnack-", "the supported chips are gfx942, gfx950");
+  EXPECT_INVALID(Device::open("hip:0"), "gfx908:sramecc+:xnack-", "the supported chips are gfx942, gfx950");
+  EXPECT_INVALID(Device::open("hip:2:gfx942"), "only their own chip's code");
   EXPECT_INVALID(Device::open("hip:3"), "no hip:3", "3 GPUs");
   EXPECT_INVALID(Device::open("hip", {.sim = {.check = true}}), "emu:gfx942");
 }

@@ -72,7 +72,7 @@ std::deque<Gpu>& gpus() {
       Gpu& gpu = found->emplace_back();
       gpu.architecture = word;
       gpu.null_stream.gpu = static_cast<int>(found->size()) - 1;
-      if (word.starts_with("gfx942") || word.starts_with("gfx950"))
+      if (word.starts_with("gfx90a") || word.starts_with("gfx942") || word.starts_with("gfx950"))
         gpu.emulator = ws::Device::open("emu:" + word.substr(0, 6));
     }
     return found;

@@ -153,6 +153,6 @@ def test_the_report_goes_on_after_a_failure_a_crash_and_a_hang(tmp_path):
 
 
 def test_with_no_gpu_there_is_no_report(tmp_path):
-    done = run(*REPORT, "--build", BUILD, "-o", tmp_path / "report", gpus="gfx90a", status=2)
-    assert "gfx90a" in done.stderr
+    done = run(*REPORT, "--build", BUILD, "-o", tmp_path / "report", gpus="gfx908", status=2)
+    assert "gfx908" in done.stderr
     assert not (tmp_path / "report").exists()

@@ -120,7 +120,7 @@ TEST_P(BundledKernels, GemmKeepsEveryFeature) {
                                               .n = 256,
                                               .k = 384,
                                               .batches = 2,
-                                              .input = target().native_e4m3,
+                                              .input = narrowest_input(target()),
                                               .a_scaling = Scaling::row_block,
                                               .b_scaling = Scaling::block},
                                              {.m = 50,

@@ -96,6 +96,7 @@ TEST_P(GemmByQuadrants, EveryTileAndFeatureIsExactAndClean) {
 }
 
 class GemmClusters : public OnDevice {};
+WAVESMITH_SUITE_NEEDS(GemmClusters, clusters);
 WAVESMITH_TEST_ON(GemmClusters, "sim:sm_90a", "cuda");
 
 // Some blocks' shares of a tile end at the edge, some cross it, and some lie wholly past it.

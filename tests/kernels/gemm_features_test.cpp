@@ -13,6 +13,7 @@ class GemmFeatures : public OnDevice {};
 WAVESMITH_TEST_EVERYWHERE(GemmFeatures);
 
 TEST_P(GemmFeatures, SmallFp8ProductsSurviveALargeOne) {
+  WAVESMITH_SKIP_WITHOUT(fp8_products);
   // 2^14, and then 3968 products of 2^-6, each of which a 14-bit sum would drop.
   constexpr int k = 4096;
   std::vector<double> values(64UL * k);
@@ -24,7 +25,8 @@ TEST_P(GemmFeatures, SmallFp8ProductsSurviveALargeOne) {
   EXPECT_TRUE(all_equal(arguments.c.buffer, 16384 + 62));
 
   // Only the chip itself loses them, which shows that the test can tell.
-  if (target().is_amd() || device().is_simulated()) return;
+  // A later GPU that runs sm_89's code widens the fp8 first.
+  if (!target().has(Feature::wgmma) || device().is_simulated()) return;
   spec.fast_fp8_sums = true;
   GemmPlan(device(), spec, {.schedule = GemmSchedule::persistent}).run(arguments);
   EXPECT_LT(arguments.c.buffer.values()[0], 16384 + 62);
@@ -78,6 +80,7 @@ TEST_P(GemmFeatures, GroupsMayBeEmptyAndNeedNotFillTheRows) {
 }
 
 TEST_P(GemmFeatures, TheHalvesOfAGatedBMayShareABlockOfScales) {
+  WAVESMITH_SKIP_WITHOUT(fp8_products);
   const auto is_exact = [&](int half, const char* options) {
     return GemmProblem{.m = 9,
                        .n = 2L * half,
@@ -92,7 +95,7 @@ TEST_P(GemmFeatures, TheHalvesOfAGatedBMayShareABlockOfScales) {
   };
   EXPECT_TRUE(is_exact(192, ""));
   EXPECT_TRUE(is_exact(192, "tile_n=256"));
-  EXPECT_TRUE(is_exact(101, target().is_amd() ? "tile_n=128" : "swapped=0 tile_n=128"));
+  EXPECT_TRUE(is_exact(101, !target().has(Feature::wgmma) ? "tile_n=128" : "swapped=0 tile_n=128"));
 }
 
 TEST(GemmGatedScales, APlanForWholeBlocksRefusesOtherHalves) {

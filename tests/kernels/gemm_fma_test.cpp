@@ -65,7 +65,7 @@ TEST_P(GemmFma, AppliesScales) {
   EXPECT_TRUE((GemmProblem{.m = 5,
                            .n = 140,
                            .k = 130,
-                           .input = target().native_e4m3,
+                           .input = narrowest_input(target()),
                            .output = f64,
                            .a_scaling = Scaling::row,
                            .b_scaling = Scaling::block}

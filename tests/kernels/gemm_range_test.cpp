@@ -86,6 +86,7 @@ TEST_P(GemmRange, ProductsAreAccurateAtEveryMagnitude) {
 }
 
 TEST_P(GemmRange, ScaledFp8IsAccurateAtEveryMagnitude) {
+  WAVESMITH_SKIP_WITHOUT(fp8_products);
   for (const Scalar input : {target().native_e4m3, target().native_e5m2}) {
     for (const Scaling scaling : {Scaling::row, Scaling::row_block}) check_products(input, f32, scaling);
   }
@@ -178,7 +179,7 @@ TEST_P(GemmZeroFactors, WithAnAlphaOfZeroTheOperandsDoNotCount) {
 TEST_P(GemmZeroFactors, WithAnAlphaOfZeroTheScalesDoNotCount) {
   for (const Scaling scaling : {Scaling::tensor, Scaling::row, Scaling::row_block, Scaling::block}) {
     for (const char* options : {"", "splits=2 fix_up=second-kernel"}) {
-      GemmArguments arguments = poisoned(target().native_e4m3, 128, NAN);
+      GemmArguments arguments = poisoned(narrowest_input(target()), 128, NAN);
       const int count = scaling == Scaling::row || scaling == Scaling::row_block ? 8 : 1;
       arguments.a_scales = {scaling, filled(device(), f32, count, 1, NAN)};
       arguments.b_scales = {scaling, filled(device(), f32, 1, count, INFINITY)};
@@ -202,7 +203,7 @@ TEST_P(GemmZeroFactors, AnAlphaOfZeroHoldsForGroupsAndGates) {
 
 TEST_P(GemmZeroFactors, WithNoKAlphaAndTheScalesDoNotCount) {
   for (const char* options : {"", "splits=2 fix_up=second-kernel"}) {
-    for (const Scalar input : {bf16, f32, target().native_e4m3}) {
+    for (const Scalar input : {bf16, f32, narrowest_input(target())}) {
       GemmArguments arguments = poisoned(input, 0, 0);
       arguments.alpha = INFINITY;
       if (is_fp8(input)) arguments.a_scales = {Scaling::row, filled(device(), f32, 8, 1, NAN)};

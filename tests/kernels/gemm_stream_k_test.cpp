@@ -19,7 +19,7 @@ class GemmStreamK : public OnDevice {
   }
   void run_on_two_streams(const GemmOptions& options) const;
   [[nodiscard]] std::vector<GemmFixUp> fix_ups() const {
-    if (target().is_amd()) return {GemmFixUp::last_block, GemmFixUp::second_kernel};
+    if (!target().has(Feature::clusters)) return {GemmFixUp::last_block, GemmFixUp::second_kernel};
     return {GemmFixUp::last_block, GemmFixUp::second_kernel, GemmFixUp::cluster};
   }
   static std::vector<std::uint32_t> bits_of(const GemmArguments& arguments) {
@@ -32,7 +32,8 @@ TEST_P(GemmStreamK, OrderedSumsHaveTheSameBitsInEveryRun) {
   for (const GemmOptions& options :
        {GemmOptions{.splits = 16, .fix_up = GemmFixUp::last_block},
         GemmOptions{.splits = 16, .fix_up = GemmFixUp::second_kernel},
-        GemmOptions{.splits = 8, .fix_up = target().is_amd() ? GemmFixUp::last_block : GemmFixUp::cluster},
+        GemmOptions{.splits = 8,
+                    .fix_up = target().has(Feature::clusters) ? GemmFixUp::cluster : GemmFixUp::last_block},
         GemmOptions{.schedule = GemmSchedule::stream_k, .blocks = 23}}) {
     std::vector<std::uint32_t> first;
     const auto compare = [&](const Device& on, int runs) {
@@ -145,7 +146,7 @@ TEST_P(GemmStreamK, NoBlockNeedsAnotherToBeResident) {
 
 TEST_P(GemmStreamK, APartKnowsWhereInKItIs) {
   const Tensor ones = filled(device(), bf16, 128, 512, 1);
-  const Tensor fp8_ones = filled(device(), target().native_e4m3, 128, 512, 1);
+  const Tensor fp8_ones = filled(device(), narrowest_input(target()), 128, 512, 1);
   const GemmScales scales{Scaling::block,
                           Tensor::dense(device().upload(std::vector<float>{1, 2, 4, 8}), {1, 4})};
   const Buffer bias = filled(device(), f32, 1, 128, 5).buffer;
@@ -187,7 +188,7 @@ TEST_P(GemmStreamK, APlanOfSeveralKernelsGrowsAndShrinks) {
                          filled(device(), f32, m, n, NAN)};
   };
   GemmOptions options = GemmOptions::parse("tile_m=64 tile_n=64 splits=2 fix_up=second-kernel");
-  if (!target().is_amd()) options.cluster_m = 2;
+  if (target().has(Feature::clusters)) options.cluster_m = 2;
   const GemmPlan plan(device(), GemmSpec::of(problem(128)), options);
   for (const int m : {3, scaled(2000, 200), 130, 3}) {
     const GemmArguments arguments = problem(m);

@@ -11,7 +11,8 @@ class RandomProblem {
                .n = size(300),
                .k = size(600),
                .batches = pick({1, 1, 2, 3}),
-               .input = pick({bf16, bf16, f16, target.native_e4m3, target.native_e5m2}),
+               .input = pick({bf16, bf16, f16, narrowest_input(target),
+                              target.has(Feature::fp8_products) ? target.native_e5m2 : bf16}),
                .output = pick({f32, bf16, f16}),
                .a = storage(true),
                .b = storage(true),
@@ -86,7 +87,8 @@ class RandomProblem {
       default:
         options.splits = pick({2, 3, 5, 8});
         if (!problem.gated)
-          options.fix_up = target.is_amd() || below(2) == 0 ? GemmFixUp::second_kernel : GemmFixUp::cluster;
+          options.fix_up =
+              !target.has(Feature::clusters) || below(2) == 0 ? GemmFixUp::second_kernel : GemmFixUp::cluster;
     }
   }
 

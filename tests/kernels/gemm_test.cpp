@@ -33,7 +33,7 @@ TEST_P(Gemm, IsExactInEveryLayoutWithTheLargestTile) {
                               .options = {.blocks = 2,
                                           .tile_m = tile.rows,
                                           .tile_n = tile.columns,
-                                          .cluster_m = target().is_amd() ? 1 : 2}};
+                                          .cluster_m = target().has(Feature::clusters) ? 2 : 1}};
     EXPECT_TRUE(problem.is_exact_on(device()));
   }
 }
@@ -247,7 +247,7 @@ TEST(GemmSpec, ADenseOneKeepsItsLayoutWhereASizeIsOne) {
 TEST(GemmOptions, EveryCandidateSurvivesAsText) {
   for (const Target& target : Target::all()) {
     const GemmRanking ranking = rank_gemm(target, GemmSpec::dense(200, 300, 9000, bf16, bf16));
-    EXPECT_EQ(ranking.is_calibrated, !target.is_amd());
+    EXPECT_EQ(ranking.is_calibrated, target.has(Feature::wgmma));
     EXPECT_TRUE(std::ranges::is_sorted(ranking.candidates, {}, &GemmCandidate::seconds));
     for (const GemmCandidate& candidate : ranking.candidates)
       ASSERT_EQ(GemmOptions::parse(candidate.options.to_string()), candidate.options);

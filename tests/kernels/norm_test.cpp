@@ -284,7 +284,7 @@ TEST_P(Norms, ManyBlocksAreFoldedIntoTwoAxes) {
 }
 
 TEST(NormKernel, ReadsEachRowOnceInWholeSectors) {
-  for (const Target& target : Target::all()) {
+  for (const Target& target : swept_targets()) {
     const CheckReport report = check(target, [](const Device& device) {
       NormProblem{.kind = Norm::layer, .rows = 2, .columns = 8192}.expect_right_on(device);
     });
@@ -311,7 +311,7 @@ TEST(NormKernel, TheLargestSpillNothing) {
     }
   }
   specs.push_back({.kind = Norm::softmax, .columns = 32768, .vector = 8});
-  for (const Target& target : Target::all()) {
+  for (const Target& target : swept_targets()) {
     for (const NormSpec& spec : specs) {
       const std::optional<Resources> resources =
           compile(norm_kernel(target, spec, {.blocks_per_row = 1})).resources;

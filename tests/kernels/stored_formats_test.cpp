@@ -11,7 +11,9 @@ class StoredBundles : public OnDevice {};
 
 // Stream-K with a workspace, from A stored K×M. An odd M takes the variant that copies A first.
 TEST_P(StoredBundles, OfFormat1StillRun) {
-  const Bundle bundle = Bundle::open(device(), format_1 + "gemm-" + std::string(target().name));
+  const std::string folder = format_1 + "gemm-" + std::string(target().name);
+  if (!target().is_amd() && target().name != "sm_90a") GTEST_SKIP() << "the release had no " << target().name;
+  const Bundle bundle = Bundle::open(device(), folder);
   const auto run = [&](const GemmSpec&, const GemmOptions&, const GemmArguments& given) {
     bundle.run({}, given.a, given.b, given.c, given.alpha);
   };

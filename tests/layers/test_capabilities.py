@@ -70,6 +70,21 @@ def test_the_reader_allows_features_messages_and_comments(line: str) -> None:
     assert chip_tests_in(line) == []
 
 
+def test_at_most_ten_lines_elsewhere_test_for_a_chip_or_a_vendor() -> None:
+    """A line that compares two targets, or only binds a name for Python, tests for no particular one."""
+    allowed = [ROOT / "src" / folder for folder in ("target", "tile/arch", "codegen", "sim")]
+    particular = re.compile(r'\bis_amd\(\)|[=!]= (?:Chip|Vendor)::|case (?:Chip|Vendor)::|"(?:gfx|sm_)\w*"')
+    found = [
+        f"{path.relative_to(ROOT)}:{number}"
+        for folder in ("src", "c", "cli", "python/src")
+        for path in (ROOT / folder).rglob("*.[ch]pp")
+        if not any(map(path.is_relative_to, allowed))
+        for number, line in enumerate(path.read_text().splitlines(), 1)
+        if particular.search(line.partition("//")[0])
+    ]
+    assert 0 < len(found) <= 10, found
+
+
 @pytest.mark.parametrize("folder", PORTABLE)
 def test_portable_code_tests_for_no_chip_or_vendor(folder: str) -> None:
     paths = [

@@ -140,6 +140,7 @@ std::vector<Subject> gemm_subjects() {
   for (const Target& target : Target::all()) {
     if (target.has(Feature::scheduling_hints)) add_quadrant_subjects(target, subjects);
   }
+  subjects.push_back(gemm_subject({"sm_80", "multistage", Opcode::copy_async, {64, 64}, 3}, schedules[0]));
   return subjects;
 }
 

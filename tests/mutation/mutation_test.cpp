@@ -27,6 +27,11 @@ std::vector<Subject> subjects_to_run() {
   for (const auto make : {gemm_subjects, attention_subjects, kv_cache_subjects, moe_subjects,
                           convolution_example_subjects, stream_k_example_subjects})
     std::ranges::move(make(), std::back_inserter(subjects));
+  // gfx90a synchronises as gfx942 does, and sm_89 as sm_80. Of sm_80's kernels, only the GEMM has a loop of
+  // its own.
+  std::erase_if(subjects, [](const Subject& subject) {
+    return subject.kernel.target().chip > Chip::sm_90a && !subject.name.starts_with("sm_80 multistage");
+  });
   if (is_whole_run()) return subjects;
   const char* named = std::getenv(subjects_variable);
   const auto wanted =

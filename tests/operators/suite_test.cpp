@@ -24,6 +24,9 @@ class EveryOperator : public testing::TestWithParam<std::tuple<std::string, std:
       device_ = gpu.device;
     } else {
       device_ = Device::open(name, {.sim = {.check = true}});
+      const bool is_swept = device().target().chip <= swept_targets().back().chip;
+      const std::string_view test = testing::UnitTest::GetInstance()->current_test_info()->name();
+      if (!is_swept && !test.starts_with("MatchesItsReference")) GTEST_SKIP() << "for a long run";
     }
   }
 
@@ -35,6 +38,13 @@ class EveryOperator : public testing::TestWithParam<std::tuple<std::string, std:
   [[nodiscard]] std::vector<Settings> samples() const {
     std::vector<Settings> all = samples_for(op(), device().target());
     if (is_emulated() && !is_long_run()) all.resize(1);
+    // sm_89 differs from sm_80 in its fp8.
+    if (device().name() == "sim:sm_89" && !is_long_run()) {
+      const auto lacks_fp8 = [](const Settings& sample) {
+        return sample.to_string().find("fp8") == std::string::npos;
+      };
+      all.erase(std::remove_if(all.begin() + 1, all.end(), lacks_fp8), all.end());
+    }
     return all;
   }
 
@@ -187,7 +197,8 @@ TEST_P(EveryOperator, DoesNothingWithAnEmptyFirstAxis) {
 INSTANTIATE_TEST_SUITE_P(, EveryOperator,
                          testing::Combine(testing::ValuesIn(library_operators()),
                                           testing::Values("sim:gfx942", "sim:gfx950", "sim:sm_90a",
-                                                          "emu:gfx942", "emu:gfx950", "cuda", "hip")),
+                                                          "emu:gfx942", "emu:gfx950", "emu:gfx90a",
+                                                          "sim:sm_80", "sim:sm_89", "cuda", "hip")),
                          [](const auto& test) {
                            std::string label = std::get<0>(test.param) + "_" + std::get<1>(test.param);
                            std::ranges::replace(label, ':', '_');

@@ -52,7 +52,7 @@ class RandomCaller:
         self.succeeded = Counter()
         target = self.random.choice(ws.Target.all())
         b = ws.Builder(
-            "kernel", target, threads=256, cluster=1 if target.is_amd else self.random.randint(1, 2)
+            "kernel", target, threads=256, cluster=1 if target.max_cluster == 1 else self.random.randint(1, 2)
         )
         tensor = b.tensor_param(
             "a", ws.TensorFormat(ws.bf16, alignment=16, extent_multiple=8, max_pitch=1024)

@@ -58,7 +58,7 @@ class Cache : public testing::Test {
 };
 
 TEST_F(Cache, AHitGivesAllThatTheCompilerGave) {
-  for (const Target& target : Target::all()) {
+  for (const Target& target : swept_targets()) {
     const Kernel kernel = rotation(target);
     const CompiledKernel wanted = compile(kernel, {.keep_llvm_ir = true});
     const CompileCache first({.folder = folder});

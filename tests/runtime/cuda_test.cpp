@@ -7,6 +7,7 @@
 
 #include "builder/refusal.hpp"
 #include "codegen/samples.hpp"
+#include "common/scratch_folder.hpp"
 #include "runtime/relay.hpp"
 
 namespace wavesmith::test {
@@ -347,6 +348,7 @@ TEST_P(Gpu, ABundleRunsOnMoreStreamsThanItKeepsGraphsFor) {
 
 // A graph has an edge only from each kernel to the next, so it relies on kernels ending in order.
 TEST_P(Gpu, AKernelThatSkipsItsWaitStillKeepsItsNeighboursInOrder) {
+  WAVESMITH_SKIP_WITHOUT(programmatic_dependent_launch);
   constexpr int additions = 2000;
   const auto launch_of = [&](const char* name,
                              const std::function<void(const Builder&, const Value&)>& body) {
@@ -378,6 +380,8 @@ TEST_P(Gpu, AKernelThatSkipsItsWaitStillKeepsItsNeighboursInOrder) {
 }
 
 TEST_P(Gpu, ReportedOccupancyIsTheDrivers) {
+  if (std::getenv("WAVESMITH_CUDA_TARGET") != nullptr)
+    GTEST_SKIP() << "the driver knows nothing of an older target's limits";
   for (const int threads : {32, 96, 384, 1024}) {
     for (const int shared_bytes : {1024, 6273, 76800, 76801}) {
       const Builder b("k", target(), {.threads = threads});
@@ -388,6 +392,28 @@ TEST_P(Gpu, ReportedOccupancyIsTheDrivers) {
           << threads << " threads and " << shared_bytes << " bytes";
     }
   }
+}
+
+TEST_P(Gpu, RunsAnOlderTargetWithinItsLimits) {
+  const Device older = Device::open(device().name() + ":sm_80");
+  EXPECT_EQ(older.name(), device().name());
+  EXPECT_EQ(older.target().name, "sm_80");
+  EXPECT_LE(older.target().shared_bytes, Target::named("sm_80").shared_bytes);
+  // The second is assembled for an A100, and the driver compiles its PTX for any later generation.
+  for (const Target* built_for : {&older.target(), &Target::named("sm_80")}) {
+    const Buffer out = older.allocate(i32, 256);
+    older.load(rotation(*built_for)).launch({}, out);
+    EXPECT_EQ(out.download<int>(), rotated());
+  }
+  EXPECT_INVALID(Device::open("cuda:gfx942"), "cannot run gfx942");
+}
+
+TEST_P(Gpu, OpensTheBundleOfAnOlderTarget) {
+  const ScratchFolder folder;
+  save_bundle(two_launches(rotation(Target::named("sm_80")), "1"), folder.path());
+  const Buffer out = device().allocate(i32, 256);
+  Bundle::open(device(), folder.path()).run({}, out);
+  EXPECT_EQ(out.download<int>(), rotated());
 }
 
 WAVESMITH_TEST_ON(Gpu, "cuda");
@@ -402,7 +428,8 @@ TEST_P(DriversCompiler, ReportsResourcesEveryTimeAndItsCodeRuns) {
     const CompiledKernel compiled = device().compile(rotation(target()));
     EXPECT_EQ(compiled.times.back().stage, "driver");
     EXPECT_GT(compiled.resources.value().registers, 0) << compiled.log;
-    EXPECT_EQ(compiled.resources.value().blocks_per_unit, 8) << compiled.log;
+    EXPECT_EQ(compiled.resources.value().blocks_per_unit, target().max_threads_per_unit / 256)
+        << compiled.log;
   }
   const Buffer out = device().allocate(i32, 256);
   const Program program = device().load(rotation(target()));
@@ -411,6 +438,7 @@ TEST_P(DriversCompiler, ReportsResourcesEveryTimeAndItsCodeRuns) {
 }
 
 TEST_P(DriversCompiler, StillRefusesASerialisedWgmma) {
+  WAVESMITH_SKIP_WITHOUT(wgmma);
   for (int time = 0; time < 2; ++time)
     EXPECT_INVALID(device().compile(serialised_wgmma()), "serialized", "allow_degraded");
   EXPECT_THAT(device().compile(serialised_wgmma(), {.allow_degraded = true}).warnings,
@@ -418,6 +446,7 @@ TEST_P(DriversCompiler, StillRefusesASerialisedWgmma) {
 }
 
 TEST_P(DriversCompiler, KeepsSetRegisters) {
+  WAVESMITH_SKIP_WITHOUT(register_reallocation);
   const CompiledKernel compiled = device().compile(register_trade());
   EXPECT_THAT(compiled.warnings, testing::IsEmpty());
   EXPECT_EQ(compiled.resources.value().registers, 168) << compiled.log;

@@ -37,7 +37,7 @@ TEST(Devices, AnUnknownNameListsTheKnownOnes) {
   for (const char* name : {"", "gpu", "cuda:", "cuda:0x", "cuda:99999999999", "hip0", "hip:", "hips:0"}) {
     EXPECT_INVALID(Device::open(name), "is not a device", "sim:gfx942");
   }
-  EXPECT_INVALID(Device::open("sim:gfx90a"), "gfx942, gfx950");
+  EXPECT_INVALID(Device::open("sim:gfx908"), "gfx942, gfx950");
   EXPECT_INVALID(Device::open("sim:gfx942", {.sim = {.resident = -1}}), "`resident`");
 }
 

@@ -172,6 +172,7 @@ TEST_P(HopperLaunches, ClustersAndTensorMapsAreChecked) {
   EXPECT_EQ(program.resident_blocks() % 2, 0);
 }
 
+WAVESMITH_SUITE_NEEDS(HopperLaunches, tma);
 WAVESMITH_TEST_ON(HopperLaunches, "sim:sm_90a", "cuda");
 
 }  // namespace

@@ -19,7 +19,7 @@ class CheckerTwins : public testing::TestWithParam<FaultyKernel> {
   using Visit = std::function<void(const Draft&, const Kernel&, SimOptions)>;
 
   static void for_each_target_and_seed(bool mended, const Visit& visit) {
-    for (const Target& target : Target::all()) {
+    for (const Target& target : swept_targets()) {
       if (!GetParam().applies_to(target)) continue;
       const Draft draft = GetParam().draft(target, mended);
       const Kernel kernel = draft.b.finish();

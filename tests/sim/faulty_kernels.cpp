@@ -5,7 +5,7 @@
 namespace wavesmith::test {
 
 bool FaultyKernel::applies_to(const Target& target) const {
-  return chips == Chips::all || (chips == Chips::only_amd) == target.is_amd();
+  return chips == Chips::all || (chips == Chips::only_amd ? target.is_amd() : target.has(Feature::wgmma));
 }
 
 Draft FaultyKernel::draft(const Target& target, bool mended) const {

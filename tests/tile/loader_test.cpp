@@ -73,8 +73,9 @@ class TileLoading : public TileTest {
     return choice;
   }
 
-  [[nodiscard]] Choice by_chip(Choice gfx942, Choice gfx950, Choice sm_90a) const {
-    return std::array{gfx942, gfx950, sm_90a}.at(static_cast<int>(target().chip));
+  [[nodiscard]] Choice by_chip(Choice gfx942, Choice gfx950, Choice nvidia) const {
+    if (target().is_amd()) return target().chip == Chip::gfx950 ? gfx950 : gfx942;
+    return nvidia.first == tma && !target().has(Feature::tma) ? Choice(copy_async, 16) : nvidia;
   }
 
   std::set<Choice> seen_;
@@ -191,6 +192,7 @@ TEST_P(TileLoading, AGatherDoesNotWrapAtFourGibibytes) {
 }
 
 using TmaLoading = TileLoading;
+WAVESMITH_SUITE_NEEDS(TmaLoading, tma);
 WAVESMITH_TEST_ON(TmaLoading, "sim:sm_90a", "cuda");
 
 TEST_P(TmaLoading, TilesLargerThanABoxAreCutUp) {

@@ -14,7 +14,7 @@ struct LoopedProduct {
       b.store(a_ones.at(i / 32, i % 32), 1);
       b.when(i < 32 * 32, [&] { b.store(w_ones.at(i / 32, i % 32), 1); });
     });
-    if (!target.is_amd()) hopper::fence_async_proxy(b);
+    if (target.has(Feature::wgmma)) hopper::fence_async_proxy(b);
     b.barrier();
   }
 
@@ -32,7 +32,10 @@ struct LoopedProduct {
   TensorParam c = b.tensor_param("c", aligned_rows(f32));
   Value numbers = b.param("numbers", pointer_to(f32));  // Each is its index.
   Value passes = b.param("passes", i32);
-  Mma mma{b, f16, loop_shape, {.waves = Shape{b.target().is_amd() ? 2 : 1, 1}}};
+  Mma mma{b,
+          f16,
+          loop_shape,
+          {.waves = Shape{b.target().has(Feature::wgmma) ? 1 : 128 / b.target().wave_size, 1}}};
   SharedTile a_ones{b, "a_ones", {f16, {64, 32}}};
   SharedTile w_ones{b, "w_ones", {f16, {32, 32}}};
 };
@@ -60,7 +63,7 @@ class MmaLoops : public TileTest {
     return waits;
   }
 
-  [[nodiscard]] int on_hopper(int waits) const { return target().is_amd() ? 0 : waits; }
+  [[nodiscard]] int on_hopper(int waits) const { return target().has(Feature::wgmma) ? waits : 0; }
 };
 WAVESMITH_TEST_ON(MmaLoops, "sim:gfx950", "sim:sm_90a", "cuda");
 

@@ -145,11 +145,17 @@ TEST_P(TileMma, TilesNeedNotBePowersOfTwo) {
   check_product({f16, {128, 144, 48}, 256, {}, true, true}, false);
   check_product({f16, {192, 176, 32}, 384, {}, true, false}, false);
   check_product(
-      {bf16, {64, 256, 32}, 384, {.team = {128}, .waves = Shape{1, target().is_amd() ? 4 : 2}}, false, true},
+      {bf16,
+       {64, 256, 32},
+       384,
+       {.team = {128}, .waves = Shape{1, target().has(Feature::wgmma) ? 2 : 256 / target().wave_size}},
+       false,
+       true},
       false);
 }
 
 TEST_P(TileMma, TheChipsOwnFp8Multiplies) {
+  WAVESMITH_SKIP_WITHOUT(fp8_products);
   check_product({target().native_e4m3, {64, 48, 128}, 128}, true);
   check_product({target().native_e5m2, {128, 32, 96}, 128}, false);
 }
@@ -186,7 +192,7 @@ TEST_P(TileMma, OnlyTf32DropsBitsOfF32) {
 TEST_P(TileMma, SumsOfEveryTypeServeAsTheNextA) {
   constexpr int side = 64;
   constexpr int narrow = 32;
-  for (const Scalar input : {target().native_e4m3, i8, f32, f64}) {
+  for (const Scalar input : {narrowest_input(target()), i8, f32, f64}) {
     SCOPED_TRACE(name_of(input));
     const Builder b("chain", target(), {.threads = 128});
     const SharedTile a = filled_tile(b, "a", {input, {side, narrow}});
@@ -246,6 +252,7 @@ TEST_P(TileMma, AWThatIsDeclaredTransposedGivesTheSameProduct) {
 }
 
 using TileWgmma = TileMma;
+WAVESMITH_SUITE_NEEDS(TileWgmma, wgmma);
 WAVESMITH_TEST_ON(TileWgmma, "sim:sm_90a", "cuda");
 
 TEST_P(TileWgmma, DescriptorsSuitEverySwizzleAndMajor) {
@@ -319,6 +326,13 @@ TEST(TileMmaErrors, TheWrongFp8FamilyIsRefusedByName) {
         error_of([&] { Mma(Builder("refused", target), foreign, {128, 128, 128}); }),
         AllOf(HasSubstr("mma_test.cpp"), HasSubstr(fmt::format("cannot compute with {};", name_of(foreign))),
               HasSubstr(fmt::format("are {} and", name_of(target.native_e4m3)))));
+  }
+}
+
+TEST(TileMmaErrors, AChipWithoutFp8ProductsSaysSo) {
+  for (const char* name : {"gfx90a", "sm_80"}) {
+    EXPECT_THAT(error_of([&] { Mma(Builder("refused", Target::named(name)), e4m3, {128, 128, 128}); }),
+                HasSubstr(fmt::format("{} has no fp8 products; they exist on gfx942", name)));
   }
 }
 

@@ -3,7 +3,7 @@
 namespace wavesmith::test {
 namespace {
 
-enum class Form : std::uint8_t { plain, ping_pong, split, phased };
+enum class Form : std::uint8_t { plain, ping_pong, split, phased, interleaved };
 enum class Feed : std::uint8_t { widest, registers, narrow_async, gathered, down_a_column };
 
 struct RingCase {
@@ -57,6 +57,12 @@ class AnyPipeline {
       return phased_->run(steps, strips, std::vector(strips.size(), one_tile));
     }
     if (ring_.form == Form::plain) return whole_->run(steps, strips, body);
+    if (ring_.form == Form::interleaved) {
+      return whole_->run_interleaved(steps, strips, [&](const auto& tiles, const auto& start_loads) {
+        start_loads(static_cast<int>(strips.size()) - 1);  // Any others start after the body.
+        body(tiles);
+      });
+    }
     whole_->run_ping_pong(steps, strips, body, [] {});
   }
 
@@ -189,7 +195,10 @@ class TilePipeline : public TileTest {
     return sums;
   }
 
-  [[nodiscard]] Form special_form() const { return target().is_amd() ? Form::ping_pong : Form::split; }
+  [[nodiscard]] Form special_form() const {
+    if (target().is_amd()) return Form::ping_pong;
+    return target().has(Feature::tma) ? Form::split : Form::interleaved;
+  }
 };
 WAVESMITH_TEST_EVERYWHERE(TilePipeline);
 
@@ -200,8 +209,27 @@ TEST_P(TilePipeline, EveryMixOfLoadersDeliversEveryStepInOrder) {
     RingCase ring{.stages = 2 + i % 7, .feeds = {Feed(i % feeds), Feed((i + i / feeds) % feeds)}};
     ring.readers = dice.pick({128, 192, 256});
     check(ring, i);
+    if (!target().is_amd()) check({Form::interleaved, ring.stages, ring.feeds, 192}, i);
     if (target().is_amd()) check({Form::ping_pong, 3 + i % 4, ring.feeds, dice.pick({128, 256, 384})}, i);
   }
+}
+
+TEST(TileInterleaving, StartsEachLoaderOnceAndOutsideBranches) {
+  const auto refusal = [](const std::function<void(const Builder&, const std::function<void(int)>&)>& body) {
+    const Builder b("k", Target::named("sm_80"));
+    const TileLoader loader(b, b.tensor_param("data", aligned_rows(u32)), {32, 32});
+    const Pipeline pipeline(b, {loader}, 2);
+    return error_of([&] {
+      pipeline.run_interleaved({0, b.param("steps", i32)}, {loader.row(0)},
+                               [&](const auto& /*tiles*/, const auto& start_loads) { body(b, start_loads); });
+    });
+  };
+  const auto rule = testing::HasSubstr("each of the loaders 0 to 0 once");
+  EXPECT_THAT(refusal([](const Builder&, const auto& start) { start(1); }), rule);
+  EXPECT_THAT(refusal([](const Builder&, const auto& start) { start(0), start(0); }), rule);
+  EXPECT_THAT(
+      refusal([](const Builder& b, const auto& start) { b.when(b.thread_id() == 0, [&] { start(0); }); }),
+      rule);
 }
 
 TEST_P(TilePipeline, EveryStageCountWorks) {
@@ -230,6 +258,7 @@ TEST_P(TilePipeline, NoCopyCrossesABarrierWhetherItLandsEarlyOrLate) {
 }
 
 using TileSplitPipeline = TilePipeline;
+WAVESMITH_SUITE_NEEDS(TileSplitPipeline, tma);
 WAVESMITH_TEST_ON(TileSplitPipeline, "sim:sm_90a", "cuda");
 
 TEST_P(TileSplitPipeline, AProducerWaitsForItsPeersConsumers) {

@@ -11,7 +11,7 @@ class RegisterMath : public TileTest {
   // Each matrix instruction for bf16, and on Hopper wgmma too.
   [[nodiscard]] std::vector<MmaOptions> products() const {
     std::vector<MmaOptions> all;
-    if (!target().is_amd()) all.push_back({{}, Shape{1, 1}});
+    if (target().has(Feature::wgmma)) all.push_back({{}, Shape{1, 1}});
     for (const MatrixInstruction& instruction : target().matrix_instructions) {
       if (instruction.input == bf16) all.push_back({{}, Shape{128 / target().wave_size, 1}, instruction});
     }
@@ -28,7 +28,7 @@ SharedTile loaded(const Builder& b, std::string_view name, const MatrixView& vie
   const TileLoader loader(b, view, shape, {.method = CopyMethod::registers});
   SharedTile tile(b, name, loader.format());
   loader.commit(loader.fetch({0, 0}), tile);
-  if (!b.target().is_amd()) hopper::fence_async_proxy(b);
+  if (b.target().has(Feature::wgmma)) hopper::fence_async_proxy(b);
   b.barrier();
   return tile;
 }
@@ -166,7 +166,7 @@ TEST_P(RegisterMath, ConvertsAndClearsSharedTiles) {
 
 // The consumers learn from the notes where each tile goes, and when to stop.
 TEST_P(RegisterMath, AQueueCarriesTilesAndNotes) {
-  if (target().is_amd()) GTEST_SKIP() << "a queue needs TMA";
+  WAVESMITH_SKIP_WITHOUT(tma);
   const std::vector<double> values = Dice(4).integers(5L * 16 * 128, -99, 99);
   std::vector<double> reversed;
   for (std::ptrdiff_t tile = 4; tile >= 0; --tile)

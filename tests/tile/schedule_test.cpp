@@ -180,6 +180,7 @@ TEST_P(TileScheduling, TilesAreOrderedForTheChipletsOfTheDevice) {
 }
 
 using TileSchedulingInClusters = TileScheduling;
+WAVESMITH_SUITE_NEEDS(TileSchedulingInClusters, clusters);
 WAVESMITH_TEST_ON(TileSchedulingInClusters, "sim:sm_90a", "cuda");
 
 TEST_P(TileSchedulingInClusters, EachRankHasItsOwnSums) {

@@ -174,6 +174,7 @@ RegisterTile numbered_sums(const Builder& b, Shape shape, Shape warpgroups, int 
 }
 
 using StagedStoring = TileTest;
+WAVESMITH_SUITE_NEEDS(StagedStoring, tma);
 WAVESMITH_TEST_ON(StagedStoring, "sim:sm_90a", "cuda");
 
 TEST_P(StagedStoring, ABufferIsNotRefilledWhileItLeaves) {
