@@ -46,6 +46,8 @@ MEASUREMENTS = {
     "paged-attention": Measurement("serving_attention", "measure_paged", 90),
     "mla": Measurement("serving_attention", "measure_mla", 90),
     "fp8-decode": Measurement("serving_attention", "measure_fp8_decode", 90),
+    "sm_80-gemm": Measurement("ampere", "measure_gemm", 120),
+    "sm_80-attention": Measurement("ampere", "measure_attention", 60),
     "kv-cache": Measurement("kv_cache", "measure", 60),
     "moe-decode": Measurement("moe", "measure_decode", 180),
     "moe-prefill": Measurement("moe", "measure_prefill", 400),
