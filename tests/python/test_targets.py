@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import pytest
 import wavesmith as ws
 
 HARDWARE = Path(__file__).resolve().parents[2] / "docs/hardware.md"
@@ -33,3 +34,18 @@ def test_the_table_of_features_agrees_with_the_targets() -> None:
         feature.name: {target.name for target in ws.Target.all() if target.has(feature)}
         for feature in ws.Feature
     }
+
+
+@pytest.mark.parametrize("length", [1, 2])
+def test_a_bf16_atomic_without_an_instruction_keeps_its_addend(length: int) -> None:
+    # Carried round a loop, the addend and the result share a register.
+    b = ws.Builder("carry", ws.Target.named("sm_80"), threads=32)
+    data = b.param("data", ws.pointer_to(ws.bf16))
+    carried = b.var(b.load(data, length))
+    with b.for_range(0, b.param("count", ws.i32)) as i:
+        carried.value = b.atomic(ws.AtomicOp.add, data + 2 * i, carried)
+    b.store(data, carried)
+    ptx = ws.compile(b.finish()).assembly
+    loops = re.findall(r"fma\.rn\.bf16\w* [^;]* (\S+); atom\S+ (\S+),", ptx)
+    assert loops
+    assert all(addend != result for addend, result in loops), ptx

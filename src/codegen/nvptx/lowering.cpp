@@ -173,11 +173,12 @@ class PtxLowering : public Lowering {
   }
 
   // A loop over a compare-and-swap of one bf16 or two. `how` is the order, the scope and the space.
+  // The addend is copied first, since LLVM may give it the result's register.
   static std::string bf16_addition(const std::string& how, bool in_pairs) {
     return fmt::format(
-        "{{ .reg .b{0} seen, sum, one; .reg .pred lost; mov.b{0} one, {1}; ld.relaxed{2}.b{0} $0, [$1]; "
-        "retry: "
-        "mov.b{0} seen, $0; fma.rn.{3} sum, seen, one, $2; atom.{4}.cas.b{0} $0, [$1], seen, sum; "
+        "{{ .reg .b{0} addend, seen, sum, one; .reg .pred lost; mov.b{0} addend, $2; mov.b{0} one, {1}; "
+        "ld.relaxed{2}.b{0} $0, [$1]; retry: "
+        "mov.b{0} seen, $0; fma.rn.{3} sum, seen, one, addend; atom.{4}.cas.b{0} $0, [$1], seen, sum; "
         "setp.ne.b{0} lost, $0, seen; @lost bra retry; }}",
         in_pairs ? 32 : 16, in_pairs ? "0x3F803F80" : "0x3F80", how.substr(how.find('.')),
         in_pairs ? "bf16x2" : "bf16", how);
