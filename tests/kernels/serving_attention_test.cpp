@@ -246,6 +246,12 @@ TEST_P(Serving, AChunkReadsALongPageTableInParts) {
   run(on, mixed_batch(on, {{35, 1090}}, "heads=1 head_dim=8 page_size=1"), "splits=1");
 }
 
+TEST_P(Serving, TakesTurnsWithSmallBlocksOfFp8) {
+  if (!target().is_amd()) GTEST_SKIP() << "only AMD's waves take such turns";
+  expect_right("attention", "batch=1 heads=1 queries=130 kv_length=70 head_dim=64 cache_dtype=fp8",
+               "tile_queries=256 tile_keys=32");
+}
+
 TEST_P(Serving, PlansMoreSequencesThanTheSchedulerHasThreads) {
   std::vector<std::pair<int, int>> sequences(1100, {0, 3});
   sequences[7] = {1, 20};

@@ -164,7 +164,9 @@ class KeysAndValues {
   }
 
   [[nodiscard]] LoaderOptions options() const {
-    return {.method = in_.config.prefetches ? CopyMethod::automatic : CopyMethod::registers,
+    // Turns with three stages have no room for direct copies, which a small tile would get even on gfx942.
+    const bool may_copy = in_.config.prefetches && (!in_.config.takes_turns || in_.config.options.stages > 3);
+    return {.method = may_copy ? CopyMethod::automatic : CopyMethod::registers,
             .access = {.cache = {.non_temporal = in_.config.streams_cache}}};
   }
 
