@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+
 import wavesmith as ws
 
 HARDWARE = Path(__file__).resolve().parents[2] / "docs/hardware.md"
