@@ -86,6 +86,7 @@ TEST_P(BatchInvariance, HoldsForOtherKindsOfGemm) {
   for (const char* kind :
        {"dtype=f16 transposed=a bias=1 epilogue=gelu", "dtype=f32", "bias=1 epilogue=swiglu",
         "dtype=fp8 b_scales=1 b_scaling=row alpha=0.3", "dtype=fp8 b_scales=1 b_scaling=block"}) {
+    if (std::string_view(kind).starts_with("dtype=fp8") && !target().has(Feature::fp8_products)) continue;
     const Call call =
         filled("gemm", std::string("m=264 n=256 k=384 out_dtype=f32 batch_invariant=1 ") + kind);
     EXPECT_EQ(sizes_that_differ(call, "c", "m", {1, 24, 136}), 0) << kind;

@@ -151,7 +151,11 @@ TEST_P(Launches, TheWholeSharedMemoryCanBeUsed) {
   const Buffer out = device().allocate(i32, 256);
   program.launch({}, out);
   EXPECT_THAT(out.values(), Each(7));
-  EXPECT_EQ(program.resident_blocks(), device().compute_units());
+  // A GPU that runs an older target may have the memory for two such blocks.
+  const bool may_hold_two =
+      !device().is_simulated() && target().shared_bytes < 114 * 1024 && target().has(Feature::mma_sync);
+  EXPECT_THAT(program.resident_blocks(),
+              testing::AnyOf(device().compute_units(), (may_hold_two ? 2 : 1) * device().compute_units()));
 }
 
 WAVESMITH_TEST_EVERYWHERE(Launches);
