@@ -37,8 +37,8 @@ void check_input_types(const Target& target, const GemmSpec& spec) {
   if (const std::optional<std::string> problem = target.fp8_mismatch(input)) throw Error(*problem);
   if (is_fp8(input) && !target.has(Feature::fp8_products)) {
     throw Error(
-        fmt::format("{} has no fp8 products; they exist on {}.\n  Use bf16 or f16, or `quantized_linear`, "
-                    "which widens fp8 weights.",
+        fmt::format("{} has no fp8 products; they exist on {}.\n  Use bf16 or f16, or `quantized_linear` "
+                    "with int8 weights.",
                     target.name, Target::names_with(Feature::fp8_products)));
   }
 }
