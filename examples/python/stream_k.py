@@ -16,7 +16,7 @@ POLICY = ws.SchedulePolicy(ws.Partition.stream_k_tail, band=16)
 
 def tile_for(target: ws.Target) -> ws.MmaShape:
     """As much of K in a step as leaves room for two stages, up to 64."""
-    return ws.MmaShape(m=128, n=256, k=min(64, target.shared_bytes // 2048))
+    return ws.MmaShape(m=128, n=256, k=64 if target.shared_bytes > 96 * 1024 else 32)
 
 
 def stream_k_gemm(target: ws.Target) -> ws.Kernel:

@@ -10,7 +10,7 @@ constexpr ws::SchedulePolicy policy{.partition = ws::Partition::stream_k_tail, .
 
 // The largest K step, up to 64, that leaves room for two stages in shared memory.
 ws::MmaShape tile_for(const ws::Target& target) {
-  return {.m = 128, .n = 256, .k = std::min(64, target.shared_bytes / 2048)};
+  return {.m = 128, .n = 256, .k = target.shared_bytes > 96 * 1024 ? 64 : 32};
 }
 
 ws::Kernel stream_k_gemm(const ws::Target& target) {

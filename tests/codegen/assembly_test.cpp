@@ -210,6 +210,12 @@ TEST(Contraction, HappensOnlyOnRequest) {
         b.store(x, fused ? fma(v[0], v[1], v[2]) : v[0] * v[1] + v[2]);
         return compile(b.finish()).assembly;
       };
+      // Before Hopper, bf16 multiplies as a·b - 0, and adds as a·1 + b, so each operation still rounds.
+      if (type == bf16 && !target.is_amd() && target.compute_capability < 90) {
+        const std::string apart = assembly(false);
+        EXPECT_NE(apart.find("fma.rn"), apart.rfind("fma.rn"));
+        continue;
+      }
       // ptxas may fuse any float multiply and add that name no rounding.
       const auto fuses =
           ContainsRegex("v_(pk_)?(fma|mad|mac)[a-z_]*_b?f[0-9]|v_fma_mix|fma\\.rn|(mul|add)\\.b?f[0-9]");

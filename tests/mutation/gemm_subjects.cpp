@@ -138,7 +138,8 @@ std::vector<Subject> gemm_subjects() {
   subjects.push_back(gemm_subject({"sm_90a", "specialised", Opcode::tma_load, {128, 64}, 2},
                                   {"cluster fix-up", GemmSchedule::stream_k, Reduction::ordered, 1, 2, 2}));
   for (const Target& target : Target::all()) {
-    if (target.has(Feature::scheduling_hints)) add_quadrant_subjects(target, subjects);
+    if (target.has(Feature::scheduling_hints) && target.has(Feature::fp8_products))
+      add_quadrant_subjects(target, subjects);
   }
   subjects.push_back(gemm_subject({"sm_80", "multistage", Opcode::copy_async, {64, 64}, 3}, schedules[0]));
   return subjects;
