@@ -151,7 +151,7 @@ def moe_jobs(folder: Path, chip: str) -> Iterator[Job]:
         settings = f"tokens={tokens} hidden={hidden} top_k={top_k} experts={experts}"
         settings += f" gate_up_rows={2 * intermediate} weight_dtype=fp8 gate_up_scales=1 down_scales=1"
         settings += " quantize_activations=1"
-        rivals = {}
+        rivals: dict[str, Rival] = {}
         for name in names:
             rivals |= aiter(folder, chip, "moe", name, tokens, experts, top_k, hidden, intermediate)
         yield Job(f"fp8 MoE, {tokens} tokens", chip, "moe", settings, rivals)

@@ -134,7 +134,8 @@ def race_attention(machine: Machine, shape: tuple[int, ...], causal: bool) -> tu
             return scaled_dot_product_attention(q, k, v, is_causal=causal)
 
     ours(0)
-    exact = scaled_dot_product_attention(*(x[-1:, -1:].double() for x in (q, k, v)), is_causal=causal)
+    last_q, last_k, last_v = (x[-1:, -1:].double() for x in (q, k, v))
+    exact = scaled_dot_product_attention(last_q, last_k, last_v, is_causal=causal)
     require_accuracy("attention", *(relative_error(x[-1:, -1:], exact) for x in (out, theirs(0))))
     our_seconds, their_seconds = machine.device_seconds([ours, theirs], 1)
     return our_seconds, their_seconds
