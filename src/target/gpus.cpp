@@ -13,7 +13,7 @@ namespace {
 
 // One that `with_limits` has made. If there is none, it is made now, or else the result is the chip's own.
 const Target& variant_of(const Target& own, const GpuLimits& gpu, bool may_make) {
-  if (gpu == own.limits()) return own;
+  if (gpu == own.limits()) return own;  // NOLINT(bugprone-return-const-ref-from-parameter)
   const ForkDelay delay;
   static std::mutex mutex;
   // Never destroyed, as kernels refer to them.
@@ -22,7 +22,7 @@ const Target& variant_of(const Target& own, const GpuLimits& gpu, bool may_make)
   for (const Target& variant : variants) {
     if (variant.chip == own.chip && variant.limits() == gpu) return variant;
   }
-  if (!may_make) return own;
+  if (!may_make) return own;  // NOLINT(bugprone-return-const-ref-from-parameter)
   Target& variant = variants.emplace_back(own);
   variant.compute_capability = gpu.compute_capability;
   variant.shared_bytes = gpu.shared_bytes;
@@ -78,6 +78,7 @@ const Target& detail::target_held_to(const Target& older, const GpuLimits& gpu) 
 }
 
 const Target& detail::portable_target(const Target& target) {
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): targets are static.
   if (!description_of(target).runs_on_later_gpus) return target;
   constexpr int of_consumer_gpus = 99 << 10;
   GpuLimits limits = target.limits();
