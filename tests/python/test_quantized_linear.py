@@ -153,6 +153,19 @@ def test_f16_keeps_weights_whose_scale_it_cannot_hold(configuration):
     assert (y == 2.0**-15).all()
 
 
+@pytest.mark.parametrize("device", ["sim:sm_90a", "sim:gfx942", "emu:gfx950"])
+def test_an_infinity_in_x_stays_an_infinity(device):
+    tensors = {
+        "weight_packed": words_of(np.full((16, 128), 9), 4, 1),
+        "weight_scale": np.ones((16, 1), bfloat16),
+        "weight_shape": (16, 128),
+    }
+    x = np.ones((1, 128), bfloat16)
+    x[0, 5] = np.inf
+    y = ops.quantized_linear(x, ops.pack_weights("compressed-tensors", tensors, device=device))
+    assert (y.astype(float) == np.inf).all()
+
+
 def test_an_option_that_cannot_be_met_is_named():
     packed, _ = random_layer(np.random.default_rng(0), "sim:gfx950", 16, 128)
     x = np.ones((1, 128), np.float16)

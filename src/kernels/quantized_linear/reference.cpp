@@ -8,12 +8,6 @@ PackedLayout layout_for(const Target& target, const Call& call) {
   return {target, packed_format_of(call).value(), call.integer("out_features"), call.axis("k")};
 }
 
-double magnitude_of(const std::vector<double>& x) {
-  double sum = 0;
-  for (const double one : x) sum += std::abs(one);
-  return sum;
-}
-
 void compare_quantized_linear(const Call& call, Comparison& comparison) {
   if (call.has("epilogue_function")) throw Error("the reference cannot compute an epilogue of your own.");
   const PackedLayout layout = layout_for(comparison.device().target(), call);
@@ -28,15 +22,10 @@ void compare_quantized_linear(const Call& call, Comparison& comparison) {
       call.dtype("x") == bf16 && (layout.format.scale == f16 || layout.format.scale == f32);
   const auto column_of_product = [&](std::int64_t row) {
     const std::vector<double> weights = dequantized_row(layout, comparison.input("packed"), 0, row);
-    const double largest = layout.format.code == WeightCode::int4
-                               ? std::abs(std::ranges::max(weights, {}, [](double w) { return std::abs(w); }))
-                               : 0;
     const double bias = call.has("bias") ? comparison.input("bias")(row) : 0;
     std::vector<Expected> sums;
     for (const std::vector<double>& token : x) {
       Expected sum = quantized_dot(token, weights, call.dtype("x"), rounds_scales);
-      // The zero points may come off the sums, which then are those of codes of about 128.
-      sum.error += 0x1p-22 * 128 * largest * magnitude_of(token);
       sum.error += 0x1p-22 * (std::abs(sum.value) + std::abs(bias));
       sum.value += bias;
       sums.push_back(sum);

@@ -32,7 +32,6 @@ Value StepProduct::read_x(const Value& step_start, int atom, int run) const {
 
 Value StepProduct::weights_of(const RowStep& loaded, int run) const {
   const Value words = slice(loaded.codes, run * run_words_, run_words_);
-  if (sums_x_) return biased_codes(b_, words, problem_.activation);
   if (layout_) {
     const StepScales scales(b_, *layout_, loaded.scales);
     return unpack_run(b_, *layout_, words, scales.zero_point(run / runs_per_group_), problem_.activation);
@@ -69,14 +68,9 @@ void StepProduct::multiply_step(const std::vector<RowStep>& loaded, const Value&
   for (int group = 0; group < PackedLayout::step / PackedLayout::run / runs_per_group_; ++group) {
     std::vector<Value> sums;
     for (const Var& total : totals_) sums.push_back(has_scales ? no_sums() : total.value());
-    std::vector<Value> x_sums(atoms_, no_sums());
     for (int run = group * runs_per_group_; run < (group + 1) * runs_per_group_; ++run) {
       std::vector<Value> x(atoms_);
       for (int atom = 0; atom < atoms_; ++atom) x[atom] = read_x(step_start, atom, run);
-      for (int atom = 0; sums_x_ && atom < atoms_; ++atom) {
-        const Value ones = b_.constant(vector_of(problem_.activation, 8), 1);
-        x_sums[atom] = add_product({ones, ones}, x[atom], x_sums[atom]);
-      }
       for (int tile = 0; tile < config_.tiles; ++tile) {
         std::vector<Value> weights(sizes_.lane_rows);
         for (int i = 0; i < sizes_.lane_rows; ++i)
@@ -88,11 +82,7 @@ void StepProduct::multiply_step(const std::vector<RowStep>& loaded, const Value&
     const auto scale = [&](const Value& held) {
       return layout_ ? StepScales(b_, *layout_, held).scale(group) : held;
     };
-    const auto offset = [&](const Value& held) {
-      return -cast(StepScales(b_, *layout_, held).zero_point(group) + code_bias(problem_.activation), f32);
-    };
     for (int i = 0; i < std::ssize(sums); ++i) {
-      if (sums_x_) sums[i] = fma(x_sums[i % atoms_], by_row(loaded, i / atoms_, offset), sums[i]);
       totals_[i] = has_scales ? fma(sums[i], by_row(loaded, i / atoms_, scale), totals_[i]) : sums[i];
     }
   }

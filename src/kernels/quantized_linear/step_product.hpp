@@ -39,9 +39,6 @@ class StepProduct {
   int run_words_ = problem_.bits() / 4;
   int atoms_ = (config_.tokens + sizes_.atom_tokens - 1) / sizes_.atom_tokens;
   int runs_per_group_ = (problem_.packed ? problem_.packed->group : PackedLayout::step) / PackedLayout::run;
-  // Where bf16 has no subtraction, the zero points come off the sums instead. That costs 5 of f32's 24 bits.
-  bool sums_x_ =
-      is_mfma_ && problem_.activation == bf16 && problem_.packed && problem_.packed->code == WeightCode::int4;
   Value lane_ = b_.lane_id();
   Value quarter_ = sizes_.quarter(b_);
   std::vector<Var> totals_;
