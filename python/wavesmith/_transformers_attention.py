@@ -25,7 +25,7 @@ from transformers import (
 )
 from transformers.utils.import_utils import is_tracing
 
-from wavesmith import _torch_twins
+from wavesmith import _torch_attention
 from wavesmith._autocast import autocast, autocast_type
 from wavesmith._core import Error
 
@@ -190,7 +190,7 @@ def _attend(
         query, key, value = autocast(query, dtype), autocast(key, dtype), autocast(value, dtype)
     if mask is not None and mask.is_floating_point() and mask.dtype != query.dtype:
         mask = mask.float()
-    result = _torch_twins.attend(
+    result = _torch_attention.attend(
         query,
         key,
         value,

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
-from wavesmith import _torch_ops, _torch_twins  # noqa: F401 (an exported program needs them defined)
+from wavesmith import _torch_attention, _torch_ops, _torch_twins  # noqa: F401 (exported programs need them)
 from wavesmith._autocast import autocast, autocast_type
 from wavesmith._core import Error, _quick_layer_norm, _quick_linear, _quick_rms_norm
 from wavesmith._torch_library import call, refuse_forward_mode
@@ -78,7 +78,7 @@ def attention(
     if _is_any_autocast_enabled() and (dtype := autocast_type(query)):
         query, key, value = autocast(query, dtype), autocast(key, dtype), autocast(value, dtype)
         attn_mask = None if attn_mask is None else autocast(attn_mask, dtype)
-    return _torch_twins.attend(
+    return _torch_attention.attend(
         query,
         key,
         value,
