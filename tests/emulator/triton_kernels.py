@@ -1,11 +1,30 @@
 """Kernels for Triton to compile. It shares LLVM with us, but none of our reading of the manuals."""
 
+import functools
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+
 import numpy as np
 import triton
 import triton.language as tl
 from code_objects import Launch
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+
+
+@functools.cache
+def process_for(chip):
+    """Triton chooses its fp8 conversions once in a process, for the first chip that needs one."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+
+
+def compile_kernel(name, chip, signature, constants, promises, options, environment):
+    os.environ.clear()
+    os.environ.update(environment)
+    source = ASTSource(globals()[name], signature, constants, promises)
+    result = triton.compile(source, GPUTarget("hip", chip, 64), options)
+    return result.asm["hsaco"], result.name, 64 * result.metadata.num_warps, result.metadata.shared
 
 
 def compiled(kernel, chip, grid, arguments, constants, **options):
@@ -19,14 +38,11 @@ def compiled(kernel, chip, grid, arguments, constants, **options):
             promises[(index,)] = [["tt.divisibility", 16], ["tt.pointer_range", 32]]
         elif isinstance(argument, int) and argument % 16 == 0:
             promises[(index,)] = [["tt.divisibility", 16]]
-    source = ASTSource(kernel, signature, constants, promises)
-    result = triton.compile(source, GPUTarget("hip", chip, 64), options)
+    request = (kernel.__name__, chip, signature, constants, promises, options, dict(os.environ))
+    code, name, block, shared = process_for(chip).submit(compile_kernel, *request).result()
     values = [np.ascontiguousarray(a[1]) if isinstance(a, tuple) else a for a in arguments]
-    block = 64 * result.metadata.num_warps
     # Triton appends two pointers of its own.
-    return Launch(
-        result.asm["hsaco"], chip, result.name, [*values, None, None], grid, block, result.metadata.shared
-    )
+    return Launch(code, chip, name, [*values, None, None], grid, block, shared)
 
 
 @triton.jit
