@@ -233,6 +233,17 @@ def needs_pytorchs_dispatcher(arguments: list[Any]) -> bool:
     )
 
 
+def needs_gradient(arguments: list[Any]) -> bool:
+    """Whether the arrays are all PyTorch's, and autograd is to record a call with them."""
+    torch = sys.modules["torch"]
+    arrays = [one for one in arguments if hasattr(one, "__dlpack__")]
+    return (
+        torch.is_grad_enabled()
+        and all(isinstance(one, torch.Tensor) and not one.is_nested for one in arrays)
+        and any(one.requires_grad for one in arrays)
+    )
+
+
 def pytorch_internals() -> SimpleNamespace | None:
     """What pytorch.cpp calls. None if "torch" lacks some of it, as while it is being imported."""
     try:

@@ -1,9 +1,10 @@
 """The functions of `wavesmith.ops`, which are made from the operators' signatures."""
 
+import importlib
 import inspect
 import keyword
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from wavesmith import _core
@@ -20,8 +21,9 @@ from wavesmith._core import (
     TuningFile,
     Verification,
 )
-from wavesmith._frameworks import needs_pytorchs_dispatcher
+from wavesmith._frameworks import needs_gradient, needs_pytorchs_dispatcher
 from wavesmith._front_doors import Keywords, MergeAttention, front_door_of
+from wavesmith._gradients import Backward, Gradient
 
 Settings = Mapping[str, Any] | str
 
@@ -47,6 +49,7 @@ class Operator:
         self.run_core: Callable[..., Any] = self.core.call
         # Raises if the plans that are cached no longer stand for the operator's definition.
         self.require_fresh: Callable[[], None] = lambda: None
+        self.gradient: Gradient | None = None
         lines = (
             f"{one.name}{one.axes or ''}: ".replace("'", "") + one.description for one in self.declarations
         )
@@ -61,12 +64,55 @@ class Operator:
             result = self.run_core(args, keywords, True)
             if result is not NotImplemented:
                 return result
-            if not needs_pytorchs_dispatcher([*args, *keywords.values()]):
+            given = [*args, *keywords.values()]
+            if not needs_pytorchs_dispatcher(given) and not (needs_gradient(given) and self._has_gradient()):
                 return self.run_core(args, keywords, False)
         # Importing it defines the custom operators, which is something that `torch.compile` lets happen.
         from wavesmith import _torch_ops
 
         return _torch_ops.call(self.name, args, keywords)
+
+    def _has_gradient(self) -> bool:
+        importlib.import_module("wavesmith._torch_ops")  # It defines those of the built-in operators.
+        return self.gradient is not None
+
+    def define_gradient(
+        self,
+        backward: Callable[[Backward], Mapping[str, Any]],
+        *,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        saves: Sequence[str] | Callable[[Collection[str]], Sequence[str]] = (),
+        options: Sequence[str] = (),
+        needs: Sequence[str] = (),
+        refusal: Callable[[Mapping[str, Any]], str | None] | None = None,
+        is_differentiable: bool = False,
+    ) -> None:
+        """Gives the operator a gradient in PyTorch's autograd. Whatever is not listed here has none.
+
+        backward: Gives a dict with the gradient of each wanted input.
+        inputs: Those whose gradients it can give.
+        outputs: Those whose gradients it takes.
+        saves: The inputs and outputs that it reads, or a function that gives them for the wanted inputs.
+        options: The other inputs, the attributes and the keywords such as `dtype` that it allows for.
+        needs: Optional outputs that a call must make for it. The caller does not get them.
+        refusal: Given a call's keywords, names what has no gradient in them, or gives None.
+        is_differentiable: Whether `backward` calls only what has a gradient in turn.
+        """
+        names = {one.name: one.kind for one in self.declarations}
+        for kinds, listed in [
+            (["input"], inputs),
+            (["output"], [*outputs, *needs]),
+            (["input", "output"], () if callable(saves) else saves),
+            ([*names.values()], [name for name in options if name not in COMMON_KEYWORDS]),
+        ]:
+            for name in listed:
+                if names.get(name) not in kinds:
+                    kind = " or ".join(kinds) if len(kinds) < 3 else "argument"
+                    raise _core.Error(f'"{self.name}" has no {kind} "{name}".')
+        self.gradient = Gradient(
+            backward, (*inputs,), (*outputs,), saves, (*options,), (*needs,), refusal, is_differentiable
+        )
 
     def _spelled_out(self, args: tuple[Any, ...], keywords: Keywords) -> tuple[tuple[Any, ...], Keywords]:
         return args, self.front_door.spell_out(keywords)

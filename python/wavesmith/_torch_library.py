@@ -86,29 +86,61 @@ def refuse_forward_mode(name: str, *tensors: Tensor | None) -> None:
         raise Error(f"{name} has no forward-mode gradient.")
 
 
-def _missing_gradient_kernel(gradient: Tensor, shape: Sequence[int], name: str) -> Tensor:
-    raise Error(f"{name} has no gradient.\n  To train, use the function of `torch.nn.functional`.")
+def _missing_gradient_kernel(gradient: Tensor, shape: Sequence[int], message: str) -> Tensor:
+    raise Error(message)
 
 
 _library = torch.library.Library("wavesmith", "FRAGMENT")
 _missing_gradient = define(
     _library,
-    "_missing_gradient(Tensor gradient, SymInt[] shape, str name) -> Tensor",
+    "_missing_gradient(Tensor gradient, SymInt[] shape, str message) -> Tensor",
     _missing_gradient_kernel,
-    lambda gradient, shape, name: gradient.new_empty(shape),
+    lambda gradient, shape, message: gradient.new_empty(shape),
 )
 
 
-def refuse_gradients(library: Any, operator: Any, name: str) -> None:
-    """An operator raises the error, since torch.compile traces a backward pass that may never be run."""
+def missing_gradient(gradient: Tensor, shape: Sequence[Any], name: str, lacking: str = "") -> Tensor:
+    """Stands for a gradient of this shape, and raises an error when it is computed.
 
+    An operator raises it, since torch.compile traces a backward pass that may never be run.
+    """
+    message = f"{name} has no gradient {lacking}".rstrip()
+    local = gradient.to_local() if hasattr(gradient, "to_local") else gradient
+    return _missing_gradient(local, shape, f"{message}.\n  To train through it, use PyTorch's own functions.")
+
+
+def refuse_gradients(library: Any, operator: Any, name: str) -> None:
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.shapes = [one.shape if isinstance(one, Tensor) and one.requires_grad else None for one in inputs]
 
     def backward(ctx: Any, gradient: Tensor, *others: Tensor) -> tuple[Tensor | None, ...]:
-        gradient = gradient.to_local() if hasattr(gradient, "to_local") else gradient
         return tuple(
-            None if shape is None else _missing_gradient(gradient, shape, name) for shape in ctx.shapes
+            None if shape is None else missing_gradient(gradient, shape, name) for shape in ctx.shapes
         )
 
     torch.library.register_autograd(operator, backward, setup_context=save, lib=library)
+
+
+class _NoSecondGradient(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, name: str, gradient: Tensor, *sources: Tensor | None) -> Tensor:
+        ctx.operator = name
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> None:
+        raise Error(f"{ctx.operator} has no second gradient (double backward).")
+
+
+def once_differentiable(
+    name: str, sources: Sequence[Tensor | None], compute: Callable[[], Sequence[Tensor | None]]
+) -> tuple[Tensor | None, ...]:
+    """Computes gradients from the `sources`, which are the saved tensors and the outputs' gradients.
+
+    PyTorch's decorator of this name overlooks the saved tensors, and so may drop a second gradient silently.
+    """
+    if not torch.is_grad_enabled():
+        return tuple(compute())
+    with torch.no_grad():
+        gradients = compute()
+    return tuple(None if one is None else _NoSecondGradient.apply(name, one, *sources) for one in gradients)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wavesmith import _torch_library
+from wavesmith import _torch_autograd, _torch_library
 from wavesmith._call_without_data import CallWithoutData
 from wavesmith._code import Held
 from wavesmith._core import Error
@@ -74,7 +74,7 @@ class CustomOperators:
         )
         self.making = define(f"{self.name}({', '.join(listed)}) -> ({returns})")
         self.writing = define(f"{self.name}_into({', '.join(listed + written)}) -> ({returns})")
-        _torch_library.refuse_gradients(self.library, self.making, f"wavesmith.ops.{self.name}")
+        _torch_autograd.register(self.library, self.making, operator, self.arguments, self._keywords)
         _torch_library.define_sharding(self.making, self._strategies)
 
     def call(self, args: Sequence[Any], keywords: Keywords) -> Any:
@@ -94,7 +94,8 @@ class CustomOperators:
                 given[name] = self._for_schema(name, value, temporaries)
         tensors = [given.get(name) for name in self.inputs + self.outputs]
         _torch_library.refuse_forward_mode(f"wavesmith.ops.{self.name}", *tensors)
-        arguments = [given.get(name) for name in self.arguments]
+        asked = {**given, **self._asking_for_gradient(tensors)}
+        arguments = [asked.get(name) for name in self.arguments]
         if any(name in given for name in self.outputs):
             self._check_writable(tensors)
             made = _torch_library.call(self.writing, *arguments, *[given.get(name) for name in self.outputs])
@@ -106,6 +107,15 @@ class CustomOperators:
             if self._is_result(name, given)
         ]
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _asking_for_gradient(self, tensors: Sequence[Tensor | None]) -> Keywords:
+        """Keywords for the optional outputs that only the gradient needs."""
+        gradient = self.operator.gradient
+        if gradient is None or not gradient.needs or not torch.is_grad_enabled():
+            return {}
+        if not any(tensor is not None and tensor.requires_grad for tensor in tensors):
+            return {}
+        return {f"return_{name}": True for name in gradient.needs}
 
     def _for_schema(self, name: str, value: Any, temporaries: list[Held]) -> Any:
         if name in self.code:
@@ -198,5 +208,6 @@ def call(name: str, args: Sequence[Any], keywords: Keywords) -> Any:
     return _DEFINED[name].call(args, keywords)
 
 
+_torch_autograd.define_built_in_gradients()
 for _operator in OPERATORS.values():
     define(_operator)

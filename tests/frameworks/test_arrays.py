@@ -205,7 +205,10 @@ def test_fp8_gives_bf16(place):
 def test_a_gradient_is_never_dropped(place):
     a, b = tensor(3, 8), torch.nn.Parameter(tensor(8, 4))
     with pytest.raises(ws.Error, match="b requires a gradient"):
-        ws.gemm(a, b)
+        ws.gemm(a, b, out=tensor(3, 4))
+    with pytest.raises(ws.Error, match="x requires a gradient"):
+        ws.ops.quantize(b)
+    assert ws.gemm(a, b).requires_grad
     with torch.no_grad():
         assert torch.equal(ws.gemm(a, b), a @ b)
 

@@ -283,8 +283,9 @@ def test_a_tensor_that_is_more_than_its_memory_is_refused(make, device):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # PyTorch calls most of these prototypes.
         x = make(plain)
-    # A subclass gets to see a custom operator, and PyTorch refuses one that it does not know.
-    other = plain.numpy() if isinstance(x, torch.masked.MaskedTensor) else plain
+    # A subclass gets to see a custom operator, and PyTorch refuses one that it does not know. Autograd
+    # sees a call too, unless it has another framework's array.
+    other = plain.numpy() if isinstance(x, torch.masked.MaskedTensor) or x.requires_grad else plain
     for call in [lambda: ws.gemm(x, other), lambda: ws.gemm(other, x), lambda: device.upload(x)]:
         with pytest.raises(ws.Error, match=r"^(a|b|the array) "):
             call()
