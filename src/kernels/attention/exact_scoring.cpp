@@ -60,7 +60,8 @@ double ExactScoring::mask_at(std::vector<std::int64_t> index, std::int64_t key) 
 // its normal range.
 std::vector<Expected> ExactScoring::attend(const std::vector<double>& query,
                                            const std::vector<std::int64_t>& index, std::int64_t position,
-                                           const Rows& keys, const Rows& values) const {
+                                           const Rows& keys, const Rows& values,
+                                           const std::function<double(std::int64_t)>& dropout) const {
   const auto [begin, end] = visible(position, std::ssize(keys));
   const std::int64_t head = index[1];
   const double sink = call_.has("sinks") ? comparison_.input("sinks")(head) : -HUGE_VAL;
@@ -95,8 +96,9 @@ std::vector<Expected> ExactScoring::attend(const std::vector<double>& query,
   std::vector<double> output(value_size_), bounds(value_size_, smallest_weight_);
   for (const auto& [key, score] : scores) {
     const double weight = weight_of(score);
-    for (std::int64_t i = 0; i < value_size_ && sum != 0; ++i) {
-      const double value = values[key][i] * value_scale_ / sum;
+    const double factor = dropout ? dropout(key) : 1;
+    for (std::int64_t i = 0; i < value_size_ && sum != 0 && factor != 0; ++i) {
+      const double value = values[key][i] * value_scale_ * factor / sum;
       output[i] += weight * value;
       bounds[i] += (weight * relative + smallest_weight_) * std::abs(value);
     }

@@ -101,8 +101,10 @@ Value attend_in_f64(const TileScores& scores, const FallbackQuery& query) {
     largest = next_largest;
     sum = fma(sum, correction, across_lanes(weight, std::plus<>()));
     output *= correction;
-    // The values of masked keys are never read.
-    Var waiting = b.var(ballot(is_read && score != masked_score));
+    // The values of masked or dropped keys are never read.
+    Value counts = is_read && score != masked_score;
+    if (query.dropout) counts = counts && query.dropout->keeps(scores.queries().query_of(query.row), key);
+    Var waiting = b.var(ballot(counts));
     b.while_loop([&] { return waiting != 0; },
                  [&] {
                    const Value lane = cast(popcount(~waiting & (waiting - 1)), i32);

@@ -3,6 +3,7 @@
 // or infinity was multiplied by a weight of 0. It is very slow, and ordinary inputs never get here.
 #pragma once
 
+#include "kernels/attention/dropout.hpp"
 #include "kernels/attention/scores.hpp"
 
 namespace wavesmith::kernels {
@@ -25,6 +26,7 @@ struct FallbackQuery {
   Value scale;                     // f64
   Value v_scale;                   // f64
   std::optional<Value> sink = {};  // f32
+  std::optional<DropoutMask> dropout = {};
   // The columns of the output that this wave stores, and the most that there can be.
   Value first_column, end_column;
   int most_columns;

@@ -4,6 +4,7 @@
 #include <fmt/core.h>
 
 #include "kernels/attention/definition.hpp"
+#include "kernels/attention/dropout.hpp"
 
 namespace wavesmith::kernels {
 namespace {
@@ -73,6 +74,7 @@ void pass_missing_arguments(const Specialization& spec, BundleVariant& variant) 
       if (!spec.has(name) && std::ranges::count(launch.kernel.parameters(), name, &Parameter::name) > 0)
         launch.arguments[name] = value;
     }
+    pass_missing_dropout_arguments(spec, launch);
   }
 }
 

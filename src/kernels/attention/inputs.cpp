@@ -67,6 +67,11 @@ Inputs::Inputs(const Builder& builder, const AttentionConfig& kernel_config)
     scoring.scale = cast(exact_scale, f32);
     v_scale = b.param("v_scale", f32);
   }
+  if (problem.dropout > 0) {
+    dropout.emplace(b, problem.dropout);
+    const Value scale = b.constant(f32, dropout_scale(problem.dropout));
+    v_scale = v_scale.empty() ? scale : v_scale * scale;
+  }
   if (problem.splits_keys) {
     part_outputs = b.param("part_outputs", pointer_to(f32));
     part_totals = b.param("part_totals", pointer_to(f32));
@@ -136,6 +141,14 @@ Value Inputs::log_sum_of(const TileQueries& tile, const Value& row) const {
 
 Value Inputs::sink_of(const Value& head) const { return cast(b.load(sinks + head), f32); }
 
+Inputs::Drop Inputs::dropout_for(const TileQueries& tile) const {
+  if (!dropout) return [](const RegisterTile& weights, const Value& /*block*/) { return weights; };
+  return [drawn = dropout->mask_of(tile.sequence, tile.first_head), first_query = tile.first_row,
+          tile_keys = config.options.tile_keys](const RegisterTile& weights, const Value& block) {
+    return weights.with(select(drawn.keeps(weights, first_query, block * tile_keys), weights.values, 0));
+  };
+}
+
 Inputs::Page Inputs::page_at(const Value& sequence, const Value& entry, const Value& is_wanted) const {
   const Value page = b.load_if(
       is_wanted, page_table.data + (sequence * page_table.strides[0] + entry * page_table.strides[1]));
@@ -175,6 +188,8 @@ void Inputs::redo(const TileScores& scores, const Value& key_start, const Value&
     return KeyOffsets{key_offset(keys, page.index, kv_head, key_start + key),
                       key_offset(values, page.index, kv_head, key_start + key), page.is_sound};
   };
+  std::optional<DropoutMask> drawn;
+  if (dropout) drawn = dropout->mask_of(not_hoisted(b, tile.sequence), not_hoisted(b, tile.first_head));
   const Value log_sum = attend_in_f64(
       scores, {.row = row,
                .q = q.data + row_offset(here(q), tile, row),
@@ -188,6 +203,7 @@ void Inputs::redo(const TileScores& scores, const Value& key_start, const Value&
                .scale = exact_scale.empty() ? cast(not_hoisted(b, scoring.scale), f64) : exact_scale,
                .v_scale = v_scale.empty() ? b.constant(f64, 1) : cast(not_hoisted(b, v_scale), f64),
                .sink = problem.sinks ? std::optional(sink_of(tile.head_of(row))) : std::nullopt,
+               .dropout = drawn,
                .first_column = first_column,
                .end_column = min(first_column + columns, problem.value_size),
                .most_columns = most_columns});

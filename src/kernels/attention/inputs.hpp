@@ -1,6 +1,7 @@
 // The parameters of the attention kernels, and the addresses that follow from them.
 #pragma once
 
+#include "kernels/attention/dropout.hpp"
 #include "kernels/attention/fallback.hpp"
 #include "kernels/attention/mask.hpp"
 #include "kernels/attention/schedule.hpp"
@@ -46,6 +47,9 @@ struct Inputs {
                                      const Value& first_column, int columns) const;
   [[nodiscard]] Value log_sum_of(const TileQueries& tile, const Value& row) const;
   [[nodiscard]] Value sink_of(const Value& head) const;
+  // Sets to zero those of a block's weights that dropout takes. `v_scale` makes up for them.
+  using Drop = std::function<RegisterTile(const RegisterTile& weights, const Value& block)>;
+  [[nodiscard]] Drop dropout_for(const TileQueries& tile) const;
 
   // The page at an entry of a sequence's table. One that is not wanted is not read, and counts as unsound.
   struct Page {
@@ -71,7 +75,7 @@ struct Inputs {
   Value query_starts, key_starts, counter, sequences, tiles, key_rows, group;
   Scoring scoring;
   Value exact_scale;  // f64. With those of Q and K it may lie outside f32's range.
-  Value v_scale;
+  Value v_scale;      // With dropout's scale.
   Value heads, query_rows;
   Value pack;    // The heads in a tile's rows: 1, or the group.
   Value splits;  // Of every tile of a dense batch.
@@ -86,6 +90,7 @@ struct Inputs {
   Value own_units, kv_lengths, kv_capacity;
   mutable std::optional<Var> met_bad_page;  // In this thread.
   std::optional<Mask> mask;
+  std::optional<Dropout> dropout;
 };
 
 }  // namespace wavesmith::kernels

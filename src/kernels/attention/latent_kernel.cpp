@@ -68,8 +68,8 @@ class LatentConsumer {
     return concat({b_.load(field(which) + rows[0]), b_.load(field(which) + rows[1])});
   }
 
-  void score(const TileScores& scores, const SharedTile& queries, const SharedTile& keys,
-             const KeyBlock& block, const Value& is_last) {
+  void score(const TileScores& scores, const Inputs::Drop& drop, const SharedTile& queries,
+             const SharedTile& keys, const KeyBlock& block, const Value& is_last) {
     // With a stage that it cannot tell is 0, LLVM does not hoist Q's 36 descriptors into registers.
     Accumulator started = products_.qk.multiply(queries.stage(block.index >> 31), keys);
     const RegisterTile dots = products_.qk.finish(started);
@@ -79,7 +79,7 @@ class LatentConsumer {
         softmax_.add(scores.apply(products_.score_rows, dots, block.index, block.mask),
                      [&](const Value& new_factors) { factors = new_factors; });
     hopper::named_barrier(b_, weights_are_free, both);
-    store_shared(b_, handover_.weights, cast(weights, in_.config.value_element()));
+    store_shared(b_, handover_.weights, cast(drop(weights, block.index), in_.config.value_element()));
     hand_over(Handover::factors, factors);
     hopper::fence_async_proxy(b_);
   }
@@ -91,11 +91,12 @@ class LatentConsumer {
     softmax_.reset();
     Var output = b_.var(compute_here(b_, b_.constant(vector_of(f32, products_.pv.layout().slots()), 0)));
     Var previous = b_.var(Producer::end_block(item));
+    const Inputs::Drop drop = in_.dropout_for(scores.queries());
     const auto step = [&] {
       const KeyBlock block = producer_.block_after(previous, scores, products_);
       const SharedTile keys = producer_.keys().front();
       b_.when(computes_scores_,
-              [&] { score(scores, queries, keys, block, block.index == item.blocks.first); });
+              [&] { score(scores, drop, queries, keys, block, block.index == item.blocks.first); });
       hopper::named_barrier(b_, handed_over, both);
       const Value factors = handed(Handover::factors);
       b_.when(ballot(factors[0] != 1 || factors[1] != 1) != 0,

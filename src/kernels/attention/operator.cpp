@@ -3,6 +3,7 @@
 
 #include <fmt/core.h>
 
+#include "kernels/attention/dropout.hpp"
 #include "kernels/attention/reference.hpp"
 
 namespace wavesmith::kernels {
@@ -53,6 +54,7 @@ Signature attention_signature() {
   s.choice("causal_alignment", {"last_key", "first_key"},
            "With `causal`, last_key aligns the last query with the last key, as a KV cache needs, and "
            "first_key aligns the first query with the first key, as PyTorch does.");
+  declare_dropout(s);
   s.define("sequences", "has_query_starts ? starts - 1 : batch");
   s.require("causal || causal_alignment_is_last_key",
             "\"causal_alignment\" can be given only with \"causal\".");
@@ -70,6 +72,8 @@ Signature attention_signature() {
   s.require("!has_query_starts || !has_mask",
             "a variable-length batch cannot have a \"mask\".\n  Pad the batch, or use \"paged_attention\".");
   s.shardings.push_back({{"batch"}, "!has_rules && !has_query_starts"});
+  // Dropout's mask depends on the indices of the sequence and the head.
+  for (Sharding& sharding : s.shardings) sharding.when += " && !has_dropout";
   return s;
 }
 
@@ -98,6 +102,7 @@ Specialization specialize_attention(const Call& call) {
   problem.query_alignment = problem.cache_alignment = alignment;
   problem.output_alignment = std::max(alignment, 2);
   problem.queries = call.axis("queries");
+  problem.dropout = dropout_of(call);
   if (call.has("query_starts")) {
     problem.batching = Batching::variable_length;
     problem.queries = ceil_div(problem.queries, std::max<std::int64_t>(1, call.axis("sequences")));
@@ -154,7 +159,9 @@ const Operator& attention_operator() {
 
 AttentionProblem with_guides(AttentionProblem problem, bool is_starved) {
   problem.splits_keys = problem.batching == Batching::dense && (problem.queries <= few_queries || is_starved);
-  problem.packs_heads = problem.group > 1 && (problem.queries <= short_queries || problem.splits_keys);
+  // With dropout, one head to a tile lets its rows share the hashes of their keys.
+  problem.packs_heads =
+      problem.group > 1 && problem.dropout == 0 && (problem.queries <= short_queries || problem.splits_keys);
   return problem;
 }
 

@@ -87,6 +87,7 @@ class Attending {
         scores_(scores),
         products_(products),
         queries_(queries),
+        drop_(in.dropout_for(scores.queries())),
         softmax_(b_, products.score_rows, in.config.value_element(), in.scoring.deferred_scale()),
         output_(b_.var(b_.constant(vector_of(f32, products.pv.layout().slots()), 0))),
         block_(b_.var(item.blocks.first)) {}
@@ -151,7 +152,7 @@ class Attending {
     const auto rescale = [&](const Value& factors) {
       output_ = products_.scaled_output(output_, factors).values;
     };
-    return cast(softmax_.add(scores_.apply(products_.score_rows, dots, block, mask), rescale),
+    return cast(drop_(softmax_.add(scores_.apply(products_.score_rows, dots, block, mask), rescale), block),
                 in_.config.value_element());
   }
 
@@ -178,6 +179,7 @@ class Attending {
   const TileScores& scores_;
   const Products& products_;
   const HeldQueries& queries_;
+  Inputs::Drop drop_;
   RunningSoftmax softmax_;
   Var output_, block_;
 };

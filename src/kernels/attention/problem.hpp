@@ -53,6 +53,7 @@ struct AttentionProblem {
   bool values_in_keys = false;     // As in MLA: V is a view of K's first columns.
   std::optional<MaskForm> mask = {};
   std::optional<Scalar> sinks = {};
+  double dropout = 0;  // The probability.
   int page_size = 0;
   bool has_query_starts = false;  // Otherwise each sequence of a paged batch has one query.
   bool has_constant_tables =

@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/attention/dropout.hpp"
+
 namespace wavesmith::kernels {
 namespace {
 
@@ -63,12 +65,15 @@ class AttentionReference {
         values_.push_back(comparison_.input("v").row({batch, kv_head, key}));
       }
     }
+    const std::int64_t own_query = query - static_cast<std::int64_t>(query_starts_[next - 1]);
+    const ExactDropout dropout(call_, comparison_, call_.has("query_starts") ? next - 1 : batch, head);
     const std::int64_t position =
         call_.choice("causal_alignment") == "first_key"
-            ? query - static_cast<std::int64_t>(query_starts_[next - 1])
+            ? own_query
             : query - static_cast<std::int64_t>(query_starts_[next]) + std::ssize(keys_);
-    const std::vector<Expected> results = scoring_.attend(comparison_.input("q").row({batch, head, query}),
-                                                          {batch, head, query}, position, keys_, values_);
+    const std::vector<Expected> results =
+        scoring_.attend(comparison_.input("q").row({batch, head, query}), {batch, head, query}, position,
+                        keys_, values_, [&](std::int64_t key) { return dropout.factor(own_query, key); });
     expect([&](std::int64_t column) { return results[column]; });
   }
 
@@ -126,7 +131,9 @@ Reference attention_reference() {
            "batch=1 heads=4 kv_heads=2 queries=1 kv_length=800 head_dim=64 causal=1 log_sum_exp=1",
            ("batch=2 heads=1 queries=40 kv_length=200 head_dim=96 value_dim=64 mask=u8 broadcast=heads "
             "sinks=1"),
-           "batch=1 heads=2 queries=24 kv_length=72 head_dim=64 dtype=fp8 q_scale=0.5 v_scale=2 mask=bf16"},
+           "batch=1 heads=2 queries=24 kv_length=72 head_dim=64 dtype=fp8 q_scale=0.5 v_scale=2 mask=bf16",
+           "batch=2 heads=2 kv_heads=1 queries=20 kv_length=140 head_dim=64 causal=1 dropout=0.3 seed=5 "
+           "random_state=1"},
       .shape = {"batch", "heads", "queries", "head_dim"},
       .defaults = Settings::parse("kv_heads=heads kv_length=queries value_dim=head_dim"),
       .generate = generate_input,

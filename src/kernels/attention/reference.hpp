@@ -20,9 +20,11 @@ class ExactScoring {
 
   [[nodiscard]] Visible visible(std::int64_t position, std::int64_t keys) const;
   // A query's output, and then its log-sum-exp. `index` is the query's along the leading axes of the mask.
-  [[nodiscard]] std::vector<Expected> attend(const std::vector<double>& query,
-                                             const std::vector<std::int64_t>& index, std::int64_t position,
-                                             const Rows& keys, const Rows& values) const;
+  // `dropout` gives what each key's weight is multiplied by.
+  [[nodiscard]] std::vector<Expected> attend(
+      const std::vector<double>& query, const std::vector<std::int64_t>& index, std::int64_t position,
+      const Rows& keys, const Rows& values,
+      const std::function<double(std::int64_t)>& dropout = nullptr) const;
 
  private:
   [[nodiscard]] double slope(std::int64_t head) const;

@@ -34,15 +34,18 @@ class PingPongConsumer {
       Accumulator started = products_.qk.multiply(queries, producer_.keys().front());
       const RegisterTile dots = products_.qk.finish(started);
       producer_.keys().pop();
-      weights_ =
-          cast(softmax_.restart(scores.apply(products_.score_rows, dots, block.index, block.mask)).values,
-               element_);
+      start_softmax(scores, block, scores.apply(products_.score_rows, dots, block.index, block.mask));
     });
     b_.while_loop([&] { return has_work(note_); }, [&] { finish_item(); });
     turns_.finish();
   }
 
  private:
+  void start_softmax(const TileScores& scores, const KeyBlock& block, const BlockScores& ruled) {
+    const Inputs::Drop drop = in_.dropout_for(scores.queries());
+    weights_ = cast(drop(softmax_.restart(ruled), block.index).values, element_);
+  }
+
   [[nodiscard]] Accumulator start_values() {
     Accumulator sums = products_.pv.starting_from(products_.output(output_));
     products_.pv.accumulate(sums, products_.scores(weights_), producer_.values().front().transposed());
@@ -107,10 +110,12 @@ class PingPongConsumer {
     const auto rescale = [&](const Value& factors) {
       output_ = products_.scaled_output(output_, factors).values;
     };
+    const Inputs::Drop drop = in_.dropout_for(scores.queries());
     b_.while_loop([&] { return previous > item.blocks.first; },
                   [&] {
                     const KeyBlock block = producer_.block_after(previous, scores, products_);
-                    weights_ = cast(softmax_.add(step(queries, scores, block), rescale).values, element_);
+                    const RegisterTile weights = softmax_.add(step(queries, scores, block), rescale);
+                    weights_ = cast(drop(weights, block.index).values, element_);
                     previous = block.index;
                   });
   }
@@ -128,7 +133,7 @@ class PingPongConsumer {
       const Item next = items_.item_of(note_);
       const TileScores scores = items_.scores(next);
       const KeyBlock block = producer_.block_after(Producer::end_block(next), scores, products_);
-      weights_ = cast(softmax_.restart(step(producer_.queries().front(), scores, block)).values, element_);
+      start_softmax(scores, block, step(producer_.queries().front(), scores, block));
     };
     b_.when(has_work(note_), start_next_item, [&] { finish_values(start_values()); });
     items_.store(item, products_, output_, totals);

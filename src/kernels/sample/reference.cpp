@@ -5,6 +5,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "kernels/host_philox.hpp"
 #include "kernels/sample/definition.hpp"
 #include "wavesmith/operator/verify.hpp"
 
@@ -17,15 +18,9 @@ constexpr double score_tolerance = 1e-4;
 
 double gumbel_noise(std::uint64_t seed, std::uint64_t position, std::int64_t token) {
   using Word = std::uint32_t;
-  std::array x = {static_cast<Word>(token / 4), static_cast<Word>(position),
-                  static_cast<Word>(position >> 32), Word{0}};
-  std::array key = {static_cast<Word>(seed), static_cast<Word>(seed >> 32)};
-  for (int round = 0; round < 10; ++round) {
-    const std::uint64_t first = std::uint64_t{0xD2511F53} * x[0], second = std::uint64_t{0xCD9E8D57} * x[2];
-    x = {static_cast<Word>(second >> 32) ^ x[1] ^ key[0], static_cast<Word>(second),
-         static_cast<Word>(first >> 32) ^ x[3] ^ key[1], static_cast<Word>(first)};
-    key = {key[0] + 0x9E3779B9, key[1] + 0xBB67AE85};
-  }
+  const std::array x = host_philox(
+      {static_cast<Word>(token / 4), static_cast<Word>(position), static_cast<Word>(position >> 32), 0},
+      seed);
   const float u = std::min(std::fma(static_cast<float>(x[token % 4]), 0x1p-32F, 0x1p-33F), 1 - 0x1p-24F);
   return -std::log(-std::log1p(-static_cast<double>(u)));
 }
