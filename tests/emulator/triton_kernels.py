@@ -16,7 +16,7 @@ from triton.compiler import ASTSource
 @functools.cache
 def process_for(chip):
     """Triton chooses its fp8 conversions once in a process, for the first chip that needs one."""
-    return ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def compile_kernel(name, chip, signature, constants, promises, options, environment):
