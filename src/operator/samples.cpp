@@ -193,6 +193,9 @@ void fill_with_normal_numbers(const Buffer& buffer, std::mt19937_64& random) {
   std::vector<double> values(std::min(buffer.size(), period));
   std::ranges::generate(
       values, [&, normal = std::normal_distribution<double>()]() mutable { return normal(random); });
+  // Some chips' matrix instructions flush f16's subnormals, which the references do not.
+  if (buffer.element() == f16)
+    std::ranges::replace_if(values, [](double value) { return std::abs(value) < 0x1p-14; }, 0);
   const std::vector<std::byte> once = encode(buffer.element(), values);
   std::vector<std::byte> bytes;
   for (std::int64_t i = 0; i < periods_in_a_write && std::ssize(bytes) < buffer.bytes(); ++i)

@@ -1,5 +1,7 @@
 #include "sim/matrix_units.hpp"
 
+#include <cmath>
+
 #include "sim/wide_vectors.hpp"
 #include "support/bits.hpp"
 #include "support/small_float.hpp"
@@ -44,6 +46,22 @@ float factor_of(Scalar type, std::uint64_t bits) {
   if (type == i8) return static_cast<float>(sign_extend(bits, 8));
   if (type == f32) return as_float(bits & ~low_bits(13));
   return decode_table(type)[bits];
+}
+
+bool flushes_subnormals(const Target& target, Scalar input) {
+  return target.chip == Chip::gfx90a && (input == f16 || input == bf16);
+}
+
+const float* flushing_table(Scalar input) {
+  const auto flushed = [](Scalar format) {
+    std::vector values(decode_table(format), decode_table(format) + (1 << 16));
+    for (float& value : values) {
+      if (std::abs(value) < (format == f16 ? 0x1p-14F : 0x1p-126F)) value = std::copysign(0.0F, value);
+    }
+    return values;
+  };
+  static const std::array tables = {flushed(f16), flushed(bf16)};
+  return tables[input == f16 ? 0 : 1].data();
 }
 
 void multiply_add(const Product& product) {

@@ -43,6 +43,14 @@ struct Product {
 void multiply_add(const Product& product);
 void multiply_add(const Matrix& a, const Matrix& b, Matrix& sums);
 
+// CDNA2's MFMAs of f16 and bf16 flush subnormals to zero in their operands and results, whatever the mode.
+bool flushes_subnormals(const Target& target, Scalar input);
+// `decode_table(input)`, with the subnormals flushed.
+const float* flushing_table(Scalar input);
+constexpr std::uint32_t flushed_f32(std::uint32_t bits) {
+  return (bits & 0x7F800000) == 0 ? bits & 0x80000000 : bits;
+}
+
 // A of an MFMA that is `size` wide, with `length` elements in a lane. B is its transpose.
 constexpr Cell mfma_operand(int size, int length, int bits, int lane, int element) {
   const int group = lane / size;

@@ -206,12 +206,31 @@ void logic_with_a_half_of_ones(Probe& p) {
   p.expect_bits("x | a vector", x | joined, [&](int t, int) { return data[t] | ~Bits{0} << 32 | t; });
 }
 
+// CDNA2 flushes them in the operands and in the result. Later chips keep them.
+void subnormal_products(Probe& p) {
+  const bool flushes = p.b.target().chip == Chip::gfx90a;
+  const auto expect_product = [&](Scalar input, double a, double b) {
+    const auto all = [&](double number) {
+      return p.load(vector_of(input, 4), [=](int, int) { return number; });
+    };
+    const Value zeros = p.load(vector_of(f32, 4), [](int, int) { return 0; });
+    p.expect(fmt::format("{} times {} in {}", a, b, name_of(input)),
+             mma({16, 16, 16, input}, all(a), all(b), zeros),
+             [=](int, int) { return flushes ? 0 : 16 * a * b; });
+  };
+  expect_product(f16, 0x1p-15, 4);
+  expect_product(f16, 4, 0x1p-24);
+  expect_product(bf16, 0x1p-127, 0x1p20);
+  expect_product(bf16, 0x1p-70, 0x1p-70);
+}
+
 }  // namespace
 
 std::vector<Recipe> amd_recipes(const Target& target) {
   std::vector<Recipe> recipes = {{"buffers", buffers},
                                  {"copies_to_lds", copies_to_lds},
                                  {"products_under_branches", products_under_branches},
+                                 {"subnormal_products", subnormal_products},
                                  {"logic_with_shared_terms", logic_with_shared_terms},
                                  {"logic_with_a_half_of_ones", logic_with_a_half_of_ones}};
   if (target.chip != Chip::gfx950) return recipes;

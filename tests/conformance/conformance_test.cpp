@@ -45,10 +45,9 @@ std::vector<Case> sampled_cases() {
   std::vector<Case> cases = all_cases();
   std::erase_if(cases, [](const Case& entry) {
     return entry.target->chip > swept_targets().back().chip &&
-           !testing::Value(
-               entry.recipe.name,
-               testing::ContainsRegex(
-                   "matrix_instructions|vector_atomics|vector_casts|casts_from_floats|last_block|copies"));
+           !testing::Value(entry.recipe.name,
+                           testing::ContainsRegex("matrix_instructions|vector_atomics|vector_casts|casts_"
+                                                  "from_floats|last_block|copies|subnormal"));
   });
   return cases;
 }

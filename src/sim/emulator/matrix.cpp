@@ -347,6 +347,9 @@ Execute decode_matrix(Decoder& decoder) {
     format = fmt::format("_{}", name);
   }
   decode_formats(decoder, format, mfma);
+  const Scalar input = mfma.factors[0].is_bf16 ? bf16 : f16;
+  const bool flushes = mfma.factors[0].bits == 16 && flushes_subnormals(*decoder.object.target, input);
+  if (flushes) mfma.factors.fill({.bits = 16, .values = flushing_table(input)});
 
   const int sums_words = mfma.sums_length() * byte_size(mfma.sums_format) / 4;
   mfma.result = decoder.vector_destination(sums_words);
@@ -367,8 +370,11 @@ Execute decode_matrix(Decoder& decoder) {
   }
   decoder.instruction.unit = Unit::matrix;
   decoder.instruction.timing = timing_of(mfma, decoder.object.target->chip);
-  return [mfma, multiply = multiplier_for(mfma)](EmulatedWave& wave) {
+  return [mfma, flushes, multiply = multiplier_for(mfma)](EmulatedWave& wave) {
     multiply(mfma, wave);
+    for (int element = 0; flushes && element < mfma.sums_length(); ++element) {
+      for (U32& bits : wave.vector(mfma.result, element)) bits = flushed_f32(bits);
+    }
     if (wave.checker) wave.observe(AccessKind::read).count_matrix_instruction();
   };
 }

@@ -20,10 +20,11 @@ void for_each_element(const Registers& fragment, Visit visit) {
 }
 
 template <typename Layout>
-Matrix gather(const Registers& fragment, int rows, int columns, Layout layout) {
+Matrix gather(const Registers& fragment, int rows, int columns, Layout layout, bool flushes = false) {
   Matrix matrix(rows, columns);
   const Scalar type = fragment.type.element;
   const float* table = type == i8 || type == f32 ? nullptr : decode_table(type);
+  if (flushes) table = flushing_table(type);
   for_each_element(fragment, [&](int lane, int element) {
     const std::uint64_t bits = fragment(lane, element);
     matrix[layout(lane, element)] = table != nullptr ? table[bits] : factor_of(type, bits);
@@ -74,6 +75,12 @@ void accumulate_by_fma(const std::array<Registers, 3>& operands, FactorLayout fa
   });
 }
 
+void flush_f32_subnormals(const Registers& registers) {
+  for_each_element(registers, [&](int lane, int element) {
+    registers(lane, element) = flushed_f32(registers(lane, element));
+  });
+}
+
 constexpr auto hopper_sums = [](int lane, int element) { return hopper_fragment(2, lane, element); };
 
 Cell transposed(Cell cell) { return {cell.column, cell.row}; }
@@ -81,7 +88,8 @@ Cell transposed(Cell cell) { return {cell.column, cell.row}; }
 // `factor_layout` takes the side first, and has K as its column.
 template <typename FactorLayout, typename SumsLayout>
 void multiply_fragments(const ir::Operation& mma, const std::array<Registers, 3>& operands,
-                        const Registers& out, FactorLayout factor_layout, SumsLayout sums_layout) {
+                        const Registers& out, bool flushes, FactorLayout factor_layout,
+                        SumsLayout sums_layout) {
   const int k = mma.attribute(2);
   const Scalar input = operands[0].type.element;
   if (input == f64)
@@ -90,8 +98,9 @@ void multiply_fragments(const ir::Operation& mma, const std::array<Registers, 3>
     return accumulate_by_fma<float, std::uint32_t>(operands, factor_layout, sums_layout, k, out);
   const auto of_a = [&](int lane, int element) { return factor_layout(0, lane, element); };
   const auto of_b = [&](int lane, int element) { return transposed(factor_layout(1, lane, element)); };
-  accumulate(gather(operands[0], mma.attribute(0), k, of_a), gather(operands[1], k, mma.attribute(1), of_b),
-             operands[2], out, sums_layout);
+  accumulate(gather(operands[0], mma.attribute(0), k, of_a, flushes),
+             gather(operands[1], k, mma.attribute(1), of_b, flushes), operands[2], out, sums_layout);
+  if (flushes) flush_f32_subnormals(out);
 }
 
 // One side of an f8f6f4 instruction, with its scales applied.
@@ -123,10 +132,11 @@ void InterpretedWave::execute_mma(const Operation& operation) {
   require_whole_wave(operation);
   const std::array operands = {operand(operation, 0), operand(operation, 1), operand(operation, 2)};
   const Type input = operands[0].type;
+  const bool flushes = flushes_subnormals(launch_.target, input.element);
   // With a constant for their parameter, the layouts cost no divisions.
   const auto as_mfma = [&](auto size) {
     multiply_fragments(
-        operation, operands, result(operation),
+        operation, operands, result(operation), flushes,
         [size, length = input.length, bits = bit_width(input.element)](int /*side*/, int lane, int element) {
           return mfma_operand(size, length, bits, lane, element);
         },
@@ -136,7 +146,7 @@ void InterpretedWave::execute_mma(const Operation& operation) {
   };
   const auto as_mma_sync = [&](auto run) {
     multiply_fragments(
-        operation, operands, result(operation),
+        operation, operands, result(operation), flushes,
         [run](int side, int lane, int element) {
           return side == 0 ? hopper_fragment(run, lane, element) : transposed(mma_sync_b(run, lane, element));
         },
