@@ -60,8 +60,10 @@ std::shared_ptr<detail::Backend> open_backend(std::string_view name, const Devic
       if (rest[0] != ':' || error != std::errc() || end != rest.end()) break;
     }
     if (options.sim.check) {
-      fail("the checker runs on a simulated device, not on {}.\n  Use {}.", name,
-           family == "cuda" ? "sim:sm_90a" : "sim:gfx942, sim:gfx950, emu:gfx942 or emu:gfx950");
+      fail(
+          "the checker runs on a simulated device, not on {}.\n  Use the one for its target, such as "
+          "sim:sm_90a or emu:gfx950.",
+          name);
     }
     return open(rest.empty() ? std::nullopt : std::optional(ordinal), target, options);
   }
@@ -142,8 +144,10 @@ std::unique_ptr<detail::Module> detail::Backend::simulate(const Kernel& /*kernel
 }
 
 std::unique_ptr<detail::Module> detail::Backend::load_executable(const Executable& /*executable*/) {
+  const std::string emulator = fmt::format("emu:{}", info.target->name);
+  const std::vector<DeviceInfo> simulated = list_simulated();
   fail("{} runs kernels' IR, not machine code.\n  Use a GPU{}.", info.name,
-       info.target->is_amd() ? fmt::format(", or emu:{}", info.target->name) : "");
+       std::ranges::count(simulated, emulator, &DeviceInfo::name) > 0 ? ", or " + emulator : "");
 }
 
 std::unique_ptr<detail::Module> detail::Backend::load_ptx(const Executable& /*executable*/,

@@ -79,11 +79,9 @@ Owned make_layout(const Api& api, const Tensor& matrix, bool stored_transposed) 
               contiguous);
 }
 
-bool is_hip(const Device& device) { return device.name().starts_with("hip"); }
-
 const Api& api_for(const Device& device) {
   if (device.is_simulated()) fail("{} is simulated, so it has no vendor's library.", device.name());
-  return is_hip(device) ? api_of<hipblas>() : api_of<cublas>();
+  return device.target().is_amd() ? api_of<hipblas>() : api_of<cublas>();
 }
 
 void* pointer_of(const Buffer& buffer) { return std::bit_cast<void*>(buffer.address()); }
@@ -109,7 +107,7 @@ VendorBlas::VendorBlas(const Device& device, Stream stream)
       stream_(std::move(stream)),
       workspace_(device.allocate(u8, blaslt::workspace_bytes)) {
   using namespace blaslt;
-  if (is_hip(device)) {
+  if (device.target().is_amd()) {
     // A handle belongs to the GPU that is current, and a Device never changes that.
     Function<int>(api_->library,
                   "hipSetDevice")(std::stoi(device.name().substr(device.name().find(':') + 1)));
@@ -146,15 +144,15 @@ std::vector<VendorBlas::Gemm> VendorBlas::gemm_candidates(const Tensor& a, const
                       sizeof(transpose_first));
   api_->set_operation(operation.get(), vendor.attribute_transpose_b, &transpose_second,
                       sizeof(transpose_second));
-  if (fast_fp8_accumulation && &vendor == &cublas) {
+  if (fast_fp8_accumulation && vendor.attribute_fast_accumulation) {
     const std::int8_t on = 1;
-    api_->set_operation(operation.get(), attribute_fast_accumulation, &on, sizeof(on));
+    api_->set_operation(operation.get(), *vendor.attribute_fast_accumulation, &on, sizeof(on));
   }
   const Owned preference = make(api_->create_preference, api_->destroy_preference);
   api_->set_preference(preference.get(), preference_workspace_bytes, &workspace_bytes,
                        sizeof(workspace_bytes));
-  if (&vendor == &cublas) {
-    api_->set_preference(preference.get(), preference_reduction_mask, &reduce_in_compute_type,
+  if (vendor.preference_reduction_mask) {
+    api_->set_preference(preference.get(), *vendor.preference_reduction_mask, &reduce_in_compute_type,
                          sizeof(reduce_in_compute_type));
   }
 

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include <dlfcn.h>
@@ -24,9 +25,7 @@ constexpr int type_e4m3 = 28;
 constexpr int type_e5m2 = 29;
 constexpr int type_e4m3fnuz = 1000;
 constexpr int type_e5m2fnuz = 1001;
-constexpr int attribute_fast_accumulation = 25;  // An int8_t. Only cuBLASLt has it.
-constexpr int preference_workspace_bytes = 1;    // A uint64_t.
-constexpr int preference_reduction_mask = 3;     // A uint32_t. Only cuBLASLt has it.
+constexpr int preference_workspace_bytes = 1;  // A uint64_t.
 constexpr std::uint32_t reduce_in_compute_type = 2;
 
 struct Library {
@@ -40,13 +39,16 @@ struct Library {
   std::array<std::int32_t, 2> operations;  // As it is, and transposed.
   // A heuristic's result is an algorithm of this size, its workspace's size, a status, and 20 bytes more.
   std::size_t algorithm_bytes;
+  // Unset where the library lacks them.
+  std::optional<int> attribute_fast_accumulation = {};  // An int8_t.
+  std::optional<int> preference_reduction_mask = {};    // A uint32_t.
 };
 
 // clang-format off
 inline constexpr Library cublas = {
     .name = "cuBLASLt", .prefix = "cublasLt", .files = {"libcublasLt.so.13", "libcublasLt.so.12", "libcublasLt.so"},
     .status_not_supported = 15, .compute_f32 = 68, .attribute_transpose_a = 3, .attribute_transpose_b = 4,
-    .operations = {0, 1}, .algorithm_bytes = 64};
+    .operations = {0, 1}, .algorithm_bytes = 64, .attribute_fast_accumulation = 25, .preference_reduction_mask = 3};
 inline constexpr Library hipblas = {
     .name = "hipBLASLt", .prefix = "hipblasLt",
     .files = {"libhipblaslt.so.1", "libhipblaslt.so.0", "/opt/rocm/lib/libhipblaslt.so"},

@@ -73,7 +73,17 @@ def test_the_reader_allows_features_messages_and_comments(line: str) -> None:
 def test_at_most_ten_lines_elsewhere_test_for_a_chip_or_a_vendor() -> None:
     """A line that compares two targets, or only binds a name for Python, tests for no particular one."""
     allowed = [ROOT / "src" / folder for folder in ("target", "tile/arch", "codegen", "sim")]
-    particular = re.compile(r'\bis_amd\(\)|[=!]= (?:Chip|Vendor)::|case (?:Chip|Vendor)::|"(?:gfx|sm_)\w*"')
+    particular = re.compile(
+        "|".join(
+            [
+                r"\bis_(?:amd|nvidia|hip|cuda)\(",
+                r"(?:[=!]=|case) (?:Chip|Vendor)::",
+                r'"(?:gfx|sm_)\w*"',
+                r'(?:[=!]= |starts_with\()"(?:hip|cuda)',
+                r"[=!]= &(?:cublas|hipblas)",
+            ]
+        )
+    )
     found = [
         f"{path.relative_to(ROOT)}:{number}"
         for folder in ("src", "c", "cli", "python/src")

@@ -122,9 +122,9 @@ void assemble(CompiledKernel& compiled, const CompileOptions& options) {
       accept(compiled, std::move(*output), options);
       break;
     }
-    compiled.warnings.push_back(fmt::format(
-        "{} was passed over, as it cannot assemble for {}, which takes CUDA 12.0 or later. It said: {}",
-        program, architecture, output->log.substr(0, output->log.find('\n'))));
+    compiled.warnings.push_back(
+        fmt::format("{} was passed over, as it is too old for this kernel's PTX or for {}. It said: {}",
+                    program, architecture, output->log.substr(0, output->log.find('\n'))));
     compiled.log = std::move(output->log);
   }
   if (started) stopwatch.lap("ptxas");

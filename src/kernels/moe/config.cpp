@@ -88,7 +88,7 @@ class Ranking {
     const int best = tile_for(32, 128), deepest = may_multiply_fp8_ ? 128 : 64;
     std::vector<MoeConfig> list;
     for (const int tile : {best, std::max(best / 2, 32)}) {
-      for (const int waves : {tile == 128 || request_.target.wave_size < 64 ? 8 : 4, 4}) {
+      for (const int waves : {tile == 128 ? 8 : 256 / request_.target.wave_size, 4}) {
         for (const int depth : {deepest, deepest / 2})
           list.push_back({.method = Method::pipelined,
                           .tile_tokens = tile,
@@ -209,7 +209,7 @@ bool Experts::has_aligned_weights() const {
 std::vector<Candidate> rank_moe(const RankRequest& request) { return Ranking(request).candidates(); }
 
 std::int64_t shared_token_count(const MoeSpec& spec, std::int64_t tokens) {
-  const std::int64_t most = count_of(saturating_rows * spec.experts, spec.top_k);
+  const std::int64_t most = divided_up(saturating_rows * spec.experts, spec.top_k);
   return static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(std::min(tokens, most))));
 }
 
