@@ -108,16 +108,16 @@ class KeysAndValues {
     };
     const int tile_keys = in.config.options.tile_keys;
     loaders_.emplace_back(b, view(in.k, b.constant(i32, 0), in.problem.head_size),
-                          Shape{tile_keys, padded_head_size(in.problem.head_size)}, options());
+                          Shape{tile_keys, padded_head_size(in.problem.head_size)}, options(), here());
     if (!in.config.shares_tiles)
       loaders_.emplace_back(b, view(in.v, item.first_column, in.problem.value_size).transposed(),
-                            Shape{in.config.tile_values, tile_keys}, options());
+                            Shape{in.config.tile_values, tile_keys}, options(), here());
     if (in.config.prefetches) {
-      pipeline_.emplace(b, loaders_, in.config.options.stages);
+      pipeline_.emplace(b, loaders_, in.config.options.stages, here());
       return;
     }
     for (const TileLoader& loader : loaders_)
-      tiles_.emplace_back(b, tiles_.empty() ? "keys" : "values", loader.format());
+      tiles_.emplace_back(b, tiles_.empty() ? "keys" : "values", loader.format(), 1, here());
   }
 
   // Reads the first part of the page table, if there is one.

@@ -12,7 +12,7 @@ namespace wavesmith::kernels::moe {
 BundleLaunch combine_launch(const Experts& experts, const MoeConfig& config) {
   constexpr int threads = 128;
   const int vector = std::gcd(experts.hidden, std::max(experts.y_alignment / 2, 1));
-  const int parts = count_of(experts.hidden, threads * vector);
+  const int parts = divided_up(experts.hidden, threads * vector);
   const Builder b("moe_combine", experts.target, {.threads = threads});
   const ExpertIds ids(b, experts);
   const TensorParam weights =

@@ -5,6 +5,7 @@
 // each token's.
 #pragma once
 
+#include "kernels/division.hpp"
 #include "kernels/pack_weights/layout.hpp"
 #include "wavesmith/wavesmith.hpp"
 
@@ -155,10 +156,5 @@ inline void follow_previous_kernel(const Builder& b) {
 inline Value list_param(const Builder& b, std::string_view name) {
   return b.tensor_param(name, {.element = i32, .rank = 1, .alignment = 16}).data;
 }
-
-// Of an i32 that is not negative, for which unsigned division is cheaper.
-inline Value quotient_of(const Value& x, int divisor) { return cast(cast(x, u32) / divisor, i32); }
-inline Value remainder_of(const Value& x, int divisor) { return cast(cast(x, u32) % divisor, i32); }
-constexpr int count_of(int total, int size) { return (total + size - 1) / size; }
 
 }  // namespace wavesmith::kernels::moe

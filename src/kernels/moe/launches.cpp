@@ -51,7 +51,7 @@ class VariantWriter {
   // Rows of activations start on cache lines.
   BundleView matrix(const std::string& name, Scalar element, const Formula& rows, int columns) {
     const int line = element == f32 ? 1 : 128 / byte_size(element);
-    const std::int64_t stride = std::int64_t{count_of(columns, line)} * line;
+    const std::int64_t stride = std::int64_t{divided_up(columns, line)} * line;
     BundleView view = reserve(name, fmt::format("{} * {}", rows, stride * byte_size(element)));
     view.extents = {rows, std::to_string(columns)};
     view.strides = {std::to_string(stride), "1"};
@@ -74,7 +74,7 @@ class VariantWriter {
       const Formula rows = projection.is_gated ? "tokens" : "rows";
       const BundleView rounded = matrix(projection.name + "_input", experts_.operand, rows, projection.k);
       const BundleView scales =
-          matrix(projection.name + "_input_scales", f32, rows, count_of(projection.k, weight_block));
+          matrix(projection.name + "_input_scales", f32, rows, divided_up(projection.k, weight_block));
       add(quantize_launch(experts_, projection),
           {{"input", input}, {"output", rounded}, {"output_scales", scales}});
       arguments["input"] = rounded;

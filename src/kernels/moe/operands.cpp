@@ -67,7 +67,7 @@ Value Operands::first_channel(const ExpertTile& tile, int half, int side) const 
 }
 
 int Operands::columns(int side) const {
-  return count_of(projection_.channels, projection_.is_gated ? side : 2 * side);
+  return divided_up(projection_.channels, projection_.is_gated ? side : 2 * side);
 }
 
 Value Operands::block_scale(const Value& expert, const Value& row, const Operand& k_block) const {

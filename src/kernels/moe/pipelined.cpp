@@ -156,7 +156,7 @@ class PipelinedProjection {
   const MoeConfig& config_;
   std::string name_ = "moe_" + projection_.name;
   int side_ = 16 * config_.waves;
-  int steps_ = count_of(projection_.k, config_.tile_k);
+  int steps_ = divided_up(projection_.k, config_.tile_k);
   bool widens_ = experts_.weight != experts_.operand;
   Builder b_{name_, experts_.target, {.threads = config_.waves * experts_.target.wave_size}};
   Operands operands_{b_, experts_, projection_};

@@ -9,7 +9,7 @@ namespace wavesmith::kernels::moe {
 
 BundleLaunch quantize_launch(const Experts& experts, const Projection& projection) {
   constexpr int threads = 256, vector = 8, block_lanes = weight_block / vector;
-  const int blocks_in_row = count_of(projection.k, weight_block);
+  const int blocks_in_row = divided_up(projection.k, weight_block);
   const int alignment = projection.is_gated ? experts.x_alignment : 16;
   const Builder b("moe_quantize_for_" + projection.name, experts.target, {.threads = threads});
   const TensorParam input = b.tensor_param("input", {.element = experts.dtype, .alignment = alignment});

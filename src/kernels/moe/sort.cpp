@@ -43,7 +43,7 @@ BundleLaunch sort_launch(const Experts& experts, const MoeConfig& config) {
   const std::int64_t usual_slots = experts.tokens * experts.top_k;
   const int threads = usual_slots > 1024 ? 1024 : 256;
   const int loads_in_flight = static_cast<int>(std::clamp<std::int64_t>(usual_slots / threads, 1, 8));
-  const int own_experts = count_of(experts.experts, threads);
+  const int own_experts = divided_up(experts.experts, threads);
   const int padded_experts = own_experts * threads;
   const int granule = config.granule();
 

@@ -373,7 +373,7 @@ class SpecializedProjection {
   int granule_ = config_.granule();
   int slabs_ = token_slabs(experts_);
   int slab_columns_ = slab_bytes / byte_size(experts_.operand);
-  int steps_ = count_of(projection_.k, WeightStages::depth(experts_));
+  int steps_ = divided_up(projection_.k, WeightStages::depth(experts_));
   LaunchArguments arguments_;
   Builder b_{"moe_" + projection_.name,
              experts_.target,
@@ -413,7 +413,7 @@ BundleLaunch specialized_launch(const Experts& experts, const Projection& projec
                                 const MoeConfig& config) {
   // With few tiles, two would share a compute unit while another stands idle.
   MoeConfig own = config;
-  if (experts.expected_hits() * count_of(projection.rows, 2 * WeightStages::side) <=
+  if (experts.expected_hits() * divided_up(projection.rows, 2 * WeightStages::side) <=
       experts.target.compute_units)
     own.resident = 1;
   return SpecializedProjection(experts, projection, own).build();

@@ -25,7 +25,7 @@ StreamProblem stream_problem(const Experts& experts, const Projection& projectio
 // Small blocks, each with a few steps of K for a wave. They spread evenly whichever experts are hit, and
 // leave room for the next kernel's blocks to start on their weights.
 StreamConfig small_blocks(const StreamProblem& problem, int tokens) {
-  const int steps = count_of(static_cast<int>(problem.k), PackedLayout::step);
+  const int steps = divided_up(static_cast<int>(problem.k), PackedLayout::step);
   StreamConfig config{.tokens = tokens, .tiles = 1, .waves_n = 1, .waves_k = 4, .depth = 3, .staged = 1};
   if (tokens > 1 && problem.bits() < 16) {
     config.waves_n = 4;

@@ -5,14 +5,10 @@
 
 #include <fmt/format.h>
 
+#include "kernels/division.hpp"
 #include "wavesmith/operator/settings.hpp"
 
 namespace wavesmith::kernels {
-
-template <std::integral T>
-constexpr T divided_up(T count, std::integral auto size) {
-  return static_cast<T>((count + size - 1) / size);
-}
 
 /// A cluster must lie within one group of compute units, so clusters of more than two leave some of those
 /// idle.

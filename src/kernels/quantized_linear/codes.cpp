@@ -9,7 +9,7 @@ namespace wavesmith::kernels {
 namespace {
 
 // The float whose last place is 1, so that a code in its low bits adds its own value.
-std::uint32_t magic_pair(Scalar type) { return encode(type, code_bias(type)) * 0x10001U; }
+std::uint32_t magic_pair(Scalar type) { return encode(type, type == f16 ? 1024 : 128) * 0x10001U; }
 
 // ptxas would make two instructions of it, as one instruction holds only one constant.
 Value masked_into(const Builder& b, const Value& word, std::uint32_t mask, std::uint32_t rest) {
@@ -25,6 +25,13 @@ Value masked_into(const Builder& b, const Value& word, std::uint32_t mask, std::
 
 Value eight_of(const std::vector<Value>& pairs, Scalar type) {
   return bitcast(concat(pairs), vector_of(type, 8));
+}
+
+// A word's eight 4-bit codes, each plus the magic number.
+Value biased_codes(const Builder& b, const Value& word, Scalar to) {
+  std::vector<Value> pairs(4);
+  for (int i = 0; i < 4; ++i) pairs[i] = masked_into(b, word >> (4 * i), 0x000F000F, magic_pair(to));
+  return eight_of(pairs, to);
 }
 
 Value integers_by_pairs(const Builder& b, int bits, const Value& words, const Value& zero_point, Scalar to) {
@@ -108,12 +115,6 @@ Value StepScales::scaled(const Value& exact, int group) const {
           ? bitcast(permute_bytes(words_[byte / 4], 0, byte % 4 == 0 ? 0x1010 : 0x3232), vector_of(type, 2))
           : cast(concat({scale(group), scale(group)}), type);
   return exact * concat({pair, pair, pair, pair});
-}
-
-Value biased_codes(const Builder& b, const Value& word, Scalar to) {
-  std::vector<Value> pairs(4);
-  for (int i = 0; i < 4; ++i) pairs[i] = masked_into(b, word >> (4 * i), 0x000F000F, magic_pair(to));
-  return eight_of(pairs, to);
 }
 
 Value unpack_run(const Builder& b, const PackedLayout& layout, const Value& words, const Value& zero_point,

@@ -30,9 +30,4 @@ class StepScales {
 Value unpack_run(const Builder& b, const PackedLayout& layout, const Value& words, const Value& zero_point,
                  Scalar to);
 
-/// A cheaper form for int4: each code plus `code_bias`. The caller must take (bias + zero point) · Σx off its
-/// sum.
-Value biased_codes(const Builder& b, const Value& word, Scalar to);
-constexpr int code_bias(Scalar type) { return type == f16 ? 1024 : 128; }
-
 }  // namespace wavesmith::kernels

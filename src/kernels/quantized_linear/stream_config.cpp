@@ -37,7 +37,7 @@ double step_cycles(const Target& target, const StreamProblem& problem, const Str
     // These are counts of instructions, which take 4 cycles each.
     const int unpacking = problem.bits() == 16               ? 0
                           : problem.bits() == 8              ? 80
-                          : !is_mxfp4                        ? 32
+                          : !is_mxfp4                        ? (problem.activation == bf16 ? 100 : 32)
                           : target.has(Feature::mx_products) ? 30
                                                              : 110;
     const int vector = config.tiles * (unpacking + 8 + (problem.bits() < 16 ? 8 * atoms * groups : 0)) +

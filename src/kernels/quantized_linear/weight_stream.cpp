@@ -1,6 +1,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "kernels/division.hpp"
 #include "kernels/quantized_linear/step_product.hpp"
 #include "wavesmith/builder/hopper.hpp"
 #include "wavesmith/builder/math.hpp"
@@ -11,9 +12,6 @@ namespace {
 constexpr int step_columns = PackedLayout::step;
 
 // Of numbers that are not negative, for which unsigned division is cheaper.
-Value over(const Value& x, int divisor) { return cast(cast(x, u32) / divisor, i32); }
-Value modulo(const Value& x, int divisor) { return cast(cast(x, u32) % divisor, i32); }
-
 // One call of `WeightStream::multiply`: the order of the loads, the staging of x, and the sum of the parts.
 class StreamRun {
  public:
@@ -128,7 +126,7 @@ class StreamRun {
   }
 
   [[nodiscard]] Value x_buffer(const Value& panel) const {
-    return modulo(panel, sizes_.x_buffers) * (config_.tokens * sizes_.x_stride);
+    return remainder_of(panel, sizes_.x_buffers) * (config_.tokens * sizes_.x_stride);
   }
 
   struct Staged {
@@ -139,7 +137,7 @@ class StreamRun {
   [[nodiscard]] Staged staged(const Value& panel, int vector) const {
     const int per_token = sizes_.panel_columns / 8;
     const Value index = b_.thread_id() + vector * sizes_.threads;
-    const Value token = over(index, per_token), own = modulo(index, per_token) * 8;
+    const Value token = quotient_of(index, per_token), own = remainder_of(index, per_token) * 8;
     const Value column = first_step_ * step_columns + panel * sizes_.panel_columns + own;
     const Value end = min(end_step_ * step_columns, static_cast<int>(problem_.k));
     return {{token, column, token < block_.token_count && column < end},
@@ -174,7 +172,7 @@ class StreamRun {
   }
 
   void multiply_staged(const Value& round, const Value& x) {
-    const Value step = step_of(round), slot = modulo(round, config_.depth);
+    const Value step = step_of(round), slot = remainder_of(round, config_.depth);
     const bool shares_scales = sizes_.scale_words > 0;
     hopper::copy_wait(b_, config_.depth - 1);
     if (sizes_.copies_x) {
@@ -231,8 +229,9 @@ class StreamRun {
     for (int tile = 0; tile < config_.tiles; ++tile) {
       const Value pair = pair_of(tile);
       const Value place = sums_ + (rank_ * config_.waves_k + wave_k_) * (config_.tokens * sizes_.sum_stride) +
-                          modulo(pair, sizes_.own_pairs) * 2;
-      const Value to = config_.splits > 1 ? hopper::map_to_rank(place, over(pair, sizes_.own_pairs)) : place;
+                          remainder_of(pair, sizes_.own_pairs) * 2;
+      const Value to =
+          config_.splits > 1 ? hopper::map_to_rank(place, quotient_of(pair, sizes_.own_pairs)) : place;
       for (int atom = 0; atom < product_.atoms(); ++atom) {
         const Value sums = product_.totals(tile, atom);
         const int count = 4 / sizes_.lane_rows;
@@ -247,8 +246,8 @@ class StreamRun {
 
   [[nodiscard]] PairPlace result(int pass) const {
     const Value index = b_.thread_id() + pass * sizes_.threads;
-    const Value token = over(index, sizes_.own_pairs);
-    const Value own = rank_ * sizes_.own_pairs + modulo(index, sizes_.own_pairs),
+    const Value token = quotient_of(index, sizes_.own_pairs);
+    const Value own = rank_ * sizes_.own_pairs + remainder_of(index, sizes_.own_pairs),
                 pair = block_.first_pair + own;
     return {token, pair, block_.rows(pair),
             token < block_.token_count && own < config_.pairs_per_block() &&
@@ -258,7 +257,7 @@ class StreamRun {
   [[nodiscard]] RowPair add_up(int pass) const {
     const PairPlace place = result(pass);
     const Value index = b_.thread_id() + pass * sizes_.threads;
-    const Value first = sums_ + place.token * sizes_.sum_stride + modulo(index, sizes_.own_pairs) * 2;
+    const Value first = sums_ + place.token * sizes_.sum_stride + remainder_of(index, sizes_.own_pairs) * 2;
     Value sum = b_.load_if(place.inside, first, 2);
     for (int part = 1; part < sizes_.parts; ++part)
       sum = sum + b_.load_if(place.inside, first + part * (config_.tokens * sizes_.sum_stride), 2);
@@ -279,8 +278,8 @@ class StreamRun {
   Value lane_ = b_.lane_id();
   Value quarter_ = sizes_.quarter(b_);
   Value half_ = is_mfma_ ? lane_ >> 3 & 1 : b_.constant(i32, 0);  // Of its pair, for a lane's first row.
-  Value wave_n_ = over(b_.wave_id(), config_.waves_k);
-  Value wave_k_ = modulo(b_.wave_id(), config_.waves_k);
+  Value wave_n_ = quotient_of(b_.wave_id(), config_.waves_k);
+  Value wave_k_ = remainder_of(b_.wave_id(), config_.waves_k);
   Value rank_ = config_.splits > 1 ? hopper::cluster_rank(b_) : b_.constant(i32, 0);
   Value first_step_ = rank_ * sizes_.block_steps;
   Value end_step_ = min(first_step_ + sizes_.block_steps, sizes_.steps);
