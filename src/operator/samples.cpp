@@ -56,6 +56,7 @@ class SampleReader {
       if (declaration.is_tensor() && call_.has(declaration.name))
         shape(declaration, std::ranges::count(transposed, declaration.name) > 0, broadcast);
     }
+    declare_channels_last();
     declare_view();
     call_.check();
     return call_;
@@ -71,6 +72,7 @@ class SampleReader {
         names.emplace_back(declaration.name);
     }
     names.emplace_back("transposed");
+    names.emplace_back("channels_last");
     names.emplace_back("broadcast");
     names.emplace_back("view");
     settings_.require_names(names);
@@ -123,6 +125,19 @@ class SampleReader {
         fail("\"{}\" cannot be transposed.", name);
     }
     return names;
+  }
+
+  void declare_channels_last() {
+    for (const std::string& name : list_named("channels_last")) {
+      if (name == "none") continue;
+      const Declaration& tensor = signature_.declarations[signature_.index_of(name)];
+      if (tensor.axes.size() != 4 || tensor.strides != Declaration::Strides::any)
+        fail("\"{}\" cannot be channels-last.", name);
+      const std::vector<std::int64_t> extents = call_.tensor(name).extents;
+      const std::vector<std::int64_t> strides =
+          Tensor::dense({}, {extents[0], extents[2], extents[3], extents[1]}).strides;
+      call_.declare(name, call_.dtype(name), extents, {strides[0], strides[3], strides[1], strides[2]});
+    }
   }
 
   void declare_view() {

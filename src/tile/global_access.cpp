@@ -99,6 +99,7 @@ TileAccess::TileAccess(const Builder& b, const ViewData& view, Shape tile, const
                                              "a narrow view's cells fit i32, and this tile starts at {}.")
                              : origin_of(b, view, tile, index, i64)),
       base_(view.pointer) {
+  if (view.describe_row) batch_ = integer(b, index.batch, i64);
   if (view.address) return;
   const Cell<Value> origin{cast(origin_.row, i64), cast(origin_.column, i64)};
   const Value batch = integer(b, index.batch, i64);
@@ -147,9 +148,14 @@ void TileAccess::find_bounds(Shape tile, const TileIndex& index) {
   bound(Axis::column, &Cell<Value>::column, shift.column, view_.columns, tile.columns);
 }
 
-TileAccess::Element TileAccess::gather(const Cell<Value>& cell) const {
+std::vector<Value> TileAccess::describe(const Value& row) const {
+  const Value index = origin_.row + cast(row, i64);
+  return view_.describe_row ? call_back(b_, view_.describe_row, batch_, index) : std::vector{index};
+}
+
+TileAccess::Element TileAccess::gather(const Cell<Value>& cell, const std::vector<Value>& described) const {
   const auto address_of = [&](const Value& column) {
-    const ElementAddress address = call_back(b_, view_.address, cell.row, column);
+    const ElementAddress address = call_back(b_, view_.address, described, column);
     return Element{integer(b_, address.offset, i64), b_.constant(i1, address.valid)};
   };
   Element element = address_of(cell.column);
@@ -175,13 +181,15 @@ TileAccess::Element TileAccess::gather(const Cell<Value>& cell) const {
   return element;
 }
 
-TileAccess::Element TileAccess::locate(const Cell<Value>& cell, Cell<int> shift,
-                                       const Operand& wanted) const {
+TileAccess::Element TileAccess::locate(const Cell<Value>& cell, Cell<int> shift, const Operand& wanted,
+                                       const std::vector<Value>* described) const {
   const Scalar type = uses_buffer_ ? u32 : i64;
   Element element{.valid = b_.constant(i1, wanted)};
   if (view_.address) {
-    const Element address = gather({origin_.row + cast(cell.row + shift.row, i64),
-                                    origin_.column + cast(cell.column + shift.column, i64)});
+    const Value row = cell.row + shift.row;
+    const Element address =
+        gather({origin_.row + cast(row, i64), origin_.column + cast(cell.column + shift.column, i64)},
+               described != nullptr ? *described : describe(row));
     element = {cast(address.offset, type), element.valid && address.valid};
   } else {
     const Value row_stride = cast(view_.row_stride, type);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "tile/helpers.hpp"
-#include "wavesmith/tile/matrix_view.hpp"
+#include "wavesmith/tile/gathered_rows.hpp"
 
 namespace wavesmith::detail {
 
@@ -13,12 +13,13 @@ struct ViewData {
 
   Value pointer;
   Value rows, columns, row_stride, column_stride, batch_stride;  // i64. Empty for a gathered view.
-  MatrixView::AddressFunction address;
+  decltype(RowGather::address) address;
   ViewPromises promises;
   bool transposed = false;  // Whether the author sees it the other way round.
   std::optional<TensorParam> tensor;
   std::vector<Value> leading = {};  // i64 indices along the tensor's other axes, if the view has fixed them.
   bool is_narrow = false;           // See `narrow_view`.
+  decltype(RowGather::describe) describe_row = nullptr;  // Without it, a row is described by its index.
 
   [[nodiscard]] Scalar element() const { return pointer.type().element; }
   // Whether a thread may move this many bytes of a tile's row at once.
@@ -62,7 +63,11 @@ class TileAccess {
   TileAccess(const Builder& b, const ViewData& view, Shape tile, const TileIndex& index,
              const AccessOptions& options);
 
-  [[nodiscard]] Element locate(const Cell<Value>& cell, Cell<int> shift, const Operand& wanted) const;
+  // Of a gathered view. `row` counts from the tile's first.
+  [[nodiscard]] std::vector<Value> describe(const Value& row) const;
+  // `described` is what `describe` gave for the cell's row, if it has been called.
+  [[nodiscard]] Element locate(const Cell<Value>& cell, Cell<int> shift, const Operand& wanted,
+                               const std::vector<Value>* described = nullptr) const;
   [[nodiscard]] Value load(const Element& element, int length) const;
   void store(const Element& element, const Value& values) const;
 
@@ -71,7 +76,7 @@ class TileAccess {
 
  private:
   void find_bounds(Shape tile, const TileIndex& index);
-  [[nodiscard]] Element gather(const Cell<Value>& cell) const;
+  [[nodiscard]] Element gather(const Cell<Value>& cell, const std::vector<Value>& described) const;
 
   Builder b_;
   const ViewData& view_;
@@ -81,6 +86,7 @@ class TileAccess {
   Cell<Value> inside_;  // The tile's rows and columns below these are there. Empty where all are promised.
   Cell<Value> before_;  // How many of those lie before the view instead. Empty where none can.
   Value base_;
+  Value batch_;  // i64, for `describe_row`.
 };
 
 }  // namespace wavesmith::detail

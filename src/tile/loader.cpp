@@ -25,19 +25,46 @@ void when_wanted(const Builder& b, const Value& wanted, const Builder::Body& bod
   b.when(wanted, body);
 }
 
+int slots_of_a_lane(const LoaderPlan& plan) {
+  return (plan.width == 4 ? 4 : 16) / byte_size(plan.format.element);
+}
+
 // An AMD copy fills LDS in the order of the lanes, so each lane works out which element belongs at its place.
 // That is how the swizzle comes to be applied on the side of the source.
+Cell<Value> cell_of_lane(const LoaderPlan& plan, const Layout& stored, const Value& thread, int pass) {
+  const int lane_slots = slots_of_a_lane(plan);
+  return Unchecked::element_at(stored, plan.b.constant(i32, 0),
+                               thread * lane_slots + pass * plan.chunks().threads * lane_slots);
+}
+
+// The plan for a strip of tiles that begins with `first`, and runs along the stored rows.
+std::shared_ptr<const LoaderPlan> with_rows_described(const std::shared_ptr<const LoaderPlan>& loader,
+                                                      const TileIndex& first) {
+  const auto plan = std::make_shared<LoaderPlan>(*loader);
+  plan->original = loader->original ? loader->original : loader;
+  plan->described_rows.clear();
+  const ViewData& view = ViewData::of(plan->view);
+  const TileAccess access(plan->b, view, plan->stored, first, plan->options.access);
+  const Layout layout = view.transposed ? plan->format.layout().transposed() : plan->format.layout();
+  const Value thread = plan->options.team.thread(plan->b);
+  for (int pass = 0; pass < plan->chunks().passes(); ++pass) {
+    const auto [cell, shift] = plan->chunks().cell(thread, pass);
+    plan->described_rows.push_back(access.describe(
+        plan->wave_start.empty() ? cell.row + shift.row : cell_of_lane(*plan, layout, thread, pass).row));
+  }
+  return plan;
+}
+
 void copy_to_lds(const LoaderPlan& plan, const TileAccess& access, const SharedTile& tile) {
   const Builder& b = plan.b;
   const Chunks chunks = plan.chunks();
-  const int lane_slots = (plan.width == 4 ? 4 : 16) / byte_size(plan.format.element);
+  const int lane_slots = slots_of_a_lane(plan);
   const Value thread = member_of(b, plan.options.team);
   const Value wave_base = tile.base() + plan.wave_start * lane_slots;
   for (int pass = 0; pass < chunks.passes(); ++pass) {
     const int first_slot = pass * chunks.threads * lane_slots;
-    const Cell<Value> cell =
-        Unchecked::element_at(tile.layout(), b.constant(i32, 0), thread * lane_slots + first_slot);
-    const TileAccess::Element element = access.locate(cell, {}, true);
+    const TileAccess::Element element =
+        access.locate(cell_of_lane(plan, tile.layout(), thread, pass), {}, true, plan.described_row(pass));
     // Lanes past the tile must be switched off: a masked lane that is active writes zeros.
     when_wanted(b, chunks.has_chunk(thread, pass), [&] {
       if (plan.instruction == CopyInstruction::buffer_load_to_lds) {
@@ -58,10 +85,10 @@ void copy_async(const LoaderPlan& plan, const TileAccess& access, const SharedTi
   const Value thread = member_of(plan.b, plan.options.team);
   const auto locate = [&](int pass) {
     const auto [cell, shift] = chunks.cell(thread, pass);
-    return access.locate(cell, shift, true);
+    return access.locate(cell, shift, true, plan.described_row(pass));
   };
   // A gathered view may read a table, and the compiler cannot share one such read across a copy.
-  const int batch = ViewData::of(plan.view).address ? 8 : 1;
+  const int batch = ViewData::of(plan.view).address && !plan.original ? 8 : 1;
   // Beside mma.sync's accumulators and fragments, there are no registers for a pointer for each pass, which
   // is what the compiler would carry round a loop. So each pass moves on from the first one's, whose offset
   // it cannot see.
@@ -145,7 +172,9 @@ std::vector<Value> TileLoader::fetch(const TileIndex& index, SourceLocation wher
   std::vector<Value> fetched;
   for (int pass = 0; pass < chunks.passes(); ++pass) {
     const auto [cell, shift] = chunks.cell(thread, pass);
-    fetched.push_back(access.load(access.locate(cell, shift, chunks.has_chunk(thread, pass)), chunks.length));
+    fetched.push_back(
+        access.load(access.locate(cell, shift, chunks.has_chunk(thread, pass), plan_->described_row(pass)),
+                    chunks.length));
   }
   return fetched;
 }
@@ -187,10 +216,16 @@ void TileLoader::start(const TileIndex& index, const SharedTile& to, const Value
 }
 
 TileStrip TileLoader::row(const Operand& index, const Operand& batch, const Operand& shift) const {
-  return {*this, Axis::column, index, batch, shift};
+  TileStrip strip{*this, Axis::column, index, batch, shift};
+  if (const ViewData& view = ViewData::of(plan_->view); view.describe_row && !view.transposed)
+    strip.loader.plan_ = with_rows_described(plan_, {index, 0, batch, {}, {shift, 0}});
+  return strip;
 }
 TileStrip TileLoader::column(const Operand& index, const Operand& batch, const Operand& shift) const {
-  return {*this, Axis::row, index, batch, shift};
+  TileStrip strip{*this, Axis::row, index, batch, shift};
+  if (const ViewData& view = ViewData::of(plan_->view); view.describe_row && view.transposed)
+    strip.loader.plan_ = with_rows_described(plan_, {0, index, batch, {}, {0, shift}});
+  return strip;
 }
 
 }  // namespace wavesmith

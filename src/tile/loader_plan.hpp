@@ -21,7 +21,14 @@ struct LoaderPlan {
   int box_rows = 0;
   // For copies into LDS: the team's thread in lane 0. LLVM would not move it out of a loop.
   Value wave_start = {};
+  // A strip over `gathered_rows` has a copy of its loader's plan, with the row of each pass described.
+  std::shared_ptr<const LoaderPlan> original = nullptr;
+  std::vector<std::vector<Value>> described_rows = {};
 
+  [[nodiscard]] const LoaderPlan* identity() const { return original ? original.get() : this; }
+  [[nodiscard]] const std::vector<Value>* described_row(int pass) const {
+    return original ? &described_rows[pass] : nullptr;
+  }
   [[nodiscard]] int sharers() const { return options.multicast.blocks; }
   // Where a rank stands in its multicast group, and a bit for each rank of that group.
   template <typename Int>

@@ -161,7 +161,21 @@ MatrixView MatrixView::gathered(const Value& data, AddressFunction address, View
   const SourceScope scope(builder_of({data, where}), where);
   check_view(scope, data, promises);
   require(scope, address != nullptr, "a gathered view needs an address function.");
-  return MatrixView(ViewData{.pointer = data, .address = std::move(address), .promises = promises});
+  const auto of_cell = [of = std::move(address)](const std::vector<Value>& row, const Value& column) {
+    return of(row.front(), column);
+  };
+  return MatrixView(ViewData{.pointer = data, .address = of_cell, .promises = promises});
+}
+
+MatrixView gathered_rows(const Value& data, RowGather gather, ViewPromises promises, SourceLocation where) {
+  const SourceScope scope(builder_of({data, where}), where);
+  check_view(scope, data, promises);
+  require(scope, gather.describe && gather.address, "a `RowGather` needs both of its functions.");
+  return ViewData{.pointer = data,
+                  .address = std::move(gather.address),
+                  .promises = promises,
+                  .describe_row = std::move(gather.describe)}
+      .view();
 }
 
 MatrixView MatrixView::transposed() const {

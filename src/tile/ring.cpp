@@ -55,7 +55,7 @@ void Ring::initialize_barriers(const std::function<void(int)>& others, bool acro
         hopper::tma_prefetch_map(LoaderPlan::of(loader).map);
     }
     for (int stage = 0; stage < stages; ++stage) {
-      hopper::mbarrier_init(full_barrier(stage), 1);
+      hopper::mbarrier_init(full_barrier(stage), 1 + copying_warps);
       if (others) others(stage);
     }
     hopper::fence_mbarrier_init(b);
@@ -66,7 +66,7 @@ void Ring::initialize_barriers(const std::function<void(int)>& others, bool acro
 
 void Ring::check_strips(const SourceScope& scope, const std::vector<TileStrip>& strips) const {
   const auto matches = [](const TileStrip& strip, const TileLoader& loader) {
-    return &LoaderPlan::of(strip.loader) == &LoaderPlan::of(loader);
+    return LoaderPlan::of(strip.loader).identity() == LoaderPlan::of(loader).identity();
   };
   require(scope, std::ranges::equal(strips, loaders, matches),
           "this pipeline needs a strip from each of its {} loaders, in their order.", loaders.size());
@@ -124,6 +124,7 @@ Value Ring::current_step(SourceLocation where) const {
 
 void Ring::read(const Value& step, const StepBody& body) {
   if (tma_bytes > 0) hopper::mbarrier_wait(full_barrier(stage_), parity_);
+  if (copying_warps > 0) hopper::fence_async_proxy(b);
   during_step(step, [&] { call_back(b, body, tiles(stage_)); });
   // Pipelines free a stage once only the next step's wgmmas are in flight. If a step may commit none, that
   // proves nothing about the step before.
@@ -140,7 +141,8 @@ TileIndex tile_of(const TileStrip& strip, const Value& step, bool is_whole) {
 Value end_of_whole_steps(const std::vector<TileStrip>& strips, const Value& begin, const Value& end,
                          int lookahead) {
   const bool is_narrow = std::ranges::all_of(strips, [](const TileStrip& strip) {
-    return ViewData::of(LoaderPlan::of(strip.loader).view).is_narrow;
+    const ViewData& view = ViewData::of(LoaderPlan::of(strip.loader).view);
+    return view.is_narrow || view.describe_row;
   });
   const Scalar type = is_narrow ? i32 : i64;
   Value whole_steps = cast(end, type);

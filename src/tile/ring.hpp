@@ -27,6 +27,7 @@ class Ring {
   [[nodiscard]] bool may_use_wgmma() const {
     return b.target().has(Feature::wgmma) && b.options().threads % 128 == 0;
   }
+  [[nodiscard]] Value full_barrier(const Operand& stage) const { return full_barriers_.value() + stage; }
   [[nodiscard]] Value stage() const { return stage_; }
   [[nodiscard]] Value parity() const { return parity_; }
   [[nodiscard]] Value stage_ahead(int distance) const;
@@ -47,10 +48,9 @@ class Ring {
   std::vector<TileLoader> loaders;
   int stages;
   int tma_bytes = 0;
+  int copying_warps = 0;  // Those whose cp.async copies complete on the full barriers too.
 
  private:
-  [[nodiscard]] Value full_barrier(const Operand& stage) const { return full_barriers_.value() + stage; }
-
   std::vector<SharedTile> first_tiles_;
   std::optional<Value> full_barriers_;
   Var stage_;

@@ -69,21 +69,24 @@ ConvProblem conv_problem_of(const Call& call, std::string_view x, std::string_vi
   const auto size = [&](std::string_view axis) { return static_cast<int>(call.axis(axis)); };
   const auto number = [&](std::string_view name) { return static_cast<int>(call.integer(name)); };
   const int groups = number("groups");
-  return {.element = call.dtype(x),
-          .result = call.dtype(y),
-          .tf32 = call.flag("tf32"),
-          .groups = groups,
-          .group_channels = size("group_channels"),
-          .group_filters = size("filters") / groups,
-          .down = {size("filter_height"), number("stride_h"), number("dilation_h"), number("pad_top"),
-                   number("pad_bottom")},
-          .across = {size("filter_width"), number("stride_w"), number("dilation_w"), number("pad_left"),
-                     number("pad_right")},
-          // A depthwise kernel's vectors run across the groups.
-          .x = ImageFormat::of(call.tensor(x), call.dtype(x), size("group_channels") == 1 ? 1 : groups),
-          .w = ImageFormat::of(call.tensor(w), call.dtype(w), 1),
-          .y = ImageFormat::of(call.tensor(y), call.dtype(y), size("group_channels") == 1 ? 1 : groups),
-          .pixels = call.axis("pixels")};
+  ConvProblem problem{
+      .element = call.dtype(x),
+      .result = call.dtype(y),
+      .tf32 = call.flag("tf32"),
+      .groups = groups,
+      .group_channels = size("group_channels"),
+      .group_filters = size("filters") / groups,
+      .down = {size("filter_height"), number("stride_h"), number("dilation_h"), number("pad_top"),
+               number("pad_bottom")},
+      .across = {size("filter_width"), number("stride_w"), number("dilation_w"), number("pad_left"),
+                 number("pad_right")},
+      // A depthwise kernel's vectors run across the groups.
+      .x = ImageFormat::of(call.tensor(x), call.dtype(x), size("group_channels") == 1 ? 1 : groups),
+      .w = ImageFormat::of(call.tensor(w), call.dtype(w), 1),
+      .y = ImageFormat::of(call.tensor(y), call.dtype(y), size("group_channels") == 1 ? 1 : groups),
+      .pixels = call.axis("pixels")};
+  problem.has_narrow_copy = has_narrow_copy(problem, call.tensor(x), call.axis("out_width"));
+  return problem;
 }
 
 Settings conv_fields(const ConvProblem& problem) {
@@ -96,6 +99,7 @@ Settings conv_fields(const ConvProblem& problem) {
   fields.set("x_format", problem.x.to_string());
   fields.set("w_format", problem.w.to_string());
   fields.set("y_format", problem.y.to_string());
+  if (problem.has_narrow_copy) fields.set("has_narrow_copy", true);
   return fields;
 }
 

@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include "kernels/conv2d/image.hpp"
+#include "kernels/conv2d/kernels.hpp"
 
 namespace wavesmith::kernels {
 namespace {
@@ -55,6 +56,10 @@ BundleView whole_image(const std::string& parameter) {
   return view;
 }
 
+Formula pixels_in(const BundleView& image) {
+  return fmt::format("({}) * ({}) * ({})", image.extents[0], image.extents[2], image.extents[3]);
+}
+
 // The kernels' own formats check the alignment.
 void require_format(BundleVariant& variant, const BundleView& image, const ImageFormat& format,
                     Scalar element, const std::string& what) {
@@ -81,6 +86,16 @@ void require_format(BundleVariant& variant, const BundleView& image, const Image
     require(fmt::format("{} && {} <= {}", is_forward, farthest, narrow_limit(element)),
             "spans less than 2 GiB with no negative stride");
   }
+}
+
+std::vector<Candidate> rank_convolution(const RankRequest& request, const ConvProblem& problem) {
+  return (suits_depthwise_kernel(problem) ? rank_depthwise : rank_implicit_gemm)(request, problem);
+}
+
+void add_convolution(BundleVariant& variant, const Target& target, const ConvProblem& problem,
+                     const Settings& configuration, const ConvTensors& tensors) {
+  (suits_depthwise_kernel(problem) ? add_depthwise : add_implicit_gemm)(variant, target, problem,
+                                                                        configuration, tensors);
 }
 
 }  // namespace wavesmith::kernels

@@ -59,7 +59,8 @@ struct ConvProblem {
   ImageFormat x = {};
   ImageFormat w = {};
   ImageFormat y = {};
-  std::int64_t pixels = 0;  // Of y, in all its images. It only guides the choice of a configuration.
+  std::int64_t pixels = 0;       // Of y, in all its images. It only guides the choice of a configuration.
+  bool has_narrow_copy = false;  // Of x, if it is copied. See the function of that name.
 
   [[nodiscard]] int channels() const { return groups * group_channels; }
   [[nodiscard]] int filters() const { return groups * group_filters; }
@@ -77,10 +78,16 @@ struct ConvTensors {
   BundleView w;
   BundleView y;
   std::string bias = "null";
+  // If it is set, w has the filters of the first group only, and its format is `ImageFormat()`.
+  std::optional<Formula> w_group_stride = {};
 };
+
+// Whether x is copied before it is convolved, and the copy is narrow.
+bool has_narrow_copy(const ConvProblem& problem, const Tensor& x, std::int64_t out_width);
 
 // All of a parameter with four axes.
 BundleView whole_image(const std::string& parameter);
+Formula pixels_in(const BundleView& image);
 
 // Refuses a run whose image does not have the format. `what` names it in the message.
 void require_format(BundleVariant& variant, const BundleView& image, const ImageFormat& format,

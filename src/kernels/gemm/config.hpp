@@ -59,6 +59,8 @@ struct Obstacle {
 std::variant<GemmConfig, Obstacle> configure(const Target& target, const GemmSpec& spec,
                                              const GemmOptions& options);
 
+inline constexpr double bandwidth_of_an_h100 = 3.352e12;
+
 // What sets a card apart from others with the same chip.
 struct Card {
   int compute_units = 0;

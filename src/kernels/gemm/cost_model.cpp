@@ -144,8 +144,6 @@ double fix_up_time(const FittedCosts& fitted, const GemmConfig& config, const Di
   }
 }
 
-constexpr double bandwidth_of_an_h100 = 3.352e12;
-
 // Rows and the cycles of wgmma are for 128 bytes of K: one line, and four instructions.
 class WarpSpecializedModel {
  public:

@@ -21,6 +21,7 @@ Specialization specialize_gemm(const Call& call);
 Specialization shared_gemm(const Specialization& exact, std::int64_t m);
 void set_gemm_attributes(Call& call, Scaling a, Scaling b, const Epilogue& epilogue);
 
+Candidate gemm_candidate(const GemmOptions& options, double seconds);
 std::vector<std::string> gemm_tuning_keys(const Specialization& spec);
 std::vector<Settings> gemm_refinements(const Settings& best);
 std::vector<BundleVariant> gemm_variants_for_any_m(const RankRequest& request, const TunedOn* tuned);

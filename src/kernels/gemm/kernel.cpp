@@ -10,8 +10,7 @@ void multiply_pipelined(const Problem& problem) {
   const Builder& b = problem.b;
   const GemmConfig& config = problem.config;
   const GemmOptions& options = config.options;
-  const std::vector<TileLoader> loaders =
-      problem.loaders(problem.a, problem.w, options.tile_k, options.tile_k);
+  const std::vector<TileLoader> loaders = problem.loaders();
   const Pipeline pipeline(b, loaders, options.stages);
   const Mma mma(b, problem.spec.a.element, {options.tile_m, options.tile_n / config.halves, options.tile_k},
                 {.tf32 = uses_tf32(problem.spec)});
@@ -37,8 +36,21 @@ void multiply_pipelined(const Problem& problem) {
   });
 }
 
+struct RegisterShares {
+  int producer;
+  int consumer;
+};
+
+// The producer gives its registers to the consumers, if they need more than an equal share.
+std::optional<RegisterShares> register_shares(int consumers, int sums_held, bool gathers) {
+  if (consumers == 1 || sums_held <= (consumers == 2 ? 64 : 32)) return std::nullopt;
+  if (consumers == 3) return RegisterShares{32, 160};
+  if (gathers) return RegisterShares{88, 208};
+  return sums_held > 192 ? RegisterShares{24, 240} : RegisterShares{40, 232};
+}
+
 // Warp-specialised: one thread of the first warpgroup keeps TMA busy, and runs on into the next tile while
-// the others store this one.
+// the others store this one. If TMA cannot load A, that whole warpgroup gathers it.
 void multiply_specialized(Problem& problem) {
   const Builder& b = problem.b;
   const GemmConfig& config = problem.config;
@@ -50,8 +62,7 @@ void multiply_specialized(Problem& problem) {
   const Mma mma(
       b, problem.spec.a.element, product,
       {.team = consumers, .waves = Shape{consumers.size(b) / 128, 1}, .tf32 = uses_tf32(problem.spec)});
-  const std::vector<TileLoader> loaders =
-      problem.loaders(problem.a, problem.w, options.tile_k, options.tile_k);
+  const std::vector<TileLoader> loaders = problem.loaders();
   std::optional<hopper::StagedStore> staged;
   if (config.staging_buffers > 0)
     staged.emplace(b, problem.output.c.format.element, consumers, config.staging_buffers);
@@ -60,15 +71,14 @@ void multiply_specialized(Problem& problem) {
   if (options.fix_up == GemmFixUp::cluster)
     cluster_sum.emplace(b, consumers, mma.layout().slots() * config.halves);
 
-  // The producer gives its registers to the consumers, if they need more than an equal share.
   const int sums_held = mma.layout().slots() * (config.halves + (config.promotes ? 1 : 0)) +
                         (config.threads_read_operand ? options.tile_k : 0);
-  const bool moves_registers = config.consumers > 1 && sums_held > (config.consumers == 2 ? 64 : 32);
-  const bool needs_all = sums_held > 192;
+  const bool gathers = loaders[0].instruction() != CopyInstruction::tma;
+  const std::optional<RegisterShares> shares = register_shares(config.consumers, sums_held, gathers);
 
   const auto produce = [&] {
-    if (moves_registers) hopper::set_registers(b, config.consumers == 3 ? 32 : needs_all ? 24 : 40);
-    b.when(b.thread_id() == 0, [&] {
+    if (shares) hopper::set_registers(b, shares->producer);
+    b.when(gathers ? b.constant(i1, true) : b.thread_id() == 0, [&] {
       problem.for_each_piece([&](const Piece& piece) {
         const std::vector<TileStrip> strips = problem.strips(loaders, piece);
         hopper::wait_for_previous_kernel(b);
@@ -94,12 +104,12 @@ void multiply_specialized(Problem& problem) {
     problem.complete(piece, halves, [&](const auto&... arguments) { staged->store(arguments...); });
   };
   const auto consume = [&] {
-    if (moves_registers) hopper::set_registers(b, config.consumers == 3 ? 160 : needs_all ? 240 : 232);
+    if (shares) hopper::set_registers(b, shares->consumer);
     if (staged && !problem.spec.grouped) {
       const Layout layout = config.is_swapped() ? mma.layout().transposed() : mma.layout();
-      staged->prefetch(problem.output.c, problem.spec.epilogue.gated
-                                             ? layout
-                                             : layout.repeat_slots(config.halves, Axis::column));
+      staged->prefetch(problem.output.whole(), problem.spec.epilogue.gated
+                                                   ? layout
+                                                   : layout.repeat_slots(config.halves, Axis::column));
     }
     hopper::wait_for_previous_kernel(b);
     problem.for_each_piece(
@@ -114,9 +124,10 @@ void multiply_specialized(Problem& problem) {
 
 }  // namespace
 
-Kernel build_gemm(const Target& target, const GemmSpec& spec, const GemmConfig& config) {
-  const Builder b("gemm", target, {.threads = config.threads, .cluster = config.cluster()});
-  Problem problem(b, spec, config);
+Kernel build_gemm(const Target& target, const GemmSpec& spec, const GemmConfig& config,
+                  const Embedding& embedding) {
+  const Builder b(embedding.name, target, {.threads = config.threads, .cluster = config.cluster()});
+  Problem problem(b, spec, config, embedding);
   if (config.consumers > 0) {
     multiply_specialized(problem);
     return b.finish();

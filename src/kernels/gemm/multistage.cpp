@@ -55,8 +55,7 @@ void multiply_multistage(const Problem& problem) {
   const Builder& b = problem.b;
   const GemmConfig& config = problem.config;
   const GemmOptions& options = config.options;
-  const std::vector<TileLoader> loaders =
-      problem.loaders(problem.a, problem.w, options.tile_k, options.tile_k);
+  const std::vector<TileLoader> loaders = problem.loaders();
   const Pipeline pipeline(b, loaders, options.stages);
   const auto product_in = [&](const Builder& kernel) {
     return Mma(kernel, problem.spec.a.element,

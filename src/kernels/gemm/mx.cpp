@@ -60,10 +60,12 @@ void multiply_mx(const Problem& problem) {
   const GemmConfig& config = problem.config;
   const MxOperand a(problem.spec.a.element, problem.spec.a_scaling);
   const MxOperand w(problem.spec.b.element, problem.spec.b_scaling);
-  std::vector<TileLoader> loaders = problem.loaders(problem.a, problem.w, a.step_bytes(), w.step_bytes());
+  std::vector<TileLoader> loaders =
+      problem.loaders(problem.view_of_a(), gemm_view(problem.b, problem.w), a.step_bytes(), w.step_bytes());
   const std::size_t scales_at = loaders.size();
-  for (const TileLoader& loader : problem.loaders(*problem.output.a_scales, *problem.output.w_scales,
-                                                  depth / mx_block, depth / mx_block))
+  for (const TileLoader& loader :
+       problem.loaders(gemm_view(problem.b, *problem.output.a_scales),
+                       gemm_view(problem.b, *problem.output.w_scales), depth / mx_block, depth / mx_block))
     loaders.push_back(loader);
   const Pipeline pipeline(b, loaders, config.options.stages);
 

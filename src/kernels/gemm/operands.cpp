@@ -56,13 +56,12 @@ bool has_aligned_rows(const TensorFormat& format) {
 // M has no say, since one bundle serves every M with configurations of one kernel. A contiguous M does
 // decide the alignment, which is why a batch-invariant product cannot depend on that.
 bool uses_general_kernel(const GemmSpec& spec) {
-  constexpr int least_side = 128;
   const bool is_plain = spec.a.element == spec.accumulator() && !spec.epilogue.gated &&
                         !spec.batch_invariant && !varies_along_k(spec.a_scaling) &&
                         !varies_along_k(spec.b_scaling);
   const bool is_aligned = has_aligned_rows(spec.a) && has_aligned_rows(spec.b) &&
                           !(spec.grouped && contiguous_axis_of(spec.a) != k_axis(Side::a));
-  return is_wide(spec) && !(is_plain && is_aligned && std::min(spec.n, spec.k) >= least_side);
+  return is_wide(spec) && !(is_plain && is_aligned && std::min(spec.n, spec.k) >= least_wide_side);
 }
 
 void check_spec(const Target& target, const GemmSpec& spec) {

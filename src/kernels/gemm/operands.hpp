@@ -40,6 +40,7 @@ inline bool is_wide(const GemmSpec& spec) {
 
 // Whether a wide product goes to the kernel of fma.cpp, which takes any strides and mixed types, but is slow.
 bool uses_general_kernel(const GemmSpec& spec);
+inline constexpr std::int64_t least_wide_side = 128;  // It does if N or K is below this.
 
 // Whether one warpgroup loads with TMA while the others multiply with wgmma. Otherwise the kernel is
 // pipelined: every wave both loads and multiplies.

@@ -128,12 +128,7 @@ std::vector<Candidate> rank_gemm_settings(const RankRequest& request) {
        rank_gemm(request.target, request.spec.as<GemmSpec>(), request.pinned.as<GemmOptions>(),
                  request.compute_units, request.memory_bandwidth)
            .candidates) {
-    candidates.push_back(
-        {Settings::chosen_in(options),
-         seconds,
-         {fmt::format("tile {}x{}", options.tile_m, options.tile_n),
-          fmt::format("kind {} {} {} {}", static_cast<int>(options.fix_up), options.swapped.value_or(false),
-                      options.ping_pong.value_or(false), options.cluster_m * options.cluster_n)}});
+    candidates.push_back(gemm_candidate(options, seconds));
     if (!request.wants_all) break;
   }
   return candidates;
@@ -166,6 +161,14 @@ Operator define_gemm() {
 const OperatorRegistration gemm_registration("gemm", define_gemm);
 
 }  // namespace
+
+Candidate gemm_candidate(const GemmOptions& options, double seconds) {
+  return {Settings::chosen_in(options),
+          seconds,
+          {fmt::format("tile {}x{}", options.tile_m, options.tile_n),
+           fmt::format("kind {} {} {} {}", static_cast<int>(options.fix_up), options.swapped.value_or(false),
+                       options.ping_pong.value_or(false), options.cluster_m * options.cluster_n)}};
+}
 
 const Operator& gemm_operator() {
   static const Operator& op = operator_named("gemm");

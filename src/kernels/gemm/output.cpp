@@ -39,15 +39,18 @@ TensorFormat scales_format(Scaling scaling) {
 
 }  // namespace
 
-Output::Output(const Builder& b, const GemmSpec& spec, bool applies_epilogue, const Value& depth)
-    : c(b.tensor_param("c", applies_epilogue ? spec.c : parts_format)),
+Output::Output(const Builder& b, const GemmSpec& spec, bool applies_epilogue, const Value& depth,
+               const Embedding& embedding)
+    : c(operand_param(b, "c", applies_epilogue ? spec.c : parts_format, applies_epilogue && embedding.c)),
       b_(b),
       spec_(spec),
       applies_epilogue_(applies_epilogue),
+      has_bias_for_each_batch_(spec.grouped || embedding.has_bias_for_each_batch),
       depth_(depth) {
   if (spec.a_scaling != Scaling::none) a_scales = b.tensor_param("a_scales", scales_format(spec.a_scaling));
   if (spec.b_scaling != Scaling::none) w_scales = b.tensor_param("b_scales", scales_format(spec.b_scaling));
   if (!applies_epilogue) return;
+  if (embedding.c) implicit_ = embedding.c(b);
   bias_ = b.param("bias", pointer_to(spec.bias.value_or(f32)));
   alpha_ = b.param("alpha", spec.accumulator());
   beta_ = b.param("beta", spec.accumulator());
@@ -154,8 +157,9 @@ Value Output::linear_part(const Piece& piece, const RegisterTile& sums, const Va
 Value Output::bias_of(const Piece& piece, const RegisterTile& sums, const Value& w_shift) const {
   const Value first = first_index(b_, piece, sums, Axis::column);
   const Value n = c.extents[2] * (spec_.epilogue.gated ? 2 : 1);
-  const Value start =
-      bias_ + (spec_.grouped ? cast(piece.w_batch, i64) * n : b_.constant(i64, 0)) + w_shift + first;
+  const Value start = bias_ +
+                      (has_bias_for_each_batch_ ? cast(piece.w_batch, i64) * n : b_.constant(i64, 0)) +
+                      w_shift + first;
   const Value left = cast(c.extents[2], i32) - first;
   return for_each_slot(sums, Axis::column, 1, [&](int distance) {
     return cast(b_.load_if(distance < left, start + distance), spec_.accumulator());

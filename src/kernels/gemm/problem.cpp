@@ -31,13 +31,23 @@ Value divided(const Value& count, int size) { return cast(cast(count, u32) / siz
 
 }  // namespace
 
-Problem::Problem(const Builder& builder, const GemmSpec& problem_spec, const GemmConfig& chosen)
+TensorParam operand_param(const Builder& b, const std::string& name, const TensorFormat& format,
+                          bool is_implicit) {
+  if (!is_implicit) return b.tensor_param(name, format);
+  TensorParam operand{.format = format};
+  for (const char* axis : {"_0", "_1", "_2"}) operand.extents.push_back(cast(b.param(name + axis, i32), i64));
+  return operand;
+}
+
+Problem::Problem(const Builder& builder, const GemmSpec& problem_spec, const GemmConfig& chosen,
+                 const Embedding& embedding)
     : b(builder),
       spec(problem_spec),
       config(chosen),
-      a(b.tensor_param("a", spec.a)),
+      a(operand_param(b, "a", spec.a, embedding.a != nullptr)),
       w(b.tensor_param("b", spec.b)),
-      output(b, spec, config.options.fix_up != GemmFixUp::second_kernel, a.extents[2]) {
+      output(b, spec, config.options.fix_up != GemmFixUp::second_kernel, a.extents[2], embedding) {
+  if (embedding.a) implicit_a_ = embedding.a(b);
   const GemmOptions& options = config.options;
   const auto count = [](const Value& extent, int size) {
     return divided(cast(extent, i32) + (size - 1), size);
@@ -162,6 +172,10 @@ void Problem::for_each_groups_piece(const std::function<void(const Piece&)>& bod
   });
 }
 
+std::vector<TileLoader> Problem::loaders() const {
+  return loaders(view_of_a(), gemm_view(b, w), config.options.tile_k, config.options.tile_k);
+}
+
 std::vector<TileLoader> Problem::loaders(const MatrixView& a_view, const MatrixView& w_view, int a_depth,
                                          int w_depth) const {
   const GemmOptions& options = config.options;
@@ -173,12 +187,14 @@ std::vector<TileLoader> Problem::loaders(const MatrixView& a_view, const MatrixV
                : std::nullopt;
   };
   std::vector<TileLoader> list;
-  list.push_back(TileLoader(b, gemm_view(b, a_view), Shape{options.tile_m, a_depth},
-                            LoaderOptions{.swizzle_bytes = swizzle(spec.a.contiguous_axis == 1),
-                                          .multicast = {options.cluster_n, options.cluster_m}}));
+  list.push_back(
+      TileLoader(b, a_view, Shape{options.tile_m, a_depth},
+                 LoaderOptions{.team = implicit_a_ && config.consumers > 0 ? Team{.threads = 128} : Team(),
+                               .swizzle_bytes = swizzle(spec.a.contiguous_axis == 1),
+                               .multicast = {options.cluster_n, options.cluster_m}}));
   for (int half = 0; half < config.halves; ++half) {
     list.push_back(
-        TileLoader(b, gemm_view(b, w_view).transposed(), Shape{options.tile_n / config.halves, w_depth},
+        TileLoader(b, w_view.transposed(), Shape{options.tile_n / config.halves, w_depth},
                    LoaderOptions{.access = {.cache = {.non_temporal = options.evict_b_first.value_or(false)}},
                                  .swizzle_bytes = swizzle(spec.b.contiguous_axis == 2),
                                  .multicast = {options.cluster_m}}));
@@ -218,7 +234,7 @@ std::vector<TileStrip> Problem::strips(std::span<const TileLoader> from, const P
 }
 
 void Problem::store_part(const Piece& piece, const RegisterTile& part) const {
-  store_directly(*this, output.c, {piece.row, piece.column, piece.c_batch}, part,
+  store_directly(*this, output.whole(), {piece.row, piece.column, piece.c_batch}, part,
                  [&](const RegisterTile& slots) { return output.finish(piece, slots); });
 }
 
@@ -234,7 +250,7 @@ void Problem::complete(const Piece& piece, const std::vector<RegisterTile>& halv
       return output.finish(piece, part,
                            gated ? slice(total.values, slots + part.first_slot, part.slots()) : Value());
     };
-    const MatrixView to = output.view_of(output.c, piece);
+    const MatrixView to = output.part_for(piece);
     const TileIndex index{piece.row, piece.column, piece.c_batch};
     store ? store(to, index, tile, convert) : store_directly(*this, to, index, tile, convert);
   };

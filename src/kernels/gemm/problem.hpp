@@ -2,7 +2,7 @@
 // as W, its N×K transpose, so that both operands have K along their columns.
 #pragma once
 
-#include "kernels/gemm/config.hpp"
+#include "kernels/gemm/embedded.hpp"
 #include "wavesmith/wavesmith.hpp"
 
 namespace wavesmith::kernels {
@@ -20,12 +20,29 @@ struct Piece {
   std::optional<TileWork> work = {};  // Unless it is a group's.
 };
 
+// A GEMM's coordinates are 32-bit, which saves much scalar arithmetic on chips that have a scalar unit.
+MatrixView gemm_view(const Builder& b, const MatrixView& view);
+
+// What sets an embedded GEMM's kernels apart. The defaults are those of the operator "gemm".
+struct Embedding {
+  std::string name = "gemm";
+  ViewMaker a = nullptr;  // These are unset for tensors.
+  ViewMaker c = nullptr;
+  bool has_bias_for_each_batch = false;
+};
+
+// An operand with three axes. If it is implicit, it has only a format and extents, which are the i32
+// parameters NAME_0, NAME_1 and NAME_2.
+TensorParam operand_param(const Builder& b, const std::string& name, const TensorFormat& format,
+                          bool is_implicit);
+
 // The parameters that turn sums into C.
 class Output {
  public:
   // The kernel's parameters must come in the order in which a plan passes them.
   // `depth` is an integer that is 0 if K is.
-  Output(const Builder& b, const GemmSpec& spec, bool applies_epilogue, const Value& depth);
+  Output(const Builder& b, const GemmSpec& spec, bool applies_epilogue, const Value& depth,
+         const Embedding& embedding);
 
   // 0 if alpha is, and otherwise `count`. As in BLAS, A and B are then not read, and may hold NaN.
   [[nodiscard]] Value unless_alpha_is_zero(const Value& count) const;
@@ -38,12 +55,16 @@ class Output {
                                   const Value& k_block) const;
   // The scale of one row of A or W, whose index is kept inside the matrix.
   [[nodiscard]] Value scale_at(Side side, const Piece& piece, const Value& index, const Value& k_block) const;
-  [[nodiscard]] MatrixView view_of(const TensorParam& tensor, const Piece& piece) const;
+  [[nodiscard]] MatrixView whole() const { return implicit_ ? *implicit_ : MatrixView(c); }
+  [[nodiscard]] MatrixView part_for(const Piece& piece) const {
+    return implicit_ ? *implicit_ : view_of(c, piece);
+  }
 
   TensorParam c;
   std::optional<TensorParam> a_scales, w_scales;
 
  private:
+  [[nodiscard]] MatrixView view_of(const TensorParam& tensor, const Piece& piece) const;
   [[nodiscard]] Value scales_of(Side side, const Piece& piece, const RegisterTile& like, const Value& shift,
                                 const Operand& k_block) const;
   [[nodiscard]] Value first_scale(Side side, const Piece& piece, const Operand& k_block) const;
@@ -53,13 +74,16 @@ class Output {
   Builder b_;
   const GemmSpec& spec_;
   bool applies_epilogue_;
+  bool has_bias_for_each_batch_;
+  std::optional<MatrixView> implicit_;
   Value depth_, bias_, alpha_, beta_;
   std::vector<TensorParam> inputs_;
 };
 
 class Problem {
  public:
-  Problem(const Builder& builder, const GemmSpec& problem_spec, const GemmConfig& chosen);
+  Problem(const Builder& builder, const GemmSpec& problem_spec, const GemmConfig& chosen,
+          const Embedding& embedding);
 
   // Only the device sees the sizes of groups, so no error can be thrown for bad ones. They make C NaN, and
   // leave no pieces. The whole block calls this, before `for_each_piece`.
@@ -67,7 +91,9 @@ class Problem {
   // Runs `body` for each of this block's pieces. Specialised warps each call it, and see the same ones.
   void for_each_piece(const std::function<void(const Piece&)>& body) const;
 
+  [[nodiscard]] MatrixView view_of_a() const { return implicit_a_ ? *implicit_a_ : gemm_view(b, a); }
   // A's, and then one for each half of W's tile.
+  [[nodiscard]] std::vector<TileLoader> loaders() const;
   [[nodiscard]] std::vector<TileLoader> loaders(const MatrixView& a_view, const MatrixView& w_view,
                                                 int a_depth, int w_depth) const;
   [[nodiscard]] std::vector<TileStrip> strips(std::span<const TileLoader> from, const Piece& piece) const;
@@ -95,6 +121,7 @@ class Problem {
   [[nodiscard]] Piece piece_at(const Cell<Value>& tile, const Value& batch, const Steps& steps) const;
   void for_each_groups_piece(const std::function<void(const Piece&)>& body) const;
 
+  std::optional<MatrixView> implicit_a_;
   Value columns_;  // Of tiles, or of clusters of them.
   Value steps_;
   Value group_sizes_;
@@ -144,14 +171,12 @@ class Quadrants {
   amd::PhasedPipeline pipeline_;
 };
 
-// A GEMM's coordinates are 32-bit, which saves much scalar arithmetic on chips that have a scalar unit.
-MatrixView gemm_view(const Builder& b, const MatrixView& view);
-
 // The halves of a tile, as one.
 RegisterTile side_by_side(const std::vector<RegisterTile>& halves);
 
 // Each takes a `packed_spec`.
-Kernel build_gemm(const Target& target, const GemmSpec& spec, const GemmConfig& config);
+Kernel build_gemm(const Target& target, const GemmSpec& spec, const GemmConfig& config,
+                  const Embedding& embedding = {});
 void multiply_multistage(const Problem& problem);
 void multiply_by_quadrants(const Problem& problem);
 void multiply_scaled_quadrants(const Problem& problem);
@@ -167,6 +192,6 @@ struct SideKernel {
 // Copies a batch of matrices whose columns count K into rows that are aligned, and end in zeros.
 SideKernel build_packing(const Target& target, Side side, TensorFormat from);
 // Adds up the parts that the `second_kernel` fix-up leaves, and applies the epilogue.
-SideKernel build_fix_up(const Target& target, const GemmSpec& spec);
+SideKernel build_fix_up(const Target& target, const GemmSpec& spec, const Embedding& embedding);
 
 }  // namespace wavesmith::kernels

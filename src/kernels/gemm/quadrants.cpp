@@ -7,7 +7,7 @@ namespace wavesmith::kernels {
 Quadrants::Quadrants(const Problem& problem, int depth)
     : problem_(problem),
       shape_{problem.config.options.tile_m / 2, problem.config.options.tile_n / 2},
-      upper_(problem.b, gemm_view(problem.b, problem.a), {shape_.rows, depth}),
+      upper_(problem.b, problem.view_of_a(), {shape_.rows, depth}),
       left_(problem.b, gemm_view(problem.b, problem.w).transposed(), {shape_.columns, depth}),
       pipeline_(problem.b, {upper_, left_, left_, upper_}, problem.config.options.stages) {}
 

@@ -46,11 +46,11 @@ SideKernel build_packing(const Target& target, Side side, TensorFormat from) {
   return {b.finish(), layout.shape()};
 }
 
-SideKernel build_fix_up(const Target& target, const GemmSpec& spec) {
-  const Builder b("gemm_fix_up", target, {.threads = 128});
+SideKernel build_fix_up(const Target& target, const GemmSpec& spec, const Embedding& embedding) {
+  const Builder b(embedding.name + "_fix_up", target, {.threads = 128});
   const TensorParam parts = b.tensor_param("parts", parts_format);
   const Value count = b.param("count", i32);
-  const Output output(b, spec, true, count);
+  const Output output(b, spec, true, count, embedding);
   const Layout layout =
       Layout().repeat_slots(4, Axis::column).repeat_threads(32, Axis::column).repeat_threads(4, Axis::row);
   for_each_tile(b, output.c, layout.shape(), [&](const TileWork& work) {
@@ -72,7 +72,8 @@ SideKernel build_fix_up(const Target& target, const GemmSpec& spec) {
     });
     const Piece piece{work.row,   work.column,        work.batch, work.batch,
                       work.batch, b.constant(i32, 0), {},         work.steps};
-    store_tile(b, output.c, {work.row, work.column, work.batch}, output.finish(piece, {layout, {}, sums}));
+    store_tile(b, output.whole(), {work.row, work.column, work.batch},
+               output.finish(piece, {layout, {}, sums}));
   });
   return {b.finish(), layout.shape()};
 }

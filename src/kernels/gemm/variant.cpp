@@ -11,18 +11,40 @@ namespace {
 constexpr std::int64_t max_workers = 1 << 22;
 constexpr int cache_line = 128;
 
+ViewMaker maker_of(const std::variant<BundleView, ImplicitMatrix>& operand) {
+  const auto* implicit = std::get_if<ImplicitMatrix>(&operand);
+  return implicit != nullptr ? implicit->view : nullptr;
+}
+
+Embedding embedding_of(const EmbeddedGemm* gemm) {
+  if (gemm == nullptr) return {};
+  return {gemm->name, maker_of(gemm->a), maker_of(gemm->c), true};
+}
+
 class VariantWriter {
  public:
-  VariantWriter(const Target& target, const GemmSpec& given, const GemmConfig& config)
+  // Unless it is `embedded`, the operands and the sizes are those of the operator "gemm".
+  VariantWriter(BundleVariant& variant, const Target& target, const GemmSpec& given, const GemmConfig& config,
+                const EmbeddedGemm* embedded)
       : target_(target),
         given_(given),
         spec_(packed_spec(target, given)),
         config_(config),
-        multiply_{build_gemm(target, spec_, config)},
-        variant_{config.options.to_string()} {}
+        embedded_(embedded),
+        embedding_(embedding_of(embedded)),
+        multiply_{build_gemm(target, spec_, config, embedding_)},
+        variant_(variant) {}
 
-  BundleVariant write() {
-    define("most_blocks", most_blocks());
+  void write() {
+    if (embedded_ != nullptr) {
+      batches_ = define("batches", embedded_->batches);
+      m_ = define("m", embedded_->m);
+      n_ = define("n", embedded_->n);
+      depth_ = define("depth", embedded_->k);
+      bind(multiply_, "a", embedded_->a, {batches_, m_, depth_});
+      multiply_.arguments["b"] = embedded_->b;
+    }
+    most_blocks_ = define("most_blocks", most_blocks());
     if (spec_.epilogue.gated && spec_.b_scaling == Scaling::block && !straddles_scale_blocks(spec_)) {
       variant_.requirements.push_back(
           {fmt::format("n % {} == 0", 2 * scale_block),
@@ -46,21 +68,46 @@ class VariantWriter {
     } else {
       add_with_epilogue(multiply_);
     }
-    return variant_;
   }
 
  private:
   Formula define(const std::string& name, const Formula& value) {
-    variant_.definitions.emplace_back(name, value);
-    return name;
+    return variant_.definitions
+        .emplace_back(embedded_ != nullptr ? embedding_.name + "_" + name : name, value)
+        .first;
+  }
+
+  // See `operand_param`.
+  static void bind(BundleLaunch& launch, const std::string& name,
+                   const std::variant<BundleView, ImplicitMatrix>& operand,
+                   const std::array<Formula, 3>& extents) {
+    if (const auto* view = std::get_if<BundleView>(&operand)) {
+      launch.arguments[name] = *view;
+      return;
+    }
+    const LaunchArguments& own = std::get<ImplicitMatrix>(operand).arguments;
+    launch.arguments.insert(own.begin(), own.end());
+    for (int axis = 0; axis < 3; ++axis)
+      launch.arguments[fmt::format("{}_{}", name, axis)] = extents.at(axis);
+  }
+
+  [[nodiscard]] BundleView whole_operand(const std::string& name) const {
+    if (embedded_ != nullptr) return std::get<BundleView>(multiply_.arguments.at(name));
+    BundleView whole{name};
+    for (int axis = 0; axis < 3; ++axis) {
+      whole.extents.push_back(fmt::format("{}.extents[{}]", name, axis));
+      whole.strides.push_back(fmt::format("{}.strides[{}]", name, axis));
+    }
+    return whole;
   }
 
   // The warp-specialised kernel leaves room for a second block on an SM to the next kernel, which starts
   // early.
   [[nodiscard]] Formula most_blocks() const {
     if (config_.options.blocks > 0) return std::to_string(config_.options.blocks);
-    if (!is_warp_specialized(target_, spec_)) return "gemm.resident_blocks";
-    return fmt::format("min(gemm.resident_blocks, max(compute_units / {0}, 1) * {0})", config_.cluster());
+    Formula resident = embedding_.name + ".resident_blocks";
+    if (!is_warp_specialized(target_, spec_)) return resident;
+    return fmt::format("min({0}, max(compute_units / {1}, 1) * {1})", resident, config_.cluster());
   }
 
   Formula count_tiles(const std::string& name, const Formula& batches, const Formula& rows,
@@ -80,20 +127,20 @@ class VariantWriter {
     const GemmOptions& options = config_.options;
     const Shape tile{options.tile_m * options.cluster_m, options.tile_n * options.cluster_n};
     // Each group may end in a tile of its own.
-    const Formula tiles =
+    Formula tiles =
         spec_.grouped
             ? count_tiles("tiles", "1", fmt::format("m + min(batches, m) * {}", tile.rows - 1), "n", tile)
-            : count_tiles("tiles", fmt::format("batches * {}", config_.parts()), "m", "n", tile);
-    if (options.blocks > 0) return "most_blocks";
+            : count_tiles("tiles", fmt::format("{} * {}", batches_, config_.parts()), m_, n_, tile);
+    if (options.blocks > 0) return most_blocks_;
     // A cluster adds up one tile in its life.
-    if (options.fix_up == GemmFixUp::cluster) return "tiles";
+    if (options.fix_up == GemmFixUp::cluster) return tiles;
     const SchedulePolicy policy = config_.policy();
-    Formula pieces = fmt::format("max(ceil_div(depth, {}), 1)", options.tile_k);
+    Formula pieces = fmt::format("max(ceil_div({}, {}), 1)", depth_, options.tile_k);
     if (policy.partition == Partition::whole_tiles) pieces = "1";
     if (policy.partition == Partition::aligned) pieces = fmt::format("min({}, {})", pieces, policy.splits);
     const Formula limit = options.schedule == GemmSchedule::tiles
                               ? std::to_string(max_workers)
-                              : fmt::format("most_blocks / {}", config_.cluster());
+                              : fmt::format("{} / {}", most_blocks_, config_.cluster());
     return fmt::format("{} * min({} * {}, {})", config_.cluster(), tiles, pieces, limit);
   }
 
@@ -146,11 +193,7 @@ class VariantWriter {
       }
       return view;
     };
-    BundleView whole{name};
-    for (int axis = 0; axis < 3; ++axis) {
-      whole.extents.push_back(fmt::format("{}.extents[{}]", name, axis));
-      whole.strides.push_back(fmt::format("{}.strides[{}]", name, axis));
-    }
+    const BundleView whole = whole_operand(name);
     BundleView from = turned(whole);
     from.extents[0] =
         define(name + "_copies", fmt::format("{} == 0 ? 1 : {}", whole.strides[0], whole.extents[0]));
@@ -162,8 +205,8 @@ class VariantWriter {
     if (const auto limit = (side == Side::a ? spec_.a : spec_.b).max_pitch) {
       variant_.requirements.push_back({fmt::format("{} <= {}", to.strides[1], *limit),
                                        fmt::format("this GEMM copies operands whose K is up to {}, and K is "
-                                                   "{{depth}}.\n  Make another for that K.",
-                                                   *limit)});
+                                                   "{{{}}}.\n  Make another for that K.",
+                                                   *limit, depth_)});
     }
     BundleLaunch launch = side_launch(name, build_packing(target_, side, format), to.extents);
     launch.arguments = {{launch.kernel.parameters().front().name, from}, {"to", to}};
@@ -175,6 +218,11 @@ class VariantWriter {
   }
 
   void add_with_epilogue(BundleLaunch launch) {
+    if (embedded_ != nullptr) {
+      bind(launch, "c", embedded_->c, {batches_, m_, n_});
+      launch.arguments["bias"] = embedded_->bias;
+      launch.arguments["alpha"] = "1";
+    }
     if (!spec_.bias) launch.arguments["bias"] = "null";
     if (!spec_.reads_c) launch.arguments["beta"] = "0";
     variant_.launches.push_back(std::move(launch));
@@ -182,11 +230,12 @@ class VariantWriter {
 
   void add_with_fix_up() {
     const BundleView parts =
-        add_scratch("parts", f32, fmt::format("batches * {}", config_.parts()), "m", "n");
+        add_scratch("parts", f32, fmt::format("{} * {}", batches_, config_.parts()), m_, n_);
     multiply_.arguments["c"] = parts;
     variant_.launches.push_back(multiply_);
-    BundleLaunch fix_up = side_launch("fix_up", build_fix_up(target_, spec_), {"batches", "m", "n"});
-    fix_up.arguments = {{"parts", parts}, {"count", fmt::format("depth == 0 ? 0 : {}", config_.parts())}};
+    BundleLaunch fix_up = side_launch("fix_up", build_fix_up(target_, spec_, embedding_), {batches_, m_, n_});
+    fix_up.arguments = {{"parts", parts},
+                        {"count", fmt::format("{} == 0 ? 0 : {}", depth_, config_.parts())}};
     add_with_epilogue(fix_up);
   }
 
@@ -194,14 +243,24 @@ class VariantWriter {
   const GemmSpec& given_;
   GemmSpec spec_;
   const GemmConfig& config_;
+  const EmbeddedGemm* embedded_;
+  Embedding embedding_;
   BundleLaunch multiply_;
-  BundleVariant variant_;
+  BundleVariant& variant_;
+  Formula batches_ = "batches", m_ = "m", n_ = "n", depth_ = "depth", most_blocks_;
 };
 
 }  // namespace
 
 BundleVariant gemm_variant(const Target& target, const GemmSpec& spec, const GemmConfig& config) {
-  return VariantWriter(target, spec, config).write();
+  BundleVariant variant{config.options.to_string()};
+  VariantWriter(variant, target, spec, config, nullptr).write();
+  return variant;
+}
+
+void add_gemm_launches(BundleVariant& variant, const Target& target, const GemmSpec& spec,
+                       const GemmConfig& config, const EmbeddedGemm& gemm) {
+  VariantWriter(variant, target, spec, config, &gemm).write();
 }
 
 }  // namespace wavesmith::kernels

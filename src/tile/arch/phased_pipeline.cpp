@@ -84,7 +84,7 @@ class PhasedRun {
 
   // A tile that comes through registers was fetched a step earlier.
   void refill(std::size_t index, const Value& step, const Value& stage, bool steady) {
-    const TileLoader& loader = ring_.loaders[index];
+    const TileLoader& loader = strips_[index].loader;
     const SharedTile tile = ring_.tiles(stage)[index];
     std::vector<Var>& fetched = feeds_[index].fetched;
     if (loader.is_async()) {
@@ -101,7 +101,7 @@ class PhasedRun {
   void fill(const Builder::Body& after_start) {
     for (std::size_t i = 0; i < feeds_.size(); ++i) {
       if (ring_.loaders[i].is_async()) continue;
-      for (const Value& chunk : ring_.loaders[i].fetch(index_of(i, begin_, false)))
+      for (const Value& chunk : strips_[i].loader.fetch(index_of(i, begin_, false)))
         feeds_[i].fetched.push_back(b_.var(chunk));
     }
     for (int distance = 0; distance < ring_.stages; ++distance) {

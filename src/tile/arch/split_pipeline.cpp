@@ -17,6 +17,31 @@ Int peers_of(const std::vector<TileLoader>& loaders, const Int& rank) {
   return ranks;
 }
 
+// The team of the loaders that use cp.async, if there are any.
+std::optional<Team> copying_team(const Builder& b, const SourceScope& scope,
+                                 const std::vector<TileLoader>& loaders, const Team& consumers) {
+  const auto uses_tma = [](const TileLoader& loader) { return loader.instruction() == CopyInstruction::tma; };
+  require(scope, loaders.empty() || std::ranges::any_of(loaders, uses_tma),
+          "a `SplitPipeline` needs loaders that use TMA: on sm_90a, over tensor parameters aligned to 16 "
+          "bytes.\n  Use a `Pipeline`.");
+  std::optional<Team> team;
+  for (const TileLoader& loader : loaders) {
+    if (uses_tma(loader)) continue;
+    const Team& own = LoaderPlan::of(loader).options.team;
+    if (!team) team = own;
+    const int end = own.first_thread + own.size(b);
+    const bool is_apart = end <= consumers.first_thread ||
+                          own.first_thread >= consumers.first_thread + consumers.size(b) * consumers.copies;
+    require(scope,
+            loader.instruction() == CopyInstruction::copy_async && is_apart && own.copies == 1 &&
+                own.first_thread % 32 == 0 && end % 32 == 0 && own.first_thread == team->first_thread &&
+                own.size(b) == team->size(b),
+            "a `SplitPipeline` needs loaders that use TMA, or cp.async by one team of whole warps that are "
+            "not consumers.\n  Give the loaders that `team`, or use a `Pipeline`.");
+  }
+  return team;
+}
+
 }  // namespace
 
 struct SplitPipeline::State {
@@ -29,20 +54,31 @@ struct SplitPipeline::State {
   std::optional<Var> runs_to_skip = {};
   std::optional<Var> turn_parity = {};
   bool is_in_turn = false;
+  std::optional<Team> copiers = {};
 
   [[nodiscard]] Value copy() const {
     return quotient(ring.b.thread_id() - consumers.first_thread, consumers.size(ring.b));
+  }
+
+  void start_with_copies(const std::vector<TileStrip>& strips, const Value& step) const {
+    const Builder& b = ring.b;
+    b.when(b.thread_id() == copiers.value().first_thread,
+           [&] { ring.start_tma(strips, step, ring.stage()); });
+    const std::vector<SharedTile> tiles = ring.tiles(ring.stage());
+    for (std::size_t i = 0; i < strips.size(); ++i) {
+      const TileLoader& loader = strips[i].loader;
+      if (loader.instruction() != CopyInstruction::tma) loader.start(tile_of(strips[i], step), tiles[i]);
+    }
+    mbarrier_await_copies(ring.full_barrier(ring.stage()));
+    b.wave_barrier();
+    b.when(b.lane_id() == 0, [&] { mbarrier_arrive(ring.full_barrier(ring.stage())); });
   }
 };
 
 SplitPipeline::SplitPipeline(const Builder& b, const std::vector<TileLoader>& loaders, int stages,
                              Team consumers, SourceLocation where) {
   const SourceScope scope(b, where);
-  for (const TileLoader& loader : loaders) {
-    require(scope, loader.instruction() == CopyInstruction::tma,
-            "a `SplitPipeline` needs loaders that use TMA: on sm_90a, over tensor parameters aligned to 16 "
-            "bytes.\n  Use a `Pipeline`.");
-  }
+  const std::optional<Team> copiers = copying_team(b, scope, loaders, consumers);
   const auto count_peers = [&](int rank) {
     return std::popcount(static_cast<unsigned>(peers_of(loaders, rank)));
   };
@@ -62,6 +98,8 @@ SplitPipeline::SplitPipeline(const Builder& b, const std::vector<TileLoader>& lo
   state_ = std::make_shared<State>(
       State{Ring(b, scope, loaders, stages), consumers, peers, b.shared("empty_barriers", u64, stages, 8)});
   State& state = *state_;
+  state.copiers = copiers;
+  if (copiers) state.ring.copying_warps = copiers->size(b) / b.target().wave_size;
   const int turns = consumers.copies > 1 ? consumers.copies : 0;
   if (turns > 0) {
     state.turn_barriers = b.shared("turn_barriers", u64, turns, 8);
@@ -87,7 +125,11 @@ void SplitPipeline::produce(const Steps& steps, const std::vector<TileStrip>& st
   b.for_range(integer(b, steps.begin, i32), integer(b, steps.end, i32), [&](const Value& step) {
     // The phase before the first has the other parity, so the first lap does not wait.
     mbarrier_wait(state_->empty_barriers + ring.stage(), ring.parity() ^ 1);
-    ring.start_tma(strips, step, ring.stage());
+    if (state_->copiers) {
+      state_->start_with_copies(strips, step);
+    } else {
+      ring.start_tma(strips, step, ring.stage());
+    }
     ring.advance();
   });
 }
