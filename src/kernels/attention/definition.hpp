@@ -34,6 +34,10 @@ void declare_scale(Signature& s);
 // scores, and the rules of heads and sharding.
 void declare_scoring(Signature& s, std::vector<NamedAxis> mask_axes, bool is_usually_causal);
 
+// For a batch that is not paged: the starts of its sequences, `declare_scoring`, the causal mask's alignment,
+// and dropout.
+void declare_contiguous_batch(Signature& s, const std::string& about_starts);
+
 // How many keys a query sees before and after its own position. Unset, it sees all.
 struct Window {
   static Window of(const Bindings& bindings);

@@ -9,7 +9,7 @@ namespace wavesmith::kernels {
 namespace {
 
 double in_f32(const Call& call, const char* name) {
-  return call.has(name) ? decode(f32, encode(f32, call.number(name))) : 1;
+  return call.signature().find(name) && call.has(name) ? decode(f32, encode(f32, call.number(name))) : 1;
 }
 
 }  // namespace
@@ -56,6 +56,26 @@ double ExactScoring::mask_at(std::vector<std::int64_t> index, std::int64_t key) 
   return mask.at(index) != 0 ? 0 : -HUGE_VAL;
 }
 
+std::optional<ExactScoring::Score> ExactScoring::score_of(const std::vector<double>& query,
+                                                          const std::vector<std::int64_t>& index,
+                                                          std::int64_t position, const Rows& keys,
+                                                          std::int64_t key) const {
+  const double mask = has_mask_ ? mask_at(index, key) : 0;
+  if (mask == -HUGE_VAL) return std::nullopt;
+  double score = 0;
+  double magnitude = 0;
+  for (std::size_t i = 0; i < query.size(); ++i) {
+    const double product = query[i] * keys[key][i] * scale_;
+    score += product;
+    magnitude += std::abs(product);
+  }
+  if (cap_ > 0) score = cap_ * std::tanh(score / cap_);
+  const double bias = has_alibi_ ? slope(index[1]) * static_cast<double>(std::abs(key - position)) : 0;
+  return Score{score - bias + mask,
+               0x1p-21 * (magnitude + (cap_ > 0 ? 2 * std::abs(score) : 0) + bias + std::abs(mask)),
+               cap_ > 0 ? 1 - (score / cap_) * (score / cap_) : 1};
+}
+
 // The bound allows for the f32 sums behind the scores, for rounding each weight, and for f16's weights below
 // its normal range.
 std::vector<Expected> ExactScoring::attend(const std::vector<double>& query,
@@ -69,19 +89,10 @@ std::vector<Expected> ExactScoring::attend(const std::vector<double>& query,
   std::vector<double> errors;
   double largest = sink;
   for (std::int64_t key = begin; key < end; ++key) {
-    const double mask = has_mask_ ? mask_at(index, key) : 0;
-    if (mask == -HUGE_VAL) continue;
-    double score = 0;
-    double magnitude = 0;
-    for (std::size_t i = 0; i < query.size(); ++i) {
-      const double product = query[i] * keys[key][i] * scale_;
-      score += product;
-      magnitude += std::abs(product);
-    }
-    if (cap_ > 0) score = cap_ * std::tanh(score / cap_);
-    const double bias = has_alibi_ ? slope(head) * static_cast<double>(std::abs(key - position)) : 0;
-    largest = std::max(largest, scores.emplace_back(key, score - bias + mask).second);
-    errors.push_back(0x1p-21 * (magnitude + (cap_ > 0 ? 2 * std::abs(score) : 0) + bias + std::abs(mask)));
+    const std::optional<Score> score = score_of(query, index, position, keys, key);
+    if (!score) continue;
+    largest = std::max(largest, scores.emplace_back(key, score->value).second);
+    errors.push_back(score->error);
   }
   const auto weight_of = [&](double score) { return score == -HUGE_VAL ? 0 : std::exp(score - largest); };
   double sum = weight_of(sink);

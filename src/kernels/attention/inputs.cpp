@@ -32,6 +32,13 @@ TensorFormat output_format(const Target& target, const AttentionProblem& problem
   return rows_format(target, problem, problem.output_element, problem.output_alignment);
 }
 
+Sequence packed_sequence(const Starts& of_queries, const Starts& of_keys, const Value& index) {
+  const Value query_start = of_queries.at(index);
+  const Value key_start = of_keys.at(index);
+  return {index, query_start, max(of_queries.at(index + 1) - query_start, 0), key_start,
+          max(of_keys.at(index + 1) - key_start, 0)};
+}
+
 Inputs::Inputs(const Builder& builder, const AttentionConfig& kernel_config)
     : b(builder),
       config(kernel_config),

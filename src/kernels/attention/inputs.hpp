@@ -5,6 +5,7 @@
 #include "kernels/attention/fallback.hpp"
 #include "kernels/attention/mask.hpp"
 #include "kernels/attention/schedule.hpp"
+#include "kernels/attention/starts.hpp"
 #include "wavesmith/tile/matrix_view.hpp"
 
 namespace wavesmith::kernels {
@@ -23,6 +24,8 @@ struct Sequence {
   Value query_start, queries;
   Value key_start, keys;
 };
+
+Sequence packed_sequence(const Starts& of_queries, const Starts& of_keys, const Value& index);
 
 // Q and O are [batch, heads, queries, columns], with a batch of 1 unless it is dense. K and V are
 // [batch, KV heads, keys, columns], or [pages, KV heads, page size, columns].

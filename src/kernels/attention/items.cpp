@@ -29,32 +29,11 @@ Item Items::plain_item() const {
   return {in_.dense_sequence(zero), zero, zero, zero, {zero, zero}, in_.splits, zero};
 }
 
-// Sequence s has the tiles from its first row / the tile's rows + s on, which is enough for any length.
 void Items::place_variable_length(Item& item, const Value& tile) const {
-  const Builder& b = in_.b;
-  const int tile_rows = in_.config.options.tile_queries;
-  // Bad starts end in an output of NaN. Until then they must not lead outside the tensors.
-  const auto start = [&](const Value& starts, const Value& i, const Value& rows) {
-    return min(max(b.load(starts + i), 0), rows);
-  };
-  const auto first_tile = [&](const Value& i) {
-    return start(in_.query_starts, i, in_.query_rows) * in_.pack / tile_rows + i;
-  };
-  Var low = b.var(0);
-  Var high = b.var(in_.sequences);
-  b.while_loop([&] { return high - low > 1; },
-               [&] {
-                 const Value middle = low + ((high - low) >> 1);
-                 const Value is_before = first_tile(middle) <= tile;
-                 low = select(is_before, middle, low);
-                 high = select(is_before, high, middle);
-               });
-  const Value query_start = start(in_.query_starts, low, in_.query_rows);
-  const Value key_start = start(in_.key_starts, low, in_.key_rows);
-  item.sequence = {low, query_start, max(start(in_.query_starts, low + 1, in_.query_rows) - query_start, 0),
-                   key_start, max(start(in_.key_starts, low + 1, in_.key_rows) - key_start, 0)};
-  const int past_every_tile = max_attention_length / tile_rows + 1;
-  item.first_row = cast(min(cast(tile - first_tile(low), u32), past_every_tile), i32) * tile_rows;
+  const Starts queries{in_.b, in_.query_starts, in_.sequences, in_.query_rows};
+  const auto [index, first_row] = queries.place_of(tile, in_.config.options.tile_queries, in_.pack);
+  item.sequence = packed_sequence(queries, {in_.b, in_.key_starts, in_.sequences, in_.key_rows}, index);
+  item.first_row = first_row;
 }
 
 Blocks Items::blocks_of(const Item& item, const Value& split) const {

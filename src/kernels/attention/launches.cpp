@@ -51,7 +51,7 @@ class VariantPlan {
     define("part_rows", "splits > 1 ? batch * heads * queries * splits : 0");
     if (problem_.mask) {
       broadcast_mask({"batch", "heads", "queries", "kv_length"},
-                     {stride_of(0), stride_of(1), stride_of(2), stride_of(3)});
+                     {mask_stride(0), mask_stride(1), mask_stride(2), mask_stride(3)});
       if (config_.has_aligned_bias() && !problem_.mask->is_aligned) copy_bias();
       summarize_mask();
     }
@@ -73,7 +73,8 @@ class VariantPlan {
                        {"tiles_per_head", "0"},
                        {"kv_capacity", "pages > 0 ? kv_length : 0"}});
     if (problem_.mask)
-      broadcast_mask({"1", "heads", "tokens", "kv_length"}, {"0", stride_of(1), stride_of(0), stride_of(2)});
+      broadcast_mask({"1", "heads", "tokens", "kv_length"},
+                     {"0", mask_stride(1), mask_stride(0), mask_stride(2)});
     define("workers", fmt::format("max({} / {}, 1)", workers_, config_.slices()));
   }
 
@@ -173,10 +174,6 @@ class VariantPlan {
   }
 
  private:
-  static Formula stride_of(int axis) {
-    return fmt::format("(mask.extents[{0}] == 1 ? 0 : mask.strides[{0}])", axis);
-  }
-
   [[nodiscard]] bool is_persistent() const { return config_.style != AttentionStyle::pipelined; }
 
   void define(std::string name, Formula value) {
@@ -249,9 +246,9 @@ class VariantPlan {
     const std::vector<Formula> all = {"batch", "heads", "queries", "padded_keys"};
     std::vector<Formula> extents = all, strides(4, "1"), repeating_strides(4, "1");
     for (int axis = 2; axis >= 0; --axis) {
-      extents[axis] = fmt::format("({} == 0 ? 1 : {})", stride_of(axis), all[axis]);
+      extents[axis] = fmt::format("({} == 0 ? 1 : {})", mask_stride(axis), all[axis]);
       strides[axis] = fmt::format("{} * {}", strides[axis + 1], extents[axis + 1]);
-      repeating_strides[axis] = fmt::format("{} == 0 ? 0 : {}", stride_of(axis), strides[axis]);
+      repeating_strides[axis] = fmt::format("{} == 0 ? 0 : {}", mask_stride(axis), strides[axis]);
     }
     define("bias_rows", fmt::format("{} * {} * {}", extents[0], extents[1], extents[2]));
     require_at_most("bias_rows", "rows of the mask");
@@ -265,10 +262,10 @@ class VariantPlan {
 
   // Tiles whose parts of the mask are the same share a summary.
   void summarize_mask() {
-    define("mask_batches", stride_of(0) + " == 0 ? 1 : batch");
-    define("mask_packs", stride_of(1) + " == 0 ? 1 : heads / pack");
-    define("mask_tiles",
-           fmt::format("{} == 0 && (pack == 1 || {} == 0) ? 1 : tiles_per_head", stride_of(2), stride_of(1)));
+    define("mask_batches", mask_stride(0) + " == 0 ? 1 : batch");
+    define("mask_packs", mask_stride(1) + " == 0 ? 1 : heads / pack");
+    define("mask_tiles", fmt::format("{} == 0 && (pack == 1 || {} == 0) ? 1 : tiles_per_head", mask_stride(2),
+                                     mask_stride(1)));
     define("mask_blocks", "mask_batches * mask_packs * mask_tiles * key_blocks");
     require_at_most("mask_blocks", "blocks of the mask");
     reserve("mask_states", "mask_blocks");

@@ -4,6 +4,8 @@
 #include <bit>
 #include <numeric>
 
+#include <fmt/core.h>
+
 #include "wavesmith/wavesmith.hpp"
 
 namespace wavesmith::kernels {
@@ -12,9 +14,8 @@ namespace {
 constexpr int shows_key = 1;
 constexpr int changes_score = 2;
 
-TensorFormat mask_format(const AttentionConfig& config) {
-  const Scalar element = config.problem.mask.value().element;
-  if (!config.has_aligned_bias()) return {.element = element, .rank = 4, .contiguous_axis = std::nullopt};
+TensorFormat mask_format(Scalar element, bool is_aligned) {
+  if (!is_aligned) return {.element = element, .rank = 4, .contiguous_axis = std::nullopt};
   return {.element = element, .rank = 4, .alignment = 16, .extent_multiple = 16 / byte_size(element)};
 }
 
@@ -30,11 +31,15 @@ int summary_waves(const AttentionConfig& config) {
   return form.has_heads && !form.is_boolean() ? 1 : summary_block_waves;
 }
 
+Formula mask_stride(int axis) {
+  return fmt::format("(mask.extents[{0}] == 1 ? 0 : mask.strides[{0}])", axis);
+}
+
+MaskTensor::MaskTensor(const Builder& b, MaskForm form, bool is_aligned)
+    : b_(b), form_(form), tensor_(b.tensor_param("mask", mask_format(form.element, is_aligned))) {}
+
 Mask::Mask(const Builder& b, const AttentionConfig& config)
-    : b_(b),
-      config_(config),
-      form_(config.problem.mask.value()),
-      tensor_(b.tensor_param("mask", mask_format(config))) {
+    : MaskTensor(b, config.problem.mask.value(), config.has_aligned_bias()), config_(config) {
   if (!config.summarizes_mask()) return;
   states_ = b.param("mask_states", pointer_to(u8));
   if (form_.is_boolean()) bits_ = b.param("mask_bits", pointer_to(u32));
@@ -44,21 +49,23 @@ Mask::Mask(const Builder& b, const AttentionConfig& config)
   blocks_ = b.param("key_blocks", i32);
 }
 
-Value Mask::offset_of(const Value& sequence, const Value& head, const Value& query, const Value& key) const {
+Value MaskTensor::offset_of(const Value& sequence, const Value& head, const Value& query,
+                            const Value& key) const {
   const std::vector<Value>& strides = tensor_.strides;
   return sequence * strides[0] + head * strides[1] + query * strides[2] + key * strides[3];
 }
 
-Value Mask::offset_of(const TileQueries& tile, const Value& row, const Value& key) const {
+Value MaskTensor::offset_of(const TileQueries& tile, const Value& row, const Value& key) const {
   return offset_of(tile.sequence, tile.head_of(row), tile.query_start + tile.query_of(row), key);
 }
 
-Value Mask::applied(const Value& products, const std::optional<Value>& scale, const Value& elements) const {
+Value MaskTensor::applied(const Value& products, const std::optional<Value>& scale,
+                          const Value& elements) const {
   if (form_.is_boolean()) return select(elements != 0, products, minus_infinity);
   return scale ? fma(products, *scale, cast(elements, f32)) : products + cast(elements, f32);
 }
 
-Value Mask::changed(const Value& score, const ScorePlace& place, const Value& query_start) const {
+Value MaskTensor::changed(const Value& score, const ScorePlace& place, const Value& query_start) const {
   return applied(score, std::nullopt,
                  b_.load_if(place.exists, tensor_.data + offset_of(place.batch, place.head,
                                                                    query_start + place.query, place.key)));

@@ -20,13 +20,36 @@ int mask_words(const AttentionConfig& config);
 int summary_waves(const AttentionConfig& config);
 inline constexpr int summary_block_waves = 8;
 
-class Mask {
- public:
-  // Declares the parameters. An axis that is broadcast has a stride of 0.
-  Mask(const Builder& b, const AttentionConfig& config);
+// The stride of the caller's mask along an axis, or 0 where it is broadcast.
+Formula mask_stride(int axis);
 
-  // For the fallback.
+// The tensor alone, without its summary.
+class MaskTensor {
+ public:
+  // Declares the parameter. An axis that is broadcast has a stride of 0.
+  MaskTensor(const Builder& b, MaskForm form, bool is_aligned);
+
+  // One score at a time.
   [[nodiscard]] Value changed(const Value& score, const ScorePlace& place, const Value& query_start) const;
+
+  // For a kernel that loads the mask in its own way.
+  [[nodiscard]] const TensorParam& tensor() const { return tensor_; }
+  [[nodiscard]] Value offset_of(const TileQueries& tile, const Value& row, const Value& key) const;
+  [[nodiscard]] Value offset_of(const Value& sequence, const Value& head, const Value& query,
+                                const Value& key) const;
+  [[nodiscard]] Value applied(const Value& products, const std::optional<Value>& scale,
+                              const Value& elements) const;
+
+ protected:
+  Builder b_;
+  MaskForm form_;
+  TensorParam tensor_;
+};
+
+class Mask : public MaskTensor {
+ public:
+  // Declares the parameters.
+  Mask(const Builder& b, const AttentionConfig& config);
 
   // A `MaskState`, as i32.
   [[nodiscard]] Value state(const TileQueries& tile, const Value& block) const;
@@ -38,18 +61,11 @@ class Mask {
   // Starts to load a block of the mask, if it changes any score.
   [[nodiscard]] TileScores::MaskBlock fetch(const Products& products, const TileQueries& tile,
                                             const Value& block, const Value& changes) const;
-  // For a kernel that loads a bias in its own way.
-  [[nodiscard]] const TensorParam& tensor() const { return tensor_; }
-  [[nodiscard]] Value offset_of(const TileQueries& tile, const Value& row, const Value& key) const;
-  [[nodiscard]] Value applied(const Value& products, const std::optional<Value>& scale,
-                              const Value& elements) const;
 
   // The body of the first kernel. `tile_at` takes the indices of a sequence, a pack of heads and a tile.
   void summarize(const std::function<TileQueries(const Value&, const Value&, const Value&)>& tile_at) const;
 
  private:
-  [[nodiscard]] Value offset_of(const Value& sequence, const Value& head, const Value& query,
-                                const Value& key) const;
   [[nodiscard]] Value summary_index(const TileQueries& tile, const Value& block) const;
   [[nodiscard]] TileScores::MaskBlock fetch_bits(const Products& products, const Value& index,
                                                  const Value& changes) const;
@@ -57,10 +73,7 @@ class Mask {
   [[nodiscard]] Value scan_rows(const TileQueries& tile, const Value& index, const Value& block,
                                 const Value& first_row, int rows) const;
 
-  Builder b_;
   const AttentionConfig& config_;
-  MaskForm form_;
-  TensorParam tensor_;
   Value states_;  // u8 [batches, packs, tiles, blocks], whose first three sizes are 1 where the mask repeats.
   Value bits_;    // u32 [batches, packs, tiles, blocks, rows, words]
   Value batches_, packs_, tiles_, blocks_;

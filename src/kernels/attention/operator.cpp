@@ -37,40 +37,9 @@ Signature attention_signature() {
       .nullable()
       .at_least(1)
       .kept_with({"query_starts"});
-  s.input(
-       "query_starts", {"starts"}, "i32",
-       "The offsets of a variable-length batch (cu_seqlens), whose tensors have a batch of 1. They are the "
-       "row at which each sequence starts, followed by the end of the last. Rows outside every sequence are "
-       "left unchanged. Starts that decrease, or lie outside their tensor, make all of o NaN.")
-      .optional()
-      .dense()
-      .only_with("key_starts");
-  s.input("key_starts", {"starts"}, "i32", "The offsets of the sequences in k and v.")
-      .optional()
-      .dense()
-      .only_with("query_starts");
-  declare_scoring(
-      s, {{"batch", "", true}, {"heads", "", true}, {"queries", "", true}, {"kv_length", "", true}}, false);
-  s.choice("causal_alignment", {"last_key", "first_key"},
-           "With `causal`, last_key aligns the last query with the last key, as a KV cache needs, and "
-           "first_key aligns the first query with the first key, as PyTorch does.");
-  declare_dropout(s);
-  s.define("sequences", "has_query_starts ? starts - 1 : batch");
-  s.require("causal || causal_alignment_is_last_key",
-            "\"causal_alignment\" can be given only with \"causal\".");
-  s.require(
-      fmt::format("max(batch, heads, queries, kv_length, starts) <= {0} && batch * heads <= {0}",
-                  max_attention_length),
-      fmt::format(
-          "the sequence lengths, and the batch times the heads, must each be at most {}; this is a batch of "
-          "{{batch}} with {{heads}} heads, a query length of {{queries}} and a KV length of {{kv_length}}.",
-          max_attention_length));
-  s.require(
-      "!has_query_starts || (batch == 1 && starts > 0)",
-      "a variable-length batch has tensors with a batch of 1, and one more start than sequences; here axis "
-      "\"batch\" of \"q\" is {batch}, and there are {starts} starts.");
-  s.require("!has_query_starts || !has_mask",
-            "a variable-length batch cannot have a \"mask\".\n  Pad the batch, or use \"paged_attention\".");
+  declare_contiguous_batch(s,
+                           "Rows outside every sequence are left unchanged. Starts that decrease, or lie "
+                           "outside their tensor, make all of o NaN.");
   s.shardings.push_back({{"batch"}, "!has_rules && !has_query_starts"});
   // Dropout's mask depends on the indices of the sequence and the head.
   for (Sharding& sharding : s.shardings) sharding.when += " && !has_dropout";
@@ -151,6 +120,43 @@ Operator define_attention() {
 const OperatorRegistration attention_registration("attention", define_attention);
 
 }  // namespace
+
+void declare_contiguous_batch(Signature& s, const std::string& about_starts) {
+  s.input(
+       "query_starts", {"starts"}, "i32",
+       "The offsets of a variable-length batch (cu_seqlens), whose tensors have a batch of 1. They are the "
+       "row at which each sequence starts, followed by the end of the last. " +
+           about_starts)
+      .optional()
+      .dense()
+      .only_with("key_starts");
+  s.input("key_starts", {"starts"}, "i32", "The offsets of the sequences in k and v.")
+      .optional()
+      .dense()
+      .only_with("query_starts");
+  declare_scoring(
+      s, {{"batch", "", true}, {"heads", "", true}, {"queries", "", true}, {"kv_length", "", true}}, false);
+  s.choice("causal_alignment", {"last_key", "first_key"},
+           "With `causal`, last_key aligns the last query with the last key, as a KV cache needs, and "
+           "first_key aligns the first query with the first key, as PyTorch does.");
+  declare_dropout(s);
+  s.define("sequences", "has_query_starts ? starts - 1 : batch");
+  s.require("causal || causal_alignment_is_last_key",
+            "\"causal_alignment\" can be given only with \"causal\".");
+  s.require(
+      fmt::format("max(batch, heads, queries, kv_length, starts) <= {0} && batch * heads <= {0}",
+                  max_attention_length),
+      fmt::format(
+          "the sequence lengths, and the batch times the heads, must each be at most {}; this is a batch of "
+          "{{batch}} with {{heads}} heads, a query length of {{queries}} and a KV length of {{kv_length}}.",
+          max_attention_length));
+  s.require(
+      "!has_query_starts || (batch == 1 && starts > 0)",
+      "a variable-length batch has tensors with a batch of 1, and one more start than sequences; here axis "
+      "\"batch\" of \"q\" is {batch}, and there are {starts} starts.");
+  s.require("!has_query_starts || !has_mask",
+            "a variable-length batch cannot have a \"mask\".\n  Pad the batch, or use \"paged_attention\".");
+}
 
 const Operator& attention_operator() {
   static const Operator& op = operator_named("attention");

@@ -9,10 +9,6 @@
 namespace wavesmith::kernels {
 namespace {
 
-bool are_sound(const std::vector<double>& starts, std::int64_t rows) {
-  return std::ranges::is_sorted(starts) && starts.front() >= 0 && starts.back() <= static_cast<double>(rows);
-}
-
 class AttentionReference {
  public:
   AttentionReference(const Call& call, Comparison& comparison)
@@ -116,6 +112,10 @@ double attention_flops(const Call& call) {
 }
 
 }  // namespace
+
+bool are_sound(const std::vector<double>& starts, std::int64_t rows) {
+  return std::ranges::is_sorted(starts) && starts.front() >= 0 && starts.back() <= static_cast<double>(rows);
+}
 
 Reference attention_reference() {
   return {

@@ -16,9 +16,18 @@ struct Visible {
 
 class ExactScoring {
  public:
+  struct Score {
+    double value, error;
+    double derivative;  // With respect to the scaled product.
+  };
+
   ExactScoring(const Call& call, const Comparison& comparison, const char* keys);
 
   [[nodiscard]] Visible visible(std::int64_t position, std::int64_t keys) const;
+  // Nothing, if the mask tensor hides the key.
+  [[nodiscard]] std::optional<Score> score_of(const std::vector<double>& query,
+                                              const std::vector<std::int64_t>& index, std::int64_t position,
+                                              const Rows& keys, std::int64_t key) const;
   // A query's output, and then its log-sum-exp. `index` is the query's along the leading axes of the mask.
   // `dropout` gives what each key's weight is multiplied by.
   [[nodiscard]] std::vector<Expected> attend(
@@ -46,6 +55,8 @@ void expect_query(const Call& call, Comparison& comparison, std::vector<std::int
 std::vector<double> random_starts(std::int64_t count, std::int64_t rows, std::mt19937_64& random);
 // Each row has a stretch that is hidden, one that is left as it is, and one that is random.
 std::vector<double> random_mask(const Call& call, std::mt19937_64& random);
+
+bool are_sound(const std::vector<double>& starts, std::int64_t rows);
 
 Reference attention_reference();
 Reference paged_attention_reference();

@@ -5,6 +5,26 @@
 
 namespace wavesmith::kernels {
 
+// The row at which each sequence starts, followed by the end of the last. All numbers are i32.
+struct Starts {
+  // Bad starts end in an output of NaN. Until then they must not lead outside the tensors.
+  [[nodiscard]] Value at(const Value& sequence) const;
+  // Sequence s has the tiles from its first row / the tile's rows + s on, which is enough for any length.
+  // Each row counts `pack` times.
+  [[nodiscard]] Value first_tile(const Value& sequence, int tile_rows, const Operand& pack = 1) const;
+  // The sequence that has a tile, and the tile's first row among the sequence's.
+  [[nodiscard]] std::pair<Value, Value> place_of(const Value& tile, int tile_rows,
+                                                 const Operand& pack = 1) const;
+
+  Builder b;
+  Value starts;
+  Value sequences;
+  Value rows;  // Of the tensor.
+};
+
+// Whether the starts rise and lie within their tensors. It is for a whole wave.
+Value starts_are_sound(const Starts& of_queries, const Starts& of_keys);
+
 struct PackedBatch {
   Value query_starts, key_starts;
   Value sequences, key_rows;  // i32
