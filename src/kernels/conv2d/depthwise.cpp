@@ -7,7 +7,7 @@
 
 #include "kernels/conv2d/image.hpp"
 #include "kernels/conv2d/kernels.hpp"
-#include "wavesmith/builder/math.hpp"
+#include "kernels/division.hpp"
 #include "wavesmith/tile/dependent_launch.hpp"
 
 namespace wavesmith::kernels {
@@ -23,8 +23,8 @@ struct DepthwiseBlock {
     const int vectors = problem.filters() / vector;
     const int wanted = problem.x.layout == ImageLayout::strided ? 1 : std::min(128 / vector, 64);
     const int most = std::min(wanted, most_filter_bytes / (4 * vector * problem.taps()));
-    across = static_cast<int>(ceil_div(vectors, most));
-    lanes = static_cast<int>(ceil_div(vectors, across));
+    across = divided_up(vectors, most);
+    lanes = divided_up(vectors, across);
   }
 
   [[nodiscard]] int channels() const { return lanes * vector; }
@@ -69,15 +69,14 @@ class DepthwiseKernel {
     const int count = block_.channels() * problem_.taps();
     const auto stage = [&](const Value& index) {
       const Value own = index / problem_.taps(), tap = index % problem_.taps(), channel = first_channel + own;
-      const std::array<Value, 4> place = {channel / problem_.group_filters, channel % problem_.group_filters,
-                                          tap / problem_.across.taps, tap % problem_.across.taps};
-      Value from = w_.data;
-      for (int axis = 0; axis < 4; ++axis) from = from + cast(place.at(axis), i64) * w_.strides[axis];
+      const Value from = w_.data + (cast(channel, i64) * w_.strides[0] +
+                                    cast(tap / problem_.across.taps, i64) * w_.strides[2] +
+                                    cast(tap % problem_.across.taps, i64) * w_.strides[3]);
       return std::pair(staged(tap, own % block_.vector, own / block_.vector),
                        b_.load_if(index < count && channel < problem_.filters(), from));
     };
     // A load takes far longer than a store, so many are in flight at once.
-    const int at_once = std::min(static_cast<int>(ceil_div(count, depthwise_threads)), 8);
+    const int at_once = std::min(divided_up(count, depthwise_threads), 8);
     b_.for_range(cast(b_.thread_id(), u32), count, at_once * depthwise_threads, [&](const Value& first) {
       std::vector<std::pair<Value, Value>> loaded;
       for (int i = 0; i < at_once; ++i) loaded.push_back(stage(first + i * depthwise_threads));
@@ -147,8 +146,7 @@ class DepthwiseKernel {
   DepthwiseBlock block_{problem_};
   int part_ = std::min(block_.vector, 4);
   ImageParam x_{b_, "x", problem_.element, problem_.x};
-  TensorParam w_ =
-      b_.tensor_param("w", {problem_.element, 4, std::nullopt});  // [groups, filters of one, ...]
+  TensorParam w_ = b_.tensor_param("w", {problem_.element, 4, std::nullopt});
   ImageParam y_{b_, "y", problem_.result, problem_.y};
   Value bias_ = b_.param("bias", pointer_to(problem_.bias.value_or(f32)));
   PixelGrid strips_{b_, "strips"};
@@ -177,13 +175,8 @@ void add_depthwise(BundleVariant& variant, const Target& target, const ConvProbl
   require_format(variant, tensors.x, problem.x, problem.element, tensors.x.of);
   require_format(variant, tensors.y, problem.y, problem.result, tensors.y.of);
 
-  BundleView strips = tensors.y, w = tensors.w;
+  BundleView strips = tensors.y;
   strips.extents[3] = fmt::format("ceil_div({}, {})", strips.extents[3], strip);
-  w.strides[1] = w.strides[0];
-  w.strides[0] =
-      tensors.w_group_stride.value_or(fmt::format("({}) * {}", w.strides[1], problem.group_filters));
-  w.extents[0] = std::to_string(problem.groups);
-  w.extents[1] = std::to_string(problem.group_filters);
 
   // A block that takes several strips stages its filters once for all of them.
   const DepthwiseBlock block(problem);
@@ -191,7 +184,7 @@ void add_depthwise(BundleVariant& variant, const Target& target, const ConvProbl
                       {fmt::format("{0} * min(ceil_div({1}, {2}), ceil_div(4 * {3}.resident_blocks, {0}))",
                                    block.across, pixels_in(strips), block.strips(), tensors.name)},
                       PixelGrid::arguments("strips", strips)};
-  launch.arguments.insert({{"x", tensors.x}, {"w", w}, {"y", tensors.y}, {"bias", tensors.bias}});
+  launch.arguments.insert({{"x", tensors.x}, {"w", tensors.w}, {"y", tensors.y}, {"bias", tensors.bias}});
   variant.launches.push_back(std::move(launch));
 }
 

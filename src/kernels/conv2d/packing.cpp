@@ -6,7 +6,7 @@
 #include <fmt/core.h>
 
 #include "kernels/conv2d/image.hpp"
-#include "wavesmith/builder/math.hpp"
+#include "kernels/division.hpp"
 #include "wavesmith/tile/dependent_launch.hpp"
 
 namespace wavesmith::kernels {
@@ -25,7 +25,7 @@ struct PackingTile {
     chunks = std::min<int>(static_cast<int>(std::bit_floor(static_cast<unsigned>(all_chunks))),
                            is_planar ? 4 : 32);
     pixels = packing_threads / chunks;
-    across = static_cast<int>(ceil_div(all_chunks, chunks));
+    across = divided_up(all_chunks, chunks);
     lanes_run_along_pixels = is_planar;
   }
 
@@ -88,23 +88,20 @@ Kernel build_image_packing(const Target& target, const std::string& name, const 
 }  // namespace
 
 BundleView add_packed_image(BundleVariant& variant, const Target& target, const std::string& name,
-                            const ImagePacking& packing, const BundleView& from, const Formula& width,
-                            const std::optional<Formula>& group_stride) {
+                            const ImagePacking& packing, const BundleView& from, const Formula& width) {
   const auto define = [&](const char* suffix, const Formula& value) {
     return variant.definitions.emplace_back(name + suffix, value).first;
   };
   const Formula groups = std::to_string(packing.groups), packed = std::to_string(packing.packed_channels);
-  const Formula channels =
-      std::to_string(std::int64_t{packing.packed_channels} * (group_stride ? 1 : packing.groups));
+  const Formula channels = std::to_string(std::int64_t{packing.packed_channels} * packing.groups);
   const Formula row = define("_row", fmt::format("({}) * {}", width, channels));
   const Formula image = define("_image", fmt::format("({}) * {}", from.extents[2], row));
-  const Formula batch = define("_batch", fmt::format("({}) * {}", from.extents[0], image));
   BundleView copy{.offset_bytes = variant.workspace_bytes,
                   .extents = {from.extents[0], channels, from.extents[2], width},
                   .strides = {image, "1", row, channels}};
-  variant.workspace_bytes = define(
-      "_end", fmt::format("{} + round_up({} * {}, 256)", copy.offset_bytes, batch,
-                          std::int64_t{byte_size(packing.element)} * (group_stride ? packing.groups : 1)));
+  variant.workspace_bytes =
+      define("_end", fmt::format("{} + round_up(({}) * {} * {}, 256)", copy.offset_bytes, from.extents[0],
+                                 image, byte_size(packing.element)));
 
   const auto by_groups = [&](BundleView view, const Formula& group_channels, const Formula& stride) {
     view.extents[1] = group_channels;
@@ -118,13 +115,11 @@ BundleView add_packed_image(BundleVariant& variant, const Target& target, const 
   BundleLaunch launch{build_image_packing(target, name, packing),
                       {fmt::format("min({}, {})", tiles, 1 << 22)},
                       PixelGrid::arguments("pixels", copy)};
-  launch.arguments["from"] =
-      by_groups(from, std::to_string(packing.group_channels),
-                group_stride.value_or(fmt::format("({}) * {}", from.strides[1], packing.group_channels)));
-  launch.arguments["to"] = by_groups(copy, packed, group_stride ? batch : packed);
+  launch.arguments["from"] = by_groups(from, std::to_string(packing.group_channels),
+                                       fmt::format("({}) * {}", from.strides[1], packing.group_channels));
+  launch.arguments["to"] = by_groups(copy, packed, packed);
   launch.arguments["tiles"] = tiles;
   variant.launches.push_back(std::move(launch));
-  if (group_stride) copy.extents[0] = fmt::format("({}) * {}", from.extents[0], groups);
   return copy;
 }
 

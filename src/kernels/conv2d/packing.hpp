@@ -17,10 +17,7 @@ struct ImagePacking {
 };
 
 // Appends the launch, and returns the copy, which is at the end of the workspace and `width` pixels wide.
-// With a `group_stride`, `from` is the first of `packing.groups` batches that lie that far apart, and the
-// copy has them one after another along its first axis.
 BundleView add_packed_image(BundleVariant& variant, const Target& target, const std::string& name,
-                            const ImagePacking& packing, const BundleView& from, const Formula& width,
-                            const std::optional<Formula>& group_stride = {});
+                            const ImagePacking& packing, const BundleView& from, const Formula& width);
 
 }  // namespace wavesmith::kernels

@@ -78,8 +78,6 @@ struct ConvTensors {
   BundleView w;
   BundleView y;
   std::string bias = "null";
-  // If it is set, w has the filters of the first group only, and its format is `ImageFormat()`.
-  std::optional<Formula> w_group_stride = {};
 };
 
 // Whether x is copied before it is convolved, and the copy is narrow.
