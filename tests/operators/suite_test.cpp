@@ -181,9 +181,10 @@ TEST_P(EveryOperator, DoesNothingWithAnEmptyFirstAxis) {
   // It is the first input's first axis that the first output has too, so not one that is reduced over.
   const auto& declarations = op().signature.declarations;
   const std::vector<NamedAxis>& of_output = std::ranges::find_if(declarations, &Declaration::is_output)->axes;
-  const std::string axis =
-      std::ranges::find_first_of(declarations.front().axes, of_output, {}, &NamedAxis::name, &NamedAxis::name)
-          ->name;
+  const auto kept = std::ranges::find_first_of(declarations.front().axes, of_output, {}, &NamedAxis::name,
+                                               &NamedAxis::name);
+  if (kept == declarations.front().axes.end()) GTEST_SKIP() << "its output keeps no axis of its first input";
+  const std::string axis = kept->name;
   // Where the sample leaves it to follow another axis, as tokens follow the batch, that one is emptied.
   const std::string* followed = sample.find(axis) == nullptr ? op().reference.defaults.find(axis) : nullptr;
   sample.set(followed != nullptr && sample.find(*followed) != nullptr ? *followed : axis, 0);

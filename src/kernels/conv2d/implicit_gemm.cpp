@@ -9,8 +9,9 @@ namespace {
 
 GemmSpec gemm_spec_of(const PackedConv& packed) {
   const ConvProblem& problem = packed.problem;
-  TensorFormat filters{problem.element, 3, 1, 16, problem.full_vector()};
-  if (packed.depth() <= usual_pitch_limit) filters.max_pitch = usual_pitch_limit;
+  TensorFormat filters{problem.element, 3, problem.w_is_matrix ? 2 : 1, 16, problem.full_vector()};
+  if ((problem.w_is_matrix ? problem.group_filters : packed.depth()) <= usual_pitch_limit)
+    filters.max_pitch = usual_pitch_limit;
   return {.m = problem.pixels,
           .n = problem.group_filters,
           .k = packed.depth(),
@@ -40,22 +41,25 @@ void add_implicit_gemm(BundleVariant& variant, const Target& target, const ConvP
                        const Settings& configuration, const ConvTensors& tensors) {
   const PackedConv packed(problem);
   const BundleView x = packed.add_x(variant, target, tensors.name + "_pack_x", tensors.x, tensors.y);
-  const BundleView w = packed.add_w(variant, target, tensors.name + "_pack_w", tensors.w);
   require_format(variant, tensors.y, problem.y, problem.result, tensors.y.of);
 
   const Formula groups = std::to_string(problem.groups), filters = std::to_string(problem.group_filters),
                 depth = std::to_string(packed.depth());
-  add_embedded_gemm(
-      variant, target, gemm_spec_of(packed), configuration,
-      {.name = tensors.name,
-       .batches = groups,
-       .m = pixels_in(tensors.y),
-       .n = filters,
-       .k = depth,
-       .a = packed.patches(x, tensors.y),
-       .b = {w.of, w.offset_bytes, {groups, depth, filters}, {depth + " * " + filters, "1", depth}},
-       .c = c_of(packed.problem, tensors.y),
-       .bias = tensors.bias});
+  BundleView w = tensors.w;
+  if (!problem.w_is_matrix) {
+    w = packed.add_w(variant, target, tensors.name + "_pack_w", w);
+    w = {w.of, w.offset_bytes, {groups, depth, filters}, {depth + " * " + filters, "1", depth}};
+  }
+  add_embedded_gemm(variant, target, gemm_spec_of(packed), configuration,
+                    {.name = tensors.name,
+                     .batches = groups,
+                     .m = pixels_in(tensors.y),
+                     .n = filters,
+                     .k = depth,
+                     .a = packed.patches(x, tensors.y),
+                     .b = w,
+                     .c = c_of(packed.problem, tensors.y),
+                     .bias = tensors.bias});
 }
 
 }  // namespace wavesmith::kernels

@@ -51,8 +51,13 @@ SideKernel build_fix_up(const Target& target, const GemmSpec& spec, const Embedd
   const TensorParam parts = b.tensor_param("parts", parts_format);
   const Value count = b.param("count", i32);
   const Output output(b, spec, true, count, embedding);
-  const Layout layout =
-      Layout().repeat_slots(4, Axis::column).repeat_threads(32, Axis::column).repeat_threads(4, Axis::row);
+  // Where C's columns are contiguous, a warp takes 16 rows, so that it both reads and writes whole sectors.
+  const Layout vector = Layout().repeat_slots(4, Axis::column);
+  const Layout layout = spec.c.contiguous_axis == 1
+                            ? vector.repeat_threads(2, Axis::column)
+                                  .repeat_threads(16, Axis::row)
+                                  .repeat_threads(4, Axis::column)
+                            : vector.repeat_threads(32, Axis::column).repeat_threads(4, Axis::row);
   for_each_tile(b, output.c, layout.shape(), [&](const TileWork& work) {
     const Cell<Value> own = layout.element_at(b.thread_id(), b.constant(i32, 0));
     const Value row = cast(work.row * layout.shape().rows + own.row, i64);

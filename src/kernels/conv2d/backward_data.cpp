@@ -1,0 +1,265 @@
+// The operator "conv2d_backward_data". It runs the forward's kernels on dy, once for each phase.
+#include <fmt/core.h>
+
+#include "kernels/conv2d/backward_phases.hpp"
+#include "kernels/conv2d/backward_reference.hpp"
+#include "kernels/conv2d/definition.hpp"
+#include "kernels/conv2d/packing.hpp"
+
+namespace wavesmith::kernels {
+namespace {
+
+Signature backward_data_signature() {
+  Signature s;
+  s.dtype("dtype", {bf16, f16, f32});
+  s.input("dy", {"batch", "filters", "dy_height", "dy_width"}, "dtype", "The gradient of conv2d's y.");
+  s.input("w", {"filters", "group_channels", "filter_height", "filter_width"}, "dtype", "The filters.");
+  s.output("dx", {"batch", {"channels", "channels"}, {"height", "height"}, {"width", "width"}}, "dtype",
+           "The gradient of x.");
+  s.define("channels", "groups * group_channels");
+  const auto declare_side = [&](const std::string& side, const char* padding) {
+    const std::string letter = side.substr(0, 1);
+    s.integer("output_padding_" + letter, 0,
+              fmt::format(
+                  "How far the padded x's {} goes beyond the last window. It is less than the stride.", side))
+        .within(0, 1 << 20);
+    s.define(side, fmt::format("(dy_{0} - 1) * stride_{1} + (filter_{0} - 1) * dilation_{1} + 1 - ({2}) + "
+                               "output_padding_{1}",
+                               side, letter, padding));
+    s.require(fmt::format("output_padding_{0} < stride_{0}", letter),
+              fmt::format("\"output_padding_{0}\" must be less than the stride of {{stride_{0}}}, and it is "
+                          "{{output_padding_{0}}}.",
+                          letter));
+    s.require(fmt::format("dy_{} >= 1", side), fmt::format("the {} of \"dy\" cannot be 0.", side));
+  };
+  declare_side("height", "pad_top + pad_bottom");
+  declare_side("width", "pad_left + pad_right");
+  declare_conv_geometry(s);
+  s.shardings = {{{"batch"}}};
+  return s;
+}
+
+Phases phases_of(const Bindings& bindings, const ConvProblem& forward) {
+  return {forward,
+          {forward.down, static_cast<int>(bindings.integer("output_padding_h"))},
+          {forward.across, static_cast<int>(bindings.integer("output_padding_w"))}};
+}
+
+bool has_several_convolutions(const Phases& phases) { return phases.count() > 1 && !phases.are_merged(); }
+
+// Whether dy is made channels-last first, which each of the convolutions would otherwise do for itself.
+bool copies_dy(const Phases& phases) {
+  const ConvProblem& forward = phases.forward;
+  return has_several_convolutions(phases) && forward.group_filters % forward.full_vector() == 0 &&
+         forward.y.vector < forward.full_vector();
+}
+
+// A depthwise kernel takes w with any strides.
+bool flips_in_place(const Phases& phases) {
+  return phases.forward.is_depthwise() && phases.forward.group_filters == 1 && !phases.are_merged();
+}
+
+// With one tap there is nothing to flip, and the GEMM can load w transposed.
+bool takes_w_as_a_matrix(const ConvProblem& forward) {
+  return forward.taps() == 1 && forward.w.layout == ImageLayout::dense &&
+         forward.w.vector == forward.full_vector() && forward.group_filters % forward.full_vector() == 0;
+}
+
+// For a dense image at an aligned address.
+ImageFormat scratch_format(Scalar element, int run) {
+  return {ImageLayout::dense, std::gcd(16 / byte_size(element), run), false};
+}
+
+// One of the convolutions of dy.
+struct PhaseConvolution {
+  PhaseConvolution(const Phases& phases, int row_phase, int column_phase)
+      : down(phases.are_merged() ? phases.down.merged() : phases.down.phase(row_phase)),
+        across(phases.are_merged() ? phases.across.merged() : phases.across.phase(column_phase)),
+        problem(phases.forward) {
+    const ConvProblem& forward = phases.forward;
+    problem.group_channels = forward.group_filters;
+    problem.group_filters = forward.group_channels * (phases.are_merged() ? phases.count() : 1);
+    problem.down = down.window;
+    problem.across = across.window;
+    problem.x = forward.y;
+    if (copies_dy(phases)) problem.x = {ImageLayout::dense, forward.full_vector(), forward.has_narrow_copy};
+    problem.w =
+        flips_in_place(phases) ? ImageFormat() : scratch_format(forward.element, problem.group_channels);
+    problem.w_is_matrix = takes_w_as_a_matrix(forward);
+    problem.y = forward.x;
+    if (phases.are_merged()) {
+      problem.y =
+          scratch_format(forward.result, problem.is_depthwise() ? problem.filters() : problem.group_filters);
+    } else if (forward.down.stride > 1 || forward.across.stride > 1) {
+      problem.y.layout = std::min(forward.x.layout, ImageLayout::channels_last);
+    }
+  }
+
+  Phase down, across;
+  ConvProblem problem;
+};
+
+Specialization specialize_backward_data(const Call& call) {
+  ConvProblem forward = conv_problem_of(call, "dx", "w", "dy");
+  // Here it is a group with one filter that makes the convolutions depthwise.
+  const int groups = forward.group_filters == 1 ? 1 : forward.groups;
+  forward.x = ImageFormat::of(call.tensor("dx"), forward.result, groups);
+  forward.y = ImageFormat::of(call.tensor("dy"), forward.element, groups);
+
+  // It is dy that may be copied. Several convolutions that each make a copy take theirs to be wide.
+  const Phases phases = phases_of(call, forward);
+  PhaseConvolution first(phases, 0, 0);
+  first.problem.x = forward.y;
+  forward.has_narrow_copy =
+      (copies_dy(phases) || !has_several_convolutions(phases)) &&
+      has_narrow_copy(first.problem, call.tensor("dy"), call.axis("dy_width") + first.across.extra_size);
+  return Specialization(call, conv_fields(forward), forward);
+}
+
+// The first phase has the most taps.
+std::vector<Candidate> rank_backward_data(const RankRequest& request) {
+  const Phases phases = phases_of(request.spec, request.spec.as<ConvProblem>());
+  return rank_convolution(request, PhaseConvolution(phases, 0, 0).problem);
+}
+
+class BackwardDataWriter {
+ public:
+  BackwardDataWriter(const Target& target, const Specialization& spec)
+      : target_(target), spec_(spec), phases_(phases_of(spec, spec.as<ConvProblem>())) {}
+
+  // The configuration is the first phase's. The others have shorter sums, and get the cost model's choice.
+  BundleVariant write(const Settings& configuration) {
+    variant_.name = configuration.to_string();
+    require_format(variant_, dx_, forward_.x, forward_.result, "dx");
+    if (!flips_in_place(phases_) && !takes_w_as_a_matrix(forward_)) add_flipped_filters();
+    if (takes_w_as_a_matrix(forward_))
+      require_format(variant_, whole_image("w"), forward_.w, forward_.element, "w");
+    if (copies_dy(phases_)) {
+      const ImagePacking packing{forward_.element, forward_.y, forward_.groups, forward_.group_filters,
+                                 forward_.group_filters};
+      dy_ = add_packed_image(variant_, target_, "conv2d_pack_dy", packing, dy_, dy_.extents[3]);
+    }
+    if (phases_.are_merged()) {
+      add_merged(configuration);
+      return variant_;
+    }
+    if (!phases_.down.covers_all() || !phases_.across.covers_all())
+      variant_.launches.push_back(place_phases(target_, phases_, dx_, std::nullopt));
+    for (int index = 0; index < phases_.count(); ++index) {
+      const PhaseConvolution one(phases_, index / phases_.across.count(), index % phases_.across.count());
+      const RankRequest request{.target = target_, .spec = spec_, .wants_all = false};
+      add_convolution(
+          variant_, target_, one.problem,
+          index == 0 ? configuration : rank_convolution(request, one.problem).front().configuration,
+          {fmt::format("conv2d_phase{}", index), dy_, filters_of(one), inputs_of(one)});
+    }
+    return variant_;
+  }
+
+ private:
+  void add_flipped_filters() {
+    const std::int64_t taps =
+        std::int64_t{phases_.padded_taps(phases_.down)} * phases_.padded_taps(phases_.across);
+    variant_.workspace_bytes = fmt::format("round_up({}, 128)", taps * bytes_of_a_tap());
+    variant_.launches.push_back(flip_filters(target_, phases_, whole_image("w"), {}));
+  }
+
+  void add_merged(const Settings& configuration) {
+    const PhaseConvolution all(phases_, 0, 0);
+    const BundleView merged = channels_last_view(
+        variant_.workspace_bytes, {"batch", std::to_string(all.problem.filters()),
+                                   size_of(all.down, "dy_height"), size_of(all.across, "dy_width")});
+    variant_.workspace_bytes = fmt::format("{} + round_up(batch * {} * {}, 128)", merged.offset_bytes,
+                                           merged.strides[0], byte_size(forward_.result));
+    add_convolution(variant_, target_, all.problem, configuration,
+                    {"conv2d_phases", dy_, filters_of(all), merged});
+    variant_.launches.push_back(place_phases(target_, phases_, dx_, merged));
+  }
+
+  [[nodiscard]] std::int64_t bytes_of_a_tap() const {
+    return std::int64_t{forward_.filters()} * forward_.group_channels * byte_size(forward_.element);
+  }
+
+  static Formula size_of(const Phase& phase, const char* of_dy) {
+    return fmt::format("({} + ({}))", of_dy, phase.extra_size);
+  }
+
+  static BundleView channels_last_view(const Formula& offset_bytes, const std::vector<Formula>& extents) {
+    const Formula row = fmt::format("{} * {}", extents[3], extents[1]);
+    return {.offset_bytes = offset_bytes,
+            .extents = extents,
+            .strides = {fmt::format("{} * {}", extents[2], row), "1", row, extents[1]}};
+  }
+
+  // Leaves the phase's taps, from the last to the first.
+  void flip_axis(BundleView& w, int axis, const Phase& phase, int tap_step) const {
+    const int last = phase.first_tap + (phase.window.taps - 1) * tap_step;
+    w.offset_bytes += fmt::format(" + {} * {} * {}", last, w.strides[axis], byte_size(forward_.element));
+    w.extents[axis] = std::to_string(phase.window.taps);
+    w.strides[axis] = phase.window.taps == 1 ? "0" : fmt::format("(0 - {} * {})", tap_step, w.strides[axis]);
+  }
+
+  [[nodiscard]] BundleView filters_of(const PhaseConvolution& one) const {
+    const int channels = forward_.group_channels, filters = forward_.group_filters;
+    if (one.problem.w_is_matrix) {
+      return {"w",
+              "0",
+              {std::to_string(forward_.groups), std::to_string(filters), std::to_string(channels)},
+              {std::to_string(std::int64_t{filters} * channels), std::to_string(channels), "1"}};
+    }
+    if (flips_in_place(phases_)) {
+      BundleView view = whole_image("w");
+      flip_axis(view, 2, one.down, phases_.down.tap_step());
+      flip_axis(view, 3, one.across, phases_.across.tap_step());
+      return view;
+    }
+    const int earlier_taps = phases_.taps_before(one.down.first_tap, one.across.first_tap);
+    return channels_last_view(
+        std::to_string(earlier_taps * bytes_of_a_tap()),
+        {std::to_string(one.problem.filters()), std::to_string(one.problem.group_channels),
+         std::to_string(one.problem.down.taps), std::to_string(one.problem.across.taps)});
+  }
+
+  [[nodiscard]] BundleView inputs_of(const PhaseConvolution& one) const {
+    BundleView view = dx_;
+    view.offset_bytes = fmt::format("({} < height && {} < width ? {} * {} + {} * {} : 0) * {}",
+                                    one.down.first, one.across.first, one.down.first, dx_.strides[2],
+                                    one.across.first, dx_.strides[3], byte_size(forward_.result));
+    view.extents[2] = size_of(one.down, "dy_height");
+    view.extents[3] = size_of(one.across, "dy_width");
+    view.strides[2] = fmt::format("{} * {}", dx_.strides[2], forward_.down.stride);
+    view.strides[3] = fmt::format("{} * {}", dx_.strides[3], forward_.across.stride);
+    return view;
+  }
+
+  const Target& target_;
+  const Specialization& spec_;
+  Phases phases_;
+  const ConvProblem& forward_ = phases_.forward;
+  BundleView dy_ = whole_image("dy");
+  BundleView dx_ = whole_image("dx");
+  BundleVariant variant_;
+};
+
+std::vector<BundleVariant> build_backward_data(const Target& target, const Specialization& spec,
+                                               const Settings& configuration) {
+  return {BackwardDataWriter(target, spec).write(configuration)};
+}
+
+Operator define_backward_data() {
+  return {.name = "conv2d_backward_data",
+          .description = "The gradient of conv2d with respect to x, which is also a transposed convolution.",
+          .signature = backward_data_signature(),
+          .specialize = specialize_backward_data,
+          .implementations = {{.name = "a convolution for each phase",
+                               .rank = rank_backward_data,
+                               .build = build_backward_data}},
+          .reference = backward_data_reference(),
+          .guides = {"pixels"},
+          .shared_plan = shared_conv_plan};
+}
+
+const OperatorRegistration backward_data_registration("conv2d_backward_data", define_backward_data);
+
+}  // namespace
+}  // namespace wavesmith::kernels

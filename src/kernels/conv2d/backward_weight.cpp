@@ -1,0 +1,223 @@
+// The operator "conv2d_backward_weight". For each group it is the GEMM patchesᵀ · dy, whose M counts the taps
+// and the channels, N the filters, and K the pixels.
+#include <algorithm>
+
+#include <fmt/core.h>
+
+#include "kernels/conv2d/backward_reference.hpp"
+#include "kernels/conv2d/backward_sums.hpp"
+#include "kernels/conv2d/definition.hpp"
+#include "kernels/conv2d/image.hpp"
+#include "kernels/conv2d/packed_conv.hpp"
+#include "kernels/division.hpp"
+#include "wavesmith/tile/gathered_rows.hpp"
+
+namespace wavesmith::kernels {
+namespace {
+
+Signature backward_weight_signature() {
+  Signature s;
+  s.dtype("dtype", {bf16, f16, f32});
+  s.dtype("result", {f32, bf16, f16}, "dtype");
+  s.dtype("bias_dtype", {f32, bf16, f16}, "result");
+  s.input("x", {"batch", "channels", "height", "width"}, "dtype", "The images that conv2d was given.");
+  s.input("dy", {"batch", "filters", {"out_height", "out_height"}, {"out_width", "out_width"}}, "dtype",
+          "The gradient of conv2d's y.");
+  s.output("dw",
+           {"filters",
+            {"group_channels", "group_channels"},
+            {"filter_height", "filter_height"},
+            {"filter_width", "filter_width"}},
+           "result", "The gradient of w. In Python it is channels-last if x or dy is.");
+  s.output("dbias", {"filters"}, "bias_dtype", "The gradient of the bias, which is the sum of dy's pixels.")
+      .optional();
+  s.integer("filter_h", std::nullopt, "The filters' height. It must be given.").within(1, 1 << 27);
+  s.integer("filter_w", std::nullopt, "The filters' width. It must be given.").within(1, 1 << 27);
+  s.define("group_channels", "channels / groups");
+  s.define("filter_height", "filter_h");
+  s.define("filter_width", "filter_w");
+  s.require("has_filter_h && has_filter_w", "\"filter_h\" and \"filter_w\" must give the filters' size.");
+  s.require("channels % groups == 0", "{channels} channels cannot be divided among {groups} groups.");
+  declare_conv_geometry(s);
+  s.shardings = {{.axes = {"batch"}, .gives_partial_sums = true}, {{"filters"}, "groups == 1"}};
+  return s;
+}
+
+// Its w is dw, and its `result` is the type of that.
+Specialization specialize_backward_weight(const Call& call) {
+  ConvProblem forward = conv_problem_of(call, "x", "dw", "dy");
+  forward.result = call.dtype("dw");
+  return Specialization(call, conv_fields(forward), forward);
+}
+
+// Puts each element of the GEMM's result in its place in dw, and drops those of the padded channels.
+MatrixView scattered_filters(const Builder& b, const ConvProblem& forward, const PackedConv& packed) {
+  ImageFormat format = forward.w;
+  format.vector = 1;
+  const ImageParam dw(b, "dw", forward.result, format);
+  const auto describe = [=](const Value& group, const Value& row) -> std::vector<Value> {
+    const Value filter = cast(row, u32);
+    return {dw.offset(0, cast(group, u32) * forward.group_filters + filter), filter < forward.group_filters};
+  };
+  const auto address = [=](const std::vector<Value>& filter, const Value& column) -> ElementAddress {
+    const int channels = forward.group_channels, folded_taps = packed.folds_width ? forward.across.taps : 1;
+    const Value index = cast(column, u32), inner = index % packed.problem.group_channels;
+    const Value tap = index / packed.problem.group_channels * folded_taps + inner / channels;
+    const Value within = dw.offset(1, inner % channels) + dw.offset(2, tap / forward.across.taps) +
+                         dw.offset(3, tap % forward.across.taps);
+    return {filter[0] + within, filter[1] && inner < folded_taps * channels && tap < forward.taps()};
+  };
+  return gathered_rows(dw.tensor.data, {describe, address}, dw.promises()).transposed();
+}
+
+// Exchanges the last two axes.
+std::variant<BundleView, ImplicitMatrix> transposed_operand(
+    std::variant<BundleView, ImplicitMatrix> operand) {
+  if (auto* view = std::get_if<BundleView>(&operand)) {
+    std::swap(view->extents[1], view->extents[2]);
+    std::swap(view->strides[1], view->strides[2]);
+  } else {
+    ViewMaker& maker = std::get<ImplicitMatrix>(operand).view;
+    maker = [upright = maker](const Builder& b) { return upright(b).transposed(); };
+  }
+  return operand;
+}
+
+class WeightGemm {
+ public:
+  explicit WeightGemm(const ConvProblem& forward) : forward_(forward), packed_(forward) {}
+
+  [[nodiscard]] std::vector<Candidate> rank(const RankRequest& request) const {
+    const auto ranked = [&](const RankRequest& asked) {
+      return rank_embedded_gemm(asked, spec(), packed_.load_of_a(), packed_.reuse());
+    };
+    std::vector<Candidate> candidates = ranked(request);
+    // In f32 the GEMM splits K only when it is asked to, and here K is long and the tiles are few.
+    if (is_wide(spec()) && request.pinned.empty()) {
+      RankRequest split = request;
+      split.pinned = Settings::parse("fix_up=second_kernel");
+      std::ranges::copy(ranked(split), std::back_inserter(candidates));
+      std::ranges::sort(candidates, {}, &Candidate::seconds);
+    }
+    return candidates;
+  }
+
+  void add(BundleVariant& variant, const Target& target, const Settings& configuration) const {
+    const std::string name = "conv2d_backward_weight";
+    BundleView dy = whole_image("dy");
+    const BundleView x = packed_.add_x(variant, target, name + "_pack_x", whole_image("x"), dy);
+    if (forward_.y.layout == ImageLayout::dense && forward_.y.vector == forward_.full_vector()) {
+      require_format(variant, dy, {ImageLayout::dense}, forward_.element, "dy");
+    } else {
+      dy = add_packed_image(
+          variant, target, name + "_pack_dy",
+          {forward_.element, forward_.y, forward_.groups, forward_.group_filters, padded_filters()}, dy,
+          dy.extents[3]);
+    }
+    require_format(variant, whole_image("dw"), forward_.w, forward_.result, "dw");
+    add_embedded_gemm(variant, target, spec(), configuration,
+                      {.name = name,
+                       .batches = std::to_string(forward_.groups),
+                       .m = std::to_string(packed_.depth()),
+                       .n = std::to_string(forward_.group_filters),
+                       .k = "pixels",
+                       .a = transposed_operand(packed_.patches(x, whole_image("dy"))),
+                       .b = dense_pixel_matrix(dy, forward_.groups, padded_filters()),
+                       .c = result()});
+  }
+
+ private:
+  [[nodiscard]] int padded_filters() const {
+    return divided_up(forward_.group_filters, forward_.full_vector()) * forward_.full_vector();
+  }
+
+  [[nodiscard]] bool is_dw_a_matrix() const {
+    return forward_.w.layout == ImageLayout::dense &&
+           packed_.depth() == std::int64_t{forward_.taps()} * forward_.group_channels;
+  }
+
+  [[nodiscard]] GemmSpec spec() const {
+    const ImageFormat whole_vectors{ImageLayout::dense, forward_.full_vector()};
+    TensorFormat a = pixel_matrix_format(forward_.element, whole_vectors, packed_.problem.channels());
+    a.contiguous_axis = 1;
+    const int vector = is_dw_a_matrix() ? forward_.w.vector : 1;
+    return {.m = packed_.depth(),
+            .n = forward_.group_filters,
+            .k = forward_.pixels,
+            .batches = forward_.groups,
+            .a = a,
+            .b = pixel_matrix_format(forward_.element, whole_vectors, forward_.groups * padded_filters()),
+            .c = {forward_.result, 3, 1, vector * byte_size(forward_.result), vector},
+            .tf32 = forward_.tf32};
+  }
+
+  [[nodiscard]] std::variant<BundleView, ImplicitMatrix> result() const {
+    if (!is_dw_a_matrix()) {
+      const auto view = [forward = forward_, packed = packed_](const Builder& b) {
+        return scattered_filters(b, forward, packed);
+      };
+      return ImplicitMatrix{view, {{"dw", whole_image("dw")}}};
+    }
+    const Formula depth = std::to_string(packed_.depth()), filters = std::to_string(forward_.group_filters);
+    return BundleView{
+        "dw", "0", {std::to_string(forward_.groups), depth, filters}, {depth + " * " + filters, "1", depth}};
+  }
+
+  ConvProblem forward_;
+  PackedConv packed_;
+};
+
+void add_bias_gradient(BundleVariant& variant, const Target& target, const Specialization& spec) {
+  if (!spec.has("dbias")) return;
+  add_pixel_sums(variant, target, spec.as<ConvProblem>(),
+                 {.name = "conv2d_backward_bias",
+                  .dy = whole_image("dy"),
+                  .sums = {"dbias", "0", {"filters", "1", "1", "1"}, {"dbias.strides[0]", "0", "0", "0"}},
+                  .result = spec.dtype("dbias")});
+}
+
+std::vector<BundleVariant> build_weight_gemm(const Target& target, const Specialization& spec,
+                                             const Settings& configuration) {
+  BundleVariant variant{configuration.to_string()};
+  WeightGemm(spec.as<ConvProblem>()).add(variant, target, configuration);
+  add_bias_gradient(variant, target, spec);
+  return {variant};
+}
+
+std::vector<BundleVariant> build_depthwise_sums(const Target& target, const Specialization& spec,
+                                                const Settings& configuration) {
+  BundleVariant variant{configuration.to_string()};
+  add_pixel_sums(variant, target, spec.as<ConvProblem>(),
+                 {"conv2d_backward_depthwise", whole_image("x"), whole_image("dy"), whole_image("dw"),
+                  spec.dtype("dw"), configuration.get<int>("blocks_per_unit")});
+  add_bias_gradient(variant, target, spec);
+  return {variant};
+}
+
+Operator define_backward_weight() {
+  const Implementation depthwise{
+      .name = "depthwise sums",
+      .applies = [](const Specialization& spec) { return spec.as<ConvProblem>().is_depthwise(); },
+      .rank = among({"blocks_per_unit=2", "blocks_per_unit=4", "blocks_per_unit=8", "blocks_per_unit=1"}),
+      .build = build_depthwise_sums};
+  const Implementation gemm{
+      .name = "implicit GEMM over the pixels",
+      .rank =
+          [](const RankRequest& request) { return WeightGemm(request.spec.as<ConvProblem>()).rank(request); },
+      .build = build_weight_gemm};
+  return {.name = "conv2d_backward_weight",
+          .description =
+              "The gradients of conv2d with respect to w and the bias. They are summed in f32, in a "
+              "fixed order.",
+          .signature = backward_weight_signature(),
+          .specialize = specialize_backward_weight,
+          .implementations = {depthwise, gemm},
+          .reference = backward_weight_reference(),
+          .guides = {"pixels"},
+          .shared_plan = shared_conv_plan};
+}
+
+const OperatorRegistration backward_weight_registration("conv2d_backward_weight", define_backward_weight);
+
+}  // namespace
+}  // namespace wavesmith::kernels
