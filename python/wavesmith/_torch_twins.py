@@ -13,6 +13,8 @@ from wavesmith import _core, _torch_library, ops
 from wavesmith._call_without_data import CallWithoutData
 from wavesmith._core import Error, _quick_layer_norm, _quick_linear, _quick_rms_norm
 from wavesmith._front_doors import Shape, axes_for
+from wavesmith._gradients import Backward, with_contiguous_rows
+from wavesmith._gradients_layers import norm_gradients
 from wavesmith._operators import Operator
 
 SIMULATOR = "sim:sm_90a"  # The quickest on products with few rows.
@@ -21,10 +23,6 @@ RMS_NORM_EPSILON = torch.finfo(torch.float32).eps  # PyTorch's is that of the ty
 
 def device_for(tensor: Tensor, device: str | None) -> str | None:
     return (device or SIMULATOR) if tensor.is_cpu else None
-
-
-def with_contiguous_rows(tensor: Tensor) -> Tensor:
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
 def require_dtype(name: str, tensor: Tensor | None, *choices: _core.Scalar) -> None:
@@ -142,6 +140,44 @@ def _norm_result(name: str, input: Tensor, normalized_shape: Sequence[int], *oth
     return input.new_empty(input.shape)
 
 
+def _save_norm(name: str, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    input, ctx.shape, *others = inputs
+    vectors, epsilon, device = _norm_arguments(name, others)
+    tensors = {
+        key: one
+        for key, one in zip(("x", "weight", "bias"), (input, *vectors), strict=False)
+        if one is not None
+    }
+    ctx.save_for_backward(input, vectors[0])
+    ctx.wanted = frozenset(key for key, one in tensors.items() if one.requires_grad)
+    ctx.dtypes = {key: one.dtype for key, one in tensors.items()}
+    ctx.options = {
+        "epsilon": RMS_NORM_EPSILON if epsilon is None else epsilon,
+        "device": device_for(input, device),
+    }
+
+
+def _norm_gradients(name: str, ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    input, weight = ctx.saved_tensors
+
+    def compute() -> list[Tensor | None]:
+        saved = {
+            "x": with_contiguous_rows(input.flatten(-len(ctx.shape))),
+            "weight": None if weight is None else weight.flatten().contiguous(),
+            "residual": None,
+        }
+        gradients = {"y": gradient.flatten(-len(ctx.shape)), "sum": None}
+        call = Backward(ctx.wanted, gradients, saved, ctx.options, {}, ctx.dtypes)
+        found = norm_gradients(getattr(ops, f"{name}_backward"), call)
+        shapes = {"x": input.shape, "weight": ctx.shape, "bias": ctx.shape}
+        return [found[key].view(shape) if key in ctx.wanted else None for key, shape in shapes.items()]
+
+    sources = [input, weight, gradient]
+    of_input, *of_vectors = _torch_library.once_differentiable(f"wavesmith.torch.{name}", sources, compute)
+    # The dispatcher leaves out a last argument that has its default.
+    return (of_input, None, *of_vectors, None, None)[: len(ctx.needs_input_grad)]
+
+
 def _define_norm(name: str, arguments: str, quick: Any) -> Any:
     def kernel(input: Tensor, normalized_shape: Sequence[int], *others: Any) -> Any:
         given, epsilon, device = _norm_arguments(name, others)
@@ -170,7 +206,10 @@ def _define_norm(name: str, arguments: str, quick: Any) -> Any:
     schema = f"{name}(Tensor input, SymInt[] normalized_shape, {arguments}, str? device=None) -> Tensor"
     operator = _torch_library.define(_library, schema, kernel, partial(_norm_result, name))
     _torch_library.define_sharding(operator, strategies)
-    _torch_library.refuse_gradients(_library, operator, f"wavesmith.torch.{name}")
+    gradients = partial(_norm_gradients, name)
+    torch.library.register_autograd(
+        operator, gradients, setup_context=partial(_save_norm, name), lib=_library
+    )
     return operator
 
 

@@ -18,8 +18,8 @@ _WEIGHTS = ("gate_up_proj", "down_proj")
 
 
 def _needs_pytorchs_gradient(module: nn.Module, *tensors: Tensor) -> bool:
-    """Without our attention and norms a model can be trained, and these layers must not prevent that."""
-    if not module.wavesmith_may_train or not torch.is_grad_enabled():
+    """`moe` and `route` have no gradient, and must not prevent a model's training."""
+    if not torch.is_grad_enabled():
         return False
     return module.training or any(tensor.requires_grad for tensor in (*tensors, *module.parameters()))
 
@@ -42,7 +42,6 @@ def _mix(
 
 class _Experts(Layer):
     wavesmith_gate: Keywords
-    wavesmith_may_train: bool
 
     def forward(self, *args: Tensor, **keywords: Tensor) -> Tensor:
         x, ids, weights = (*args, *[keywords[name] for name in self.wavesmith_arguments[len(args) :]])
@@ -67,7 +66,6 @@ class _QuantizedExperts(QuantizedLayer):
 
 class _Router(Layer):
     wavesmith_routing: Routing
-    wavesmith_may_train: bool
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         routing, x = self.wavesmith_routing, hidden_states
@@ -113,7 +111,7 @@ def _experts_refusal(module: nn.Module) -> str | None:
     return refusal_of(module, "moe")
 
 
-def adopt_experts(module: nn.Module, may_train: bool) -> str | None:
+def adopt_experts(module: nn.Module) -> str | None:
     """Gives the reason if the module is left to PyTorch."""
     if not isinstance(module, Layer):
         if (refusal := _experts_refusal(module)) is not None:
@@ -127,7 +125,6 @@ def adopt_experts(module: nn.Module, may_train: bool) -> str | None:
             for name in _WEIGHTS:
                 getattr(module, name).data = getattr(module, name).data.mT.contiguous().mT
         convert(module, _Experts, "moe")
-    module.wavesmith_may_train = may_train
     return None
 
 
@@ -142,7 +139,7 @@ def quantize_experts(module: nn.Module, quantization: Quantization, device: str 
     return None
 
 
-def adopt_router(module: nn.Module, may_train: bool) -> bool:
+def adopt_router(module: nn.Module) -> bool:
     """Takes any module that lies beside some experts, and gives whether it is a router that is now ours."""
     if not isinstance(module, Layer):
         is_plain = all(type(parameter) is nn.Parameter for parameter in module.parameters())
@@ -150,6 +147,4 @@ def adopt_router(module: nn.Module, may_train: bool) -> bool:
             return False
         module.wavesmith_routing = routing
         convert(module, _Router, "route")
-    if isinstance(module, _Router):
-        module.wavesmith_may_train = may_train
     return isinstance(module, _Router)

@@ -161,14 +161,23 @@ def _require_chip_of(packed: PackedWeights, device: Any) -> None:
         require_same_chip(packed.chip, chip_of(packed.words, device))
 
 
-def _require_inputs(x: Any, name: str, packed: PackedWeights) -> None:
-    # The words alone would not show a K that differs within the padding.
-    shape = getattr(x, "shape", None)
-    if shape and shape[-1] != packed.k:
+def _require_last_axis(array: Any, array_name: str, size: int, name: str, packed: PackedWeights) -> None:
+    # The words alone would not show a size that differs within the padding.
+    shape = getattr(array, "shape", None)
+    if shape and shape[-1] != size:
         raise Error(
-            f'the last axis of "x" must be {packed.k}, and it is {shape[-1]}.\n'
+            f'the last axis of "{array_name}" must be {size}, and it is {shape[-1]}.\n'
             f'  "{name}" is {list(packed.shape)}.'
         )
+
+
+def _require_inputs(x: Any, name: str, packed: PackedWeights) -> None:
+    _require_last_axis(x, "x", packed.k, name, packed)
+
+
+def _require_one_matrix(packed: PackedWeights) -> None:
+    if packed.words.ndim != 1 and packed.experts != 1:
+        raise Error(f'"packed" holds {packed.experts} experts.\n  Take one of them, as in `packed[0]`.')
 
 
 class _TakesPackedWeights(Operator):
@@ -222,12 +231,24 @@ class QuantizedLinear(_TakesPackedWeights):
                 )
             return args, keywords
         _require_inputs(args[0], "packed", packed)
-        if packed.words.ndim != 1 and packed.experts != 1:
-            raise Error(f'"packed" holds {packed.experts} experts.\n  Take one of them, as in `packed[0]`.')
+        _require_one_matrix(packed)
         keywords = _with_format_of(packed, keywords)
         if keywords.setdefault("out_features", packed.n) != packed.n:
             raise TypeError('"out_features" comes from the packed weights, so it cannot be given.')
         return (args[0], packed.words, *args[2:]), keywords
+
+
+class QuantizedLinearBackward(_TakesPackedWeights):
+    def _unpacked(self, args: tuple[Any, ...], keywords: Keywords) -> Arguments:
+        packed = args[1] if len(args) > 1 else keywords.get("packed")
+        if not isinstance(packed, PackedWeights):
+            return args, keywords
+        keywords = _with_format_of(packed, self._by_name(args, keywords))
+        _require_last_axis(keywords.get("dy"), "dy", packed.n, "packed", packed)
+        _require_one_matrix(packed)
+        if keywords.setdefault("in_features", packed.k) != packed.k:
+            raise TypeError('"in_features" comes from the packed weights, so it cannot be given.')
+        return (), {**keywords, "packed": packed.words}
 
 
 class FusedProjection(_TakesPackedWeights):
@@ -277,6 +298,7 @@ WEIGHT_OPERATORS: dict[str, type[Operator]] = {
     "pack_weights": PackWeights,
     "quantize_weights": QuantizeWeights,
     "quantized_linear": QuantizedLinear,
+    "quantized_linear_backward": QuantizedLinearBackward,
     "fused_linear": FusedProjection,
     "fused_qkv": FusedProjection,
     "moe": Moe,

@@ -102,7 +102,7 @@ def rms_norm(
     *,
     device: str | None = None,
 ) -> Tensor:
-    """As `torch.nn.functional.rms_norm`, in bfloat16, float16 or float32. It has no gradients."""
+    """As `torch.nn.functional.rms_norm`, in bfloat16, float16 or float32. It has gradients."""
     if _is_any_autocast_enabled():
         input, weight = _autocast_norm("rms_norm", input, weight)
     if not is_dynamo_compiling():
@@ -123,7 +123,7 @@ def layer_norm(
     *,
     device: str | None = None,
 ) -> Tensor:
-    """As `torch.nn.functional.layer_norm`, in bfloat16, float16 or float32. It has no gradients."""
+    """As `torch.nn.functional.layer_norm`, in bfloat16, float16 or float32. It has gradients."""
     if _is_any_autocast_enabled():
         input, weight, bias = _autocast_norm("layer_norm", input, weight, bias)
     if not is_dynamo_compiling():

@@ -128,16 +128,16 @@ def use(
             require_same_chip(module.wavesmith_chip, chip_of(next(module.buffers()), device))
 
     refusals = _transformers_attention.adopt(model, is_wanted=attention)
-    beside_experts, may_train = _modules_beside_experts(model), not attention and not norms
+    beside_experts = _modules_beside_experts(model)
     report = Report()
     for name, module in model.named_modules():
         if module in refusals:
             operator, refusal = "attention", refusals[module]
         elif _transformers_experts.is_experts(module) and (experts or isinstance(module, Layer)):
-            operator, refusal = "moe", _transformers_experts.adopt_experts(module, may_train)
+            operator, refusal = "moe", _transformers_experts.adopt_experts(module)
         elif _transformers_experts.is_experts(module):
             operator, refusal = "moe", "`experts` is False"
-        elif experts and module in beside_experts and _transformers_experts.adopt_router(module, may_train):
+        elif experts and module in beside_experts and _transformers_experts.adopt_router(module):
             operator, refusal = "route", None
         else:
             operator, refusal = _transformers_layers.adopt(module, linear=linear, norms=norms)

@@ -1,5 +1,7 @@
 """PyTorch's own samples of its matrix products and of its attention."""
 
+import os
+
 import pytest
 import torch
 
@@ -42,3 +44,30 @@ def test_the_samples_of_attention(dtype, op_db, place):
         # The weights and the result are each rounded once.
         bound = torch.finfo(dtype).eps * float(exact.args[1].abs().max())
         torch.testing.assert_close(result, expected.to(dtype), atol=bound, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
+def test_the_samples_of_the_norms_with_their_gradients(name, op_db, place):
+    (operator,) = (info for info in op_db if info.name == f"nn.functional.{name}")
+    samples = list(operator.sample_inputs(place, torch.bfloat16, requires_grad=True))
+    samples += [sample.noncontiguous() for sample in samples]
+    assert samples
+
+    def results(function, sample, dtype, dy):
+        def leaf(one):
+            return one.detach().to(dtype).requires_grad_() if isinstance(one, torch.Tensor) else one
+
+        args = [*map(leaf, (sample.input, *sample.args))]
+        y = function(*args, **{"eps": 1e-5, **sample.kwargs})
+        return y, *torch.autograd.grad(
+            y, [one for one in args if isinstance(one, torch.Tensor)], dy.to(dtype)
+        )
+
+    for sample in samples if "WAVESMITH_TEST_LONG" in os.environ else samples[::5]:
+        dy = torch.randn_like(sample.input)
+        ours = results(getattr(wavesmith.torch, name), sample, torch.bfloat16, dy)
+        exact = results(getattr(torch.nn.functional, name), sample, torch.float64, dy)
+        for found, expected in zip(ours, exact, strict=True):
+            assert found.dtype == torch.bfloat16
+            # Each is rounded once, after f32 has summed terms of up to about 100.
+            torch.testing.assert_close(found.double(), expected, atol=1e-4, rtol=2**-8)

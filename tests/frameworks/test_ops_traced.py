@@ -141,8 +141,8 @@ def test_compiled_calls_write_their_outputs(place):
 
 
 def test_a_traced_gradient_is_an_error_when_it_is_asked_for():
-    result = compiled(ops.softmax)(normal(2, 8).requires_grad_())
-    with pytest.raises(ws.Error, match=r"wavesmith\.ops\.softmax has no gradient"):
+    result = compiled(lambda x: ops.route(x, 2)[0])(normal(2, 8).requires_grad_())
+    with pytest.raises(ws.Error, match=r"wavesmith\.ops\.route has no gradient"):
         result.sum().backward()
 
 

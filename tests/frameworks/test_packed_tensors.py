@@ -48,8 +48,7 @@ def test_repeated_calls_follow_their_arguments(place):
         assert torch.equal(ops.quantized_linear(x, packed, bias), ops.quantized_linear(x, packed, bias=bias))
     with pytest.raises(ws.Error, match='"x" must be 64, and it is 32'):
         ops.quantized_linear(x[..., :32], packed, bias)
-    with pytest.raises(ws.Error, match="requires a gradient"):
-        ops.quantized_linear(x.requires_grad_(), packed, bias)
+    assert ops.quantized_linear(x.requires_grad_(), packed, bias).requires_grad
 
 
 def test_quantising_and_packing_can_be_compiled(place):

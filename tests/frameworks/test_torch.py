@@ -283,7 +283,7 @@ def test_what_is_not_supported_raises(call, message):
         call()
 
 
-WITHOUT_GRADIENTS = {"attention": lambda x: attention(x, x, x), "rms_norm": lambda x: rms_norm(x, [8])}
+WITHOUT_GRADIENTS = {"attention": lambda x: attention(x, x, x)}
 
 
 @pytest.mark.parametrize("name", WITHOUT_GRADIENTS)

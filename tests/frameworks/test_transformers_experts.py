@@ -125,10 +125,10 @@ def test_a_router_with_more_choices_than_route_has_is_left():
     assert report.taken["model.layers.0.mlp.experts"] == "moe"
 
 
-def test_a_mixture_still_trains_without_our_attention_and_norms():
+def test_a_mixture_trains_with_pytorchs_experts():
     theirs, ids = mixture("qwen3_moe", num_experts=2).requires_grad_(), prompts()[0]
     ours = copy.deepcopy(theirs)
-    use(ours, attention=False, norms=False)
+    use(ours, attention=False)
 
     def gradient(model):
         model(ids, labels=ids).loss.backward()

@@ -185,3 +185,67 @@ def test_norm(compare, dice, device, kind, dtype, columns):
     ours = getattr(ops, kind)(x, **affine, device=device)
     widened = (None if tensor is None else tensor.double() for tensor in (x, weight, bias))
     compare(kind, ours, NORMS[kind](x, weight, bias), NORMS[kind](*widened))
+
+
+def rotated(x, *_):
+    """As models do it, with sines and cosines in the type of x."""
+    angles = torch.arange(len(x))[:, None] * 10000.0 ** -(
+        torch.arange(0, x.shape[1], 2).double() / x.shape[1]
+    )
+    cos, sin = torch.cat([angles.cos(), angles.cos()], 1), torch.cat([-angles.sin(), angles.sin()], 1)
+    return x * cos.to(x.dtype) + x.roll(x.shape[1] // 2, 1) * sin.to(x.dtype)
+
+
+def gated(activation):
+    return lambda x, *_: activation(x.chunk(2, 1)[0]) * x.chunk(2, 1)[1]
+
+
+DIFFERENTIATED = {
+    **NORMS,
+    "rope": rotated,
+    "silu": gated(functional.silu),
+    "gelu": gated(functional.gelu),
+    "gelu_tanh": gated(lambda gate: functional.gelu(gate, approximate="tanh")),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "dtype", "columns"),
+    cases(DIFFERENTIATED, TYPES, [78, 2048, 9002] if IS_LONG_RUN else [250]),
+)
+def test_gradients(compare, dice, device, kind, dtype, columns):
+    columns = min(columns, 4096) if kind == "rope" else columns
+    x = normal(dtype, 9, columns, deviation=dice.choice([0.1, 1, 4]), mean=dice.choice([0, 3]))
+    inputs = [x, normal(dtype, columns), normal(dtype, columns)]
+    count = {"rms_norm": 2, "layer_norm": 3}.get(kind, 1)
+
+    def ours(x, *vectors):
+        if kind == "rope":
+            return ops.rope(x[:, None], torch.arange(len(x)), device=device)[:, 0]
+        if kind not in NORMS:
+            return ops.gated_activation(x, activation=kind, device=device)
+        return getattr(ops, kind)(x, *vectors[: count - 1], device=device)
+
+    dy = torch.randn_like(DIFFERENTIATED[kind](*inputs))
+
+    def gradients(function, dtype):
+        leaves = [one.detach().to(dtype).requires_grad_() for one in inputs]
+        return torch.autograd.grad(function(*leaves), leaves[:count], dy.to(dtype))
+
+    theirs, exact = (gradients(DIFFERENTIATED[kind], one) for one in (x.dtype, torch.float64))
+    for of, *three in zip(["x", "weight", "bias"], gradients(ours, x.dtype), theirs, exact, strict=False):
+        compare(f"gradient of {kind} for {of}", *three)
+
+
+@pytest.mark.parametrize(("name", "weight_format", "dtype"), cases(["int4", "int8", "mxfp4"], TYPES))
+def test_quantized_gradient(compare, dice, device, weight_format, dtype):
+    tensors = ops.quantize_weights(normal(dtype, 72, 128), weight_format, group_size=32, device=device)
+    packed = ops.pack_weights(
+        "mxfp4" if "blocks" in tensors else "compressed-tensors", tensors, device=device
+    )
+    # The weight stream is exact, where other methods would round each weight.
+    eye = torch.eye(128, dtype=TYPES[dtype])
+    weight = ops.quantized_linear(eye, packed, out_dtype="f32", configuration="tokens=32").T
+    dy = normal(dtype, dice.randint(10, 40), 72)
+    ours = ops.quantized_linear_backward(dy, packed)
+    compare("gradient of quantized_linear", ours, dy @ weight.to(dy.dtype), dy.double() @ weight.double())

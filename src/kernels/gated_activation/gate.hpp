@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <utility>
 
 #include "wavesmith/builder/value.hpp"
 #include "wavesmith/operator/verify.hpp"
@@ -24,6 +25,10 @@ struct Gate {
   [[nodiscard]] Value operator()(const Value& gate, const Value& up) const;
   // The exact result. Its error covers that of the operands and that of the device's formula.
   [[nodiscard]] Expected exactly(const Expected& gate, const Expected& up) const;
+
+  // The derivatives of the result by the gate and by up. Beyond the limit they are 0, and at it they are not.
+  [[nodiscard]] std::pair<Value, Value> slopes(const Value& gate, const Value& up) const;
+  [[nodiscard]] std::pair<Expected, Expected> exact_slopes(double gate, double up) const;
 
   Activation activation = Activation::silu;
   std::optional<double> limit = {};

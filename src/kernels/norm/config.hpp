@@ -24,6 +24,10 @@ NormConfig choose_norm_config(const Target& target, const NormSpec& spec, const 
 
 const char* norm_name(Norm kind);
 const Operator& norm_operator(Norm kind);
+// The signatures of the gradients have the same axes "rows" and "columns", and the same variable "dtype".
+void require_norm_sizes(Signature& s, std::string_view matrix);
+// The elements to an access that all the call's tensors allow.
+int widest_norm_vector(const Call& call);
 // The specialisations of all three operators hold a `NormSpec`.
 Specialization norm_specialization(const Bindings& like, const NormSpec& spec);
 Reference norm_reference(Norm kind);

@@ -9,7 +9,6 @@ namespace wavesmith::kernels {
 namespace {
 
 Signature norm_signature(Norm kind) {
-  constexpr std::int64_t max_rows = (1LL << 31) - 1;
   const bool is_softmax = kind == Norm::softmax;
   Signature s;
   s.dtype("dtype", {bf16, f16, f32});
@@ -43,9 +42,7 @@ Signature norm_signature(Norm kind) {
         .within(0, 3.4e38);
   }
   s.flag("batch_invariant", false, "Changes nothing, as a row's bits never depend on the other rows.");
-  s.require(fmt::format("rows <= {} && columns <= {}", max_rows, max_norm_columns),
-            fmt::format("\"x\" has at most {} rows and {} columns, not {{rows}} and {{columns}}.", max_rows,
-                        max_norm_columns));
+  require_norm_sizes(s, "x");
   s.shardings = {{{"rows"}}};
   return s;
 }
@@ -54,21 +51,10 @@ Specialization specialize_norm(Norm kind, const Call& call) {
   const auto type_of = [&](const char* name) {
     return kind != Norm::softmax && call.has(name) ? std::optional(call.dtype(name)) : std::nullopt;
   };
-  const std::int64_t columns = call.axis("columns");
-  int vector = static_cast<int>(std::gcd<std::int64_t>(16 / byte_size(call.dtype("x")), columns));
-  for (const Declaration& tensor : call.signature().declarations) {
-    if (!tensor.is_tensor() || !call.has(tensor.name)) continue;
-    // The kernel steps backwards as well as forwards, so a stride's sign does not count.
-    const Tensor rows = call.tensor(tensor.name);
-    const std::uint64_t size = byte_size(call.dtype(tensor.name));
-    const std::uint64_t stride = rows.extents.size() == 2 && rows.extents[0] > 1 ? rows.strides[0] : 0;
-    const std::uint64_t offsets = (rows.buffer.address() + rows.offset * size) | stride * size;
-    while (vector > 1 && offsets % std::min<std::uint64_t>(16, vector * size) != 0) vector /= 2;
-  }
   return norm_specialization(call, {.kind = kind,
-                                    .columns = columns,
+                                    .columns = call.axis("columns"),
                                     .element = call.dtype("x"),
-                                    .vector = vector,
+                                    .vector = widest_norm_vector(call),
                                     .weight = type_of("weight"),
                                     .bias = type_of("bias"),
                                     .adds_residual = call.has("residual"),
@@ -146,6 +132,28 @@ const char* norm_name(Norm kind) {
 }
 
 const Operator& norm_operator(Norm kind) { return operator_named(norm_name(kind)); }
+
+void require_norm_sizes(Signature& s, std::string_view matrix) {
+  constexpr std::int64_t max_rows = (1LL << 31) - 1;
+  s.require(fmt::format("rows <= {} && columns <= {}", max_rows, max_norm_columns),
+            fmt::format("\"{}\" has at most {} rows and {} columns, not {{rows}} and {{columns}}.", matrix,
+                        max_rows, max_norm_columns));
+}
+
+int widest_norm_vector(const Call& call) {
+  const std::int64_t columns = call.axis("columns");
+  int vector = static_cast<int>(std::gcd<std::int64_t>(16 / byte_size(call.dtype("dtype")), columns));
+  for (const Declaration& tensor : call.signature().declarations) {
+    if (!tensor.is_tensor() || !call.has(tensor.name)) continue;
+    // The kernel steps backwards as well as forwards, so a stride's sign does not count.
+    const Tensor rows = call.tensor(tensor.name);
+    const std::uint64_t size = byte_size(call.dtype(tensor.name));
+    const std::uint64_t stride = rows.extents.size() == 2 && rows.extents[0] > 1 ? rows.strides[0] : 0;
+    const std::uint64_t offsets = (rows.buffer.address() + rows.offset * size) | stride * size;
+    while (vector > 1 && offsets % std::min<std::uint64_t>(16, vector * size) != 0) vector /= 2;
+  }
+  return vector;
+}
 
 Specialization norm_specialization(const Bindings& like, const NormSpec& spec) {
   Settings fields;

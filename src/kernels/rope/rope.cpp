@@ -1,5 +1,6 @@
 // Rotary position embedding (RoPE), with linear, Llama 3 and YaRN scaling. A block takes one token at a time:
-// it works out that position's sines and cosines once, and then rotates every head.
+// it works out that position's sines and cosines once, and then rotates every head. The gradient is the same
+// with the opposite angles.
 #include <numeric>
 
 #include "kernels/rope/rotation.hpp"
@@ -20,21 +21,50 @@ struct RopeSpec {
   }
 };
 
-Signature rope_signature() {
+struct RopeDirection {
+  const char* name;
+  const char* description;
+  const char *input, *input_description;
+  const char *output, *output_description;
+  double sign;
+};
+
+constexpr RopeDirection rope_forward{
+    "rope",
+    "Rotary position embedding: each pair of a head's elements turns by an angle that grows with the token's "
+    "position.",
+    "x",
+    "Queries or keys.",
+    "y",
+    "The result.",
+    1};
+constexpr RopeDirection rope_backward{"rope_backward",
+                                      "The gradient of `rope`: each pair turns back by the same angle.",
+                                      "dy",
+                                      "The gradient of the result.",
+                                      "dx",
+                                      "The gradient of x.",
+                                      -1};
+
+const RopeDirection& direction_of(const Bindings& given) {
+  return given.op().name == rope_forward.name ? rope_forward : rope_backward;
+}
+
+Signature rope_signature(const RopeDirection& way) {
   Signature s;
   s.dtype("dtype", {bf16, f16, f32});
   s.dtype("position_dtype", {i32, i64});
-  s.input("x", {"tokens", "heads", "head_dim"}, "dtype", "Queries or keys.").contiguous_rows();
+  s.input(way.input, {"tokens", "heads", "head_dim"}, "dtype", way.input_description).contiguous_rows();
   s.input("positions", {"tokens"}, "position_dtype", "Each token's position. Beyond ±2³¹ it gives NaN.");
-  s.output("y", {"tokens", "heads", "head_dim"}, "dtype", "The result.")
+  s.output(way.output, {"tokens", "heads", "head_dim"}, "dtype", way.output_description)
       .contiguous_rows()
-      .in_place_with({"x"});
+      .in_place_with({way.input});
   declare_rotation(s, 10000);
   s.flag("batch_invariant", false, "Changes nothing, as a token's bits never depend on the other tokens.");
   s.define("rotated", "has_rotary_dim ? rotary_dim : head_dim");
   s.require("rotated % 2 == 0 && rotated <= head_dim && head_dim <= 4096",
-            "\"rotary_dim\" must be even, and at most axis \"head_dim\" of \"x\", which is at most 4096; "
-            "they are {rotated} and {head_dim}.");
+            "\"rotary_dim\" must be even, and at most axis \"head_dim\" of \"" + std::string(way.input) +
+                "\", which is at most 4096; they are {rotated} and {head_dim}.");
   s.shardings = {{{"tokens"}}, {{"heads"}}};
   return s;
 }
@@ -42,7 +72,9 @@ Signature rope_signature() {
 Specialization specialize_rope(const Call& call) {
   check_rotation(call);
   RopeSpec spec{call.axis("head_dim"), call.axis("rotated") / 2};
-  const int widest = std::min(call.row_alignment("x"), call.row_alignment("y")) / byte_size(call.dtype("x"));
+  const RopeDirection& way = direction_of(call);
+  const int widest = std::min(call.row_alignment(way.input), call.row_alignment(way.output)) /
+                     byte_size(call.dtype("dtype"));
   spec.vector = static_cast<int>(std::gcd(std::gcd(spec.head_dim, spec.pairs), std::max(widest, 1)));
   return {call, spec};
 }
@@ -50,18 +82,19 @@ Specialization specialize_rope(const Call& call) {
 std::vector<BundleVariant> build_rope(const Target& target, const Specialization& given,
                                       const Settings& configuration) {
   const auto [head_dim, pairs, vector] = given.as<RopeSpec>();
-  const Scalar element = given.dtype("x");
+  const RopeDirection& way = direction_of(given);
+  const Scalar element = given.dtype("dtype");
   const int threads = configuration.get<int>("threads");
-  const Builder b("rope", target, {.threads = threads});
+  const Builder b(way.name, target, {.threads = threads});
   const TensorFormat format{.element = element, .rank = 3, .alignment = vector * byte_size(element)};
-  const TensorParam x = b.tensor_param("x", format), y = b.tensor_param("y", format);
+  const TensorParam x = b.tensor_param(way.input, format), y = b.tensor_param(way.output, format);
   const TensorParam positions = b.tensor_param("positions", {given.dtype("positions"), 1, std::nullopt});
   const RotationTable table(b, given, pairs, vector);
 
   b.for_range(
       cast(b.block_id(), i64), x.extents[0], cast(b.grid_size(), i64),
       [&, pairs = pairs, vector = vector, head_dim = head_dim](const Value& token) {
-        table.fill(b.load(positions.data + token * positions.strides[0]));
+        table.fill(cast(b.load(positions.data + token * positions.strides[0]), f64) * way.sign);
         // A thread reads all that it writes, and nothing else, so y may be x.
         const auto for_each_vector = [&](std::int64_t elements, const auto& body) {
           if (elements == 0) return;
@@ -90,14 +123,15 @@ std::vector<BundleVariant> build_rope(const Target& target, const Specialization
 }
 
 void compare_rope(const Call& call, Comparison& comparison) {
+  const RopeDirection& way = direction_of(call);
   const std::int64_t head_dim = call.axis("head_dim");
   const auto chosen =
       comparison.choose({call.axis("tokens"), call.axis("heads")}, 100.0 * static_cast<double>(head_dim));
   for (const std::int64_t token : chosen[0]) {
     for (const std::int64_t head : chosen[1]) {
-      const std::vector<Expected> y = rotated_exactly(call, comparison.input("x").row({token, head}),
-                                                      comparison.input("positions")(token));
-      for (std::int64_t i = 0; i < head_dim; ++i) comparison.expect("y", {token, head, i}, y[i]);
+      const std::vector<Expected> y = rotated_exactly(call, comparison.input(way.input).row({token, head}),
+                                                      comparison.input("positions")(token) * way.sign);
+      for (std::int64_t i = 0; i < head_dim; ++i) comparison.expect(way.output, {token, head, i}, y[i]);
     }
   }
 }
@@ -110,13 +144,11 @@ std::optional<std::vector<double>> generate_positions(const Call& call, std::str
   return positions;
 }
 
-Operator define_rope() {
-  return {
-      .name = "rope",
-      .description =
-          "Rotary position embedding: each pair of a head's elements turns by an angle that grows with the "
-          "token's position.",
-      .signature = rope_signature(),
+Operator define_rope(const RopeDirection& way) {
+  Operator op{
+      .name = way.name,
+      .description = way.description,
+      .signature = rope_signature(way),
       .specialize = specialize_rope,
       .implementations = {{.name = "block for each token",
                            .rank = among({"threads=256", "threads=128", "threads=512"}),
@@ -134,9 +166,15 @@ Operator define_rope() {
           .flops = [](const Call& call) {
             return 3.0 * static_cast<double>(call.axis("tokens") * call.axis("heads") * call.axis("rotated"));
           }}};
+  // The others differ in their frequencies, which both directions share.
+  std::vector<Sample>& samples = op.reference.samples;
+  if (way.sign < 0) samples.erase(samples.begin() + 2, samples.end() - 1);
+  return op;
 }
 
-const OperatorRegistration rope_registration("rope", define_rope);
+const OperatorRegistration rope_registration("rope", [] { return define_rope(rope_forward); });
+const OperatorRegistration rope_backward_registration("rope_backward",
+                                                      [] { return define_rope(rope_backward); });
 
 }  // namespace
 }  // namespace wavesmith::kernels
