@@ -95,7 +95,7 @@ class WeightGemm {
     // In f32 the GEMM splits K only when it is asked to, and here K is long and the tiles are few.
     if (is_wide(spec()) && request.pinned.empty()) {
       RankRequest split = request;
-      split.pinned = Settings::parse("fix_up=second_kernel");
+      split.pinned = Settings::parse("fix_up=second-kernel");
       std::ranges::copy(ranked(split), std::back_inserter(candidates));
       std::ranges::sort(candidates, {}, &Candidate::seconds);
     }
