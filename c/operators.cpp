@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "plan_handle.hpp"
+#include "wavesmith/operator/output_layout.hpp"
 #include "wavesmith/operator/plan.hpp"
 
 namespace wavesmith::c {
@@ -83,7 +84,7 @@ wavesmith_named_argument describe_output(const Call& call, const char* output) {
   const Declaration& declaration = call.signature().declarations[index];
   if (!declaration.is_output())
     throw Error(fmt::format("\"{}\" is not an output of \"{}\".", output, call.op().name));
-  const Tensor dense = Tensor::dense({}, call.output_extents(index));
+  const Tensor dense{{}, call.output_extents(index), output_strides(call, index)};
   wavesmith_named_argument result{};
   result.name = declaration.name.c_str();
   result.kind = WAVESMITH_TENSOR;

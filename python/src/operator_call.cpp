@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "wavesmith/operator/output_layout.hpp"
 #include "wavesmith/runtime/argument_errors.hpp"
 
 namespace wavesmith::python {
@@ -62,6 +63,18 @@ bool can_merge_leading_axes(const Declaration& declaration, const Array& array) 
     if (!can_merge(view, 0)) return false;
   }
   return true;
+}
+
+// As in `output_strides`, but by the caller's own arrays, whose copies may have other strides.
+bool follows_channels_last(const std::vector<Declaration>& declarations,
+                           std::span<const std::optional<Array>> arrays, const Declaration& output) {
+  for (std::size_t index = 0; is_image(output) && index < arrays.size(); ++index) {
+    const std::optional<Array>& input = arrays[index];
+    if (input && !declarations[index].is_output() && is_image(declarations[index]) &&
+        is_channels_last(input->extents, input->strides))
+      return true;
+  }
+  return false;
 }
 
 }  // namespace
@@ -312,7 +325,10 @@ nb::object OperatorCall::run(const Sizes& strides) {
           extents.erase(extents.begin());
           extents.insert(extents.begin(), leading_axes_->begin(), leading_axes_->end());
         }
-        given_[index] = new_output(index, extents, types, index == first_output ? strides : Sizes());
+        Sizes layout = index == first_output ? strides : Sizes();
+        if (layout.empty() && follows_channels_last(declarations_, given_, output))
+          layout = channels_last_strides(extents);
+        given_[index] = new_output(index, extents, types, layout);
       }
       const Array& array = *given_[index];
       call_.set(index, with_leading_axes_merged(

@@ -15,6 +15,14 @@ MASK_REFUSAL = (
 )
 
 
+def _empty_in_order(library: Any, shape: list[int], dtype: str, strides: list[int] | None) -> Any:
+    if strides is None:
+        return library.empty(shape, dtype)
+    order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+    stored = library.empty([shape[axis] for axis in order], dtype)
+    return stored.transpose([order.index(axis) for axis in range(len(shape))])
+
+
 class Framework:
     """Any library with DLPack, such as JAX."""
 
@@ -30,7 +38,8 @@ class Framework:
         """What to call `__dlpack__` on, and the name of the array's type if that holds only its bits."""
         return array, None
 
-    def empty(self, like: Any, shape: list[int], dtype: str) -> Any:
+    def empty(self, like: Any, shape: list[int], dtype: str, strides: list[int] | None = None) -> Any:
+        """`strides` leave no gaps. A framework whose arrays are always row-major ignores them."""
         if hasattr(like, "__array_namespace__"):
             library, place = like.__array_namespace__(), like.device
         elif like.__dlpack_device__()[0] in _HOST_MEMORIES:
@@ -105,10 +114,10 @@ class NumPy(Framework):
             array.flags.writeable = False  # What is written to a copy would be lost.
         return (array.view(f"u{dtype.itemsize}"), dtype.name) if is_extension else (array, None)
 
-    def empty(self, like: Any, shape: list[int], dtype: str) -> Any:
+    def empty(self, like: Any, shape: list[int], dtype: str, strides: list[int] | None = None) -> Any:
         if dtype.startswith(("bfloat", "float8")) and "ml_dtypes" not in sys.modules:
             importlib.import_module("ml_dtypes")  # It teaches NumPy those names.
-        return self._numpy.empty(shape, dtype)
+        return _empty_in_order(self._numpy, shape, dtype, strides)
 
     def library(self, array: Any) -> Any:
         return self._numpy
@@ -180,9 +189,9 @@ class CuPy(Framework):
     def __init__(self) -> None:
         self._cupy = sys.modules["cupy"]
 
-    def empty(self, like: Any, shape: list[int], dtype: str) -> Any:
+    def empty(self, like: Any, shape: list[int], dtype: str, strides: list[int] | None = None) -> Any:
         with like.device:
-            return self._cupy.empty(shape, dtype)
+            return _empty_in_order(self._cupy, shape, dtype, strides)
 
     def zeros(self, like: Any, shape: list[int], dtype: str) -> Any:
         with like.device:

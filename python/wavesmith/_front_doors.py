@@ -170,6 +170,32 @@ class Quantize(FrontDoor):
         return keywords
 
 
+def _pair(name: str, value: Any) -> tuple[Any, Any]:
+    values = tuple(value) if isinstance(value, (list, tuple)) else (value,)
+    if len(values) not in (1, 2):
+        raise TypeError(f'"{name}" must be a number, or (height, width).')
+    return values[0], values[-1]
+
+
+class Convolution(FrontDoor):
+    """`stride`, `dilation` and `padding` are each a number or a pair. So is the padding along one axis."""
+
+    conveniences = ("stride", "padding", "dilation")
+
+    def spell_out(self, keywords: Keywords) -> Keywords:
+        keywords = {name: value for name, value in keywords.items() if value is not None}
+        for name in ("stride", "dilation"):
+            if name in keywords:
+                down, across = _pair(name, keywords[name])
+                keywords = _replace(keywords, name, {f"{name}_h": down, f"{name}_w": across})
+        if "padding" not in keywords:
+            return keywords
+        rows, columns = _pair("padding", keywords["padding"])
+        (top, bottom), (left, right) = _pair("padding", rows), _pair("padding", columns)
+        edges = {"pad_top": top, "pad_bottom": bottom, "pad_left": left, "pad_right": right}
+        return _replace(keywords, "padding", edges)
+
+
 class Route(FrontDoor):
     def positional(self) -> list[str]:
         return ["logits", "top_k"]
@@ -245,6 +271,7 @@ _FRONT_DOORS = {
     "quantize": Quantize,
     "quantize_mx": Quantize,
     "route": Route,
+    "conv2d": Convolution,
 }
 
 

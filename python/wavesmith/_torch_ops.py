@@ -18,6 +18,7 @@ from wavesmith._core import Error
 from wavesmith._frameworks import type_name
 from wavesmith._front_doors import Keywords, Shape
 from wavesmith._operators import COMMON_KEYWORDS, OPERATORS, Operator
+from wavesmith._output_layout import empty_output, is_channels_last
 
 _SCHEMA_TYPES = {"flag": "bool", "integer": "int", "real": "float", "choice": "str", "code": "str"}
 
@@ -167,7 +168,7 @@ class CustomOperators:
         call = CallWithoutData(self.operator, self._keywords(arguments))
         like = next(iter(call.tensors.values()))
         made = {
-            name: like.new_empty(shape, dtype=call.result_type(name))
+            name: empty_output(like, shape, call.result_type(name), is_channels_last(call, name))
             for name, shape in call.made_shapes().items()
         }
         return self._returned(made, call.keywords)

@@ -5,6 +5,7 @@
 #include "operator/interface.hpp"
 #include "operator/shape_rules.hpp"
 #include "support/fail.hpp"
+#include "wavesmith/operator/output_layout.hpp"
 
 namespace wavesmith {
 namespace {
@@ -137,7 +138,7 @@ Call& Call::declare(std::string_view name, Scalar element, std::vector<std::int6
 Call& Call::declare_outputs() {
   for (int index = 0; const Declaration& declaration : signature().declarations) {
     if (declaration.is_output() && declaration.presence == Declaration::Presence::required && !has(index))
-      declare(declaration.name, dtype(index), output_extents(index));
+      declare(declaration.name, dtype(index), output_extents(index), output_strides(*this, index));
     ++index;
   }
   return *this;
@@ -155,7 +156,10 @@ Call& Call::allocate_outputs(const Device& device) {
     }
     const Buffer memory = device.allocate(dtype(index), count);
     if (keeps_content_of(index)) memory.write(std::vector<std::byte>(memory.bytes()));
-    set(index, Tensor::dense(memory, extents));
+    const bool keeps_order =
+        is_image(signature().declarations[index]) && is_channels_last(extents, tensors_[index].strides);
+    set(index, keeps_order ? Tensor{memory, extents, channels_last_strides(extents)}
+                           : Tensor::dense(memory, extents));
   }
   return *this;
 }

@@ -7,6 +7,7 @@
 #include "operator/viewed_input.hpp"
 #include "runtime/bundle/formula.hpp"
 #include "support/fail.hpp"
+#include "wavesmith/operator/output_layout.hpp"
 #include "wavesmith/support/interrupt.hpp"
 
 namespace wavesmith {
@@ -131,12 +132,9 @@ class SampleReader {
     for (const std::string& name : list_named("channels_last")) {
       if (name == "none") continue;
       const Declaration& tensor = signature_.declarations[signature_.index_of(name)];
-      if (tensor.axes.size() != 4 || tensor.strides != Declaration::Strides::any)
-        fail("\"{}\" cannot be channels-last.", name);
+      if (!is_image(tensor)) fail("\"{}\" cannot be channels-last.", name);
       const std::vector<std::int64_t> extents = call_.tensor(name).extents;
-      const std::vector<std::int64_t> strides =
-          Tensor::dense({}, {extents[0], extents[2], extents[3], extents[1]}).strides;
-      call_.declare(name, call_.dtype(name), extents, {strides[0], strides[3], strides[1], strides[2]});
+      call_.declare(name, call_.dtype(name), extents, channels_last_strides(extents));
     }
   }
 

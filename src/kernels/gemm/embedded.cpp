@@ -20,7 +20,7 @@ GemmSpec for_tile_loaders(GemmSpec spec) {
 const char* embedding_obstacle(const GemmSpec& spec, const GemmConfig& config, LoadOfA load) {
   const GemmOptions& options = config.options;
   if (options.fix_up == GemmFixUp::last_block)
-    return "split-K needs `splits`, and the fix-up `cluster` or `second_kernel`";
+    return "split-K needs `splits`, and the fix-up `cluster` or `second-kernel`";
   if (load == LoadOfA::as_a_tensor || config.consumers == 0) return nullptr;
   if (options.cluster_n > 1) return "a gathered tile cannot be multicast, so `cluster_n` is 1";
   // The warpgroup that gathers keeps more registers for itself.
