@@ -21,7 +21,11 @@ void store_directly(const Problem& problem, const MatrixView& to, const TileInde
   for (int first = 0; first < tile.slots(); first += slots_at_once) {
     RegisterTile part = convert(tile.part(first, std::min(slots_at_once, tile.slots() - first)));
     if (pairs_runs) part = with_paired_runs(part);
-    if (lengthens_runs) part = with_long_runs(part);
+    if (lengthens_runs) {
+      part = with_long_runs(part);
+      // A lane now writes what its neighbours have read, of C or of an input in C's place.
+      if (problem.spec.reads_c || problem.spec.epilogue.function) problem.b.wave_barrier();
+    }
     store_tile(problem.b, to, index, part);
     if (is_crowded) amd::schedule_barrier(problem.b);
   }
