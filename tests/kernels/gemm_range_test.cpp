@@ -36,6 +36,16 @@ class GemmRange : public OnDevice {
     return Tensor::dense(device().upload(type, values), {rows, std::ssize(values) / rows});
   }
 
+  [[nodiscard]] bool flushes_subnormals(Scalar input) const {
+    return target().chip == Chip::gfx90a && (input == f16 || input == bf16);
+  }
+
+  // What the matrix instruction reads.
+  [[nodiscard]] double factor(Scalar input, double value) const {
+    return flushes_subnormals(input) && std::abs(value) < smallest_value(input) / ulp_of_one(input) ? 0
+                                                                                                    : value;
+  }
+
   // Every magnitude of A meets every magnitude of B. With `scaling`, their scales cover the square root of
   // f32's range, less what fp8 adds, so that the products reach both of its ends.
   void check_products(Scalar input, Scalar output, Scaling scaling = Scaling::none) const {
@@ -60,17 +70,18 @@ class GemmRange : public OnDevice {
     // take a subnormal to be as large as the smallest normal number in that.
     const double ulp = is_fp8(input) && !device().is_simulated() ? 0x1p-13 : ulp_of_one(accumulator);
     const double least = device().is_simulated() ? 0 : smallest_value(input) / ulp_of_one(input);
+    const double least_sum = flushes_subnormals(input) ? 0x1p-126 : smallest_value(accumulator);
     const std::vector<double> c = arguments.c.buffer.values();
     for (int i = 0; i < side * side; ++i) {
       const Wide scale = Wide{scales[i / side]} * scales[i % side];
       Wide sum = 0, magnitude = 0;
       for (int j = 0; j < k; ++j) {
-        const double x = a[i / side * k + j], y = w[i % side * k + j];
+        const double x = factor(input, a[i / side * k + j]), y = factor(input, w[i % side * k + j]);
         sum += scale * x * y;
         magnitude += scale * std::max(std::abs(x), least) * std::max(std::abs(y), least);
       }
       if (!std::isfinite(c[i]) && magnitude > largest_value(accumulator)) continue;
-      const Wide bound = (k + 2) * (magnitude * ulp + smallest_value(accumulator));
+      const Wide bound = (k + 2) * (magnitude * ulp + least_sum);
       ASSERT_TRUE(rounded_to(output, sum - bound) <= c[i] && c[i] <= rounded_to(output, sum + bound))
           << name_of(input) << " to " << name_of(output) << ": element " << i << " is " << c[i] << ", not "
           << sum;
@@ -125,7 +136,7 @@ TEST_P(GemmRange, EpiloguesAreAccurateAtEveryMagnitude) {
       gemm(device(), {filled(device(), type, 1, 1, 1), matrix(type, b, 1), c}, {}, epilogue);
       const std::vector<double> found = c.buffer.values();
       for (int i = 0; i < n; ++i) {
-        const Wide exact = x[i] * gate(x[i]) * (epilogue.gated ? 0.75 : 1);
+        const Wide exact = factor(type, x[i]) * gate(x[i]) * (epilogue.gated ? 0.75 : 1);
         const Wide ulps = 8 + (x[i] < 0 ? 4 * std::abs(exponent(x[i])) : 0);
         // As in PyTorch, f32's `erf` leaves the gate an absolute error, and a gate below f32's normal range
         // is 0.
