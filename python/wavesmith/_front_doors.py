@@ -62,6 +62,12 @@ def _with_return_lse_spelled_out(keywords: Keywords) -> Keywords:
     return _replace(keywords, "return_lse", {"return_log_sum_exp": keywords["return_lse"]})
 
 
+def _with_signed_seed(keywords: Keywords) -> Keywords:
+    if isinstance(seed := keywords.get("seed"), int) and 2**63 <= seed < 2**64:
+        return {**keywords, "seed": seed - 2**64}
+    return keywords
+
+
 class WithEpilogue(FrontDoor):
     conveniences = ("inputs",)
 
@@ -142,6 +148,9 @@ class PagedAttention(FrontDoor):
 class Attention(PagedAttention):
     def positional(self) -> list[str]:
         return ["q", "k", "v", "causal", "device"]
+
+    def spell_out(self, keywords: Keywords) -> Keywords:
+        return _with_signed_seed(super().spell_out(keywords))
 
 
 class AppendKv(FrontDoor):
@@ -247,8 +256,7 @@ class Sample(FrontDoor):
             value: Any = keywords.get(name)
             if hasattr(value, "__dlpack__"):
                 keywords = _replace(keywords, name, {plural: value if value.ndim else value[None]})
-        if isinstance(seed := keywords.get("seed"), int) and 2**63 <= seed < 2**64:
-            keywords = {**keywords, "seed": seed - 2**64}
+        keywords = _with_signed_seed(keywords)
         positions = keywords.get("positions")
         if positions is None:
             return keywords

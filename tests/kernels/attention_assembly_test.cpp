@@ -150,6 +150,8 @@ TEST_P(AttentionResources, ServingNeverSpills) {
       expect("paged_attention", cache + rest);
       expect("paged_attention", mixed + rest);
     }
+    for (const char* feature : {"", "causal=1", "mask=u8", "mask=bf16"})
+      expect("attention", "batch=1 heads=32 kv_heads=4 queries=8192 dropout=0.1 " + size + feature);
   }
 }
 

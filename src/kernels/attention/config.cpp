@@ -46,7 +46,8 @@ int specialized_tile_keys(const AttentionConfig& config) {
   return std::array{128, 128, 96, is_plain ? 80 : 64}.at(column);
 }
 
-// A producer that gathers or widens, and rules that change the scores, leave the consumers fewer registers.
+// A producer that gathers or widens, dropout, and rules that change the scores leave the consumers fewer
+// registers.
 int most_keys_without_spills(const AttentionConfig& config) {
   const AttentionProblem& problem = config.problem;
   const int column = config.tile_values / 64 - 1;
@@ -56,6 +57,7 @@ int most_keys_without_spills(const AttentionConfig& config) {
   if (is_fp8(problem.cache_element)) return std::array{128, has_wide_keys ? 64 : 128, 64, 32}.at(column);
   if (problem.is_paged() || problem.isolates_sequences)
     return std::array{128, has_wide_keys ? 96 : 128, 64, 48}.at(column);
+  if (problem.dropout > 0 && column == 3) return 48;
   return changes_scores && column == 1 && (has_wide_keys || problem.packs_heads) ? 96 : 128;
 }
 
@@ -165,12 +167,12 @@ void configure_for_wide_heads(AttentionConfig& config, const Target& target) {
 
 // Where mma.sync is the fastest product, reading K and V from shared memory limits it. So a warp takes 32
 // rows, and uses each fragment twice. But with heads of 128 it then has registers for only 32 keys, and along
-// a causal mask's edge, small square tiles do better.
+// a causal mask's edge, small square tiles do better. Dropout leaves too few registers for 32 rows.
 void configure_for_mma_sync(AttentionConfig& config) {
   AttentionOptions& options = config.options;
   const int size = padded_head_size(std::max(config.problem.head_size, config.problem.value_size));
-  const bool has_tall_warps =
-      (size == 64 || options.causal == Causal::none) && options.tile_queries % 32 == 0;
+  const bool has_tall_warps = (size == 64 || options.causal == Causal::none) && config.problem.dropout == 0 &&
+                              options.tile_queries % 32 == 0;
   const bool has_few_keys = has_tall_warps && size > 64;
   config.wave_queries = has_tall_warps ? 32 : 16;
   config.interleaves_loads = true;
