@@ -1,7 +1,8 @@
-"""The custom operator behind `wavesmith.torch.attention`."""
+"""The custom operators behind `wavesmith.torch.attention`, and their gradient."""
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,16 +11,24 @@ from torch.compiler import is_dynamo_compiling
 
 from wavesmith import _core, _torch_library, ops
 from wavesmith._core import Error, _quick_attention
-from wavesmith._front_doors import Axis, Shape
+from wavesmith._front_doors import Shape
+from wavesmith._gradients_attention import attention_gradients, head_refusal, summed_to
 from wavesmith._torch_twins import (
     SIMULATOR,
     check_call,
     device_for,
     require_dtype,
     shaped,
-    strategies_of,
     with_contiguous_rows,
 )
+
+_TITLE = "wavesmith.torch.attention"
+# The tensors of a call, with their names in our operator's signature.
+_TENSORS = {"query": "q", "key": "k", "value": "v"} | {one: one for one in ("mask", "sinks", "random_state")}
+
+
+def _heads_of(shape: Shape) -> Any:
+    return math.prod(shape[-3:-2])
 
 
 def _attention_shape(q: Shape, k: Shape, v: Shape, enable_gqa: bool) -> Shape:
@@ -31,7 +40,7 @@ def _attention_shape(q: Shape, k: Shape, v: Shape, enable_gqa: bool) -> Shape:
     if q[-1] != k[-1]:
         raise Error(shapes() + "The query and the key must have the same head_dim.")
     if enable_gqa and k[-3:-2] != v[-3:-2]:
-        heads = [math.prod(shape[-3:-2]) for shape in (q, k, v)]
+        heads = [*map(_heads_of, (q, k, v))]
         if 0 in heads[1:] or heads[0] % heads[1] or heads[0] % heads[2]:
             raise Error(shapes() + "The heads of the keys, and of the values, must divide the query's.")
     others = [(*shape[:-3], 1) if enable_gqa else shape[:-2] for shape in (k, v)]
@@ -60,6 +69,19 @@ class _AttentionCall(NamedTuple):
     window_before: int | None = None
     window_after: int | None = None
     device: str | None = None
+    # Only for `training_attention`.
+    dropout: float = 0.0
+    random_state: Tensor | None = None
+
+    def scoring(self) -> dict[str, Any]:
+        return {
+            "causal": self.is_causal,
+            "causal_alignment": "first_key" if self.is_causal and not self.aligns_last_key else None,
+            "scale": self.scale,
+            "soft_cap": self.soft_cap,
+            "window_before": self.window_before,
+            "window_after": self.window_after,
+        }
 
     def result_shape(self) -> Shape:
         return _attention_shape(self.query.shape, self.key.shape, self.value.shape, self.enable_gqa)
@@ -109,51 +131,140 @@ def _attention_result(*arguments: Any) -> Tensor:
     return query.new_empty(shape)
 
 
+class _Batch(NamedTuple):
+    """Brings a call's tensors to the four axes of our operators, and their gradients back."""
+
+    axes: Shape  # Those before the heads.
+    heads: Any
+    key_heads: Any  # The kernels need as many heads of keys as of values.
+
+    @staticmethod
+    def of(call: _AttentionCall, result: Tensor) -> "_Batch":
+        # `math.lcm` takes no symbolic size.
+        key, value = _heads_of(call.key.shape), _heads_of(call.value.shape)
+        common = key if key == value else math.lcm(int(key), int(value))
+        return _Batch(result.shape[:-3], _heads_of(result.shape), common)
+
+    def merged(self, tensor: Tensor, rest: Shape) -> Tensor:
+        shape = (math.prod(self.axes), *rest)
+        return tensor if tensor.shape == shape else tensor.expand(*self.axes, *rest).reshape(shape)
+
+    def operand(self, tensor: Tensor, heads: Any) -> Tensor:
+        if padding := _head_padding(tensor.shape[-1]):
+            tensor = torch.nn.functional.pad(tensor, (0, padding))
+        if 1 < (own_heads := _heads_of(tensor.shape)) < heads:
+            tensor = tensor.repeat_interleave(heads // own_heads, -3)
+        return with_contiguous_rows(self.merged(tensor, (heads, *tensor.shape[-2:])))
+
+    def operands(self, call: _AttentionCall) -> tuple[Tensor, ...]:
+        keys_and_values = (self.operand(one, self.key_heads) for one in (call.key, call.value))
+        return self.operand(call.query, self.heads), *keys_and_values
+
+    def keywords(self, call: _AttentionCall) -> dict[str, Any]:
+        """Those that the forward and the backward operator share."""
+        mask, size = call.mask, call.query.shape[-1]
+        return call.scoring() | {
+            "mask": None if mask is None else self.merged(mask, (1, 1, 1, *mask.shape)[-3:]),
+            "sinks": None if call.sinks is None else call.sinks.contiguous(),
+            "scale": size**-0.5 if call.scale is None and _head_padding(size) else call.scale,
+            "dropout": call.dropout or None,
+            "random_state": call.random_state,
+            "device": device_for(call.query, call.device),
+        }
+
+    def gradient_of(self, tensor: Tensor, merged: Tensor) -> Tensor:
+        """From that of its operand, or for the mask from that of the scores."""
+        if merged.shape == tensor.shape:
+            return merged
+        if 1 < (own_heads := _heads_of(tensor.shape)) < merged.shape[1]:
+            merged = merged.unflatten(1, (own_heads, -1)).sum(2)
+        return summed_to(merged.reshape(*self.axes, *merged.shape[1:]), tensor.shape)
+
+
+def _run(call: _AttentionCall, result: Tensor, log_sum_exp: Tensor | None) -> None:
+    batch, value_dim = _Batch.of(call, result), result.shape[-1]
+    out = batch.merged(result, (batch.heads, *result.shape[-2:]))
+    is_padded = _head_padding(value_dim) != 0
+    outputs = {
+        "out": None if is_padded else out,
+        "log_sum_exp": None if log_sum_exp is None else log_sum_exp.view(out.shape[:-1]),
+    }
+    written: Any = ops.attention.core.call(batch.operands(call), batch.keywords(call) | outputs, False)
+    if is_padded:
+        out.copy_(written[..., :value_dim])
+
+
 def _attention_kernel(*arguments: Any) -> Any:
     call = _AttentionCall(*arguments)
-    query, key, value, mask = call.query, call.key, call.value, call.mask
-    _check_mask_type(mask, query)
-    scoring = {
-        "causal": call.is_causal,
-        "causal_alignment": "first_key" if call.is_causal and not call.aligns_last_key else None,
-        "scale": call.scale,
-        "soft_cap": call.soft_cap,
-        "window_before": call.window_before,
-        "window_after": call.window_after,
-    }
-    if call.heads_inside == _has_heads_inside(query):
-        given = query, key, value, mask, call.sinks, *scoring.values()
+    _check_mask_type(call.mask, call.query)
+    if call.heads_inside == _has_heads_inside(call.query):
+        given = call.query, call.key, call.value, call.mask, call.sinks, *call.scoring().values()
         if (result := _quick_attention(given, call.enable_gqa, call.device or SIMULATOR)) is not None:
             return result
     result = _attention_result(*arguments)
-    batch, heads = result.shape[:-3], math.prod(result.shape[-3:-2])
-
-    def with_one_batch_axis(tensor: Tensor, rest: Shape) -> Tensor:
-        return tensor.expand(*batch, *rest).reshape(math.prod(batch), *rest)
-
-    def operand(tensor: Tensor, heads: int) -> Tensor:
-        if padding := _head_padding(tensor.shape[-1]):
-            tensor = torch.nn.functional.pad(tensor, (0, padding))
-        if 1 < (own_heads := math.prod(tensor.shape[-3:-2])) < heads:
-            tensor = tensor.repeat_interleave(heads // own_heads, -3)
-        return with_contiguous_rows(with_one_batch_axis(tensor, (heads, *tensor.shape[-2:])))
-
-    # The kernel needs as many heads of keys as of values.
-    key_heads = math.lcm(math.prod(key.shape[-3:-2]), math.prod(value.shape[-3:-2]))
-    tensors = operand(query, heads), operand(key, key_heads), operand(value, key_heads)
-    out = with_one_batch_axis(result, (heads, *result.shape[-2:]))
-    is_padded = _head_padding(value.shape[-1]) != 0
-    keywords = {
-        "out": None if is_padded else out,
-        "mask": None if mask is None else with_one_batch_axis(mask, (1, 1, 1, *mask.shape)[-3:]),
-        "sinks": None if call.sinks is None else call.sinks.contiguous(),
-        "scale": query.shape[-1] ** -0.5 if call.scale is None else call.scale,
-        "device": device_for(query, call.device),
-    }
-    written: Any = ops.attention.core.call(tensors, scoring | keywords, False)
-    if is_padded:
-        out.copy_(written[..., : value.shape[-1]])
+    _run(call, result, None)
     return result
+
+
+def _training_results(*arguments: Any) -> tuple[Tensor, Tensor]:
+    result = _attention_result(*arguments)
+    return result, result.new_empty(result.shape[:-1], dtype=torch.float32)
+
+
+def _training_kernel(*arguments: Any) -> tuple[Tensor, Tensor]:
+    results = _training_results(*arguments)
+    _run(_AttentionCall(*arguments), *results)
+    return results
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    call = _AttentionCall(*inputs)
+    result, log_sum_exp = output if isinstance(output, tuple) else (None, None)
+    if log_sum_exp is not None:
+        ctx.mark_non_differentiable(log_sum_exp)
+    ctx.set_materialize_grads(False)
+    ctx.attributes = {field: one for field, one in call._asdict().items() if field not in _TENSORS}
+    ctx.save_for_backward(result, log_sum_exp, *(getattr(call, field) for field in _TENSORS))
+
+
+def _gradients(ctx: Any, d_result: Tensor | None, *of_log_sum_exp: None) -> tuple[Tensor | None, ...]:
+    result, log_sum_exp, *tensors = saved = ctx.saved_tensors
+    call = _AttentionCall(**dict(zip(_TENSORS, tensors, strict=True)), **ctx.attributes)
+    needs = [*zip(call._fields, ctx.needs_input_grad, strict=False)]
+    wanted = {_TENSORS[field]: getattr(call, field) for field, is_needed in needs if is_needed}
+    if d_result is None:
+        return (None,) * len(needs)
+
+    def compute() -> list[Tensor | None]:
+        if refusal := head_refusal(call.query, call.value):
+            found = {
+                name: _torch_library.missing_gradient(d_result, one.shape, _TITLE, f"with {refusal}")
+                for name, one in wanted.items()
+            }
+        else:
+            # A graph that was traced without gradients has kept no log-sum-exp.
+            forward = training_attention(*call) if result is None else (result, log_sum_exp)
+            found = _wanted_gradients(call, wanted, d_result, *forward)
+        return [found[_TENSORS[field]] if is_needed else None for field, is_needed in needs]
+
+    return _torch_library.once_differentiable(_TITLE, [*saved, d_result], compute)
+
+
+def _wanted_gradients(
+    call: _AttentionCall, wanted: dict[str, Tensor], d_result: Tensor, result: Tensor, log_sum_exp: Tensor
+) -> dict[str, Tensor]:
+    batch = _Batch.of(call, result)
+    d_o, o = (batch.operand(one, batch.heads) for one in (d_result, result))
+    log_sum_exp = batch.merged(log_sum_exp, o.shape[1:3])
+    merged = attention_gradients(
+        frozenset(wanted), d_o, *batch.operands(call), o, log_sum_exp, **batch.keywords(call)
+    )
+    gradients = {}
+    for name, tensor in wanted.items():
+        is_padded = name in ("q", "k", "v") and _head_padding(tensor.shape[-1])
+        gradient = merged[name][..., : tensor.shape[-1]] if is_padded else merged[name]
+        gradients[name] = gradient if name == "sinks" else batch.gradient_of(tensor, gradient)
+    return gradients
 
 
 def _attention_flops(*arguments: Any) -> Any:
@@ -163,17 +274,30 @@ def _attention_flops(*arguments: Any) -> Any:
     return 2 * scores * (call.key.shape[-1] + call.value.shape[-1])
 
 
-def _attention_strategies(*arguments: Any) -> Iterator[Any]:
-    def described(name: str, shape: Shape) -> tuple[str, Shape, list[Axis]]:
-        return name, shape, ops.attention.front_door.axes(name, len(shape), {})
+def _attention_strategies(has_log_sum_exp: bool, *arguments: Any) -> Iterator[Any]:
+    from wavesmith._sharding import Described, strategies
+
+    def described(name: str, shape: Shape) -> Described:
+        return Described(name, shape, ops.attention.front_door.axes(name, len(shape), {}))
 
     call = _AttentionCall(*arguments)
-    names = {"query": "q", "key": "k", "value": "v", "mask": "mask", "sinks": "sinks"}
     tensors = [
-        described(names[field], one.shape) if field in names and one is not None else None
+        described(_TENSORS[field], one.shape) if field in _TENSORS and one is not None else None
         for field, one in zip(call._fields, arguments, strict=False)
     ]
-    return strategies_of("attention", described("o", call.result_shape()), tensors, call.query.mesh)
+    o = described("o", call.result_shape())
+    outputs = [o, Described("log_sum_exp", o.shape[:-1], o.axes[:-1])] if has_log_sum_exp else [o]
+    required = {name: (_core.bf16, [1]) for name in "qkv"}
+    shardings = ops.attention.core.shardings(required, {"dropout": call.dropout or None})
+    return strategies(shardings, outputs, tensors, call.query.mesh.size())
+
+
+def _random_state(query: Tensor) -> Tensor:
+    """Drawn on the device, so PyTorch itself makes it follow seeds, checkpointing, graphs and tracing."""
+    state = torch.randint(2**62, (2,), dtype=torch.int64, device=query.device)
+    if (mesh := getattr(query, "device_mesh", None)) is None:
+        return state
+    return type(query).from_local(state, mesh, run_check=True)  # The first rank's, for all.
 
 
 def attend(
@@ -190,32 +314,47 @@ def attend(
     sinks: Tensor | None = None,
     soft_cap: float | None = None,
     window: tuple[int | None, int | None] = (None, None),
+    dropout: float = 0.0,
 ) -> Tensor:
     """PyTorch's attention, in which a mask may also go with `is_causal`, a window, a soft cap and sinks."""
     if mask is not None:
         _check_mask_type(mask, query)
-    if not is_dynamo_compiling():
+    if not 0 <= dropout <= 1:
+        raise Error(f"`dropout_p` must be 0 to 1, not {dropout}.")
+    if not dropout and not is_dynamo_compiling():
         alignment = "first_key" if is_causal and not aligns_last_key else None
         given = query, key, value, mask, sinks, is_causal, alignment, scale, soft_cap, window[0], window[1]
         if (result := _quick_attention(given, enable_gqa, device or SIMULATOR)) is not None:
             return result
-    _torch_library.refuse_forward_mode("wavesmith.torch.attention", query, key, value, mask, sinks)
+    tensors = query, key, value, mask, sinks
+    _torch_library.refuse_forward_mode(_TITLE, *tensors)
     attributes = is_causal, scale, enable_gqa, aligns_last_key, _has_heads_inside(query)
-    return _torch_library.call(
-        attention, query, key, value, *attributes, mask, sinks, soft_cap, *window, device
-    )
+    arguments = query, key, value, *attributes, mask, sinks, soft_cap, *window, device
+    if dropout:
+        return _torch_library.call(training_attention, *arguments, float(dropout), _random_state(query))[0]
+    if torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in tensors):
+        return _torch_library.call(training_attention, *arguments)[0]
+    return _torch_library.call(attention, *arguments)
 
 
 _library = torch.library.Library("wavesmith", "FRAGMENT")
+_ARGUMENTS = (
+    "Tensor query, Tensor key, Tensor value, bool is_causal, float? scale, bool enable_gqa, "
+    "bool aligns_last_key=False, bool heads_inside=False, Tensor? mask=None, Tensor? sinks=None, "
+    "float? soft_cap=None, int? window_before=None, int? window_after=None, str? device=None"
+)
 
 attention = _torch_library.define(
+    _library, f"attention({_ARGUMENTS}) -> Tensor", _attention_kernel, _attention_result, _attention_flops
+)
+# It also gives the log-sum-exp, for the gradient.
+training_attention = _torch_library.define(
     _library,
-    "attention(Tensor query, Tensor key, Tensor value, bool is_causal, float? scale, bool enable_gqa, "
-    "bool aligns_last_key=False, bool heads_inside=False, Tensor? mask=None, Tensor? sinks=None, "
-    "float? soft_cap=None, int? window_before=None, int? window_after=None, str? device=None) -> Tensor",
-    _attention_kernel,
-    _attention_result,
+    f"training_attention({_ARGUMENTS}, float dropout=0.0, Tensor? random_state=None) -> (Tensor, Tensor)",
+    _training_kernel,
+    _training_results,
     _attention_flops,
 )
-_torch_library.define_sharding(attention, _attention_strategies)
-_torch_library.refuse_gradients(_library, attention, "wavesmith.torch.attention")
+for _operator in (attention, training_attention):
+    _torch_library.define_sharding(_operator, partial(_attention_strategies, _operator is training_attention))
+    torch.library.register_autograd(_operator, _gradients, setup_context=_save, lib=_library)

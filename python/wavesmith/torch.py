@@ -62,7 +62,8 @@ def attention(
     """As `torch.nn.functional.scaled_dot_product_attention`, in bfloat16 or float16.
 
     As there, `is_causal` aligns the first query with the first key. With a KV cache, pass
-    `attn_mask=torch.nn.attention.bias.causal_lower_right(queries, keys)`. It has no dropout and no gradients.
+    `attn_mask=torch.nn.attention.bias.causal_lower_right(queries, keys)`. Dropout draws its seed from
+    PyTorch's generator. It has gradients for a head_dim of up to 256.
     """
     aligns_last_key = False
     if attn_mask is not None:
@@ -73,8 +74,6 @@ def attention(
             _check_causal_bias(attn_mask, query, key)
             aligns_last_key = attn_mask.variant == biases.CausalVariant.LOWER_RIGHT
             is_causal, attn_mask = True, None
-    if dropout_p != 0:
-        raise Error(f"attention has no dropout, and `dropout_p` is {dropout_p}.")
     if _is_any_autocast_enabled() and (dtype := autocast_type(query)):
         query, key, value = autocast(query, dtype), autocast(key, dtype), autocast(value, dtype)
         attn_mask = None if attn_mask is None else autocast(attn_mask, dtype)
@@ -87,6 +86,7 @@ def attention(
         enable_gqa=bool(enable_gqa),
         aligns_last_key=aligns_last_key,
         mask=attn_mask,
+        dropout=dropout_p,
         device=device,
     )
 

@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+from torch.nn import functional
 
 import wavesmith as ws
 import wavesmith.torch
@@ -32,18 +33,65 @@ def test_the_samples_are_right_to_their_types_precision(name, dtype, op_db, plac
         assert ((result - expected).abs() <= bound).all(), sample.summary()
 
 
+def with_gradients(function, tensors, upstream):
+    inputs = [one.detach().to(upstream.dtype).requires_grad_() for one in tensors]
+    result = function(*inputs)
+    return [result.detach(), *torch.autograd.grad(result, inputs, upstream)]
+
+
+def magnitudes(q, k, v, d_o, weights, factors):
+    """The result and the gradients of q, k, v and the bias, with each term replaced by its magnitude."""
+    q, k, v, d_o = (one.detach().double().abs() for one in (q, k, v, d_o))
+    d_weights = d_o @ v.mT * factors
+    d_scores = weights * (d_weights + (weights * d_weights).sum(-1, keepdim=True))
+    scale, kept = q.shape[-1] ** -0.5, weights * factors
+    return [kept @ v, scale * d_scores @ k, scale * d_scores.mT @ q, kept.mT @ d_o, d_scores]
+
+
+def check_attention(sample):
+    """Dropout's mask is read from a call with the same seed, equal scores and an identity V."""
+    keywords = dict(sample.kwargs)
+    tensors = [sample.input, *sample.args, *([keywords.pop("attn_mask")] if "attn_mask" in keywords else [])]
+    q, k, v = tensors[:3]
+    identity = torch.eye(k.shape[-2], dtype=q.dtype).expand(*k.shape[:-1], -1)
+
+    def ours(*inputs):
+        torch.manual_seed(1)
+        return wavesmith.torch.scaled_dot_product_attention(*inputs, **keywords)
+
+    def weights(q, k, v, *mask):
+        is_causal = keywords["is_causal"]
+        return functional.scaled_dot_product_attention(q, k, identity.double(), *mask, is_causal=is_causal)
+
+    p = keywords["dropout_p"]
+    factors = (ours(0 * q, k, identity) != 0).double() / (1 - p) if p else 1.0
+    exact_weights = weights(*(one.detach().double() for one in tensors))
+    d_o = torch.randn(*exact_weights.shape[:-1], v.shape[-1]).to(q.dtype)
+    found = with_gradients(ours, tensors, d_o)
+    expected = with_gradients(lambda *wide: (weights(*wide) * factors) @ wide[2], tensors, d_o.double())
+    limits = torch.finfo(q.dtype)
+    for one, right, size in zip(
+        found, expected, magnitudes(q, k, v, d_o, exact_weights, factors), strict=False
+    ):
+        # A term is rounded up to four times, by half of eps each: as a weight, in O, in dS and in the result.
+        # Weights below f32's normal range are flushed to zero, before they meet factors of up to 9.
+        bound = 2 * limits.eps * size.sum_to_size(right.shape) + max(limits.tiny, 2.0**-110)
+        assert (one.dtype, one.shape) == (q.dtype, right.shape)
+        assert ((one - right).abs() <= bound).all(), sample.summary()
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "f16"])
-def test_the_samples_of_attention(dtype, op_db, place):
+def test_the_samples_of_attention_and_their_gradients(dtype, op_db, place):
     (operator,) = (info for info in op_db if info.name == "nn.functional.scaled_dot_product_attention")
-    samples = [one for one in operator.sample_inputs(place, dtype) if one.kwargs["dropout_p"] == 0]
+    samples = list(operator.sample_inputs(place, dtype))
+    if os.environ.get("WAVESMITH_TEST_LONG") or place != "cpu":
+        samples += [sample.noncontiguous() for sample in samples]
+    else:
+        samples = [*samples[2::10], samples[-1].noncontiguous()]
     assert any("attn_mask" in one.kwargs for one in samples)
-    for sample in samples + [sample.noncontiguous() for sample in samples]:
-        result = wavesmith.torch.scaled_dot_product_attention(sample.input, *sample.args, **sample.kwargs)
-        exact = sample.transform(lambda one: one.double() if isinstance(one, torch.Tensor) else one)
-        expected = torch.nn.functional.scaled_dot_product_attention(exact.input, *exact.args, **exact.kwargs)
-        # The weights and the result are each rounded once.
-        bound = torch.finfo(dtype).eps * float(exact.args[1].abs().max())
-        torch.testing.assert_close(result, expected.to(dtype), atol=bound, rtol=0)
+    assert any(one.kwargs["dropout_p"] for one in samples)
+    for sample in samples:
+        check_attention(sample)
 
 
 @pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])

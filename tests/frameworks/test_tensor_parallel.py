@@ -125,6 +125,32 @@ def check_every_placement(mesh):
     assert (ops.gemm(a.long() * 0, b.long(), odd).full_tensor() == 2**24 + 1).all()
 
 
+def check_attentions_gradients(mesh):
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    def gradients(function, tensors):
+        torch.manual_seed(1)
+        inputs = [one.detach().requires_grad_() for one in tensors]
+        return torch.autograd.grad(function(*inputs).square().sum(), inputs)
+
+    def twin(dropout):
+        return lambda *tensors: wavesmith.torch.attention(*tensors, dropout_p=dropout, enable_gqa=True)
+
+    # The one KV head, and the bias, are shared by the shards.
+    tensors = [
+        torch.randn(shape).half() for shape in [(2, 2, 3, 8), (2, 1, 5, 8), (2, 1, 5, 8), (1, 1, 3, 5)]
+    ]
+    for function in [twin(0.0), twin(0.5), lambda q, k, v, bias: ops.attention(q, k, v, mask=bias)]:
+        expected = gradients(function, tensors)
+        for dimension in (0, 1):
+            split = [
+                distribute_tensor(one, mesh, [Shard(dimension)] if one.shape[dimension] > 1 else None)
+                for one in tensors
+            ]
+            found = [one.full_tensor() for one in gradients(function, split)]
+            torch.testing.assert_close(found, expected, atol=1e-2, rtol=1e-2)
+
+
 def test_two_processes_match_one(tmp_path):
     ranks = [subprocess.Popen([sys.executable, __file__, str(rank), tmp_path / "store"]) for rank in range(2)]
     try:
@@ -140,4 +166,5 @@ if __name__ == "__main__":
     mesh = distributed.device_mesh.init_device_mesh("cpu", (2,))
     check_block(mesh)
     check_every_placement(mesh)
+    check_attentions_gradients(mesh)
     distributed.destroy_process_group()

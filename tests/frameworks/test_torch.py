@@ -265,7 +265,7 @@ Q = torch.zeros(1, 4, 3, 8, dtype=torch.float16)
         (lambda: attention(Q, Q, Q, torch.ones(3, 2)), 'axis "kv_length" of "mask" must be 3 or 1'),
         (lambda: attention(Q[0], Q[0], Q[0], torch.ones(1, 1, 3, 3)), "must broadcast to the scores"),
         (lambda: attention(Q, Q, Q, torch.ones(3, 3), is_causal=True), "not both"),
-        (lambda: attention(Q, Q, Q, dropout_p=0.1), "no dropout"),
+        (lambda: attention(Q, Q, Q, dropout_p=1.1), "`dropout_p` must be 0 to 1, not 1.1"),
         (lambda: attention(Q, Q[:, :2], Q[:, :2]), "enable_gqa=True"),
         (lambda: attention(Q, Q[:, :3], Q[:, :3], enable_gqa=True), "cannot be shared evenly"),
         (lambda: attention(Q, Q[:, :3], Q, enable_gqa=True), "must divide the query's"),
@@ -283,17 +283,11 @@ def test_what_is_not_supported_raises(call, message):
         call()
 
 
-WITHOUT_GRADIENTS = {"attention": lambda x: attention(x, x, x)}
-
-
-@pytest.mark.parametrize("name", WITHOUT_GRADIENTS)
 @pytest.mark.parametrize("is_compiled", [False, True])
-def test_a_missing_gradient_is_an_error_only_when_it_is_asked_for(name, is_compiled):
-    function = WITHOUT_GRADIENTS[name]
-    if is_compiled:
-        function = torch.compile(function, fullgraph=True, backend="aot_eager")
-    result = function(Q.clone().requires_grad_())
-    with pytest.raises(ws.Error, match=f"wavesmith.torch.{name} has no gradient"):
+def test_a_missing_gradient_is_an_error_only_when_it_is_asked_for(is_compiled):
+    function = torch.compile(attention, fullgraph=True, backend="aot_eager") if is_compiled else attention
+    result = function(Q.clone().requires_grad_(), Q, Q.repeat(1, 1, 1, 33))
+    with pytest.raises(ws.Error, match=r"wavesmith\.torch\.attention has no gradient with heads of 264"):
         result.sum().backward()
 
 
