@@ -161,11 +161,6 @@ def _attend(
         raise Error(
             f"Wavesmith's attention never forms the weights that `output_attentions` asks for.{_REMEDY}"
         )
-    if dropout:
-        raise Error(
-            f"Wavesmith's attention has no `dropout`, and the model asks for {dropout}.\n"
-            "  Call `model.eval()`. To train, pass `attention=False, norms=False` to `use`."
-        )
 
     mask, causal, aligns_last_key = attention_mask, False, True
     window: Window = (None, None)
@@ -202,6 +197,7 @@ def _attend(
         sinks=s_aux,
         soft_cap=softcap,
         window=window,
+        dropout=dropout,
         device=getattr(module, "wavesmith_device", None),
     )
     return result.transpose(1, 2).contiguous(), None

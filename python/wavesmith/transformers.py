@@ -104,8 +104,9 @@ def use(
 ) -> Report:
     """Makes this model, and no other, run its attention, linear layers, norms and experts on our kernels.
 
-    GPU tensors run on their GPU. CPU tensors run on `device`, which is the simulator by default. Only linear
-    layers have gradients, so pass `attention=False, norms=False` to train.
+    GPU tensors run on their GPU. CPU tensors run on `device`, which is the simulator by default. The model
+    can be trained, with attention's dropout too. Experts and routers run on PyTorch in a call that needs a
+    gradient.
 
     `quantize` rounds the weights of linear layers and experts to "int4", "int8" or "mxfp4", and
     `quantize_experts` those of experts alone. `group_size` and `zero_points` apply to the integers. Output

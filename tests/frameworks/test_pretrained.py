@@ -11,6 +11,8 @@ from dequantized import dequantized_twins
 from generation import WAYS, compare_tokens, greedy
 from huggingface_hub import snapshot_download
 from llm_programs import check_against, compile_bundles
+from test_transformers import Operators
+from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import wavesmith.transformers
@@ -78,6 +80,53 @@ def test_int4_gives_the_logits_of_its_dequantised_twin(tokenizer, place):
         expected = twins[1].model.get_submodule(name)(x.float())
         assert (y - expected).norm() <= 2**-8 * expected.norm(), name
     assert (found - exact).norm() <= 2 * (narrow - exact).norm() < (unrounded - exact).norm() / 2
+
+
+class Lora(nn.Module):
+    def __init__(self, layer, rank=8):
+        super().__init__()
+        self.layer = layer
+        self.down = nn.Parameter(torch.randn(rank, layer.in_features) * layer.in_features**-0.5)
+        self.up = nn.Parameter(torch.zeros(layer.out_features, rank))
+
+    def forward(self, x):
+        return self.layer(x) + (x.float() @ self.down.T @ self.up.T).to(x.dtype)
+
+
+def lora_losses(model, batch, steps):
+    optimizer = torch.optim.SGD([one for one in model.parameters() if one.requires_grad], lr=0.2)
+    labels, losses = batch.input_ids.masked_fill(batch.attention_mask == 0, -100), []
+    for _ in range(steps):
+        optimizer.zero_grad()
+        (loss := model(**batch, labels=labels, use_cache=False).loss).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return torch.tensor(losses)
+
+
+def test_lora_steps_follow_pytorchs_loss(tokenizer, place):
+    layers, steps = 2, 3
+    with torch.device("cpu"):
+        theirs = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16, num_hidden_layers=layers)
+    for layer in theirs.requires_grad_(False).model.layers:
+        for name in ("q_proj", "k_proj", "v_proj"):
+            setattr(layer.self_attn, name, Lora(getattr(layer.self_attn, name)))
+    ours, exact = copy.deepcopy(theirs.to(place).train()), copy.deepcopy(theirs).float()
+    wavesmith.transformers.use(ours.model, linear=IS_LONG or place != "cpu")
+    texts = ["One, two, three, four, five,", "The capital of France is"]
+    batch = tokenizer(texts, padding=True, padding_side="right", return_tensors="pt").to(place)
+    with Operators() as seen:
+        found = lora_losses(ours, batch, steps)
+    expected = lora_losses(exact, batch, steps)
+    lora_losses(theirs, batch, steps)
+    assert seen.counts["wavesmith_ops::attention_backward"] == layers * steps
+    assert not any(name.startswith("aten") and "attention" in name for name in seen.counts)
+    assert (found - expected).abs().max() < 0.05 * (expected[0] - expected[-1])
+
+    # The losses hardly depend on the queries' and keys' gradients, so each adapter is compared too.
+    for name in (name for name, _ in exact.named_parameters() if name.endswith(".up")):
+        one, pytorchs, right = (model.get_parameter(name) for model in (ours, theirs, exact))
+        assert (one - right).norm() <= 2 * (pytorchs - right).norm() < 0.2 * right.norm(), name
 
 
 def test_the_example_continues_its_prompt(tokenizer, capsys):

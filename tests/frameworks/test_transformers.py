@@ -60,9 +60,9 @@ def three_of(name, kind=AutoModel, device=None):
     return ours, theirs, copy.deepcopy(theirs).float()
 
 
-def assert_within_bfloat16(run, models):
+def assert_within_bfloat16(run, models, most=0.05):
     ours, theirs, exact = (run(model).float() for model in models)
-    assert (ours - exact).norm() <= 2 * (theirs - exact).norm() < 0.05 * exact.norm()
+    assert (ours - exact).norm() <= 2 * (theirs - exact).norm() < most * exact.norm()
 
 
 def prompts(is_padded=True, side="left"):
@@ -185,23 +185,36 @@ def test_what_is_not_honoured_is_refused_by_name(keywords):
     model(prompts()[0], **keywords)
 
 
-def test_gradients_are_right_or_an_error():
-    ids = prompts()[0]
-    theirs = model_of("llama", attention_dropout=0.1).requires_grad_()
-    ours, linear_only = copy.deepcopy(theirs), copy.deepcopy(theirs)
-    use(ours)
-    with pytest.raises(ws.Error, match="has no gradient"):
-        ours(ids)[0].sum().backward()
-    with pytest.raises(ws.Error, match="`dropout`"):
-        ours.train()(ids)
-    use(linear_only, attention=False, norms=False)
+def gradients_of(model, ids, mask, **others):
+    """Of every parameter, as one vector."""
+    model.requires_grad_().zero_grad()
+    states = model(ids, attention_mask=mask, **others)[0][mask.bool()].float()
+    (states * torch.linspace(-1, 1, states.numel()).view_as(states)).sum().backward()
+    return torch.cat([one.grad.flatten() for one in model.parameters() if one.grad is not None])
 
-    def gradient(model):
-        return torch.autograd.grad(
-            model(ids)[0].float().square().sum(), model.layers[0].self_attn.q_proj.weight
-        )[0]
 
-    assert_within_bfloat16(gradient, [linear_only, theirs, copy.deepcopy(theirs).float()])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "t5"])
+def test_a_models_gradients_match_pytorchs(name, place):
+    ids, mask = prompts(True, "right" if name == "t5" else "left")
+    others = {"decoder_input_ids": ids} if name == "t5" else {}
+    assert_within_bfloat16(lambda model: gradients_of(model, ids, mask, **others), three_of(name), 0.2)
+
+
+@pytest.mark.filterwarnings("ignore:.*gradient_checkpointing_enable.*:FutureWarning")
+def test_attentions_dropout_follows_the_mode_and_the_seed_and_survives_checkpointing(place):
+    model, inputs = model_of("llama", attention_dropout=0.5), prompts()
+    use(model, linear=False, norms=False)
+
+    def gradients(seed):
+        torch.manual_seed(seed)
+        return gradients_of(model, *inputs, use_cache=False)
+
+    torch.testing.assert_close(gradients(1), gradients(2))
+    model.train()
+    first = gradients(1)
+    assert (gradients(2) - first).norm() > 0.1 * first.norm()
+    model.gradient_checkpointing_enable()
+    torch.testing.assert_close(gradients(1), first)
 
 
 def test_other_models_copies_and_checkpoints_are_unharmed(tmp_path):

@@ -128,7 +128,7 @@ def test_a_router_with_more_choices_than_route_has_is_left():
 def test_a_mixture_trains_with_pytorchs_experts():
     theirs, ids = mixture("qwen3_moe", num_experts=2).requires_grad_(), prompts()[0]
     ours = copy.deepcopy(theirs)
-    use(ours, attention=False)
+    use(ours)
 
     def gradient(model):
         model(ids, labels=ids).loss.backward()
