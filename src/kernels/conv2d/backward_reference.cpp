@@ -134,13 +134,14 @@ Reference backward_data_reference() {
 
 Reference backward_weight_reference() {
   return {.compute = compare_backward_weight,
-          .samples = {"batch=2 channels=16 height=7 width=6 filters=16 filter_h=3 filter_w=3 pad_top=1 "
-                      "pad_left=1 stride_w=2 dbias=1",
-                      "channels=3 height=7 width=8 filters=6 filter_h=2 filter_w=3 dilation_h=2 dtype=f16 "
-                      "channels_last=none",
-                      "channels=8 height=6 width=7 filters=8 groups=8 filter_h=3 filter_w=3 pad_right=1"},
+          .samples =
+              {"batch=2 channels=16 height=7 width=6 filters=16 filter_size_h=3 filter_size_w=3 pad_top=1 "
+               "pad_left=1 stride_w=2 dbias=1",
+               "channels=3 height=7 width=8 filters=6 filter_size_h=2 filter_size_w=3 dilation_h=2 dtype=f16 "
+               "channels_last=none",
+               "channels=8 height=6 width=7 filters=8 groups=8 filter_size_h=3 filter_size_w=3 pad_right=1"},
           .shape = {"batch", "height", "width", "channels", "filters"},
-          .defaults = Settings::parse("batch=1 filter_h=1 filter_w=1 channels_last=x,dy,dw"),
+          .defaults = Settings::parse("batch=1 filter_size_h=1 filter_size_w=1 channels_last=x,dy,dw"),
           .flops = conv_flops};
 }
 

@@ -1,6 +1,8 @@
 // The operator "conv2d_backward_weight". For each group it is the GEMM patchesᵀ · dy, whose M counts the taps
 // and the channels, N the filters, and K the pixels.
 #include <algorithm>
+#include <bit>
+#include <set>
 
 #include <fmt/core.h>
 
@@ -31,12 +33,13 @@ Signature backward_weight_signature() {
            "result", "The gradient of w. In Python it is channels-last if x or dy is.");
   s.output("dbias", {"filters"}, "bias_dtype", "The gradient of the bias, which is the sum of dy's pixels.")
       .optional();
-  s.integer("filter_h", std::nullopt, "The filters' height. It must be given.").within(1, 1 << 27);
-  s.integer("filter_w", std::nullopt, "The filters' width. It must be given.").within(1, 1 << 27);
+  s.integer("filter_size_h", std::nullopt, "The filters' height. It must be given.").within(1, 1 << 27);
+  s.integer("filter_size_w", std::nullopt, "The filters' width. It must be given.").within(1, 1 << 27);
   s.define("group_channels", "channels / groups");
-  s.define("filter_height", "filter_h");
-  s.define("filter_width", "filter_w");
-  s.require("has_filter_h && has_filter_w", "\"filter_h\" and \"filter_w\" must give the filters' size.");
+  s.define("filter_height", "filter_size_h");
+  s.define("filter_width", "filter_size_w");
+  s.require("has_filter_size_h && has_filter_size_w",
+            "\"filter_size_h\" and \"filter_size_w\" must give the filters' size.");
   s.require("channels % groups == 0", "{channels} channels cannot be divided among {groups} groups.");
   declare_conv_geometry(s);
   s.shardings = {{.axes = {"batch"}, .gives_partial_sums = true}, {{"filters"}, "groups == 1"}};
@@ -87,18 +90,23 @@ class WeightGemm {
  public:
   explicit WeightGemm(const ConvProblem& forward) : forward_(forward), packed_(forward) {}
 
-  [[nodiscard]] std::vector<Candidate> rank(const RankRequest& request) const {
-    const auto ranked = [&](const RankRequest& asked) {
-      return rank_embedded_gemm(asked, spec(), packed_.load_of_a(), packed_.reuse());
+  [[nodiscard]] std::vector<Candidate> rank(RankRequest request) const {
+    const auto ranked = [&] {
+      return rank_embedded_gemm(request, spec(), packed_.load_of_a(), packed_.reuse());
     };
-    std::vector<Candidate> candidates = ranked(request);
-    // In f32 the GEMM splits K only when it is asked to, and here K is long and the tiles are few.
-    if (is_wide(spec()) && request.pinned.empty()) {
-      RankRequest split = request;
-      split.pinned = Settings::parse("fix_up=second-kernel");
-      std::ranges::copy(ranked(split), std::back_inserter(candidates));
-      std::ranges::sort(candidates, {}, &Candidate::seconds);
+    if (!request.pinned.empty()) return ranked();
+    request.wants_all = true;
+    std::vector<Candidate> candidates = ranked();
+    for (const Settings& split : further_splits()) {
+      request.pinned = split;
+      std::ranges::move(ranked(), std::back_inserter(candidates));
     }
+    for (Candidate& candidate : candidates) candidate.seconds *= slowdown(candidate.configuration);
+    std::ranges::sort(candidates, {}, &Candidate::seconds);
+    // A split that was asked for may also have been the GEMM's own choice.
+    std::set<std::string> seen;
+    std::erase_if(candidates,
+                  [&](const Candidate& one) { return !seen.insert(one.configuration.to_string()).second; });
     return candidates;
   }
 
@@ -127,6 +135,36 @@ class WeightGemm {
   }
 
  private:
+  // By itself the GEMM splits K only as far as one round of blocks goes, and in f32 not at all. Here K is so
+  // long that several full rounds are worth their partial sums.
+  [[nodiscard]] std::vector<Settings> further_splits() const {
+    constexpr int shortest_split = 1024;
+    const Settings in_two_kernels = Settings::parse("fix_up=second-kernel");
+    std::vector<Settings> list;
+    if (is_wide(spec())) list.push_back(in_two_kernels);
+    for (const int splits : {2, 3, 5, 7, 11}) {
+      if (forward_.pixels / splits >= shortest_split) list.emplace_back(in_two_kernels).set("splits", splits);
+    }
+    return list;
+  }
+
+  // What the cost model, which was fitted to operands whose K is contiguous, does not see. It is an estimate.
+  // A side that is not whole cache lines is loaded in narrower pieces. Threads that gather keep their columns
+  // from pass to pass only if the side is a power of two.
+  [[nodiscard]] double slowdown(const Settings& configuration) const {
+    constexpr double of_an_awkward_side = 1.25;
+    const int line = 128 / byte_size(forward_.element);
+    const int m = configuration.get<int>("tile_m"), n = configuration.get<int>("tile_n");
+    const std::string* im2col = configuration.find("im2col");
+    // Where TMA could load the patches, a gather finds all its pixels anew in each step.
+    if (im2col != nullptr && *im2col == "0") return of_an_awkward_side * of_an_awkward_side;
+    const bool gathers = !packed_.is_plain_gemm() && im2col == nullptr;
+    const bool is_awkward = (m % line != 0 && m < packed_.depth()) ||
+                            (n % line != 0 && n < forward_.group_filters) ||
+                            (gathers && !std::has_single_bit(static_cast<unsigned>(m)));
+    return is_awkward ? of_an_awkward_side : 1;
+  }
+
   [[nodiscard]] int padded_filters() const {
     return divided_up(forward_.group_filters, forward_.full_vector()) * forward_.full_vector();
   }
