@@ -189,12 +189,12 @@ def _pair(name: str, value: Any) -> tuple[Any, Any]:
 class Convolution(FrontDoor):
     """`stride`, `dilation` and `padding` are each a number or a pair. So is the padding along one axis."""
 
-    conveniences = ("stride", "padding", "dilation")
+    conveniences: tuple[str, ...] = ("stride", "padding", "dilation")
 
     def spell_out(self, keywords: Keywords) -> Keywords:
         keywords = {name: value for name, value in keywords.items() if value is not None}
-        for name in ("stride", "dilation"):
-            if name in keywords:
+        for name in self.conveniences:
+            if name in keywords and name != "padding":
                 down, across = _pair(name, keywords[name])
                 keywords = _replace(keywords, name, {f"{name}_h": down, f"{name}_w": across})
         if "padding" not in keywords:
@@ -203,6 +203,14 @@ class Convolution(FrontDoor):
         (top, bottom), (left, right) = _pair("padding", rows), _pair("padding", columns)
         edges = {"pad_top": top, "pad_bottom": bottom, "pad_left": left, "pad_right": right}
         return _replace(keywords, "padding", edges)
+
+
+class ConvolutionBackwardData(Convolution):
+    conveniences = (*Convolution.conveniences, "output_padding")
+
+
+class ConvolutionBackwardWeight(Convolution):
+    conveniences = (*Convolution.conveniences, "filter_size")
 
 
 class Route(FrontDoor):
@@ -280,6 +288,8 @@ _FRONT_DOORS = {
     "quantize_mx": Quantize,
     "route": Route,
     "conv2d": Convolution,
+    "conv2d_backward_data": ConvolutionBackwardData,
+    "conv2d_backward_weight": ConvolutionBackwardWeight,
 }
 
 

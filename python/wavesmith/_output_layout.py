@@ -16,7 +16,7 @@ def _is_image(tensor: Declaration) -> bool:
     return len(tensor.axes) == 4 and tensor.axes[2].endswith("height") and tensor.axes[3].endswith("width")
 
 
-def _has_channels_last(image: Tensor) -> bool:
+def has_channels_last(image: Tensor) -> bool:
     order, strides = _ORDERS.get(image.ndim, ()), image.stride()
     if not order or strides[order[0]] == 0:
         return False
@@ -30,7 +30,7 @@ def _has_channels_last(image: Tensor) -> bool:
 
 def is_channels_last(call: CallWithoutData, output: str) -> bool:
     return _is_image(call.declarations[output]) and any(
-        _has_channels_last(tensor)
+        has_channels_last(tensor)
         for name, tensor in call.tensors.items()
         if call.declarations[name].kind == "input" and _is_image(call.declarations[name])
     )

@@ -15,7 +15,7 @@ Expression = tuple[str, int, str, list[Any]]
 
 
 def _divide(x: Any, y: Any) -> Any:
-    return x // y if (x >= 0) == (y > 0) else -(-x // y)  # Formulas round towards zero.
+    return x // y if bool(x >= 0) == bool(y > 0) else -(-x // y)  # Formulas round towards zero.
 
 
 _BINARY: dict[str, Callable[[Any, Any], Any]] = {

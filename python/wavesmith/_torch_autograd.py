@@ -16,6 +16,7 @@ from wavesmith._operators import Operator
 # The modules that call `define_gradient` for the built-in operators.
 _BUILT_IN_GRADIENTS = [
     "_gradients_attention",
+    "_gradients_conv2d",
     "_gradients_gemm",
     "_gradients_layers",
 ]

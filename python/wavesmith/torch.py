@@ -21,10 +21,11 @@ from torch.compiler import is_dynamo_compiling
 from wavesmith import _torch_attention, _torch_ops, _torch_twins  # noqa: F401 (exported programs need them)
 from wavesmith._autocast import autocast, autocast_type
 from wavesmith._core import Error, _quick_layer_norm, _quick_linear, _quick_rms_norm
+from wavesmith._torch_conv2d import conv2d
 from wavesmith._torch_library import call, refuse_forward_mode
 from wavesmith._torch_twins import RMS_NORM_EPSILON, SIMULATOR
 
-__all__ = ["attention", "layer_norm", "linear", "rms_norm", "scaled_dot_product_attention"]
+__all__ = ["attention", "conv2d", "layer_norm", "linear", "rms_norm", "scaled_dot_product_attention"]
 
 # PyTorch's autocast runs `layer_norm` in float32 on a GPU, and `rms_norm` too from version 2.12.
 _AUTOCASTS_TO_F32 = {

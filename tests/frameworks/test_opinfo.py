@@ -1,9 +1,10 @@
-"""PyTorch's own samples of its matrix products and of its attention."""
+"""PyTorch's own samples of the functions that have twins here."""
 
 import os
 
 import pytest
 import torch
+from convolutions import assert_as_accurate
 from torch.nn import functional
 
 import wavesmith as ws
@@ -119,3 +120,13 @@ def test_the_samples_of_the_norms_with_their_gradients(name, op_db, place):
             assert found.dtype == torch.bfloat16
             # Each is rounded once, after f32 has summed terms of up to about 100.
             torch.testing.assert_close(found.double(), expected, atol=1e-4, rtol=2**-8)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_the_samples_of_conv2d_with_their_gradients(op_db, place):
+    (operator,) = (info for info in op_db if info.name == "nn.functional.conv2d")
+    samples = list(operator.sample_inputs(place, torch.bfloat16))
+    samples += [sample.noncontiguous() for sample in samples]
+    for sample in samples if "WAVESMITH_TEST_LONG" in os.environ else samples[::13]:
+        tensors = [sample.input, *sample.args]
+        assert_as_accurate(wavesmith.torch.conv2d, torch.nn.functional.conv2d, tensors, sample.kwargs)

@@ -1,4 +1,4 @@
-"""SmolLM2-135M with its real weights. `make test-models` runs this."""
+"""SmolLM2-135M and ResNet-18 with their real weights. `make test-models` runs this."""
 
 import copy
 import os
@@ -7,14 +7,17 @@ from pathlib import Path
 
 import pytest
 import torch
+from convolutions import resnet18
 from dequantized import dequantized_twins
 from generation import WAYS, compare_tokens, greedy
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from llm_programs import check_against, compile_bundles
+from safetensors.torch import load_file
 from test_transformers import Operators
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import wavesmith.torch
 import wavesmith.transformers
 
 pytestmark = pytest.mark.download
@@ -149,3 +152,26 @@ def test_the_program_generates_pytorchs_tokens_from_bundles(device, tokenizer, f
     prompts = tokenizer(texts).input_ids
     answers = check_against(reference, *folder_and_bundles, device, prompts, 24 if IS_LONG else 3)
     assert tokenizer.decode(answers[0]).startswith(" Paris")
+
+
+def test_resnet18_gives_pytorchs_logits(place):
+    """The simulator takes a small image, unless the run is a long one."""
+    try:
+        weights = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"), place)
+    except OSError:
+        pytest.skip("Hugging Face cannot be reached")
+    side = 224 if IS_LONG or place != "cpu" else 48
+    image = torch.nn.functional.interpolate(torch.randn(1, 3, 6, 6), side, mode="bicubic")
+
+    def logits(conv2d, dtype):
+        def converted(tensor):
+            layout = torch.channels_last if tensor.ndim == 4 else torch.contiguous_format
+            return tensor.to(dtype, memory_format=layout)
+
+        return resnet18(
+            {name: converted(one) for name, one in weights.items()}, converted(image), conv2d
+        ).float()
+
+    found = logits(wavesmith.torch.conv2d, torch.bfloat16)
+    narrow, exact = (logits(torch.nn.functional.conv2d, dtype) for dtype in (torch.bfloat16, torch.float32))
+    assert (found - exact).norm() <= 2 * (narrow - exact).norm() < (exact - exact.mean()).norm() / 4
