@@ -17,6 +17,7 @@ import pytest
         "kv-cache.md",
         "moe.md",
         "decode.md",
+        "convolution.md",
         "sampling.md",
         "activations.md",
         "quantization.md",
