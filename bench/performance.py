@@ -43,6 +43,7 @@ MEASUREMENTS = {
     "attention-f16": Measurement("serving_attention", "measure_prefill_f16", 90),
     "one-query": Measurement("serving_attention", "measure_few_queries", 90),
     "attention-masks": Measurement("serving_attention", "measure_masks", 90),
+    "attention-backward": Measurement("attention_backward", "measure", 300),
     "paged-attention": Measurement("serving_attention", "measure_paged", 90),
     "mla": Measurement("serving_attention", "measure_mla", 90),
     "fp8-decode": Measurement("serving_attention", "measure_fp8_decode", 90),
