@@ -3,6 +3,7 @@
 #include "recording.hpp"
 #include "wavesmith/builder/amd.hpp"
 #include "wavesmith/builder/hopper.hpp"
+#include "wavesmith/builder/tma_add.hpp"
 #include "wavesmith/tile/pinned_mma.hpp"
 
 namespace wavesmith::python {
@@ -126,6 +127,7 @@ void bind_hopper_copies(nb::module_& m) {
   m.def("tma_load", &tma_load, "shared_to"_a, "map"_a, "coordinates"_a, "barrier"_a, "multicast"_a = 0,
         "evict_first"_a = false);
   m.def("tma_store", &tma_store, "shared_from"_a, "map"_a, "coordinates"_a);
+  m.def("tma_add", &tma_add, "shared_from"_a, "map"_a, "coordinates"_a);
   m.def("tma_store_commit", located(&tma_store_commit), "b"_a);
   m.def("tma_store_wait", located(&tma_store_wait), "b"_a, "groups_in_flight"_a);
   m.def("fence_async_proxy", located(&fence_async_proxy), "b"_a);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "builder/recorder.hpp"
+#include "wavesmith/builder/tma_add.hpp"
 
 namespace wavesmith::hopper {
 namespace {
@@ -151,6 +152,13 @@ void tma_store(const Operand& shared_from, const TensorMap& map, const std::vect
   std::vector<Value> operands = {map.handle, call.get(shared_from)};
   append_coordinates(call, map, coordinates, operands);
   call.effect(Opcode::tma_store, operands);
+}
+
+void tma_add(const Operand& shared_from, const TensorMap& map, const std::vector<Operand>& coordinates) {
+  const Call call{shared_from};
+  std::vector<Value> operands = {map.handle, call.get(shared_from)};
+  append_coordinates(call, map, coordinates, operands);
+  call.effect(Opcode::tma_store, operands, {code(true)});
 }
 
 void tma_store_commit(const Builder& b, SourceLocation where) {

@@ -72,6 +72,7 @@ class Printer {
       return "declare_constant " + function_.parameters[operation.attribute(0) - 1].name;
     line += info(operation.opcode).name;
     if (operation.opcode == Opcode::load && operation.attribute<bool>(0)) line += "_once";
+    if (operation.opcode == Opcode::tma_store && operation.attribute<bool>(0)) line = "tma_add";
     if (operation.opcode == Opcode::shared_array) {
       return line + " @" + function_.shared_arrays[operation.attribute(0)].name;
     }

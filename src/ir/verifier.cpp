@@ -277,7 +277,10 @@ class Verifier {
       case Opcode::copy_wait:
       case Opcode::tma_store_wait: return require_attribute(0, "the count", 0, 63);
       case Opcode::tma_load: return check_tma(4);
-      case Opcode::tma_store: return check_tma(2);
+      case Opcode::tma_store:
+        require(!operation_.attribute<bool>(0) || operand(0).element == f32, "`tma_add` adds f32, not {}.",
+                name_of(operand(0).element));
+        return check_tma(2);
       case Opcode::load_matrices: return check_matrices(results_[0]);
       case Opcode::store_matrices: check_stored(1); return check_matrices(operand(1));
       case Opcode::wgmma: return check_wgmma();

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "sim/fault.hpp"
+#include "sim/tensor_addition.hpp"
 
 namespace wavesmith::sim {
 namespace {
@@ -80,6 +81,18 @@ void TensorCopy::store(SharedMemory& from, GlobalMemory& to) const {
   for_each_unit(*this, [&](int unit, std::uint64_t address, std::int64_t inside) {
     if (inside > 0)
       std::memcpy(to.access(address, tma_unit_bytes), from.access(unit, tma_unit_bytes), tma_unit_bytes);
+  });
+}
+
+void add_box(const TensorCopy& copy, SharedMemory& from, GlobalMemory& to) {
+  for_each_unit(copy, [&](int unit, std::uint64_t address, std::int64_t inside) {
+    if (inside == 0) return;
+    std::array<float, tma_unit_bytes / sizeof(float)> sums{}, terms{};
+    std::byte* place = to.access(address, tma_unit_bytes);
+    std::memcpy(sums.data(), place, tma_unit_bytes);
+    std::memcpy(terms.data(), from.access(unit, tma_unit_bytes), tma_unit_bytes);
+    std::ranges::transform(sums, terms, sums.begin(), std::plus());
+    std::memcpy(place, sums.data(), tma_unit_bytes);
   });
 }
 

@@ -1,7 +1,9 @@
 // TMA: boxes of every rank and swizzle, partly outside their tensors.
 #include <algorithm>
+#include <bit>
 
 #include "conformance/probe.hpp"
+#include "wavesmith/builder/tma_add.hpp"
 
 namespace wavesmith::test {
 namespace {
@@ -105,6 +107,35 @@ void store(Probe& p, const Copy& copy) {
   });
 }
 
+// Two threads of the first block add the same box. The numbers are small integers, so the sums are exact.
+void add(Probe& p, const Copy& copy) {
+  const auto bits_of = [](int number) -> Bits {
+    return std::bit_cast<std::uint32_t>(static_cast<float>(number));
+  };
+  std::vector<Bits> data;
+  const std::vector<Bits> before(copy.tensor_elements(), bits_of(9));
+  std::vector<Bits> after = before;
+  for (int i = 0; i < copy.box_elements(); ++i) {
+    data.push_back(bits_of(i - 50));
+    if (const auto to = copy.tensor_index(i)) after.at(*to) = bits_of(9 + 2 * (i - 50));
+  }
+  const TensorMap map =
+      tensor_map(p.tensor(copy.label("addition"), copy.type, copy.extents, copy.strides, before, after),
+                 copy.box, copy.swizzle_bytes);
+  const Value tile = p.shared_input(copy.type, data);
+  p.b.when(p.thread < 2, [&] {
+    tma_add(tile, map, copy.coordinates());
+    tma_store_commit(p.b);
+    tma_store_wait(p.b, 0);
+  });
+}
+
+// The second has strides that do not fall from axis to axis, and so reorders its rows.
+void additions(Probe& p) {
+  add(p, {f32, {9, 24}, {32, 1}, {8, 16}, {4, 12}});
+  add(p, {f32, {2, 3, 4, 2, 32}, {32, 512, 64, 256, 1}, {2, 2, 4, 2, 32}, {0, 1, 0, 0, 0}, 128});
+}
+
 // Each of these hangs over the far end of its tensor.
 std::vector<Copy> ranks_and_swizzles() {
   return {{u32, {100}, {1}, {64}, {48}},
@@ -156,6 +187,7 @@ std::vector<Recipe> tma_recipes() {
            [](Probe& p) {
              for (const Copy& copy : ranks_and_swizzles()) store(p, copy);
            }},
+          {"tma_additions", additions},
           {"tma_loads_at_edges", loads_at_edges},
           {"tma_loads_with_stride_zero", loads_with_stride_zero},
           {"tma_stores_of_ragged_rows", stores_of_ragged_rows},

@@ -1,5 +1,6 @@
 // What a chip cannot do is refused while the kernel is built, since LLVM would end the process on it.
 #include "builder/refusal.hpp"
+#include "wavesmith/builder/tma_add.hpp"
 
 namespace wavesmith::test {
 namespace {
@@ -142,6 +143,7 @@ TEST(Verifier, ChecksTensorMaps) {
   EXPECT_REFUSED(tma_load(s.shared, map, {0}, barrier), "1 coordinates");
   EXPECT_REFUSED(tma_load(s.shared, map, {0, 0}, barrier, 4), "0 to 3");
   EXPECT_REFUSED(tma_store(barrier, map, {0, 0}), "shared f16*");
+  EXPECT_REFUSED(tma_add(s.shared, map, {0, 0}), "adds f32, not f16");
   EXPECT_REFUSED(tensor_map(Scene("gfx950").b.tensor_param("t", {.alignment = 16}), {8, 8}),
                  "gfx950 has no TMA");
 }

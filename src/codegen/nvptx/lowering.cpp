@@ -364,8 +364,9 @@ class PtxLowering : public Lowering {
     Elements inputs = operands(operation);
     if (operation.opcode == Opcode::tma_store) {
       const std::size_t rank = inputs.size() - 2;
-      ptx(fmt::format("cp.async.bulk.tensor.{}d.global.shared::cta.bulk_group [$0, {}], [$1];", rank,
-                      register_list(2, rank)),
+      const bool adds = operation.attribute<bool>(0);
+      ptx(fmt::format("cp{}.async.bulk.tensor.{}d.global.shared::cta{}.bulk_group [$0, {}], [$1];",
+                      adds ? ".reduce" : "", rank, adds ? ".add" : "", register_list(2, rank)),
           inputs);
       return;
     }

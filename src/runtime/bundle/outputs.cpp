@@ -18,12 +18,13 @@ bool writes_through_first_operand(Opcode opcode) {
 }
 
 // What is done with a pointer in assembly, or with its address, cannot be seen.
-bool may_read_through_operands(Opcode opcode) {
+bool may_read_through_operands(const ir::Operation& operation) {
   using enum Opcode;
+  if (operation.opcode == tma_store) return operation.attribute<bool>(0);  // An addition.
   constexpr std::array readers = {load,        atomic_load,        atomic_update,      compare_exchange,
                                   buffer_load, buffer_load_to_lds, global_load_to_lds, copy_async,
                                   tma_load,    assembly,           address_of};
-  return std::ranges::count(readers, opcode) > 0;
+  return std::ranges::count(readers, operation.opcode) > 0;
 }
 
 // For each pointer, the pointers that it may have been made from.
@@ -96,7 +97,7 @@ std::vector<bool> accessed_parameters(const Kernel& kernel, ParameterUse use) {
   ir::walk(function.body, [&](const ir::Operation& operation) {
     if (use == ParameterUse::written && writes_through_first_operand(operation.opcode))
       pending.push_back(operation.operands.front());
-    if (use == ParameterUse::read && may_read_through_operands(operation.opcode))
+    if (use == ParameterUse::read && may_read_through_operands(operation))
       std::ranges::copy(operation.operands, std::back_inserter(pending));
   });
   std::vector<bool> is_accessed(function.types.size());

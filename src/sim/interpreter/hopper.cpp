@@ -1,4 +1,5 @@
 #include "sim/interpreter/wave.hpp"
+#include "sim/tensor_addition.hpp"
 #include "support/bits.hpp"
 
 namespace wavesmith::sim {
@@ -115,7 +116,10 @@ void InterpretedWave::access_matrices(const Operation& operation) {
 bool InterpretedWave::execute_hopper(const Operation& operation) {
   const int number = operation.attribute(0);
   const auto each_lane = [&](auto visit) { for_each_lane(lanes_, visit); };
-  const auto land = [&](const TensorStore& store) { store.copy.store(block_.shared, launch_.memory); };
+  const auto land = [&](const TensorStore& store) {
+    if (store.adds) return add_box(store.copy, block_.shared, launch_.memory);
+    store.copy.store(block_.shared, launch_.memory);
+  };
   switch (operation.opcode) {
     case Opcode::cluster_barrier:
     case Opcode::cluster_start_barrier:
@@ -156,7 +160,8 @@ bool InterpretedWave::execute_hopper(const Operation& operation) {
     case Opcode::tma_load: each_lane([&](int lane) { tma_load(operation, lane); }); break;
     case Opcode::tma_store:
       each_lane([&](int lane) {
-        const TensorStore store{tensor_stores_[lane].commits, tensor_copy(operation, lane)};
+        const TensorStore store{tensor_stores_[lane].commits, tensor_copy(operation, lane),
+                                operation.attribute<bool>(0)};
         if (launch_.options.copies_land_early) return land(store);
         tensor_stores_[lane].pending.push_back(store);
       });

@@ -115,7 +115,11 @@ void InterpretedWave::observe_tma(const Operation& operation, int lane) {
   const bool multicasts = !is_store && operation.attribute<bool>(0);
   // A multicast has read its source once any of its barriers says so, which one agent's time cannot express.
   const AccessKind source = multicasts ? AccessKind::read : AccessKind::copy_read;
-  checker_->begin(operation.where, is_store ? AccessKind::tma_write : source);
+  if (is_store && operation.attribute<bool>(0)) {
+    checker_->begin(operation.where, AccessKind::atomic_write, Scope::device);
+  } else {
+    checker_->begin(operation.where, is_store ? AccessKind::tma_write : source);
+  }
   copy.for_each_global_row(is_store, [&](std::uint64_t address, int bytes) {
     checker_->touch_global(address, bytes, whole_wave);
     checker_->count_global_range(address, bytes);

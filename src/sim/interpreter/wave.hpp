@@ -58,6 +58,7 @@ class InterpretedWave : public Wave {
   struct TensorStore {
     std::uint64_t group;
     TensorCopy copy;
+    bool adds;
   };
   // What one lane has in flight, oldest first. It belongs to the group that the next commit closes.
   template <typename Work>
