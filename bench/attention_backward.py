@@ -61,8 +61,8 @@ SHAPES = [
 SMOKE_SHAPES = [Shape(1, 2, 1, 24, 64, True)]
 USUAL = [Entry(), Entry(deterministic=True)]
 SWEEP = [
-    *(Entry(f"turns={turns} atomics={atomics}") for atomics in (0, 1) for turns in (2, 1)),
-    *(Entry(f"turns={turns}", deterministic=True) for turns in (2, 1)),
+    *(Entry(f"turns={turns} atomics={atomics}") for atomics in (0, 1) for turns in ("products", "gradients")),
+    *(Entry(f"turns={turns}", deterministic=True) for turns in ("products", "gradients", "softmax")),
 ]
 
 

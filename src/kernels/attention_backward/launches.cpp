@@ -52,6 +52,7 @@ class BackwardPlan {
     reserve("dq_sums",
             fmt::format("batch * heads * padded_rows * {}", main.sums_dq ? problem_.head_columns() : 0));
     if (needs_gradient_units(target, problem_)) reserve("units", "sequences * kv_heads");
+    if (main.counters > 0) reserve("counters", std::to_string(main.counters));
     reserve("dk_parts", "part_rows * head_dim");
     reserve("dv_parts", "part_rows * value_dim");
   }
@@ -78,7 +79,8 @@ class BackwardPlan {
   }
 
   void reserve(const std::string& name, const Formula& floats) {
-    arguments_[name] = BundleView{.offset_bytes = shared_.workspace_bytes};
+    define(name + "_offset", shared_.workspace_bytes);
+    arguments_[name] = BundleView{.offset_bytes = name + "_offset"};
     define(name + "_end", fmt::format("{} + round_up(4 * {}, 256)", shared_.workspace_bytes, floats));
     shared_.workspace_bytes = name + "_end";
   }

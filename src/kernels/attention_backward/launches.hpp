@@ -8,13 +8,15 @@ namespace wavesmith::kernels {
 
 struct MainKernels {
   // Their parameters are those of `BackwardInputs` and `ScoreGradients`, and any that they give a value
-  // themselves. Their formulas may use the signature's axes, `key_items` and `definitions`.
+  // themselves. Their formulas may use the signature's axes, `key_items`, `definitions`, and
+  // the place of each part of the workspace, as in `dq_sums_offset`.
   std::vector<BundleLaunch> launches;
   int row_padding = 0;  // As in `BackwardInputs`: a multiple of 16.
   int tile_keys = 0;    // Of a `KeyItem`.
   // Whether they add to `dq_sums`. Otherwise they store dq themselves, for every row of every sequence.
   bool sums_dq = false;
   int head_splits = 0;  // The most that a GQA group is split into. 0 leaves it to each run's sizes.
+  int counters = 0;     // How many i32s the parameter "counters" points to. They start as zeros.
   Definitions definitions = {};
 };
 

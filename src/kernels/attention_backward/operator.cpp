@@ -140,7 +140,7 @@ Operator define_attention_backward() {
           .description = "The gradients of \"attention\", which it computes again from the log-sum-exp.",
           .signature = backward_signature(),
           .specialize = specialize_backward,
-          .implementations = {portable_backward()},
+          .implementations = {specialized_backward(), portable_backward()},
           .reference = attention_backward_reference()};
 }
 

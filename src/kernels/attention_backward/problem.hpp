@@ -47,6 +47,7 @@ inline bool needs_gradient_units(const Target& target, const BackwardProblem& pr
 }
 
 // The specialisation holds a `BackwardProblem`.
+Implementation specialized_backward();
 Implementation portable_backward();
 Reference attention_backward_reference();
 

@@ -128,7 +128,10 @@ Kernel build_backward_prepare(const Target& target, const BackwardProblem& probl
   const Value their_gradients = b.param("d_log_sum_exp", pointer_to(f32));
   const Value sinks = problem.sinks ? b.param("sinks", pointer_to(*problem.sinks)) : Value();
   const Value sink_parts = b.param("sink_parts", pointer_to(f32));
+  const Value counters = main.counters > 0 ? b.param("counters", pointer_to(i32)) : Value();
   follow_previous_kernel(b);
+  if (main.counters > 0)
+    b.store_if(b.block_id() == 0 && b.thread_id() < main.counters, counters + b.thread_id(), 0);
   const QueryChunks chunks(in, problem.value_size);
   Var of_sink = b.var(0.0F);
   b.when(chunks.is_wanted(), [&] {
