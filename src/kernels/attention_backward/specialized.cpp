@@ -18,12 +18,14 @@ struct SpecializedOptions {
   int passes = 0;
   PassTurns turns = PassTurns::automatic;
   int stages = 0;
+  int blocks = 0;        // The most that run. Fewer than the chip has SMs leave some to other work.
   bool atomics = false;  // Whether a single pass adds to dQ from registers, and not by TMA.
 
   void fields(auto visit) {
     visit("passes", passes);
     visit("turns", turns);
     visit("stages", stages);
+    visit("blocks", blocks);
     visit("atomics", atomics);
   }
 };
@@ -85,6 +87,8 @@ SpecializedOptions resolved_options(const BackwardProblem& problem, const Settin
     throw Error(fmt::format("\"passes\" is 1 or 2, not {}.", options.passes));
   if (options.passes == 1 && options.turns == PassTurns::softmax)
     throw Error("a single pass takes turns at its products or its gradients, and not at its softmax.");
+  if (options.blocks < 0)
+    throw Error(fmt::format("\"blocks\" cannot be negative, as {} is.", options.blocks));
   if (options.stages < 0 || options.stages > 8)
     throw Error(fmt::format("\"stages\" is 1 to 8, not {}.", options.stages));
   if (options.passes == 1 && !allows_one_pass(problem))
@@ -147,13 +151,15 @@ std::vector<Candidate> rank_specialized(const RankRequest& request) {
   return candidates;
 }
 
-BundleLaunch pass_launch(const Target& target, const BackwardProblem& problem, const BackwardPass& pass) {
+BundleLaunch pass_launch(const Target& target, const BackwardProblem& problem, const BackwardPass& pass,
+                         int blocks) {
   const Formula tiles = pass.keeps_keys() ? key_tiles_formula(problem, pass_kept_rows)
                                           : query_tiles_formula(problem, pass_kept_rows);
   const Formula items = pass.keeps_keys() ? "key_items" : "batch * heads * " + tiles;
-  BundleLaunch launch{backward_pass_kernel(target, problem, pass),
-                      {fmt::format("min({}, compute_units)", items)},
-                      {{"unit_tiles", tiles}}};
+  BundleLaunch launch{
+      backward_pass_kernel(target, problem, pass),
+      {fmt::format("min({}, {})", items, blocks > 0 ? std::to_string(blocks) : "compute_units")},
+      {{"unit_tiles", tiles}}};
   if (pass.keeps_keys()) launch.arguments["item_heads"] = "group / head_splits";
   if (pass.sums_dq() && pass.adds_by_tma) {
     launch.arguments["dq_boxes"] =
@@ -165,14 +171,15 @@ BundleLaunch pass_launch(const Target& target, const BackwardProblem& problem, c
 std::vector<BundleVariant> build_specialized(const Target& target, const Specialization& spec,
                                              const Settings& configuration) {
   const auto& problem = spec.as<BackwardProblem>();
-  const std::vector<BackwardPass> passes =
-      passes_for(target, problem, resolved_options(problem, configuration));
+  const SpecializedOptions options = resolved_options(problem, configuration);
+  const std::vector<BackwardPass> passes = passes_for(target, problem, options);
   MainKernels main{.launches = {},
                    .row_padding = passes[0].row_padding,
                    .tile_keys = pass_kept_rows,
                    .sums_dq = passes[0].sums_dq(),
                    .counters = static_cast<int>(passes.size())};
-  for (const BackwardPass& pass : passes) main.launches.push_back(pass_launch(target, problem, pass));
+  for (const BackwardPass& pass : passes)
+    main.launches.push_back(pass_launch(target, problem, pass, options.blocks));
   return backward_variants(target, spec, main);
 }
 

@@ -70,7 +70,7 @@ void PassItems::for_each(const std::function<void(const PassItem&)>& body) const
                    run(ticket);
                    b.when(b.lane_id() == 0,
                           [&] { ticket = b.atomic(AtomicOp::add, counters_ + pass_.counter, 1); });
-                   ticket = blocks + uniform(ticket);
+                   ticket = blocks + shuffle(ticket, 0);
                  });
   };
   if (!is_triangular()) {
