@@ -1,6 +1,6 @@
 // A convolution as an implicit GEMM. The image is never unfolded in memory: the loader's address function
-// says where each element of the unfolded matrix lives, and which ones are padding. Usage: convolution
-// [DEVICE]
+// says where each element of the unfolded matrix lives, and which ones are padding. The operator "conv2d" is
+// the same idea for any geometry, on the GEMM's kernels. Usage: convolution [DEVICE]
 #include <cstdio>
 #include <random>
 #include <string>

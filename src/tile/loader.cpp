@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "tile/loader_plan.hpp"
+#include "wavesmith/builder/wave.hpp"
 #include "wavesmith/tile/register_math.hpp"
 
 namespace wavesmith {
@@ -37,20 +38,50 @@ Cell<Value> cell_of_lane(const LoaderPlan& plan, const Layout& stored, const Val
                                thread * lane_slots + pass * plan.chunks().threads * lane_slots);
 }
 
-// The plan for a strip of tiles that begins with `first`, and runs along the stored rows.
+// The stored row of a chunk. Chunks are counted over the threads, and then over the passes.
+template <typename Int>
+Int row_of_chunk(const LoaderPlan& plan, const Layout& stored, const Int& chunk) {
+  if (plan.wave_start.empty()) return quotient(chunk, plan.stored.columns / plan.chunks().length);
+  return Unchecked::element_at(stored, number_like(chunk, 0), chunk * slots_of_a_lane(plan)).row;
+}
+
+// The most neighbouring lanes that copy from one row in every pass.
+int lanes_on_a_row(const LoaderPlan& plan, const Layout& stored) {
+  const int wave = plan.b.target().wave_size;
+  int lanes = plan.chunks().threads % wave == 0 && plan.options.team.first_thread % wave == 0 ? wave : 1;
+  for (int chunk = 1; chunk < plan.chunks().count(); ++chunk) {
+    if (chunk % lanes != 0 && row_of_chunk(plan, stored, chunk) != row_of_chunk(plan, stored, chunk - 1))
+      lanes = chunk & -chunk;
+  }
+  return lanes;
+}
+
+// The plan for a strip of tiles that begins with `first`, and runs along the stored rows. Lanes that have the
+// same rows each describe a few, and hand them round. That also keeps the compiler from taking a description
+// apart, and carrying all its terms round the loop.
 std::shared_ptr<const LoaderPlan> with_rows_described(const std::shared_ptr<const LoaderPlan>& loader,
                                                       const TileIndex& first) {
   const auto plan = std::make_shared<LoaderPlan>(*loader);
   plan->original = loader->original ? loader->original : loader;
   plan->described_rows.clear();
+  const Builder& b = plan->b;
   const ViewData& view = ViewData::of(plan->view);
-  const TileAccess access(plan->b, view, plan->stored, first, plan->options.access);
+  const TileAccess access(b, view, plan->stored, first, plan->options.access);
   const Layout layout = view.transposed ? plan->format.layout().transposed() : plan->format.layout();
-  const Value thread = plan->options.team.thread(plan->b);
-  for (int pass = 0; pass < plan->chunks().passes(); ++pass) {
-    const auto [cell, shift] = plan->chunks().cell(thread, pass);
-    plan->described_rows.push_back(access.describe(
-        plan->wave_start.empty() ? cell.row + shift.row : cell_of_lane(*plan, layout, thread, pass).row));
+  const Chunks chunks = plan->chunks();
+  const int lanes = lanes_on_a_row(*plan, layout);
+  const Value thread = plan->options.team.thread(b);
+  std::vector<Value> own;
+  for (int pass = 0; pass < chunks.passes(); ++pass) {
+    if (pass % lanes == 0) {
+      const Value own_pass = min(pass + (thread & (lanes - 1)), chunks.passes() - 1);
+      own = access.describe(row_of_chunk(*plan, layout, own_pass * chunks.threads + (thread & -lanes)));
+    }
+    std::vector<Value>& described = plan->described_rows.emplace_back(own);
+    if (lanes == 1) continue;
+    const Value source = (b.lane_id() & -lanes) + pass % lanes;
+    for (Value& part : described)
+      part = part.type() == i1 ? shuffle(cast(part, i32), source) != 0 : shuffle(part, source);
   }
   return plan;
 }

@@ -24,7 +24,7 @@ bool is_whole_run() { return is_long_run() && std::getenv(subjects_variable) == 
 
 std::vector<Subject> subjects_to_run() {
   std::vector<Subject> subjects;
-  for (const auto make : {gemm_subjects, attention_subjects, kv_cache_subjects, moe_subjects,
+  for (const auto make : {gemm_subjects, attention_subjects, kv_cache_subjects, moe_subjects, conv2d_subjects,
                           convolution_example_subjects, stream_k_example_subjects})
     std::ranges::move(make(), std::back_inserter(subjects));
   // gfx90a synchronises as gfx942 does, and sm_89 as sm_80. Of sm_80's kernels, only the GEMM has a loop of

@@ -33,6 +33,7 @@ std::vector<Subject> attention_subjects();
 // append_kv and merge_attention.
 std::vector<Subject> kv_cache_subjects();
 std::vector<Subject> moe_subjects();
+std::vector<Subject> conv2d_subjects();
 // saxpy has no synchronisation to mutate.
 std::vector<Subject> convolution_example_subjects();
 std::vector<Subject> stream_k_example_subjects();

@@ -65,16 +65,21 @@ def integers(random, shape, dtype):
 
 def random_geometry(random):
     """The shapes of x and w, and the keywords."""
-    kind = random.choice(["usual", "usual", "pointwise", "few channels", "groups", "depthwise"])
+    kind = random.choice(
+        ["usual", "usual", "pointwise", "few channels", "groups", "narrow groups", "depthwise"]
+    )
     groups = int({"groups": random.integers(2, 5), "depthwise": random.choice([3, 16, 24, 136])}.get(kind, 1))
     channels = {"few channels": random.integers(1, 8), "depthwise": 1}.get(
         kind, random.choice([8, 12, 16, 24, 32, 64, 72, 128])
     )
     filters = random.choice([1, 1, 1, 2] if kind == "depthwise" else [1, 6, 8, 24, 64, 72, 136])
+    if kind == "narrow groups":
+        groups, channels = int(random.choice([4, 5, 36])), random.choice([2, 4, 8])
+        filters = channels
     taps = [int(random.choice([1, 2, 3, 3, 4, 5, 7] if channels < 32 else [1, 2, 3])) for _ in range(2)]
     if random.random() < 0.1 and channels < 16:
         taps[random.integers(2)] = int(random.integers(27, 36))
-    stride, dilation = ([int(random.choice([1, 1, 1, 2, 2, 3, 9])) for _ in range(2)] for _ in range(2))
+    stride, dilation = ([int(random.choice([1, 1, 1, 1, 2, 2, 3, 9])) for _ in range(2)] for _ in range(2))
     padding = [tuple(int(random.choice([0, 0, 1, 1, 2, 3, 11])) for _ in range(2)) for _ in range(2)]
     if kind == "pointwise":
         taps, stride, padding = [1, 1], [1, 1], [(0, 0), (0, 0)]
@@ -91,7 +96,10 @@ def random_configuration(random, target, w, keywords):
     if random.random() < 0.3:
         return ""
     if w.shape[1] == 1 and keywords["groups"] > 1 and w.shape[3] <= 32:
-        return f"strip={random.choice([1, 2, 4, 8])}"
+        shares_rows = keywords["stride"][0] == keywords["dilation"][0] == 1
+        return "rows=2" if shares_rows else f"columns={random.choice([1, 4, 8])}"
+    if keywords["groups"] >= 4 and w.shape[0] == keywords["groups"] * w.shape[1] and w.shape[1] <= 8:
+        return ""  # The layouts decide which kernel it is.
     choices = [
         "splits=3 fix_up=second-kernel",
         "blocks=2",
@@ -145,7 +153,7 @@ def test_one_channel_with_a_dilation(name):
 
 @pytest.mark.parametrize("groups", [1, 2, 6])
 def test_a_nan_reaches_only_the_windows_and_the_group_that_hold_it(groups):
-    """The copies pad channels, and the loads pad the image and K, all with zeros and never with other data."""
+    """The channels, the image and K are all padded with zeros, and never with other data."""
     random = np.random.default_rng(groups)
     x, w = integers(random, (2, 6, 5, 6), np.float16), integers(random, (6, 6 // groups, 2, 3), np.float16)
     x[0, 3, 4, 0] = np.nan

@@ -309,6 +309,9 @@ TEST(TilePipelineErrors, MisuseIsRefused) {
               HasSubstr("Use `run`"));
   EXPECT_THAT(error_of([&] { hopper::SplitPipeline(b, {by_team}, 2, {128}); }), HasSubstr("use TMA"));
   EXPECT_THAT(error_of([&] { hopper::SplitPipeline(b, {by_tma}, 2, {}); }), HasSubstr("none to produce"));
+  const TileLoader by_consumers(b, data, tile, {.width = 16, .team = {128}});
+  EXPECT_THAT(error_of([&] { hopper::SplitPipeline(b, {by_tma, by_consumers}, 2, {128}); }),
+              HasSubstr("not consumers"));
   EXPECT_THAT(error_of([&] { pipeline.run({0, 1}, {by_tma.row(0)}, nullptr); }),
               AllOf(HasSubstr("pipeline_test.cpp"), HasSubstr("is empty")));
 }

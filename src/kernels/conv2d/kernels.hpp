@@ -9,9 +9,9 @@ std::vector<Candidate> rank_implicit_gemm(const RankRequest& request, const Conv
 void add_implicit_gemm(BundleVariant& variant, const Target& target, const ConvProblem& problem,
                        const Settings& configuration, const ConvTensors& tensors);
 
-bool suits_depthwise_kernel(const ConvProblem& problem);
-std::vector<Candidate> rank_depthwise(const RankRequest& request, const ConvProblem& problem);
-void add_depthwise(BundleVariant& variant, const Target& target, const ConvProblem& problem,
-                   const Settings& configuration, const ConvTensors& tensors);
+bool suits_direct_kernel(const ConvProblem& problem);
+std::vector<Candidate> rank_direct(const RankRequest& request, const ConvProblem& problem);
+void add_direct(BundleVariant& variant, const Target& target, const ConvProblem& problem,
+                const Settings& configuration, const ConvTensors& tensors);
 
 }  // namespace wavesmith::kernels

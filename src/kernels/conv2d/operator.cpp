@@ -51,7 +51,7 @@ Operator define_conv2d() {
           "accumulates in f32.",
       .signature = conv2d_signature(),
       .specialize = specialize_conv2d,
-      .implementations = {{.name = "implicit GEMM or depthwise", .rank = rank_conv2d, .build = build_conv2d}},
+      .implementations = {{.name = "implicit GEMM or direct", .rank = rank_conv2d, .build = build_conv2d}},
       .reference = conv2d_reference(),
       .guides = {"pixels"},
       .shared_plan = shared_conv_plan};

@@ -1,6 +1,5 @@
 #include "kernels/conv2d/packing.hpp"
 
-#include <bit>
 #include <numeric>
 
 #include <fmt/core.h>
@@ -14,73 +13,79 @@ namespace {
 
 constexpr int packing_threads = 256;
 
-// A thread copies one chunk of a pixel's group at a time, and a block a tile of pixels × chunks.
-struct PackingTile {
-  explicit PackingTile(const ImagePacking& packing) : vector(16 / byte_size(packing.element)) {
-    // From NCHW, the lanes run along the pixels, and a thread gathers a whole sector before it stores.
-    const bool is_planar = packing.from.layout == ImageLayout::strided;
-    length = is_planar && packing.packed_channels % (2 * vector) == 0 ? 2 * vector : vector;
-    group_chunks = packing.packed_channels / length;
-    all_chunks = group_chunks * packing.groups;
-    chunks = std::min<int>(static_cast<int>(std::bit_floor(static_cast<unsigned>(all_chunks))),
-                           is_planar ? 4 : 32);
-    pixels = packing_threads / chunks;
-    across = divided_up(all_chunks, chunks);
-    lanes_run_along_pixels = is_planar;
-  }
+// The elements of a pixel's group that one thread copies.
+int chunk_length(const ImagePacking& packing) {
+  const int vector = 16 / byte_size(packing.element);
+  // With a whole folded pixel, each element's tap and channel are constants.
+  if (packing.fold.taps > 1 && packing.packed_channels <= 4 * vector) return packing.packed_channels;
+  // From NCHW, a thread gathers a whole sector before it stores.
+  const bool is_planar = packing.from.layout == ImageLayout::strided;
+  return is_planar && packing.packed_channels % (2 * vector) == 0 ? 2 * vector : vector;
+}
 
-  int vector;
-  int length = 0;  // Of a chunk, in elements.
-  int group_chunks = 0, all_chunks = 0;
-  int pixels = 0, chunks = 0;
-  int across = 0;  // The tiles that cover a pixel's chunks.
-  bool lanes_run_along_pixels = false;
+// A block copies a tile of pixels × chunks at a time.
+struct PackingTile {
+  explicit PackingTile(const ImagePacking& packing)
+      : lanes_run_along_pixels(packing.from.layout == ImageLayout::strided),
+        length(chunk_length(packing)),
+        group_chunks(packing.packed_channels / length),
+        all_chunks(group_chunks * packing.groups),
+        across(divided_up(all_chunks, lanes_run_along_pixels ? 4 : 32)),
+        chunks(divided_up(all_chunks, across)),
+        pixels(packing_threads / chunks) {}
+
+  bool lanes_run_along_pixels;
+  int length;
+  int group_chunks, all_chunks;
+  int across;  // The tiles that cover a pixel's chunks.
+  int chunks, pixels;
 };
 
-// Both tensors are [images, channels of a group, height, width, groups].
-Kernel build_image_packing(const Target& target, const std::string& name, const ImagePacking& packing) {
+// All that the copy assumes of its source.
+ImageFormat source_format(const ImagePacking& packing) {
+  const int vector = std::gcd(packing.from.vector, packing.group_channels);
+  return {vector > 1 ? ImageLayout::channels_last : ImageLayout::strided, vector, packing.from.is_narrow};
+}
+
+Kernel build_image_packing(const Target& target, const std::string& name, const std::string& source,
+                           const ImagePacking& packing) {
   const PackingTile tile(packing);
-  const int channels = packing.group_channels, size = byte_size(packing.element);
-  const int piece = std::gcd(packing.from.vector, channels);
+  const int channels = packing.group_channels, vector = 16 / byte_size(packing.element);
+  const int piece = source_format(packing).vector;
   const Builder b(name, target, {.threads = packing_threads});
-  const TensorParam from =
-      b.tensor_param("from", {packing.element, 5, piece > 1 ? std::optional(1) : std::nullopt, piece * size});
-  const TensorParam to = b.tensor_param("to", {packing.element, 5, 1, 16, tile.vector});
+  const ImageParam from(b, source, packing.element, source_format(packing));
+  const TensorParam to = b.tensor_param("to", {packing.element, 2, 1, 16, vector});
   const PixelGrid pixels(b, "pixels");
-  const auto offset = [](const TensorParam& tensor, int axis, const Value& index) {
-    return cast(cast(index, i32), i64) * tensor.strides[axis];
+  const Value tiles = b.param("tiles", u64);
+
+  const auto copy = [&](const Value& index, const Value& chunk) {
+    const Pixel pixel = pixels.at(index);
+    const Pixel corner{pixel.image, pixel.row, first_tap(packing.fold, pixel.column)};
+    const Value start = from.offset(corner) + from.offset(1, chunk / tile.group_chunks * channels);
+    std::vector<Value> pieces;
+    for (int place = 0; place < tile.length; place += piece) {
+      const Value element = chunk % tile.group_chunks * tile.length + place;
+      const Value tap = packing.fold.taps > 1 ? element / channels : b.constant(u32, 0);
+      const Value distance = tap * packing.fold.dilation;
+      pieces.push_back(
+          from.load(start + from.offset(3, distance) + from.offset(1, element - tap * channels),
+                    element < packing.fold.taps * channels && from.has(3, corner.column + distance), piece));
+    }
+    const Value values = concat(pieces);
+    const Value first = to.data + (cast(index, i64) * tile.all_chunks + cast(chunk, i64)) * tile.length;
+    for (int place = 0; place < tile.length; place += vector)
+      b.store(first + place, slice(values, place, vector));
   };
 
   const Value thread = cast(b.thread_id(), u32);
   const Value own_pixel = tile.lanes_run_along_pixels ? thread % tile.pixels : thread / tile.chunks;
   const Value own_chunk = tile.lanes_run_along_pixels ? thread / tile.pixels : thread % tile.chunks;
-  const auto copy = [&](const Value& index, const Value& chunk) {
-    const Pixel pixel = pixels.at(index);
-    const Value group = chunk / tile.group_chunks, first = chunk % tile.group_chunks * tile.length;
-    const Value row =
-        from.data + (offset(from, 0, pixel.image) + offset(from, 2, pixel.row) + offset(from, 4, group));
-    std::vector<Value> pieces;
-    for (int place = 0; place < tile.length; place += piece) {
-      const Value element = first + place;
-      const Value tap = packing.fold.taps > 1 ? element / channels : b.constant(u32, 0);
-      const Value column = first_tap(packing.fold, pixel.column) + tap * packing.fold.dilation;
-      const Value exists = element < packing.fold.taps * channels && column < cast(from.extents[3], u32);
-      pieces.push_back(b.load_if(
-          exists, row + (offset(from, 3, column) + offset(from, 1, element - tap * channels)), piece));
-    }
-    const Value values = concat(pieces);
-    const Value start = to.data + (offset(to, 0, pixel.image) + offset(to, 2, pixel.row) +
-                                   offset(to, 3, pixel.column) + offset(to, 4, group) + cast(first, i64));
-    for (int place = 0; place < tile.length; place += tile.vector)
-      b.store(start + place, slice(values, place, tile.vector));
-  };
-
-  const Value tiles = b.param("tiles", u64);
   follow_previous_kernel(b);
   b.for_range(cast(b.block_id(), u64), tiles, cast(b.grid_size(), u64), [&](const Value& turn) {
     const Value index = cast(turn / tile.across, u32) * tile.pixels + own_pixel;
     const Value chunk = cast(turn % tile.across, u32) * tile.chunks + own_chunk;
-    b.when(index < pixels.count() && chunk < tile.all_chunks, [&] { copy(index, chunk); });
+    b.when(thread < tile.pixels * tile.chunks && index < pixels.count() && chunk < tile.all_chunks,
+           [&] { copy(index, chunk); });
   });
   return b.finish();
 }
@@ -92,7 +97,7 @@ BundleView add_packed_image(BundleVariant& variant, const Target& target, const 
   const auto define = [&](const char* suffix, const Formula& value) {
     return variant.definitions.emplace_back(name + suffix, value).first;
   };
-  const Formula groups = std::to_string(packing.groups), packed = std::to_string(packing.packed_channels);
+  require_format(variant, from, source_format(packing), packing.element, from.of);
   const Formula channels = std::to_string(std::int64_t{packing.packed_channels} * packing.groups);
   const Formula row = define("_row", fmt::format("({}) * {}", width, channels));
   const Formula image = define("_image", fmt::format("({}) * {}", from.extents[2], row));
@@ -103,21 +108,15 @@ BundleView add_packed_image(BundleVariant& variant, const Target& target, const 
       define("_end", fmt::format("{} + round_up(({}) * {} * {}, 256)", copy.offset_bytes, from.extents[0],
                                  image, byte_size(packing.element)));
 
-  const auto by_groups = [&](BundleView view, const Formula& group_channels, const Formula& stride) {
-    view.extents[1] = group_channels;
-    view.extents.push_back(groups);
-    view.strides.push_back(stride);
-    return view;
-  };
   const PackingTile tile(packing);
   const Formula tiles =
       define("_tiles", fmt::format("ceil_div({}, {}) * {}", pixels_in(copy), tile.pixels, tile.across));
-  BundleLaunch launch{build_image_packing(target, name, packing),
+  BundleLaunch launch{build_image_packing(target, name, from.of, packing),
                       {fmt::format("min({}, {})", tiles, 1 << 22)},
                       PixelGrid::arguments("pixels", copy)};
-  launch.arguments["from"] = by_groups(from, std::to_string(packing.group_channels),
-                                       fmt::format("({}) * {}", from.strides[1], packing.group_channels));
-  launch.arguments["to"] = by_groups(copy, packed, packed);
+  launch.arguments[from.of] = from;
+  launch.arguments["to"] =
+      BundleView{copy.of, copy.offset_bytes, {pixels_in(copy), channels}, {channels, "1"}};
   launch.arguments["tiles"] = tiles;
   variant.launches.push_back(std::move(launch));
   return copy;

@@ -89,13 +89,13 @@ void require_format(BundleVariant& variant, const BundleView& image, const Image
 }
 
 std::vector<Candidate> rank_convolution(const RankRequest& request, const ConvProblem& problem) {
-  return (suits_depthwise_kernel(problem) ? rank_depthwise : rank_implicit_gemm)(request, problem);
+  return (suits_direct_kernel(problem) ? rank_direct : rank_implicit_gemm)(request, problem);
 }
 
 void add_convolution(BundleVariant& variant, const Target& target, const ConvProblem& problem,
                      const Settings& configuration, const ConvTensors& tensors) {
-  (suits_depthwise_kernel(problem) ? add_depthwise : add_implicit_gemm)(variant, target, problem,
-                                                                        configuration, tensors);
+  (suits_direct_kernel(problem) ? add_direct : add_implicit_gemm)(variant, target, problem, configuration,
+                                                                  tensors);
 }
 
 }  // namespace wavesmith::kernels

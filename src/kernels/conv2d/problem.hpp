@@ -93,7 +93,7 @@ Formula pixels_in(const BundleView& image);
 void require_format(BundleVariant& variant, const BundleView& image, const ImageFormat& format,
                     Scalar element, const std::string& what);
 
-// A convolution by whichever kernels suit it: the direct one for depthwise filters, and otherwise an implicit
+// A convolution by whichever kernels suit it: the direct one for narrow groups, and otherwise an implicit
 // GEMM, before which x and w are copied if they must be. It takes any strides, negative ones too.
 std::vector<Candidate> rank_convolution(const RankRequest& request, const ConvProblem& problem);
 // Appends the launches, and extends the workspace.

@@ -59,17 +59,20 @@ struct Obstacle {
 std::variant<GemmConfig, Obstacle> configure(const Target& target, const GemmSpec& spec,
                                              const GemmOptions& options);
 
-inline constexpr double bandwidth_of_an_h100 = 3.352e12;
-
 // What sets a card apart from others with the same chip.
 struct Card {
   int compute_units = 0;
   double memory_bandwidth = 0;  // The peak, in bytes a second. 0 stands for the usual card's.
 };
 
-// The cost model: how long the kernel that multiplies takes, with its fix-up.
+// The cost model: how long the kernel that multiplies takes, with its fix-up. Each element of A's memory is
+// `reuse` elements of the matrix, which are read at about the same time.
 double estimate_seconds(const Target& target, const Card& card, const GemmSpec& spec,
-                        const GemmConfig& config);
+                        const GemmConfig& config, double reuse);
+
+// `rank_gemm`'s candidates for such an A.
+std::vector<GemmCandidate> rank_with_reuse(const Target& target, const GemmSpec& spec,
+                                           const GemmOptions& options, Card card, double reuse);
 
 // The first of `rank_gemm`'s configurations.
 GemmConfig choose_config(const Target& target, const Card& card, const GemmSpec& spec,

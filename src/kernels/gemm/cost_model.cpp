@@ -56,7 +56,8 @@ struct UnevenGroups {
 
 // How a configuration divides a problem among the compute units.
 struct Division {
-  Division(const GemmSpec& spec, const GemmConfig& config, int compute_units) {
+  Division(const GemmSpec& spec, const GemmConfig& config, int compute_units, double reuse_of_a)
+      : reuse(reuse_of_a) {
     const GemmOptions& options = config.options;
     const auto m = static_cast<double>(std::max<std::int64_t>(spec.m, 1));
     const auto n = static_cast<double>(std::max<std::int64_t>(spec.n, 1));
@@ -86,13 +87,13 @@ struct Division {
     if (options.fix_up == GemmFixUp::last_block) cut_last_round(options.splits);
 
     const double row_bytes = static_cast<double>(spec.k) * element_bits(spec.a.element, spec.a_scaling) / 8e6;
-    first_reads = matrices * (own_rows + n) * row_bytes;
+    first_reads = matrices * (own_rows / reuse + n) * row_bytes;
     writes = matrices * own_rows * n * byte_size(spec.c.element) / 1e6;
     // The tiles in flight make a patch, which reads its rows and its columns once.
     const double at_once = std::min(rows * columns, units / config.parts());
     const double patch_columns =
         std::min(at_once / std::min<double>(rows, options.band * options.cluster_m), columns);
-    patch_of_a = std::min(at_once / patch_columns * options.tile_m, own_rows) * row_bytes;
+    patch_of_a = std::min(at_once / patch_columns * options.tile_m, own_rows) * row_bytes / reuse;
     const double patch = patch_of_a + std::min(patch_columns * options.tile_n, n) * row_bytes;
     further_reads = std::max(tiles / at_once * patch - first_reads, 0.0);
     rows_of_a = std::min<double>(options.tile_m, m);
@@ -115,6 +116,7 @@ struct Division {
     path_steps += whole(steps / parts) - steps;
   }
 
+  double reuse;
   double units;
   double rows, columns, tiles;  // The first two are of one matrix.
   double area;
@@ -143,6 +145,8 @@ double fix_up_time(const FittedCosts& fitted, const GemmConfig& config, const Di
              fitted.last_block_megabyte * partial_sums;  // One block reads all the parts.
   }
 }
+
+constexpr double bandwidth_of_an_h100 = 3.352e12;
 
 // Rows and the cycles of wgmma are for 128 bytes of K: one line, and four instructions.
 class WarpSpecializedModel {
@@ -398,7 +402,7 @@ class PipelinedModel {
     const double tiles = std::clamp(in_flight, 1.0, work_.rows * work_.columns);
     const double columns =
         std::clamp(tiles / std::min<double>(work_.rows, options_.band), 1.0, work_.columns);
-    return work_.rows_of_a / columns + work_.rows_of_w * columns / tiles;
+    return work_.rows_of_a / work_.reuse / columns + work_.rows_of_w * columns / tiles;
   }
 
   [[nodiscard]] double step(double latency) const {
@@ -525,8 +529,8 @@ double wide_time(const GemmSpec& spec, const GemmConfig& config, const Division&
 }  // namespace
 
 double estimate_seconds(const Target& target, const Card& card, const GemmSpec& spec,
-                        const GemmConfig& config, const FittedCosts& fitted) {
-  const Division work(spec, config, card.compute_units);
+                        const GemmConfig& config, const FittedCosts& fitted, double reuse) {
+  const Division work(spec, config, card.compute_units, reuse);
   if (is_wide(spec)) return (wide_time(spec, config, work) + fix_up_time(fitted, config, work)) * 1e-6;
   if (is_multistage(target, spec))
     return (multistage_time(target, spec, config, work) + fix_up_time(fitted, config, work)) * 1e-6;
@@ -537,8 +541,8 @@ double estimate_seconds(const Target& target, const Card& card, const GemmSpec& 
 }
 
 double estimate_seconds(const Target& target, const Card& card, const GemmSpec& spec,
-                        const GemmConfig& config) {
-  return estimate_seconds(target, card, spec, config, FittedCosts());
+                        const GemmConfig& config, double reuse) {
+  return estimate_seconds(target, card, spec, config, FittedCosts(), reuse);
 }
 
 }  // namespace wavesmith::kernels

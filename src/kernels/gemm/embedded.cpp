@@ -31,15 +31,6 @@ const char* embedding_obstacle(const GemmSpec& spec, const GemmConfig& config, L
   return nullptr;
 }
 
-// The cost model would read every element of A from DRAM. A faster memory makes up for that.
-double bandwidth_with_reuse(const RankRequest& request, const GemmSpec& spec, double reuse) {
-  const double bandwidth = request.memory_bandwidth > 0 ? request.memory_bandwidth : bandwidth_of_an_h100;
-  const auto m = static_cast<double>(spec.m), n = static_cast<double>(spec.n),
-             k = static_cast<double>(spec.k);
-  const double others = n * k + m * n;
-  return others > 0 ? bandwidth * (m * k + others) / (m * k / std::max(reuse, 1.0) + others) : bandwidth;
-}
-
 }  // namespace
 
 std::vector<Candidate> rank_embedded_gemm(const RankRequest& request, const GemmSpec& given, LoadOfA load,
@@ -48,9 +39,8 @@ std::vector<Candidate> rank_embedded_gemm(const RankRequest& request, const Gemm
   std::vector<Candidate> candidates;
   const char* obstacle = "";
   for (const auto& [options, seconds] :
-       rank_gemm(request.target, spec, request.pinned.as<GemmOptions>(), request.compute_units,
-                 bandwidth_with_reuse(request, spec, reuse))
-           .candidates) {
+       rank_with_reuse(request.target, spec, request.pinned.as<GemmOptions>(),
+                       {request.compute_units, request.memory_bandwidth}, reuse)) {
     const auto config = std::get<GemmConfig>(configure(request.target, packed, options));
     if (const char* rule = embedding_obstacle(packed, config, load)) {
       obstacle = rule;

@@ -96,6 +96,6 @@ struct FittedCosts {
 
 // With other constants than these.
 double estimate_seconds(const Target& target, const Card& card, const GemmSpec& spec,
-                        const GemmConfig& config, const FittedCosts& fitted);
+                        const GemmConfig& config, const FittedCosts& fitted, double reuse = 1);
 
 }  // namespace wavesmith::kernels

@@ -42,8 +42,8 @@ std::vector<T> choices(T asked, std::vector<T> open) {
 
 class Search {
  public:
-  Search(const Target& target, const Card& card, const GemmSpec& spec, const GemmOptions& asked)
-      : target_(target), card_(card), spec_(packed_spec(target, spec)), asked_(asked) {}
+  Search(const Target& target, const Card& card, const GemmSpec& spec, const GemmOptions& asked, double reuse)
+      : target_(target), card_(card), spec_(packed_spec(target, spec)), asked_(asked), reuse_(reuse) {}
 
   std::vector<GemmCandidate> run() {
     // Only the warp-specialised kernel has these two switches.
@@ -208,8 +208,9 @@ class Search {
       return;
     }
     const auto& config = std::get<GemmConfig>(result);
-    found_.emplace_back(GemmCandidate{config.options, estimate_seconds(target_, card_, spec_, config)},
-                        found_.size());
+    found_.emplace_back(
+        GemmCandidate{config.options, estimate_seconds(target_, card_, spec_, config, reuse_)},
+        found_.size());
     // A short ring may gain more from another stage than the epilogue does from its buffer.
     if (options.stages == 0 && config.staging_buffers > 0 && config.options.stages <= 4) {
       GemmOptions deeper = options;
@@ -222,12 +223,25 @@ class Search {
   Card card_;
   GemmSpec spec_;
   const GemmOptions& asked_;
+  double reuse_;
   bool specialized_ = is_warp_specialized(target_, spec_);
   std::vector<std::pair<GemmCandidate, std::size_t>> found_;  // With the order of finding, which breaks ties.
   Obstacle obstacle_;
 };
 
 }  // namespace
+
+std::vector<GemmCandidate> rank_with_reuse(const Target& target, const GemmSpec& spec,
+                                           const GemmOptions& options, Card card, double reuse) {
+  check_spec(target, spec);
+  check_options(options);
+  if (card.compute_units < 0)
+    throw Error(fmt::format("a chip cannot have {} compute units.", card.compute_units));
+  if (!std::isfinite(card.memory_bandwidth) || card.memory_bandwidth < 0)
+    throw Error(fmt::format("a card cannot have a bandwidth of {} bytes a second.", card.memory_bandwidth));
+  if (card.compute_units == 0) card.compute_units = target.compute_units;
+  return Search(target, card, spec, options, reuse).run();
+}
 
 GemmConfig choose_config(const Target& target, const Card& card, const GemmSpec& spec,
                          const GemmOptions& options) {
@@ -240,13 +254,7 @@ GemmConfig choose_config(const Target& target, const Card& card, const GemmSpec&
 
 GemmRanking rank_gemm(const Target& target, const GemmSpec& spec, const GemmOptions& options,
                       int compute_units, double memory_bandwidth) {
-  kernels::check_spec(target, spec);
-  kernels::check_options(options);
-  if (compute_units < 0) throw Error(fmt::format("a chip cannot have {} compute units.", compute_units));
-  if (!std::isfinite(memory_bandwidth) || memory_bandwidth < 0)
-    throw Error(fmt::format("a card cannot have a bandwidth of {} bytes a second.", memory_bandwidth));
-  const kernels::Card card{compute_units > 0 ? compute_units : target.compute_units, memory_bandwidth};
-  return {kernels::Search(target, card, spec, options).run(),
+  return {kernels::rank_with_reuse(target, spec, options, {compute_units, memory_bandwidth}, 1),
           kernels::is_warp_specialized(target, spec) && spec.a.element != i8 && spec.a.element != f32};
 }
 
