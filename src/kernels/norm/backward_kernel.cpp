@@ -202,7 +202,7 @@ class RowGradients {
       // Only in a constant row can so little be left, and its epsilon may have underflowed.
       const Tile is_constant = total < 0x1p-100F;
       const Tile root = rsqrt(where(is_constant, epsilon_, total));
-      const Tile scale = where(exists, where(is_constant, root * 0.0F, root), 0.0F);
+      const Tile scale = where(is_constant, root * 0.0F, root);
       const RowStatistics found{own_unit,
                                 own_shift,
                                 own(scale),
@@ -245,8 +245,9 @@ class RowGradients {
 }  // namespace
 
 Kernel norm_statistics_kernel(const Target& target, const Specialization& given) {
-  constexpr int threads = 512, vectors_in_flight = 2;
+  constexpr int threads = 512;
   const auto& spec = given.as<NormBackwardSpec>();
+  const int vectors_in_flight = spec.vector >= 4 ? 2 : 4;
   const Builder b("row_statistics", target, {.threads = threads});
   const RowGradients rows(b, given, threads);
   const Value statistics = b.param("statistics", pointer_to(f32));
@@ -330,17 +331,21 @@ Kernel norm_backward_kernel(const Target& target, const Specialization& given,
             ? rows.statistics(pass, exists)
             : RowStatistics::unpacked(b.load_if(row < row_count, statistics + row * norm_statistics_floats,
                                                 norm_statistics_floats));
-    for (std::size_t place = 0; place < places.size(); ++place) {
+    const auto finish_vector = [&](std::size_t place) {
       const RowVectors in = vectors_at(place);
       const auto [normalised, gradient] = rows.gradient(in, found);
-      b.store_if(row < row_count && in.is_inside, dx.data + row * dx.strides[0] + places[place].column,
-                 gradient);
+      b.store(dx.data + row * dx.strides[0] + places[place].column, gradient);
       for (std::size_t i = 0; i < sum_names.size(); ++i) {
         Var& total = sums[place * sum_names.size() + i];
         total =
             sum_names[i] == "dweight" ? fma(cast(in.dy, f32), normalised, total) : total + cast(in.dy, f32);
       }
-    }
+    };
+    // The vectors that need a branch go first. The compiler would move the others' sums past it, and spill.
+    b.when(config.rows() == 1 ? b.constant(i1, true) : row < row_count, [&] {
+      for (std::size_t place = places.size(); place-- > 0;)
+        b.when(places[place].is_inside, [&] { finish_vector(place); });
+    });
   };
   const Value offset = config.rows() == 1
                            ? b.constant(i64, 0)

@@ -55,6 +55,7 @@ class NormBackwardRules {
         spec_(given.as<NormBackwardSpec>()),
         vector_bytes_(spec_.vector * byte_size(given.dtype("dy"))),
         matrices_(static_cast<int>(norm_backward_matrices(given).size())),
+        sums_(static_cast<int>(norm_backward_sums(given).size())),
         is_in_shared_memory_(RowRing::is_in_shared_memory(target, vector_bytes_)) {}
 
   // Fills in the choices that are 0, and checks the others.
@@ -71,7 +72,8 @@ class NormBackwardRules {
       throw Error(fmt::format("`threads_per_row` must be a power of two, not {}.", config.threads_per_row));
     if (config.vectors == 0) {
       config.vectors = divided_up(row_vectors, config.threads_per_row);
-      if (config.vectors > most_vectors() || most_stages(config) < 2) config.vectors = 1;
+      if (config.vectors > most_vectors() || most_stages(config) < 2)
+        config.vectors = std::min(most_vectors(), std::max(16 / vector_bytes_, 1));
     }
     require_within("vectors", config.vectors, most_vectors());
     if (config.stages == 0) {
@@ -92,7 +94,7 @@ class NormBackwardRules {
 
   // Each element takes a register for each sum and for the weight, and more if the ring lies in registers.
   [[nodiscard]] int most_vectors() const {
-    if (is_in_shared_memory_) return std::min(32 / spec_.vector, 8);
+    if (is_in_shared_memory_) return std::min((sums_ == 2 ? 24 : 32) / spec_.vector, 8);
     const int registers =
         std::min(target_.registers_per_unit / most_backward_threads, target_.max_registers_per_thread);
     const int for_vector = 6 * spec_.vector + 2 * matrices_ * divided_up(vector_bytes_, 4);
@@ -114,6 +116,7 @@ class NormBackwardRules {
   NormBackwardSpec spec_;
   int vector_bytes_;
   int matrices_;
+  int sums_;
   bool is_in_shared_memory_;
 };
 
