@@ -53,6 +53,7 @@ MEASUREMENTS = {
     "moe-decode": Measurement("moe", "measure_decode", 180),
     "moe-prefill": Measurement("moe", "measure_prefill", 400),
     "norms": Measurement("norms", "measure", 45),
+    "norm-gradients": Measurement("norm_gradients", "measure", 180),
     "activations": Measurement("activations", "measure", 90),
     "routing": Measurement("activations", "measure_routing", 60),
     "sampling": Measurement("sampling", "measure", 400),

@@ -149,6 +149,18 @@ def check_attentions_gradients(mesh):
             ]
             found = [one.full_tensor() for one in gradients(function, split)]
             torch.testing.assert_close(found, expected, atol=1e-2, rtol=1e-2)
+def check_gradients_of_split_rows(mesh):
+    """As in sequence parallelism, where each device has a partial sum of the weight's gradient."""
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    x, dy, weight, bias = torch.randn(2, 4, 8), torch.randn(2, 4, 8), torch.randn(8), torch.randn(8)
+    for norm in (ops.layer_norm, lambda x, *vectors: wavesmith.torch.layer_norm(x, [8], *vectors)):
+        whole = [one.clone().requires_grad_() for one in (x, weight, bias)]
+        split = [distribute_tensor(one, mesh, [Shard(1) if one.ndim > 1 else Replicate()]) for one in whole]
+        found = torch.autograd.grad(norm(*split), split, distribute_tensor(dy, mesh, [Shard(1)]))
+        assert [one.placements[0].is_partial() for one in found] == [False, True, True]
+        expected = torch.autograd.grad(norm(*whole), whole, dy)
+        torch.testing.assert_close([one.full_tensor() for one in found], list(expected))
 
 
 def test_two_processes_match_one(tmp_path):
@@ -167,4 +179,5 @@ if __name__ == "__main__":
     check_block(mesh)
     check_every_placement(mesh)
     check_attentions_gradients(mesh)
+    check_gradients_of_split_rows(mesh)
     distributed.destroy_process_group()

@@ -287,3 +287,22 @@ def test_a_norm_is_recognized_by_what_it_computes(operator, forward):
     report = use(model)
     assert (report.taken.get("norm"), "norm" in report.left) == (operator, operator is None)
     torch.testing.assert_close(norm(x), expected)
+
+
+def test_an_adapter_beside_quantised_layers_gets_its_gradient():
+    ids, theirs = prompts()[0], model_of("llama", AutoModelForCausalLM)
+    ours = copy.deepcopy(theirs)
+    report = use(ours, attention=False, quantize="int4", group_size=32)
+    quantised = [name for name, operator in report.taken.items() if operator == "quantized_linear"]
+    assert len(quantised) == 7
+    for name in quantised:
+        theirs.get_submodule(name).weight.copy_(ours.get_submodule(name)(torch.eye(32).bfloat16()).T)
+    start = torch.randn(2, 32, 4) / 8
+
+    def gradient(model):
+        a, b = adapter = start.to(model.dtype).requires_grad_()
+        layer = model.model.layers[0].self_attn.q_proj
+        layer.register_forward_hook(lambda layer, inputs, y: y + inputs[0] @ a @ b.T)
+        return torch.autograd.grad(model(ids, labels=ids).loss, adapter)[0]
+
+    assert_within_bfloat16(gradient, [ours, theirs, copy.deepcopy(theirs).float()])
