@@ -107,12 +107,16 @@ def test_the_samples_of_the_norms_with_their_gradients(name, op_db, place):
             return one.detach().to(dtype).requires_grad_() if isinstance(one, torch.Tensor) else one
 
         args = [*map(leaf, (sample.input, *sample.args))]
-        y = function(*args, **{"eps": 1e-5, **sample.kwargs})
+        # The default of `rms_norm` follows the type, and f64 must take that of bf16.
+        usual = (
+            {"eps": torch.finfo(torch.float32).eps} if (name, dtype) == ("rms_norm", torch.float64) else {}
+        )
+        y = function(*args, **usual | sample.kwargs)
         return y, *torch.autograd.grad(
             y, [one for one in args if isinstance(one, torch.Tensor)], dy.to(dtype)
         )
 
-    for sample in samples if "WAVESMITH_TEST_LONG" in os.environ else samples[::5]:
+    for sample in samples if "WAVESMITH_TEST_LONG" in os.environ else samples[1::3]:
         dy = torch.randn_like(sample.input)
         ours = results(getattr(wavesmith.torch, name), sample, torch.bfloat16, dy)
         exact = results(getattr(torch.nn.functional, name), sample, torch.float64, dy)

@@ -149,6 +149,8 @@ def check_attentions_gradients(mesh):
             ]
             found = [one.full_tensor() for one in gradients(function, split)]
             torch.testing.assert_close(found, expected, atol=1e-2, rtol=1e-2)
+
+
 def check_gradients_of_split_rows(mesh):
     """As in sequence parallelism, where each device has a partial sum of the weight's gradient."""
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor

@@ -354,7 +354,8 @@ TEST(NormArguments, BadOnesAreRefusedByName) {
   EXPECT_THAT(refusal({x, y, memory.slice(8, 8)}), HasSubstr("\"y\" overlaps \"weight\""));
   EXPECT_THAT(refusal({x, y, memory}), HasSubstr("\"weight\" must have 8 elements, [columns]; it has 64"));
   EXPECT_THAT(refusal({x, y, eight}, Norm::softmax), HasSubstr("softmax takes no weight"));
-  EXPECT_THAT(refusal({.x = x, .y = y, .epsilon = -1}), HasSubstr("\"epsilon\" must lie from 0 to 3.4e+38"));
+  EXPECT_THAT(refusal({.x = x, .y = y, .epsilon = INFINITY}),
+              HasSubstr("\"epsilon\" must lie from -3.4e+38 to 3.4e+38"));
   EXPECT_THAT(refusal({{memory, {1, 1LL << 31}, {0, 1}}, y}),
               HasSubstr("\"x\" has at most 2147483647 rows and 1073741824 columns, not 1 and 2147483648"));
 

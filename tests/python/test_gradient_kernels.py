@@ -94,6 +94,18 @@ def test_a_sum_that_overflows_keeps_its_gradient(dtype, large):
     assert_right(ops.layer_norm_backward, open_device("sim:sm_90a"), dy, x, residual=residual)
 
 
+@pytest.mark.parametrize("kind", NORMS)
+def test_a_negative_epsilon_gives_nan_only_where_it_outweighs_the_variance(kind):
+    device, (dy, x) = (
+        open_device("sim:sm_90a"),
+        np.random.default_rng(0).standard_normal((2, 2, 16), np.float32),
+    )
+    x *= np.float32([[3], [0.1]])
+    for operator, tensors in [(getattr(ops, kind), [x]), (getattr(ops, f"{kind}_backward"), [dy, x])]:
+        assert_right(operator, device, *tensors, epsilon=-0.5)
+        assert np.isnan(operator(*tensors, epsilon=-0.5, device=device)).any(1).tolist() == [False, True]
+
+
 def test_a_nan_stays_in_its_row():
     dy, x = np.random.default_rng(0).standard_normal((2, 3, 16), np.float32)
     x[1, 5] = np.nan

@@ -163,7 +163,7 @@ class RowGradients {
 
   // The power of two that brings the larger of the row's elements and √epsilon near to 1.
   [[nodiscard]] Tile unit_of(const RowPass& pass) const {
-    Var largest = b_.var(fast_sqrt(epsilon_ * 0x1p-64F) * 0x1p32F);
+    Var largest = b_.var(fast_sqrt(abs(epsilon_) * 0x1p-64F) * 0x1p32F);
     pass([&](const RowVectors& in) {
       const Value magnitudes = abs(rounded_input(in));
       for (int i = 0; i < spec_.vector; ++i) largest = max(largest, magnitudes[i]);
@@ -199,7 +199,8 @@ class RowGradients {
       const Tile total = variance + unit * epsilon_ * unit;
       const Tile is_in_range = sums[0] + abs(sums[1]) + total < f32_infinity && total >= 0x1p-40F;
       is_settled = !exists || ((is_in_range || retries > 0) && drift * drift <= total);
-      // Only in a constant row can so little be left, and its epsilon may have underflowed.
+      // Only in a constant row can so little be left, and its epsilon may have underflowed. A total
+      // below 0 comes from a negative epsilon, and gives NaN.
       const Tile is_constant = total < 0x1p-100F;
       const Tile root = rsqrt(where(is_constant, epsilon_, total));
       const Tile scale = where(is_constant, root * 0.0F, root);

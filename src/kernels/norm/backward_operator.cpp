@@ -37,7 +37,7 @@ Signature norm_backward_signature(Norm kind) {
         .optional();
     s.output("dweight", {"columns"}, "weight_dtype", "The gradient of the weight.").optional().dense();
     s.output("dbias", {"columns"}, "bias_dtype", "The gradient of the bias.").optional().dense();
-    s.real("epsilon", 1e-5, "The forward's epsilon.").at_run_time().within(0, 3.4e38);
+    s.real("epsilon", 1e-5, "The forward's epsilon.").at_run_time().within(-3.4e38, 3.4e38);
   }
   matrix(s.input("dsum", axes, "dtype", "The gradient of the forward's sum, which is added to dx."))
       .optional();

@@ -37,9 +37,10 @@ Signature norm_signature(Norm kind) {
       .only_with("residual")
       .in_place_with(inputs);
   if (!is_softmax) {
+    // PyTorch takes a negative one, so its twins must.
     s.real("epsilon", 1e-5, "A constant that is added under the square root.")
         .at_run_time()
-        .within(0, 3.4e38);
+        .within(-3.4e38, 3.4e38);
   }
   s.flag("batch_invariant", false, "Changes nothing, as a row's bits never depend on the other rows.");
   require_norm_sizes(s, "x");
