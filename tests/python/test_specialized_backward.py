@@ -39,6 +39,20 @@ def with_forward(device, d_o, q, k, v, **keywords):
     return d_o, q, k, v, *ops.attention(q, k, v, device=device, return_lse=True, **keywords)
 
 
+def random_mask(random, shape):
+    """Some cells of 128 by 128 scores are hidden, some are left alone, some have one change, and some many."""
+    bias = random.standard_normal(shape, np.float32)
+    bias[bias < -1] = -np.inf
+    for batch, head, row, column in np.ndindex(*shape[:2], *(-(-size // 128) for size in shape[2:])):
+        cell = bias[batch, head, 128 * row :, 128 * column :][:128, :128]
+        kind = random.integers(5)
+        if kind < 4:
+            cell[...] = [0, -np.inf][kind % 2]
+        if kind in (2, 3):
+            cell[tuple(random.integers(cell.shape))] = [-np.inf, 0][kind % 2]
+    return bias > -np.inf if random.random() < 0.5 else bias
+
+
 def random_keywords(random, batch, heads, queries, keys):
     keywords = {"causal": bool(random.random() < 0.6)}
     if keywords["causal"] and random.random() < 0.3:
@@ -55,10 +69,9 @@ def random_keywords(random, batch, heads, queries, keys):
         count = random.integers(2, 6)
         for name, rows in (("query_starts", queries), ("key_starts", keys)):
             keywords[name] = np.sort([0, *random.integers(0, rows + 1, count - 1), rows]).astype(np.int32)
-    elif random.random() < 0.25:
+    elif random.random() < 0.4:
         shape = [size if random.random() < 0.6 else 1 for size in (batch, heads, queries)]
-        numbers = random.standard_normal((*shape, keys), np.float32)
-        keywords["mask"] = numbers > -1 if random.random() < 0.5 else numbers
+        keywords["mask"] = random_mask(random, (*shape, keys))
     return keywords
 
 
@@ -130,6 +143,17 @@ def test_one_block_takes_causal_tiles_in_pairs(simulator, passes):
     tensors = [normal(random, (1, 2, 260, 8), bfloat16) for _ in range(4)]
     arguments = with_forward(simulator, *tensors, causal=True)
     assert_verified(arguments, {"causal": True, "device": simulator}, {"passes": passes, "blocks": 1})
+
+
+@pytest.mark.parametrize("seed", range(60 if IS_LONG else 2))
+def test_a_mask_is_skipped_only_where_its_summary_allows(simulator, seed):
+    random = np.random.default_rng([seed, 2])
+    heads, queries, keys = (2, *random.integers(129, 400, 2)) if IS_LONG else (1, 140, 270)
+    head_dim = random.choice([8, 72])
+    shapes = [(1, heads, queries, head_dim)] * 2 + [(1, 1, keys, head_dim)] * 2
+    keywords = {"mask": random_mask(random, (1, heads, queries, keys))}
+    arguments = with_forward(simulator, *(normal(random, shape, bfloat16) for shape in shapes), **keywords)
+    assert_verified(arguments, keywords | {"device": simulator}, {"passes": 1 + seed % 2})
 
 
 @pytest.mark.parametrize("passes", [1, 2])

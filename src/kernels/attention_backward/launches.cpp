@@ -53,6 +53,7 @@ class BackwardPlan {
             fmt::format("batch * heads * padded_rows * {}", main.sums_dq ? problem_.head_columns() : 0));
     if (needs_gradient_units(target, problem_)) reserve("units", "sequences * kv_heads");
     if (main.counters > 0) reserve("counters", std::to_string(main.counters));
+    for (const auto& [name, words] : main.workspace) reserve(name, words);
     reserve("dk_parts", "part_rows * head_dim");
     reserve("dv_parts", "part_rows * value_dim");
   }

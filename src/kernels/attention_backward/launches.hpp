@@ -18,6 +18,7 @@ struct MainKernels {
   int head_splits = 0;  // The most that a GQA group is split into. 0 leaves it to each run's sizes.
   int counters = 0;     // How many i32s the parameter "counters" points to. They start as zeros.
   Definitions definitions = {};
+  Definitions workspace = {};  // More parts of it: a pointer parameter's name, and its 32-bit words.
 };
 
 // The main kernels run only if there are queries, keys and sequences.

@@ -142,7 +142,7 @@ Value ScoreGradients::changed_scores(const RegisterTile& products, const ScoreTi
     // The caller's rules may give anything where there is no score.
     if (may_be_masked) score = select(place.exists, score, minus_infinity);
     if (!slope.empty()) slopes.push_back(may_be_masked ? select(score == minus_infinity, 0, slope) : slope);
-    return mask_ ? mask_->changed(score, place, sequence.query_start) : score;
+    return mask_ && tile.reads_mask ? mask_->changed(score, place, sequence.query_start) : score;
   };
   const Cell<Value> origin = tile.keys_are_rows ? Cell<Value>{tile.first_key, tile.first_query}
                                                 : Cell<Value>{tile.first_query, tile.first_key};

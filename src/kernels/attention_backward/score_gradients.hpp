@@ -12,6 +12,7 @@ struct ScoreTile {
   Value first_query, first_key;             // Of the layout's corner.
   bool keys_are_rows = true;                // As in Sᵀ = K·Qᵀ.
   std::optional<DropoutMask> dropout = {};  // From `ScoreGradients::dropout_of`.
+  bool reads_mask = true;  // Otherwise the mask tensor is known to change none of its scores.
 };
 
 // Half-open, and within the sequence. `end` is not below `begin`.

@@ -4,6 +4,7 @@
 #include <fmt/core.h>
 
 #include "kernels/attention_backward/launches.hpp"
+#include "kernels/attention_backward/mask_summary.hpp"
 #include "kernels/attention_backward/specialized_dq.hpp"
 
 namespace wavesmith::kernels {
@@ -75,9 +76,11 @@ void choose_stages(const Target& target, int pinned, BackwardPass& pass) {
 
 // One turn a step leaves the tensor cores the most to choose from, but parts the warpgroups by half a step,
 // which takes a third stage. A long softmax gains from running beside the other warpgroup's.
-PassTurns usual_turns(const BackwardPass& pass) {
+PassTurns usual_turns(const BackwardProblem& problem, const BackwardPass& pass) {
   if (pass.stages < 3) return PassTurns::products;
-  return pass.sums_dq() || pass.works_in_parts ? PassTurns::gradients : PassTurns::softmax;
+  return pass.sums_dq() || !problem.rules.empty() || problem.mask || problem.dropout > 0
+             ? PassTurns::gradients
+             : PassTurns::softmax;
 }
 
 SpecializedOptions resolved_options(const BackwardProblem& problem, const Settings& configuration) {
@@ -110,10 +113,9 @@ std::vector<BackwardPass> passes_for(const Target& target, const BackwardProblem
     pass.value_columns = problem.value_columns();
     if (pass.sums_dq()) pass.head_columns = std::max(pass.head_columns, pass.value_columns);
     pass.adds_by_tma = !options.atomics;
-    pass.works_in_parts = !problem.rules.empty() || problem.mask || problem.dropout > 0;
     pass.step_rows = step_rows_of(target, pass);
     choose_stages(target, options.stages, pass);
-    pass.turns = options.turns == PassTurns::automatic ? usual_turns(pass) : options.turns;
+    pass.turns = options.turns == PassTurns::automatic ? usual_turns(problem, pass) : options.turns;
     if (pass.keeps_keys()) row_padding = std::lcm(row_padding, pass.step_rows);
   }
   for (int index = 0; index < std::ssize(passes); ++index) {
@@ -178,6 +180,7 @@ std::vector<BundleVariant> build_specialized(const Target& target, const Special
                    .tile_keys = pass_kept_rows,
                    .sums_dq = passes[0].sums_dq(),
                    .counters = static_cast<int>(passes.size())};
+  if (problem.mask) add_mask_summary(target, problem, main);
   for (const BackwardPass& pass : passes)
     main.launches.push_back(pass_launch(target, problem, pass, options.blocks));
   return backward_variants(target, spec, main);

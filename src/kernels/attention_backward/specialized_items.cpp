@@ -20,7 +20,10 @@ PassItems::PassItems(const BackwardInputs& inputs, const ScoreGradients& gradien
       pass_(pass),
       counters_(in_.b.param("counters", pointer_to(i32))),
       unit_tiles_(in_.b.param("unit_tiles", i32)),
-      item_heads_(pass.keeps_keys() ? in_.b.param("item_heads", i32) : in_.b.constant(i32, 1)) {}
+      item_heads_(pass.keeps_keys() ? in_.b.param("item_heads", i32) : in_.b.constant(i32, 1)) {
+  static_assert(pass_kept_rows == mask_cell_size);
+  if (in_.problem.mask) mask_summary_.emplace(in_.b);
+}
 
 bool PassItems::is_triangular() const { return in_.problem.window.after && !in_.problem.is_variable_length; }
 
@@ -39,8 +42,9 @@ PassItem PassItems::item_at(const Value& unit, const Value& rank, const Value& i
   item.kv_head = item.first_head / in_.group;
   item.split = keeps_keys ? unit % in_.head_splits : b.constant(i32, 0);
 
-  const RowRange rows = keeps_keys ? gradients_.queries_seeing(tile.sequence, tile.first_row, pass_kept_rows)
-                                   : gradients_.keys_seen(tile.sequence, tile.first_row, pass_kept_rows);
+  RowRange rows = keeps_keys ? gradients_.queries_seeing(tile.sequence, tile.first_row, pass_kept_rows)
+                             : gradients_.keys_seen(tile.sequence, tile.first_row, pass_kept_rows);
+  if (mask_summary_) rows = mask_summary_->trimmed(item, keeps_keys, rows);
   const int height = pass_.step_rows;
   const Value first = quotient_of(rows.begin, height);
   const Value end = select(rows.begin < rows.end, quotient_of(rows.end + (height - 1), height), first);

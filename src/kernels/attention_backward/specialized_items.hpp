@@ -1,7 +1,7 @@
 // The work of a pass: its items, the order in which blocks take them, and each item's steps.
 #pragma once
 
-#include "kernels/attention_backward/score_gradients.hpp"
+#include "kernels/attention_backward/mask_summary.hpp"
 #include "kernels/attention_backward/specialized_pass.hpp"
 
 namespace wavesmith::kernels {
@@ -39,6 +39,8 @@ class PassItems {
   // Runs `body` for each item that this block gets. One warp calls it.
   void for_each(const std::function<void(const PassItem&)>& body) const;
 
+  [[nodiscard]] const std::optional<MaskSummary>& mask_summary() const { return mask_summary_; }
+
   // An item as i32s, for the consumers. A first number of -1 says that there are no more.
   [[nodiscard]] int note_length() const;
   [[nodiscard]] Value note_of(PassItem item) const;
@@ -54,6 +56,7 @@ class PassItems {
   const ScoreGradients& gradients_;
   const BackwardPass& pass_;
   Value counters_, unit_tiles_, item_heads_;
+  std::optional<MaskSummary> mask_summary_;
 };
 
 }  // namespace wavesmith::kernels

@@ -35,6 +35,7 @@ class ItemConsumer {
   struct Shared {
     const BackwardInputs& in;
     const ScoreGradients& gradients;
+    const std::optional<MaskSummary>& mask_summary;
     const BackwardPass& pass;
     PassLoads& loads;
     const hopper::Turns& turns;
@@ -44,6 +45,7 @@ class ItemConsumer {
   ItemConsumer(const Shared& shared, const PassItem& item)
       : in_(shared.in),
         gradients_(shared.gradients),
+        mask_summary_(shared.mask_summary),
         pass_(shared.pass),
         loads_(shared.loads),
         turns_(shared.turns),
@@ -118,9 +120,9 @@ class ItemConsumer {
 
   [[nodiscard]] ScoreTile score_tile() const {
     const Sequence& sequence = item_.sequence;
-    if (!pass_.keeps_keys()) return {sequence, item_.first_head, item_.first_row, step_.row, false, dropout_};
-    return {sequence,        step_.head, step_.row,
-            item_.first_row, true,       gradients_.dropout_of(sequence, step_.head)};
+    const Value kept_row = known_only_here(b_, item_.first_row);
+    if (!pass_.keeps_keys()) return {sequence, item_.first_head, kept_row, step_.row, false, dropout_};
+    return {sequence, step_.head, step_.row, kept_row, true, gradients_.dropout_of(sequence, step_.head)};
   }
 
   // A total of each query, for some of the slots.
@@ -136,44 +138,74 @@ class ItemConsumer {
                    narrow.type());
   }
 
-  [[nodiscard]] Factors factors_of(const StepOperands& stage) const {
-    const ScoreTile tile = score_tile();
-    const ScoreOperands kept = loads_.kept();
-    if (pass_.turns == PassTurns::products) turns_.take();
-    Accumulator started_scores = scores_.multiply(kept.of_scores, stage.of_scores);
-    std::optional<Accumulator> started_dp;
-    if (pass_.needs_ds())
-      started_dp.emplace(weight_gradients_.multiply(kept.of_gradients.value(), stage.of_gradients.value()));
-    if (pass_.turns == PassTurns::products) turns_.pass();
-
-    const RegisterTile scores = scores_.finish(started_scores, started_dp ? 1 : 0);
-    if (pass_.turns == PassTurns::softmax) turns_.take();
-    // Slopes and dropout's decisions would not fit the registers for a whole tile.
-    const int part_slots = pass_.works_in_parts ? 8 : scores.slots();
-    std::optional<RegisterTile> dp;
+  // `dp` is called after the first weights, or never if the pass needs no dS.
+  [[nodiscard]] Factors softmax(const StepOperands& stage, const ScoreTile& tile, const RegisterTile& scores,
+                                const std::function<Value()>& dp) const {
+    const BackwardProblem& problem = in_.problem;
+    // A whole tile's slopes, mask or dropout would not fit the registers.
+    const bool works_in_parts = !problem.rules.empty() || (problem.mask && tile.reads_mask) || tile.dropout;
+    const int part_slots = works_in_parts ? 8 : scores.slots();
+    Value products;
     std::vector<Value> weights, ds;
     for (int slot = 0; slot < scores.slots(); slot += part_slots) {
       const RegisterTile part = scores.part(slot, part_slots);
       const ScoreGradients::Weights own =
           gradients_.weights(part, totals_for(part, stage.log_sums, log_sums_), tile);
-      if (started_dp) {
-        if (!dp) dp = weight_gradients_.finish(*started_dp);
-        const Value of_scores = gradients_.of_scores(own, slice(dp->values, slot, part_slots),
+      if (pass_.needs_ds()) {
+        if (products.empty()) products = dp();
+        const Value of_scores = gradients_.of_scores(own, slice(products, slot, part_slots),
                                                      totals_for(part, stage.deltas, deltas_));
         ds.push_back(narrowed_here(ScoreGradients::before_rules(own, of_scores)));
       }
       if (dv_) weights.push_back(narrowed_here(gradients_.after_dropout(own)));
     }
+    // A factor that the pass lacks is never used.
+    return {scores.with(concat(dv_ ? weights : ds)), scores.with(concat(ds.empty() ? weights : ds))};
+  }
+
+  [[nodiscard]] Factors softmax_by_summary(const StepOperands& stage, const ScoreTile& tile,
+                                           const RegisterTile& scores, const Value& dp,
+                                           const Value& mask_changes) const {
+    const Value zeros = b_.constant(vector_of(in_.problem.element, scores.slots()), 0);
+    Var weights = b_.var(zeros);
+    Var ds = b_.var(zeros);
+    const auto compute = [&](bool reads_mask) {
+      ScoreTile own = tile;
+      own.reads_mask = reads_mask;
+      const Factors factors = softmax(stage, own, scores, [&] { return dp; });
+      weights = factors.weights.values;
+      ds = factors.ds.values;
+    };
+    b_.when(mask_changes, [&] { compute(true); }, [&] { compute(false); });
+    return {scores.with(weights), scores.with(ds)};
+  }
+
+  [[nodiscard]] Factors factors_of(const StepOperands& stage) const {
+    const ScoreOperands kept = loads_.kept();
+    if (pass_.turns == PassTurns::products) turns_.take();
+    Accumulator started_scores = scores_.multiply(kept.of_scores, stage.of_scores);
+    Accumulator started_dp =
+        pass_.needs_ds() ? weight_gradients_.multiply(kept.of_gradients.value(), stage.of_gradients.value())
+                         : Accumulator();
+    if (pass_.turns == PassTurns::products) turns_.pass();
+
+    const ScoreTile tile = score_tile();
+    const Shape shape =
+        pass_.keeps_keys() ? Shape{pass_.step_rows, pass_kept_rows} : Shape{pass_kept_rows, pass_.step_rows};
+    const Value mask_changes =
+        mask_summary_ ? mask_summary_->changes(tile, shape.rows, shape.columns) : Value();
+    const RegisterTile scores = scores_.finish(started_scores, pass_.needs_ds() ? 1 : 0);
+    const auto dp = [&] { return pass_.needs_ds() ? weight_gradients_.finish(started_dp).values : Value(); };
+    if (pass_.turns == PassTurns::softmax) turns_.take();
+    Factors factors = mask_summary_ ? softmax_by_summary(stage, tile, scores, dp(), mask_changes)
+                                    : softmax(stage, tile, scores, dp);
     if (pass_.turns == PassTurns::softmax) {
       // This wait passes at once, but ends a basic block. Otherwise ptxas moves the barrier ahead of most of
       // the softmax.
       std::ignore = loads_.step();
       turns_.pass();
     }
-    const auto tile_of = [&](const std::vector<Value>& parts) {
-      return RegisterTile{scores.layout, scores.team, parts.empty() ? Value() : concat(parts)};
-    };
-    return {tile_of(weights), tile_of(ds)};
+    return factors;
   }
 
   void add_to_kept(const StepOperands& stage, const Factors& factors) {
@@ -234,17 +266,22 @@ class ItemConsumer {
   }
 
   void store() {
-    if (dv_) in_.store_dv(item_, dv_->finish());
+    // As for `known_only_here`, so that no address is held throughout the steps.
+    BackwardInputs in = in_;
+    for (TensorParam* tensor : {&in.dq, &in.dk, &in.dv})
+      tensor->strides[2] = bitcast(compute_here(b_, bitcast(tensor->strides[2], vector_of(f32, 2))), i64);
+    if (dv_) in.store_dv(item_, dv_->finish());
     if (!of_scores_) return;
     const RegisterTile sums = of_scores_->finish();
-    if (pass_.gives_dk) return in_.store_dk(item_, sums);
-    store_tile(b_, in_.query_view(in_.dq, item_.sequence, item_.first_head, in_.problem.head_size),
+    if (pass_.gives_dk) return in.store_dk(item_, sums);
+    store_tile(b_, in.query_view(in.dq, item_.sequence, item_.first_head, in_.problem.head_size),
                {quotient_of(item_.first_row, pass_kept_rows), 0},
                with_long_runs(cast(sums.with(sums.values * in_.scale), in_.problem.element)));
   }
 
   const BackwardInputs& in_;
   const ScoreGradients& gradients_;
+  const std::optional<MaskSummary>& mask_summary_;
   const BackwardPass& pass_;
   PassLoads& loads_;
   const hopper::Turns& turns_;
@@ -296,7 +333,7 @@ Kernel backward_pass_kernel(const Target& target, const BackwardProblem& problem
         },
         [&] {
           const PassItem item = items.item_of(note);
-          ItemConsumer({in, gradients, pass, loads, turns, dq_sums}, item).run();
+          ItemConsumer({in, gradients, items.mask_summary(), pass, loads, turns, dq_sums}, item).run();
         });
     turns.finish();
     if (dq_sums) dq_sums->drain();

@@ -33,10 +33,9 @@ struct BackwardPass {
   int step_rows = 0;
   int stages = 2, kept_stages = 1;
   PassTurns turns = PassTurns::products;
-  bool adds_by_tma = true;      // Otherwise each thread adds its part of dQ with atomics.
-  bool works_in_parts = false;  // Whether the softmax takes a few columns at a time.
-  int row_padding = 0;          // As in `BackwardInputs`.
-  int counter = 0;              // Which of the workspace's counters gives out its tickets.
+  bool adds_by_tma = true;  // Otherwise each thread adds its part of dQ with atomics.
+  int row_padding = 0;      // As in `BackwardInputs`.
+  int counter = 0;          // Which of the workspace's counters gives out its tickets.
 };
 
 // The same i32. What is computed from it cannot be moved out of a loop, where it would take up registers.
