@@ -13,13 +13,14 @@
 namespace wavesmith::kernels {
 namespace {
 
-constexpr int sum_threads = 256;
+constexpr int summing_waves = 4;
+constexpr int finishing_threads = 256;
 constexpr int columns_to_finish = 8;  // In a block of the second kernel. They are one sector.
 
 // A block has `lanes` neighbouring vectors of filters, some of the taps, and one split of the pixels.
 struct SumTiling {
-  SumTiling(const ConvProblem& problem, bool has_x) {
-    constexpr int most_taps = 9;      // Their accumulators and loads fill about 128 registers.
+  SumTiling(const Target& target, const ConvProblem& problem, bool has_x) : threads(summing_waves * target.wave_size) {
+    constexpr int most_taps = 9;      // With these, three blocks fit the registers.
     constexpr int most_filters = 64;  // In 16 bits, they are a cache line.
     constexpr int loads_in_flight = 4;
     vector = problem.y.vector;
@@ -34,8 +35,9 @@ struct SumTiling {
     pixels_at_once = divided_up(loads_in_flight, taps);
   }
 
-  [[nodiscard]] int pixel_lanes() const { return sum_threads / lanes; }
+  [[nodiscard]] int pixel_lanes() const { return threads / lanes; }
 
+  int threads;
   int vector = 1;
   int lanes = 1;
   int filter_tiles, all_taps, tap_tiles, taps, pixels_at_once;
@@ -45,7 +47,7 @@ struct SumTiling {
 void add_across_block(
     const Builder& b, Value own, int lanes,
     const std::function<void(const Value& lane, const Value& slot, const Value& sum)>& use) {
-  const int wave_size = b.target().wave_size, waves = sum_threads / wave_size;
+  const int wave_size = b.target().wave_size, threads = b.options().threads, waves = threads / wave_size;
   const int count = lanes * own.type().length;
   for (int distance = lanes; distance < wave_size; distance *= 2) own = own + shuffle_xor(own, distance);
   const Value of_waves = b.shared("sums_of_waves", f32, std::int64_t{waves} * count);
@@ -54,7 +56,7 @@ void add_across_block(
       b.store(of_waves + (b.wave_id() * count + b.lane_id() + slot * lanes), slice(own, slot, 1));
   });
   b.barrier();
-  b.for_range(b.thread_id(), count, sum_threads, [&](const Value& index) {
+  b.for_range(b.thread_id(), count, threads, [&](const Value& index) {
     Value sum = b.load(of_waves + index);
     for (int wave = 1; wave < waves; ++wave) sum = sum + b.load(of_waves + (index + wave * count));
     use(remainder_of(index, lanes), quotient_of(index, lanes), sum);
@@ -64,7 +66,7 @@ void add_across_block(
 // Writes partial sums [splits, taps, filters].
 Kernel build_partial_sums(const Target& target, const std::string& name, const ConvProblem& problem,
                           const SumTiling& tiling, bool has_x) {
-  const Builder b(name, target, {.threads = sum_threads});
+  const Builder b(name, target, {.threads = tiling.threads});
   const auto image_param = [&](const char* parameter, ImageFormat format) {
     format.vector = tiling.vector;
     return ImageParam(b, parameter, problem.element, format);
@@ -130,9 +132,9 @@ Kernel build_partial_sums(const Target& target, const std::string& name, const C
 }
 
 Kernel build_final_sums(const Target& target, int filters, int taps, int filter_width, Scalar result) {
-  constexpr int split_lanes = sum_threads / columns_to_finish;
+  constexpr int split_lanes = finishing_threads / columns_to_finish;
   constexpr int loads_in_flight = 4;
-  const Builder b("conv2d_add_splits", target, {.threads = sum_threads});
+  const Builder b("conv2d_add_splits", target, {.threads = finishing_threads});
   const Value partial_sums = b.param("partial_sums", pointer_to(f32));
   const Value splits = b.param("splits", i32);
   const TensorParam sums = b.tensor_param("sums", {result, 4, std::nullopt});
@@ -167,7 +169,7 @@ Kernel build_final_sums(const Target& target, int filters, int taps, int filter_
 
 void add_pixel_sums(BundleVariant& variant, const Target& target, const ConvProblem& problem,
                     const PixelSums& sums) {
-  const SumTiling tiling(problem, sums.x.has_value());
+  const SumTiling tiling(target, problem, sums.x.has_value());
   require_format(variant, sums.dy, problem.y, problem.element, sums.dy.of);
   if (sums.x) require_format(variant, *sums.x, problem.x, problem.element, sums.x->of);
   const auto define = [&](const char* suffix, const Formula& value) {

@@ -12,7 +12,7 @@ struct PixelSums {
   BundleView dy;
   BundleView sums;  // [filters, 1, filter_height, filter_width]
   Scalar result = bf16;
-  int blocks_per_unit = 4;  // The pixels are split until there are this many blocks for each compute unit.
+  int blocks_per_unit = 8;  // The pixels are split until there are this many blocks for each compute unit.
 };
 
 // Appends two launches, which add in a fixed order, and extends the workspace.

@@ -236,7 +236,7 @@ Operator define_backward_weight() {
   const Implementation depthwise{
       .name = "depthwise sums",
       .applies = [](const Specialization& spec) { return spec.as<ConvProblem>().is_depthwise(); },
-      .rank = among({"blocks_per_unit=2", "blocks_per_unit=4", "blocks_per_unit=8", "blocks_per_unit=1"}),
+      .rank = among({"blocks_per_unit=3", "blocks_per_unit=6", "blocks_per_unit=4", "blocks_per_unit=12"}),
       .build = build_depthwise_sums};
   const Implementation gemm{
       .name = "implicit GEMM over the pixels",
