@@ -80,6 +80,7 @@ Cell<Value> tma_origin(const Builder& b, const ViewData& view, Shape tile, const
 
 std::vector<Operand> tma_coordinates(const Builder& b, const ViewData& view, const Cell<Value>& cell,
                                      const Operand& batch) {
+  if (view.stack) return view.stack->corner(cell, integer(b, batch, i32));
   const TensorFormat& format = view.tensor.value().format;
   const Cell<Value> corner = flipped(cell, format.contiguous_axis == format.rank - 2);
   std::vector<Operand> coordinates;

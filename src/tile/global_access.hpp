@@ -5,6 +5,12 @@
 
 namespace wavesmith::detail {
 
+// See `stacked_view`.
+struct Stack {
+  int rows = 0;  // Of a layer. No box may cross from one to the next.
+  std::function<std::vector<Operand>(const Cell<Value>& cell, const Value& batch)> corner;  // For TMA.
+};
+
 // A view as it is stored: if any axis is contiguous, it is the columns. So are the shapes and cells in this
 // file.
 struct ViewData {
@@ -17,6 +23,7 @@ struct ViewData {
   ViewPromises promises;
   bool transposed = false;  // Whether the author sees it the other way round.
   std::optional<TensorParam> tensor;
+  std::optional<Stack> stack = {};
   std::vector<Value> leading = {};  // i64 indices along the tensor's other axes, if the view has fixed them.
   bool is_narrow = false;           // See `narrow_view`.
   decltype(RowGather::describe) describe_row = nullptr;  // Without it, a row is described by its index.

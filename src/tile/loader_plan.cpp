@@ -25,6 +25,7 @@ int tma_box_rows(const LoaderPlan& plan) {
   if (row_bytes % 16 != 0 || (swizzle == 0 && plan.stored.columns > max_box_side)) return 0;
   const int sharers = plan.sharers();
   for (int rows = std::min(plan.stored.rows / sharers, max_box_side); rows > 0; --rows) {
+    if (view.stack && view.stack->rows % rows != 0) continue;
     // Each box must start on a boundary of 128 bytes.
     if (plan.stored.rows % (rows * sharers) == 0 && (rows == plan.stored.rows || rows * row_bytes % 128 == 0))
       return rows;

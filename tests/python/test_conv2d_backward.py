@@ -144,6 +144,36 @@ def test_random_layers_are_exact(device):
         check(random_layer(random), device)
 
 
+@pytest.mark.skipif(not IS_LONG, reason="for a long run")
+@pytest.mark.parametrize("device", DEVICES)
+def test_random_tiles_are_exact(device):
+    random = np.random.default_rng([*device.encode()])
+    checked = 0
+    while checked < 40:
+        channels, filters = (int(random.choice([32, 64, 72, 128, 192])) for _ in range(2))
+        layer = random_layer(random)._replace(channels=channels, filters=filters, groups=1, dtype=bfloat16)
+        options = {
+            "tile_m": random.choice([64, 96, 128, 192, 256]),
+            "tile_n": random.choice([64, 128, 160, 256]),
+        }
+        for name, choices in {
+            "splits": [2, 3],
+            "cluster_m": [2, 4],
+            "cluster_n": [2],
+            "tile_k": [128],
+        }.items():
+            if random.random() < 0.25:
+                options[name] = random.choice(choices)
+        configuration = " ".join(f"{name}={value}" for name, value in options.items())
+        try:
+            check(layer, device, [random.choice(["dx", "dw"])], configuration=configuration)
+        except ws.Error as error:
+            if " can have " not in str(error):
+                raise
+        else:
+            checked += 1
+
+
 def test_random_layers_are_exact_on_a_gpu():
     if not GPUS:
         pytest.skip("needs a GPU")
@@ -160,6 +190,12 @@ def test_random_layers_are_exact_on_a_gpu():
 )
 def test_the_pixels_may_be_split(device, fix_up):
     check(Layer(8, 16, image=(11, 13)), device, ["dw"], configuration={"splits": 3, "fix_up": fix_up})
+
+
+@pytest.mark.parametrize("options", ["copies_w=1", "copies_w=0", "copies_w=0 tile_k=128 cluster_m=2"])
+def test_tma_reads_the_filters_where_they_lie(options):
+    layer = Layer(32, 128, (3, 5), (1, 2), groups=2, image=(3, 6), batch=1)
+    check(layer, "sim:sm_90a", ["dx"], configuration=options)
 
 
 def test_the_dilated_filter_of_one_channel():
@@ -187,6 +223,12 @@ def test_the_dilated_filter_of_one_channel():
         ),
         ("data", [(1, 8, 1, 3), (8, 4, 1, 1)], {"pad_top": 1}, "height of an image .* here it is 0"),
         ("data", [(1, 8, 0, 3), (8, 4, 3, 3)], {}, 'height of "dy" cannot be 0'),
+        (
+            "data",
+            [(1, 8, 3, 3), (8, 4, 3, 3)],
+            {"configuration": "copies_w=0"},
+            "cannot read w where it lies",
+        ),
         ("weight", [(1, 4, 5, 5), (1, 8, 3, 3)], {}, '"filter_size_h" and "filter_size_w" must give'),
         ("weight", [(1, 4, 5, 5), (1, 8, 3, 3)], {"filter_size": (3, 2)}, "must be 4, and it is 3"),
         (

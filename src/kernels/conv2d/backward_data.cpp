@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 
 #include "kernels/conv2d/backward_phases.hpp"
+#include "kernels/conv2d/backward_ranking.hpp"
 #include "kernels/conv2d/backward_reference.hpp"
 #include "kernels/conv2d/definition.hpp"
 #include "kernels/conv2d/packing.hpp"
@@ -54,15 +55,45 @@ bool copies_dy(const Phases& phases) {
          forward.y.vector < forward.full_vector();
 }
 
-// A depthwise kernel takes w with any strides.
-bool flips_in_place(const Phases& phases) {
-  return phases.forward.is_depthwise() && phases.forward.group_filters == 1 && !phases.are_merged();
+// How the convolutions get their filters.
+enum class FilterSource : std::uint8_t {
+  flipped_copy,
+  strided_view,  // Of w, with negative strides, which the depthwise kernel takes.
+  matrices,      // Of w's taps, which the GEMM loads transposed.
+};
+
+// The source that needs no copy, if there is one.
+std::optional<FilterSource> source_in_place(const Target& target, const Phases& phases) {
+  constexpr int least_box_rows = 64;
+  const ConvProblem& forward = phases.forward;
+  if (phases.are_merged()) return std::nullopt;
+  if (forward.is_depthwise() && forward.group_filters == 1) return FilterSource::strided_view;
+  const int vector = forward.full_vector();
+  const bool has_matrices = forward.w.layout == ImageLayout::dense && forward.w.vector == vector &&
+                            forward.group_filters % vector == 0;
+  const bool can_stack = target.has(Feature::tma) && target.has(Feature::wgmma) && forward.element != f32 &&
+                         forward.group_filters % least_box_rows == 0;
+  if (has_matrices && (forward.taps() == 1 || can_stack)) return FilterSource::matrices;
+  return std::nullopt;
 }
 
-// With one tap there is nothing to flip, and the GEMM can load w transposed.
-bool takes_w_as_a_matrix(const ConvProblem& forward) {
-  return forward.taps() == 1 && forward.w.layout == ImageLayout::dense &&
-         forward.w.vector == forward.full_vector() && forward.group_filters % forward.full_vector() == 0;
+// A configuration is that of the first phase's convolution, with `copies_w` where there is that choice.
+Settings without_source(const Settings& configuration) {
+  Settings others;
+  for (const auto& [name, value] : configuration.entries()) {
+    if (name != "copies_w") others.set(name, value);
+  }
+  return others;
+}
+
+FilterSource source_in(const Settings& configuration, const Target& target, const Phases& phases) {
+  const std::optional<FilterSource> in_place = source_in_place(target, phases);
+  if (configuration.find("copies_w") == nullptr) return in_place.value_or(FilterSource::flipped_copy);
+  if (configuration.get<bool>("copies_w")) return FilterSource::flipped_copy;
+  if (in_place) return *in_place;
+  throw Error(
+      "this data gradient cannot have \"copies_w=0\": its kernels cannot read w where it lies.\n  Leave it "
+      "unset.");
 }
 
 // For a dense image at an aligned address.
@@ -72,7 +103,7 @@ ImageFormat scratch_format(Scalar element, int run) {
 
 // One of the convolutions of dy.
 struct PhaseConvolution {
-  PhaseConvolution(const Phases& phases, int row_phase, int column_phase)
+  PhaseConvolution(const Phases& phases, FilterSource source, int row_phase, int column_phase)
       : down(phases.are_merged() ? phases.down.merged() : phases.down.phase(row_phase)),
         across(phases.are_merged() ? phases.across.merged() : phases.across.phase(column_phase)),
         problem(phases.forward) {
@@ -83,9 +114,10 @@ struct PhaseConvolution {
     problem.across = across.window;
     problem.x = forward.y;
     if (copies_dy(phases)) problem.x = {ImageLayout::dense, forward.full_vector(), forward.has_narrow_copy};
-    problem.w =
-        flips_in_place(phases) ? ImageFormat() : scratch_format(forward.element, problem.group_channels);
-    problem.w_is_matrix = takes_w_as_a_matrix(forward);
+    problem.w = source == FilterSource::strided_view
+                    ? ImageFormat()
+                    : scratch_format(forward.element, problem.group_channels);
+    problem.w_is_matrix = source == FilterSource::matrices;
     problem.y = forward.x;
     if (phases.are_merged()) {
       problem.y =
@@ -108,7 +140,7 @@ Specialization specialize_backward_data(const Call& call) {
 
   // It is dy that may be copied. Several convolutions that each make a copy take theirs to be wide.
   const Phases phases = phases_of(call, forward);
-  PhaseConvolution first(phases, 0, 0);
+  PhaseConvolution first(phases, FilterSource::flipped_copy, 0, 0);
   first.problem.x = forward.y;
   forward.has_narrow_copy =
       (copies_dy(phases) || !has_several_convolutions(phases)) &&
@@ -116,23 +148,70 @@ Specialization specialize_backward_data(const Call& call) {
   return Specialization(call, conv_fields(forward), forward);
 }
 
+std::vector<Candidate> rank_phase(RankRequest request, const ConvProblem& problem) {
+  if (!problem.w_is_matrix) return rank_convolution(request, problem);
+  request.wants_all = true;
+  std::vector<Candidate> candidates = rank_convolution(request, problem);
+  for (Candidate& candidate : candidates) {
+    if (has_narrow_rows(candidate.configuration.get<int>("tile_n"), problem.group_filters, problem.element))
+      candidate.seconds *= awkward_tile_slowdown;
+  }
+  sort_by_seconds(candidates);
+  return candidates;
+}
+
+// An estimate: a short launch, and w once each way at two thirds of the memory's speed.
+double seconds_to_flip(const Target& target, const ConvProblem& forward) {
+  const double bytes =
+      1.0 * forward.filters() * forward.group_channels * forward.taps() * byte_size(forward.element);
+  return 2.5e-6 + 3 * bytes / (target.rates.terabytes_per_second * 1e12);
+}
+
 // The first phase has the most taps.
 std::vector<Candidate> rank_backward_data(const RankRequest& request) {
   const Phases phases = phases_of(request.spec, request.spec.as<ConvProblem>());
-  return rank_convolution(request, PhaseConvolution(phases, 0, 0).problem);
+  RankRequest of_phase = request;
+  of_phase.pinned = without_source(request.pinned);
+  const bool is_pinned = request.pinned.find("copies_w") != nullptr;
+  const FilterSource usual = source_in(request.pinned, request.target, phases);
+  const auto ranked = [&](FilterSource source) {
+    const ConvProblem first = PhaseConvolution(phases, source, 0, 0).problem;
+    std::vector<Candidate> candidates = rank_phase(of_phase, first);
+    if (!is_pinned && usual != FilterSource::matrices) return candidates;
+    const bool copies = source == FilterSource::flipped_copy;
+    const double own_share = 1.0 * first.taps() / phases.forward.taps();
+    for (Candidate& candidate : candidates) {
+      candidate.configuration.set("copies_w", copies);
+      candidate.families.emplace_back(copies ? "w copied" : "w in place");
+      if (copies) candidate.seconds += own_share * seconds_to_flip(request.target, phases.forward);
+    }
+    return candidates;
+  };
+  if (is_pinned || usual != FilterSource::matrices || !request.pinned.empty()) return ranked(usual);
+  // A copy is worth its time if it allows better tiles. A direct kernel gives no estimate to compare.
+  std::vector<Candidate> candidates = ranked(usual);
+  for (const Candidate& copying : ranked(FilterSource::flipped_copy)) {
+    if (copying.configuration.find("tile_n") != nullptr) candidates.push_back(copying);
+  }
+  sort_by_seconds(candidates);
+  return candidates;
 }
 
 class BackwardDataWriter {
  public:
-  BackwardDataWriter(const Target& target, const Specialization& spec)
-      : target_(target), spec_(spec), phases_(phases_of(spec, spec.as<ConvProblem>())) {}
+  BackwardDataWriter(const Target& target, const Specialization& spec, const Settings& configuration)
+      : target_(target),
+        spec_(spec),
+        phases_(phases_of(spec, spec.as<ConvProblem>())),
+        source_(source_in(configuration, target, phases_)),
+        configuration_(without_source(configuration)),
+        variant_{configuration.to_string()} {}
 
-  // The configuration is the first phase's. The others have shorter sums, and get the cost model's choice.
-  BundleVariant write(const Settings& configuration) {
-    variant_.name = configuration.to_string();
+  // The later phases have shorter sums than the first, and get the cost model's choice.
+  BundleVariant write() {
     require_format(variant_, dx_, forward_.x, forward_.result, "dx");
-    if (!flips_in_place(phases_) && !takes_w_as_a_matrix(forward_)) add_flipped_filters();
-    if (takes_w_as_a_matrix(forward_))
+    if (source_ == FilterSource::flipped_copy) add_flipped_filters();
+    if (source_ == FilterSource::matrices)
       require_format(variant_, whole_image("w"), forward_.w, forward_.element, "w");
     if (copies_dy(phases_)) {
       const ImagePacking packing{forward_.element, forward_.y, forward_.groups, forward_.group_filters,
@@ -140,18 +219,18 @@ class BackwardDataWriter {
       dy_ = add_packed_image(variant_, target_, "conv2d_pack_dy", packing, dy_, dy_.extents[3]);
     }
     if (phases_.are_merged()) {
-      add_merged(configuration);
+      add_merged();
       return variant_;
     }
     if (!phases_.down.covers_all() || !phases_.across.covers_all())
       variant_.launches.push_back(place_phases(target_, phases_, dx_, std::nullopt));
     for (int index = 0; index < phases_.count(); ++index) {
-      const PhaseConvolution one(phases_, index / phases_.across.count(), index % phases_.across.count());
+      const PhaseConvolution one(phases_, source_, index / phases_.across.count(),
+                                 index % phases_.across.count());
       const RankRequest request{.target = target_, .spec = spec_, .wants_all = false};
-      add_convolution(
-          variant_, target_, one.problem,
-          index == 0 ? configuration : rank_convolution(request, one.problem).front().configuration,
-          {fmt::format("conv2d_phase{}", index), dy_, filters_of(one), inputs_of(one)});
+      add_convolution(variant_, target_, one.problem,
+                      index == 0 ? configuration_ : rank_phase(request, one.problem).front().configuration,
+                      {fmt::format("conv2d_phase{}", index), dy_, filters_of(one), inputs_of(one)});
     }
     return variant_;
   }
@@ -164,14 +243,14 @@ class BackwardDataWriter {
     variant_.launches.push_back(flip_filters(target_, phases_, whole_image("w"), {}));
   }
 
-  void add_merged(const Settings& configuration) {
-    const PhaseConvolution all(phases_, 0, 0);
+  void add_merged() {
+    const PhaseConvolution all(phases_, source_, 0, 0);
     const BundleView merged = channels_last_view(
         variant_.workspace_bytes, {"batch", std::to_string(all.problem.filters()),
                                    size_of(all.down, "dy_height"), size_of(all.across, "dy_width")});
     variant_.workspace_bytes = fmt::format("{} + round_up(batch * {} * {}, 128)", merged.offset_bytes,
                                            merged.strides[0], byte_size(forward_.result));
-    add_convolution(variant_, target_, all.problem, configuration,
+    add_convolution(variant_, target_, all.problem, configuration_,
                     {"conv2d_phases", dy_, filters_of(all), merged});
     variant_.launches.push_back(place_phases(target_, phases_, dx_, merged));
   }
@@ -191,27 +270,30 @@ class BackwardDataWriter {
             .strides = {fmt::format("{} * {}", extents[2], row), "1", row, extents[1]}};
   }
 
-  // Leaves the phase's taps, from the last to the first.
-  void flip_axis(BundleView& w, int axis, const Phase& phase, int tap_step) const {
-    const int last = phase.first_tap + (phase.window.taps - 1) * tap_step;
-    w.offset_bytes += fmt::format(" + {} * {} * {}", last, w.strides[axis], byte_size(forward_.element));
-    w.extents[axis] = std::to_string(phase.window.taps);
-    w.strides[axis] = phase.window.taps == 1 ? "0" : fmt::format("(0 - {} * {})", tap_step, w.strides[axis]);
+  // The phase's taps of w, from the first to the last or from the last to the first.
+  [[nodiscard]] BundleView taps_of(const PhaseConvolution& one, bool reversed) const {
+    BundleView w = whole_image("w");
+    for (const auto& [axis, phase, step] :
+         {std::tuple(2, one.down, phases_.down.tap_step()), {3, one.across, phases_.across.tap_step()}}) {
+      const int taps = phase.window.taps, start = phase.first_tap + (reversed ? (taps - 1) * step : 0);
+      w.offset_bytes += fmt::format(" + {} * {} * {}", start, w.strides[axis], byte_size(forward_.element));
+      w.extents[axis] = std::to_string(taps);
+      w.strides[axis] = taps == 1 ? "0" : fmt::format("({}) * {}", reversed ? -step : step, w.strides[axis]);
+    }
+    return w;
   }
 
   [[nodiscard]] BundleView filters_of(const PhaseConvolution& one) const {
-    const int channels = forward_.group_channels, filters = forward_.group_filters;
-    if (one.problem.w_is_matrix) {
-      return {"w",
-              "0",
-              {std::to_string(forward_.groups), std::to_string(filters), std::to_string(channels)},
-              {std::to_string(std::int64_t{filters} * channels), std::to_string(channels), "1"}};
-    }
-    if (flips_in_place(phases_)) {
-      BundleView view = whole_image("w");
-      flip_axis(view, 2, one.down, phases_.down.tap_step());
-      flip_axis(view, 3, one.across, phases_.across.tap_step());
-      return view;
+    if (source_ == FilterSource::strided_view) return taps_of(one, true);
+    if (source_ == FilterSource::matrices) {
+      const BundleView w = taps_of(one, false);
+      const std::int64_t filter = std::int64_t{forward_.taps()} * forward_.group_channels;
+      return {w.of,
+              w.offset_bytes,
+              {std::to_string(forward_.groups), w.extents[2], w.extents[3],
+               std::to_string(forward_.group_filters), w.extents[1]},
+              {std::to_string(forward_.group_filters * filter), w.strides[2], w.strides[3],
+               std::to_string(filter), "1"}};
     }
     const int earlier_taps = phases_.taps_before(one.down.first_tap, one.across.first_tap);
     return channels_last_view(
@@ -235,6 +317,8 @@ class BackwardDataWriter {
   const Target& target_;
   const Specialization& spec_;
   Phases phases_;
+  FilterSource source_;
+  Settings configuration_;  // Of the first phase.
   const ConvProblem& forward_ = phases_.forward;
   BundleView dy_ = whole_image("dy");
   BundleView dx_ = whole_image("dx");
@@ -243,7 +327,7 @@ class BackwardDataWriter {
 
 std::vector<BundleVariant> build_backward_data(const Target& target, const Specialization& spec,
                                                const Settings& configuration) {
-  return {BackwardDataWriter(target, spec).write(configuration)};
+  return {BackwardDataWriter(target, spec, configuration).write()};
 }
 
 Operator define_backward_data() {

@@ -19,7 +19,8 @@ constexpr int columns_to_finish = 8;  // In a block of the second kernel. They a
 
 // A block has `lanes` neighbouring vectors of filters, some of the taps, and one split of the pixels.
 struct SumTiling {
-  SumTiling(const Target& target, const ConvProblem& problem, bool has_x) : threads(summing_waves * target.wave_size) {
+  SumTiling(const Target& target, const ConvProblem& problem, bool has_x)
+      : threads(summing_waves * target.wave_size) {
     constexpr int most_taps = 9;      // With these, three blocks fit the registers.
     constexpr int most_filters = 64;  // In 16 bits, they are a cache line.
     constexpr int loads_in_flight = 4;

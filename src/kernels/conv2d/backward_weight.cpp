@@ -6,6 +6,7 @@
 
 #include <fmt/core.h>
 
+#include "kernels/conv2d/backward_ranking.hpp"
 #include "kernels/conv2d/backward_reference.hpp"
 #include "kernels/conv2d/backward_sums.hpp"
 #include "kernels/conv2d/definition.hpp"
@@ -102,7 +103,7 @@ class WeightGemm {
       std::ranges::move(ranked(), std::back_inserter(candidates));
     }
     for (Candidate& candidate : candidates) candidate.seconds *= slowdown(candidate.configuration);
-    std::ranges::sort(candidates, {}, &Candidate::seconds);
+    sort_by_seconds(candidates);
     // A split that was asked for may also have been the GEMM's own choice.
     std::set<std::string> seen;
     std::erase_if(candidates,
@@ -148,21 +149,17 @@ class WeightGemm {
     return list;
   }
 
-  // What the cost model, which was fitted to operands whose K is contiguous, does not see. It is an estimate.
-  // A side that is not whole cache lines is loaded in narrower pieces. Threads that gather keep their columns
-  // from pass to pass only if the side is a power of two.
   [[nodiscard]] double slowdown(const Settings& configuration) const {
-    constexpr double of_an_awkward_side = 1.25;
-    const int line = 128 / byte_size(forward_.element);
     const int m = configuration.get<int>("tile_m"), n = configuration.get<int>("tile_n");
     const std::string* im2col = configuration.find("im2col");
-    // Where TMA could load the patches, a gather finds all its pixels anew in each step.
-    if (im2col != nullptr && *im2col == "0") return of_an_awkward_side * of_an_awkward_side;
+    // A gather finds all its pixels anew in each step, so TMA is better where it can load the patches.
+    if (im2col != nullptr && *im2col == "0") return awkward_tile_slowdown * awkward_tile_slowdown;
+    // Threads that gather keep their columns from pass to pass only if the side is a power of two.
     const bool gathers = !packed_.is_plain_gemm() && im2col == nullptr;
-    const bool is_awkward = (m % line != 0 && m < packed_.depth()) ||
-                            (n % line != 0 && n < forward_.group_filters) ||
+    const bool is_awkward = has_narrow_rows(m, packed_.depth(), forward_.element) ||
+                            has_narrow_rows(n, forward_.group_filters, forward_.element) ||
                             (gathers && !std::has_single_bit(static_cast<unsigned>(m)));
-    return is_awkward ? of_an_awkward_side : 1;
+    return is_awkward ? awkward_tile_slowdown : 1;
   }
 
   [[nodiscard]] int padded_filters() const {

@@ -3,6 +3,8 @@
 #include "kernels/conv2d/image.hpp"
 #include "kernels/conv2d/kernels.hpp"
 #include "kernels/conv2d/packed_conv.hpp"
+#include "kernels/division.hpp"
+#include "wavesmith/tile/stacked_view.hpp"
 
 namespace wavesmith::kernels {
 namespace {
@@ -22,6 +24,24 @@ GemmSpec gemm_spec_of(const PackedConv& packed) {
           .bias = problem.bias,
           .epilogue = epilogue_of(problem.activation),
           .tf32 = problem.tf32};
+}
+
+// See `ConvProblem::w_is_matrix`.
+std::variant<BundleView, ImplicitMatrix> reversed_taps(const ConvProblem& problem, BundleView w) {
+  if (problem.taps() == 1) {
+    for (std::vector<Formula>* sizes : {&w.extents, &w.strides})
+      sizes->erase(sizes->begin() + 1, sizes->begin() + 3);
+    return w;
+  }
+  const auto tap_at = [problem](const Value& group, const Value& tap) -> std::vector<Operand> {
+    return {group, problem.down.taps - 1 - quotient_of(tap, problem.across.taps),
+            problem.across.taps - 1 - remainder_of(tap, problem.across.taps)};
+  };
+  const auto view = [=](const Builder& b) {
+    return hopper::stacked_view(b.tensor_param("w", {problem.element, 5, 4, 16}), problem.group_channels,
+                                tap_at);
+  };
+  return ImplicitMatrix{view, {{"w", w}}};
 }
 
 std::variant<BundleView, ImplicitMatrix> c_of(const ConvProblem& problem, const BundleView& y) {
@@ -45,10 +65,13 @@ void add_implicit_gemm(BundleVariant& variant, const Target& target, const ConvP
 
   const Formula groups = std::to_string(problem.groups), filters = std::to_string(problem.group_filters),
                 depth = std::to_string(packed.depth());
-  BundleView w = tensors.w;
-  if (!problem.w_is_matrix) {
-    w = packed.add_w(variant, target, tensors.name + "_pack_w", w);
-    w = {w.of, w.offset_bytes, {groups, depth, filters}, {depth + " * " + filters, "1", depth}};
+  std::variant<BundleView, ImplicitMatrix> w;
+  if (problem.w_is_matrix) {
+    w = reversed_taps(problem, tensors.w);
+  } else {
+    const BundleView dense = packed.add_w(variant, target, tensors.name + "_pack_w", tensors.w);
+    w = BundleView{
+        dense.of, dense.offset_bytes, {groups, depth, filters}, {depth + " * " + filters, "1", depth}};
   }
   add_embedded_gemm(variant, target, gemm_spec_of(packed), configuration,
                     {.name = tensors.name,

@@ -61,7 +61,8 @@ struct ConvProblem {
   ImageFormat y = {};
   std::int64_t pixels = 0;       // Of y, in all its images. It only guides the choice of a configuration.
   bool has_narrow_copy = false;  // Of x, if it is copied. See the function of that name.
-  // `ConvTensors::w` is the GEMM's B, [groups, depth, group_filters], with rows of whole vectors.
+  // `ConvTensors::w` is [groups, height, width, group_channels, group_filters], with the taps in reverse.
+  // Each tap is a matrix of whole vectors, which the GEMM loads where it lies. Several taps need TMA.
   bool w_is_matrix = false;
 
   [[nodiscard]] int channels() const { return groups * group_channels; }

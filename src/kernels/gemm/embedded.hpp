@@ -1,4 +1,4 @@
-// A GEMM among the launches of another operator, which may compute where the elements of A and C lie. A
+// A GEMM among the launches of another operator, which may compute where the elements of its operands lie. A
 // convolution is such an implicit GEMM.
 #pragma once
 
@@ -9,7 +9,8 @@
 namespace wavesmith::kernels {
 
 using LaunchArguments = decltype(BundleLaunch::arguments);
-// Declares the kernel parameters that a matrix needs, and returns its view: M×K for A, and M×N for C.
+// Declares the kernel parameters that a matrix needs, and returns its view: M×K for A, K×N for B, and M×N for
+// C.
 using ViewMaker = std::function<MatrixView(const Builder&)>;
 
 // A matrix that is no tensor. Its view masks what lies outside it, and is given the batch in a `TileIndex`.
@@ -23,7 +24,7 @@ struct EmbeddedGemm {
   std::string name;  // Of the main kernel. The variant's definitions start with it.
   Formula batches, m, n, k;
   std::variant<BundleView, ImplicitMatrix> a;  // [batches, m, k]. An implicit one has runs of 16 bytes.
-  BundleView b;                                // [batches, k, n]
+  std::variant<BundleView, ImplicitMatrix> b;  // [batches, k, n]. An implicit one is loaded by TMA.
   std::variant<BundleView, ImplicitMatrix> c;  // [batches, m, n]
   std::string bias = "null";                   // [batches, n]
 };

@@ -49,9 +49,10 @@ Problem::Problem(const Builder& builder, const GemmSpec& problem_spec, const Gem
       spec(problem_spec),
       config(chosen),
       a(operand_param(b, "a", spec.a, embedding.a != nullptr)),
-      w(b.tensor_param("b", spec.b)),
+      w(operand_param(b, "b", spec.b, embedding.b != nullptr)),
       output(b, spec, config.options.fix_up != GemmFixUp::second_kernel, a.extents[2], embedding) {
   if (embedding.a) implicit_a_ = embedding.a(b);
+  if (embedding.b) implicit_b_ = embedding.b(b);
   const GemmOptions& options = config.options;
   const auto count = [](const Value& extent, int size) {
     return divided(cast(extent, i32) + (size - 1), size);
@@ -177,7 +178,8 @@ void Problem::for_each_groups_piece(const std::function<void(const Piece&)>& bod
 }
 
 std::vector<TileLoader> Problem::loaders() const {
-  return loaders(view_of_a(), gemm_view(b, w), config.options.tile_k, config.options.tile_k);
+  return loaders(view_of_a(), implicit_b_ ? *implicit_b_ : gemm_view(b, w), config.options.tile_k,
+                 config.options.tile_k);
 }
 
 std::vector<TileLoader> Problem::loaders(const MatrixView& a_view, const MatrixView& w_view, int a_depth,

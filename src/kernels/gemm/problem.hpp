@@ -27,6 +27,7 @@ MatrixView gemm_view(const Builder& b, const MatrixView& view);
 struct Embedding {
   std::string name = "gemm";
   ViewMaker a = nullptr;  // These are unset for tensors.
+  ViewMaker b = nullptr;
   ViewMaker c = nullptr;
   bool has_bias_for_each_batch = false;
 };
@@ -121,7 +122,7 @@ class Problem {
   [[nodiscard]] Piece piece_at(const Cell<Value>& tile, const Value& batch, const Steps& steps) const;
   void for_each_groups_piece(const std::function<void(const Piece&)>& body) const;
 
-  std::optional<MatrixView> implicit_a_;
+  std::optional<MatrixView> implicit_a_, implicit_b_;
   Value columns_;  // Of tiles, or of clusters of them.
   Value steps_;
   Value group_sizes_;

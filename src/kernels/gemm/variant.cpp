@@ -18,7 +18,7 @@ ViewMaker maker_of(const std::variant<BundleView, ImplicitMatrix>& operand) {
 
 Embedding embedding_of(const EmbeddedGemm* gemm) {
   if (gemm == nullptr) return {};
-  return {gemm->name, maker_of(gemm->a), maker_of(gemm->c), true};
+  return {gemm->name, maker_of(gemm->a), maker_of(gemm->b), maker_of(gemm->c), true};
 }
 
 class VariantWriter {
@@ -42,7 +42,7 @@ class VariantWriter {
       n_ = define("n", embedded_->n);
       depth_ = define("depth", embedded_->k);
       bind(multiply_, "a", embedded_->a, {batches_, m_, depth_});
-      multiply_.arguments["b"] = embedded_->b;
+      bind(multiply_, "b", embedded_->b, {batches_, depth_, n_});
     }
     most_blocks_ = define("most_blocks", most_blocks());
     if (spec_.epilogue.gated && spec_.b_scaling == Scaling::block && !straddles_scale_blocks(spec_)) {
