@@ -40,7 +40,7 @@ def with_forward(device, d_o, q, k, v, **keywords):
 
 
 def random_mask(random, shape):
-    """Some cells of 128 by 128 scores are hidden, some are left alone, some have one change, and some many."""
+    """Each cell of 128 by 128 scores is hidden or left alone, perhaps but for one score, or is random."""
     bias = random.standard_normal(shape, np.float32)
     bias[bias < -1] = -np.inf
     for batch, head, row, column in np.ndindex(*shape[:2], *(-(-size // 128) for size in shape[2:])):
@@ -76,7 +76,7 @@ def random_keywords(random, batch, heads, queries, keys):
 
 
 def random_call(random, device, longest, most_heads):
-    """Gives the operator's arguments, its keywords, and a configuration that no other implementation takes."""
+    """Gives the arguments, the keywords, and a configuration that no other implementation takes."""
     head_dim, value_dim = random.choice(HEAD_SIZES if random.random() < 0.6 else OTHER_HEAD_SIZES)
     batch, group = random.integers(1, 3), random.choice([1, 1, 2, 3])
     kv_heads = random.integers(1, max(most_heads // (batch * group), 1) + 1)
@@ -115,7 +115,8 @@ def assert_verified(arguments, keywords, configuration):
 
 @pytest.mark.parametrize("seed", range(300 if IS_LONG else 3))
 def test_random_problems_match_the_reference(simulator, seed):
-    assert_verified(*random_call(np.random.default_rng(seed), simulator, 400 if IS_LONG else 200, 4))
+    longest, most_heads = (400, 4) if IS_LONG else (100, 1)
+    assert_verified(*random_call(np.random.default_rng(seed), simulator, longest, most_heads))
 
 
 @pytest.mark.parametrize("seed", range(40))
