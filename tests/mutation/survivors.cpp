@@ -23,7 +23,7 @@ constexpr const char* after_a_fault =
 
 std::span<const KnownSurvivor> known_survivors() {
   static constexpr auto survivors = std::to_array<KnownSurvivor>({
-      {"sm_90a (specialised|cluster|ping-pong)", "wgmma_wait 3/3 one higher",
+      {"sm_90a (specialised|cluster|ping-pong|conv2d)", "wgmma_wait 3/3 one higher",
        "the wait in Mma::finish, after SplitPipeline::consume has waited for every wgmma, so its count does "
        "not matter. It stays because the sums pass through it, which keeps the compiler from using them "
        "earlier; its removal is reported."},
@@ -82,14 +82,14 @@ std::span<const KnownSurvivor> known_survivors() {
       {"quadrants", "wait_lds_copies [68]/9 one higher",
        "a wait for all copies in the last steps. The newest copy is of a tile that a later wait covers."},
 
-      {"moe, gathering", "barrier 1/1 keeps copies", no_copies_yet},
+      {"(moe|conv2d), gathering", "barrier 1/1 keeps copies", no_copies_yet},
       {"moe, (gathering|down)", "tma_store_wait .*|named_barrier (2/3|1/4) removed",
        "what a StagedStore does before a tile's first chunk. These stores use no TMA, and the stages order "
        "one "
        "tile's reads of the buffer before the next one's writes."},
 
       // These are needed.
-      {"moe, gathering", "wave_barrier .*",
+      {"(moe|conv2d), gathering", "wave_barrier .*",
        "NEEDED: it orders a warp's copies before one lane's arrival, which the checker takes for the "
        "warp's."},
       {"moe, (gathering|down)", "mbarrier_wait 2/4 removed",
