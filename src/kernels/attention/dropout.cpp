@@ -52,7 +52,8 @@ double dropout_of(const Bindings& bindings) { return bindings.has("dropout") ? b
 
 void pass_missing_dropout_arguments(const Bindings& bindings, BundleLaunch& launch) {
   for (const char* name : {"seed", "offset"}) {
-    if (!bindings.has(name) && std::ranges::count(launch.kernel.parameters(), name, &Parameter::name) > 0)
+    // In this order, since an operator without dropout has no such argument to ask about.
+    if (std::ranges::count(launch.kernel.parameters(), name, &Parameter::name) > 0 && !bindings.has(name))
       launch.arguments[name] = "0";
   }
 }
