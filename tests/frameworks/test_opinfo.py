@@ -88,7 +88,7 @@ def test_the_samples_of_attention_and_their_gradients(dtype, op_db, place):
     if os.environ.get("WAVESMITH_TEST_LONG") or place != "cpu":
         samples += [sample.noncontiguous() for sample in samples]
     else:
-        samples = [*samples[2::10], samples[-1].noncontiguous()]
+        samples = [samples[2], samples[20], samples[-1].noncontiguous()]
     assert any("attn_mask" in one.kwargs for one in samples)
     assert any(one.kwargs["dropout_p"] for one in samples)
     for sample in samples:

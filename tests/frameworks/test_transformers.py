@@ -1,6 +1,7 @@
 """`wavesmith.transformers.use`, on tiny models with random weights."""
 
 import copy
+import os
 import pickle
 from collections import Counter
 
@@ -14,6 +15,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 import wavesmith as ws
 from wavesmith.transformers import use
 
+IS_LONG = bool(os.environ.get("WAVESMITH_TEST_LONG"))
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
 DECODER = {**SIZES, "vocab_size": 64, "num_key_value_heads": 1, "head_dim": 16, "pad_token_id": 0}
 DECODER |= {"bos_token_id": None, "eos_token_id": None}
@@ -193,7 +195,9 @@ def gradients_of(model, ids, mask, **others):
     return torch.cat([one.grad.flatten() for one in model.parameters() if one.grad is not None])
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "t5"])
+@pytest.mark.parametrize(
+    "name", [name for name in CONFIGURATIONS if name != "vit"] if IS_LONG else ["gpt_oss", "t5"]
+)
 def test_a_models_gradients_match_pytorchs(name, place):
     ids, mask = prompts(True, "right" if name == "t5" else "left")
     others = {"decoder_input_ids": ids} if name == "t5" else {}
@@ -292,7 +296,7 @@ def test_a_norm_is_recognized_by_what_it_computes(operator, forward):
 def test_an_adapter_beside_quantised_layers_gets_its_gradient():
     ids, theirs = prompts()[0], model_of("llama", AutoModelForCausalLM)
     ours = copy.deepcopy(theirs)
-    report = use(ours, attention=False, quantize="int4", group_size=32)
+    report = use(ours, quantize="int4", group_size=32)
     quantised = [name for name, operator in report.taken.items() if operator == "quantized_linear"]
     assert len(quantised) == 7
     for name in quantised:
