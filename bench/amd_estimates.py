@@ -167,6 +167,16 @@ def quantized_linear_jobs(folder: Path, chip: str) -> Iterator[Job]:
         yield Job(f"MXFP4 quantized_linear {m}x28672x8192", chip, "quantized_linear", settings, rivals)
 
 
+def backward_jobs(folder: Path, chip: str) -> Iterator[Job]:
+    """AITER's time is that of its main kernel alone, and ours has the kernels before and after it."""
+    for causal, bits in product((0, 1), (32, 16)):
+        name = f"bwd_hd128_bf16{'_causal' * causal}_a{bits}_{'rtna' if chip == 'gfx942' else 'psskddv'}"
+        settings = f"batch=4 heads=32 kv_heads=8 queries=8192 head_dim=128 causal={causal}"
+        rivals = aiter(folder, chip, "attention_backward", name, 4, 32, 8, 8192)
+        title = "causal " * causal + f"attention backward 4x32x8192x128, against {bits}-bit atomics"
+        yield Job(title, chip, "attention_backward", settings, rivals)
+
+
 def jobs(folder: Path, chip: str) -> Iterator[Job]:
     for size in (4096, 8192):
         yield from gemm_jobs(folder, chip, size)
@@ -178,6 +188,7 @@ def jobs(folder: Path, chip: str) -> Iterator[Job]:
         tiles = [(128, 1), (256, 1), (256, 2)]
         rivals = {f"Triton {one}": partial(triton_forward, chip, causal, *one) for one in tiles}
         yield Job("causal " * causal + "attention against Triton", chip, "attention", settings, rivals)
+    yield from backward_jobs(folder, chip)
     settings = "batch=128 heads=64 kv_heads=8 head_dim=128 page_size=16 max_pages=256 pages=32768"
     rivals = aiter(folder, chip, "paged_decode", "pa_bf16_noquant_gqa8_1tg_4w", 128, 8, 4096)
     yield Job("paged decode 128x64x4096x128", chip, "paged_attention", settings, rivals)
