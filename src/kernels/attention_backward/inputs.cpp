@@ -101,18 +101,20 @@ Value BackwardInputs::row_of(const TensorParam& tensor, const Sequence& sequence
          (batch_of(sequence) * tensor.strides[0] + head * tensor.strides[1] + row * tensor.strides[2]);
 }
 
+MatrixView BackwardInputs::view_from(const TensorParam& tensor, const Value& first, const Value& rows,
+                                     int columns) {
+  return narrow_view(MatrixView::strided(first, rows, columns, tensor.strides[2],
+                                         {8, tensor.format.alignment, tensor.format.max_pitch}));
+}
+
 MatrixView BackwardInputs::query_view(const TensorParam& tensor, const Sequence& sequence, const Value& head,
                                       int columns) const {
-  return narrow_view(MatrixView::strided(row_of(tensor, sequence, head, sequence.query_start),
-                                         sequence.queries, columns, tensor.strides[2],
-                                         {8, tensor.format.alignment, tensor.format.max_pitch}));
+  return view_from(tensor, row_of(tensor, sequence, head, sequence.query_start), sequence.queries, columns);
 }
 
 MatrixView BackwardInputs::key_view(const TensorParam& tensor, const Sequence& sequence, const Value& kv_head,
                                     int columns) const {
-  return narrow_view(MatrixView::strided(row_of(tensor, sequence, kv_head, sequence.key_start), sequence.keys,
-                                         columns, tensor.strides[2],
-                                         {8, tensor.format.alignment, tensor.format.max_pitch}));
+  return view_from(tensor, row_of(tensor, sequence, kv_head, sequence.key_start), sequence.keys, columns);
 }
 
 Value BackwardInputs::workspace_row(const Sequence& sequence, const Value& head) const {

@@ -47,6 +47,9 @@ struct BackwardInputs {
                                       int columns) const;
   [[nodiscard]] MatrixView key_view(const TensorParam& tensor, const Sequence& sequence, const Value& kv_head,
                                     int columns) const;
+  // The same, from a pointer to its first row.
+  [[nodiscard]] static MatrixView view_from(const TensorParam& tensor, const Value& first, const Value& rows,
+                                            int columns);
   // The i64 row of the workspace for a head's first query in this sequence.
   [[nodiscard]] Value workspace_row(const Sequence& sequence, const Value& head) const;
 

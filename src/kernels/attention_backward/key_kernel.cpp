@@ -19,10 +19,7 @@ class QuerySums {
         product_(wave_product(in.b, in.problem.element,
                               {in.problem.head_columns(), tiling.step_rows, tiling.held_rows()},
                               {.whole_rows = keys_ == nullptr})),
-        // Without transposed reads, the narrow access is better the one write than the many reads.
-        tiles_(in.b, "score_gradients",
-               {in.problem.element, {tiling.held_rows(), tiling.step_rows}, !reads_transposed(in.b.target())},
-               2),
+        tiles_(in.b, "score_gradients", format_of(in, tiling), 2),
         row_(in.b.var(in.workspace_row(item.sequence, item.first_head))) {
     if (keys_ == nullptr) {
       held_ =
@@ -39,13 +36,20 @@ class QuerySums {
     row_ = workspace_row;
   }
 
-  // What `keep` was last given, with a barrier between.
-  void add(const Value& stage, const GradientUnit& unit) const {
-    const Builder& b = in_.b;
+  // Of what `keep` was last given, with a barrier between.
+  [[nodiscard]] RegisterTile multiply(const Value& stage) const {
     const SharedTile gradients = tiles_.stage(stage).transposed();
-    Accumulator sums =
-        held_ ? product_.multiply(*held_, gradients) : product_.multiply(keys_->transposed(), gradients);
-    const RegisterTile tile = unit.removed_from(product_.finish(sums));
+    Accumulator sums = product_.zeros();
+    if (held_) {
+      product_.accumulate(sums, *held_, gradients);
+    } else {
+      accumulate_in_slices(product_, sums, keys_->transposed(), gradients);
+    }
+    return product_.finish(sums);
+  }
+
+  void add(const RegisterTile& tile) const {
+    const Builder& b = in_.b;
     const int columns = in_.problem.head_columns();
     const auto offset_of = [&](const auto& cell) { return cell.column * columns + cell.row; };
     const Value own = in_.dq_sums + row_ * columns +
@@ -55,8 +59,17 @@ class QuerySums {
   }
 
  private:
-  static bool reads_transposed(const Target& target) {
-    return target.has(Feature::ldmatrix) || target.has(Feature::transposed_lds_reads);
+  static SharedFormat format_of(const BackwardInputs& in, const PortableTiling& tiling) {
+    const Target& target = in.b.target();
+    SharedFormat format{in.problem.element, {tiling.held_rows(), tiling.step_rows}};
+    if (target.has(Feature::transposed_lds_reads)) {
+      // A phase of such a read has rows that are 8 apart.
+      if (tiling.step_rows == 32) format.row_bit_flips = {0, 1, 0, 2};
+      if (tiling.step_rows == 64) format.row_bit_flips = {1, 4, 2, 2};
+    } else if (!target.has(Feature::ldmatrix)) {
+      format.transposed = true;  // Single elements are better written once than read by every wave.
+    }
+    return format;
   }
 
   const BackwardInputs& in_;
@@ -84,10 +97,11 @@ class KeyTileGradients {
         to_dk_(product(in.problem.head_columns(), tiling.step_rows, true)),
         to_dv_(product(in.problem.value_columns(), tiling.step_rows, true)),
         keys_(held("keys", kq_, in.k, in.problem.head_size, tiling.registers == HeldInRegisters::both)),
-        queries_(b_, "queries", query_view(item.first_head), {tiling.step_rows, in.problem.head_columns()}),
-        outputs_(b_, "output_gradients", output_view(item.first_head),
+        queries_(b_, "queries", query_view(start_of(item.first_head)),
+                 {tiling.step_rows, in.problem.head_columns()}),
+        outputs_(b_, "output_gradients", output_view(start_of(item.first_head)),
                  {tiling.step_rows, in.problem.value_columns()}),
-        numbers_(b_.shared("log_sums_and_deltas", f32, 4 * std::int64_t{tiling.step_rows})),
+        numbers_(b_.shared("log_sums_and_deltas", f32, 2 * std::int64_t{b_.options().threads})),
         dk_(to_dk_.zeros()),
         dv_(to_dv_.zeros()),
         stage_(b_.var(0)) {
@@ -108,6 +122,10 @@ class KeyTileGradients {
   }
 
  private:
+  // Where a head's queries start.
+  struct HeadStart {
+    Value q, d_o, workspace_row;
+  };
   struct Fetched {
     std::vector<Value> queries, outputs;
     Value number;
@@ -128,81 +146,112 @@ class KeyTileGradients {
             in_registers};
   }
 
-  [[nodiscard]] MatrixView query_view(const Value& head) const {
-    return in_.query_view(in_.q, item_.sequence, head, in_.problem.head_size);
+  [[nodiscard]] HeadStart start_of(const Value& head) const {
+    const Sequence& sequence = item_.sequence;
+    return {in_.row_of(in_.q, sequence, head, sequence.query_start),
+            in_.row_of(in_.d_o, sequence, head, sequence.query_start), in_.workspace_row(sequence, head)};
   }
 
-  [[nodiscard]] MatrixView output_view(const Value& head) const {
-    return in_.query_view(in_.d_o, item_.sequence, head, in_.problem.value_size);
+  [[nodiscard]] MatrixView query_view(const HeadStart& head) const {
+    return BackwardInputs::view_from(in_.q, head.q, item_.sequence.queries, in_.problem.head_size);
   }
 
-  [[nodiscard]] Value workspace_row(const Value& head, const Value& tile) const {
-    return in_.workspace_row(item_.sequence, head) + tile * tiling_.step_rows;
+  [[nodiscard]] MatrixView output_view(const HeadStart& head) const {
+    return BackwardInputs::view_from(in_.d_o, head.d_o, item_.sequence.queries, in_.problem.value_size);
   }
 
-  // A stage has the log-sums and then the deltas. Every thread loads one of them, which needs no branch.
-  [[nodiscard]] Value own_number() const { return b_.thread_id() % (2 * tiling_.step_rows); }
-  [[nodiscard]] Value numbers_at(const Value& stage) const {
-    return numbers_ + stage * (2 * tiling_.step_rows);
-  }
+  // A stage has the log-sums and then the deltas. Further threads store copies, which spares a branch.
+  [[nodiscard]] Value own_number() const { return b_.thread_id() & (2 * tiling_.step_rows - 1); }
+  [[nodiscard]] Value numbers_at(const Value& stage) const { return numbers_ + stage * b_.options().threads; }
 
-  [[nodiscard]] Fetched start_loads(const Value& head, const Value& tile, const Value& stage) const {
+  [[nodiscard]] Fetched start_loads(const HeadStart& head, const Value& tile, const Value& stage) const {
     const Value own = select(own_number() < tiling_.step_rows, in_.log_sums, in_.deltas - tiling_.step_rows);
     return {queries_.start(query_view(head), tile, stage), outputs_.start(output_view(head), tile, stage),
-            b_.load(own + own_number() + workspace_row(head, tile))};
+            b_.load(own + own_number() + (head.workspace_row + tile * tiling_.step_rows))};
   }
 
   void commit(const Fetched& fetched, const Value& stage) const {
     queries_.commit(fetched.queries, stage);
     outputs_.commit(fetched.outputs, stage);
-    b_.store_if(b_.thread_id() < 2 * tiling_.step_rows, numbers_at(stage) + own_number(), fetched.number);
+    b_.store(numbers_at(stage) + b_.thread_id(), fetched.number);
   }
 
+  // From the last queries down, so that under a causal mask all of a head's blocks read the same tiles at
+  // about
+  // the same time, and share them in L2.
   void run_steps(const Value& first_tile, const Value& end_tile) {
     const Value end_head = item_.first_head + item_.heads;
-    commit(start_loads(item_.first_head, first_tile, stage_), stage_);
+    commit(start_loads(start_of(item_.first_head), end_tile - 1, stage_), stage_);
     b_.for_range(item_.first_head, end_head, [&](const Value& head) {
       const std::optional<DropoutMask> dropout = scores_.dropout_of(item_.sequence, head);
-      b_.for_range(first_tile, end_tile, [&](const Value& tile) {
+      const HeadStart own = start_of(head);
+      // The very last step loads a tile that nothing reads, which spares the loop a branch.
+      const HeadStart after = start_of(min(head + 1, end_head - 1));
+      b_.for_range(0, end_tile - first_tile, [&](const Value& done) {
         await_tiles(b_);
-        // The very last step loads a tile that nothing reads, which spares the loop a branch.
-        const Value is_last = tile + 1 == end_tile;
-        const Value other = stage_ ^ 1;
-        const Fetched next = start_loads(select(is_last, min(head + 1, end_head - 1), head),
-                                         select(is_last, first_tile, tile + 1), other);
-        pin_order(b_);
-        if (query_sums_) query_sums_->add(other, unit_);
-        step(head, tile, dropout);
-        pin_order(b_);
-        commit(next, other);
-        stage_ = other;
+        const Value tile = end_tile - 1 - done;
+        const Value is_last = tile == first_tile;
+        const HeadStart next{select(is_last, after.q, own.q), select(is_last, after.d_o, own.d_o),
+                             select(is_last, after.workspace_row, own.workspace_row)};
+        step({item_.sequence, head, tile * tiling_.step_rows, item_.first_row, true, dropout}, own, next,
+             max(select(is_last, end_tile, tile) - 1, 0));
       });
     });
     await_tiles(b_);
-    if (query_sums_) query_sums_->add(stage_ ^ 1, unit_);
+    if (query_sums_) query_sums_->add(unit_.removed_from(query_sums_->multiply(stage_ ^ 1)));
   }
 
-  void step(const Value& head, const Value& tile, const std::optional<DropoutMask>& dropout) {
-    const Scalar element = in_.problem.element;
+  // Mixed up, the products need more registers. Reads and arithmetic may still move into their shadow.
+  void keep_products_apart() const {
+    using enum amd::Instructions;
+    if (b_.target().has(Feature::scheduling_hints))
+      amd::schedule_barrier(b_, vector | scalar | transcendental | lds_read);
+  }
+
+  void step(const ScoreTile& tile, const HeadStart& head, const HeadStart& next_head,
+            const Value& next_tile) {
+    const Value other = stage_ ^ 1;
     const SharedTile queries = queries_.at(stage_);
     const SharedTile outputs = outputs_.at(stage_);
     const auto numbers = [&](int first) {
       return load_for_columns(b_, numbers_at(stage_) + first, kq_.layout());
     };
+    // On AMD a load is waited for together with every earlier atomic, and a SIMD has no other wave to fill a
+    // gap. So the last step's dQ fills the wait for the scores, and is added later. Elsewhere it goes first,
+    // which takes fewer registers.
+    const bool overlaps_dq = b_.target().has(Feature::scheduling_hints);
+    Fetched next;
+    std::optional<RegisterTile> for_dq;
+    const auto load_and_multiply = [&] {
+      next = start_loads(next_head, next_tile, other);
+      if (query_sums_) for_dq = unit_.removed_from(query_sums_->multiply(other));
+    };
+    if (!overlaps_dq) load_and_multiply();
+    if (!overlaps_dq && for_dq) query_sums_->add(*for_dq);
     const RegisterTile products = keys_.times(queries);
-    const ScoreGradients::Weights weights =
-        scores_.weights(products, numbers(0),
-                        {item_.sequence, head, tile * tiling_.step_rows, item_.first_row, true, dropout});
-    const Value of_weights = values_ ? values_->times(outputs).values : Value();
+    const Value log_sums = numbers(0);
+    if (overlaps_dq) load_and_multiply();
+    const ScoreGradients::Weights weights = scores_.weights(products, log_sums, tile);
+
+    const Value deltas = numbers(tiling_.step_rows);
+    const bool folds = scores_.may_start_from_deltas();
+    const Value of_weights = values_ ? values_->times(outputs, folds ? deltas : Value()).values : Value();
+    if (overlaps_dq && for_dq) query_sums_->add(*for_dq);
+    keep_products_apart();
     if (wanted_.dv)
-      to_dv_.accumulate(dv_, cast(products.with(scores_.after_dropout(weights)), element),
+      to_dv_.accumulate(dv_,
+                        as_operand(b_, products.with(scores_.after_dropout(weights)), in_.problem.element),
                         outputs.transposed());
-    if (!wanted_.dk) return;
-    const Value of_scores = scores_.of_scores(weights, of_weights, numbers(tiling_.step_rows));
-    const RegisterTile gradients =
-        unit_.rounded(products.with(ScoreGradients::before_rules(weights, of_scores)));
-    if (query_sums_) query_sums_->keep(gradients, stage_, workspace_row(head, tile));
-    to_dk_.accumulate(dk_, gradients, queries.transposed());
+    keep_products_apart();
+    if (wanted_.dk) {
+      const Value of_scores = scores_.of_scores(weights, of_weights, folds ? Value() : deltas);
+      const RegisterTile gradients =
+          unit_.rounded(products.with(ScoreGradients::before_rules(weights, of_scores)));
+      to_dk_.accumulate(dk_, gradients, queries.transposed());
+      if (query_sums_) query_sums_->keep(gradients, stage_, head.workspace_row + tile.first_query);
+    }
+    commit(next, other);
+    stage_ = other;
   }
 
   const BackwardInputs& in_;

@@ -3,9 +3,19 @@
 #include <fmt/core.h>
 
 #include "wavesmith/builder/amd.hpp"
+#include "wavesmith/builder/math.hpp"
 #include "wavesmith/builder/wave.hpp"
 
 namespace wavesmith::kernels {
+
+namespace {
+
+// On AMD, the conversion to bf16 came with the MX formats.
+bool rounds_in_software(const Target& target, Scalar element) {
+  return element == bf16 && target.has(Feature::mfma) && !target.has(Feature::mx_products);
+}
+
+}  // namespace
 
 Mma wave_product(const Builder& b, Scalar element, MmaShape shape, MmaOptions options) {
   for (const MatrixInstruction& candidate : b.target().matrix_instructions) {
@@ -15,6 +25,24 @@ Mma wave_product(const Builder& b, Scalar element, MmaShape shape, MmaOptions op
   }
   throw Error(
       fmt::format("{} cannot multiply {} in steps of {}.", b.target().name, name_of(element), shape.k));
+}
+
+void accumulate_in_slices(const Mma& product, Accumulator& sums, const SharedTile& a, const SharedTile& w) {
+  for (int slice = 0; slice < product.slices(); ++slice)
+    product.accumulate(sums, product.read_slice(a, w, slice));
+}
+
+// Adding half of bf16's last place and cutting off the rest takes about half the instructions of `cast`. The
+// addition is one of floats, which leaves NaN and infinity as they are.
+RegisterTile as_operand(const Builder& b, const RegisterTile& tile, Scalar element) {
+  if (!rounds_in_software(b.target(), element)) return cast(tile, element);
+  const Type words = vector_of(u32, tile.slots());
+  const Value powers = bitcast(bitcast(tile.values, words) & 0xFF800000U, tile.values.type());
+  const Value bits = bitcast(fma(powers, 0x1p-8F, tile.values), words);
+  std::vector<Value> pairs;
+  for (int slot = 0; slot < tile.slots(); slot += 2)
+    pairs.push_back(permute_bytes(bits[slot], bits[slot + 1], 0x7632));
+  return tile.with(bitcast(concat(pairs), vector_of(bf16, tile.slots())));
 }
 
 HeldRows::HeldRows(const Builder& b, std::string_view name, const Mma& product, const MatrixView& view,
@@ -34,8 +62,14 @@ HeldRows::HeldRows(const Builder& b, std::string_view name, const Mma& product, 
   rows_ = shared;
 }
 
-RegisterTile HeldRows::times(const SharedTile& streamed) const {
-  Accumulator sums = std::visit([&](const auto& rows) { return product_.multiply(rows, streamed); }, rows_);
+RegisterTile HeldRows::times(const SharedTile& streamed, const Value& first) const {
+  Accumulator sums =
+      first.empty() ? product_.zeros() : product_.starting_from({product_.layout(), {}, first});
+  if (shared() != nullptr) {
+    accumulate_in_slices(product_, sums, *shared(), streamed);
+  } else {
+    product_.accumulate(sums, std::get<RegisterTile>(rows_), streamed);
+  }
   return product_.finish(sums);
 }
 
@@ -54,13 +88,13 @@ void StreamedTiles::commit(const std::vector<Value>& fetched, const Value& stage
 }
 
 GradientUnit::GradientUnit(const BackwardInputs& in, const Sequence& sequence, const Value& kv_head)
-    : element_(in.problem.element) {
+    : b_(in.b), element_(in.problem.element) {
   if (!in.units.empty())
     unit_ = uniform(in.b.load(in.units + (cast(sequence.index, i64) * in.kv_heads + kv_head)));
 }
 
 RegisterTile GradientUnit::rounded(const RegisterTile& gradients) const {
-  return cast(unit_.empty() ? gradients : gradients.with(gradients.values * unit_), element_);
+  return as_operand(b_, unit_.empty() ? gradients : gradients.with(gradients.values * unit_), element_);
 }
 
 RegisterTile GradientUnit::removed_from(const RegisterTile& sums) const {

@@ -13,13 +13,19 @@ namespace wavesmith::kernels {
 // A product on single waves' instructions of 16 rows, so that one's sums are laid out as another's operand.
 Mma wave_product(const Builder& b, Scalar element, MmaShape shape, MmaOptions options);
 
+// Adds A·Wᵀ, with the reads in the order in which they are needed.
+void accumulate_in_slices(const Mma& product, Accumulator& sums, const SharedTile& a, const SharedTile& w);
+// Rounds f32 to the nearest of `element`. Ties may go away from zero.
+RegisterTile as_operand(const Builder& b, const RegisterTile& tile, Scalar element);
+
 // The block's own rows of a matrix, which are the A of a product at every step. A barrier must precede that.
 class HeldRows {
  public:
   HeldRows(const Builder& b, std::string_view name, const Mma& product, const MatrixView& view,
            const Value& tile, bool in_registers);
 
-  [[nodiscard]] RegisterTile times(const SharedTile& streamed) const;
+  // The sums start from `first`, if it is given.
+  [[nodiscard]] RegisterTile times(const SharedTile& streamed, const Value& first = {}) const;
   // Null if they are in registers.
   [[nodiscard]] const SharedTile* shared() const { return std::get_if<SharedTile>(&rows_); }
 
@@ -53,6 +59,7 @@ class GradientUnit {
   [[nodiscard]] RegisterTile removed_from(const RegisterTile& sums) const;
 
  private:
+  Builder b_;
   Scalar element_;
   Value unit_;
 };

@@ -41,15 +41,20 @@ int shared_bytes_of(const BackwardProblem& problem, const PortableTiling& tiling
   if (tiling.registers != HeldInRegisters::both) columns += problem.head_columns();
   if (tiling.registers == HeldInRegisters::neither) columns += problem.value_columns();
   const int streamed = 2 * tiling.step_rows * (problem.head_columns() + problem.value_columns());
-  return 2 * (tiling.held_rows() * columns + streamed) + 16 * tiling.step_rows;
+  return 2 * (tiling.held_rows() * columns + streamed) + 8 * 64 * tiling.waves;
 }
 
-// An estimate. A score takes two registers, and more where it is changed or its mask is loaded.
+// An estimate, fitted to what the compilers take. A score needs three registers, and more where it is
+// changed, masked or dropped.
 int registers_of(const Target& target, const BackwardProblem& problem, const PortableTiling& tiling,
                  const Footprint& footprint) {
-  constexpr int for_addresses_and_fragments = 56;
+  const bool transposes_in_registers =
+      target.has(Feature::mfma) && !target.has(Feature::transposed_lds_reads);
+  const int for_addresses_and_fragments =
+      (footprint.sums_dq ? 21 : 17) + tiling.step_rows * tiling.step_rows / 64 +
+      (problem.head_columns() + problem.value_columns()) / 10 + (transposes_in_registers ? 24 : 0);
   const int score_words =
-      2 + (problem.rules.empty() ? 0 : 1) + (problem.mask ? 3 : 0) + (problem.dropout > 0 ? 1 : 0);
+      3 + (problem.rules.empty() ? 0 : 1) + (problem.mask ? 3 : 0) + (problem.dropout > 0 ? 1 : 0);
   int row_words = footprint.sum_columns + score_words * tiling.step_rows;
   if (tiling.registers == HeldInRegisters::both)
     row_words += problem.head_columns() / (footprint.sums_dq ? 1 : 2);
@@ -59,7 +64,15 @@ int registers_of(const Target& target, const BackwardProblem& problem, const Por
                           ? tiling.step_rows * (problem.head_columns() + problem.value_columns()) /
                                 (problem.alignment < 4 ? 1 : 2) / tiling.waves
                           : 0;
-  return (tiling.wave_rows * row_words + fetched) / target.wave_size + for_addresses_and_fragments;
+  const int for_dq = footprint.sums_dq ? tiling.step_rows * problem.head_columns() / tiling.waves : 0;
+  return (tiling.wave_rows * row_words + fetched + for_dq) / target.wave_size + for_addresses_and_fragments;
+}
+
+int missing_registers(const Target& target, const BackwardProblem& problem, const PortableTiling& tiling,
+                      const Footprint& footprint) {
+  const int most = std::min(target.max_registers_per_thread,
+                            target.registers_per_unit / (tiling.waves * target.wave_size));
+  return std::max(registers_of(target, problem, tiling, footprint) - most, 0);
 }
 
 bool is_possible(const Target& target, const BackwardProblem& problem, const PortableTiling& tiling,
@@ -77,8 +90,8 @@ double traffic_of(const PortableTiling& tiling, const Footprint& footprint) {
   const int held_reads = tiling.registers == HeldInRegisters::both     ? 0
                          : tiling.registers == HeldInRegisters::second ? 1
                                                                        : 2;
-  // A barrier and the loads of a step cost as much as another read, and so do few waves and many atomics.
-  return 4.0 / tiling.wave_rows + (held_reads + 1.0) / tiling.step_rows +
+  // A barrier and the loads of a step cost as much as three more reads, and so do few waves and many atomics.
+  return 4.0 / tiling.wave_rows + (held_reads + 3.0) / tiling.step_rows +
          (footprint.sums_dq ? 16.0 : 8.0) / tiling.held_rows();
 }
 
@@ -101,10 +114,8 @@ std::vector<PortableTiling> tilings_for(const Target& target, const BackwardProb
     }
   }
   std::ranges::sort(tilings, {}, [&](const PortableTiling& tiling) {
-    const int most = std::min(target.max_registers_per_thread,
-                              target.registers_per_unit / (tiling.waves * target.wave_size));
-    return std::tuple(std::max(registers_of(target, problem, tiling, footprint) - most, 0),
-                      traffic_of(tiling, footprint), tiling.waves, tiling.wave_rows, tiling.step_rows);
+    return std::tuple(missing_registers(target, problem, tiling, footprint), traffic_of(tiling, footprint),
+                      tiling.waves, tiling.wave_rows, tiling.step_rows);
   });
   return tilings;
 }
@@ -132,15 +143,18 @@ std::vector<Candidate> rank_portable(const RankRequest& request) {
   const int sum_columns = parts_dk_and_dv(request.target, problem)
                               ? std::max(problem.head_columns(), problem.value_columns())
                               : problem.head_columns() + problem.value_columns();
-  std::vector<Candidate> candidates;
+  std::vector<Candidate> candidates, spilling;
   for (const bool separate_dq : {false, true}) {
     if (separate_dq != pinned.separate_dq.value_or(separate_dq || needs_dq_kernel)) continue;
-    std::vector<PortableTiling> tilings =
-        tilings_for(request.target, problem, {sum_columns, !separate_dq}, pinned.keys);
+    const Footprint footprint{sum_columns, !separate_dq};
+    std::vector<PortableTiling> tilings = tilings_for(request.target, problem, footprint, pinned.keys);
     tilings.resize(std::min(tilings.size(), most_candidates));
-    for (const PortableTiling& tiling : tilings)
-      candidates.push_back({Settings::chosen_in(PortableOptions{tiling, separate_dq, pinned.head_splits})});
+    for (const PortableTiling& tiling : tilings) {
+      (missing_registers(request.target, problem, tiling, footprint) == 0 ? candidates : spilling)
+          .push_back({Settings::chosen_in(PortableOptions{tiling, separate_dq, pinned.head_splits})});
+    }
   }
+  if (candidates.empty()) candidates = spilling;
   if (candidates.empty()) {
     throw Error(fmt::format(
         "no tiles with {} fit {} for head sizes of {} and {}.\n  Pin fewer options, or smaller tiles.",

@@ -95,7 +95,9 @@ class QueryTileGradients {
     const RegisterTile products = queries_.times(keys);
     const ScoreGradients::Weights weights = scores_.weights(
         products, log_sums_, {sequence, head_, tile_.first_row, index * tiling_.step_rows, false, dropout_});
-    const Value of_scores = scores_.of_scores(weights, outputs_.times(values).values, deltas_);
+    const bool folds = scores_.may_start_from_deltas();
+    const Value of_weights = outputs_.times(values, folds ? deltas_ : Value()).values;
+    const Value of_scores = scores_.of_scores(weights, of_weights, folds ? Value() : deltas_);
     if (d_mask_) {
       const MatrixView view = MatrixView::strided(in_.row_of(*d_mask_, sequence, head_, sequence.query_start),
                                                   sequence.queries, sequence.keys, d_mask_->strides[2]);

@@ -41,7 +41,7 @@ Value ScoreGradients::log_sum_for(const BackwardProblem& problem, const Value& l
 }
 
 Value ScoreGradients::delta_for(const BackwardProblem& problem, const Value& delta) {
-  return delta * std::ldexp(1.0F, -problem.headroom());
+  return -delta * std::ldexp(1.0F, -problem.headroom());
 }
 
 Value ScoreGradients::position_offset(const Sequence& sequence) const {
@@ -176,9 +176,12 @@ Value ScoreGradients::after_dropout(const Weights& weights) const {
 
 Value ScoreGradients::of_scores(const Weights& weights, const Value& products, const Value& deltas) const {
   const float factor = weight_factor(in_.problem);
+  if (deltas.empty()) return weights.softmax * products;
   const Value kept = weights.keeps ? select(*weights.keeps, products, 0) : products;
-  return weights.softmax * (factor == 1 ? kept - deltas : fma(kept, factor, -deltas));
+  return weights.softmax * (factor == 1 ? kept + deltas : fma(kept, factor, deltas));
 }
+
+bool ScoreGradients::may_start_from_deltas() const { return weight_factor(in_.problem) == 1 && !dropout_; }
 
 Value ScoreGradients::before_rules(const Weights& weights, const Value& of_scores) {
   return weights.slopes ? of_scores * *weights.slopes : of_scores;

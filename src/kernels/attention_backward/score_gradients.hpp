@@ -47,6 +47,8 @@ class ScoreGradients {
   [[nodiscard]] Value after_dropout(const Weights& weights) const;
   // The gradient of the final scores, which is that of an additive mask. It takes dO·Vᵀ and the `deltas`.
   [[nodiscard]] Value of_scores(const Weights& weights, const Value& products, const Value& deltas) const;
+  // Whether the sums of dO·Vᵀ may start from the `deltas`, which saves an addition. Pass empty ones then.
+  [[nodiscard]] bool may_start_from_deltas() const;
   // dS: the same before the rules. Times the scale, it is the gradient of Q·Kᵀ.
   [[nodiscard]] static Value before_rules(const Weights& weights, const Value& of_scores);
 

@@ -16,8 +16,8 @@ std::vector<int> flips_for_lds(const Target& target, const SharedFormat& format,
   if (format.transposed && size == 1) flips = {0, wide ? 4 : 0, 2, 0, 1};
   const bool has_64_banks = bank_phases(target, SharedAccess::read, 16).banks == 64;
   // Two rows of 128 bytes span 64 banks. A phase of the instruction that is 32 wide has rows 24 apart,
-  // which TMA's permutation would put in the same ones.
-  if (!format.transposed && size == 2 && wide && has_64_banks) flips = {0, 1, 2, 4};
+  // which TMA's permutation would put in the same ones. These flips suit transposed reads of the tile too.
+  if (!format.transposed && size == 2 && wide && has_64_banks) flips = {0, 4, 2, 3};
   // Rows of 64 bytes of fp8 go to the instruction that is 32 wide.
   if (!format.transposed && size == 1 && !wide && has_64_banks) flips = {0, 0, 0, 1, 2};
   return stored_rows % (1 << flips.size()) == 0 ? flips : std::vector<int>();
