@@ -11,13 +11,33 @@ from pathlib import Path
 from types import ModuleType
 
 import numpy as np
-from aiter_kernels import attention, attention_backward, gemm_8bit, gemm_bf16, gemm_mxfp4, mla_decode, moe, paged_decode, top_k
+from aiter_kernels import (
+    attention,
+    attention_backward,
+    gemm_8bit,
+    gemm_bf16,
+    gemm_mxfp4,
+    mla_decode,
+    moe,
+    paged_decode,
+    top_k,
+)
 from aiter_kernels.faults import known_fault
 from aiter_kernels.launch import CHIPS, PROGRAM, Case, Kernel
 
 FAMILIES = {
     module.__name__.rpartition(".")[2]: module
-    for module in (gemm_bf16, gemm_8bit, gemm_mxfp4, attention, attention_backward, paged_decode, mla_decode, top_k, moe)
+    for module in (
+        gemm_bf16,
+        gemm_8bit,
+        gemm_mxfp4,
+        attention,
+        attention_backward,
+        paged_decode,
+        mla_decode,
+        top_k,
+        moe,
+    )
 }
 LEAST_SHARE_DECODED = 0.99
 

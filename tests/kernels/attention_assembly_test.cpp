@@ -119,6 +119,23 @@ TEST_P(AttentionResources, DecodeNeverSpills) {
   }
 }
 
+TEST_P(AttentionResources, BackwardNeverSpills) {
+  const auto expect = [&](const std::string& settings) {
+    const Call call = sample_call(operator_named("attention_backward"), target(),
+                                  Settings::parse("batch=1 heads=8 queries=1024 causal=1 " + settings));
+    for (const Kernel& kernel : kernels_of(operator_bundle(target(), specialize(call))))
+      expect_no_spills(kernel, kernel.name() + " for " + settings);
+  };
+  if (!is_long_run()) return expect("head_dim=128");
+  for (const std::string size :
+       {"head_dim=64 ", "head_dim=128 ", "head_dim=192 value_dim=128 ", "head_dim=256 "}) {
+    for (const char* feature :
+         {"", "deterministic=1", "dtype=f16 query_starts=1 key_starts=1 starts=3 window=500",
+          "soft_cap=30 dropout=0.1", "mask=bf16 d_mask=1"})
+      expect(size + feature);
+  }
+}
+
 TEST_P(AttentionResources, ServingNeverSpills) {
   const auto expect = [&](const char* op, const std::string& settings) {
     const Call call = sample_call(operator_named(op), target(), Settings::parse(settings));

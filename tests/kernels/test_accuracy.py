@@ -113,6 +113,30 @@ def test_attention(compare, dice, device, dtype, head_size, causal):
     compare("attention", ours, *peer_and_exact(q, k, v, causal))
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype", "head_size", "causal"),
+    cases(TYPES, HEAD_SIZES if IS_LONG_RUN else [64, 128], [False, True]),
+)
+def test_attention_backward(compare, dice, device, dtype, head_size, causal):
+    heads, queries = dice.choice([1, 2]), dice.randint(30, 300 if IS_LONG_RUN else 60)
+    keys = queries + dice.randint(1, 500 if IS_LONG_RUN else 100)
+    q = normal(dtype, 1, heads, queries, head_size, deviation=dice.choice([0.5, 1, 3]))
+    k, v = (normal(dtype, 1, 1, keys, head_size) for _ in range(2))
+    d_o = torch.randn_like(q)
+    keywords = {"causal": causal, "device": device}
+    results = ops.attention(q, k, v, return_lse=True, **keywords)
+    ours = ops.attention_backward(d_o, q, k, v, *results, deterministic=dice.random() < 0.3, **keywords)
+
+    leaves = [x.requires_grad_() for x in (q, k, v)]
+    theirs = torch.autograd.grad(peer_and_exact(*leaves, causal)[0], leaves, d_o)
+    wide = [x.detach().double().requires_grad_() for x in leaves]
+    seen = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries if causal else keys)
+    scores = (wide[0] @ wide[1].mT / head_size**0.5).masked_fill(~seen, -torch.inf)
+    exact = torch.autograd.grad(scores.softmax(dim=-1) @ wide[2], wide, d_o.double())
+    for of, *three in zip("qkv", ours, theirs, exact, strict=True):
+        compare(f"gradient of attention for {of}", *three)
+
+
 FEATURES = ["mask", "bias", "sinks", "split KV", "fp8", "fp8 cache", "192 and 128", "MLA"]
 
 

@@ -37,7 +37,22 @@ def launch(kernel: Kernel, batch: int, heads: int, kv_heads: int, length: int) -
     arguments = [
         *(dq, dk, dv, q, k, v, d_o, Tensor("lse", 4 * rows), Tensor("deltas", 4 * rows)),
         *(SIZE**-0.5, math.log2(math.e), length, kernel["ts"] * row, *of_q, heads // kv_heads, *of_k, row),
-        *(length, SIZE, SIZE, heads, *of_k, *of_q, *of_q[:2], *of_q, 4 * length, None, None, None, None, length),
+        *(
+            length,
+            SIZE,
+            SIZE,
+            heads,
+            *of_k,
+            *of_q,
+            *of_q[:2],
+            *of_q,
+            4 * length,
+            None,
+            None,
+            None,
+            None,
+            length,
+        ),
     ]
     # A causal block takes a tile of keys from each end.
     blocks = tiles(tiles(length, kernel["ts"]), 2 if kernel["mask"] else 1)
@@ -66,7 +81,9 @@ def case(kernel: Kernel) -> Case:
 
     def side_by_side(*outputs: np.ndarray) -> np.ndarray:
         types = (BF16, BF16, F32)
-        return np.hstack([wide(raw.view(t)).reshape(-1, SIZE) for raw, t in zip(outputs, types, strict=False)])
+        return np.hstack(
+            [wide(raw.view(t)).reshape(-1, SIZE) for raw, t in zip(outputs, types, strict=False)]
+        )
 
     return Case(
         launch(kernel, batch, heads, 1, length),
