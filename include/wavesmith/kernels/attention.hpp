@@ -41,6 +41,8 @@ struct ScoreRule {
   /// The range of keys that a query may see. KV blocks that no query of a tile sees are never loaded. A bound
   /// that decreases from one query to the next is very slow, so a `sim` device and the checker report it.
   std::function<KeyRange(const QueryPlace&)> keys = nullptr;
+  /// The f32 derivative of `change` at a score. `attention_backward` refuses a `change` without one.
+  std::function<Value(Value score, const ScorePlace&)> derivative = nullptr;
 };
 
 /// Sliding-window attention. A query sees the key at its own position, `before` earlier keys and `after`
