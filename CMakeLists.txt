@@ -7,6 +7,7 @@ option(WAVESMITH_BUILD_PYTHON "Build the Python package, which takes Python and 
 option(WAVESMITH_UNITY_BUILD "Compile each folder's sources together: faster when whole, slower after one edit" ON)
 option(WAVESMITH_SELF_CONTAINED "Link libstdc++, {fmt}, zlib and Zstandard statically" OFF)
 option(WAVESMITH_WERROR "Treat warnings as errors" OFF)
+set(WAVESMITH_CORE_OPTIONS "" CACHE STRING "Further compiler options for the simulator and the rest of the hot code")
 
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 

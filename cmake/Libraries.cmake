@@ -16,17 +16,25 @@ wavesmith_take_sources(runtime_only src/runtime/no_simulator)
 wavesmith_take_sources(common_sources c/runtime "src/support/[^/]*" "src/target/(gpus|target|chips/[^/]*)"
   "src/ir/(function|verify_signature)" "src/runtime/(argument_errors|buffer|device|overlap|print_log|program|stream)" "src/runtime/(cuda|gpu|hip)/[^/]*"
   "src/runtime/bundle/(bundle|formula|formula_parser|missing_outputs|open|outputs|packed_run|recent_runs|recipe|run|workspaces)")
+# These mostly record kernels, which is quick without optimisation. The GEMM's cost model and reference are not.
+wavesmith_take_sources(gemm_sources "src/kernels/gemm/[^/]*")
+wavesmith_take_sources(operator_sources "src/kernels/[^/]*/[^/]*")
 # Clang does not carry a namespace's visibility from a declaration to its definition, as GCC does. So there the files
 # that define the public API export all that they have; the others, and with them all that names LLVM, stay hidden.
-wavesmith_take_sources(public_sources "c/[^/]*" "src/(target|builder|tile|runtime|runtime/bundle|operator|kernels|kernels/[a-z]*)/[^/]*"
+wavesmith_take_sources(public_sources "c/[^/]*" "src/(target|builder|tile|runtime|runtime/bundle|operator|kernels)/[^/]*"
   "src/tile/arch/[^/]*" src/codegen/compile src/sim/report)
 
 add_library(wavesmith_common OBJECT ${common_sources})
 add_library(wavesmith_internals OBJECT ${sources})
-add_library(wavesmith SHARED ${public_sources} $<TARGET_OBJECTS:wavesmith_common> $<TARGET_OBJECTS:wavesmith_internals>)
+add_library(wavesmith_operators OBJECT ${operator_sources})
+add_library(wavesmith SHARED ${public_sources} ${gemm_sources} $<TARGET_OBJECTS:wavesmith_common>
+  $<TARGET_OBJECTS:wavesmith_internals> $<TARGET_OBJECTS:wavesmith_operators>)
 add_library(wavesmith_runtime SHARED ${runtime_only} $<TARGET_OBJECTS:wavesmith_common>)
 
-foreach(target wavesmith wavesmith_runtime wavesmith_common wavesmith_internals)
+foreach(target wavesmith wavesmith_common wavesmith_internals)
+  target_compile_options(${target} PRIVATE ${WAVESMITH_CORE_OPTIONS})
+endforeach()
+foreach(target wavesmith wavesmith_runtime wavesmith_common wavesmith_internals wavesmith_operators)
   wavesmith_compile_options(${target})
   wavesmith_join_sources(${target} 12)
   target_include_directories(${target}
@@ -38,7 +46,7 @@ foreach(target wavesmith wavesmith_runtime wavesmith_common wavesmith_internals)
   set_target_properties(${target} PROPERTIES
     CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON POSITION_INDEPENDENT_CODE ON)
 endforeach()
-foreach(target wavesmith wavesmith_internals)
+foreach(target wavesmith wavesmith_internals wavesmith_operators)
   target_link_libraries(${target} PRIVATE wavesmith_llvm fmt::fmt)
 endforeach()
 # The small library needs nothing but C++'s own, and keeps only the functions that its C interface reaches.
@@ -56,7 +64,7 @@ set_property(TARGET wavesmith_runtime PROPERTY INTERFACE_COMPILE_FEATURES "")
 set_source_files_properties(src/runtime/cuda/driver.cpp src/runtime/hip/driver.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_sources(wavesmith_internals PRIVATE ${WAVESMITH_UNUSED_BACK_ENDS})
 if(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
-  set_target_properties(wavesmith wavesmith_common PROPERTIES CXX_VISIBILITY_PRESET default)
+  set_target_properties(wavesmith wavesmith_common wavesmith_operators PROPERTIES CXX_VISIBILITY_PRESET default)
 endif()
 
 function(wavesmith_finish_library target exports binary_version)

@@ -10,7 +10,7 @@ set_target_properties(wavesmith_parser_entries PROPERTIES UNITY_BUILD ${WAVESMIT
 function(wavesmith_add_parser_program name)
   add_executable(${name} ${ARGN}
     $<TARGET_OBJECTS:wavesmith> $<TARGET_OBJECTS:wavesmith_common> $<TARGET_OBJECTS:wavesmith_internals>
-    $<TARGET_OBJECTS:wavesmith_cli_objects>)
+    $<TARGET_OBJECTS:wavesmith_operators> $<TARGET_OBJECTS:wavesmith_cli_objects>)
   wavesmith_compile_options(${name})
   target_link_libraries(${name} PRIVATE wavesmith_parser_entries wavesmith_llvm Threads::Threads ${CMAKE_DL_LIBS})
   target_link_options(${name} PRIVATE "LINKER:--build-id" "LINKER:--gc-sections")
