@@ -166,8 +166,9 @@ wavesmith_status wavesmith_bundle_run_named(const wavesmith_bundle* bundle,
 const char* wavesmith_operator_name(size_t index);
 const char* wavesmith_operator_argument(const char* name, size_t index);
 
-/* What the output called `output` must be for these arguments. `*result` becomes a row-major tensor with no
- * gaps and no buffer, together with its name and its `element`. */
+/* What the output called `output` must be for these arguments. `*result` becomes a tensor with no gaps and no
+ * buffer, together with its name and its `element`. It is row-major, unless it is an image and an input is
+ * channels-last. */
 wavesmith_status wavesmith_operator_output(const char* name, const wavesmith_named_argument* arguments,
                                            size_t count, const char* output,
                                            wavesmith_named_argument* result);
@@ -183,7 +184,7 @@ wavesmith_status wavesmith_operator_save_bundle(const char* target, const char* 
  * dimension, is refused by name. */
 typedef struct wavesmith_plan wavesmith_plan;
 
-/* Required outputs may be left out of `like`, and are then taken to be contiguous. The plan remembers the
+/* Required outputs may be left out of `like`, and are then taken to be as above. The plan remembers the
  * attributes, and keeps none of the tensors. `configuration` pins choices, as in "tile_m=128 tile_n=256";
  * with null, the plan takes the tuner's stored winner, or else the operator's own choice. */
 wavesmith_status wavesmith_operator_plan(const wavesmith_device* device, const char* name,

@@ -124,7 +124,7 @@ class Call : public Bindings {
   /// aligned. Without strides, it is contiguous and row-major.
   Call& declare(std::string_view name, Scalar element, std::vector<std::int64_t> extents = {},
                 std::vector<std::int64_t> strides = {});
-  /// Declares each required output that is missing, as a contiguous tensor of its default type.
+  /// Declares each required output that is missing, with its default type and `output_strides`.
   Call& declare_outputs();
 
   /// Throws unless the arguments satisfy every rule of the signature. Outputs may be missing. Overlap and the

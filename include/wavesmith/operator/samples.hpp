@@ -12,6 +12,7 @@ namespace WAVESMITH_API wavesmith {
 /// - an attribute, with its value;
 /// - an optional tensor, with 1 or a type to have it, or 0;
 /// - `transposed`, with a list such as "a,b" of the tensors whose last two axes are stored the other way;
+/// - `channels_last`, with a list of the images that are stored so, or "none";
 /// - `broadcast`, with a list of axes, which then have a size of 1 in each tensor that allows it;
 /// - `view`, with two inputs such as "v,k", of which the first is to be a view of the second's first columns.
 Call sample_call(const Operator& op, const Target& target, const Settings& settings);

@@ -78,7 +78,8 @@ class SplitPipeline {
   SplitPipeline(const Builder& b, const std::vector<TileLoader>& loaders, int stages, Team consumers,
                 SourceLocation where = here());
 
-  /// Exactly one thread calls this, and it must not be a consumer.
+  /// Exactly one thread calls this, and it must not be a consumer. If some loaders use cp.async, their whole
+  /// team calls it.
   void produce(const Steps& steps, const std::vector<TileStrip>& strips, SourceLocation where = here()) const;
   /// With multicast the producer must end with this, so that its block outlives its peers' last arrivals.
   void drain(SourceLocation where = here()) const;
