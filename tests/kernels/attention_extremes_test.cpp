@@ -267,9 +267,10 @@ TEST_P(AttentionExtremes, ALaterKeyNeverReachesAnEarlierQuery) {
 
 // Each element is a small integer times its row's power of two, so a dot product is exact unless it leaves
 // f32's range, and the bound need not allow for cancellation.
-Head random_head(Head head, std::mt19937& random) {
+Head random_head(Head head, bool has_subnormals, std::mt19937& random) {
   const auto between = [&](int low, int high) { return low + static_cast<int>(random() % (high - low + 1)); };
-  const int lowest = head.element == f16 ? -24 : -133;
+  const int least_normal = head.element == f16 ? -14 : -126;
+  const int lowest = least_normal - (!has_subnormals ? 0 : head.element == f16 ? 10 : 7);
   const int highest = head.element == f16 ? 13 : 125;
   const auto rows = [&](int count, int power) {
     Elements elements;
@@ -337,7 +338,7 @@ TEST_P(AttentionExtremes, MatchesF64AtEveryMagnitude) {
     on_each_path(model, [&](const HeadRunner& run, Path path) {
       for (int round = 0; round < rounds; ++round) {
         std::mt19937 random(round * all_paths.size() + static_cast<int>(path));
-        const Head head = random_head(model, random);
+        const Head head = random_head(model, target().chip != Chip::gfx90a, random);
         SCOPED_TRACE(fmt::format("round {}, scale {}, {} rules", round, head.scale, head.rules.size()));
         ASSERT_NO_FATAL_FAILURE(expect_near_f64(head, run(head), rule));
       }

@@ -189,7 +189,7 @@ TEST_P(PagedDecode, NeverFollowsABadPageOrLength) {
     if (page != 0) table[4] = page;
     arguments.page_table.buffer = on.upload(table);
     arguments.lengths = on.upload<int>({20, length});
-    if (on.name().starts_with("sim:")) {
+    if (on.is_simulated()) {
       EXPECT_THAT(error_of([&] { paged_decode(on, arguments); }, Error::Kind::fault), HasSubstr(message));
       return;
     }
