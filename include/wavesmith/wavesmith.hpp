@@ -36,6 +36,7 @@
 #include "wavesmith/support/output_file.hpp"
 #include "wavesmith/target/banks.hpp"
 #include "wavesmith/tile/cluster_sum.hpp"
+#include "wavesmith/tile/dependent_launch.hpp"
 #include "wavesmith/tile/dot.hpp"
 #include "wavesmith/tile/gathered_rows.hpp"
 #include "wavesmith/tile/mma.hpp"

@@ -5,8 +5,8 @@
 #include "kernels/append_kv/definition.hpp"
 #include "kernels/append_kv/destination.hpp"
 #include "kernels/rope/rotation.hpp"
-#include "wavesmith/builder/hopper.hpp"
 #include "wavesmith/builder/math.hpp"
+#include "wavesmith/tile/dependent_launch.hpp"
 
 namespace wavesmith::kernels {
 namespace {
@@ -132,10 +132,7 @@ std::vector<BundleVariant> build_append(const Target& target, const Specializati
                              given.integer("rotary_offset")};
   };
 
-  if (target.has(Feature::programmatic_dependent_launch)) {
-    hopper::wait_for_previous_kernel(b);
-    hopper::let_next_kernel_start(b);
-  }
+  follow_previous_kernel(b);
   const Value token = b.block_id(), always = b.constant(i1, true);
   const HeldHeads keys(b, rotating(spec.kv_heads), k, token, always);
   std::optional<HeldHeads> values, queries;

@@ -17,12 +17,6 @@ TensorFormat rows_format(const Target& target, const AttentionProblem& problem, 
 
 }  // namespace
 
-void overlap_launches(const Builder& b) {
-  if (!b.target().has(Feature::programmatic_dependent_launch)) return;
-  hopper::wait_for_previous_kernel(b);
-  hopper::let_next_kernel_start(b);
-}
-
 void clear_item_counter(const Builder& b, const AttentionConfig& config) {
   if (config.draws_items())
     b.store_if(b.block_id() == 0 && b.thread_id() == 0, b.param("counter", pointer_to(i32)), 0);

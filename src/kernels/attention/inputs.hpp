@@ -10,9 +10,6 @@
 
 namespace wavesmith::kernels {
 
-// Where the chip has programmatic dependent launch (PDL), this hides each kernel's launch behind the end of
-// the one before. It precedes any access to global memory.
-void overlap_launches(const Builder& b);
 // For the kernel that runs just before attention.
 void clear_item_counter(const Builder& b, const AttentionConfig& config);
 

@@ -2,6 +2,7 @@
 #include "kernels/attention/items.hpp"
 #include "kernels/attention/starts.hpp"
 #include "wavesmith/builder/math.hpp"
+#include "wavesmith/tile/dependent_launch.hpp"
 
 namespace wavesmith::kernels {
 
@@ -23,7 +24,7 @@ Kernel build_mask_summary(const Target& target, const AttentionConfig& config) {
   const Value queries = b.param("queries", i32);
   const Value keys = b.param("key_rows", i32);
   const Value pack = config.problem.packs_heads ? b.param("pack", i32) : b.constant(i32, 1);
-  overlap_launches(b);
+  follow_previous_kernel(b);
   clear_item_counter(b, config);
   mask.summarize([&](const Value& sequence, const Value& pack_index, const Value& tile) {
     const int tile_rows = config.options.tile_queries;
@@ -48,7 +49,7 @@ Kernel build_bias_copy(const Target& target, const AttentionConfig& config) {
   const TensorParam from =
       b.tensor_param("given_mask", {.element = element, .rank = 4, .contiguous_axis = std::nullopt});
   const TensorParam to = b.tensor_param("copied_mask", {.element = element, .rank = 4});
-  overlap_launches(b);
+  follow_previous_kernel(b);
   const Value row = b.block_id() * summary_block_waves + b.wave_id();
   const Value queries = cast(to.extents[2], i32);
   const Value heads = cast(to.extents[1], i32);
@@ -69,7 +70,7 @@ Kernel build_bias_copy(const Target& target, const AttentionConfig& config) {
 
 Kernel build_starts_check(const Target& target, const AttentionConfig& config) {
   const Builder b("attention_check_starts", target, {.threads = 256});
-  overlap_launches(b);
+  follow_previous_kernel(b);
   check_starts_on_device(
       b,
       {b.param("query_starts", pointer_to(i32)), b.param("key_starts", pointer_to(i32)),

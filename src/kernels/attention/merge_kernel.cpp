@@ -6,6 +6,7 @@
 
 #include "kernels/attention/own_schedule.hpp"
 #include "wavesmith/builder/streaming.hpp"
+#include "wavesmith/tile/dependent_launch.hpp"
 #include "wavesmith/wavesmith.hpp"
 
 namespace wavesmith::kernels {
@@ -42,7 +43,7 @@ Value own_or_planned_record(const Inputs& in, const Value& sequence) {
         record = OwnSchedule(in).sequence_record(sequence);
       },
       [&] {
-        overlap_launches(b);
+        follow_previous_kernel(b);
         record = b.load(in.schedule.value().sequences + sequence * record_length, record_length);
       });
   return record;
@@ -139,7 +140,7 @@ void merge_columns(const Inputs& in, const MergedQuery& query, const Value& head
   const Value own_split = b.lane_id() >> popcount(column_lanes - 1);
   const Value first_part = cast(query.first_part + (query.query * in.heads + head) * query.splits, i64);
 
-  if (!in.schedule || !in.own_units.empty()) overlap_launches(b);
+  if (!in.schedule || !in.own_units.empty()) follow_previous_kernel(b);
   PartSums sums(b);
   const auto add_parts = [&](const Value& first, int count) {
     std::vector<Value> totals, outputs;
@@ -196,7 +197,7 @@ Kernel build_merge(const Target& target, const AttentionConfig& config) {
   const Inputs in(b, config);
   const Value most_lanes = b.param("most_part_lanes", i32);
   // A dense batch's places follow from the parameters, and are worked out before the wait.
-  if (in.schedule && in.own_units.empty()) overlap_launches(b);
+  if (in.schedule && in.own_units.empty()) follow_previous_kernel(b);
   const MergedQuery query = merged_query(in);
   Value part_lanes = b.constant(i32, least_part_lanes(target, config));
   for (int lanes = 2; lanes <= most_part_lanes; lanes *= 2)

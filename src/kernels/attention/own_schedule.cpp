@@ -1,6 +1,7 @@
 #include "kernels/attention/own_schedule.hpp"
 
 #include "wavesmith/builder/streaming.hpp"
+#include "wavesmith/tile/dependent_launch.hpp"
 #include "wavesmith/wavesmith.hpp"
 
 namespace wavesmith::kernels {
@@ -72,7 +73,7 @@ bool looks_up_early(const Inputs& in) {
 
 void start_early_look_up(const Inputs& in) {
   for (const Value& table : {in.kv_lengths, in.page_table.data, in.scoring.data}) declare_constant(table);
-  in.b.when(in.own_units == 0, [&] { overlap_launches(in.b); });
+  in.b.when(in.own_units == 0, [&] { follow_previous_kernel(in.b); });
 }
 
 void end_early_look_up(const Inputs& in, const TileScores& scores, const Blocks& blocks,
@@ -92,7 +93,7 @@ void end_early_look_up(const Inputs& in, const TileScores& scores, const Blocks&
     }
   });
   // A spare block leaves its place to the next kernel. One block must wait, or this kernel could end first.
-  b.when(!is_empty || b.block_id() == 0, [&] { overlap_launches(b); });
+  b.when(!is_empty || b.block_id() == 0, [&] { follow_previous_kernel(b); });
 }
 
 }  // namespace wavesmith::kernels

@@ -3,6 +3,7 @@
 
 #include "kernels/attention/cache_tiles.hpp"
 #include "kernels/attention/own_schedule.hpp"
+#include "wavesmith/tile/dependent_launch.hpp"
 #include "wavesmith/wavesmith.hpp"
 
 namespace wavesmith::kernels {
@@ -194,7 +195,7 @@ void pipelined_attention(const Inputs& inputs) {
   if (is_early) {
     start_early_look_up(inputs);
   } else {
-    overlap_launches(b);
+    follow_previous_kernel(b);
   }
   const Items items(inputs);
   const Value count = items.count();

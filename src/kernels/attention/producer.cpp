@@ -3,6 +3,8 @@
 #include <numeric>
 
 #include "kernels/attention/starts.hpp"
+#include "kernels/division.hpp"
+#include "wavesmith/tile/dependent_launch.hpp"
 #include "wavesmith/wavesmith.hpp"
 
 namespace wavesmith::kernels {
@@ -81,7 +83,7 @@ Producer::Producer(const Inputs& inputs)
 
 void Producer::run(const Builder::Body& consume) {
   const AttentionConfig& config = in_.config;
-  overlap_launches(b_);
+  follow_previous_kernel(b_);
   // The producer gives its registers to the consumers. A single consumer has all that it can use already.
   const int warpgroups = consumers.size(b_) / 128;
   const int own_registers = warpgroups == 2 ? producer_registers(config) : 32;
@@ -177,7 +179,7 @@ void Producer::push_block(TileSource& source, const TensorParam& cache, const It
 
   const auto page_of = [&](const Value& key, const Value& is_seen) {
     if (!problem.is_paged()) return Inputs::Page{in_.batch_of(sequence.index), is_seen};
-    const Value entry = cast(cast(key, u32) / problem.page_size, i32);
+    const Value entry = quotient_of(key, problem.page_size);
     Inputs::Page page = in_.page_at(sequence.index, entry, is_seen);
     if (is_keys) in_.report(sequence.index, page);
     return page;
@@ -196,7 +198,7 @@ void Producer::push_block(TileSource& source, const TensorParam& cache, const It
   const auto corner = [&](const Value& row) {
     const Value key = first_key + row;
     return std::vector<Operand>{page_of(key, b_.constant(i1, true)).index, kv_head,
-                                cast(cast(key, u32) % problem.page_size, i32), first_column};
+                                remainder_of(key, problem.page_size), first_column};
   };
   // A box would bring along the unused part of a page, which may hold NaN.
   const Value is_whole =

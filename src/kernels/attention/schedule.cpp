@@ -3,6 +3,7 @@
 #include "kernels/attention/schedule.hpp"
 
 #include "kernels/attention/inputs.hpp"
+#include "wavesmith/tile/dependent_launch.hpp"
 #include "wavesmith/wavesmith.hpp"
 
 namespace wavesmith::kernels {
@@ -84,7 +85,7 @@ class Planner {
 
   void build() const {
     b_.store_if(b_.thread_id() < +total_count, totals_ + b_.thread_id(), 0);
-    overlap_launches(b_);
+    follow_previous_kernel(b_);
     clear_item_counter(b_, config_);
     // The lengths load ahead, so that they arrive together with the starts.
     const auto length_in_round = [&](const Value& first) {

@@ -5,6 +5,7 @@
 
 #include <fmt/core.h>
 
+#include "kernels/division.hpp"
 #include "wavesmith/builder/math.hpp"
 
 namespace wavesmith::kernels {
@@ -104,7 +105,7 @@ TileScores::Range TileScores::range_of(const Value& row) const {
 }
 
 Blocks TileScores::blocks() const {
-  const auto block_of = [&](const Value& key) { return cast(cast(key, u32) / scoring_.tile_keys, i32); };
+  const auto block_of = [&](const Value& key) { return quotient_of(key, scoring_.tile_keys); };
   return {block_of(any_.begin), block_of(any_.end + (scoring_.tile_keys - 1))};
 }
 

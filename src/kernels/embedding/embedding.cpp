@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "wavesmith/tile/dependent_launch.hpp"
 #include "wavesmith/wavesmith.hpp"
 
 namespace wavesmith::kernels {
@@ -53,11 +54,8 @@ std::vector<BundleVariant> build_embedding(const Target& target, const Specializ
       .element = element, .alignment = vector * byte_size(element), .extent_multiple = vector};
   const TensorParam table = b.tensor_param("table", format), y = b.tensor_param("y", format);
   const TensorParam ids = b.tensor_param("ids", {given.dtype("ids"), 1, std::nullopt});
-  if (target.has(Feature::programmatic_dependent_launch)) {
-    // In this order, so that no kernel of a step starts while the previous step still writes its tables.
-    hopper::wait_for_previous_kernel(b);
-    hopper::let_next_kernel_start(b);
-  }
+  // In this order, so that no kernel of a step starts while the previous step still writes its tables.
+  follow_previous_kernel(b);
   const Value token = b.block_id() / across, part = b.block_id() % across;
   const Value id = cast(b.load(ids.data + token * ids.strides[0]), i64);
   const Value is_valid = id >= 0 && id < table.extents[0];

@@ -4,11 +4,12 @@
 
 #include <fmt/core.h>
 
+#include "kernels/division.hpp"
 #include "kernels/fused_linear/input_norm.hpp"
-#include "wavesmith/builder/hopper.hpp"
 #include "wavesmith/builder/math.hpp"
 #include "wavesmith/builder/streaming.hpp"
 #include "wavesmith/operator/tuning_file.hpp"
+#include "wavesmith/tile/dependent_launch.hpp"
 
 namespace wavesmith::kernels {
 namespace {
@@ -78,13 +79,12 @@ Kernel build_projection(
     place.token = place.token + first_token;
     return place;
   };
-  StreamBlock block{
-      .weights = weights.data,
-      .row_stride = weights.strides[0],
-      .first_pair = cast(cast(b.block_id(), u32) / config.splits, i32) * config.pairs_per_block(),
-      .token_count = min(tokens - first_token, config.tokens),
-      .rows = epilogue.rows,
-      .loads_early = given.flag("constant_weights")};
+  StreamBlock block{.weights = weights.data,
+                    .row_stride = weights.strides[0],
+                    .first_pair = quotient_of(b.block_id(), config.splits) * config.pairs_per_block(),
+                    .token_count = min(tokens - first_token, config.tokens),
+                    .rows = epilogue.rows,
+                    .loads_early = given.flag("constant_weights")};
   if (block.loads_early) declare_constant(weights.data);
   if (target.has(Feature::programmatic_dependent_launch)) {
     if (norm) prefetch_vector(b, norm_weight, problem.k);
@@ -187,11 +187,8 @@ StreamProblem stream_problem(const Specialization& spec, std::int64_t pairs) {
 }
 
 void follow_previous_kernel(const Builder& b, const Bindings& given) {
-  if (!b.target().has(Feature::programmatic_dependent_launch)) return;
-  const bool runs_ahead = given.flag("constant_weights");
-  if (runs_ahead) hopper::let_next_kernel_start(b);
-  hopper::wait_for_previous_kernel(b);
-  if (!runs_ahead) hopper::let_next_kernel_start(b);
+  follow_previous_kernel(b,
+                         given.flag("constant_weights") ? NextKernel::before_wait : NextKernel::after_wait);
 }
 
 BundleVariant projection_variant(

@@ -1,11 +1,13 @@
 // The two rows of weights whose results rotate together are a pair of the weight stream, so RoPE and the
 // write are its epilogue. A norm over each head needs the results of many blocks, and so a second kernel.
 #include "kernels/append_kv/destination.hpp"
+#include "kernels/division.hpp"
 #include "kernels/fused_qkv/definition.hpp"
 #include "kernels/rope/rotation.hpp"
 #include "wavesmith/builder/math.hpp"
 #include "wavesmith/builder/streaming.hpp"
 #include "wavesmith/builder/wave.hpp"
+#include "wavesmith/tile/dependent_launch.hpp"
 #include "wavesmith/tile/register_math.hpp"
 
 namespace wavesmith::kernels {
@@ -35,12 +37,8 @@ class HeadWriter {
   [[nodiscard]] int head_dim() const { return head_dim_; }
   [[nodiscard]] Value is_query(const Value& head) const { return head < q_heads_; }
   [[nodiscard]] Value is_value(const Value& head) const { return head >= q_heads_ + kv_heads_; }
-  [[nodiscard]] Value head_of(const Value& pair) const {
-    return cast(cast(pair, u32) / (head_dim_ / 2), i32);
-  }
-  [[nodiscard]] Value in_head(const Value& pair) const {
-    return cast(cast(pair, u32) % (head_dim_ / 2), i32);
-  }
+  [[nodiscard]] Value head_of(const Value& pair) const { return quotient_of(pair, head_dim_ / 2); }
+  [[nodiscard]] Value in_head(const Value& pair) const { return remainder_of(pair, head_dim_ / 2); }
 
   // Of a pair within a head. Elements that do not rotate pair up with their neighbours.
   [[nodiscard]] RowPair columns_of(const Value& pair) const {

@@ -3,6 +3,7 @@
 
 #include <fmt/core.h>
 
+#include "kernels/division.hpp"
 #include "kernels/gemm/problem.hpp"
 
 namespace wavesmith::kernels {
@@ -87,7 +88,7 @@ Value Output::scale_at(Side side, const Piece& piece, const Value& index, const 
   const TensorParam& scales = of_a ? *a_scales : *w_scales;
   const int own_axis = of_a ? 1 : 2;
   const int granule = (of_a ? spec_.a_scaling : spec_.b_scaling) == Scaling::block ? scale_block : 1;
-  const Value kept = min(cast(cast(index, u32) / granule, i32), cast(scales.extents[own_axis], i32) - 1);
+  const Value kept = min(quotient_of(index, granule), cast(scales.extents[own_axis], i32) - 1);
   return b_.load(first_scale(side, piece, k_block) + cast(kept, i64) * scales.strides[own_axis]);
 }
 
@@ -102,7 +103,7 @@ Value Output::scales_of(Side side, const Piece& piece, const RegisterTile& like,
   const Axis axis = of_a ? Axis::row : Axis::column;
   const int granule = scaling == Scaling::block ? scale_block : 1;
   const Value own = first_index(b_, piece, like, axis) + shift;
-  const Value first = cast(cast(own, u32) / granule, i32);
+  const Value first = quotient_of(own, granule);
   const Value last = cast(scales.extents[own_axis], i32) - 1;
   const auto scale_at = [&](int distance) {
     return cast(b_.load(start + cast(min(first + distance, last), i64) * scales.strides[own_axis]),

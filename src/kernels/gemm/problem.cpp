@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/division.hpp"
+
 namespace wavesmith::kernels {
 namespace {
 
@@ -31,8 +33,6 @@ void store_directly(const Problem& problem, const MatrixView& to, const TileInde
   }
 }
 
-Value divided(const Value& count, int size) { return cast(cast(count, u32) / size, i32); }
-
 }  // namespace
 
 TensorParam operand_param(const Builder& b, const std::string& name, const TensorFormat& format,
@@ -55,7 +55,7 @@ Problem::Problem(const Builder& builder, const GemmSpec& problem_spec, const Gem
   if (embedding.b) implicit_b_ = embedding.b(b);
   const GemmOptions& options = config.options;
   const auto count = [](const Value& extent, int size) {
-    return divided(cast(extent, i32) + (size - 1), size);
+    return quotient_of(cast(extent, i32) + (size - 1), size);
   };
   columns_ = count(w.extents[2], options.tile_n * options.cluster_n);
   steps_ = output.unless_alpha_is_zero(
@@ -85,7 +85,7 @@ Cell<Value> Problem::place_in_cluster() const {
   const Value zero = b.constant(i32, 0);
   if (rows * columns == 1) return {zero, zero};
   const Value rank = hopper::cluster_rank(b);
-  const Value column = columns == 1 ? zero : divided(rank, rows);
+  const Value column = columns == 1 ? zero : quotient_of(rank, rows);
   return {rank - column * rows, column};
 }
 
@@ -108,7 +108,7 @@ void Problem::for_each_piece(const std::function<void(const Piece&)>& body) cons
     piece.work = work;
     if (const int parts = config.parts(); parts > 1) {
       const bool in_cluster = config.options.fix_up == GemmFixUp::cluster;
-      if (!in_cluster) piece.a_batch = piece.w_batch = divided(work.batch, parts);
+      if (!in_cluster) piece.a_batch = piece.w_batch = quotient_of(work.batch, parts);
       const Value part = in_cluster ? hopper::cluster_rank(b) : work.batch - piece.a_batch * parts;
       piece.steps = equal_part(steps_, parts, part);
     }
@@ -160,7 +160,7 @@ void Problem::for_each_groups_piece(const std::function<void(const Piece&)>& bod
              {group, size, first_row, a.extents[1]});
     const Value rows = min(max(size, 0), cast(a.extents[1], i32) - first_row);
     const int height = options.tile_m * options.cluster_m;
-    const Value tile_rows = divided(rows + (height - 1), height);
+    const Value tile_rows = quotient_of(rows + (height - 1), height);
     const Value tiles = cast(tile_rows * columns_, u32);
     b.while_loop([&] { return next < tiles; },
                  [&] {
@@ -209,7 +209,7 @@ std::vector<TileLoader> Problem::loaders(const MatrixView& a_view, const MatrixV
 }
 
 Value Problem::w_shift(const Piece& piece, int half) const {
-  if (spec.epilogue.gated) return divided(cast(w.extents[2], i32), 2) * half;
+  if (spec.epilogue.gated) return quotient_of(cast(w.extents[2], i32), 2) * half;
   return config.halves == 1 ? b.constant(i32, 0) : (piece.column + half) * (config.options.tile_n / 2);
 }
 
@@ -306,7 +306,7 @@ void Sums::add(const std::vector<SharedTile>& tiles) {
     // The scales are loaded first, so that they arrive while the product is computed.
     const Value scales = problem_.output.step_scales(
         piece_, upright({mma_.layout(), problem_.config.team(), promoted_[half]}),
-        problem_.w_shift(piece_, half), divided(step_, scale_block / config.options.tile_k));
+        problem_.w_shift(piece_, half), quotient_of(step_, scale_block / config.options.tile_k));
     Accumulator product = mma_.multiply(left, right);
     const Value values = cast(mma_.finish(product).values, f32);
     promoted_[half] = scales.empty() ? promoted_[half] + values : fma(values, scales, promoted_[half]);

@@ -1,5 +1,7 @@
 #include "kernels/gemm/scale_window.hpp"
 
+#include "kernels/division.hpp"
+
 namespace wavesmith::kernels {
 namespace {
 
@@ -48,7 +50,7 @@ ScaleWindow::ScaleWindow(const Problem& problem, const Piece& piece, const Value
   fetch(window_of(begin_));
 }
 
-Value ScaleWindow::window_of(const Value& step) const { return cast(cast(step, u32) / window_steps, i32); }
+Value ScaleWindow::window_of(const Value& step) const { return quotient_of(step, window_steps); }
 
 // The words of a line's four quarters follow each other.
 Value ScaleWindow::word_at(const Value& slice, const Value& group, const Value& line) const {

@@ -1,5 +1,6 @@
 // The kernels that may run before and after the one that multiplies.
 #include "kernels/gemm/problem.hpp"
+#include "wavesmith/tile/dependent_launch.hpp"
 
 namespace wavesmith::kernels {
 namespace {
@@ -11,10 +12,7 @@ void for_each_tile(const Builder& b, const TensorParam& tensor, Shape tile,
                               {ceil_div(tensor.extents[1], tile.rows),
                                ceil_div(tensor.extents[2], tile.columns), 0, tensor.extents[0], i32},
                               {.band = 1});
-  if (b.target().has(Feature::programmatic_dependent_launch)) {
-    hopper::wait_for_previous_kernel(b);
-    hopper::let_next_kernel_start(b);
-  }
+  follow_previous_kernel(b);
   schedule.for_each(body);
 }
 

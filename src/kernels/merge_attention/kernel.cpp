@@ -8,8 +8,8 @@
 #include <fmt/core.h>
 
 #include "kernels/merge_attention/definition.hpp"
-#include "wavesmith/builder/hopper.hpp"
 #include "wavesmith/builder/math.hpp"
+#include "wavesmith/tile/dependent_launch.hpp"
 
 namespace wavesmith::kernels {
 namespace {
@@ -104,10 +104,7 @@ std::vector<BundleVariant> build_merge_attention(const Target& target, const Spe
   const Builder b("merge_attention", target, {.threads = threads});
   const MergedRow row(b, given, b.block_id() * rows_per_block + b.thread_id() / threads_per_row);
   const Value first_column = b.thread_id() % threads_per_row * spec.vector;
-  if (target.has(Feature::programmatic_dependent_launch)) {
-    hopper::wait_for_previous_kernel(b);
-    hopper::let_next_kernel_start(b);
-  }
+  follow_previous_kernel(b);
 
   const Value sink = row.sink();
   Var largest = b.var(sink);

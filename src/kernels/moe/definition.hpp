@@ -7,6 +7,7 @@
 
 #include "kernels/division.hpp"
 #include "kernels/pack_weights/layout.hpp"
+#include "wavesmith/tile/dependent_launch.hpp"
 #include "wavesmith/wavesmith.hpp"
 
 namespace wavesmith::kernels::moe {
@@ -144,13 +145,6 @@ std::vector<Candidate> rank_moe(const RankRequest& request);
 std::int64_t shared_token_count(const MoeSpec& spec, std::int64_t tokens);
 BundleVariant build_variant(const Experts& experts, const MoeConfig& config);
 Reference moe_reference();
-
-/// With programmatic dependent launch, waits for the kernel before, and lets the next one set itself up.
-inline void follow_previous_kernel(const Builder& b) {
-  if (!b.target().has(Feature::programmatic_dependent_launch)) return;
-  hopper::wait_for_previous_kernel(b);
-  hopper::let_next_kernel_start(b);
-}
 
 /// Declares a list of i32 in the workspace. As a tensor it has bounds, which the simulator holds kernels to.
 inline Value list_param(const Builder& b, std::string_view name) {

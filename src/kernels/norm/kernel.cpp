@@ -12,6 +12,7 @@
 #include "kernels/norm/config.hpp"
 #include "wavesmith/builder/hopper.hpp"
 #include "wavesmith/runtime/argument_errors.hpp"
+#include "wavesmith/tile/dependent_launch.hpp"
 #include "wavesmith/tile/prefetch.hpp"
 
 namespace wavesmith {
@@ -389,10 +390,7 @@ Kernel norm_kernel(const Target& target, const NormSpec& spec, const NormOptions
   const Builder b(kernels::norm_name(spec.kind), target,
                   {.threads = config.threads, .cluster = config.blocks_per_row});
   const Value epsilon = b.param("epsilon", f32);
-  if (target.has(Feature::programmatic_dependent_launch)) {
-    hopper::wait_for_previous_kernel(b);
-    hopper::let_next_kernel_start(b);
-  }
+  follow_previous_kernel(b);
   Rows(b, spec, config).compute([&](const Rows& rows) {
     if (spec.kind == Norm::rms) return rms_norm(rows, epsilon);
     if (spec.kind == Norm::layer) return layer_norm(rows, epsilon);

@@ -8,6 +8,7 @@
 
 #include "kernels/quantize/definition.hpp"
 #include "wavesmith/builder/streaming.hpp"
+#include "wavesmith/tile/dependent_launch.hpp"
 #include "wavesmith/wavesmith.hpp"
 
 namespace wavesmith::kernels {
@@ -51,12 +52,6 @@ struct RowGeometry {
   std::int64_t chunks = 0;
 };
 
-void overlap_with_previous_kernel(const Builder& b) {
-  if (!b.target().has(Feature::programmatic_dependent_launch)) return;
-  hopper::let_next_kernel_start(b);
-  hopper::wait_for_previous_kernel(b);
-}
-
 Value larger(const Value& a, const Value& b) { return max(a, b); }
 
 // Over aligned groups of threads that are a power of two within a wave, or else the whole block.
@@ -84,7 +79,7 @@ class RowQuantizer {
     chunk_ = b.block_id() % across;
     thread_ = b.thread_id() % geometry.row_threads;
     declare_parameters();
-    overlap_with_previous_kernel(b);
+    follow_previous_kernel(b, NextKernel::before_wait);
     prefetch_later_rows();
     if (is_held()) held_ = read(chunk_);
     for (const Run& run : held_) write_sum(run);
@@ -296,7 +291,7 @@ Kernel scales_kernel(const Target& target, const Quantizer& quantizer) {
   const Builder b("quantize_scales", target, {.threads = threads});
   const TensorParam magnitudes = b.tensor_param("magnitudes", {u32, 3});
   const TensorParam scales = b.tensor_param("scales", {f32, 3, std::nullopt});
-  overlap_with_previous_kernel(b);
+  follow_previous_kernel(b, NextKernel::before_wait);
   const Value batch = b.block_id(1), row = b.block_id() / scales.extents[2],
               column = b.block_id() % scales.extents[2];
   const Value first = row * threads,

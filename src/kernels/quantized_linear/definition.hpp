@@ -25,8 +25,6 @@ struct QuantizedLinearSpec {
 inline constexpr TensorFormat packed_tensor_format{.element = i32, .alignment = 16};
 
 StreamProblem quantized_problem(const Specialization& spec);
-/// Where kernels overlap: waits for the previous one, and lets the next start.
-void wait_for_inputs(const Builder& b);
 /// Copies x to aligned rows of whole vectors, in the weights' order.
 BundleLaunch order_x(const Target& target, const Specialization& spec, const BundleView& to);
 

@@ -6,6 +6,7 @@
 #include "kernels/quantized_linear/codes.hpp"
 #include "kernels/quantized_linear/definition.hpp"
 #include "wavesmith/builder/math.hpp"
+#include "wavesmith/tile/dependent_launch.hpp"
 
 namespace wavesmith::kernels {
 
@@ -22,7 +23,7 @@ BundleLaunch dequantize_launch(const Target& target, const PackedLayout& layout,
   const Value thread = b.thread_id(), run = thread & 3;
   const Value row = b.block_id() / along_k * 8 + (thread >> 2 & 7),
               step = b.block_id() % along_k * steps_per_block + (thread >> 5);
-  wait_for_inputs(b);
+  follow_previous_kernel(b);
   const Value is_tagged = has_tag(b, layout, packed.data);
   const int n = static_cast<int>(layout.n), k = static_cast<int>(layout.k);
   const int rows = use == DenseFor::forward ? n : divided_up(n, 8) * 8;

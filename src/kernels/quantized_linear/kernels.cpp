@@ -6,6 +6,7 @@
 #include "kernels/quantized_linear/definition.hpp"
 #include "wavesmith/builder/math.hpp"
 #include "wavesmith/builder/streaming.hpp"
+#include "wavesmith/tile/dependent_launch.hpp"
 
 namespace wavesmith::kernels {
 namespace {
@@ -118,12 +119,6 @@ Value interleaved(const RowPair& pairs) {
 
 }  // namespace
 
-void wait_for_inputs(const Builder& b) {
-  if (!b.target().has(Feature::programmatic_dependent_launch)) return;
-  hopper::wait_for_previous_kernel(b);
-  hopper::let_next_kernel_start(b);
-}
-
 BundleLaunch order_x(const Target& target, const Specialization& spec, const BundleView& to) {
   constexpr int threads = 256;
   const StreamProblem problem = quantized_problem(spec);
@@ -133,7 +128,7 @@ BundleLaunch order_x(const Target& target, const Specialization& spec, const Bun
   const TensorParam ordered = b.tensor_param("ordered", {.element = problem.activation, .alignment = 16});
   const Value token = b.block_id() / blocks_per_row,
               column = (b.block_id() % blocks_per_row * threads + b.thread_id()) * 8;
-  wait_for_inputs(b);
+  follow_previous_kernel(b);
   b.store_if(column < k, ordered.data + token * ordered.strides[0] + column,
              load_x(b, problem, packed.data, x.data + token * x.strides[0], x.format.alignment,
                     {token, column, column < k}));
@@ -265,7 +260,7 @@ BundleVariant quantized_linear_by_unpacking(const Target& target, const Speciali
   };
   pipeline.specialize(
       [&] {
-        wait_for_inputs(b);
+        follow_previous_kernel(b);
         for_each_tile([&](const UnpackingTile& tile) { pipeline.load(tile); });
       },
       [&] {

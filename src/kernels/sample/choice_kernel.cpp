@@ -9,9 +9,9 @@
 #include <bit>
 
 #include "kernels/sample/row.hpp"
-#include "wavesmith/builder/hopper.hpp"
 #include "wavesmith/builder/math.hpp"
 #include "wavesmith/builder/wave.hpp"
+#include "wavesmith/tile/dependent_launch.hpp"
 
 namespace wavesmith::kernels {
 namespace {
@@ -347,10 +347,7 @@ Kernel build_sample_choice(const Target& target, const Specialization& spec) {
   const Builder b("sample_choice", target, {.threads = choice_threads});
   const SampleParameters in(b, spec);
   const TensorParam tokens = b.tensor_param("tokens", {i32, 1, std::nullopt});
-  if (target.has(Feature::programmatic_dependent_launch)) {
-    hopper::wait_for_previous_kernel(b);
-    hopper::let_next_kernel_start(b);
-  }
+  follow_previous_kernel(b);
   const SampledRow row(in, b.block_id());
   const Value token = RowChoice(in, row).choose();
   b.store_if(b.thread_id() == 0, tokens.data + cast(b.block_id(), i64) * tokens.strides[0], token);

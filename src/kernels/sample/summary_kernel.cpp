@@ -1,9 +1,9 @@
 // The first kernel reads every logit once, and writes a `GroupSummary` of each group. Its waves are
 // independent.
 #include "kernels/sample/row.hpp"
-#include "wavesmith/builder/hopper.hpp"
 #include "wavesmith/builder/math.hpp"
 #include "wavesmith/builder/wave.hpp"
+#include "wavesmith/tile/dependent_launch.hpp"
 
 namespace wavesmith::kernels {
 namespace {
@@ -47,11 +47,8 @@ Kernel build_sample_summary(const Target& target, const Specialization& spec, in
   const Value row_index = block / blocks_per_row;
   const Value first_group =
       cast(block - row_index * blocks_per_row, i32) * groups_per_block + b.wave_id() * groups_per_wave;
-  if (target.has(Feature::programmatic_dependent_launch)) {
-    // This kernel can be shorter than the next one's launch, so that starts first.
-    hopper::let_next_kernel_start(b);
-    hopper::wait_for_previous_kernel(b);
-  }
+  // This kernel can be shorter than the next one's launch, so that starts first.
+  follow_previous_kernel(b, NextKernel::before_wait);
   const SampledRow row(in, row_index);
   std::vector<Value> stored;
   for (int i = 0; i < groups_per_wave; ++i) stored.push_back(row.load(row.first_token(first_group + i)));
