@@ -4,6 +4,7 @@
 #include "wavesmith/builder/amd.hpp"
 #include "wavesmith/builder/hopper.hpp"
 #include "wavesmith/builder/tma_add.hpp"
+#include "wavesmith/builder/tma_im2col.hpp"
 #include "wavesmith/tile/pinned_mma.hpp"
 
 namespace wavesmith::python {
@@ -126,6 +127,15 @@ void bind_hopper_copies(nb::module_& m) {
   m.def("tma_prefetch_map", located(&tma_prefetch_map), "map"_a);
   m.def("tma_load", &tma_load, "shared_to"_a, "map"_a, "coordinates"_a, "barrier"_a, "multicast"_a = 0,
         "evict_first"_a = false);
+  nb::class_<Im2colAxis>(m, "Im2colAxis")
+      .def(nb::init<int, int, int>(), "lower"_a = 0, "upper"_a = 0, "stride"_a = 1)
+      .def_ro("lower", &Im2colAxis::lower)
+      .def_ro("upper", &Im2colAxis::upper)
+      .def_ro("stride", &Im2colAxis::stride);
+  m.def("im2col_map", located(&im2col_map), "tensor"_a, "pixels"_a, "channels"_a, "spatial"_a,
+        "swizzle_bytes"_a = 0);
+  m.def("tma_load_im2col", &tma_load_im2col, "shared_to"_a, "map"_a, "coordinates"_a, "offsets"_a,
+        "barrier"_a, "multicast"_a = 0, "evict_first"_a = false);
   m.def("tma_store", &tma_store, "shared_from"_a, "map"_a, "coordinates"_a);
   m.def("tma_add", &tma_add, "shared_from"_a, "map"_a, "coordinates"_a);
   m.def("tma_store_commit", located(&tma_store_commit), "b"_a);

@@ -3,6 +3,7 @@
 #include <nanobind/typing.h>
 
 #include "tile_casters.hpp"
+#include "wavesmith/tile/im2col.hpp"
 #include "wavesmith/tile/staged_store.hpp"
 #include "wavesmith/tile/tile_queue.hpp"
 
@@ -360,6 +361,24 @@ void bind_staged_store(nb::module_& m) {
       .attr("buffer_bytes") = StagedStore::buffer_bytes;
 }
 
+void bind_im2col(nb::module_& m) {
+  using namespace hopper;
+  nb::class_<FilterAxis>(m, "FilterAxis", "How a convolution's filter moves along one axis.")
+      .def(nb::init<int, int, int, int, int>(), "taps"_a = 1, "stride"_a = 1, "dilation"_a = 1,
+           "pad_before"_a = 0, "pad_after"_a = 0)
+      .def_ro("taps", &FilterAxis::taps)
+      .def_ro("stride", &FilterAxis::stride)
+      .def_ro("dilation", &FilterAxis::dilation)
+      .def_ro("pad_before", &FilterAxis::pad_before)
+      .def_ro("pad_after", &FilterAxis::pad_after);
+  m.def(
+      "im2col_view",
+      [](const TensorParam& images, int channels, const std::vector<FilterAxis>& spatial) {
+        return im2col_view(images, {channels, spatial}, python_line());
+      },
+      "images"_a, "channels"_a, "spatial"_a);
+}
+
 }  // namespace
 
 void bind_tile_movement(nb::module_& m) {
@@ -371,6 +390,7 @@ void bind_tile_movement(nb::module_& m) {
   bind_tile_queue(hopper);
   bind_gather_queue(hopper);
   bind_staged_store(hopper);
+  bind_im2col(hopper);
 }
 
 }  // namespace wavesmith::python

@@ -4,6 +4,7 @@
 
 #include "builder/recorder.hpp"
 #include "wavesmith/builder/tma_add.hpp"
+#include "wavesmith/builder/tma_im2col.hpp"
 
 namespace wavesmith::hopper {
 namespace {
@@ -26,6 +27,50 @@ void append_coordinates(const Call& call, const TensorMap& map, const std::vecto
     call.fail("this tensor has {} axes, and {} coordinates are given.", map.axes.size(), coordinates.size());
   }
   for (const int axis : map.axes) operands.push_back(call.get(coordinates.at(axis), i32));
+}
+
+// Its box has the axes, and no extents yet.
+ir::ArgumentSlot map_slot(const Call& call, const TensorParam& tensor, int swizzle_bytes) {
+  using Field = ir::ArgumentSlot::Field;
+  const ir::Function& function = call.recorder().function();
+  const std::optional<int> data_slot = call.recorder().slot_of(tensor.data);
+  if (!data_slot || function.slots[*data_slot].field != Field::data) {
+    call.fail("a tensor map is made from a tensor just as `tensor_param` gave it.");
+  }
+  const int parameter = function.slots[*data_slot].parameter;
+  const auto& format = std::get<TensorFormat>(function.parameters[parameter].type);
+  if (!format.contiguous_axis) call.fail("TMA needs a tensor with a contiguous axis.");
+
+  ir::ArgumentSlot slot{.field = Field::tensor_map, .parameter = parameter, .type = format.element};
+  slot.type.kind = Type::Kind::tensor_map;
+  slot.box = {.axes = {*format.contiguous_axis}, .swizzle_bytes = swizzle_bytes};
+  for (int axis = format.rank - 1; axis >= 0; --axis) {
+    if (axis != format.contiguous_axis) slot.box.axes.push_back(axis);
+  }
+  return slot;
+}
+
+// The verifier refuses a handle that is no map of this kernel.
+void require_mode(const Call& call, const TensorMap& map, bool is_im2col) {
+  const std::optional<int> slot = call.recorder().slot_of(map.handle);
+  if (!slot || call.recorder().function().slots[*slot].box.is_im2col() == is_im2col) return;
+  if (is_im2col) call.fail("`tma_load_im2col` needs a map from `im2col_map`.");
+  call.fail("this is an im2col map, which only `tma_load_im2col` takes.\n  Make another with `tensor_map`.");
+}
+
+void load_box(const Call& call, const Operand& shared_to, const TensorMap& map,
+              const std::vector<Operand>& coordinates, const std::vector<Operand>& offsets,
+              const Operand& barrier, const Operand& multicast, bool evict_first) {
+  const std::optional<std::int64_t> mask = known_integer(multicast);
+  const int all_ranks = (1 << call.builder().options().cluster) - 1;
+  if (mask && (*mask < 0 || *mask > all_ranks))
+    call.fail("the mask of ranks is 0 to {}, not {}.", all_ranks, *mask);
+  std::vector<Value> operands = {map.handle, call.get(shared_to), call.get(barrier),
+                                 call.get(multicast, i32)};
+  append_coordinates(call, map, coordinates, operands);
+  for (auto offset = offsets.rbegin(); offset != offsets.rend(); ++offset)
+    operands.push_back(call.get(*offset, i32));
+  call.effect(Opcode::tma_load, operands, {code(mask != 0), code(evict_first), std::ssize(offsets)});
 }
 
 }  // namespace
@@ -104,29 +149,25 @@ void copy_wait(const Builder& b, int groups_in_flight, SourceLocation where) {
 
 TensorMap tensor_map(const TensorParam& tensor, const std::vector<int>& box, int swizzle_bytes,
                      SourceLocation where) {
-  using Field = ir::ArgumentSlot::Field;
   const Operand data(tensor.data, where);
   const Call call{data};
-  detail::Recorder& recorder = call.recorder();
-  const ir::Function& function = recorder.function();
-  const std::optional<int> data_slot = recorder.slot_of(tensor.data);
-  if (!data_slot || function.slots[*data_slot].field != Field::data) {
-    call.fail("a tensor map is made from a tensor just as `tensor_param` gave it.");
-  }
-  const int parameter = function.slots[*data_slot].parameter;
-  const auto& format = std::get<TensorFormat>(function.parameters[parameter].type);
-  if (!format.contiguous_axis) call.fail("TMA needs a tensor with a contiguous axis.");
-  if (std::ssize(box) != format.rank)
-    call.fail("this tensor has {} axes, and the box {} sides.", format.rank, box.size());
-
-  ir::ArgumentSlot slot{.field = Field::tensor_map, .parameter = parameter, .type = format.element};
-  slot.type.kind = Type::Kind::tensor_map;
-  slot.box = {.axes = {*format.contiguous_axis}, .swizzle_bytes = swizzle_bytes};
-  for (int axis = format.rank - 1; axis >= 0; --axis) {
-    if (axis != format.contiguous_axis) slot.box.axes.push_back(axis);
-  }
+  ir::ArgumentSlot slot = map_slot(call, tensor, swizzle_bytes);
+  if (box.size() != slot.box.axes.size())
+    call.fail("this tensor has {} axes, and the box {} sides.", slot.box.axes.size(), box.size());
   for (const int axis : slot.box.axes) slot.box.extents.push_back(box[axis]);
-  return {recorder.add_slot(slot, call.where()), slot.box.axes};
+  return {call.recorder().add_slot(slot, call.where()), slot.box.axes};
+}
+
+TensorMap im2col_map(const TensorParam& tensor, int pixels, int channels,
+                     const std::vector<Im2colAxis>& spatial, int swizzle_bytes, SourceLocation where) {
+  const Operand data(tensor.data, where);
+  const Call call{data};
+  ir::ArgumentSlot slot = map_slot(call, tensor, swizzle_bytes);
+  if (spatial.empty()) call.fail("an im2col map has 1 to 3 spatial axes, and none is given.");
+  slot.box.extents = {channels, pixels};
+  for (auto axis = spatial.rbegin(); axis != spatial.rend(); ++axis)
+    slot.box.walk.push_back({axis->lower, axis->upper, axis->stride});
+  return {call.recorder().add_slot(slot, call.where()), slot.box.axes};
 }
 
 void tma_prefetch_map(const TensorMap& map, SourceLocation where) {
@@ -137,18 +178,29 @@ void tma_prefetch_map(const TensorMap& map, SourceLocation where) {
 void tma_load(const Operand& shared_to, const TensorMap& map, const std::vector<Operand>& coordinates,
               const Operand& barrier, const Operand& multicast, bool evict_first) {
   const Call call{shared_to};
-  const std::optional<std::int64_t> mask = known_integer(multicast);
-  const int all_ranks = (1 << call.builder().options().cluster) - 1;
-  if (mask && (*mask < 0 || *mask > all_ranks))
-    call.fail("the mask of ranks is 0 to {}, not {}.", all_ranks, *mask);
-  std::vector<Value> operands = {map.handle, call.get(shared_to), call.get(barrier),
-                                 call.get(multicast, i32)};
-  append_coordinates(call, map, coordinates, operands);
-  call.effect(Opcode::tma_load, operands, {code(mask != 0), code(evict_first)});
+  require_mode(call, map, false);
+  load_box(call, shared_to, map, coordinates, {}, barrier, multicast, evict_first);
+}
+
+void tma_load_im2col(const Operand& shared_to, const TensorMap& map, const std::vector<Operand>& coordinates,
+                     const std::vector<Operand>& offsets, const Operand& barrier, const Operand& multicast,
+                     bool evict_first) {
+  const Call call{shared_to};
+  require_mode(call, map, true);
+  if (offsets.empty() || offsets.size() + 2 != map.axes.size())
+    call.fail("this map has {} spatial axes, and {} offsets are given.", map.axes.size() - 2, offsets.size());
+  const int most = (1 << ir::im2col_bits(static_cast<int>(offsets.size()))) - 1;
+  for (const Operand& offset : offsets) {
+    if (const std::int64_t known = known_integer(offset).value_or(0); known < 0 || known > most)
+      call.fail("in an im2col map of {} axes, an offset must be 0 to {}, not {}.", map.axes.size(), most,
+                known);
+  }
+  load_box(call, shared_to, map, coordinates, offsets, barrier, multicast, evict_first);
 }
 
 void tma_store(const Operand& shared_from, const TensorMap& map, const std::vector<Operand>& coordinates) {
   const Call call{shared_from};
+  require_mode(call, map, false);
   std::vector<Value> operands = {map.handle, call.get(shared_from)};
   append_coordinates(call, map, coordinates, operands);
   call.effect(Opcode::tma_store, operands);
@@ -156,6 +208,7 @@ void tma_store(const Operand& shared_from, const TensorMap& map, const std::vect
 
 void tma_add(const Operand& shared_from, const TensorMap& map, const std::vector<Operand>& coordinates) {
   const Call call{shared_from};
+  require_mode(call, map, false);
   std::vector<Value> operands = {map.handle, call.get(shared_from)};
   append_coordinates(call, map, coordinates, operands);
   call.effect(Opcode::tma_store, operands, {code(true)});

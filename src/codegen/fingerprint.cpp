@@ -113,7 +113,13 @@ class Description {
 
   void add_one(const ir::ArgumentSlot& slot) {
     const auto& [field, parameter, axis, type, box, offset] = slot;
-    add(field, parameter, axis, type, box.axes, box.extents, box.swizzle_bytes, offset);
+    const auto& [axes, extents, swizzle_bytes, walk] = box;
+    add(field, parameter, axis, type, axes, extents, swizzle_bytes, walk, offset);
+  }
+
+  void add_one(const ir::WalkedAxis& axis) {
+    const auto& [lower, upper, stride] = axis;
+    add(lower, upper, stride);
   }
 
   void add_one(const ir::SharedArray& array) {

@@ -52,12 +52,26 @@ struct SharedArray {
   std::function<std::string(int first, int last)> locate = nullptr;
 };
 
+// As `hopper::Im2colAxis`.
+struct WalkedAxis {
+  int lower = 0;
+  int upper = 0;
+  int stride = 1;
+
+  bool operator==(const WalkedAxis&) const = default;
+};
+
+// A corner or an offset of an im2col load has this many bits: the spatial axes share 16.
+constexpr int im2col_bits(int spatial_axes) { return 16 / spatial_axes; }
+
 // The part of a tensor that one TMA copy moves. Axes run innermost first, as the hardware has them.
 struct TensorBox {
-  std::vector<int> axes;  // Which of the tensor's axes each one is.
-  std::vector<int> extents;
+  std::vector<int> axes;     // Which of the tensor's axes each one is.
+  std::vector<int> extents;  // In im2col mode there are two: the channels and the pixels.
   int swizzle_bytes = 0;
+  std::vector<WalkedAxis> walk = {};  // In im2col mode, the axes between the first and the last.
 
+  [[nodiscard]] bool is_im2col() const { return !walk.empty(); }
   bool operator==(const TensorBox&) const = default;
 };
 

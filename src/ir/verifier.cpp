@@ -292,6 +292,7 @@ class Verifier {
   }
 
   void check_tma(std::size_t first_coordinate) const {
+    require_attribute(2, "the number of im2col offsets", 0, 3);
     require_operand(1, pointer_to(operand(0).element, AddressSpace::shared));
     for (std::size_t i = first_coordinate; i < operation_.operands.size(); ++i) require_operand(i, i32);
   }

@@ -10,6 +10,29 @@ namespace {
 
 constexpr std::size_t max_name_length = 256;
 
+void verify_im2col(const TensorBox& box, SourceLocation where) {
+  const auto spatial = static_cast<int>(box.walk.size());
+  if (spatial > 3 || spatial + 2 != std::ssize(box.axes)) {
+    fail(where,
+         "an im2col map has 1 to 3 spatial axes beside the images and the channels; this has {} of {} axes.",
+         spatial, box.axes.size());
+  }
+  const auto require_range = [&](std::string_view what, int value, int lowest, int highest) {
+    if (value < lowest || value > highest) {
+      fail(where, "in an im2col map of {} axes, {} must be {} to {}, not {}.", box.axes.size(), what, lowest,
+           highest, value);
+    }
+  };
+  require_range("`channels`", box.extents[0], 1, 256);
+  require_range("`pixels`", box.extents[1], 1, 1024);
+  const int reach = 1 << (im2col_bits(spatial) - 1);
+  for (const WalkedAxis& axis : box.walk) {
+    require_range("a `lower` corner", axis.lower, -reach, reach - 1);
+    require_range("an `upper` corner", axis.upper, -reach, reach - 1);
+    require_range("a traversal `stride`", axis.stride, 1, 8);
+  }
+}
+
 void verify_box(const Function& function, const ArgumentSlot& slot, SourceLocation where) {
   const Parameter& parameter = function.parameters[slot.parameter];
   const auto& format = std::get<TensorFormat>(parameter.type);
@@ -23,7 +46,9 @@ void verify_box(const Function& function, const ArgumentSlot& slot, SourceLocati
          "format.",
          parameter.name, format.alignment);
   }
-  if (std::ranges::any_of(box.extents, [](int extent) { return extent < 1 || extent > 256; })) {
+  if (box.is_im2col()) {
+    verify_im2col(box, where);
+  } else if (std::ranges::any_of(box.extents, [](int extent) { return extent < 1 || extent > 256; })) {
     fail(where, "each side of a TMA box is 1 to 256 elements; these are {}, innermost first.",
          joined(box.extents));
   }

@@ -163,6 +163,26 @@ class Binding {
     return true;
   }
 
+  void add_walk(const ir::TensorBox& box, sim::TensorMap& map) const {
+    map.is_im2col = true;
+    for (std::size_t i = 0; i < box.walk.size(); ++i) {
+      const auto [lower, upper, stride] = box.walk[i];
+      if (std::int64_t{map.extents.at(i + 1)} + upper <= lower) {
+        refuse("has {} elements along axis {}, so the corners {} and {} of its im2col map enclose nothing.",
+               map.extents.at(i + 1), box.axes[i + 1], lower, upper);
+      }
+      map.lower_corner.at(i) = static_cast<std::int16_t>(lower);
+      map.upper_corner.at(i) = static_cast<std::int16_t>(upper);
+      map.traversal_strides.at(i) = static_cast<std::uint8_t>(stride);
+    }
+    // The driver documents only strides that span the axes before them, so a single image gets such a one.
+    for (int i = 1; i < map.rank; ++i) {
+      const std::uint64_t inner = map.stride_bytes.at(i - 1);
+      if (map.extents.at(i) == 1 && inner < (1ULL << 39) / map.extents.at(i - 1))
+        map.stride_bytes.at(i) = (inner * map.extents.at(i - 1) + 15) / 16 * 16;
+    }
+  }
+
   void pack_tensor_map(const ArgumentView& tensor, const ir::ArgumentSlot& slot, std::byte* to) const {
     const int element_bytes = byte_size(slot.type.element);
     sim::TensorMap map{.base = tensor.address(),
@@ -179,8 +199,9 @@ class Binding {
       }
       map.stride_bytes.at(i) = stride_bytes;
       map.extents.at(i) = tensor.extents[axis];
-      map.box.at(i) = slot.box.extents[i];
+      map.box.at(i) = i < std::ssize(slot.box.extents) ? slot.box.extents[i] : 1;
     }
+    if (slot.box.is_im2col()) add_walk(slot.box, map);
     program_.backend->encode_tensor_map(map, to);
   }
 

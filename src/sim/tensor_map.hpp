@@ -17,6 +17,12 @@ struct TensorMap {
   std::array<int, 5> box{};
   int rank = 0;  // 0 in the map of an empty tensor, which no copy may use.
   int swizzle_bytes = 0;
+
+  // In im2col mode, the box is the channels and the pixels, and these describe the axes from the second on.
+  bool is_im2col = false;
+  std::array<std::uint8_t, 3> traversal_strides{};
+  std::array<std::int16_t, 3> lower_corner{};
+  std::array<std::int16_t, 3> upper_corner{};
 };
 static_assert(sizeof(TensorMap) <= 128);
 
@@ -25,6 +31,7 @@ struct TensorCopy {
   TensorMap map;
   std::array<int, 5> corner{};
   SharedAddress shared{};
+  std::array<int, 3> offsets{};  // In im2col mode.
 
   [[nodiscard]] int bytes() const;
   // Faults on what the chip refuses.

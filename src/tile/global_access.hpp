@@ -11,6 +11,8 @@ struct Stack {
   std::function<std::vector<Operand>(const Cell<Value>& cell, const Value& batch)> corner;  // For TMA.
 };
 
+class Im2colSource;
+
 // A view as it is stored: if any axis is contiguous, it is the columns. So are the shapes and cells in this
 // file.
 struct ViewData {
@@ -27,6 +29,7 @@ struct ViewData {
   std::vector<Value> leading = {};  // i64 indices along the tensor's other axes, if the view has fixed them.
   bool is_narrow = false;           // See `narrow_view`.
   decltype(RowGather::describe) describe_row = nullptr;  // Without it, a row is described by its index.
+  std::shared_ptr<const Im2colSource> im2col = nullptr;  // Then `address` refuses every cell.
 
   [[nodiscard]] Scalar element() const { return pointer.type().element; }
   // Whether a thread may move this many bytes of a tile's row at once.

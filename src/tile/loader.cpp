@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "tile/arch/im2col_source.hpp"
 #include "tile/loader_plan.hpp"
 #include "wavesmith/builder/wave.hpp"
 #include "wavesmith/tile/register_math.hpp"
@@ -160,10 +161,16 @@ void detail::issue_tma(const LoaderPlan& plan, const TileIndex& index, const Sha
     for (int row = 0; row < own_rows; row += plan.box_rows) {
       // TMA applies the swizzle itself.
       const Value place = to.base() + (first_row + row) * box_columns + column * plan.stored.rows;
-      hopper::tma_load(
-          place, plan.map,
-          tma_coordinates(b, view, {origin.row + first_row + row, origin.column + column}, index.batch),
-          mbarrier, ranks, plan.options.access.cache.non_temporal);
+      const Cell<Value> corner{origin.row + first_row + row, origin.column + column};
+      const bool evict_first = plan.options.access.cache.non_temporal;
+      if (view.im2col) {
+        const auto [coordinates, offsets] =
+            view.im2col->start_of(corner, box_columns, integer(b, index.batch, i32));
+        hopper::tma_load_im2col(place, plan.map, coordinates, offsets, mbarrier, ranks, evict_first);
+      } else {
+        hopper::tma_load(place, plan.map, tma_coordinates(b, view, corner, index.batch), mbarrier, ranks,
+                         evict_first);
+      }
     }
   }
 }

@@ -2,7 +2,9 @@
 #include "tile/loader_plan.hpp"
 
 #include <algorithm>
+#include <numeric>
 
+#include "tile/arch/im2col_source.hpp"
 #include "tile/arch/lds_swizzle.hpp"
 #include "wavesmith/builder/wave.hpp"
 
@@ -16,13 +18,15 @@ constexpr int max_tma_axes = 5;
 int tma_box_rows(const LoaderPlan& plan) {
   const ViewData& view = ViewData::of(plan.view);
   const LoaderOptions& options = plan.options;
-  const bool tensor_suits = view.tensor && view.tensor->format.rank <= max_tma_axes &&
-                            view.tensor->format.alignment >= 16 && known_integer(view.column_stride) == 1;
+  const bool tensor_suits =
+      view.im2col || (view.tensor && view.tensor->format.rank <= max_tma_axes &&
+                      view.tensor->format.alignment >= 16 && known_integer(view.column_stride) == 1);
   if (!plan.b.target().has(Feature::tma) || !tensor_suits || options.width || options.access.max_bytes < 16)
     return 0;
   const int swizzle = plan.format.swizzle_bytes.value_or(0);
   const int row_bytes = swizzle > 0 ? swizzle : plan.stored.columns * byte_size(view.element());
   if (row_bytes % 16 != 0 || (swizzle == 0 && plan.stored.columns > max_box_side)) return 0;
+  if (view.im2col && view.im2col->tap_bytes() % row_bytes != 0) return 0;
   const int sharers = plan.sharers();
   for (int rows = std::min(plan.stored.rows / sharers, max_box_side); rows > 0; --rows) {
     if (view.stack && view.stack->rows % rows != 0) continue;
@@ -34,11 +38,16 @@ int tma_box_rows(const LoaderPlan& plan) {
 }
 
 void plan_tma(LoaderPlan& plan) {
-  const TensorParam& tensor = ViewData::of(plan.view).tensor.value();
+  const ViewData& view = ViewData::of(plan.view);
   const int size = byte_size(plan.format.element);
   const int swizzle = plan.format.swizzle_bytes.value_or(0);
   plan.instruction = CopyInstruction::tma;
   plan.width = swizzle > 0 ? swizzle : plan.stored.columns * size;
+  if (view.im2col) {
+    plan.map = view.im2col->map({plan.box_rows, plan.width / size}, swizzle);
+    return;
+  }
+  const TensorParam& tensor = view.tensor.value();
   const int rank = tensor.format.rank;
   const Shape sides =
       flipped(Shape{plan.box_rows, plan.width / size}, tensor.format.contiguous_axis == rank - 2);
@@ -135,10 +144,18 @@ LoaderPlan plan_loader(const Builder& b, const SourceScope& scope, const MatrixV
           b.options().cluster);
   LoaderPlan plan{b, view, options, flipped(shape, data.transposed)};
   plan.format = resolved({data.element(), shape, data.transposed, options.swizzle_bytes}, blamed(b, {}));
-
+  // A swizzle is as wide as a box, which has the channels of one tap.
+  if (const int widest = plan.format.swizzle_bytes.value_or(0);
+      data.im2col && !options.swizzle_bytes && widest > 0)
+    plan.format.swizzle_bytes = std::gcd(widest, data.im2col->tap_bytes());
   plan.format.row_bit_flips = flips_for_lds(b.target(), plan.format, plan.stored.rows);
 
   plan.box_rows = options.method == CopyMethod::registers ? 0 : tma_box_rows(plan);
+  require(scope, plan.box_rows > 0 || !data.im2col,
+          "only TMA can read an im2col view, and it cannot fill tiles of {} with these options.\n  Give the "
+          "tile multiples of 8 pixels and of 32 bytes of channels, and leave `method`, `width` and "
+          "`swizzle_bytes` unset.",
+          describe(plan.format));
   require(scope, plan.box_rows > 0 || plan.sharers() == 1,
           "multicast needs TMA: sm_90a, a tensor parameter aligned to 16 bytes, and a tile whose {} rows "
           "divide among a group.",

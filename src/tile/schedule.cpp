@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "tile/helpers.hpp"
+#include "tile/reciprocal.hpp"
 #include "wavesmith/builder/hopper.hpp"
 #include "wavesmith/builder/math.hpp"
 #include "wavesmith/builder/wave.hpp"
@@ -76,15 +77,6 @@ Value grid_count(const Builder& b, const Operand& count, std::string_view name, 
                  fmt::format("a grid has 0 to 2^31 - 1 {}, not {{}}.", name), {wide});
 }
 
-// Less than 2^32 / divisor, by under 2, for a divisor below 2^31. A kernel's first load waits for three of
-// these, and this takes a third of a division's instructions.
-Value quick_reciprocal(const Value& divisor) {
-  // The factor outweighs the roundings. The mantissa is shifted by hand, as a conversion would saturate.
-  const Value bits = bitcast(fast_reciprocal(cast(divisor, f32)) * (1 - 0x1p-20F), u32);
-  const Value rough = ((bits << 8) | (1U << 31)) >> (126 - (bits >> 23));
-  return rough + mul_hi(rough, -divisor * rough);  // A step of Newton's method.
-}
-
 // With room to step past the last tile.
 Value as_unsigned(const Value& count) { return cast(count, count.type() == i32 ? u32 : u64); }
 
@@ -140,9 +132,7 @@ TileSchedule::Divisor::Divisor(const Value& by) : value(max(by, 1)) {
 
 Value TileSchedule::Divisor::quotient_of(const Value& number) const {
   if (reciprocal.empty()) return number / value;
-  // The reciprocal is rounded down, so this is right or one short.
-  const Value guess = cast((cast(cast(number, u32), u64) * cast(reciprocal, u64)) >> 32, i32);
-  return guess + cast(number - guess * value >= value, i32);
+  return quotient_by_reciprocal(number, value, reciprocal);
 }
 
 TileSchedule::TileSchedule(const Builder& b, const TileGrid& grid, const SchedulePolicy& policy,

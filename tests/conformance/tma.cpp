@@ -1,9 +1,10 @@
-// TMA: boxes of every rank and swizzle, partly outside their tensors.
+// TMA: boxes of every rank and swizzle, partly outside their tensors, and im2col loads.
 #include <algorithm>
 #include <bit>
 
 #include "conformance/probe.hpp"
 #include "wavesmith/builder/tma_add.hpp"
+#include "wavesmith/builder/tma_im2col.hpp"
 
 namespace wavesmith::test {
 namespace {
@@ -58,13 +59,13 @@ struct Copy {
   }
 };
 
-// With a multicast mask, the lowest of its ranks sends.
-void load(Probe& p, const Copy& copy, int multicast = 0) {
+// `start` must fill a tile with `expected`. With a multicast mask, the lowest of its ranks sends.
+void expect_load(Probe& p, const std::string& label, const TensorMap& map, const std::vector<Bits>& expected,
+                 int multicast, const std::function<void(const Value& tile, const Value& landed)>& start) {
   const Builder& b = p.b;
-  const std::vector<Bits> data = p.random_bits(copy.type, copy.tensor_elements());
-  const TensorMap map = tensor_map(p.tensor("a source", copy.type, copy.extents, copy.strides, data, data),
-                                   copy.box, copy.swizzle_bytes);
-  const Value tile = p.shared_input(copy.type, std::vector<Bits>(copy.box_elements(), 9));
+  const Scalar type = map.handle.type().element;
+  const auto count = static_cast<int>(expected.size());
+  const Value tile = p.shared_input(type, std::vector<Bits>(count, 9));
   const Value landed = b.shared("landed", u64, 1);
   const Value leader = b.thread_id() == 0;
   b.when(leader, [&] {
@@ -75,18 +76,29 @@ void load(Probe& p, const Copy& copy, int multicast = 0) {
   multicast != 0 ? cluster_barrier(b) : b.barrier();
   const int receivers = std::max(multicast, 1);
   b.when((receivers >> cluster_rank(b) & 1) == 1, [&] {
-    b.when(leader, [&] { mbarrier_arrive(landed, copy.box_elements() * byte_size(copy.type)); });
+    b.when(leader, [&] { mbarrier_arrive(landed, count * byte_size(type)); });
     b.when(leader && cluster_rank(b) == std::countr_zero(static_cast<unsigned>(receivers)),
-           [&] { tma_load(tile, map, copy.coordinates(), landed, multicast, copy.swizzle_bytes > 0); });
+           [&] { start(tile, landed); });
     mbarrier_wait(landed, 0);
   });
   if (multicast != 0) cluster_barrier(b);
-  p.expect_shared(copy.label(fmt::format("load with mask {}", multicast)), tile, copy.box_elements(),
-                  [&](int block, int i) -> Bits {
-                    if ((receivers >> block % b.options().cluster & 1) == 0) return 9;
-                    const std::optional<std::int64_t> from = copy.tensor_index(i);
-                    return from ? data.at(*from) : 0;
-                  });
+  p.expect_shared(label, tile, count, [&](int block, int i) -> Bits {
+    return (receivers >> block % b.options().cluster & 1) == 0 ? 9 : expected[i];
+  });
+}
+
+void load(Probe& p, const Copy& copy, int multicast = 0) {
+  const std::vector<Bits> data = p.random_bits(copy.type, copy.tensor_elements());
+  const TensorMap map = tensor_map(p.tensor("a source", copy.type, copy.extents, copy.strides, data, data),
+                                   copy.box, copy.swizzle_bytes);
+  std::vector<Bits> expected(copy.box_elements());
+  for (int i = 0; i < copy.box_elements(); ++i) {
+    if (const std::optional<std::int64_t> from = copy.tensor_index(i)) expected[i] = data.at(*from);
+  }
+  expect_load(p, copy.label(fmt::format("load with mask {}", multicast)), map, expected, multicast,
+              [&](const Value& tile, const Value& landed) {
+                tma_load(tile, map, copy.coordinates(), landed, multicast, copy.swizzle_bytes > 0);
+              });
 }
 
 void store(Probe& p, const Copy& copy) {
@@ -176,6 +188,138 @@ void multicasts(Probe& p) {
     load(p, {u16, {42, 72}, {80, 1}, {24, 64}, {21, 16}, 128}, mask);
 }
 
+// The simulator walks from position to position. This numbers the positions as a convolution numbers its
+// outputs, and divides.
+struct Im2colCopy {
+  Scalar type;
+  std::vector<std::int64_t> extents;  // The images, the spatial axes, and the channels.
+  std::vector<Im2colAxis> spatial;
+  std::vector<int> offsets;
+  int first_position;
+  int pixels;
+  int first_channel;
+  int channels;
+  int swizzle_bytes = 0;
+
+  // With a gap after each pixel, row and image.
+  [[nodiscard]] std::vector<std::int64_t> strides() const {
+    const int unit = 16 / byte_size(type);
+    std::vector<std::int64_t> list(extents.size(), 1);
+    for (std::size_t axis = list.size() - 1; axis-- > 0;)
+      list[axis] = (list[axis + 1] * extents[axis + 1] / unit + 1) * unit;
+    return list;
+  }
+
+  [[nodiscard]] int positions_along(std::size_t axis) const {
+    const auto [lower, upper, stride] = spatial[axis];
+    return static_cast<int>(ceil_div(extents[axis + 1] + upper - lower, stride));
+  }
+
+  [[nodiscard]] std::vector<int> coordinates_of(int position, int channel) const {
+    std::vector<int> list = {channel};
+    for (std::size_t axis = spatial.size(); axis-- > 0; position /= positions_along(axis))
+      list.insert(list.begin(),
+                  spatial[axis].lower + position % positions_along(axis) * spatial[axis].stride);
+    list.insert(list.begin(), position);
+    return list;
+  }
+
+  [[nodiscard]] std::optional<std::int64_t> tensor_index(int index) const {
+    const int cell = swizzle(index * byte_size(type), swizzle_bytes) / byte_size(type);
+    std::vector<int> at = coordinates_of(first_position + cell / channels, first_channel + cell % channels);
+    for (std::size_t axis = 0; axis < offsets.size(); ++axis) at[axis + 1] += offsets[axis];
+    const std::vector<std::int64_t> steps = strides();
+    std::int64_t place = 0;
+    for (std::size_t axis = 0; axis < at.size(); ++axis) {
+      if (at[axis] < 0 || at[axis] >= extents[axis]) return std::nullopt;
+      place += at[axis] * steps[axis];
+    }
+    return place;
+  }
+
+  [[nodiscard]] std::string label() const {
+    std::string text = fmt::format(
+        "im2col load of {}×{} {} from position {} and channel {}; {} images of {} channels", pixels, channels,
+        name_of(type), first_position, first_channel, extents.front(), extents.back());
+    for (std::size_t i = 0; i < spatial.size(); ++i) {
+      text += fmt::format("; extent {}, corners {} and {}, stride {}, offset {}", extents[i + 1],
+                          spatial[i].lower, spatial[i].upper, spatial[i].stride, offsets[i]);
+    }
+    return text;
+  }
+};
+
+void load_im2col(Probe& p, const Im2colCopy& copy, int multicast = 0) {
+  const std::vector<Bits> data =
+      p.random_bits(copy.type, static_cast<int>(copy.extents[0] * copy.strides()[0]));
+  const TensorMap map = im2col_map(p.tensor("an image", copy.type, copy.extents, copy.strides(), data, data),
+                                   copy.pixels, copy.channels, copy.spatial, copy.swizzle_bytes);
+  std::vector<Bits> expected(static_cast<std::size_t>(copy.pixels) * copy.channels);
+  for (int i = 0; i < std::ssize(expected); ++i) {
+    if (const std::optional<std::int64_t> from = copy.tensor_index(i)) expected[i] = data.at(*from);
+  }
+  const std::vector<int> start = copy.coordinates_of(copy.first_position, copy.first_channel);
+  expect_load(p, copy.label(), map, expected, multicast, [&](const Value& tile, const Value& landed) {
+    tma_load_im2col(tile, map, {start.begin(), start.end()}, {copy.offsets.begin(), copy.offsets.end()},
+                    landed, multicast, copy.swizzle_bytes == 64);
+  });
+}
+
+Im2colCopy random_im2col(std::mt19937_64& random, int axes) {
+  const auto between = [&](int low, int high) { return low + static_cast<int>(random() % (high - low + 1)); };
+  const Scalar type = std::array{u8, u16, u16, u32}.at(between(0, 3));
+  const int unit = 16 / byte_size(type), swizzle_bytes = std::array{0, 32, 64, 128}.at(between(0, 3));
+  Im2colCopy copy{type,
+                  {between(1, 3)},
+                  {},
+                  {},
+                  0,
+                  8 * between(1, 6),
+                  unit * between(0, 1),
+                  swizzle_bytes > 0 ? swizzle_bytes / byte_size(type) : unit * between(1, 3),
+                  swizzle_bytes};
+  int positions = static_cast<int>(copy.extents[0]);
+  for (int axis = 0; axis < axes; ++axis) {
+    const int extent = between(3, 2 + 12 / axes), lower = between(-2, 1);
+    copy.extents.push_back(extent);
+    copy.spatial.push_back({lower, std::max(between(-2, 1), lower + 1 - extent), between(1, 3)});
+    copy.offsets.push_back(between(0, 2));
+    positions *= copy.positions_along(axis);
+  }
+  copy.extents.push_back(copy.first_channel + copy.channels + between(-3, 3));
+  copy.first_position = between(0, positions / 2);
+  return copy;
+}
+
+// Each settles one question, so that a failure on a GPU names it.
+void im2col_walks(Probe& p) {
+  // The order of the corners, of the offsets, and of the strides.
+  load_im2col(p, {u16, {2, 4, 6, 8}, {{-1, 0}, {-2, -3}}, {0, 0}, 0, 48, 0, 8});
+  load_im2col(p, {u16, {2, 4, 6, 8}, {{}, {}}, {1, 2}, 0, 48, 0, 8});
+  load_im2col(p, {u16, {2, 4, 6, 8}, {{0, 0, 2}, {0, 0, 3}}, {0, 0}, 0, 8, 0, 8});
+  // A stride that oversteps the bounding box starts again at its lower corner.
+  load_im2col(p, {u16, {3, 5, 7, 8}, {{-1, -1, 2}, {-1, -1, 3}}, {1, 1}, 4, 16, 0, 8});
+  // Beyond the last image, partly and wholly, and beyond the last channel.
+  load_im2col(p, {u16, {1, 3, 3, 64}, {{-1, -1}, {-1, -1}}, {2, 2}, 0, 64, 0, 64, 128});
+  load_im2col(p, {u16, {2, 3, 3, 64}, {{-1, -1}, {-1, -1}}, {1, 1}, 18, 8, 0, 64, 128});
+  load_im2col(p, {u16, {2, 3, 3, 21}, {{}, {}}, {0, 0}, 0, 16, 0, 64, 128});
+  // Images of one pixel.
+  load_im2col(p, {u16, {9, 1, 1, 8}, {{-1, -1}, {-1, -1}}, {1, 1}, 0, 8, 0, 8});
+}
+
+void im2col_limits(Probe& p) {
+  load_im2col(p, {u8, {3, 20, 20, 16}, {{}, {}}, {0, 0}, 7, 1024, 0, 16});
+  load_im2col(p, {u8, {1, 2, 3, 256}, {{}, {}}, {0, 0}, 0, 6, 0, 256});
+  load_im2col(p, {u8, {2, 3, 130, 16}, {{-128, -128}, {-128, -128, 8}}, {128, 255}, 0, 64, 0, 16});
+  load_im2col(p, {u8, {2, 130, 2, 16}, {{127, 0}, {-1, 127, 8}}, {0, 1}, 0, 64, 0, 16});
+  load_im2col(p, {u8, {2, 2, 2, 18, 16}, {{-16, -16}, {0, 15, 8}, {-16, -16}}, {16, 1, 31}, 0, 64, 0, 16});
+  load_im2col(p, {u8, {2, 9, 16}, {{-32768, -32768}}, {32770}, 0, 24, 0, 16});
+}
+
+void im2col_multicasts(Probe& p) {
+  for (const int mask : {0b1111, 0b0110}) load_im2col(p, random_im2col(p.random, 2), mask);
+}
+
 }  // namespace
 
 std::vector<Recipe> tma_recipes() {
@@ -191,7 +335,15 @@ std::vector<Recipe> tma_recipes() {
           {"tma_loads_at_edges", loads_at_edges},
           {"tma_loads_with_stride_zero", loads_with_stride_zero},
           {"tma_stores_of_ragged_rows", stores_of_ragged_rows},
-          {"tma_multicasts", multicasts, {.threads = 64, .cluster = 4}, 8}};
+          {"tma_multicasts", multicasts, {.threads = 64, .cluster = 4}, 8},
+          {"tma_im2col_walks", im2col_walks},
+          {"tma_im2col_limits", im2col_limits},
+          {"tma_im2col_at_random",
+           [](Probe& p) {
+             for (const int axes : {1, 1, 2, 2, 2, 2, 2, 2, 2, 2, 3, 3, 3})
+               load_im2col(p, random_im2col(p.random, axes));
+           }},
+          {"tma_im2col_multicasts", im2col_multicasts, {.threads = 64, .cluster = 4}, 8}};
 }
 
 }  // namespace wavesmith::test

@@ -168,8 +168,8 @@ def test_a_c_program_runs_our_gemm_and_a_kernel_that_was_tuned_in_python(gpu, tm
     binary.write_bytes(binary.read_bytes()[:-1])
     assert f'the bundle "saxpy" is damaged: {binary.name}' in run(program, "gemm", "saxpy", "1", status=2)
     manifest = tmp_path / "gemm/launch.json"
-    manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 2'))
-    assert 'the bundle "gemm" has format 2' in run(program, "gemm", "saxpy", "1", status=2)
+    manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 3'))
+    assert 'the bundle "gemm" has format 3' in run(program, "gemm", "saxpy", "1", status=2)
 
 
 def test_the_c_program_needs_only_the_small_library():

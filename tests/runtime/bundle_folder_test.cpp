@@ -75,8 +75,8 @@ TEST_F(BundleFolder, IsRefusedOnAnotherChip) {
 }
 
 TEST_F(BundleFolder, IsRefusedInALaterFormat) {
-  edit("\"format\": 1", "\"format\": 2");
-  EXPECT_THAT(refusal(), HasSubstr("has format 2, and this Wavesmith knows format 1"));
+  edit("\"format\": 1", "\"format\": 3");
+  EXPECT_THAT(refusal(), HasSubstr("has format 3, and this Wavesmith knows formats up to 2"));
 }
 
 TEST_F(BundleFolder, IsRefusedWithAChangedRule) {

@@ -372,9 +372,12 @@ class PtxLowering : public Lowering {
     }
     llvm::Value* ranks = inputs[3];
     inputs.erase(inputs.begin() + 3);
-    const std::size_t rank = inputs.size() - 3;
+    const auto offsets = operation.attribute<std::size_t>(2);
+    const std::size_t rank = inputs.size() - 3 - offsets;
+    for (llvm::Value*& offset : llvm::drop_begin(inputs, 3 + rank))
+      offset = ir_.CreateTrunc(offset, ir_.getInt16Ty());
     std::string modifiers;
-    std::string further_operands;
+    std::string further_operands = offsets > 0 ? ", " + register_list(3 + rank, offsets) : "";
     const auto add = [&](std::string_view modifier, llvm::Value* operand) {
       modifiers += modifier;
       further_operands += fmt::format(", ${}", inputs.size());
@@ -382,9 +385,9 @@ class PtxLowering : public Lowering {
     };
     if (operation.attribute<bool>(0)) add(".multicast::cluster", ir_.CreateTrunc(ranks, ir_.getInt16Ty()));
     if (operation.attribute<bool>(1)) add(".L2::cache_hint", evict_first_policy());
-    ptx(fmt::format("cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes{} [$1], "
+    ptx(fmt::format("cp.async.bulk.tensor.{}d.shared::cluster.global{}.mbarrier::complete_tx::bytes{} [$1], "
                     "[$0, {}], [$2]{};",
-                    rank, modifiers, register_list(3, rank), further_operands),
+                    rank, offsets > 0 ? ".im2col" : "", modifiers, register_list(3, rank), further_operands),
         inputs);
   }
 

@@ -14,7 +14,11 @@ using Json = nlohmann::json;
 
 inline constexpr const char* file_name = "launch.json";
 inline constexpr std::string_view kind = "wavesmith bundle";
-inline constexpr int format = 1;
+// A bundle is saved in the earliest format that can describe it, so that earlier releases open what they can
+// run, and refuse the rest.
+inline constexpr int first_format = 1;
+inline constexpr int im2col_format = 2;
+inline constexpr int latest_format = im2col_format;
 inline constexpr std::uintmax_t max_bytes = 16 << 20;
 inline constexpr std::uintmax_t max_binary_bytes = 256 << 20;
 

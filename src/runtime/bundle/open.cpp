@@ -116,6 +116,10 @@ Parameter read_parameter(const Json& json) {
   return {name, format};
 }
 
+ir::WalkedAxis read_walked_axis(const Json& json) {
+  return {integer_in(json.at("lower")), integer_in(json.at("upper")), integer_in(json.at("stride"))};
+}
+
 ir::ArgumentSlot read_slot(const Json& json, const ir::Function& function) {
   using Field = ir::ArgumentSlot::Field;
   const auto parameter = std::ranges::find(function.parameters, text_in(json, "parameter"), &Parameter::name);
@@ -141,7 +145,9 @@ ir::ArgumentSlot read_slot(const Json& json, const ir::Function& function) {
     slot.type.kind = Type::Kind::tensor_map;
     slot.box = {list_in(json, "axes", axis_in), list_in(json, "box", integer_in<int>),
                 integer_in(json.at("swizzle_bytes"))};
-    if (std::ssize(slot.box.axes) != format->rank || slot.box.extents.size() != slot.box.axes.size())
+    if (json.contains("im2col")) slot.box.walk = list_in(json, "im2col", read_walked_axis);
+    const int sides = slot.box.is_im2col() ? 2 : format->rank;
+    if (std::ssize(slot.box.axes) != format->rank || std::ssize(slot.box.extents) != sides)
       fail("a tensor map of \"{}\" does not have {} axes.", parameter->name, format->rank);
   }
   if (slot.offset < function.argument_bytes() || slot.offset % slot.alignment() != 0)
@@ -223,9 +229,9 @@ void check_header(const Json& json) {
   const Json& format = json.at("format");
   if (!format.is_number_unsigned() || format == 0)
     damaged("its format, {}, is not a version number.", format.dump());
-  if (format != manifest::format) {
-    fail("has format {}, and this Wavesmith knows format {}.\n  Use a later Wavesmith.", format.dump(),
-         manifest::format);
+  if (format > manifest::latest_format) {
+    fail("has format {}, and this Wavesmith knows formats up to {}.\n  Use a later Wavesmith.", format.dump(),
+         manifest::latest_format);
   }
   if (json.at("checksum") != manifest::checksum_of(json))
     damaged("{} does not match its checksum.", manifest::file_name);

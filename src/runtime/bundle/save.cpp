@@ -52,6 +52,11 @@ Ordered describe_slot(const ir::ArgumentSlot& slot, const Kernel& kernel) {
   if (slot.field == Field::tensor_map)
     json.update(
         {{"axes", slot.box.axes}, {"box", slot.box.extents}, {"swizzle_bytes", slot.box.swizzle_bytes}});
+  if (slot.box.is_im2col()) {
+    json["im2col"] = array_of(slot.box.walk, [](const ir::WalkedAxis& axis) {
+      return Ordered{{"lower", axis.lower}, {"upper", axis.upper}, {"stride", axis.stride}};
+    });
+  }
   return json;
 }
 
@@ -118,6 +123,15 @@ Ordered describe_launch(const BundleLaunch& launch, std::size_t kernel) {
   return {{"kernel", kernel}, {"blocks", launch.blocks}, {"arguments", arguments}};
 }
 
+int format_for(const std::vector<Kernel>& kernels) {
+  for (const Kernel& kernel : kernels) {
+    for (const ir::ArgumentSlot& slot : ir::Function::of(kernel).slots) {
+      if (slot.box.is_im2col()) return manifest::im2col_format;
+    }
+  }
+  return manifest::first_format;
+}
+
 std::string describe_bundle(const BundleSpec& spec, const CompileCache& cache, Files& files) {
   // This refuses all that a device would. Only the resident blocks are not known yet.
   const detail::Recipe recipe(spec, 1, [](const Kernel&) { return 1; });
@@ -131,7 +145,7 @@ std::string describe_bundle(const BundleSpec& spec, const CompileCache& cache, F
     places[&ir::Function::of(kernel)] = place;
   }
   Ordered json = {{"kind", manifest::kind},
-                  {"format", manifest::format},
+                  {"format", format_for(recipe.kernels)},
                   {"checksum", ""},
                   {"name", spec.name},
                   {"target", recipe.kernels.front().target().name},

@@ -150,14 +150,27 @@ class CudaDevice : public cuda::Backend {
         map.swizzle_bytes == 0 ? 0 : std::countr_zero(static_cast<unsigned>(map.swizzle_bytes)) - 4;
     // Fetching 256 bytes at a time helps DRAM, but only slows rows that do not start on cache lines.
     const int l2_promotion = is_whole_lines(map.base) && is_whole_lines(map.stride_bytes[1]) ? 3 : 0;
-    constexpr std::array<std::uint32_t, 5> steps = {1, 1, 1, 1, 1};
+    std::array<std::uint32_t, 5> steps = {1, 1, 1, 1, 1};
     std::array<std::uint64_t, 5> extents{};
     std::array<std::uint32_t, 5> box{};
     std::ranges::copy(map.extents, extents.begin());
     std::ranges::copy(map.box, box.begin());
     const InContext scope(context_);
-    driver().encode_tensor_map(to, data_type, map.rank, map.base, extents.data(), &map.stride_bytes[1],
-                               box.data(), steps.data(), 0, swizzle, l2_promotion, 0);
+    if (!map.is_im2col) {
+      return driver().encode_tensor_map(to, data_type, map.rank, map.base, extents.data(),
+                                        &map.stride_bytes[1], box.data(), steps.data(), 0, swizzle,
+                                        l2_promotion, 0);
+    }
+    // cuda.h writes the corners as {D, H, W}, but the driver takes them innermost first, like the extents.
+    // CUTLASS also clears a bit in the maps of small tensors, for a fault that NVIDIA lists for Blackwell
+    // alone, which runs no kernel of ours that has a map.
+    std::array<int, 3> lower{}, upper{};
+    std::ranges::copy(map.lower_corner, lower.begin());
+    std::ranges::copy(map.upper_corner, upper.begin());
+    std::copy_n(map.traversal_strides.begin(), map.rank - 2, steps.begin() + 1);
+    driver().encode_im2col_map(to, data_type, map.rank, map.base, extents.data(), &map.stride_bytes[1],
+                               lower.data(), upper.data(), box[0], box[1], steps.data(), 0, swizzle,
+                               l2_promotion, 0);
   }
 
   bool rebase_tensor_map(std::byte* map, std::uint64_t from, std::uint64_t to) override {

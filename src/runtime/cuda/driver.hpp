@@ -144,6 +144,10 @@ struct Driver {
   Function<void*, int, unsigned, Address, const std::uint64_t*, const std::uint64_t*, const std::uint32_t*,
            const std::uint32_t*, int, int, int, int>
       encode_tensor_map = "cuTensorMapEncodeTiled";
+  // In place of the box: the lower and the upper corner, the channels and the pixels.
+  Function<void*, int, unsigned, Address, const std::uint64_t*, const std::uint64_t*, const int*, const int*,
+           std::uint32_t, std::uint32_t, const std::uint32_t*, int, int, int, int>
+      encode_im2col_map = "cuTensorMapEncodeIm2col";
   Function<void*, Address> rebase_tensor_map = "cuTensorMapReplaceAddress";
 };
 

@@ -62,8 +62,10 @@ TensorCopy InterpretedWave::tensor_copy(const Operation& operation, int lane) {
   TensorCopy copy{.shared = {operand(operation, 1)(lane)}};
   std::memcpy(static_cast<void*>(&copy.map), &launch_.arguments[operand(operation, 0)(lane)],
               sizeof(TensorMap));
+  const std::size_t first_offset = operation.operands.size() - operation.attribute<std::size_t>(2);
   for (std::size_t i = first_coordinate; i < operation.operands.size(); ++i) {
-    copy.corner.at(i - first_coordinate) = static_cast<int>(operand(operation, i)(lane));
+    int& number = i < first_offset ? copy.corner.at(i - first_coordinate) : copy.offsets.at(i - first_offset);
+    number = static_cast<int>(operand(operation, i)(lane));
   }
   require_previous_kernel_ended();
   copy.validate(block_.shared, is_store);
