@@ -92,9 +92,7 @@ class WeightGemm {
   explicit WeightGemm(const ConvProblem& forward) : forward_(forward), packed_(forward) {}
 
   [[nodiscard]] std::vector<Candidate> rank(RankRequest request) const {
-    const auto ranked = [&] {
-      return rank_embedded_gemm(request, spec(), packed_.load_of_a(), packed_.reuse());
-    };
+    const auto ranked = [&] { return packed_.rank(request, spec()); };
     if (!request.pinned.empty()) return ranked();
     request.wants_all = true;
     std::vector<Candidate> candidates = ranked();
@@ -124,13 +122,13 @@ class WeightGemm {
           dy.extents[3]);
     }
     require_format(variant, whole_image("dw"), forward_.w, forward_.result, "dw");
-    add_embedded_gemm(variant, target, spec(), configuration,
+    add_embedded_gemm(variant, target, spec(), gemm_options_in(configuration),
                       {.name = name,
                        .batches = std::to_string(forward_.groups),
                        .m = std::to_string(packed_.depth()),
                        .n = std::to_string(forward_.group_filters),
                        .k = "pixels",
-                       .a = transposed_operand(packed_.patches(x, whole_image("dy"))),
+                       .a = transposed_operand(packed_.patches(configuration, x, whole_image("dy"))),
                        .b = dense_pixel_matrix(dy, forward_.groups, padded_filters()),
                        .c = result()});
   }

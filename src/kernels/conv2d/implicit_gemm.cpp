@@ -54,7 +54,7 @@ std::variant<BundleView, ImplicitMatrix> c_of(const ConvProblem& problem, const 
 
 std::vector<Candidate> rank_implicit_gemm(const RankRequest& request, const ConvProblem& problem) {
   const PackedConv packed(problem);
-  return rank_embedded_gemm(request, gemm_spec_of(packed), packed.load_of_a(), packed.reuse());
+  return packed.rank(request, gemm_spec_of(packed));
 }
 
 void add_implicit_gemm(BundleVariant& variant, const Target& target, const ConvProblem& problem,
@@ -73,13 +73,13 @@ void add_implicit_gemm(BundleVariant& variant, const Target& target, const ConvP
     w = BundleView{
         dense.of, dense.offset_bytes, {groups, depth, filters}, {depth + " * " + filters, "1", depth}};
   }
-  add_embedded_gemm(variant, target, gemm_spec_of(packed), configuration,
+  add_embedded_gemm(variant, target, gemm_spec_of(packed), gemm_options_in(configuration),
                     {.name = tensors.name,
                      .batches = groups,
                      .m = pixels_in(tensors.y),
                      .n = filters,
                      .k = depth,
-                     .a = packed.patches(x, tensors.y),
+                     .a = packed.patches(configuration, x, tensors.y),
                      .b = w,
                      .c = c_of(packed.problem, tensors.y),
                      .bias = tensors.bias});

@@ -1,8 +1,12 @@
 #include "kernels/conv2d/packed_conv.hpp"
 
+#include <algorithm>
 #include <numeric>
 
+#include <fmt/core.h>
+
 #include "kernels/conv2d/image.hpp"
+#include "kernels/conv2d/tma_patches.hpp"
 #include "kernels/division.hpp"
 
 namespace wavesmith::kernels {
@@ -20,6 +24,10 @@ bool is_worth_folding(const ConvProblem& problem) {
     return false;
   const std::int64_t folded = in_whole_vectors(problem, problem.across.taps * problem.group_channels);
   return folded * byte_size(problem.element) <= most_bytes_for_a_pixel * problem.across.stride;
+}
+
+std::optional<bool> im2col_in(const Settings& settings) {
+  return settings.find("im2col") != nullptr ? std::optional(settings.get<bool>("im2col")) : std::nullopt;
 }
 
 }  // namespace
@@ -58,9 +66,37 @@ BundleView PackedConv::add_w(BundleVariant& variant, const Target& target, const
   return given;
 }
 
-std::variant<BundleView, ImplicitMatrix> PackedConv::patches(const BundleView& image,
+std::vector<Candidate> PackedConv::rank(const RankRequest& request, const GemmSpec& spec) const {
+  RankRequest of_gemm = request;
+  of_gemm.pinned = gemm_options_in(request.pinned);
+  const std::optional<bool> asked = im2col_in(request.pinned);
+  const std::optional<std::string> obstacle =
+      is_plain_gemm() ? "x is a plain matrix" : tma_patch_obstacle(request.target, problem);
+  if (obstacle && asked.value_or(false))
+    throw Error(fmt::format("this convolution cannot have \"im2col=1\": {}.\n  Leave it unset.", *obstacle));
+  const auto ranked = [&](bool im2col) {
+    const LoadOfA load = im2col || is_plain_gemm() ? LoadOfA::as_a_tensor : LoadOfA::gathered;
+    std::vector<Candidate> candidates = rank_embedded_gemm(of_gemm, spec, load, reuse());
+    if (!obstacle || asked) {
+      for (Candidate& candidate : candidates) candidate.configuration.set("im2col", im2col);
+    }
+    return candidates;
+  };
+  std::vector<Candidate> candidates = ranked(asked.value_or(!obstacle));
+  if (obstacle || !request.wants_all || !request.pinned.empty()) return candidates;
+  // The cost model cannot tell the two apart, so the tuner also gets the best gather.
+  of_gemm.wants_all = false;
+  Candidate gather = ranked(false).front();
+  gather.families = {"gather"};
+  candidates.insert(std::ranges::upper_bound(candidates, gather.seconds, {}, &Candidate::seconds), gather);
+  return candidates;
+}
+
+std::variant<BundleView, ImplicitMatrix> PackedConv::patches(const Settings& configuration,
+                                                             const BundleView& image,
                                                              const BundleView& y) const {
   if (is_plain_gemm()) return dense_pixel_matrix(image, problem.groups, problem.group_channels);
+  if (im2col_in(configuration).value_or(false)) return tma_patch_matrix(problem, image, y);
   return patch_matrix(problem, image, y);
 }
 
@@ -69,6 +105,14 @@ double PackedConv::reuse() const {
     return std::max(1.0, 1.0 * window.taps / window.stride);
   };
   return along(problem.down) * along(problem.across);
+}
+
+Settings gemm_options_in(const Settings& configuration) {
+  Settings options;
+  for (const auto& [name, value] : configuration.entries()) {
+    if (name != "im2col") options.set(name, value);
+  }
+  return options;
 }
 
 bool has_narrow_copy(const ConvProblem& problem, const Tensor& x, std::int64_t out_width) {

@@ -20,11 +20,12 @@ struct PackedConv {
   [[nodiscard]] bool is_plain_gemm() const {
     return problem.is_pointwise() && problem.x.layout == ImageLayout::dense;
   }
-  [[nodiscard]] LoadOfA load_of_a() const {
-    return is_plain_gemm() ? LoadOfA::as_a_tensor : LoadOfA::gathered;
-  }
+  // The configurations of a GEMM whose A is the patches. They are the GEMM's own, with `im2col` where TMA can
+  // load the patches.
+  [[nodiscard]] std::vector<Candidate> rank(const RankRequest& request, const GemmSpec& spec) const;
   // [groups, pixels, depth], of what `add_x` gave.
-  [[nodiscard]] std::variant<BundleView, ImplicitMatrix> patches(const BundleView& image,
+  [[nodiscard]] std::variant<BundleView, ImplicitMatrix> patches(const Settings& configuration,
+                                                                 const BundleView& image,
                                                                  const BundleView& y) const;
   // How many patches an element of x is in.
   [[nodiscard]] double reuse() const;
@@ -35,5 +36,8 @@ struct PackedConv {
   ConvProblem problem;  // What is left after the copies. Its channels may end in zeros.
   std::optional<ImagePacking> x, w;
 };
+
+// What is left for `add_embedded_gemm` of a configuration that `PackedConv::rank` gave.
+Settings gemm_options_in(const Settings& configuration);
 
 }  // namespace wavesmith::kernels

@@ -71,19 +71,22 @@ void compare_conv2d(const Call& call, Comparison& comparison) {
 }  // namespace
 
 Reference conv2d_reference() {
-  return {.compute = compare_conv2d,
-          .samples =
-              {"batch=2 channels=16 height=6 width=5 filters=24 pad_top=1 pad_bottom=1 pad_left=1 "
-               "pad_right=1 bias=1",
-               ("channels=3 height=9 width=11 filters=10 filter_height=5 stride_h=2 stride_w=2 pad_left=2 "
-                "pad_bottom=1 dtype=f16 activation=gelu channels_last=none"),
-               "channels=16 height=4 filters=16 group_channels=8 groups=2 filter_height=1 dtype=f32 bias=1",
-               ("channels=16 height=7 filters=16 group_channels=1 groups=16 dilation_w=2 pad_left=2 "
-                "bias=f32 activation=silu")},
-          .shape = {"batch", "channels", "height", "width", "filters"},
-          .defaults = Settings::parse("batch=1 width=height group_channels=channels filter_height=3 "
-                                      "filter_width=filter_height channels_last=x,w,y"),
-          .flops = conv_flops};
+  return {
+      .compute = compare_conv2d,
+      .samples =
+          {"batch=2 channels=16 height=6 width=5 filters=24 pad_top=1 pad_bottom=1 pad_left=1 "
+           "pad_right=1 bias=1",
+           ("channels=3 height=9 width=11 filters=10 filter_height=5 stride_h=2 stride_w=2 pad_left=2 "
+            "pad_bottom=1 dtype=f16 activation=gelu channels_last=none"),
+           "channels=16 height=4 filters=16 group_channels=8 groups=2 filter_height=1 dtype=f32 bias=1",
+           ("channels=16 height=7 filters=16 group_channels=1 groups=16 dilation_w=2 pad_left=2 "
+            "bias=f32 activation=silu"),
+           {"batch=2 channels=32 height=5 width=4 filters=8 filter_width=2 stride_h=2 pad_top=1 pad_right=1",
+            {Feature::tma}}},
+      .shape = {"batch", "channels", "height", "width", "filters"},
+      .defaults = Settings::parse("batch=1 width=height group_channels=channels filter_height=3 "
+                                  "filter_width=filter_height channels_last=x,w,y"),
+      .flops = conv_flops};
 }
 
 }  // namespace wavesmith::kernels
