@@ -9,6 +9,7 @@
 #include "wavesmith/builder/math.hpp"
 #include "wavesmith/builder/microscaling.hpp"
 #include "wavesmith/builder/streaming.hpp"
+#include "wavesmith/builder/tma_add.hpp"
 #include "wavesmith/builder/tma_im2col.hpp"
 #include "wavesmith/builder/wave.hpp"
 #include "wavesmith/codegen/compile.hpp"
