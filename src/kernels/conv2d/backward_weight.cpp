@@ -100,7 +100,8 @@ class WeightGemm {
       request.pinned = split;
       std::ranges::move(ranked(), std::back_inserter(candidates));
     }
-    for (Candidate& candidate : candidates) candidate.seconds *= slowdown(candidate.configuration);
+    for (Candidate& candidate : candidates)
+      candidate.seconds *= slowdown(request.target, candidate.configuration);
     sort_by_seconds(candidates);
     // A split that was asked for may also have been the GEMM's own choice.
     std::set<std::string> seen;
@@ -147,16 +148,18 @@ class WeightGemm {
     return list;
   }
 
-  [[nodiscard]] double slowdown(const Settings& configuration) const {
+  [[nodiscard]] double slowdown(const Target& target, const Settings& configuration) const {
     const int m = configuration.get<int>("tile_m"), n = configuration.get<int>("tile_n");
     const std::string* im2col = configuration.find("im2col");
     // A gather finds all its pixels anew in each step, so TMA is better where it can load the patches.
     if (im2col != nullptr && *im2col == "0") return awkward_tile_slowdown * awkward_tile_slowdown;
     // Threads that gather keep their columns from pass to pass only if the side is a power of two.
+    // Beside mma.sync's fragments, the addresses of a side above 128 spill.
     const bool gathers = !packed_.is_plain_gemm() && im2col == nullptr;
     const bool is_awkward = has_narrow_rows(m, packed_.depth(), forward_.element) ||
                             has_narrow_rows(n, forward_.group_filters, forward_.element) ||
-                            (gathers && !std::has_single_bit(static_cast<unsigned>(m)));
+                            (gathers && !std::has_single_bit(static_cast<unsigned>(m))) ||
+                            (gathers && m > 128 && is_multistage(target, spec()));
     return is_awkward ? awkward_tile_slowdown : 1;
   }
 
