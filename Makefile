@@ -70,7 +70,7 @@ test-gpu: build-all
 amd-report: build-all
 	$(VENV)/python scripts/amd_report.py
 
-# Apart from `test`, because it downloads 270 MB.
+# Apart from `test`, because it downloads 320 MB.
 test-models: build-all
 	PYTHONPATH="$(CURDIR)/build/python" $(VENV)/pytest tests/frameworks/test_pretrained.py -m download
 

@@ -100,6 +100,8 @@ def random_layer(random):
     )
     if random.random() < 0.2:
         groups, channels, filters = pick(2, 5, 8, 24, 136), 1, pick(1, 1, 2, 8)
+    elif random.random() < 0.15:
+        groups, channels, filters = pick(4, 5), *[pick(2, 4, 8)] * 2
     layer = Layer(
         groups * channels,
         groups * filters,
