@@ -154,12 +154,12 @@ class WeightGemm {
     // A gather finds all its pixels anew in each step, so TMA is better where it can load the patches.
     if (im2col != nullptr && *im2col == "0") return awkward_tile_slowdown * awkward_tile_slowdown;
     // Threads that gather keep their columns from pass to pass only if the side is a power of two.
-    // Beside mma.sync's fragments, the addresses of a side above 128 spill.
+    // Beside mma.sync's largest accumulators, a thread has no room to gather more than two rows.
     const bool gathers = !packed_.is_plain_gemm() && im2col == nullptr;
     const bool is_awkward = has_narrow_rows(m, packed_.depth(), forward_.element) ||
                             has_narrow_rows(n, forward_.group_filters, forward_.element) ||
                             (gathers && !std::has_single_bit(static_cast<unsigned>(m))) ||
-                            (gathers && m > 128 && is_multistage(target, spec()));
+                            (gathers && m >= n && m * n >= 128 * 128 && is_multistage(target, spec()));
     return is_awkward ? awkward_tile_slowdown : 1;
   }
 
