@@ -51,6 +51,7 @@
 #include "wavesmith/tile/prefetch.hpp"
 #include "wavesmith/tile/register_math.hpp"
 #include "wavesmith/tile/schedule.hpp"
+#include "wavesmith/tile/stacked_view.hpp"
 #include "wavesmith/tile/staged_store.hpp"
 #include "wavesmith/tile/tile.hpp"
 #include "wavesmith/tile/tile_queue.hpp"
