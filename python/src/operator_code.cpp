@@ -72,6 +72,12 @@ ScoreRule to_score_rule(const Declaration& declaration, nb::handle given) {
       return record(function, recorded_score, place, score);
     };
   }
+  if (is_rule && !given.attr("derivative").is_none()) {
+    rule.derivative = [function = shared_function(declaration, given.attr("derivative"))](
+                          const Value& score, const ScorePlace& place) {
+      return record(function, recorded_score, place, score);
+    };
+  }
   if (!keys.is_none()) {
     rule.keys = [function = shared_function(declaration, keys)](const QueryPlace& place) {
       return record(function, recorded_range, place);

@@ -49,7 +49,7 @@ class ScoreRule(Held):
 
     `change` takes a scaled f32 score and gives another, where minus infinity masks it. `keys` gives the
     (begin, end) of the keys that a query sees, where None is the sequence's own bound. Blocks of keys outside
-    that range are never loaded.
+    that range are never loaded. `derivative` gives that of `change` at a score, for the backward pass.
     """
 
     def __init__(
@@ -57,10 +57,13 @@ class ScoreRule(Held):
         change: Callable[[Value, ScorePlace], Operand] | None = None,
         *,
         keys: Callable[[QueryPlace], tuple[Operand | None, Operand | None]] | None = None,
+        derivative: Callable[[Value, ScorePlace], Operand] | None = None,
     ) -> None:
         super().__init__(None)
         self.change = change
         self.keys = keys
+        self.derivative = derivative
 
     def __repr__(self) -> str:
-        return f"ScoreRule({self.change!r}, keys={self.keys!r})"
+        derivative = f", derivative={self.derivative!r}" if self.derivative else ""
+        return f"ScoreRule({self.change!r}, keys={self.keys!r}{derivative})"

@@ -14,6 +14,7 @@ import pytest
         "pytorch.md",
         "adding-an-operator.md",
         "attention.md",
+        "attention-backward.md",
         "kv-cache.md",
         "moe.md",
         "decode.md",

@@ -172,6 +172,17 @@ def test_a_rule_may_bound_the_keys(device):
     )
 
 
+def test_rules_with_derivatives_follow_the_chain_rule(device):
+    d_o, q, k, v = inputs(20, 30)
+    triple = ws.ScoreRule(lambda score, _: 3 * score, derivative=lambda *_: 3.0)
+    squash = ws.ScoreRule(
+        lambda score, place: ws.select(place.key == 5, -np.inf, ws.tanh(score)),
+        derivative=lambda score, _: 1 - ws.tanh(score) * ws.tanh(score),
+    )
+    found = gradients(d_o, q, k, v, device, rules=[triple, squash])
+    assert_near(found, gradients(d_o, q, k, v, device, scale=0.75, soft_cap=1.0, mask=np.arange(30) != 5))
+
+
 def test_bad_starts_are_reported_or_give_nan():
     d_o, q, k, v = inputs(20, 20)
     arguments = (d_o, q, k, v, d_o, np.zeros((1, 1, 20), np.float32))

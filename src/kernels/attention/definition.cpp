@@ -31,6 +31,7 @@ std::string trace_rules(const Bindings& bindings, const Target& target) {
   };
   for (const ScoreRule& rule : *bindings.code<ScoreRules>("rules")) {
     record(rule.change ? std::optional(rule.change(score, place)) : std::nullopt);
+    record(rule.derivative ? std::optional(rule.derivative(score, place)) : std::nullopt);
     const KeyRange keys = rule.keys ? rule.keys(place) : KeyRange();
     record(keys.begin);
     record(keys.end);

@@ -68,6 +68,16 @@ Signature backward_signature() {
   return s;
 }
 
+decltype(DifferentiableRule::slope) checked_slope(const ScoreRule& rule) {
+  return
+      [derivative = rule.derivative](const Value& score, const Value& /*changed*/, const ScorePlace& place) {
+        Value slope = derivative(score, place);
+        if (slope.type() != f32)
+          throw Error(fmt::format("a rule's derivative must be one f32, not {}.", slope.type().to_string()));
+        return slope;
+      };
+}
+
 std::vector<DifferentiableRule> differentiable_rules(const Call& call) {
   std::vector<DifferentiableRule> rules;
   if (call.has("soft_cap")) {
@@ -82,13 +92,13 @@ std::vector<DifferentiableRule> differentiable_rules(const Call& call) {
   const auto* own = call.code<ScoreRules>("rules");
   for (std::size_t index = 0; own != nullptr && index < own->size(); ++index) {
     const ScoreRule& rule = (*own)[index];
-    if (rule.change) {
+    if (rule.change && !rule.derivative) {
       throw Error(
-          fmt::format("rule {} of \"rules\" has a `change` and no derivative, so attention has no gradient "
-                      "with it.\n  Pass a bias or a mask as \"mask\", and a cap as \"soft_cap\".",
+          fmt::format("rule {} of \"rules\" changes scores and has no derivative, so attention has no "
+                      "gradient with it.\n  Give its `ScoreRule` a `derivative`.",
                       index));
     }
-    rules.push_back({.rule = rule, .may_mask = true});
+    rules.push_back({rule, rule.change ? checked_slope(rule) : nullptr, true});
   }
   return rules;
 }

@@ -50,9 +50,9 @@ int registers_of(const Target& target, const BackwardProblem& problem, const Por
                  const Footprint& footprint) {
   const bool transposes_in_registers =
       target.has(Feature::mfma) && !target.has(Feature::transposed_lds_reads);
-  const int for_addresses_and_fragments =
-      (footprint.sums_dq ? 21 : 17) + tiling.step_rows * tiling.step_rows / 64 +
-      (problem.head_columns() + problem.value_columns()) / 10 + (transposes_in_registers ? 24 : 0);
+  const int for_addresses_and_fragments = (footprint.sums_dq ? 21 : 17) + (tiling.step_rows > 32 ? 64 : 16) +
+                                          (problem.head_columns() + problem.value_columns()) / 10 +
+                                          (transposes_in_registers ? 24 : 0);
   const int score_words =
       3 + (problem.rules.empty() ? 0 : 1) + (problem.mask ? 3 : 0) + (problem.dropout > 0 ? 1 : 0);
   int row_words = footprint.sum_columns + score_words * tiling.step_rows;

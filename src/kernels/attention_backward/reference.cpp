@@ -49,6 +49,10 @@ class BackwardReference {
         scoring_(call, comparison, "k"),
         roundoff_((call.dtype("q") == bf16 ? 0x1p-8 : 0x1p-11) + 0x1p-16),
         smallest_(call.dtype("q") == bf16 ? 0x1p-120 : 0x1p-25),
+        smallest_gradient_(
+            needs_gradient_units(comparison.device().target(), specialize(call).as<BackwardProblem>())
+                ? 0x1p-27 * gradient_bound()
+                : smallest_),
         scale_(static_cast<float>(call.number("scale"))),
         group_(call.axis("heads") / std::max<std::int64_t>(call.axis("kv_heads"), 1)),
         query_starts_(starts_of("query_starts", "queries")),
@@ -87,6 +91,27 @@ class BackwardReference {
   [[nodiscard]] std::vector<double> starts_of(const char* name, const char* axis) const {
     return call_.has(name) ? comparison_.input(name).row({})
                            : std::vector{0.0, static_cast<double>(call_.axis(axis))};
+  }
+
+  // Of the rows that are finite.
+  [[nodiscard]] double largest_norm(const char* name) const {
+    const HostTensor& tensor = comparison_.input(name);
+    double largest = 0;
+    for (std::int64_t batch = 0; batch < tensor.extents[0]; ++batch) {
+      for (std::int64_t head = 0; head < tensor.extents[1]; ++head) {
+        for (std::int64_t row = 0; row < tensor.extents[2]; ++row) {
+          const std::vector<double> numbers = tensor.row({batch, head, row});
+          const double norm = std::sqrt(dot(numbers, numbers).value);
+          if (std::isfinite(norm)) largest = std::max(largest, norm);
+        }
+      }
+    }
+    return largest;
+  }
+
+  // What a chip that flushes subnormals takes its unit of dS from.
+  [[nodiscard]] double gradient_bound() const {
+    return largest_norm("d_o") * (dropout_scale(dropout_of(call_)) * largest_norm("v") + largest_norm("o"));
   }
 
   static std::optional<std::int64_t> sequence_of(const std::vector<double>& starts, std::int64_t row) {
@@ -167,11 +192,11 @@ class BackwardReference {
                          weight * (kept * product.error + query.delta.error);
     const double derivative_error =
         call_.has("soft_cap") ? 0x1p-20 + 2 * score->error / call_.real("soft_cap") : 0;
-    return Terms{
-        {kept * weight, kept * (weight_error + weight * roundoff_ + smallest_)},
-        {of_score, error + 0x1p-21 * std::abs(of_score)},
-        {of_score * score->derivative,
-         error + std::abs(of_score) * (score->derivative * roundoff_ + derivative_error) + smallest_}};
+    return Terms{{kept * weight, kept * (weight_error + weight * roundoff_ + smallest_)},
+                 {of_score, error + 0x1p-21 * std::abs(of_score)},
+                 {of_score * score->derivative,
+                  error + std::abs(of_score) * (score->derivative * roundoff_ + derivative_error) +
+                      smallest_gradient_}};
   }
 
   void expect_no_sequence(const char* output, std::int64_t batch, std::int64_t head, std::int64_t row,
@@ -242,7 +267,7 @@ class BackwardReference {
   const Call& call_;
   Comparison& comparison_;
   ExactScoring scoring_;
-  double roundoff_, smallest_, scale_;
+  double roundoff_, smallest_, smallest_gradient_, scale_;
   std::int64_t group_;
   std::vector<double> query_starts_, key_starts_;
   bool is_sound_;
