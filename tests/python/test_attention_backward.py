@@ -107,12 +107,16 @@ def test_a_query_that_sees_no_key_has_no_gradient(device):
     assert not found[0][:, :, [0, 7]].any()
 
 
-def test_the_lowest_finite_bias_on_a_whole_row_spoils_no_other(device):
-    d_o, *others = inputs(4, 30)
-    d_o[:, :, 0] = 0
-    bias = np.zeros((4, 30), np.float32)
-    bias[0] = np.finfo(np.float32).min
-    assert_near(gradients(d_o, *others, device, mask=bias), exact(d_o, *others))
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_large_finite_bias_on_a_whole_row_only_shifts_it(deterministic, device):
+    """The lowest two swallow the scores, as in the forward pass, so those rows' weights are equal."""
+    d_o, q, k, v = inputs(70, 40)
+    q, k = np.round(q), np.round(k)
+    bias = np.zeros((70, 1), np.float32)
+    bias[[0, 5, 33, 68, 69], 0] = np.finfo(np.float32).min, -1e9, -1e6, -1e4, 1e6
+    scores = q.astype(float) @ k.swapaxes(-1, -2) / 4
+    found = gradients(d_o, q, k, v, device, {"deterministic": deterministic}, mask=bias)
+    assert_near(found, exact(d_o, q, k, v, np.where(bias <= -1e9, -scores, 0)))
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(0, 5), (5, 0)])

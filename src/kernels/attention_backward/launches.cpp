@@ -48,6 +48,7 @@ class BackwardPlan {
              most_backward_blocks)});
     reserve("log_sums", "batch * heads * padded_rows");
     reserve("deltas", "batch * heads * padded_rows");
+    if (problem_.has_any_bias()) reserve("corrections", "batch * heads * padded_rows");
     reserve("sink_parts", problem_.sinks ? "heads * parts_per_sink" : "0");
     reserve("dq_sums",
             fmt::format("batch * heads * padded_rows * {}", main.sums_dq ? problem_.head_columns() : 0));
@@ -152,6 +153,11 @@ std::vector<BundleVariant> backward_variants(const Target& target, const Special
   std::vector<BundleLaunch> without_scores;
   if (needs_gradient_units(target, problem))
     usual.push_back({build_gradient_units(target, problem, main), {"sequences * kv_heads"}});
+  if (problem.has_any_bias()) {
+    const std::optional<Scalar> sinks = spec.has("sinks") ? std::optional(spec.dtype("sinks")) : std::nullopt;
+    usual.push_back({build_log_sum_corrections(target, problem, main, sinks),
+                     {"batch * heads * " + query_tiles_formula(problem, correction_queries)}});
+  }
   usual.insert(usual.end(), main.launches.begin(), main.launches.end());
   if (main.sums_dq) usual.push_back({build_dq_rounding(target, problem, main), {"padded_blocks"}});
   if (problem.sinks) {

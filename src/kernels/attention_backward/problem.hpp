@@ -20,6 +20,12 @@ struct BackwardProblem {
   [[nodiscard]] int value_columns() const { return padded_head_size(value_size); }
   // P is computed times this power of two, which keeps a long row's weights within f16's normal range.
   [[nodiscard]] int headroom() const { return element == f16 ? 14 : 0; }
+  // Whether a mask or a rule of the caller's may add anything to a score.
+  [[nodiscard]] bool has_any_bias() const { return (mask && !mask->is_boolean()) || has_own_changes(); }
+  [[nodiscard]] bool has_own_changes() const {
+    return std::ranges::any_of(rules,
+                               [](const DifferentiableRule& one) { return one.may_mask && one.rule.change; });
+  }
   // Whether some queries see more keys than others, as far as a kernel skips tiles for it.
   [[nodiscard]] bool is_banded() const { return window.before || window.after; }
 

@@ -7,6 +7,7 @@
 #include <fmt/core.h>
 
 #include "wavesmith/builder/math.hpp"
+#include "wavesmith/builder/wave.hpp"
 
 namespace wavesmith::kernels {
 namespace {
@@ -25,9 +26,11 @@ Cell<Value> first_cell_of(const Builder& b, const Layout& layout, const Team& te
 
 }  // namespace
 
-ScoreGradients::ScoreGradients(const BackwardInputs& inputs)
+ScoreGradients::ScoreGradients(const BackwardInputs& inputs, bool applies_corrections)
     : in_(inputs), rule_data_(in_.b.param("rule_data", pointer_to(f32))) {
   if (in_.problem.mask) mask_.emplace(in_.b, *in_.problem.mask, false);
+  if (applies_corrections && in_.problem.has_any_bias())
+    corrections_ = in_.b.param("corrections", pointer_to(f32));
   if (in_.problem.dropout > 0) dropout_.emplace(in_.b, in_.problem.dropout);
 }
 
@@ -151,6 +154,21 @@ Value ScoreGradients::changed_scores(const RegisterTile& products, const ScoreTi
   return scores;
 }
 
+Value ScoreGradients::corrections_for(const RegisterTile& products, const ScoreTile& tile) const {
+  const auto query_of = [&](const auto& cell) { return tile.keys_are_rows ? cell.column : cell.row; };
+  const Value own_query = tile.first_query + query_of(first_cell_of(in_.b, products.layout, products.team));
+  const Value own = corrections_ + in_.workspace_row(tile.sequence, tile.head) + own_query;
+  std::map<int, Value> of_queries;
+  std::vector<Value> slots;
+  for (int slot = 0; slot < products.slots(); ++slot) {
+    const int query = query_of(products.layout.element_at(0, products.first_slot + slot));
+    if (!of_queries.contains(query))
+      of_queries[query] = in_.b.load_if(query < tile.sequence.queries - own_query, own + query);
+    slots.push_back(of_queries[query]);
+  }
+  return concat(slots);
+}
+
 ScoreGradients::Weights ScoreGradients::weights(const RegisterTile& products, const Value& log_sums,
                                                 const ScoreTile& tile) const {
   const Builder& b = in_.b;
@@ -158,7 +176,15 @@ ScoreGradients::Weights ScoreGradients::weights(const RegisterTile& products, co
   Var powers = b.var(subtracts_first(in_.problem) ? fma(changed_scores(products, tile, result) - log_sums,
                                                         log2_e, in_.problem.headroom())
                                                   : fma(products.values, in_.scale * log2_e, -log_sums));
-  b.when(is_on_edge(products.layout.shape(), tile), [&] {
+  Value is_unusual = is_on_edge(products.layout.shape(), tile);
+  const bool corrects = !corrections_.empty() && (tile.reads_mask || in_.problem.has_own_changes());
+  if (corrects) {
+    Value largest = abs(log_sums[0]);
+    for (int slot = 1; slot < products.slots(); ++slot) largest = max(largest, abs(log_sums[slot]));
+    is_unusual = ballot(is_unusual || largest >= coarse_log_sum) != 0;
+  }
+  b.when(is_unusual, [&] {
+    if (corrects) powers -= corrections_for(products, tile);
     // Or LLVM turns the branch into selects, which every tile would pay for.
     powers = compute_here(b, select(is_visible(products, tile), powers, minus_infinity));
   });

@@ -5,6 +5,10 @@
 
 namespace wavesmith::kernels {
 
+// From this magnitude on, the rounding of a log-sum-exp could show in the weights. With a bias, such a row
+// has a correction in the workspace, which is subtracted from the base-2 logarithm of each weight.
+inline constexpr float coarse_log_sum = 2048;
+
 // Where a register tile of scores lies within its sequence. The values are i32.
 struct ScoreTile {
   Sequence sequence;
@@ -30,7 +34,7 @@ class ScoreGradients {
   };
 
   // Declares the parameters of the mask, the rules and dropout, so make it once, outside any branch.
-  explicit ScoreGradients(const BackwardInputs& inputs);
+  explicit ScoreGradients(const BackwardInputs& inputs, bool applies_corrections = true);
 
   // Nothing without dropout. It runs Philox, so call it once for each head, in a whole wave.
   [[nodiscard]] std::optional<DropoutMask> dropout_of(const Sequence& sequence, const Value& head) const;
@@ -62,9 +66,10 @@ class ScoreGradients {
                                      Weights& weights) const;
   [[nodiscard]] Value is_on_edge(const Shape& shape, const ScoreTile& tile) const;
   [[nodiscard]] Value is_visible(const RegisterTile& products, const ScoreTile& tile) const;
+  [[nodiscard]] Value corrections_for(const RegisterTile& products, const ScoreTile& tile) const;
 
   const BackwardInputs& in_;
-  Value rule_data_;
+  Value rule_data_, corrections_;
   std::optional<MaskTensor> mask_;
   std::optional<Dropout> dropout_;
 };

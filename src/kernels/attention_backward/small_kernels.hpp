@@ -14,6 +14,10 @@ Kernel build_backward_prepare(const Target& target, const BackwardProblem& probl
 Kernel build_dq_rounding(const Target& target, const BackwardProblem& problem, const MainKernels& main);
 // A block for each sequence and KV head, after the first kernel.
 Kernel build_gradient_units(const Target& target, const BackwardProblem& problem, const MainKernels& main);
+// A block for each tile of this many queries, after the first kernel. It writes `corrections`.
+inline constexpr int correction_queries = 64;
+Kernel build_log_sum_corrections(const Target& target, const BackwardProblem& problem,
+                                 const MainKernels& main, std::optional<Scalar> sink_type);
 // A wave for each head.
 Kernel build_sink_sum(const Target& target, const BackwardProblem& problem);
 // These two take any grid. The first adds up the splits of dk and dv.
