@@ -149,6 +149,7 @@ std::vector<Candidate> rank_portable(const RankRequest& request) {
     const Footprint footprint{sum_columns, !separate_dq};
     std::vector<PortableTiling> tilings = tilings_for(request.target, problem, footprint, pinned.keys);
     tilings.resize(std::min(tilings.size(), most_candidates));
+    if (!tilings.empty()) spilling.clear();  // Without dQ, less spills.
     for (const PortableTiling& tiling : tilings) {
       (missing_registers(request.target, problem, tiling, footprint) == 0 ? candidates : spilling)
           .push_back({Settings::chosen_in(PortableOptions{tiling, separate_dq, pinned.head_splits})});

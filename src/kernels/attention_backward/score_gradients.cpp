@@ -156,8 +156,11 @@ Value ScoreGradients::changed_scores(const RegisterTile& products, const ScoreTi
 
 Value ScoreGradients::corrections_for(const RegisterTile& products, const ScoreTile& tile) const {
   const auto query_of = [&](const auto& cell) { return tile.keys_are_rows ? cell.column : cell.row; };
-  const Value own_query = tile.first_query + query_of(first_cell_of(in_.b, products.layout, products.team));
-  const Value own = corrections_ + in_.workspace_row(tile.sequence, tile.head) + own_query;
+  const Value own_query =
+      not_hoisted(in_.b, tile.first_query + query_of(first_cell_of(in_.b, products.layout, products.team)));
+  // Or the address would hold registers throughout the main loop.
+  const Value own =
+      corrections_ + in_.workspace_row(tile.sequence, not_hoisted(in_.b, tile.head)) + own_query;
   std::map<int, Value> of_queries;
   std::vector<Value> slots;
   for (int slot = 0; slot < products.slots(); ++slot) {
