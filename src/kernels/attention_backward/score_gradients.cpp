@@ -147,8 +147,11 @@ Value ScoreGradients::changed_scores(const RegisterTile& products, const ScoreTi
     if (!slope.empty()) slopes.push_back(may_be_masked ? select(score == minus_infinity, 0, slope) : slope);
     return mask_ && tile.reads_mask ? mask_->changed(score, place, sequence.query_start) : score;
   };
-  const Cell<Value> origin = tile.keys_are_rows ? Cell<Value>{tile.first_key, tile.first_query}
-                                                : Cell<Value>{tile.first_query, tile.first_key};
+  Cell<Value> origin = tile.keys_are_rows ? Cell<Value>{tile.first_key, tile.first_query}
+                                          : Cell<Value>{tile.first_query, tile.first_key};
+  // Or the addresses of the mask's bytes would hold registers throughout the main loop.
+  if (mask_ && tile.reads_mask && in_.problem.mask.value().is_boolean())
+    origin = {not_hoisted(in_.b, origin.row), not_hoisted(in_.b, origin.column)};
   Value scores = map_cells(products.with(products.values * in_.scale), origin, change).values;
   if (!slopes.empty()) weights.slopes = concat(slopes);
   return scores;
