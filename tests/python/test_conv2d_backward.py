@@ -127,6 +127,11 @@ LAYERS = {
     "a dilation that shares a factor with the stride": Layer(16, 8, (3, 1), (4, 1), dilation=(2, 1)),
     "a stem": Layer(3, 16, (7, 7), (2, 2), (3,) * 4),
     "patches": Layer(16, 8, (5, 5), (5, 5), (0,) * 4, image=(11, 10), batch=1),
+    "many phases of filters that need padding": Layer(12, 3, (4, 4), (4, 4), (0,) * 4, image=(9, 8), batch=1),
+    "many phases of a wide depthwise filter": Layer(
+        2, 2, (4, 140), (4, 4), groups=2, image=(6, 141), batch=1
+    ),
+    "many dilated phases": Layer(8, 8, (9, 7), (7, 10), (20, 0, 1, 3), (2, 4), image=(13, 33), batch=1),
     "pointwise groups": Layer(32, 16, (1, 1), padding=(0,) * 4, groups=2, dtype=np.float32),
     "depthwise": Layer(24, 24, (5, 3), (2, 1), groups=24, image=(19, 17)),
     "no images": Layer(8, 8, batch=0),

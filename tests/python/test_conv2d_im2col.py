@@ -106,6 +106,12 @@ def test_it_is_the_default_within_its_limits():
     assert not uses_im2col(ops.conv2d, **layer, configuration="im2col=0")
 
 
+def test_im2col_0_holds_for_every_phase_of_a_data_gradient():
+    layer = {"group_channels": 64, "dy_height": 8, "dy_width": 8, "filters": 64, "filter_height": 3}
+    assert not uses_im2col(ops.conv2d_backward_data, **layer, stride_h=2, configuration="im2col=0")
+    check(Layer(64, 64, stride=(2, 1)), "sim:sm_90a", ["dx"], configuration="im2col=0")
+
+
 @pytest.mark.parametrize(
     ("layer", "name", "message"),
     [

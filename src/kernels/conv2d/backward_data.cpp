@@ -5,6 +5,7 @@
 #include "kernels/conv2d/backward_ranking.hpp"
 #include "kernels/conv2d/backward_reference.hpp"
 #include "kernels/conv2d/definition.hpp"
+#include "kernels/conv2d/kernels.hpp"
 #include "kernels/conv2d/packing.hpp"
 
 namespace wavesmith::kernels {
@@ -78,13 +79,7 @@ std::optional<FilterSource> source_in_place(const Target& target, const Phases& 
 }
 
 // A configuration is that of the first phase's convolution, with `copies_w` where there is that choice.
-Settings without_source(const Settings& configuration) {
-  Settings others;
-  for (const auto& [name, value] : configuration.entries()) {
-    if (name != "copies_w") others.set(name, value);
-  }
-  return others;
-}
+Settings without_source(const Settings& configuration) { return without_option(configuration, "copies_w"); }
 
 FilterSource source_in(const Settings& configuration, const Target& target, const Phases& phases) {
   const std::optional<FilterSource> in_place = source_in_place(target, phases);
@@ -207,7 +202,6 @@ class BackwardDataWriter {
         configuration_(without_source(configuration)),
         variant_{configuration.to_string()} {}
 
-  // The later phases have shorter sums than the first, and get the cost model's choice.
   BundleVariant write() {
     require_format(variant_, dx_, forward_.x, forward_.result, "dx");
     if (source_ == FilterSource::flipped_copy) add_flipped_filters();
@@ -227,15 +221,22 @@ class BackwardDataWriter {
     for (int index = 0; index < phases_.count(); ++index) {
       const PhaseConvolution one(phases_, source_, index / phases_.across.count(),
                                  index % phases_.across.count());
-      const RankRequest request{.target = target_, .spec = spec_, .wants_all = false};
       add_convolution(variant_, target_, one.problem,
-                      index == 0 ? configuration_ : rank_phase(request, one.problem).front().configuration,
+                      index == 0 ? configuration_ : later_configuration(one.problem),
                       {fmt::format("conv2d_phase{}", index), dy_, filters_of(one), inputs_of(one)});
     }
     return variant_;
   }
 
  private:
+  // The later phases have shorter sums than the first, and get the cost model's tiles.
+  [[nodiscard]] Settings later_configuration(const ConvProblem& problem) const {
+    RankRequest request{.target = target_, .spec = spec_, .wants_all = false};
+    const bool gathers = configuration_.find("im2col") != nullptr && !configuration_.get<bool>("im2col");
+    if (gathers && !suits_direct_kernel(problem)) request.pinned.set("im2col", false);
+    return rank_phase(request, problem).front().configuration;
+  }
+
   void add_flipped_filters() {
     const std::int64_t taps =
         std::int64_t{phases_.padded_taps(phases_.down)} * phases_.padded_taps(phases_.across);

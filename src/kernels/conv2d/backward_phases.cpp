@@ -1,7 +1,10 @@
 #include "kernels/conv2d/backward_phases.hpp"
 
+#include <algorithm>
+
 #include <fmt/core.h>
 
+#include "kernels/conv2d/kernels.hpp"
 #include "wavesmith/builder/builder.hpp"
 #include "wavesmith/tile/dependent_launch.hpp"
 
@@ -61,22 +64,36 @@ struct FlippedTap {
   Value place;
 };
 
-// Whether any tap reaches this input.
-Value is_reached(const Builder& b, const AxisPhases& axis, const Value& input) {
+// The phase that this input is in. If no tap reaches it, that is `count` or more.
+Value phase_of(const Builder& b, const AxisPhases& axis, const Value& input) {
   const ConvWindow& forward = axis.forward;
-  if (axis.covers_all()) return b.constant(i1, true);
-  if (forward.dilation == 1) return remainder_of(input + forward.pad_before, forward.stride) < forward.taps;
+  if (forward.dilation == 1) return remainder_of(input + forward.pad_before, forward.stride);
   const Value remainder = remainder_of(input, forward.stride);
-  Value any = b.constant(i1, false);
-  for (int index = 0; index < axis.count(); ++index) any = any || remainder == axis.phase(index).first;
-  return any;
+  Value phase = b.constant(i32, axis.count());
+  for (int index = 0; index < axis.count(); ++index)
+    phase = select(remainder == axis.phase(index).first, index, phase);
+  return phase;
 }
+
+// Where an input's gradient lies along one axis of the merged convolution's result.
+struct MergedPlace {
+  MergedPlace(const Builder& b, const AxisPhases& axis, const Value& input)
+      : phase(phase_of(b, axis, input)) {
+    const ConvWindow& forward = axis.forward;
+    const Value shifted =
+        input + (forward.pad_before - axis.first_merged_output() * forward.stride) - phase * forward.dilation;
+    exists = phase < axis.count() && shifted >= 0;
+    output = quotient_of(shifted, forward.stride);
+  }
+
+  Value phase, output, exists;
+};
 
 }  // namespace
 
 Phase AxisPhases::phase(int index) const {
   const int taps = divided_up(forward.taps - index, tap_step());
-  const int dilation = forward.dilation / std::gcd(forward.stride, forward.dilation);
+  const int dilation = phase_dilation();
   // The phase's input i takes its first tap from dy's i + lead.
   const std::int64_t reach = std::int64_t{index} * forward.dilation - forward.pad_before;
   const int lead = -floor_quotient(reach, forward.stride);
@@ -88,22 +105,32 @@ Phase AxisPhases::phase(int index) const {
           extra_size};
 }
 
+int AxisPhases::first_merged_output() const {
+  const std::int64_t reach = std::int64_t{count() - 1} * forward.dilation - forward.pad_before;
+  return std::clamp(-floor_quotient(reach, forward.stride), 0, forward.pad_before / forward.stride);
+}
+
 Phase AxisPhases::merged() const {
-  const int lead = forward.pad_before / forward.stride;
+  const int taps = most_taps(), dilation = taps == 1 ? 1 : phase_dilation(), lead = first_merged_output();
   const int extra_size =
       floor_quotient(inputs_beyond_strides(*this) - 1 + forward.pad_before, forward.stride) - lead + 1;
-  return {{most_taps(), 1, 1, most_taps() - 1 - lead, extra_size + lead}, 0, 0, extra_size};
+  return {{taps, 1, dilation, (taps - 1) * dilation - lead, extra_size + lead}, 0, 0, extra_size};
 }
 
 // Each phase costs a kernel, and reads dy again. That is too much for the many phases of a patch embedding,
-// and for a first layer's few channels, which would leave most of a matrix instruction's columns idle.
+// and for a first layer's few channels, which would leave most of a matrix instruction's columns idle. A
+// bundle also has room for only so many launches and definitions.
 bool Phases::are_merged() const {
-  constexpr int most_launches = 16;
   constexpr int few_channels = 8;
   constexpr std::int64_t most_filters = 1 << 27;
-  if (count() == 1 || forward.down.dilation > 1 || forward.across.dilation > 1) return false;
-  if (std::int64_t{count()} * forward.channels() > most_filters) return false;
-  return count() > most_launches || (forward.group_channels <= few_channels && !forward.is_depthwise());
+  if (count() == 1 || std::int64_t{count()} * forward.channels() > most_filters) return false;
+  // A GEMM whose filters are not whole vectors pads dy and them in copies, and each phase would make its own.
+  const bool is_direct = forward.is_depthwise() && forward.group_filters == 1 && suits_direct_kernel(forward);
+  const bool makes_copies = !is_direct && forward.group_filters % forward.full_vector() != 0;
+  if (count() > (makes_copies ? 8 : 16)) return true;
+  // A dilation shifts the phases against each other, which makes the merged result larger than dx.
+  const bool is_dilated = forward.down.dilation > 1 || forward.across.dilation > 1;
+  return !is_dilated && forward.group_channels <= few_channels && !forward.is_depthwise();
 }
 
 int Phases::taps_before(int row_phase, int column_phase) const {
@@ -178,21 +205,17 @@ BundleLaunch place_phases(const Target& target, const Phases& phases, const Bund
     if (!is_channels_last) channel = take_channel();
     const Value image = cast(item, i32);
     const Value pointer = pointer_at(to, {image, channel, row, column});
-    const Value has_terms = is_reached(b, phases.down, row) && is_reached(b, phases.across, column);
-    if (!from) return b.store_if(!has_terms, pointer, b.constant(vector_of(element, vector), 0));
-
-    const auto split = [](const ConvWindow& window, const Value& input) {
-      const Value shifted = input + window.pad_before % window.stride;
-      return std::pair(quotient_of(shifted, window.stride), remainder_of(shifted, window.stride));
-    };
-    const auto [merged_row, row_phase] = split(forward.down, row);
-    const auto [merged_column, column_phase] = split(forward.across, column);
+    const MergedPlace down(b, phases.down, row), across(b, phases.across, column);
+    if (!from) {
+      return b.store_if(down.phase >= phases.down.count() || across.phase >= phases.across.count(), pointer,
+                        b.constant(vector_of(element, vector), 0));
+    }
     const Value group = quotient_of(channel, forward.group_channels);
-    const Value phase = row_phase * phases.across.count() + column_phase;
+    const Value phase = down.phase * phases.across.count() + across.phase;
     const Value merged_channel = channel + (group * (phases.count() - 1) + phase) * forward.group_channels;
-    b.store(
-        pointer,
-        b.load_if(has_terms, pointer_at(*from, {image, merged_channel, merged_row, merged_column}), vector));
+    b.store(pointer,
+            b.load_if(down.exists && across.exists,
+                      pointer_at(*from, {image, merged_channel, down.output, across.output}), vector));
   });
   BundleLaunch launch =
       launch_for_items(b, fmt::format("({}) * ({}) * ({}) * {}", dx.extents[0], dx.extents[2], dx.extents[3],

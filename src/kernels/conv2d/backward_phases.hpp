@@ -25,15 +25,18 @@ struct AxisPhases {
   int output_padding = 0;  // The inputs, or zeros of the padding, that lie after the last window.
 
   [[nodiscard]] int tap_step() const { return forward.stride / std::gcd(forward.stride, forward.dilation); }
+  // The distance in dy between the taps of a phase.
+  [[nodiscard]] int phase_dilation() const { return forward.dilation / (forward.stride / tap_step()); }
   // Of the phases that have taps. The gradient of the others is zero.
   [[nodiscard]] int count() const { return std::min(tap_step(), forward.taps); }
   [[nodiscard]] int most_taps() const { return divided_up(forward.taps, tap_step()); }
   [[nodiscard]] bool covers_all() const { return count() == forward.stride; }
 
   [[nodiscard]] Phase phase(int index) const;
-  // All the phases at once, without a dilation: the filter is padded to `most_taps` for each, and output o
-  // holds the inputs i with (i + pad_before) / stride = o + pad_before / stride. `first` means nothing.
+  // All the phases at once: the filter is padded to `most_taps` for each. Output o of phase p holds the input
+  // (o + `first_merged_output`) · stride + p · dilation − pad_before. `first` means nothing.
   [[nodiscard]] Phase merged() const;
+  [[nodiscard]] int first_merged_output() const;
 };
 
 struct Phases {

@@ -107,13 +107,7 @@ double PackedConv::reuse() const {
   return along(problem.down) * along(problem.across);
 }
 
-Settings gemm_options_in(const Settings& configuration) {
-  Settings options;
-  for (const auto& [name, value] : configuration.entries()) {
-    if (name != "im2col") options.set(name, value);
-  }
-  return options;
-}
+Settings gemm_options_in(const Settings& configuration) { return without_option(configuration, "im2col"); }
 
 bool has_narrow_copy(const ConvProblem& problem, const Tensor& x, std::int64_t out_width) {
   const PackedConv packed(problem);

@@ -60,6 +60,14 @@ Formula pixels_in(const BundleView& image) {
   return fmt::format("({}) * ({}) * ({})", image.extents[0], image.extents[2], image.extents[3]);
 }
 
+Settings without_option(const Settings& configuration, std::string_view option) {
+  Settings others;
+  for (const auto& [name, value] : configuration.entries()) {
+    if (name != option) others.set(name, value);
+  }
+  return others;
+}
+
 // The kernels' own formats check the alignment.
 void require_format(BundleVariant& variant, const BundleView& image, const ImageFormat& format,
                     Scalar element, const std::string& what) {

@@ -90,6 +90,8 @@ bool has_narrow_copy(const ConvProblem& problem, const Tensor& x, std::int64_t o
 BundleView whole_image(const std::string& parameter);
 Formula pixels_in(const BundleView& image);
 
+Settings without_option(const Settings& configuration, std::string_view option);
+
 // Refuses a run whose image does not have the format. `what` names it in the message.
 void require_format(BundleVariant& variant, const BundleView& image, const ImageFormat& format,
                     Scalar element, const std::string& what);
