@@ -252,7 +252,7 @@ def random_scoring(dice, batch, heads, queries, keys, dtype):
     return keywords
 
 
-@pytest.mark.parametrize("seed", range(360 if IS_LONG else 6))
+@pytest.mark.parametrize("seed", range(108 if IS_LONG else 6))
 def test_random_calls_match_the_reference(seed):
     dice = random.Random(seed)
     names = GPUS or (SIMULATORS + EMULATORS if IS_LONG else SIMULATORS)

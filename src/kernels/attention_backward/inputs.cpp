@@ -118,7 +118,7 @@ MatrixView BackwardInputs::key_view(const TensorParam& tensor, const Sequence& s
 }
 
 Value BackwardInputs::workspace_row(const Sequence& sequence, const Value& head) const {
-  const Value of_head = cast(batch_of(sequence) * heads + head, i64) * padded_rows;
+  Value of_head = cast(batch_of(sequence) * heads + head, i64) * padded_rows;
   if (!problem.is_variable_length) return of_head;
   return of_head + (sequence.query_start / row_padding + sequence.index) * row_padding;
 }
