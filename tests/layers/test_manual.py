@@ -43,7 +43,12 @@ def test_every_link_leads_somewhere(page):
 
 def test_the_guide_to_operators_quotes_its_sources():
     sources = "".join(
-        (ROOT / path).read_text() for path in ("examples/own_operator.cpp", "src/kernels/rope/rope.cpp")
+        (ROOT / path).read_text()
+        for path in (
+            "examples/own_operator.cpp",
+            "src/kernels/rope/rope.cpp",
+            "src/kernels/embedding/embedding.cpp",
+        )
     )
     samples = re.findall(r"```cpp\n(.*?)```", (ROOT / "docs/adding-an-operator.md").read_text(), re.DOTALL)
     assert samples
