@@ -187,7 +187,8 @@ class Binding {
     const int element_bytes = byte_size(slot.type.element);
     sim::TensorMap map{.base = tensor.address(),
                        .rank = static_cast<int>(slot.box.axes.size()),
-                       .swizzle_bytes = slot.box.swizzle_bytes};
+                       .swizzle_bytes = slot.box.swizzle_bytes,
+                       .is_f32 = slot.type.element == f32};
     for (int i = 0; i < map.rank; ++i) {
       const int axis = slot.box.axes[i];
       const std::int64_t stride_bytes = (i == 0 ? 1 : stride_of(tensor, axis)) * element_bytes;

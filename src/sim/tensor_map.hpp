@@ -17,6 +17,7 @@ struct TensorMap {
   std::array<int, 5> box{};
   int rank = 0;  // 0 in the map of an empty tensor, which no copy may use.
   int swizzle_bytes = 0;
+  bool is_f32 = false;  // `tma_add` takes its arithmetic from the map.
 
   // In im2col mode, the box is the channels and the pixels, and these describe the axes from the second on.
   bool is_im2col = false;

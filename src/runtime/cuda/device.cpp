@@ -143,9 +143,10 @@ class CudaDevice : public cuda::Backend {
   std::unique_ptr<LaunchChain> create_chain() override { return std::make_unique<cuda::GraphChain>(*this); }
 
   void encode_tensor_map(const sim::TensorMap& map, std::byte* to) override {
-    // A copy only moves bits, so any type of the right size serves: u8, u16, f32 or u64. `tma_add` takes its
-    // arithmetic from the map, and needs the third to be f32.
-    const int data_type = std::array{0, 1, 7, 4}.at(std::countr_zero(map.stride_bytes[0]));
+    // A copy only moves bits, so but for f32 the size of an element is all that matters: u8, u16, u32 or u64.
+    constexpr int type_f32 = 7;
+    const int data_type =
+        map.is_f32 ? type_f32 : std::array{0, 1, 2, 4}.at(std::countr_zero(map.stride_bytes[0]));
     const int swizzle =
         map.swizzle_bytes == 0 ? 0 : std::countr_zero(static_cast<unsigned>(map.swizzle_bytes)) - 4;
     // Fetching 256 bytes at a time helps DRAM, but only slows rows that do not start on cache lines.
