@@ -338,7 +338,7 @@ TEST_P(AttentionExtremes, MatchesF64AtEveryMagnitude) {
     on_each_path(model, [&](const HeadRunner& run, Path path) {
       for (int round = 0; round < rounds; ++round) {
         std::mt19937 random(round * all_paths.size() + static_cast<int>(path));
-        const Head head = random_head(model, target().chip != Chip::gfx90a, random);
+        const Head head = random_head(model, !target().has(Feature::flushed_subnormals), random);
         SCOPED_TRACE(fmt::format("round {}, scale {}, {} rules", round, head.scale, head.rules.size()));
         ASSERT_NO_FATAL_FAILURE(expect_near_f64(head, run(head), rule));
       }

@@ -37,7 +37,7 @@ class GemmRange : public OnDevice {
   }
 
   [[nodiscard]] bool flushes_subnormals(Scalar input) const {
-    return target().chip == Chip::gfx90a && (input == f16 || input == bf16);
+    return target().has(Feature::flushed_subnormals) && (input == f16 || input == bf16);
   }
 
   // What the matrix instruction reads.

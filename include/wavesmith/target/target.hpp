@@ -27,6 +27,8 @@ enum class Feature {
   narrow_fp8_accumulator,  ///< fp8 products truncate the accumulator too, so their error grows with K.
   fp8_conversions,         ///< Instructions convert to and from fp8. Otherwise integer arithmetic does.
   fp8_to_f16_pairs,        ///< One `cvt` instruction widens two fp8 values to f16.
+  flushed_subnormals,      ///< Matrix instructions of f16 and bf16 flush subnormals to zero.
+  bf16_conversions,        ///< An instruction rounds f32 to bf16. Otherwise integer arithmetic does.
   bf16_arithmetic,         ///< One instruction adds or multiplies two bf16 values.
 
   // Global memory.

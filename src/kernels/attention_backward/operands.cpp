@@ -10,9 +10,8 @@ namespace wavesmith::kernels {
 
 namespace {
 
-// On AMD, the conversion to bf16 came with the MX formats.
 bool rounds_in_software(const Target& target, Scalar element) {
-  return element == bf16 && target.has(Feature::mfma) && !target.has(Feature::mx_products);
+  return element == bf16 && !target.has(Feature::bf16_conversions);
 }
 
 }  // namespace

@@ -46,10 +46,10 @@ struct BackwardProblem {
   bool is_batch_invariant = false;  // It is then deterministic too.
 };
 
-// The MFMAs from before fp8 flush subnormal operands, and in f16 most of dS can be that small. It is then
+// Some matrix instructions flush subnormal operands, and in f16 most of dS can be that small. It is then
 // multiplied by a power of two, its unit, which a kernel of its own finds for each sequence and KV head.
 inline bool needs_gradient_units(const Target& target, const BackwardProblem& problem) {
-  return problem.element == f16 && target.has(Feature::mfma) && !target.has(Feature::fp8_products);
+  return problem.element == f16 && target.has(Feature::flushed_subnormals);
 }
 
 // The specialisation holds a `BackwardProblem`.

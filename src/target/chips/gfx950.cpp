@@ -28,8 +28,8 @@ ChipDescription describe_gfx950() {
                               {16, 16, 32, i8},   {32, 32, 16, i8},    {16, 16, 4, f32},
                               {32, 32, 2, f32},   {16, 16, 4, f64}},
       .vendor = Vendor::amd,
-      .features = {mfma, mx_products, fp8_products, fp8_conversions, direct_to_lds, buffer_instructions,
-                   transposed_lds_reads, scalar_registers, scheduling_hints},
+      .features = {mfma, mx_products, fp8_products, fp8_conversions, bf16_conversions, direct_to_lds,
+                   buffer_instructions, transposed_lds_reads, scalar_registers, scheduling_hints},
       .registers_per_unit = 131072,
       .max_registers_per_thread = 512,
       // Each of up to 128 products keeps 13 bits below the largest one's exponent.

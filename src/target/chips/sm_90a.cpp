@@ -24,9 +24,9 @@ ChipDescription describe_sm_90a() {
                                               {16, 8, 8, f64}},
                       .vendor = Vendor::nvidia,
                       .features = {mma_sync, wgmma, fp8_products, narrow_fp8_accumulator, fp8_conversions,
-                                   fp8_to_f16_pairs, bf16_arithmetic, tma, cp_async, l2_prefetch, ldmatrix,
-                                   stmatrix, named_barriers, cumulative_release, mbarriers, clusters,
-                                   programmatic_dependent_launch, register_reallocation},
+                                   fp8_to_f16_pairs, bf16_conversions, bf16_arithmetic, tma, cp_async,
+                                   l2_prefetch, ldmatrix, stmatrix, named_barriers, cumulative_release,
+                                   mbarriers, clusters, programmatic_dependent_launch, register_reallocation},
                       .registers_per_unit = 65536,
                       .max_registers_per_thread = 255,
                       // Each of up to 128 products keeps about 14 bits of their sum.
