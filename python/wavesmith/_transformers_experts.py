@@ -1,6 +1,7 @@
 """Puts a mixture's experts on `moe`, and its router on `route`."""
 
 import inspect
+import warnings
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ import wavesmith.torch
 from wavesmith import ops
 from wavesmith._front_doors import Keywords
 from wavesmith._moe_probe import Routing, recognize_gate, recognize_router
-from wavesmith._transformers_layers import Layer, convert, device_for, refusal_of, run_operator
+from wavesmith._torch_twins import device_for
+from wavesmith._transformers_layers import Layer, convert, refusal_of, run_operator
 from wavesmith._transformers_quantized import HALF_TYPES, Quantization, QuantizedLayer, autocast_input
 
 _WEIGHTS = ("gate_up_proj", "down_proj")
@@ -21,7 +23,16 @@ def _needs_pytorchs_gradient(module: nn.Module, *tensors: Tensor) -> bool:
     """`moe` and `route` have no gradient, and must not prevent a model's training."""
     if not torch.is_grad_enabled():
         return False
-    return module.training or any(tensor.requires_grad for tensor in (*tensors, *module.parameters()))
+    if module.training:
+        return True
+    is_needed = any(tensor.requires_grad for tensor in (*tensors, *module.parameters()))
+    if is_needed and not torch.compiler.is_compiling():
+        warnings.warn(
+            "Wavesmith leaves experts and routers to PyTorch while autograd records them. "
+            "For inference on its kernels, call the model under `torch.no_grad()`.",
+            stacklevel=1,  # So that it shows once, and not once for each caller.
+        )
+    return is_needed
 
 
 def _matrices(experts: nn.Module) -> list[Tensor]:

@@ -15,7 +15,6 @@ import wavesmith.torch
 from wavesmith import _torch_ops
 from wavesmith._norm_probe import NORM_TYPES, PROBED_RANKS, Norm, recognize_norm
 from wavesmith._operators import Operator
-from wavesmith._torch_twins import SIMULATOR
 
 
 class Layer(nn.Module):  # type: ignore[misc]
@@ -99,11 +98,6 @@ def own_class(module: nn.Module) -> type:
 def convert(module: nn.Module, ours: type, operator: str) -> None:
     module.__class__ = _subclass(ours, own_class(module))
     module.wavesmith_operator = operator
-
-
-def device_for(tensor: Tensor, device: str | None) -> str | None:
-    """The `device` of `wavesmith.ops` that means what that of `use` does."""
-    return None if tensor.is_cuda else device or SIMULATOR
 
 
 def run_operator(operator: Operator, x: Tensor, *args: Any, **keywords: Any) -> Any:

@@ -11,7 +11,8 @@ from wavesmith import ops
 from wavesmith._autocast import autocast, autocast_type
 from wavesmith._core import Error
 from wavesmith._packed import PackedWeights, chip_of, require_same_chip
-from wavesmith._transformers_layers import Layer, convert, device_for, own_class, run_operator
+from wavesmith._torch_twins import device_for
+from wavesmith._transformers_layers import Layer, convert, own_class, run_operator
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
 

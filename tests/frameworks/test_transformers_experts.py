@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -135,3 +136,15 @@ def test_a_mixture_trains_with_pytorchs_experts():
         return model.model.layers[0].mlp.experts.gate_up_proj.grad
 
     assert_within_bfloat16(gradient, (ours, theirs, copy.deepcopy(theirs).float()))
+
+
+def test_inference_that_falls_back_to_pytorchs_experts_warns():
+    model, ids = mixture("qwen3_moe", num_experts=2).requires_grad_().eval(), prompts()[0][:1, :2]
+    use(model)
+    with pytest.warns(UserWarning, match="torch.no_grad"), Operators() as seen:
+        model(ids)
+    assert "wavesmith_ops::moe" not in seen.counts
+    with warnings.catch_warnings(), torch.no_grad(), Operators() as seen:
+        warnings.filterwarnings("error", "Wavesmith")
+        model(ids)
+    assert seen.counts["wavesmith_ops::moe"] == 1
