@@ -343,6 +343,14 @@ void bind_operators(nb::module_& m) {
              const GilReleased released;
              return operator_bundle(TunedOn{device, file}, specialize(call));
            })
+      .def("recorded_code",
+           [](Self bound, const Target& target, std::string_view name, nb::handle code) {
+             const int index = bound.op().signature.index_of(name);
+             const Declaration& declaration = bound.op().signature.declarations[index];
+             Call call(bound.op());
+             call.set(index, to_code(declaration, code));
+             return declaration.trace(call, target);
+           })
       // For PyTorch's tracers, whose tensors have no memory.
       .def("result_type",
            [](Self bound, const std::string& output, const Shapes& shapes, const nb::dict& keywords) {

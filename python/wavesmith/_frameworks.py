@@ -140,7 +140,8 @@ class PyTorch(Framework):
         if array.requires_grad and self._torch.is_grad_enabled():
             return (
                 "requires a gradient, which would be lost.\n"
-                "  Use `wavesmith.torch`, `detach()` or `torch.no_grad()`."
+                "  Use `detach()` or `torch.no_grad()`. An operator that has a gradient records it only if "
+                "all its arrays are PyTorch's."
             )
         if self._forward_ad._current_level >= 0 and self._forward_ad.unpack_dual(array).tangent is not None:
             return "has a forward-mode gradient, which would be lost."

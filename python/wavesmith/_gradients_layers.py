@@ -97,21 +97,29 @@ for _forward, _backward in [(ops.rms_norm, ops.rms_norm_backward), (ops.layer_no
         inputs=["x", "weight", "bias", "residual"],
         outputs=["y", "sum"],
         saves=["x", "weight", "residual"],
-        options=["epsilon", "batch_invariant"],
+        options=["epsilon", "batch_invariant", "out_dtype"],
         refusal=_refuse_fp8,
     )
 ops.softmax.define_gradient(
-    _softmax, inputs=["x", "residual"], outputs=["y", "sum"], saves=["y"], options=["batch_invariant"]
+    _softmax,
+    inputs=["x", "residual"],
+    outputs=["y", "sum"],
+    saves=["y"],
+    options=["batch_invariant", "out_dtype"],
 )
 ops.rope.define_gradient(
-    _rope, inputs=["x"], outputs=["y"], saves=["positions"], options=_attributes_of(ops.rope_backward)
+    _rope,
+    inputs=["x"],
+    outputs=["y"],
+    saves=["positions"],
+    options=[*_attributes_of(ops.rope_backward), "out_dtype"],
 )
 ops.gated_activation.define_gradient(
     _gated_activation,
     inputs=["x", "up"],
     outputs=["y"],
     saves=["x", "up"],
-    options=_attributes_of(ops.gated_activation_backward),
+    options=[*_attributes_of(ops.gated_activation_backward), "out_dtype"],
     refusal=_refuse_fp8,
 )
 ops.quantized_linear.define_gradient(

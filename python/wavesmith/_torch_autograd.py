@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from wavesmith import _torch_library
-from wavesmith._core import Error
+from wavesmith._core import Error, Target
 from wavesmith._front_doors import Keywords
 from wavesmith._gradients import Backward, Gradient
 from wavesmith._operators import Operator
+from wavesmith._packed import chip_of
 
 # The modules that call `define_gradient` for the built-in operators.
 _BUILT_IN_GRADIENTS = [
@@ -45,6 +47,26 @@ def _what_lacks(operator: Operator, gradient: Gradient, keywords: Keywords, want
     return f"with {refused}" if refused else ""
 
 
+def _watch_code(operator: Operator, options: Keywords, like: Tensor) -> Callable[[], None]:
+    """Gives a check that the Python functions among the options still record what they do now."""
+    code = [one.name for one in operator.declarations if one.kind == "code" and one.name in options]
+    if not code or like.is_meta or is_fake(like):
+        return lambda: None
+    target = Target.named(chip_of(like, options.get("device")))
+    recordings = {name: operator.core.recorded_code(target, name, options[name]) for name in code}
+
+    def require_unchanged() -> None:
+        for name, recording in recordings.items():
+            if operator.core.recorded_code(target, name, options[name]) != recording:
+                raise Error(
+                    f'a global or a closure of "{name}" has changed since the forward call of '
+                    f"wavesmith.ops.{operator.name}, so its gradient would be wrong.\n"
+                    "  Bind such values when the function is made, as `functools.partial` does."
+                )
+
+    return require_unchanged
+
+
 def register(
     library: Any,
     custom_operator: Any,
@@ -69,6 +91,7 @@ def register(
             return
         names = (*gradient.options, "device")
         ctx.options = {name: keywords[name] for name in names if name in keywords and name not in tensors}
+        ctx.require_unchanged_code = _watch_code(operator, ctx.options, next(iter(tensors.values())))
         for name, one in zip(outputs, output if len(outputs) > 1 else [output], strict=True):
             if operator.front_door.declarations[name].is_required or keywords.get(f"return_{name}"):
                 tensors[name] = one
@@ -90,6 +113,7 @@ def register(
                 else None
                 for name in arguments
             )
+        ctx.require_unchanged_code()
         saved = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
         of_outputs = {name: reached.get(name) for name in gradient.outputs}
 

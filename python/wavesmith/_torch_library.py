@@ -109,18 +109,6 @@ def missing_gradient(gradient: Tensor, shape: Sequence[Any], name: str, lacking:
     return _missing_gradient(local, shape, f"{message}.\n  To train through it, use PyTorch's own functions.")
 
 
-def refuse_gradients(library: Any, operator: Any, name: str) -> None:
-    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.shapes = [one.shape if isinstance(one, Tensor) and one.requires_grad else None for one in inputs]
-
-    def backward(ctx: Any, gradient: Tensor, *others: Tensor) -> tuple[Tensor | None, ...]:
-        return tuple(
-            None if shape is None else missing_gradient(gradient, shape, name) for shape in ctx.shapes
-        )
-
-    torch.library.register_autograd(operator, backward, setup_context=save, lib=library)
-
-
 class _NoSecondGradient(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, name: str, gradient: Tensor, *sources: Tensor | None) -> Tensor:

@@ -121,6 +121,8 @@ class CustomOperators:
     def _for_schema(self, name: str, value: Any, temporaries: list[Held]) -> Any:
         if name in self.code:
             return _handle_of(value, temporaries)
+        if name in self.inputs + self.outputs and not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a tensor of PyTorch's, not {type(value).__name__}.")
         if name not in self.options or isinstance(value, str):
             return value
         if name == "device":

@@ -312,3 +312,13 @@ def test_a_rule_that_changes_scores_has_no_gradient():
     result = ops.attention(*qkv(), rules=[lambda score, place: score * 2.0], device="sim:sm_90a")
     with pytest.raises(ws.Error, match="rule"):
         result.sum().backward()
+
+
+def test_a_rule_whose_closure_has_changed_since_the_forward_is_an_error():
+    results = []
+    for end in (4, 6):
+        rule = ws.ScoreRule(keys=lambda place: (None, end))  # noqa: B023 (the mistake that is to be caught)
+        results.append(ops.attention(*qkv(), rules=[rule], device="sim:sm_90a"))
+    results[1].sum().backward()
+    with pytest.raises(ws.Error, match='closure of "rules" has changed since the forward'):
+        results[0].sum().backward()

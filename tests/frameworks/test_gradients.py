@@ -96,6 +96,20 @@ def test_gradients_are_pytorchs(name, place):
     assert_same_gradients(ours, theirs, leaves(*shapes))
 
 
+@pytest.mark.parametrize("name", ["rms_norm", "softmax", "rope", "gated_activation"])
+def test_naming_the_dtype_of_the_result_keeps_the_gradient(name):
+    (x,), others = leaves(ROWS), [torch.arange(2)] * (name == "rope")
+    results = [getattr(ops, name)(x, *others, out_dtype=dtype) for dtype in (None, "f32")]
+    assert torch.equal(*(torch.autograd.grad(one.square().sum(), x)[0] for one in results))
+
+
+def test_an_argument_that_is_not_a_tensor_is_named():
+    with pytest.raises(TypeError, match="positions must be a tensor"):
+        ops.rope(*leaves(ROWS), [0, 1])
+    with pytest.raises(ws.Error, match="all its arrays are PyTorch's"):
+        ops.rope(*leaves(ROWS), torch.arange(2).numpy())
+
+
 def packed_layer(n, k, weight_format="int4"):
     """Packed weights, and their values."""
     tensors = ops.quantize_weights(torch.randn(n, k).bfloat16() / k**0.5, weight_format, group_size=32)

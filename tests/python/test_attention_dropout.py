@@ -99,7 +99,10 @@ def assert_is_noise(products):
 
 @pytest.mark.parametrize("probability", [0.01, 0.9])
 def test_the_share_that_is_dropped(probability):
-    assert_is_noise(standardized(kept(1, 1, 256, 256, dropout=probability), probability))
+    z = standardized(kept(1, 1, 256, 256, dropout=probability), probability)
+    assert_is_noise(z)
+    for axis in (2, 3):  # The shares of single rows, and of columns, scatter as binomial ones do.
+        assert 0.7 < np.mean(z.sum(axis) ** 2) / 256 < 1.4
 
 
 def test_the_draws_are_independent(mask):
