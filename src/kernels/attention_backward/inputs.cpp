@@ -123,10 +123,10 @@ Value BackwardInputs::workspace_row(const Sequence& sequence, const Value& head)
   return of_head + (sequence.query_start / row_padding + sequence.index) * row_padding;
 }
 
-void BackwardInputs::store_key_sums(const KeyItem& item, const RegisterTile& sums, const Operand& shift,
-                                    const TensorParam& tensor, const Value& parts, int columns) const {
+void BackwardInputs::store_key_sums(const KeyItem& item, const RegisterTile& sums, const TensorParam& tensor,
+                                    const Value& parts, int columns) const {
   const Sequence& sequence = item.sequence;
-  const TileIndex index{.row = 0, .column = 0, .shift = {item.first_row + shift, 0}};
+  const TileIndex index{.row = 0, .column = 0, .shift = {item.first_row, 0}};
   const auto store_part = [&] {
     const Value head = cast(item.split * batches + batch_of(sequence), i64) * kv_heads + item.kv_head;
     store_tile(b,
@@ -140,13 +140,13 @@ void BackwardInputs::store_key_sums(const KeyItem& item, const RegisterTile& sum
   });
 }
 
-void BackwardInputs::store_dk(const KeyItem& item, const RegisterTile& sums, const Operand& shift) const {
-  store_key_sums(item, sums.with(sums.values * scale), shift, dk, dk_parts, problem.head_size);
+void BackwardInputs::store_dk(const KeyItem& item, const RegisterTile& sums) const {
+  store_key_sums(item, sums.with(sums.values * scale), dk, dk_parts, problem.head_size);
 }
 
-void BackwardInputs::store_dv(const KeyItem& item, const RegisterTile& sums, const Operand& shift) const {
+void BackwardInputs::store_dv(const KeyItem& item, const RegisterTile& sums) const {
   const float factor = weight_factor(problem);
-  store_key_sums(item, factor == 1 ? sums : sums.with(sums.values * factor), shift, dv, dv_parts,
+  store_key_sums(item, factor == 1 ? sums : sums.with(sums.values * factor), dv, dv_parts,
                  problem.value_size);
 }
 

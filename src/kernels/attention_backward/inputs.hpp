@@ -53,10 +53,10 @@ struct BackwardInputs {
   // The i64 row of the workspace for a head's first query in this sequence.
   [[nodiscard]] Value workspace_row(const Sequence& sequence, const Value& head) const;
 
-  // Stores f32 sums for the item's keys from `first_row` + `shift` on: into dk or dv, or else among the
-  // splits' partial sums. The first applies the scale, and the second `weight_factor`.
-  void store_dk(const KeyItem& item, const RegisterTile& sums, const Operand& shift = 0) const;
-  void store_dv(const KeyItem& item, const RegisterTile& sums, const Operand& shift = 0) const;
+  // Stores f32 sums for the item's keys: into dk or dv, or else among the splits' partial sums.
+  // The first applies the scale, and the second `weight_factor`.
+  void store_dk(const KeyItem& item, const RegisterTile& sums) const;
+  void store_dv(const KeyItem& item, const RegisterTile& sums) const;
 
   Builder b;
   const BackwardProblem& problem;
@@ -79,8 +79,8 @@ struct BackwardInputs {
  private:
   [[nodiscard]] SequenceTile tile_along(bool is_of_keys, const Value& batch, const Value& index,
                                         int tile_rows) const;
-  void store_key_sums(const KeyItem& item, const RegisterTile& sums, const Operand& shift,
-                      const TensorParam& tensor, const Value& parts, int columns) const;
+  void store_key_sums(const KeyItem& item, const RegisterTile& sums, const TensorParam& tensor,
+                      const Value& parts, int columns) const;
 };
 
 // What the weights still need: dropout's scale, and the undoing of their headroom.

@@ -177,8 +177,7 @@ class KeyTileGradients {
   }
 
   // From the last queries down, so that under a causal mask all of a head's blocks read the same tiles at
-  // about
-  // the same time, and share them in L2.
+  // about the same time, and share them in L2.
   void run_steps(const Value& first_tile, const Value& end_tile) {
     const Value end_head = item_.first_head + item_.heads;
     commit(start_loads(start_of(item_.first_head), end_tile - 1, stage_), stage_);

@@ -164,6 +164,12 @@ std::vector<Candidate> rank_portable(const RankRequest& request) {
   return candidates;
 }
 
+BundleLaunch portable_dq_launch(const Target& target, const BackwardProblem& problem, int row_padding) {
+  const PortableTiling tiling = tilings_for(target, problem, {problem.head_columns()}, {}).at(0);
+  return {build_query_gradients(target, problem, tiling, row_padding),
+          {"batch * heads * " + query_tiles_formula(problem, tiling.held_rows())}};
+}
+
 std::vector<BundleVariant> build_portable(const Target& target, const Specialization& spec,
                                           const Settings& configuration) {
   const auto& problem = spec.as<BackwardProblem>();
@@ -184,12 +190,6 @@ std::vector<BundleVariant> build_portable(const Target& target, const Specializa
 }
 
 }  // namespace
-
-BundleLaunch portable_dq_launch(const Target& target, const BackwardProblem& problem, int row_padding) {
-  const PortableTiling tiling = tilings_for(target, problem, {problem.head_columns()}, {}).at(0);
-  return {build_query_gradients(target, problem, tiling, row_padding),
-          {"batch * heads * " + query_tiles_formula(problem, tiling.held_rows())}};
-}
 
 Implementation portable_backward() {
   return {.name = "portable", .rank = rank_portable, .build = build_portable};

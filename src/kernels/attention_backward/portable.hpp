@@ -35,7 +35,5 @@ Kernel build_key_gradients(const Target& target, const BackwardProblem& problem,
 // A block holds Q and dO, and meets tiles of keys and values. It gives dq, and the gradient of the mask.
 Kernel build_query_gradients(const Target& target, const BackwardProblem& problem,
                              const PortableTiling& tiling, int row_padding);
-// That kernel with its usual tiling, for any implementation.
-BundleLaunch portable_dq_launch(const Target& target, const BackwardProblem& problem, int row_padding);
 
 }  // namespace wavesmith::kernels

@@ -120,7 +120,7 @@ class ItemConsumer {
 
   [[nodiscard]] ScoreTile score_tile() const {
     const Sequence& sequence = item_.sequence;
-    const Value kept_row = known_only_here(b_, item_.first_row);
+    const Value kept_row = not_hoisted(b_, item_.first_row);
     if (!pass_.keeps_keys()) return {sequence, item_.first_head, kept_row, step_.row, false, dropout_};
     return {sequence, step_.head, step_.row, kept_row, true, gradients_.dropout_of(sequence, step_.head)};
   }
@@ -266,10 +266,10 @@ class ItemConsumer {
   }
 
   void store() {
-    // As for `known_only_here`, so that no address is held throughout the steps.
+    // Or the addresses would hold registers throughout the steps.
     BackwardInputs in = in_;
     for (TensorParam* tensor : {&in.dq, &in.dk, &in.dv})
-      tensor->strides[2] = bitcast(compute_here(b_, bitcast(tensor->strides[2], vector_of(f32, 2))), i64);
+      tensor->strides[2] = not_hoisted(b_, tensor->strides[2]);
     if (dv_) in.store_dv(item_, dv_->finish());
     if (!of_scores_) return;
     const RegisterTile sums = of_scores_->finish();

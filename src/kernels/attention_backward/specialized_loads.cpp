@@ -164,7 +164,7 @@ void PassLoads::push_step(const PassItem& item, const StepCursor& step) {
   });
 }
 
-ScoreOperands PassLoads::kept() const { return kept_.at(known_only_here(in_.b, item_ring_.stage())); }
+ScoreOperands PassLoads::kept() const { return kept_.at(not_hoisted(in_.b, item_ring_.stage())); }
 
 StepOperands PassLoads::step() const {
   const Value stage = step_ring_.front();

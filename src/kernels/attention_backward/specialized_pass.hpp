@@ -38,11 +38,6 @@ struct BackwardPass {
   int counter = 0;          // Which of the workspace's counters gives out its tickets.
 };
 
-// The same i32. What is computed from it cannot be moved out of a loop, where it would take up registers.
-inline Value known_only_here(const Builder& b, const Value& number) {
-  return bitcast(compute_here(b, bitcast(number, f32)), i32);
-}
-
 Kernel backward_pass_kernel(const Target& target, const BackwardProblem& problem, const BackwardPass& pass);
 
 }  // namespace wavesmith::kernels
