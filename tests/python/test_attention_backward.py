@@ -119,6 +119,27 @@ def test_a_large_finite_bias_on_a_whole_row_only_shifts_it(deterministic, device
     assert_near(found, exact(d_o, q, k, v, np.where(bias <= -1e9, -scores, 0)))
 
 
+@pytest.mark.parametrize("keys", [0, 3])
+def test_a_sink_as_low_as_the_bias_shares_the_weight_with_the_keys(keys, device):
+    d_o, q, k, v = inputs(70, keys, heads=2)
+    lowest = np.full(2, np.finfo(np.float32).min)
+    d_lse = normal(1, 2, 70, dtype=np.float32)
+    backward = {"return_d_sinks": True, "d_log_sum_exp": d_lse}
+    *_, d_sinks = gradients(d_o, q, k, v, device, backward, sinks=lowest, mask=lowest[:1])
+    o = v.astype(float).sum(2, keepdims=True) / (keys + 1)
+    assert_near([d_sinks], [(d_lse - (d_o * o).sum(-1)).sum((0, 2)) / (keys + 1)])
+
+
+@pytest.mark.parametrize("bias", [-1e4, np.finfo(np.float32).min])
+def test_the_reference_allows_for_a_coarse_log_sum_exp(bias):
+    d_o, q, k, v = inputs(8, 8)
+    d_o[:, :, :2] = 0
+    keywords = {"mask": np.float32([bias]), "sinks": np.float32([bias]), "device": "sim:gfx950"}
+    o, lse = ops.attention(q, k, v, return_lse=True, **keywords)
+    result = ops.attention_backward.verify(d_o, q, k, v, o, lse, return_d_sinks=True, **keywords)
+    assert result.wrong == 0, result.first_wrong
+
+
 @pytest.mark.parametrize(("queries", "keys"), [(0, 5), (5, 0)])
 def test_no_scores_give_zeros(queries, keys, device):
     assert not any(x.any() for x in gradients(*inputs(queries, keys), device))

@@ -33,8 +33,7 @@ class BackwardPlan {
     define("padded_tiles", query_tiles_formula(problem_, main.row_padding));
     define("padded_rows", fmt::format("padded_tiles * {}", main.row_padding));
     define("padded_blocks", "batch * heads * padded_tiles");
-    define("parts_per_sink",
-           fmt::format("batch * padded_tiles * {}", small_backward_threads / target.wave_size));
+    define("parts_per_sink", "batch * padded_tiles");
     define("whole_items", "batch * kv_heads * " + key_tiles_formula(problem_, main.tile_keys));
     choose_head_splits();
     define("key_items", "whole_items * head_splits");
@@ -161,8 +160,10 @@ std::vector<BundleVariant> backward_variants(const Target& target, const Special
   usual.insert(usual.end(), main.launches.begin(), main.launches.end());
   if (main.sums_dq) usual.push_back({build_dq_rounding(target, problem, main), {"padded_blocks"}});
   if (problem.sinks) {
-    usual.push_back({build_sink_sum(target, problem), {"heads"}});
-    without_scores = {prepare, usual.back()};
+    const BundleLaunch parts{build_sink_parts(target, problem, main), {"padded_blocks"}};
+    const BundleLaunch sum{build_sink_sum(target, problem), {"heads"}};
+    usual.insert(usual.end(), {parts, sum});
+    without_scores = {prepare, parts, sum};
   }
   std::vector<BundleLaunch> split = usual;
   split.push_back(

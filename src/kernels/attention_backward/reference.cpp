@@ -174,6 +174,11 @@ class BackwardReference {
     }
   }
 
+  // What the rounding of the log-sum-exp allows. The bound keeps its product with a gradient of 0 a number.
+  static double largest_weight(const Query& query, double power) {
+    return std::exp(std::min(power + 0x1p-21 * (std::abs(query.log_sum) + 16), 256.0));
+  }
+
   // `key` counts among those that are held.
   [[nodiscard]] std::optional<Terms> terms_of(const Query& query, std::int64_t key) const {
     const auto [begin, end] = scoring_.visible(query.position, std::ssize(keys_));
@@ -182,8 +187,7 @@ class BackwardReference {
     if (!score) return std::nullopt;
     const double power = score->value - query.log_sum;
     const double weight = std::exp(power);
-    const double weight_error =
-        std::exp(power + score->error + 0x1p-21 * (std::abs(query.log_sum) + 16)) - weight;
+    const double weight_error = largest_weight(query, power + score->error) - weight;
     const Bounded product = dot(query.d_o, values_[key]);
     const double kept = query.dropout.factor(query.own_row, key);
     const double difference = kept * product.value - query.delta.value;
@@ -256,9 +260,11 @@ class BackwardReference {
         const std::optional<std::int64_t> sequence = sequence_of(query_starts_, row);
         if (!sequence) continue;
         const Query query = query_at(batch, head, row, *sequence);
-        const double weight = query.log_sum == -HUGE_VAL ? 0 : std::exp(sink - query.log_sum);
+        if (query.log_sum == -HUGE_VAL) continue;
+        const double weight = std::exp(sink - query.log_sum);
+        const double weight_error = largest_weight(query, sink - query.log_sum) - weight;
         sum.value -= weight * query.delta.value;
-        sum.error += weight * (query.delta.error + 0x1p-17 * std::abs(query.delta.value));
+        sum.error += weight * query.delta.error + weight_error * std::abs(query.delta.value);
       }
     }
     comparison_.expect("d_sinks", {head}, {sum.value, sum.error});

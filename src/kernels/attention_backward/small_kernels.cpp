@@ -1,6 +1,7 @@
 #include "kernels/attention_backward/small_kernels.hpp"
 
 #include <bit>
+#include <cmath>
 
 #include "kernels/attention_backward/score_gradients.hpp"
 #include "wavesmith/builder/math.hpp"
@@ -61,6 +62,11 @@ class QueryChunks {
   }
   [[nodiscard]] Value tensor_row(int pass) const {
     return tile.sequence.query_start + tile.first_row + row(pass);
+  }
+  // The i64 place of the tile's first query in "log_sum_exp".
+  [[nodiscard]] Value first_log_sum_exp() const {
+    return cast(in_.batch_of(tile.sequence) * in_.heads + head, i64) * in_.query_rows +
+           (tile.sequence.query_start + tile.first_row);
   }
   [[nodiscard]] Value pointer(const TensorParam& tensor, int pass) const {
     return in_.row_of(tensor, tile.sequence, head, tensor_row(pass)) + column;
@@ -126,21 +132,15 @@ Kernel build_backward_prepare(const Target& target, const BackwardProblem& probl
   const TensorParam o = b.tensor_param("o", in.d_o.format);
   const Value log_sum_exps = b.param("log_sum_exp", pointer_to(f32));
   const Value their_gradients = b.param("d_log_sum_exp", pointer_to(f32));
-  const Value sinks = problem.sinks ? b.param("sinks", pointer_to(*problem.sinks)) : Value();
-  const Value sink_parts = b.param("sink_parts", pointer_to(f32));
   const Value counters = main.counters > 0 ? b.param("counters", pointer_to(i32)) : Value();
   follow_previous_kernel(b);
   if (main.counters > 0)
     b.store_if(b.block_id() == 0 && b.thread_id() < main.counters, counters + b.thread_id(), 0);
   const QueryChunks chunks(in, problem.value_size);
-  Var of_sink = b.var(0.0F);
   b.when(chunks.is_wanted(), [&] {
-    const Value first_of_head =
-        cast(in.batch_of(chunks.tile.sequence) * in.heads + chunks.head, i64) * in.query_rows;
-    const Value sink = problem.sinks ? cast(b.load(sinks + chunks.head), f32) : Value();
     std::vector<Value> given, gradients;
     for (int pass = 0; pass < chunks.passes(); ++pass) {
-      const Value place = first_of_head + chunks.tensor_row(pass);
+      const Value place = chunks.first_log_sum_exp() + chunks.row(pass);
       given.push_back(
           select(chunks.exists(pass), b.load_if(chunks.exists(pass), log_sum_exps + place), minus_infinity));
       gradients.push_back(
@@ -154,14 +154,9 @@ Kernel build_backward_prepare(const Target& target, const BackwardProblem& probl
       const Value place = chunks.first_in_workspace + chunks.row(pass);
       b.store_if(writes, in.log_sums + place, ScoreGradients::log_sum_for(problem, given[pass]));
       b.store_if(writes, in.deltas + place, ScoreGradients::delta_for(problem, delta));
-      if (problem.sinks) of_sink -= select(writes && !sees_nothing, exp(sink - given[pass]) * delta, 0);
     }
     if (main.sums_dq) clear_dq_sums(in, chunks.first_in_workspace);
   });
-  if (problem.sinks) {
-    const Value wave = cast(b.block_id(), i64) * (small_backward_threads / target.wave_size) + b.wave_id();
-    b.store_if(b.lane_id() == 0, sink_parts + wave, wave_reduce(of_sink, std::plus<>()));
-  }
   return b.finish();
 }
 
@@ -215,6 +210,33 @@ Kernel build_gradient_units(const Target& target, const BackwardProblem& problem
       sqrt(largest(of_outputs) * largest(of_values)) * weight_factor(problem) + largest(of_deltas);
   const Value power = min(max(14 - problem.headroom() - ceil(log2(bound)), -60), 60);
   b.store_if(b.thread_id() == 0, in.units + b.block_id(), bitcast((cast(power, i32) + 127) << 23, f32));
+  return b.finish();
+}
+
+// A sink has no value, so its gradient is the sum of minus its weight times delta.
+Kernel build_sink_parts(const Target& target, const BackwardProblem& problem, const MainKernels& main) {
+  const Builder b("attention_backward_sink_parts", target, {.threads = target.wave_size});
+  const BackwardInputs in(b, problem, main.row_padding);
+  const Value log_sum_exps = b.param("log_sum_exp", pointer_to(f32));
+  const Value sinks = b.param("sinks", pointer_to(problem.sinks.value()));
+  const Value parts = b.param("sink_parts", pointer_to(f32));
+  const Value corrections = problem.has_any_bias() ? b.param("corrections", pointer_to(f32)) : Value();
+  follow_previous_kernel(b);
+  const QueryChunks chunks(in, problem.value_size);
+  const Value sink = cast(b.load(sinks + chunks.head), f32);
+  const Value rows = min(chunks.tile.sequence.queries - chunks.tile.first_row, in.row_padding);
+  Var sum = b.var(0.0F);
+  b.for_range(b.lane_id(), rows, target.wave_size, [&](const Value& row) {
+    const Value given = b.load(log_sum_exps + chunks.first_log_sum_exp() + row);
+    const Value place = chunks.first_in_workspace + row;
+    Value power = (sink - given) * log2_e;
+    // Without any keys, the kernel that writes them does not run.
+    if (!corrections.empty()) power = power - b.load_if(in.key_rows > 0, corrections + place);
+    sum += select(given == minus_infinity, 0, exp2(power) * b.load(in.deltas + place));
+  });
+  // The workspace's deltas are negated, and divided by the headroom.
+  b.store_if(b.lane_id() == 0, parts + b.block_id(),
+             wave_reduce(sum, std::plus<>()) * std::ldexp(1.0F, problem.headroom()));
   return b.finish();
 }
 

@@ -7,11 +7,12 @@ namespace wavesmith::kernels {
 
 inline constexpr int small_backward_threads = 256;
 
-// These two have a block for each tile of `row_padding` queries, in each head.
-// The first writes the log-sums, the deltas and each wave's part of the sinks' gradient, and zeroes
-// `dq_sums`.
+// These three have a block for each tile of `row_padding` queries, in each head.
+// The first writes the log-sums and the deltas, and zeroes `dq_sums`.
 Kernel build_backward_prepare(const Target& target, const BackwardProblem& problem, const MainKernels& main);
 Kernel build_dq_rounding(const Target& target, const BackwardProblem& problem, const MainKernels& main);
+// It writes each tile's part of a sink's gradient, after any corrections.
+Kernel build_sink_parts(const Target& target, const BackwardProblem& problem, const MainKernels& main);
 // A block for each sequence and KV head, after the first kernel.
 Kernel build_gradient_units(const Target& target, const BackwardProblem& problem, const MainKernels& main);
 // A block for each tile of this many queries, after the first kernel. It writes `corrections`.
