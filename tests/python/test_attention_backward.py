@@ -119,6 +119,17 @@ def test_a_large_finite_bias_on_a_whole_row_only_shifts_it(deterministic, device
     assert_near(found, exact(d_o, q, k, v, np.where(bias <= -1e9, -scores, 0)))
 
 
+def test_scores_too_large_for_f32_give_nan_and_no_wrong_number(device):
+    d_o, q, k, v = inputs(8, 8, dtype=BF16)
+    right = gradients(d_o, q, k, v, device)[0]
+    q[:, :, 3] *= BF16(2**24)
+    dq, dk, dv = (x.astype(float) for x in gradients(d_o, q, k, v, device))
+    assert all(np.isnan(x).all() for x in (dq[:, :, 3], dk, dv))
+    np.testing.assert_array_equal(np.delete(dq, 3, 2), np.delete(right, 3, 2).astype(float))
+    o, lse = ops.attention(q, k, v, return_lse=True, device=device)
+    assert ops.attention_backward.verify(d_o, q, k, v, o, lse, device=device).wrong == 0
+
+
 @pytest.mark.parametrize("keys", [0, 3])
 def test_a_sink_as_low_as_the_bias_shares_the_weight_with_the_keys(keys, device):
     d_o, q, k, v = inputs(70, keys, heads=2)

@@ -5,6 +5,7 @@
 
 #include "kernels/attention/dropout.hpp"
 #include "kernels/attention_backward/problem.hpp"
+#include "kernels/attention_backward/score_gradients.hpp"
 
 namespace wavesmith::kernels {
 namespace {
@@ -181,6 +182,8 @@ class BackwardReference {
 
   // `key` counts among those that are held.
   [[nodiscard]] std::optional<Terms> terms_of(const Query& query, std::int64_t key) const {
+    if (!has_bias_ && std::isfinite(query.log_sum) && std::abs(query.log_sum) >= unresolved_log_sum)
+      return Terms{{0, HUGE_VAL}, {0, HUGE_VAL}, {0, HUGE_VAL}};
     const auto [begin, end] = scoring_.visible(query.position, std::ssize(keys_));
     if (key < begin || key >= end || query.log_sum == -HUGE_VAL) return std::nullopt;
     const auto score = scoring_.score_of(query.q, query.index, query.position, keys_, key);
@@ -277,6 +280,7 @@ class BackwardReference {
   std::int64_t group_;
   std::vector<double> query_starts_, key_starts_;
   bool is_sound_;
+  bool has_bias_ = specialize(call_).as<BackwardProblem>().has_any_bias();
   std::array<std::int64_t, 3> held_ = {-1};  // The batch, the KV head and the sequence of these rows.
   Rows keys_, values_;
   std::vector<Query> queries_;  // Of the whole group. They are decoded when a key first needs them.

@@ -39,7 +39,9 @@ std::optional<DropoutMask> ScoreGradients::dropout_of(const Sequence& sequence, 
 }
 
 Value ScoreGradients::log_sum_for(const BackwardProblem& problem, const Value& log_sum_exp) {
-  const Value kept = subtracts_first(problem) ? log_sum_exp : fma(log_sum_exp, log2_e, -problem.headroom());
+  Value kept = subtracts_first(problem) ? log_sum_exp : fma(log_sum_exp, log2_e, -problem.headroom());
+  if (!problem.has_any_bias())
+    kept = select(abs(log_sum_exp) < unresolved_log_sum, kept, std::numeric_limits<float>::quiet_NaN());
   return select(log_sum_exp == minus_infinity, -minus_infinity, kept);
 }
 

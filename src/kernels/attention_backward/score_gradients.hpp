@@ -8,6 +8,9 @@ namespace wavesmith::kernels {
 // From this magnitude on, the rounding of a log-sum-exp could show in the weights. With a bias, such a row
 // has a correction in the workspace, which is subtracted from the base-2 logarithm of each weight.
 inline constexpr float coarse_log_sum = 2048;
+// Without a bias, only the products can make it this large. f32 then cannot give their weights again, so the
+// row's gradients are NaN, and not merely wrong.
+inline constexpr float unresolved_log_sum = 0x1p17F;
 
 // Where a register tile of scores lies within its sequence. The values are i32.
 struct ScoreTile {
