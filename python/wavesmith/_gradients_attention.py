@@ -23,7 +23,7 @@ _NARROW_TYPES = {
 
 def head_refusal(q: Tensor, v: Tensor) -> str | None:
     size = max(q.shape[-1], v.shape[-1])
-    return f"heads of {size}, since the limit is {LARGEST_HEAD}" if size > LARGEST_HEAD else None
+    return f"heads of {int(size)}, since the limit is {LARGEST_HEAD}" if size > LARGEST_HEAD else None
 
 
 def attention_gradients(

@@ -60,10 +60,9 @@ std::shared_ptr<detail::Backend> open_backend(std::string_view name, const Devic
       if (rest[0] != ':' || error != std::errc() || end != rest.end()) break;
     }
     if (options.sim.check) {
-      fail(
-          "the checker runs on a simulated device, not on {}.\n  Use the one for its target, such as "
-          "sim:sm_90a or emu:gfx950.",
-          name);
+      const auto entry = [](const DeviceInfo& device) { return "\n    " + device.name; };
+      fail("the checker runs on a simulated device, not on {}.\n  Use the one for its target.{}", name,
+           joined(detail::list_simulated(), entry, ""));
     }
     return open(rest.empty() ? std::nullopt : std::optional(ordinal), target, options);
   }

@@ -123,7 +123,8 @@ void assemble(CompiledKernel& compiled, const CompileOptions& options) {
       break;
     }
     compiled.warnings.push_back(
-        fmt::format("{} was passed over, as it is too old for this kernel's PTX or for {}. It said: {}",
+        fmt::format("{} was passed over, as it cannot assemble for {}. That takes CUDA 12.0 or later, and a "
+                    "later one still for Blackwell or for fp8 on sm_89. It said: {}",
                     program, architecture, output->log.substr(0, output->log.find('\n'))));
     compiled.log = std::move(output->log);
   }
