@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from wavesmith import _core, _torch_library, ops
 from wavesmith._core import Error, _quick_attention
 from wavesmith._front_doors import Shape
+from wavesmith._gradients import with_contiguous_rows
 from wavesmith._gradients_attention import attention_gradients, head_refusal, summed_to
 from wavesmith._torch_twins import (
     SIMULATOR,
@@ -19,7 +20,6 @@ from wavesmith._torch_twins import (
     device_for,
     require_dtype,
     shaped,
-    with_contiguous_rows,
 )
 
 _TITLE = "wavesmith.torch.attention"
