@@ -132,8 +132,8 @@ Reference attention_reference() {
            ("batch=2 heads=1 queries=40 kv_length=200 head_dim=96 value_dim=64 mask=u8 broadcast=heads "
             "sinks=1"),
            "batch=1 heads=2 queries=24 kv_length=72 head_dim=64 dtype=fp8 q_scale=0.5 v_scale=2 mask=bf16",
-           "batch=2 heads=2 kv_heads=1 queries=20 kv_length=140 head_dim=64 causal=1 dropout=0.3 seed=5 "
-           "random_state=1"},
+           ("batch=2 heads=2 kv_heads=1 queries=20 kv_length=140 head_dim=64 causal=1 dropout=0.3 seed=5 "
+            "random_state=1")},
       .shape = {"batch", "heads", "queries", "head_dim"},
       .defaults = Settings::parse("kv_heads=heads kv_length=queries value_dim=head_dim"),
       .generate = generate_input,

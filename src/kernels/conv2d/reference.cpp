@@ -74,8 +74,8 @@ Reference conv2d_reference() {
   return {
       .compute = compare_conv2d,
       .samples =
-          {"batch=2 channels=16 height=6 width=5 filters=24 pad_top=1 pad_bottom=1 pad_left=1 "
-           "pad_right=1 bias=1",
+          {("batch=2 channels=16 height=6 width=5 filters=24 pad_top=1 pad_bottom=1 pad_left=1 "
+            "pad_right=1 bias=1"),
            ("channels=3 height=9 width=11 filters=10 filter_height=5 stride_h=2 stride_w=2 pad_left=2 "
             "pad_bottom=1 dtype=f16 activation=gelu channels_last=none"),
            "channels=16 height=4 filters=16 group_channels=8 groups=2 filter_height=1 dtype=f32 bias=1",
