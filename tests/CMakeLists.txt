@@ -23,7 +23,22 @@ target_link_libraries(wavesmith_tests
   PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,wavesmith_test_code> wavesmith fmt::fmt GTest::gmock ${CMAKE_DL_LIBS})
 
 include(GoogleTest)
-gtest_discover_tests(wavesmith_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+gtest_discover_tests(wavesmith_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
+  PROPERTIES LABELS single)
+if(WAVESMITH_TEST_ARCHIVE)
+  # A sanitized program takes longer to start than most tests to run, so the usual run takes them in shards. It leaves
+  # out those that need a GPU, the slowest sweeps, and the repetitions for further chips, whose host code is the same.
+  set(left_out */cuda *_cuda */hip *_hip *gfx942 *gfx90a *sm_80 *sm_89
+    EveryOperator.HasAReference* EveryOperator.IsTuned* EveryOperator.RefusesIn*
+    GemmSweep.* GemmUnderTheChecker.* BatchInvariance.* AttentionExtremes.* AttentionResources.*
+    GemmStreamK.NoBlockNeeds* GemmStreamK.OrderedSums*)
+  list(JOIN left_out ":" left_out)
+  foreach(shard RANGE 15)
+    add_test(NAME shard.${shard} COMMAND wavesmith_tests --gtest_filter=-${left_out} --gtest_brief=1
+      WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+    set_tests_properties(shard.${shard} PROPERTIES LABELS shard ENVIRONMENT "GTEST_TOTAL_SHARDS=16;GTEST_SHARD_INDEX=${shard}")
+  endforeach()
+endif()
 
 # The mutation run never needs a GPU, so it is a program of its own. The library hides its table of
 # operations, whose names the run prints.
